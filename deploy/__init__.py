@@ -1,0 +1,1 @@
+"""Internal: builds workers, and runs them under Ray."""

@@ -1,0 +1,54 @@
+"""What the scheduler hands the runner: one step, in integers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from protocol.requests import SamplingParams
+
+# Stands for the token that this row sampled last, which the host has not read yet.
+PENDING_TOKEN = -1
+
+
+class Admission(NamedTuple):
+    """A sequence takes over a row, and keeps it until it ends or is preempted."""
+
+    row: int
+    sampling: SamplingParams
+    draw_key: int  # below 2**63; a random draw depends only on this and the position
+
+
+class TableWrite(NamedTuple):
+    """Sets `pages` in a row's page table, from entry `first` on.
+
+    Entries that were never set, or lie before a window, are stale and must not be followed.
+    """
+
+    stream: int
+    row: int
+    first: int
+    pages: list[int]
+
+
+class PageCopy(NamedTuple):
+    stream: int
+    source: int
+    target: int
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """Entry i computes `counts[i]` tokens of the sequence in `rows[i]`, from position `starts[i]`.
+
+    Admissions, table writes and copies take effect first.
+    """
+
+    rows: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # of all entries, end to end
+    # The first `decodes` entries are one token long and sample. Only they can be PENDING_TOKEN.
+    decodes: int = 0
+    sampled: list[int] = field(default_factory=list)  # ascending entries that yield a token
+    admissions: list[Admission] = field(default_factory=list)
+    table_writes: list[TableWrite] = field(default_factory=list)
+    copies: list[PageCopy] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Internal: platform detection and defaults, vendor imports, pool memory, copies and checksums."""

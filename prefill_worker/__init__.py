@@ -1,0 +1,1 @@
+"""Internal: the prefill role. It takes grants, computes prompts and sends pages."""

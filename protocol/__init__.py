@@ -1,0 +1,1 @@
+"""Internal: config, wire messages, errors and the handoff state machines. No I/O, no torch."""

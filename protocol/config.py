@@ -1,0 +1,58 @@
+"""What one worker is told at start-up. None means the platform's default."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Role = Literal["prefill", "decode"]
+Device = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+LoadFormat = Literal["auto", "dummy"]
+Backend = Literal["auto", "mori", "ipc", "shm", "tcp"]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class EngineConfig(Settings, frozen=True, kw_only=True):
+    folder: str  # local; whoever builds the engine has downloaded the model
+    load_format: LoadFormat = "auto"
+    device: Device = "auto"
+    gpu: int = 0  # ordinal among the visible GPUs
+    dtype: Dtype = "auto"
+    # For weights, activations and the pool together. None takes a share of what is free now.
+    memory_bytes: int | None = None
+    kv_cache_tokens: int | None = None
+    block_size: int = 16
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    kernels: dict[str, str] = {}  # overrides of the platform table, by operation
+    cpu_threads: int | None = None
+
+
+class TransportConfig(Settings, frozen=True, kw_only=True):
+    backend: Backend = "auto"
+
+
+class HandoffConfig(Settings, frozen=True, kw_only=True):
+    min_remote_tokens: int = 0
+    checksums: bool = True
+    # A peer that says nothing for this long is fenced. A busy peer still answers between steps.
+    peer_timeout_s: float = 60.0
+    # How often unanswered messages are repeated, and a pair's liveness is confirmed.
+    repeat_s: float = 1.0
+    # How often an idle pair proves its data path again.
+    proof_interval_s: float = 10.0
+
+
+class WorkerConfig(Settings, frozen=True, kw_only=True):
+    id: str  # new at each start
+    role: Role
+    engine: EngineConfig
+    transport: TransportConfig = TransportConfig()
+    handoff: HandoffConfig = HandoffConfig()
+    host: str = "127.0.0.1"  # the address that its ports bind and advertise

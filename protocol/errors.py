@@ -1,0 +1,17 @@
+"""Errors, by whose fault they are. A bug of ours is none of these and keeps its traceback."""
+
+
+class KvferryError(Exception):
+    """Its message is complete, and fit to show to a user without a traceback."""
+
+
+class ConfigError(KvferryError):
+    """The settings, the model or the machine cannot work. Trying again will not help."""
+
+
+class WireError(KvferryError):
+    """A peer sent something malformed, unauthenticated or out of range."""
+
+
+class TransportError(KvferryError):
+    """Bytes could not be moved to a peer."""

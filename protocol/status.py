@@ -1,0 +1,67 @@
+"""What workers say about themselves. The controller gathers it, and routers watch it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from protocol.config import Role
+
+WorkerState = Literal["starting", "ready", "failed"]
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    max_model_len: int  # the most that the model, the settings and this worker's pool allow
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float] = {}  # from the generation config, by SamplingParams name
+    prefix_block: int
+
+
+class PageCounts(Struct, frozen=True):
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    held: int = 0  # by requests, transfers and quarantine
+
+
+class PairStatus(Struct, frozen=True, kw_only=True):
+    peer: str
+    healthy: bool  # its last transfer was verified
+    transport: str | None = None
+    detail: str = ""  # why this transport was chosen, or why the pair is down
+    refused: bool = False  # the fingerprints or transports can never match
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True):
+    """An entry of /v1/cluster, so fields may be added but not renamed."""
+
+    id: str
+    role: Role
+    state: WorkerState
+    detail: str = ""  # the start-up stage, or the reason for a failure
+    fatal: bool = False  # it failed on its settings, so a restart would fail too
+    pid: int = 0
+    address: str = ""  # of its request-plane port, as tcp://host:port
+    metrics_url: str = ""
+    model: ModelInfo | None = None
+    device: str = ""
+    kernels: dict[str, str] = {}
+    transport: str | None = None  # those of its healthy pairs, joined by commas
+    pairs: list[PairStatus] = []  # a decode worker's entries decide where traffic may go
+    max_num_seqs: int = 0
+    max_num_batched_tokens: int = 0
+    kv_cache_tokens: int = 0
+    turns: int = 0  # of its loop, which turns while idle too: this stops only if it is frozen
+    running: int = 0
+    waiting: int = 0
+    prompt_tokens_computed: int = 0
+    grants: int = 0
+    preemptions: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    pages: PageCounts = PageCounts()
+
+
+class Membership(Struct, frozen=True, kw_only=True):
+    workers: list[WorkerStatus]
+    unified: bool = False  # no prefill workers were asked for

@@ -1,0 +1,1 @@
+"""Internal: the OpenAI HTTP API, tokenizing, admission and placement."""

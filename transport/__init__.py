@@ -1,0 +1,1 @@
+"""Internal: moves messages between processes, and bytes between their pools."""
