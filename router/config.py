@@ -1,0 +1,35 @@
+"""What a router is told at start-up."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from protocol.config import Settings
+
+PolicyName = Literal["cache-aware", "least-loaded", "round-robin"]
+ToolCallParser = Literal["auto", "hermes", "llama3_json", "deepseek_v4"]
+ReasoningParser = Literal["auto", "think", "none"]
+Positive = Annotated[int, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+class RouterConfig(Settings, frozen=True, kw_only=True):
+    folder: str  # local, with the tokenizer's files
+    served_model_name: str
+    api_key: str | None = None
+    policy: PolicyName = "cache-aware"
+    chat_template: str | None = None  # a Jinja file to use in place of the model's
+    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: ReasoningParser = "auto"
+    max_body_bytes: Positive = 16 << 20
+    # Prompts that may wait for a worker with room. Further ones get 429.
+    max_queued_requests: Positive = 4096
+    queue_timeout_s: Seconds = 300.0
+    # How long a request waits while no worker can take it at all.
+    unavailable_timeout_s: Seconds = 120.0
+    # How long a cluster may lack prefill workers before decode workers compute prompts.
+    fallback_grace_s: Seconds = 2.0
+    # How often a request is placed again after a worker failed it.
+    max_retries: Annotated[int, Meta(ge=0)] = 3
+    # A client that takes no byte of a reply for this long is cut off.
+    send_timeout_s: Seconds = 60.0
