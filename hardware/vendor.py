@@ -1,7 +1,10 @@
 """The one place where GPU and NIC vendors' packages are imported, and only when asked for."""
 
+import ctypes
 import functools
 import importlib
+import re
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,3 +30,26 @@ def triton_modules() -> tuple[Any, Any]:
         return kernel or jit
 
     return SimpleNamespace(jit=jit), SimpleNamespace(constexpr=lambda value: value)
+
+
+@functools.cache
+def gpu_runtime() -> tuple[ctypes.CDLL, str]:
+    """The very CUDA or HIP runtime that torch has loaded, and the prefix of its functions."""
+    import torch
+
+    torch.cuda.init()
+    name, prefix = ("libamdhip64", "hip") if torch.version.hip else ("libcudart", "cuda")
+    loaded = re.search(rf"/.*/{name}[-.].*", Path("/proc/self/maps").read_text())
+    return ctypes.CDLL(loaded.group() if loaded else f"{name}.so"), prefix
+
+
+def mori_io() -> Any:
+    return importlib.import_module("mori.io")
+
+
+def verbs_library() -> ctypes.CDLL:
+    """libibverbs, looked for in the same order as MORI does."""
+    try:
+        return ctypes.CDLL("libibverbs.so", use_errno=True)
+    except OSError:
+        return ctypes.CDLL("libibverbs.so.1", use_errno=True)

@@ -1,0 +1,139 @@
+"""A worker's pool: one flat buffer, in host or GPU memory, that peers can map."""
+
+import ctypes
+import functools
+import mmap
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hardware import runtime
+from protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Pool:
+    nbytes: int
+    gpu: int | None
+    address: int
+
+    @property
+    def tensor(self) -> "torch.Tensor":
+        """The whole pool as flat uint8. It starts out zero."""
+        raise NotImplementedError
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        raise NotImplementedError
+
+    def write(self, offset: int, data: bytes) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Let go of the memory, which is freed when the last view of it is gone."""
+        raise NotImplementedError
+
+    def _slice(self, offset: int, nbytes: int) -> slice:
+        if not 0 <= offset <= offset + nbytes <= self.nbytes:
+            raise ValueError(f"{nbytes} bytes at {offset} lie outside a pool of {self.nbytes}")
+        return slice(offset, offset + nbytes)
+
+
+class HostPool(Pool):
+    """On Linux a file with no name, so that nothing is left behind however the process ends."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.gpu = nbytes, None
+        self.fd: int | None = None
+        if hasattr(os, "memfd_create"):
+            self.fd = os.memfd_create("kvferry-pool")
+        try:
+            if self.fd is not None:
+                os.ftruncate(self.fd, nbytes)
+            self.array = map_host_memory(self.fd, nbytes)
+        except (OSError, OverflowError) as error:
+            self.close()
+            raise ConfigError(f"cannot map a KV pool of {nbytes:,} bytes: {error}") from error
+        self.address = self.array.ctypes.data
+
+    @property
+    def tensor(self) -> "torch.Tensor":
+        import torch
+
+        return torch.from_numpy(self.array)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return self.array[self._slice(offset, nbytes)].tobytes()
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.array[self._slice(offset, len(data))] = np.frombuffer(data, np.uint8)
+
+    def close(self) -> None:
+        self.array = np.empty(0, np.uint8)
+        if self.fd is not None:
+            os.close(self.fd)
+            self.fd = None
+
+
+class GpuPool(Pool):
+    """Allocated outside torch, whose expandable segments cannot be shared or registered."""
+
+    gpu: int
+
+    def __init__(self, nbytes: int, gpu: int) -> None:
+        import torch
+
+        self.nbytes, self.gpu = nbytes, gpu
+        torch.cuda.empty_cache()
+        try:
+            allocation = runtime.Allocation(gpu, nbytes)
+        except runtime.GpuError as error:
+            raise ConfigError(
+                f"cannot allocate a KV pool of {nbytes:,} bytes on GPU {gpu}: {error}"
+            ) from error
+        self.address = allocation.address
+        self._tensor = torch.as_tensor(allocation, device=torch.device("cuda", gpu)).zero_()
+        torch.cuda.synchronize(gpu)
+        # Work on these never queues behind the engine's steps, and gets the next free cores.
+        side_stream = functools.partial(torch.cuda.Stream, gpu, priority=-1)
+        self._access_stream = side_stream()
+        self.copy_stream = side_stream()
+        self.checksum_stream = side_stream()
+
+    @property
+    def tensor(self) -> "torch.Tensor":
+        return self._tensor
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        source = self.address + self._slice(offset, nbytes).start
+        data = ctypes.create_string_buffer(nbytes)
+        self._copy(ctypes.addressof(data), source, nbytes)
+        return data.raw
+
+    def write(self, offset: int, data: bytes) -> None:
+        target = self.address + self._slice(offset, len(data)).start
+        self._copy(target, np.frombuffer(data, np.uint8).ctypes.data, len(data))
+
+    def close(self) -> None:
+        self._tensor = self._tensor.new_empty(0)
+        self.nbytes = 0
+
+    def _copy(self, target: int, source: int, nbytes: int) -> None:
+        runtime.copy_async(self.gpu, target, source, nbytes, self._access_stream.cuda_stream)
+        self._access_stream.synchronize()
+
+
+def allocate_pool(nbytes: int, gpu: int | None) -> Pool:
+    return HostPool(nbytes) if gpu is None else GpuPool(nbytes, gpu)
+
+
+def map_host_memory(fd: int | None, nbytes: int) -> np.ndarray:
+    """Map a file, or fresh memory. It is unmapped when the last view of the result is gone."""
+    mapping = mmap.mmap(-1 if fd is None else fd, nbytes)
+    # Some NICs can register only a few GiB of small pages. Not every kernel has huge ones.
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)

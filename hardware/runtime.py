@@ -1,0 +1,72 @@
+"""The few calls of the CUDA or HIP runtime that torch does not offer. Both spell them alike."""
+
+import ctypes
+import weakref
+from ctypes import byref, c_size_t, c_void_p
+from typing import Any
+
+from hardware.vendor import gpu_runtime
+
+_DIRECTION_FROM_ADDRESSES = 4
+_ENABLE_PEER_ACCESS = 1
+
+
+class GpuError(RuntimeError):
+    pass
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = [("opaque", ctypes.c_ubyte * 64)]
+
+
+def _call(gpu: int, name: str, *arguments: Any) -> None:
+    import torch
+
+    library, prefix = gpu_runtime()
+    with torch.cuda.device(gpu):
+        # Torch selects a device lazily, and a new thread has none.
+        status = library[f"{prefix}SetDevice"](gpu) or library[prefix + name](*arguments)
+        if status:
+            library[f"{prefix}GetLastError"]()  # or torch's next call would report it
+            describe = library[f"{prefix}GetErrorString"]
+            describe.restype = ctypes.c_char_p
+            raise GpuError(f"{prefix}{name}: {describe(status).decode()}")
+
+
+class Allocation:
+    """Device memory that `torch.as_tensor` can wrap, freed with its last reference."""
+
+    def __init__(self, gpu: int, nbytes: int) -> None:
+        pointer = c_void_p()
+        _call(gpu, "Malloc", byref(pointer), c_size_t(nbytes))
+        weakref.finalize(self, _call, gpu, "Free", pointer).atexit = False
+        self.address = pointer.value or 0
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 2,
+        }
+
+
+def copy_async(gpu: int, target: int, source: int, nbytes: int, stream: int) -> None:
+    ends = c_void_p(target), c_void_p(source)
+    _call(gpu, "MemcpyAsync", *ends, c_size_t(nbytes), _DIRECTION_FROM_ADDRESSES, c_void_p(stream))
+
+
+def export_memory(gpu: int, address: int) -> bytes:
+    handle = _IpcHandle()
+    _call(gpu, "IpcGetMemHandle", byref(handle), c_void_p(address))
+    return bytes(handle)
+
+
+def map_memory(gpu: int, exported: bytes) -> int:
+    """Make another process's allocation addressable from this GPU."""
+    pointer = c_void_p()
+    handle = _IpcHandle.from_buffer_copy(exported)
+    _call(gpu, "IpcOpenMemHandle", byref(pointer), handle, _ENABLE_PEER_ACCESS)
+    return pointer.value or 0
+
+
+def unmap_memory(gpu: int, address: int) -> None:
+    _call(gpu, "IpcCloseMemHandle", c_void_p(address))
