@@ -21,6 +21,8 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     device: Device = "auto"
     gpu: int = 0  # ordinal among the visible GPUs
     dtype: Dtype = "auto"
+    quantization: Literal["fp8"] | None = None  # an FP8 checkpoint needs no setting
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     # For weights, activations and the pool together. None takes a share of what is free now.
     memory_bytes: int | None = None
     kv_cache_tokens: int | None = None
