@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -83,10 +84,10 @@ class GpuPool(Pool):
 
     gpu: int
 
-    def __init__(self, nbytes: int, gpu: int) -> None:
+    def __init__(self, nbytes: int, gpu: int, twins: Collection[str]) -> None:
         import torch
 
-        self.nbytes, self.gpu = nbytes, gpu
+        self.nbytes, self.gpu, self.twins = nbytes, gpu, frozenset(twins)
         torch.cuda.empty_cache()
         try:
             allocation = runtime.Allocation(gpu, nbytes)
@@ -126,8 +127,9 @@ class GpuPool(Pool):
         self._access_stream.synchronize()
 
 
-def allocate_pool(nbytes: int, gpu: int | None) -> Pool:
-    return HostPool(nbytes) if gpu is None else GpuPool(nbytes, gpu)
+def allocate_pool(nbytes: int, gpu: int | None, twins: Collection[str] = ()) -> Pool:
+    """`twins` names the operations, of "copy" and "checksum", that must do without Triton."""
+    return HostPool(nbytes) if gpu is None else GpuPool(nbytes, gpu, twins)
 
 
 def map_host_memory(fd: int | None, nbytes: int) -> np.ndarray:

@@ -38,6 +38,13 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
 
 class TransportConfig(Settings, frozen=True, kw_only=True):
     backend: Backend = "auto"
+    # Lets `auto` use TCP on a machine with RDMA NICs, where that would hide a fault.
+    allow_tcp_fallback: bool = False
+    rdma_devices: tuple[str, ...] = ()  # empty for all that are active
+    rdma_queue_pairs: int = 4  # for each peer
+    rdma_region_bytes: int = 1 << 30  # lowered to what the NIC accepts
+    # A peer that takes no bytes for this long has failed.
+    timeout_s: float = 30.0
 
 
 class HandoffConfig(Settings, frozen=True, kw_only=True):

@@ -8,3 +8,4 @@ class Offer(Struct, frozen=True):
 
     backend: str
     details: bytes
+    problem: str = ""  # why this way is closed, if it is

@@ -1,0 +1,76 @@
+"""Triton kernels that copy and sum pool memory. Their twins are in copies.py and checksums.py.
+
+Both take a table of absolute addresses, because a peer's pool is no tensor of ours.
+"""
+
+from typing import Any
+
+from hardware.vendor import triton_modules
+
+triton, tl = triton_modules()
+
+COPY_BLOCK_BYTES = 16384
+SUM_BLOCK_WORDS = 1024
+# Where every address and length is a multiple of this, the kernels use their widest loads.
+VECTOR_BYTES = 16
+_MOST_PROGRAMS = 1 << 17
+
+
+@triton.jit(do_not_specialize=["lanes"])
+def copy_kernel(table, lanes, ALIGN: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore
+    """Each row of the table is (source, target, bytes), and `lanes` programs share it."""
+    row = table + tl.program_id(0) // lanes * 3
+    source = tl.multiple_of(tl.load(row).to(tl.pointer_type(tl.uint8)), ALIGN)
+    target = tl.multiple_of(tl.load(row + 1).to(tl.pointer_type(tl.uint8)), ALIGN)
+    length = tl.load(row + 2) // ALIGN * ALIGN
+    start = (tl.program_id(0) % lanes).to(tl.int64) * BLOCK
+    while start < length:
+        offsets = start + tl.arange(0, BLOCK)
+        tl.store(target + offsets, tl.load(source + offsets, offsets < length), offsets < length)
+        start += lanes.to(tl.int64) * BLOCK
+
+
+@triton.jit
+def _mix(index):  # type: ignore
+    mixed = (index.to(tl.uint64) + 1) * 0x2545F4914F6CDD1D
+    mixed = (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
+    return mixed ^ (mixed >> 32)
+
+
+@triton.jit(do_not_specialize=["heads", "planes", "plane_words", "row_words"])
+def checksum_kernel(  # type: ignore
+    table, sums, heads, planes, plane_words, row_words, ALIGN: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Each row of the table is (address, first row, rows), and one program sums each head."""
+    row = table + tl.program_id(0) // heads * 3
+    stride = plane_words.to(tl.int64) // (ALIGN // 4) * (ALIGN // 4)
+    source = tl.multiple_of(tl.load(row).to(tl.pointer_type(tl.uint32)), ALIGN)
+    source += tl.program_id(0) % heads * planes * stride
+    first_word = tl.load(row + 1) * row_words
+    count = tl.load(row + 2) * row_words // (ALIGN // 4) * (ALIGN // 4)
+    total = tl.zeros([BLOCK], tl.uint64)
+    for start in range(0, count, BLOCK):
+        words = start + tl.arange(0, BLOCK)
+        across_planes = tl.zeros([BLOCK], tl.uint64)
+        for plane in range(planes):
+            plane_key = _mix(tl.full([], -2, tl.int64) - plane).to(tl.uint32) | 1
+            values = tl.load(source + plane * stride + words, words < count, 0)
+            across_planes += values.to(tl.uint64) * plane_key.to(tl.uint64)
+        total += across_planes * (_mix(first_word + words) | 1)
+    tl.store(sums + tl.program_id(0), tl.sum(total).to(tl.int64))
+
+
+def launch_copy(table: Any, longest: int, aligned: bool) -> None:
+    lanes = min(-(-longest // COPY_BLOCK_BYTES), max(1, _MOST_PROGRAMS // len(table)))
+    copy_kernel[(len(table) * lanes,)](
+        table, lanes, ALIGN=VECTOR_BYTES if aligned else 1, BLOCK=COPY_BLOCK_BYTES
+    )
+
+
+def launch_checksums(table: Any, sums: Any, shape: tuple[int, int, int, int]) -> None:
+    """`shape` is a page's, in words: heads, planes of one head, rows, and words of one row."""
+    heads, planes, rows, row_words = shape
+    align = 4 if row_words * 4 % VECTOR_BYTES else VECTOR_BYTES
+    checksum_kernel[(len(table) * heads,)](
+        table, sums, heads, planes, rows * row_words, row_words, ALIGN=align, BLOCK=SUM_BLOCK_WORDS
+    )

@@ -1,0 +1,129 @@
+"""`shm` and `ipc`: the writer maps the target's pool, in host or GPU memory, and copies into it."""
+
+import logging
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec import Struct
+from msgspec.msgpack import encode
+
+from hardware import runtime
+from hardware.copies import copy_on_gpu, copy_on_host
+from hardware.memory import GpuPool, HostPool, Pool, map_host_memory
+from protocol.errors import ConfigError, TransportError
+from transport.link import Backend, Link, ThreadedLink, Transfer, decode
+from transport.process import Process
+
+if TYPE_CHECKING:
+    from torch.cuda import Event
+
+logger = logging.getLogger(__name__)
+
+
+class MappedBackend(Backend):
+    """A mapping cannot be taken back, so it goes only to a writer that we are able to end."""
+
+    _details: bytes
+
+    def offer(self, writer_id: str, writer: Process) -> bytes:
+        if not writer.is_visible():
+            raise TransportError("the workers do not share a host, a pid namespace and a user")
+        return self._details
+
+    def fence(self, writer_id: str, writer: Process) -> bool:
+        if writer.has_exited():
+            return True
+        if writer != Process.current():
+            logger.debug("killing process %d to fence %s", writer.pid, writer_id)
+            writer.kill()
+        return False
+
+
+class ShmOffer(Struct, frozen=True):
+    pid: int
+    fd: int
+    inode: int  # the pid and the descriptor may have been reused
+
+
+class ShmBackend(MappedBackend):
+    name = "shm"
+
+    def __init__(self, pool: Pool) -> None:
+        if not isinstance(pool, HostPool):
+            raise ConfigError("shm moves host memory only. Use --transport ipc for GPUs.")
+        if pool.fd is None:
+            raise ConfigError("shm needs Linux. Use --transport tcp.")
+        self._pool = pool
+        self._details = encode(ShmOffer(os.getpid(), pool.fd, os.fstat(pool.fd).st_ino))
+
+    def connect(self, details: bytes) -> Link:
+        offer = decode(details, ShmOffer)
+        path = f"/proc/{offer.pid}/fd/{offer.fd}"
+        if not os.readlink(path).startswith("/memfd:"):
+            raise TransportError("the target's pool is gone")
+        with open(path, "r+b", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if status.st_ino != offer.inode:
+                raise TransportError("the target's pool is gone")
+            return ShmLink(self._pool, map_host_memory(file.fileno(), status.st_size))
+
+
+class ShmLink(ThreadedLink):
+    def __init__(self, pool: HostPool, target: np.ndarray) -> None:
+        super().__init__(pool, len(target))
+        self._source, self._target = pool.array, target
+
+    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
+        copy_on_host(self._source, self._target, spans)
+
+    def _release(self) -> None:
+        del self._source, self._target
+
+
+class IpcOffer(Struct, frozen=True):
+    handle: bytes
+    nbytes: int
+
+
+class IpcBackend(MappedBackend):
+    name = "ipc"
+
+    def __init__(self, pool: Pool) -> None:
+        if not isinstance(pool, GpuPool):
+            raise ConfigError("ipc moves GPU memory only. Use --transport shm on the CPU.")
+        self._pool = pool
+        try:
+            handle = runtime.export_memory(pool.gpu, pool.address)
+        except runtime.GpuError as error:
+            raise ConfigError(
+                f"GPU {pool.gpu} cannot share its memory ({error}). On ROCm, try the other value "
+                "of HSA_ENABLE_IPC_MODE_LEGACY. Otherwise use --transport mori or tcp."
+            ) from error
+        self._details = encode(IpcOffer(handle, pool.nbytes))
+
+    def connect(self, details: bytes) -> Link:
+        offer = decode(details, IpcOffer)
+        try:
+            target = runtime.map_memory(self._pool.gpu, offer.handle)
+        except (runtime.GpuError, ValueError) as error:
+            raise TransportError(f"cannot map the target's GPU memory: {error}") from error
+        return IpcLink(self._pool, target, offer.nbytes)
+
+
+class IpcLink(Link):
+    """A write is one kernel launch, which the GPU orders behind the step."""
+
+    def __init__(self, pool: GpuPool, target: int, target_bytes: int) -> None:
+        super().__init__(pool, target_bytes)
+        self._pool, self._target = pool, target
+        self._last_write: Event | None = None
+
+    def _start(self, spans: np.ndarray, after: "Event | None") -> Transfer:
+        self._last_write = copy_on_gpu(self._pool, self._pool.address, self._target, spans, after)
+        return Transfer(self._last_write.query)
+
+    def _release(self) -> None:
+        if self._last_write is not None:
+            self._last_write.synchronize()
+        runtime.unmap_memory(self._pool.gpu, self._target)

@@ -1,0 +1,90 @@
+"""Spans are what a link moves: int64 rows of (source offset, target offset, length) in bytes."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from hardware.checksums import row_table
+from protocol.errors import WireError
+from protocol.layout import PageRows, PoolLayout
+
+SOURCE, TARGET, LENGTH = range(3)
+
+
+def page_spans(
+    source: PoolLayout,
+    target: PoolLayout,
+    stream: int,
+    rows: Sequence[PageRows],
+    target_pages: Sequence[int],
+) -> np.ndarray:
+    """The spans that put `rows[i]` into `target_pages[i]`, and touch no other row."""
+    if not 0 <= stream < min(len(source.streams), len(target.streams)):
+        raise WireError(f"there is no stream {stream}")
+    shape = source.streams[stream]
+    if shape != target.streams[stream]:
+        raise WireError(f"the pools disagree on a stream: {shape} and {target.streams[stream]}")
+    if len(rows) != len(target_pages):
+        raise WireError(f"{len(target_pages)} target pages were named for {len(rows)} pages")
+    offsets, first_rows, counts = row_table(source, stream, rows).T
+    for page in (min(target_pages), max(target_pages)) if len(rows) else ():
+        if not 0 <= page < target.pages[stream]:
+            raise WireError(
+                f"target page {page} is out of range: stream {shape.name} has "
+                f"{target.pages[stream]} pages"
+            )
+    targets = target.offset(stream) + np.array(target_pages, np.int64) * shape.page_bytes
+    targets += first_rows % shape.rows_per_page * shape.row_bytes
+    spans = np.stack([offsets, targets, counts * shape.row_bytes], axis=1)
+
+    whole = counts == shape.rows_per_page
+    spans[whole, LENGTH] = shape.page_bytes
+    planes = np.arange(shape.planes)[:, None] * shape.rows_per_page * shape.row_bytes * [1, 1, 0]
+    return np.concatenate([spans[whole], (spans[~whole, None] + planes).reshape(-1, 3)])
+
+
+def check_bounds(spans: np.ndarray, side: int, pool_bytes: int) -> None:
+    offsets, lengths = spans[:, side], spans[:, LENGTH]
+    bad = (offsets < 0) | (lengths < 0) | (lengths > pool_bytes - offsets)
+    if bad.any():
+        first = bad.argmax()
+        raise WireError(
+            f"{lengths[first]} bytes at offset {offsets[first]} lie outside the "
+            f"{('source', 'target')[side]} pool of {pool_bytes} bytes"
+        )
+
+
+def merge(spans: np.ndarray) -> np.ndarray:
+    """Join the spans that are neighbours in both pools."""
+    if len(spans) < 2:
+        return spans
+    spans = spans[np.argsort(spans[:, SOURCE], kind="stable")]
+    ends = spans[:-1, :LENGTH] + spans[:-1, LENGTH:]
+    firsts = np.flatnonzero(np.r_[True, (ends != spans[1:, :LENGTH]).any(axis=1)])
+    return np.column_stack([spans[firsts, :LENGTH], np.add.reduceat(spans[:, LENGTH], firsts)])
+
+
+def cut(spans: np.ndarray, starts: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Lay span i at `starts[i]` on a line, and cut it at each of the sorted edges inside it."""
+    ends = starts + spans[:, LENGTH]
+    first = np.searchsorted(edges, starts, "right")
+    pieces = np.searchsorted(edges, ends, "left") - first + 1
+    owner = np.repeat(np.arange(len(spans)), pieces)
+    gap = np.arange(len(owner)) + (first - np.cumsum(pieces) + pieces)[owner]
+    fences = np.r_[0, edges, np.iinfo(np.int64).max]
+    low = np.maximum(starts[owner], fences[gap])
+    high = np.minimum(ends[owner], fences[gap + 1])
+    return np.column_stack([spans[owner, :LENGTH] + (low - starts[owner])[:, None], high - low])
+
+
+def packed_offsets(spans: np.ndarray) -> np.ndarray:
+    """Where each span starts when they are laid end to end."""
+    return np.cumsum(spans[:, LENGTH]) - spans[:, LENGTH]
+
+
+def batches(spans: np.ndarray, most_bytes: int, most_spans: int) -> Iterator[np.ndarray]:
+    edges = np.arange(most_bytes, spans[:, LENGTH].sum(), most_bytes)
+    spans = cut(spans, packed_offsets(spans), edges)
+    for group in np.split(spans, np.searchsorted(packed_offsets(spans), edges)):
+        for first in range(0, len(group), most_spans):
+            yield group[first : first + most_spans]
