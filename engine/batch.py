@@ -1,0 +1,89 @@
+"""One step as a model sees it: tensors on the device, and the same facts in integers."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+T = TypeVar("T")
+
+# The position of a token that only fills a graph's batch. Kernels touch no page for it.
+PADDING = -1
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    row: int
+    start: int  # the position of the first
+    length: int
+    offset: int  # the index of the first in the batch
+
+
+@dataclass
+class Batch:
+    token_ids: Tensor  # int32 [tokens], like rows and positions
+    rows: Tensor
+    positions: Tensor
+    tables: Sequence[Tensor]  # for each stream, int32 [row, entry] of page numbers
+    decodes: int  # this many tokens, at the front, are each a span of their own
+    spans: Sequence[Span]  # empty in a graph, which may read only the tensors
+    # The tokens whose final hidden states are wanted, each the last of its span. None for all.
+    wanted: Tensor | None = None
+    wanted_spans: Sequence[Span] = ()
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def wanting(self, spans: Sequence[Span]) -> "Batch":
+        """The same step, asked only for the last token of each of these spans."""
+        if len(spans) == self.decodes == len(self.token_ids):
+            return self
+        wanted = upload([span.offset + span.length - 1 for span in spans], self.rows.device)
+        return replace(self, wanted=wanted, wanted_spans=spans, _derived={})
+
+    def select(self, per_token: Tensor) -> Tensor:
+        return per_token if self.wanted is None else per_token.index_select(0, self.wanted)
+
+    def narrowed(self) -> "Batch":
+        """Only the wanted tokens, as decodes: all that matters once the last KV is written."""
+        return self if self.wanted is None else self.derive("narrowed", self._narrow)
+
+    def _narrow(self) -> "Batch":
+        spans = [
+            Span(span.row, span.start + span.length - 1, 1, offset)
+            for offset, span in enumerate(self.wanted_spans)
+        ]
+        token_ids, rows, positions = map(self.select, (self.token_ids, self.rows, self.positions))
+        return Batch(token_ids, rows, positions, self.tables, len(spans), spans)
+
+    def derive(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Work something out once for all the layers of this step."""
+        if key not in self._derived:
+            self._derived[key] = compute()
+        return self._derived[key]
+
+
+def staged(values: ArrayLike, device: torch.device) -> Tensor:
+    """Integers in host memory from which `device` can copy without making the host wait.
+
+    torch's pinned allocator reuses a block only after every copy from it has finished.
+    """
+    host = torch.from_numpy(np.ascontiguousarray(values, dtype=np.int32))
+    if device.type == "cpu":
+        return host
+    return torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host)
+
+
+def upload(values: ArrayLike, device: torch.device) -> Tensor:
+    return staged(values, device).to(device, non_blocking=True)
+
+
+def pack_tokens(token_ids: ArrayLike, rows: ArrayLike, positions: ArrayLike) -> np.ndarray:
+    """One array for one copy. Triton recompiles for a pointer that is not 16-byte aligned."""
+    count = np.size(token_ids)
+    packed = np.zeros((3, -(-count // 4) * 4), np.int32)
+    packed[0, :count], packed[1, :count], packed[2, :count] = token_ids, rows, positions
+    return packed

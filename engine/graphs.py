@@ -1,0 +1,79 @@
+"""Decode steps as captured graphs. They read only device buffers that outlive them."""
+
+import bisect
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.batch import PADDING, Batch, pack_tokens, staged
+from engine.plan import StepPlan
+from engine.rows import RowState
+
+
+def bucket_sizes(largest: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 64)]
+    return [size for size in sizes if size < largest] + [largest]
+
+
+class Bucket(NamedTuple):
+    """The sampler has a graph of its own, so that a step can edit its logits instead."""
+
+    inputs: Tensor
+    batch: Batch
+    model_graph: torch.cuda.CUDAGraph
+    hidden: Tensor
+    sampler_graph: torch.cuda.CUDAGraph
+    tokens: Tensor
+
+
+class DecodeGraphs:
+    def __init__(
+        self,
+        state: RowState,
+        forward: Callable[[Batch], Tensor],
+        sample: Callable[[Tensor, Batch], Tensor],
+        progress: Callable[[str], None],
+    ) -> None:
+        self._state = state
+        self._sizes = bucket_sizes(state.padding_row)
+        self._buckets: dict[int, Bucket] = {}
+        memory = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
+
+        def capture(graph: torch.cuda.CUDAGraph) -> torch.cuda.graph:
+            return torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local")
+
+        # The largest goes first, and the others fit in the memory that it leaves.
+        for done, size in enumerate(reversed(self._sizes)):
+            progress(f"capturing graphs {done + 1}/{len(self._sizes)}")
+            inputs = self._padded(StepPlan(), size).to(state.settings.device)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # compiles, and lets the libraries allocate
+                batch = state.batch(inputs, size, size, ())
+                sample(forward(batch), batch)
+            model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+            with capture(model_graph):
+                batch = state.batch(inputs, size, size, ())
+                hidden = forward(batch)
+            with capture(sampler_graph):
+                tokens = sample(hidden, batch)
+            self._buckets[size] = Bucket(inputs, batch, model_graph, hidden, sampler_graph, tokens)
+
+    def run_model(self, plan: StepPlan) -> Bucket:
+        """The bucket's tensors hold this step until the next replay of any bucket."""
+        size = self._sizes[bisect.bisect_left(self._sizes, plan.decodes)]
+        bucket = self._buckets[size]
+        bucket.inputs.copy_(self._padded(plan, size), non_blocking=True)
+        bucket.model_graph.replay()
+        return bucket
+
+    def _padded(self, plan: StepPlan, size: int) -> Tensor:
+        spare = size - plan.decodes
+        packed = pack_tokens(
+            plan.token_ids + [0] * spare,
+            plan.rows + [self._state.padding_row] * spare,
+            plan.starts + [PADDING] * spare,
+        )
+        return staged(packed, self._state.settings.device)

@@ -1,0 +1,214 @@
+"""Every kernel in plain torch: the CPU path, and the oracle of the Triton kernels' tests."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.batch import Batch, Span, upload
+from engine.kernels.operands import FP8_GROUP, KVCache, Linear, Norm, Rotation
+
+# Bounds the keys that one call gathers for a group of decodes.
+GATHER_TOKENS = 1 << 13
+
+
+def norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def activation(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate).mul_(up)
+
+
+def linear(x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+    weight = linear.weight
+    if linear.scales is not None:
+        weight = dequantize_groups(weight, linear.scales.T).to(x.dtype)
+    if add_to is None:
+        return F.linear(x, weight, linear.bias)
+    add_to.addmm_(x, weight.T)
+    return add_to if linear.bias is None else add_to.add_(linear.bias)
+
+
+def quantize_groups(x: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+    """FP8 values, and float32 scales [rows, groups]."""
+    groups = F.pad(x.float(), (0, -x.shape[1] % FP8_GROUP)).unflatten(1, (-1, FP8_GROUP))
+    scales = groups.abs().amax(dim=2).clamp(min=1e-12) / torch.finfo(fp8).max
+    values = (groups / scales[:, :, None]).flatten(1)[:, : x.shape[1]]
+    return _saturated(values, fp8).contiguous(), scales
+
+
+def dequantize_groups(values: Tensor, scales: Tensor) -> Tensor:
+    return values.float() * scales.repeat_interleave(FP8_GROUP, dim=1)[:, : values.shape[1]]
+
+
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.itemsize == 1:
+        x = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return x.to(dtype)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    head_norms: tuple[Norm, Norm] | None,
+    rotation: Rotation,
+    cache: KVCache,
+    batch: Batch,
+) -> None:
+    """Norm and rotate the queries and keys of `qkv` in place, and write keys and values to pages.
+
+    `qkv` is [tokens, heads, head_dim]: the query heads, then the keys', then the values'.
+    """
+    kv_heads = cache.kv_heads
+    turning = qkv[:, :-kv_heads].float()
+    if head_norms is not None:
+        parts = turning.split([turning.shape[1] - kv_heads, kv_heads], dim=1)
+        norms = [Norm(weight.float(), eps) for weight, eps in head_norms]
+        turning = torch.cat(list(map(norm, parts, norms)), dim=1)
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    low, high = turning.chunk(2, dim=2)
+    qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+
+    slots = batch.derive(
+        ("slots", cache.stream), lambda: _slots(cache, batch, batch.rows, batch.positions[:, None])
+    )
+    stored = _saturated(qkv[:, -2 * kv_heads :], cache.pages.dtype).flatten(0, 1)
+    _layer_bytes(cache).index_copy_(0, slots.flatten(), stored.view(torch.int32))
+
+
+def _slots(cache: KVCache, batch: Batch, rows: Tensor, positions: Tensor) -> Tensor:
+    """Indexes [sequence, k/v, kv_head, position] into `_layer_bytes`."""
+    page_stride, head_stride, _, part_stride = (
+        stride // cache.pages.shape[5] for stride in cache.pages.stride()[:4]
+    )
+    pages = batch.tables[cache.stream][rows[:, None], positions // cache.page_rows].long()
+    parts = torch.arange(2, device=rows.device)[:, None, None] * part_stride
+    heads = torch.arange(cache.kv_heads, device=rows.device)[:, None] * head_stride
+    return (pages * page_stride + positions % cache.page_rows)[:, None, None] + parts + heads
+
+
+def _layer_bytes(cache: KVCache) -> Tensor:
+    """All rows from this layer's first on, as integers, since torch cannot index FP8."""
+    return cache.pages.flatten(0, 4)[cache.layer * 2 * cache.page_rows :].view(torch.int32)
+
+
+class _Group(NamedTuple):
+    """Spans of one length that attend together."""
+
+    tokens: Tensor
+    slots: Tensor
+    visible: Tensor  # [span, 1, query, key]
+
+
+def decode_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> None:
+    def groups() -> list[_Group]:
+        def size_class(span: Span) -> int:
+            return min(span.start, cache.window or span.start).bit_length()
+
+        result = []
+        by_size = sorted(batch.spans[: batch.decodes], key=size_class)
+        for bits, members in itertools.groupby(by_size, size_class):
+            spans, most = list(members), max(1, GATHER_TOKENS >> bits)
+            starts = range(0, len(spans), most)
+            result += [_group(spans[i : i + most], cache, batch) for i in starts]
+        return result
+
+    for group in batch.derive(("decode groups", cache.stream), groups):
+        _attend(qkv, cache, group, out)
+
+
+def prefill_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> None:
+    def groups() -> list[_Group]:
+        return [_group([span], cache, batch) for span in batch.spans[batch.decodes :]]
+
+    for group in batch.derive(("prefill groups", cache.stream), groups):
+        _attend(qkv, cache, group, out)
+
+
+def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _Group:
+    device, length = batch.rows.device, spans[0].length
+    window = cache.window or 1 << 30
+    rows, starts, _, offsets = upload(spans, device).T
+    width = max(min(span.start, window - 1) for span in spans) + length
+    steps = torch.arange(length, device=device)
+    queries = (starts[:, None] + steps)[:, :, None]
+    keys = (starts[:, None] - window + 1).clamp(min=0) + torch.arange(width, device=device)
+    visible = (keys[:, None] <= queries) & (keys[:, None] > queries - window)
+    # A masked NaN would still spoil the sum, so shorter spans repeat their own last row.
+    slots = _slots(cache, batch, rows, torch.minimum(keys, queries[:, -1]))
+    return _Group((offsets[:, None] + steps).flatten(), slots, visible[:, None])
+
+
+def _attend(qkv: Tensor, cache: KVCache, group: _Group, out: Tensor) -> None:
+    spans, heads, dim = len(group.slots), out.shape[1], out.shape[2]
+    rows = _layer_bytes(cache).index_select(0, group.slots.flatten())
+    keys, values = (
+        rows.view(cache.pages.dtype).to(qkv.dtype).view(*group.slots.shape, dim).unbind(1)
+    )
+    queries = qkv[:, :heads].index_select(0, group.tokens)
+    if len(queries) == spans:  # the query heads of one KV head stand in for a sequence of queries
+        queries = queries.view(spans, cache.kv_heads, -1, dim)
+        attended = F.scaled_dot_product_attention(queries, keys, values, group.visible)
+    else:
+        queries = queries.view(spans, -1, heads, dim).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(
+            queries, keys, values, group.visible, enable_gqa=True
+        ).transpose(1, 2)
+    out.index_copy_(0, group.tokens, attended.reshape(-1, heads, dim))
+
+
+def sample(logits: Tensor, settings: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    """The Gumbel-max draw: noise for each token, from the row's key and the position alone.
+
+    A small change in the logits rarely changes its outcome, unlike a walk along their running sum.
+    """
+    logits = logits.float().nan_to_num(-torch.inf, 1e30, -torch.inf)
+    tokens = logits.argmax(dim=1).int()
+    chosen = settings.index_select(0, rows).cpu()
+    floats, integers = chosen[:, :3].view(torch.float32).tolist(), chosen[:, 3:].tolist()
+    for i, position in enumerate(positions.tolist()):
+        (temperature, top_p, min_p), (top_k, key_low, key_high) = floats[i], integers[i]
+        if temperature > 0:
+            ids = _candidates(logits[i], temperature, top_k, top_p, min_p)
+            noise = _gumbel(ids, key_low, key_high, position)
+            tokens[i] = ids[(logits[i, ids] + temperature * noise).argmax()]
+    return tokens
+
+
+def _candidates(
+    logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
+) -> Tensor:
+    """Top-k, then top-p of what is left, then min-p. Tokens that tie stay or go together."""
+    weights = ((logits - logits.max()) / temperature).exp().nan_to_num(1.0)
+    kept = weights >= min_p
+    in_top_k = torch.ones_like(kept)
+    if 0 < top_k < len(logits):
+        in_top_k = logits >= logits.topk(top_k).values[-1]
+    if top_p < 1:
+        total = weights[in_top_k].sum()
+        # Tokens this light cannot add up to the excluded share, so the sort can do without them.
+        heavy = in_top_k & (weights >= (total * (1 - top_p) / len(logits)).clamp(max=1))
+        ranked, order = logits[heavy].sort(descending=True)
+        inside = (weights[heavy][order].cumsum(0)[:-1] < top_p * total).sum()
+        kept &= logits >= ranked[inside]
+    return (kept & in_top_k).nonzero().flatten()
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """A 32-bit hash, in 64-bit integers."""
+    x = x & 0xFFFFFFFF
+    x = (x ^ (x >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
+    x = (x ^ (x >> 15)) * 0x735A2D97 & 0xFFFFFFFF
+    return x ^ (x >> 15)
+
+
+def _gumbel(ids: Tensor, key_low: int, key_high: int, position: int) -> Tensor:
+    first = _scramble(_scramble(torch.tensor(position + 1)) ^ key_low)
+    second = _scramble(first + key_high)
+    bits = _scramble(_scramble(ids ^ first) + second)
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()

@@ -1,0 +1,89 @@
+"""Where weights come from: safetensors files, or a seeded generator."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.models.spec import read_json
+from protocol.errors import ConfigError
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """On the device, in its stored dtype."""
+
+    def finish(self) -> str:
+        """A digest of everything read."""
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self._folder = folder
+        self._device = device
+        self._digest = xxhash.xxh3_128()
+        index = folder / "model.safetensors.index.json"
+        names = {"model.safetensors"}
+        if index.exists():
+            names = set(read_json(index).get("weight_map", {}).values())
+        self._unread: dict[str, Any] = {}
+        for name in sorted(names):
+            try:
+                shard = safe_open(folder / name, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(f"cannot read weights from {folder / name}: {error}") from error
+            self._unread |= dict.fromkeys(shard.keys(), shard)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise ConfigError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        tensor = self._unread.pop(name).get_tensor(name)
+        if tensor.shape != shape or not tensor.is_floating_point():
+            raise ConfigError(
+                f"the tensor {name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, "
+                f"but config.json calls for floats of shape {list(shape)}"
+            )
+        self._digest.update(tensor.view(torch.uint8).numpy().data)
+        # A copy, even on the host, so that the file can be unmapped.
+        return tensor.to(self._device, copy=True)
+
+    def finish(self) -> str:
+        # Some exporters save a tied head, or the rotary frequencies, which follow from the config.
+        extra = [name for name in self._unread if not name.endswith(("lm_head.weight", "inv_freq"))]
+        if extra:
+            raise ConfigError(
+                f"the checkpoint in {self._folder} has tensors that config.json does not call "
+                f"for, such as {min(extra)}"
+            )
+        return self._digest.hexdigest()
+
+
+class DummyWeights:
+    """The same in every worker on one kind of device."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._digest = xxhash.xxh3_128()
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.ones(shape, dtype=self._dtype, device=self._device)
+        if "norm" not in name:
+            tensor.normal_(0, 0.02, generator=self._generator)
+        self._digest.update(str(tensor.flatten()[-8:].tolist()).encode())
+        return tensor
+
+    def finish(self) -> str:
+        return self._digest.hexdigest()

@@ -1,0 +1,101 @@
+"""Llama, Mistral, Qwen2 and Qwen3: one decoder, with optional biases, head norms and windows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch
+from engine.kernels import Kernels
+from engine.kernels.operands import KVCache, Linear, Norm, Rotation
+from engine.models.spec import ModelSpec
+from protocol.layout import Stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Linear
+    head_norms: tuple[Norm, Norm] | None  # of queries and of keys
+    output: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+def kv_streams(spec: ModelSpec, block_size: int, dtype: torch.dtype) -> tuple[Stream, ...]:
+    """One stream for the layers that see everything, and one for those with a window."""
+    return tuple(
+        Stream(
+            name="kv" if window is None else "window_kv",
+            heads=spec.num_key_value_heads,
+            layers=spec.windows.count(window),
+            parts=2,
+            row_bytes=spec.head_dim * dtype.itemsize,
+            rows_per_page=block_size,
+            keep_tokens=None if window is None else window - 1,
+        )
+        for window in dict.fromkeys(spec.windows)
+    )
+
+
+@dataclass(kw_only=True)
+class Decoder:
+    spec: ModelSpec
+    ops: Kernels
+    embedding: Tensor
+    layers: list[Layer]
+    final_norm: Norm
+    head: Linear
+    frequencies: Tensor
+    amplitude: float
+    kv_dtype: torch.dtype
+    streams: tuple[Stream, ...]
+    vocab_size: int
+    max_positions: int
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float]
+    fingerprint: dict[str, str]
+    weight_bytes: int
+    activation_bytes_per_token: int
+
+    def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
+        ops = self.ops
+        hidden = self.embedding.index_select(0, batch.token_ids)
+        rotation = self._rotation(batch.positions)
+        for layer, cache in zip(self.layers, self._caches(pages), strict=True):
+            qkv = ops.project(hidden, layer.qkv, norm=layer.attention_norm)
+            qkv = qkv.view(len(hidden), -1, self.spec.head_dim)
+            ops.rotate_and_store(qkv, layer.head_norms, rotation, cache, batch)
+            if layer is self.layers[-1]:
+                # No later layer reads the other tokens, so their work ends with their KV.
+                hidden, qkv, batch = batch.select(hidden), batch.select(qkv), batch.narrowed()
+                if len(hidden) == 0:
+                    return hidden
+            attended = ops.attend(qkv, cache, batch)
+            ops.project(attended.flatten(1), layer.output, add_to=hidden)
+            activated = ops.project(hidden, layer.gate_up, norm=layer.mlp_norm, gated=True)
+            ops.project(activated, layer.down, add_to=hidden)
+        return ops.norm(hidden, self.final_norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ops.project(hidden, self.head)
+
+    def _rotation(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None] * self.frequencies
+        if self.amplitude == 1:
+            return Rotation(angles.cos(), angles.sin())
+        return Rotation(angles.cos() * self.amplitude, angles.sin() * self.amplitude)
+
+    def _caches(self, pages: Sequence[Tensor]) -> list[KVCache]:
+        windows = self.spec.windows
+        typed = [
+            raw.view(self.kv_dtype).unflatten(1, (s.heads, s.layers, s.parts, s.rows_per_page, -1))
+            for raw, s in zip(pages, self.streams, strict=True)
+        ]
+        stream_of = {window: stream for stream, window in enumerate(dict.fromkeys(windows))}
+        return [
+            KVCache(typed[stream_of[window]], stream_of[window], windows[:i].count(window), window)
+            for i, window in enumerate(windows)
+        ]

@@ -1,0 +1,162 @@
+"""Builds the decoder from a model folder."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import torch
+import xxhash
+from torch import Tensor
+
+from engine.kernels import Kernels
+from engine.kernels.operands import FP8_GROUP, Linear, Norm
+from engine.kernels.twins import quantize_groups
+from engine.models.checkpoint import Checkpoint, DummyWeights, Weights
+from engine.models.decoder import Decoder, Layer, kv_streams
+from engine.models.rope import rope_frequencies
+from engine.models.spec import ModelSpec, read_generation, read_json, read_spec
+from engine.sizing import context_limit, spare_memory
+from hardware.platform import Setup, require_fp8
+from protocol.errors import ConfigError
+
+
+def load_model(setup: Setup, progress: Callable[[str], None]) -> Decoder:
+    config, folder = setup.config, Path(setup.config.folder)
+    device, dtype = torch.device(setup.platform.device), getattr(torch, setup.dtype)
+    spec = read_spec(folder)
+    eos_token_ids, sampling_defaults = read_generation(folder)
+    frequencies, amplitude = rope_frequencies(spec.rope, spec.head_dim)
+    fp8 = getattr(torch, setup.platform.fp8)
+    kv_dtype = fp8 if config.kv_cache_dtype == "fp8" else dtype
+    matrix_dtype = dtype
+    if config.quantization == "fp8" or spec.fp8_block:
+        require_fp8(setup.platform)
+        matrix_dtype = fp8
+
+    # Refuse what cannot work before the slow part.
+    context_limit(setup, spec.max_position_embeddings)
+    weight_bytes = _weight_bytes(spec, dtype, matrix_dtype)
+    spare_memory(setup, weight_bytes)
+
+    dummy = config.load_format == "dummy"
+    weights = DummyWeights(device, dtype) if dummy else Checkpoint(folder, device)
+    reader = _Reader(spec, weights, dtype, matrix_dtype)
+    embedding = head = reader.plain("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+    if not spec.tie_word_embeddings:
+        head = reader.plain("lm_head.weight", spec.vocab_size, spec.hidden_size)
+    layers = []
+    for index in range(spec.num_hidden_layers):
+        progress(f"loading weights {index + 1}/{spec.num_hidden_layers}")
+        layers.append(reader.layer(f"model.layers.{index}"))
+    final_norm = reader.norm("model.norm", spec.hidden_size)
+    fingerprint = {
+        "weights": _digest([weights.finish(), spec.rms_norm_eps, spec.windows]),
+        "tokenizer": _tokenizer_digest(folder),
+        "dtype": f"{dtype}, matrices {matrix_dtype}, KV {kv_dtype}".replace("torch.", ""),
+        "rope": _digest(msgspec.to_builtins(spec.rope)),
+    }
+    torch.cuda.empty_cache()  # of the unmerged matrices, so that the pool can have their room
+
+    attention_width = (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
+    live_values = 3 * (spec.hidden_size + attention_width) + 4 * spec.intermediate_size
+    return Decoder(
+        spec=spec,
+        ops=Kernels(setup.kernels),
+        embedding=embedding,
+        layers=layers,
+        final_norm=final_norm,
+        head=Linear(head),
+        frequencies=frequencies.to(device),
+        amplitude=amplitude,
+        kv_dtype=kv_dtype,
+        streams=kv_streams(spec, config.block_size, kv_dtype),
+        vocab_size=spec.vocab_size,
+        max_positions=spec.max_position_embeddings,
+        eos_token_ids=eos_token_ids,
+        sampling_defaults=sampling_defaults,
+        fingerprint=fingerprint,
+        weight_bytes=weight_bytes,
+        activation_bytes_per_token=live_values * dtype.itemsize,
+    )
+
+
+class _Reader:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, dtype: torch.dtype, matrix_dtype: torch.dtype
+    ) -> None:
+        self._spec = spec
+        self._weights = weights
+        self._dtype = dtype
+        self._matrix_dtype = matrix_dtype
+
+    def layer(self, prefix: str) -> Layer:
+        spec = self._spec
+        hidden, inner, dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
+        queries, keys = spec.num_attention_heads * dim, spec.num_key_value_heads * dim
+        attn, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        head_norms = None
+        if spec.qk_norm:
+            head_norms = self.norm(f"{attn}.q_norm", dim), self.norm(f"{attn}.k_norm", dim)
+        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        return Layer(
+            attention_norm=self.norm(f"{prefix}.input_layernorm", hidden),
+            qkv=self._linear(qkv, hidden, spec.qkv_bias),
+            head_norms=head_norms,
+            output=self._linear({f"{attn}.o_proj": hidden}, queries, spec.attention_bias),
+            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm", hidden),
+            gate_up=self._linear(gate_up, hidden, spec.mlp_bias),
+            down=self._linear({f"{mlp}.down_proj": hidden}, inner, spec.mlp_bias),
+        )
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(self.plain(f"{name}.weight", size), self._spec.rms_norm_eps)
+
+    def plain(self, name: str, *shape: int) -> Tensor:
+        tensor = self._weights.read(name, *shape)
+        if tensor.itemsize == 1:
+            raise ConfigError(f"the tensor {name} is {tensor.dtype}, but comes with no scales")
+        return tensor.to(self._dtype)
+
+    def _linear(self, outputs: dict[str, int], inputs: int, has_bias: bool) -> Linear:
+        """The named projections, stacked into one matrix."""
+        bias = None
+        if has_bias:
+            bias = torch.cat([self.plain(f"{name}.bias", size) for name, size in outputs.items()])
+        if self._matrix_dtype == self._dtype:
+            parts = [self.plain(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+            return Linear(torch.cat(parts), bias)
+        pairs = [self._fp8_matrix(name, size, inputs) for name, size in outputs.items()]
+        weight = torch.cat([values.view(torch.uint8) for values, _ in pairs])
+        scales = torch.cat([scales for _, scales in pairs])
+        return Linear(weight.view(self._matrix_dtype), bias, scales.T.contiguous())
+
+    def _fp8_matrix(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        if f"{name}.weight_scale_inv" not in self._weights:
+            weight = self.plain(f"{name}.weight", outputs, inputs)
+            return quantize_groups(weight, self._matrix_dtype)
+        blocks = -(-outputs // FP8_GROUP), -(-inputs // FP8_GROUP)
+        scales = self._weights.read(f"{name}.weight_scale_inv", *blocks).float()
+        scales = scales.repeat_interleave(FP8_GROUP, dim=0)[:outputs]
+        values = self._weights.read(f"{name}.weight", outputs, inputs).float()
+        if self._matrix_dtype == torch.float8_e4m3fnuz:  # it holds exactly the halves of e4m3fn
+            values, scales = values / 2, scales * 2
+        return values.to(self._matrix_dtype), scales
+
+
+def _weight_bytes(spec: ModelSpec, dtype: torch.dtype, matrix_dtype: torch.dtype) -> int:
+    attention = 2 * (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
+    matrices = spec.num_hidden_layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
+    scales = 0 if matrix_dtype == dtype else 4 * matrices // FP8_GROUP
+    tables = spec.vocab_size * spec.hidden_size * (1 if spec.tie_word_embeddings else 2)
+    return matrices * matrix_dtype.itemsize + scales + tables * dtype.itemsize
+
+
+def _digest(content: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def _tokenizer_digest(folder: Path) -> str:
+    path = folder / "tokenizer.json"
+    return _digest(read_json(path)) if path.exists() else "none"

@@ -1,0 +1,193 @@
+"""Executes the scheduler's plans in tensors, without ever waiting for the device."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.batch import Batch, Span, pack_tokens, upload
+from engine.graphs import DecodeGraphs
+from engine.kernels import Kernels
+from engine.models import Model
+from engine.models.loader import load_model
+from engine.plan import StepPlan
+from engine.rows import RowState
+from engine.sizing import plan_pool
+from hardware.memory import allocate_pool
+from hardware.platform import Setup, resolve
+from protocol.config import EngineConfig
+from protocol.errors import ConfigError
+from protocol.layout import prefix_block
+from protocol.status import ModelInfo
+
+Progress = Callable[[str], None]
+TensorHook = Callable[[Tensor], None]
+
+
+def _silent(stage: str) -> None:
+    pass
+
+
+class LaunchedStep:
+    def __init__(self, token_tensor: Tensor) -> None:
+        # int32, on the device. The next launch may overwrite it, so queue its readers first.
+        self.token_tensor = token_tensor
+        self._host = token_tensor.to("cpu", non_blocking=True)
+        self.event: torch.cuda.Event | None = None
+        if token_tensor.is_cuda:
+            self.event = torch.cuda.Event()
+            self.event.record()
+
+    def done(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+    def tokens(self) -> list[int]:
+        self.wait()
+        return self._host.tolist()
+
+
+class Runner:
+    """Build it on the thread that will launch: torch keeps the device and its plans per thread."""
+
+    def __init__(self, model: Model, setup: Setup, progress: Progress = _silent) -> None:
+        gpu = setup.platform.gpu
+        self.device = torch.device(setup.platform.device)
+        self.device_name = setup.platform.name
+        self.depth = 1 if gpu is None else 2
+        self.max_num_seqs = setup.max_num_seqs
+        self.max_num_batched_tokens = setup.max_num_batched_tokens
+        self.kernels = setup.kernels | {"graphs": "on" if setup.graphs else "off"}
+        self.fingerprint = model.fingerprint
+        self.layout, max_model_len = plan_pool(model, setup)
+        self.info = ModelInfo(
+            max_model_len=max_model_len,
+            vocab_size=model.vocab_size,
+            eos_token_ids=model.eos_token_ids,
+            sampling_defaults=model.sampling_defaults,
+            prefix_block=prefix_block(model.streams),
+        )
+        progress("allocating the KV cache")
+        self.pool = allocate_pool(self.layout.nbytes, gpu)
+        self._pages = [self._stream_pages(index) for index in range(len(model.streams))]
+        self._model = model
+        self._ops = Kernels(setup.kernels)
+        self._state = RowState(model.streams, self.max_num_seqs, max_model_len, self.device)
+        self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
+        self._graphs: DecodeGraphs | None = None
+        if setup.graphs:
+            with torch.no_grad():
+                self._graphs = DecodeGraphs(self._state, self._forward, self._sample, progress)
+        if gpu is not None:
+            progress("warming up")
+            self._warm_up()
+
+    @torch.no_grad()
+    def launch(
+        self, plan: StepPlan, adjust: TensorHook | None = None, inspect: TensorHook | None = None
+    ) -> LaunchedStep:
+        """Queue one step.
+
+        `inspect` is shown the final hidden states of all its tokens. `adjust` may edit the
+        float32 logits of its sampled entries in place.
+        """
+        self._state.update(plan)
+        for stream, source, target in plan.copies:
+            self._pages[stream][target].copy_(self._pages[stream][source])
+        if not plan.rows:
+            return LaunchedStep(self._no_tokens)
+        if self._graphs is not None and plan.decodes == len(plan.rows):
+            return LaunchedStep(self._replay(self._graphs, plan, adjust, inspect))
+        return LaunchedStep(self._run_eagerly(plan, adjust, inspect))
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The head's float32 output for hidden states that `inspect` was shown."""
+        return self._model.logits(hidden.contiguous()).float()
+
+    def _replay(
+        self,
+        graphs: DecodeGraphs,
+        plan: StepPlan,
+        adjust: TensorHook | None,
+        inspect: TensorHook | None,
+    ) -> Tensor:
+        bucket = graphs.run_model(plan)
+        if inspect is not None:
+            inspect(bucket.hidden[: plan.decodes])
+        if adjust is not None:
+            return self._sample(bucket.hidden[: plan.decodes], bucket.batch, adjust)
+        bucket.sampler_graph.replay()
+        return bucket.tokens[: plan.decodes]
+
+    def _run_eagerly(
+        self, plan: StepPlan, adjust: TensorHook | None, inspect: TensorHook | None
+    ) -> Tensor:
+        count = len(plan.token_ids)
+        offsets = list(itertools.accumulate(plan.counts[:-1], initial=0))
+        spans = list(map(Span, plan.rows, plan.starts, plan.counts, offsets))
+        positions = np.arange(count) + np.repeat(np.subtract(plan.starts, offsets), plan.counts)
+        packed = pack_tokens(plan.token_ids, np.repeat(plan.rows, plan.counts), positions)
+        whole = self._state.batch(upload(packed, self.device), count, plan.decodes, spans)
+        batch = whole.wanting([spans[entry] for entry in plan.sampled])
+        if inspect is None:
+            hidden = self._forward(batch)
+        else:
+            hidden = self._forward(whole)
+            inspect(hidden)
+            hidden = batch.select(hidden)
+        return self._sample(hidden, batch.narrowed(), adjust) if plan.sampled else self._no_tokens
+
+    def _forward(self, batch: Batch) -> Tensor:
+        return self._model.forward(batch, self._pages)
+
+    def _sample(self, hidden: Tensor, batch: Batch, adjust: TensorHook | None = None) -> Tensor:
+        logits = self._model.logits(hidden)
+        if adjust is not None:
+            logits = logits.float()
+            adjust(logits)
+        rows, positions = batch.rows[: len(hidden)], batch.positions[: len(hidden)]
+        tokens = self._ops.sample(logits, self._state.settings, rows, positions)
+        self._state.last_tokens.index_copy_(0, rows.long(), tokens)
+        return tokens
+
+    def _stream_pages(self, index: int) -> Tensor:
+        pages, page_bytes = self.layout.pages[index], self.layout.streams[index].page_bytes
+        start = self.layout.offset(index)
+        return self.pool.tensor[start : start + pages * page_bytes].view(pages, page_bytes)
+
+    def _warm_up(self) -> None:
+        """Meet every variant of every kernel. The tables are still zero: only page 0 is written."""
+        longest = min(self.max_num_batched_tokens, self.info.max_model_len)
+        powers = [1 << bit for bit in range(self.max_num_batched_tokens.bit_length())]
+        shapes = [[longest] * min(self.max_num_seqs, self.max_num_batched_tokens // longest)]
+        shapes += [[length] for length in [*self._ops.planned_lengths(longest), *powers[:9]]]
+        shapes += [[1] * count for count in [*powers, self.max_num_seqs]]
+        for counts in shapes:
+            if len(counts) > self.max_num_seqs or counts[0] > longest:
+                continue
+            entries = list(range(len(counts)))
+            plan = StepPlan(entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries)
+            self.launch(plan)
+            if counts[0] == 1:
+                self.launch(plan, adjust=lambda logits: None)
+        torch.cuda.synchronize(self.device)
+
+
+def load_runner(config: EngineConfig, progress: Progress = _silent) -> Runner:
+    """Load the model and warm it up, so that nothing compiles afterwards."""
+    setup = resolve(config)
+    if setup.platform.gpu is not None:
+        torch.cuda.set_device(setup.platform.gpu)
+    if config.cpu_threads is not None:
+        torch.set_num_threads(config.cpu_threads)
+    try:
+        return Runner(load_model(setup, progress), setup, progress)
+    except torch.OutOfMemoryError as error:
+        cause = ". ".join(str(error).split(". ")[:3])
+        raise ConfigError(f"too little memory on {setup.platform.name}: {cause}") from error

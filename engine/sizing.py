@@ -1,0 +1,74 @@
+"""Divides a worker's memory budget between the model and the pool."""
+
+import bisect
+
+from engine.models import Model
+from hardware.platform import Setup
+from protocol.errors import ConfigError
+from protocol.layout import PoolLayout, layout_for_tokens
+
+# The driver's context, loaded kernels, the libraries' workspaces and the graphs.
+GPU_RUNTIME_BYTES = 3 << 29
+CPU_POOL_BYTES = 512 << 20
+# The head's output, a float32 copy to edit, and the temporaries of editing it.
+BYTES_PER_LOGIT = 14
+
+
+def gib(nbytes: int) -> str:
+    return f"{nbytes / (1 << 30):.2f} GiB"
+
+
+def context_limit(setup: Setup, max_positions: int) -> int:
+    asked = setup.config.max_model_len
+    if asked is not None and asked > max_positions:
+        raise ConfigError(f"max_model_len is {asked}, but the model has {max_positions} positions")
+    return asked or max_positions
+
+
+def spare_memory(setup: Setup, weight_bytes: int, working_bytes: int = 0) -> int:
+    working_bytes += 0 if setup.platform.gpu is None else GPU_RUNTIME_BYTES
+    spare = setup.memory_bytes - weight_bytes - working_bytes
+    if spare <= 0:
+        raise ConfigError(
+            f"too little memory on {setup.platform.name}: this worker has "
+            f"{gib(setup.memory_bytes)}, but needs {gib(weight_bytes)} for weights and at least "
+            f"{gib(working_bytes)} to run them, before any KV cache"
+        )
+    return spare
+
+
+def plan_pool(model: Model, setup: Setup) -> tuple[PoolLayout, int]:
+    """The pool's layout, and the longest sequence that the worker can take."""
+    context = context_limit(setup, model.max_positions)
+    working_bytes = (
+        setup.max_num_batched_tokens * model.activation_bytes_per_token
+        + setup.max_num_seqs * model.vocab_size * BYTES_PER_LOGIT
+    )
+    spare = spare_memory(setup, model.weight_bytes, working_bytes)
+
+    def layout_for(tokens: int) -> PoolLayout:
+        return layout_for_tokens(
+            model.streams, tokens, setup.max_num_seqs, setup.max_num_batched_tokens
+        )
+
+    tokens = setup.config.kv_cache_tokens
+    if tokens is None:
+        room = spare
+        if setup.platform.gpu is None:
+            room = min(spare, max(CPU_POOL_BYTES, layout_for(context).nbytes))
+        fitting = bisect.bisect_right(range(1, 1 << 31), room, key=lambda n: layout_for(n).nbytes)
+        tokens = max(1, fitting)
+    layout = layout_for(tokens)
+    if layout.nbytes > spare:
+        raise ConfigError(
+            f"too little memory on {setup.platform.name}: a KV cache of {tokens} tokens takes "
+            f"{gib(layout.nbytes)}, but the model leaves {gib(spare)} of this worker's "
+            f"{gib(setup.memory_bytes)}"
+        )
+    longest = min(context, layout.longest_sequence or context)
+    if longest < (setup.config.max_model_len or 0):
+        raise ConfigError(
+            f"max_model_len is {context}, but the KV cache holds only {longest} tokens: "
+            "lower it, or give the cache more room"
+        )
+    return layout, longest

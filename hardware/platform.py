@@ -1,0 +1,234 @@
+"""Detects CPU, CUDA or ROCm, and holds the one table of their defaults.
+
+torch is imported only where needed, so that a controller on a host without GPUs stays small.
+"""
+
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import psutil
+from msgspec import structs
+
+from hardware.vendor import has_triton
+from protocol.config import EngineConfig
+from protocol.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+MEMORY_SHARE = 0.92
+
+# Each operation's choices. "torch" is the twin, which runs anywhere.
+KERNEL_CHOICES = {
+    "linear": ("triton", "torch"),
+    "norm": ("triton", "torch"),
+    "activation": ("triton", "torch"),
+    "rope": ("triton", "torch"),
+    "decode_attention": ("triton", "torch"),
+    "prefill_attention": ("cudnn", "triton", "torch"),
+    "sample": ("triton", "torch"),
+    "dependent_launch": ("on", "off"),
+}
+# The twins of these read lengths or settings on the host, which a graph cannot replay.
+GRAPH_KERNELS = ("rope", "decode_attention", "sample")
+
+
+@dataclass(frozen=True)
+class Platform:
+    kind: Literal["cpu", "cuda", "rocm"]
+    name: str = "cpu"
+    gpu: int | None = None
+    arch: str = ""  # such as sm_90 or gfx942
+    capability: int = 0  # CUDA's, such as 90
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+    @property
+    def fp8(self) -> str:
+        """The name of its 8-bit float in torch."""
+        return "float8_e4m3fnuz" if self.arch == "gfx942" else "float8_e4m3fn"
+
+
+class Default(NamedTuple):
+    value: Any
+    reason: str
+
+
+def defaults(platform: Platform) -> dict[str, Default]:
+    """The table: settings by their EngineConfig name, and kernels by operation."""
+    on_gpu = platform.kind != "cpu"
+    if on_gpu:
+        table = {
+            "dtype": Default("bfloat16", "the matrix units' format with float32's range"),
+            "max_num_seqs": Default(256, "larger batches are bound by arithmetic"),
+            "max_num_batched_tokens": Default(8192, "fills the matrix units"),
+        }
+    else:
+        table = {
+            "dtype": Default("float32", "most CPUs have no fast 16-bit arithmetic"),
+            "max_num_seqs": Default(64, "larger batches are bound by arithmetic"),
+            "max_num_batched_tokens": Default(512, "keeps a step under about a second"),
+        }
+    if on_gpu and has_triton():
+        kernel = Default("triton", "one source serves both GPU vendors")
+    else:
+        kernel = Default("torch", "Triton is not installed" if on_gpu else "Triton needs a GPU")
+    table |= dict.fromkeys(KERNEL_CHOICES, kernel)
+    table["dependent_launch"] = Default("off", "needs Triton on CUDA compute capability 9.0")
+    if kernel.value == "triton" and platform.capability >= 90:
+        table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")
+        table["prefill_attention"] = Default("cudnn", "faster than Triton on long prompts")
+    if platform.kind == "cuda" and platform.capability < 80:
+        table["dtype"] = Default("float16", "bfloat16 needs compute capability 8.0")
+    return table
+
+
+@dataclass(frozen=True)
+class Setup:
+    """An engine's config with nothing left to the platform."""
+
+    config: EngineConfig
+    platform: Platform
+    dtype: str
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    memory_bytes: int
+    kernels: dict[str, str]
+    graphs: bool
+
+
+def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
+    """Fill in what the config leaves open, and log each choice with its reason."""
+    _check_settings(config)
+    platform = platform or detect(config.device, config.gpu)
+    table = defaults(platform)
+    explicit = structs.asdict(config) | config.kernels
+    if explicit["dtype"] == "float32" and table["prefill_attention"].value == "cudnn":
+        table["prefill_attention"] = Default("triton", "cuDNN's attention has no float32")
+    if config.memory_bytes is None:
+        share = int(MEMORY_SHARE * free_memory(platform.gpu))
+        table["memory_bytes"] = Default(share, f"{MEMORY_SHARE:.0%} of what is free")
+
+    def choose(name: str) -> Any:
+        given = explicit.get(name)
+        value, reason = table[name] if given in (None, "auto") else (given, "set explicitly")
+        log.info("%s: %s = %s (%s)", platform.name, name, value, reason)
+        return value
+
+    kernels = {operation: choose(operation) for operation in KERNEL_CHOICES}
+    _check_kernels(kernels, platform, explicit["dtype"])
+    if "fp8" in (config.quantization, config.kv_cache_dtype):
+        require_fp8(platform)
+    twins = [operation for operation in GRAPH_KERNELS if kernels[operation] == "torch"]
+    graphs = platform.gpu is not None and not config.enforce_eager
+    if graphs and twins:
+        log.warning("graphs are off: they cannot replay the torch twin of %s", ", ".join(twins))
+    return Setup(
+        config=config,
+        platform=platform,
+        dtype=choose("dtype"),
+        max_num_seqs=choose("max_num_seqs"),
+        max_num_batched_tokens=choose("max_num_batched_tokens"),
+        memory_bytes=choose("memory_bytes"),
+        kernels=kernels,
+        graphs=graphs and not twins,
+    )
+
+
+def _check_settings(config: EngineConfig) -> None:
+    for name, value in structs.asdict(config).items():
+        if type(value) is int and value < 1 and name != "gpu":
+            raise ConfigError(f"{name} must be at least 1, not {value}")
+    for operation, choice in config.kernels.items():
+        if operation not in KERNEL_CHOICES:
+            known = ", ".join(KERNEL_CHOICES)
+            raise ConfigError(f"kernels has no operation {operation!r}; there are {known}")
+        if choice not in KERNEL_CHOICES[operation]:
+            known = " or ".join(KERNEL_CHOICES[operation])
+            raise ConfigError(f"kernels.{operation} must be {known}, not {choice!r}")
+
+
+def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> None:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    runs_triton = (platform.gpu is not None or interpreted, "a GPU and Triton")
+    needs = {
+        "triton": runs_triton,
+        "cudnn": (platform.capability >= 80 and dtype != "float32", "CUDA and a 16-bit dtype"),
+        "on": (platform.capability >= 90, "CUDA compute capability 9.0"),
+    }
+    for operation, choice in kernels.items():
+        if choice in needs and not (needs[choice][0] and has_triton()):
+            raise ConfigError(f"kernels.{operation} = {choice} needs {needs[choice][1]}")
+
+
+def require_fp8(platform: Platform) -> None:
+    too_old = platform.capability < 89 if platform.kind == "cuda" else platform.arch == "gfx90a"
+    if too_old:
+        raise ConfigError(f"{platform.name} ({platform.arch}) has no FP8 arithmetic")
+
+
+def detect(device: str, gpu: int = 0) -> Platform:
+    count = gpu_count(device)
+    if count == 0:
+        return Platform("cpu")
+    if not 0 <= gpu < count:
+        raise ConfigError(f"there is no GPU {gpu}: {count} are visible")
+    import torch
+
+    card = torch.cuda.get_device_properties(gpu)
+    if torch.version.hip:
+        return Platform("rocm", card.name, gpu, card.gcnArchName.split(":")[0])
+    capability = 10 * card.major + card.minor
+    return Platform("cuda", card.name, gpu, f"sm_{capability}", capability)
+
+
+def gpu_count(device: str) -> int:
+    """How many GPUs this `device` setting may use here."""
+    has_driver = sys.platform != "linux" or any(map(os.path.exists, GPU_DEVICE_FILES))
+    if device == "cpu" or (device == "auto" and not has_driver):
+        return 0
+    import torch
+
+    count = torch.cuda.device_count()
+    if count == 0 and device == "cuda":
+        raise ConfigError(f"device is cuda, but torch {torch.__version__} sees no GPU")
+    return count
+
+
+def free_memory(gpu: int | None) -> int:
+    """Bytes free on a GPU, which gives this process a context there, or on the host for None."""
+    if gpu is not None:
+        import torch
+
+        return torch.cuda.mem_get_info(gpu)[0]
+    return min([psutil.virtual_memory().available, *_cgroup_headrooms()])
+
+
+def _cgroup_headrooms() -> list[int]:
+    """What each limit above this process leaves, counting file cache as free."""
+    try:
+        memberships = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    own = next((Path(line[3:].lstrip("/")) for line in memberships if line[:3] == "0::"), Path())
+    groups = [
+        (CGROUP_ROOT / path, "memory.max", "memory.current", "") for path in (own, *own.parents)
+    ]
+    version_1 = (CGROUP_ROOT / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+    headrooms = []
+    for folder, limit, usage, prefix in [*groups, version_1]:
+        try:
+            headroom = int((folder / limit).read_text()) - int((folder / usage).read_text())
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        except (OSError, ValueError):  # no such controller, or a limit of "max"
+            continue
+        cached = sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+        headrooms.append(max(0, headroom + cached))
+    return headrooms

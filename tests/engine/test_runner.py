@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from engine.plan import PageCopy, StepPlan
+from tests.engine.driver import Driver, small_runner
+from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
+from tests.support.tiny_models import VARIANTS
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("chunk", [7, 64])
+def test_mixed_batches_equal_transformers(tiny_model, variant, chunk):
+    folder = tiny_model(variant)
+    prompts = [random_prompt(length) for length in (1, 15, 16, 17, 50, 131)]
+    answers = Driver(small_runner(folder)).generate(prompts, 20, chunk)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(folder, prompt, answer)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_inspected_logits_equal_transformers(tiny_model, variant):
+    folder, prompt = tiny_model(variant), random_prompt(400)
+    driver = Driver(small_runner(folder, block_size=12))
+    logits = torch.cat([driver.prompt_logits(0, part) for part in (prompt[:150], prompt[150:])])
+    torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=2e-4, rtol=0)
+
+
+def test_smollm2_equals_transformers(smollm2):
+    prompts = [random_prompt(length, vocab_size=49152) for length in (5, 40)]
+    answers = Driver(small_runner(smollm2)).generate(prompts, 6, chunk=32)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(smollm2, prompt, answer)
+
+
+def test_adjusted_logits_decide_the_token_and_feed_the_next_step(tiny_model):
+    folder, prompt = tiny_model(), random_prompt(9)
+    driver = Driver(small_runner(folder))
+
+    def force_77(logits):
+        torch.testing.assert_close(logits, oracle_logits(folder, prompt)[-1:], atol=1e-4, rtol=0)
+        logits[0, 77] = 1e4
+
+    plan = driver.plan({0: random_prompt(5), 1: prompt}, sampled=[1])
+    step = driver.runner.launch(plan, adjust=force_77, inspect=lambda hidden: None)
+    assert step.tokens() == step.token_tensor.tolist() == [77]
+    assert_greedy(folder, [*prompt, 77], driver.runner.launch(driver.plan({1: None})).tokens())
+
+
+def test_a_step_may_only_copy_pages(tiny_model):
+    driver = Driver(small_runner(tiny_model()))
+    driver.generate([random_prompt(16)], 1)
+    source, target = driver.tables[0, 0][0], driver.free[0][0]
+    step = driver.runner.launch(StepPlan(copies=[PageCopy(0, source, target)]))
+    assert step.done() and step.tokens() == []
+    assert torch.equal(driver.pages(0)[target], driver.pages(0)[source])
+
+
+def test_mixed_layers_declare_two_streams(tiny_model):
+    streams = small_runner(tiny_model("qwen2-mixed")).layout.streams
+    assert [(stream.layers, stream.keep_tokens) for stream in streams] == [(1, None), (2, 19)]
