@@ -1,0 +1,74 @@
+"""Runs a whole cluster: Ray and its actors in other processes, and the router in this one."""
+
+import asyncio
+import contextlib
+import errno
+import secrets
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from deploy.launcher import Driver, Order, launch
+from protocol import control
+from protocol.cluster import ClusterConfig, derive
+from protocol.control import ClusterState
+from protocol.errors import ConfigError, KvferryError
+from protocol.status import Membership
+from router.config import RouterConfig
+from router.server import serve
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} on {host} is taken: choose another --port") from None
+        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
+
+
+async def run_cluster(
+    config: ClusterConfig,
+    folder: Path,
+    listener: socket.socket,
+    on_state: Callable[[ClusterState], None],
+    on_log: Callable[[str], None],
+) -> None:
+    """Serves until cancelled. `config` and `folder` are those of `download.pin_model`."""
+    secret = secrets.token_hex(32)
+    router_config = derive(RouterConfig, config, folder=str(folder))
+    latest: asyncio.Queue[ClusterState] = asyncio.Queue(1)
+
+    async def follow(driver: Driver) -> None:
+        async with contextlib.aclosing(
+            control.watch(await driver.control_address, secret)
+        ) as states:
+            async for state in states:
+                if state.phase == "failed":
+                    raise KvferryError(state.failure)
+                await latest.put(state)
+
+    async def membership() -> AsyncIterator[Membership]:
+        while True:
+            state = await latest.get()
+            yield state.membership
+            on_state(state)  # only now, so that "ready" is true of the router too
+
+    async with launch(Order(replace(config, api_key=None), secret), on_log) as driver:
+        await _until_one_ends(
+            driver.attend(), follow(driver), serve(router_config, secret, listener, membership())
+        )
+
+
+async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,161 @@
+"""The process that holds a cluster's Ray connection, started by deploy.launcher.
+
+It lives until its standard input closes, which also happens when its parent is killed, and then
+takes the cluster down. So the router's process never loads Ray, and nothing outlives it.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from deploy.launcher import Order, Reply, clean_up
+from protocol.errors import ConfigError
+
+_OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: only small messages pass through it
+_CONNECT_TIMEOUT_S = 5.0
+_STOP_TIMEOUT_S = 6.0
+_QUIET_RAY = {
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the working folder
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def confine_ray(folder: Path) -> dict[str, str]:
+    """The environment in which a new Ray stays on loopback and calls nobody."""
+    # Without this file in its home, Ray asks the clouds' metadata servers where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds loopback
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+
+
+def _start_ray(folder: Path, options: dict[str, Any]) -> None:
+    home = str(Path.home())
+    os.environ.update(confine_ray(folder))
+    import ray
+
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        resources={"TPU": 0},  # detecting one asks a metadata server
+        runtime_env={"env_vars": {"HOME": home}},  # workers keep the user's caches
+        _temp_dir=str(folder),
+        **options,
+    )
+
+
+def _join_ray(address: str, options: dict[str, Any]) -> None:
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if "://" in address or not (host and port.isdecimal() and int(port) < 1 << 16):
+            raise ConfigError(f"--ray-address must be HOST:PORT or auto, not {address}")
+        try:  # Ray itself would retry for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+        except OSError as error:
+            raise ConfigError(f"no Ray cluster answers at {address}: {error}") from None
+    import ray
+
+    try:
+        ray.init(address=address, **options)
+    except Exception as error:  # Ray has no common type for these
+        raise ConfigError(f"could not join the Ray cluster at {address}: {error}") from None
+
+
+def _run_controller(order: Order, replies: socket.socket, leave: threading.Event) -> None:
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from deploy.controller import Controller
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor_class: Any = ray.remote(Controller)
+    controller = actor_class.options(num_cpus=0, scheduling_strategy=here).remote(
+        order.config, order.secret
+    )
+
+    def result(call: ray.ObjectRef) -> Any:
+        while not leave.is_set():
+            if ray.wait([call], timeout=0.2)[0]:
+                return ray.get(call)
+        return None
+
+    try:
+        if address := result(controller.start.remote()):
+            _send(replies, Reply(address=address))
+            result(controller.run.remote())
+            ray.wait([controller.stop.remote()], timeout=_STOP_TIMEOUT_S)
+    except RayError as error:
+        _send(replies, Reply(failure=f"the controller failed: {error}"))
+    finally:
+        ray.kill(controller)
+        for name in ray.util.list_named_actors():  # the namespace is this cluster's alone
+            with contextlib.suppress(ValueError):
+                ray.kill(ray.get_actor(str(name)))
+
+
+def _send(replies: socket.socket, reply: Reply) -> None:
+    with contextlib.suppress(OSError):  # the parent may be gone
+        replies.sendall(msgspec.json.encode(reply) + b"\n")
+
+
+def main() -> None:
+    parent = socket.socket(fileno=os.dup(sys.stdin.fileno()))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())  # or Ray's daemons inherit it
+    folder = Path.cwd()
+    leave, has_actors = threading.Event(), threading.Lock()
+
+    def end() -> NoReturn:
+        clean_up(os.getpid(), folder)
+        os._exit(0)
+
+    def await_parent() -> None:
+        with contextlib.suppress(OSError):
+            parent.recv(1)
+        leave.set()
+        has_actors.acquire(timeout=2 * _STOP_TIMEOUT_S)
+        end()
+
+    if not (line := parent.makefile("rb").readline()):
+        end()
+    order = msgspec.json.decode(line, type=Order)
+    threading.Thread(target=await_parent).start()
+    os.environ.update(_QUIET_RAY)
+    options = {"namespace": f"kvferry-{secrets.token_hex(8)}", "logging_level": logging.ERROR}
+    try:
+        if order.config.ray_address:
+            _join_ray(order.config.ray_address, options)
+        else:
+            _start_ray(folder, options)
+        with has_actors:
+            _run_controller(order, parent, leave)
+    except ConfigError as error:
+        _send(parent, Reply(failure=str(error)))
+    except Exception as error:
+        logging.exception("Ray failed")
+        _send(parent, Reply(failure=f"Ray failed: {error}"))
+    leave.wait()
+
+
+if __name__ == "__main__":
+    main()

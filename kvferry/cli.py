@@ -1,0 +1,27 @@
+"""The `kvferry` command. Each subcommand imports what is heavy only when it runs."""
+
+import sys
+
+import typer
+
+from kvferry.serve import serve
+from kvferry.status import status
+from protocol.errors import KvferryError
+
+app = typer.Typer(
+    help="Serve language models from separate pools of prefill and decode workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command()(status)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvferry")
+    except KvferryError as error:
+        sys.exit(f"Error: {error}")

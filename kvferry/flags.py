@@ -1,0 +1,100 @@
+"""Makes a flag of every setting in ClusterConfig, so that the two cannot drift apart."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+import msgspec.inspect as types
+import typer
+
+from protocol.cluster import (
+    ROLES,
+    ClusterConfig,
+    PoolConfig,
+    RoleSettings,
+    flag_name,
+    parse_cluster_config,
+)
+from protocol.errors import ConfigError
+
+API_KEY_VARIABLE = "KVFERRY_API_KEY"
+_VARIABLES = {("api_key",): API_KEY_VARIABLE, ("cpu_threads",): "OMP_NUM_THREADS"}
+_SCALARS: dict[type, type] = {
+    types.BoolType: bool,
+    types.FloatType: float,
+    types.IntType: int,
+    types.StrType: str,
+}
+_SEPARATOR = "__"  # between the parts of a setting's path, in a parameter's name
+
+
+def cluster_signature() -> inspect.Signature:
+    return inspect.Signature(list(_parameters()))
+
+
+def cluster_config(flags: dict[str, Any]) -> ClusterConfig:
+    settings: dict[str, Any] = {}
+    for name, value in flags.items():
+        path = name.split(_SEPARATOR)
+        if isinstance(value, list):
+            value = dict(_assignment(flag_name(*path), entry) for entry in value)
+        if value is not None:
+            section = settings.setdefault(path[0], {}) if len(path) > 1 else settings
+            section[path[-1]] = value
+    return parse_cluster_config(settings)
+
+
+def _assignment(flag: str, entry: str) -> tuple[str, str]:
+    name, equals, value = entry.partition("=")
+    if not (name and equals):
+        raise ConfigError(f"{flag} takes NAME=VALUE, not {entry}")
+    return name, value
+
+
+def _parameters() -> Iterator[inspect.Parameter]:
+    struct = types.type_info(ClusterConfig)
+    assert isinstance(struct, types.StructType)
+    shared = [field for field in struct.fields if field.name in RoleSettings.__struct_fields__]
+    for field in [field for field in struct.fields if field not in shared] + shared:
+        kind, about = _described(field.type)
+        if field.required:
+            argument = typer.Argument(help=about, metavar=field.name.upper())
+            yield _parameter(field.name, Annotated[kind, argument], inspect.Parameter.empty)
+        elif field.name in ROLES:
+            yield _option((field.name, "workers"), int, about, PoolConfig().workers)
+        else:
+            default = field.default if field.default is not msgspec.NODEFAULT else None
+            yield _option((field.name,), kind, about, default)
+        if field in shared:
+            for role in ROLES:
+                yield _option((role, field.name), kind, f"The same, for {role} workers only.", None)
+
+
+def _option(path: tuple[str, ...], kind: Any, about: str, default: Any) -> inspect.Parameter:
+    flag = flag_name(*path)
+    option = typer.Option(
+        f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
+        help=about,
+        envvar=_VARIABLES.get(path),
+        metavar="NAME=VALUE" if kind == list[str] else None,
+    )
+    return _parameter(_SEPARATOR.join(path), Annotated[kind, option], default)
+
+
+def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, annotation=annotation, default=default)
+
+
+def _described(kind: types.Type) -> tuple[Any, str]:
+    """The type that typer parses, and the setting's description."""
+    assert isinstance(kind, types.Metadata) and kind.extra_json_schema, "a setting lacks `about`"
+    about, kind = kind.extra_json_schema["description"], kind.type
+    if isinstance(kind, types.UnionType):
+        kind = next(option for option in kind.types if not isinstance(option, types.NoneType))
+    if isinstance(kind, types.LiteralType):
+        return Literal[kind.values], about
+    if isinstance(kind, types.DictType):
+        return list[str], f"{about} May be repeated."
+    return _SCALARS.get(type(kind)), about

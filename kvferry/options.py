@@ -1,0 +1,25 @@
+"""Options shared by the commands that talk to a running server."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from kvferry.flags import API_KEY_VARIABLE
+from protocol.errors import ConfigError
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+Url = Annotated[str, typer.Option("--url", "--base-url", help="The server, with or without /v1.")]
+ApiKey = Annotated[str | None, typer.Option(envvar=API_KEY_VARIABLE, help="The server's key.")]
+
+
+def server_root(url: str) -> str:
+    full = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(full)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f"--url must look like {DEFAULT_URL}, not {url}")
+    return full.rstrip("/").removesuffix("/v1")

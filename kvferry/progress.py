@@ -1,0 +1,98 @@
+"""What `kvferry serve` shows: its log, and on a terminal a spinner until it is ready."""
+
+import json
+import logging
+import shlex
+import time
+
+from rich.console import Console
+from rich.text import Text
+
+from kvferry.flags import API_KEY_VARIABLE
+from protocol.cluster import ClusterConfig
+from protocol.control import ClusterState
+from protocol.status import WorkerStatus
+
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+log = logging.getLogger(__name__)
+
+
+class StartupProgress(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(stderr=True)
+        self._spinner = self._console.status("finding the model")
+        self._began = time.monotonic()
+        self._told: dict[str, str] = {}
+        self._ready = False
+
+    def __enter__(self) -> "StartupProgress":
+        self._spinner.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._spinner.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.line(self.format(record))
+
+    def line(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)
+
+    def starting(self, config: ClusterConfig, address: tuple[str, int]) -> None:
+        host = _ANY_ADDRESS.get(address[0], address[0])
+        self._url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
+        self._config = config
+        stage = f"joining Ray at {config.ray_address}" if config.ray_address else "starting Ray"
+        self._spinner.update(Text(stage))
+        log.info("listening on %s, and %s", self._url, stage)
+
+    def update(self, state: ClusterState) -> None:
+        workers = state.membership.workers
+        news = dict(entry for worker in workers for entry in _describe(worker))
+        for subject, text in news.items():
+            # A stage's count, in brackets, changes too often for the log.
+            if _stage(text) != _stage(self._told.get(subject, "")):
+                self.line(f"{time.strftime('%H:%M:%S')} INFO {subject}: {text}")
+        self._told = news
+        if self._ready:
+            return
+        if state.phase == "ready":
+            self._ready = True
+            self._spinner.stop()
+            print(self._invitation(workers), flush=True)
+        else:
+            stages = [f"{w.id}: {w.detail}" for w in workers if w.state != "ready"]
+            self._spinner.update(Text("\n  ".join(stages) or "verifying the first transfers"))
+
+    def _invitation(self, workers: list[WorkerStatus]) -> str:
+        name = self._config.served_model_name
+        limit = min(worker.model.max_model_len for worker in workers if worker.model)
+        body = {"model": name, "prompt": "The capital of France is", "max_tokens": 16}
+        key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._config.api_key else ""
+        return (
+            f"\nReady in {time.monotonic() - self._began:.0f} s: {name} at {self._url}, "
+            f"up to {limit:,} tokens a request. Try:\n\n"
+            f"  curl {self._url}/v1/completions -H 'Content-Type: application/json'{key} "
+            f"-d {shlex.quote(json.dumps(body))}\n"
+        )
+
+
+def _stage(text: str) -> str:
+    return text.partition(" (")[0]
+
+
+def _describe(worker: WorkerStatus) -> list[tuple[str, str]]:
+    if worker.state == "failed":  # the controller says why, once
+        return []
+    if worker.state == "starting":
+        return [(worker.id, worker.detail)]
+    ready = f"ready on {worker.device}, with a pool of {worker.kv_cache_tokens:,} tokens"
+    kernels = ", ".join(f"{operation}={kernel}" for operation, kernel in worker.kernels.items())
+    links = [
+        (f"{pair.peer} to {worker.id}", f"verified over {pair.transport} ({pair.detail})")
+        for pair in worker.pairs
+        if pair.healthy and worker.role == "decode"
+    ]
+    return [(worker.id, f"{ready}; kernels: {kernels}"), *links]

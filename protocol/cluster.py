@@ -1,0 +1,155 @@
+"""The one description of a cluster. Each setting is also a flag of `kvferry serve`."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, field
+from msgspec.structs import asdict
+
+from protocol.config import (
+    Backend,
+    Device,
+    Dtype,
+    EngineConfig,
+    HandoffConfig,
+    LoadFormat,
+    Role,
+    Settings,
+    TransportConfig,
+    WorkerConfig,
+)
+from protocol.errors import ConfigError
+
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+PolicyName = Literal["cache-aware", "least-loaded", "round-robin"]
+ToolCallParser = Literal["auto", "hermes", "llama3_json", "deepseek_v4"]
+ReasoningParser = Literal["auto", "think", "none"]
+Text = Annotated[str, Meta(min_length=1)]
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+S = TypeVar("S", bound=Settings)
+
+
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class RoleSettings(Settings, frozen=True, kw_only=True):
+    """Set for the whole cluster, or for one pool, which then wins."""
+
+    gpu_memory_utilization: Annotated[
+        Share | None,
+        about(
+            "Each worker's share of the memory that is free at start-up. By default the workers "
+            "on a GPU split 0.9 of it, and those on a CPU split 0.5 of the host's."
+        ),
+    ] = None
+    kv_cache_tokens: Annotated[
+        Positive | None, about("Tokens in each worker's KV pool, in place of what memory allows.")
+    ] = None
+    max_num_seqs: Annotated[Positive | None, about("The most sequences in one step.")] = None
+    max_num_batched_tokens: Annotated[
+        Positive | None, about("The most tokens in one step. Longer prompts are read in chunks.")
+    ] = None
+    cpu_threads: Annotated[
+        Positive | None, about("Threads for each worker. By default a host's cores are split.")
+    ] = None
+    env: Annotated[dict[Text, str], about("An environment variable for the workers.")] = field(
+        default_factory=dict
+    )
+
+
+class PoolConfig(RoleSettings, frozen=True, kw_only=True):
+    workers: Count = 1
+
+
+class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
+    model: Annotated[Text, about("A Hugging Face model id, or a folder.")]
+    prefill: Annotated[
+        PoolConfig, about("Prefill workers. With 0, decode workers compute every prompt.")
+    ] = PoolConfig()
+    decode: Annotated[PoolConfig, about("Decode workers.")] = PoolConfig()
+
+    host: Annotated[Text, about("The address that the API listens on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), about("The API's port; 0 picks a free one.")] = 8000
+    served_model_name: Annotated[Text | None, about("The model's name in the API.")] = None
+    api_key: Annotated[Text | None, about("A key that clients must send.")] = None
+    policy: Annotated[PolicyName, about("How requests are placed on workers.")] = "cache-aware"
+    chat_template: Annotated[Text | None, about("A Jinja file to replace the model's.")] = None
+    tool_call_parser: Annotated[ToolCallParser, about("How the model writes tool calls.")] = "auto"
+    reasoning_parser: Annotated[ReasoningParser, about("How the model marks reasoning.")] = "auto"
+    max_queued_requests: Annotated[
+        Positive | None, about("Prompts that may wait for a worker. Further ones get 429.")
+    ] = None
+
+    revision: Annotated[Text | None, about("The model's branch, tag or commit on the hub.")] = None
+    load_format: Annotated[LoadFormat, about("With dummy, the weights are random.")] = "auto"
+    device: Annotated[Device, about("AMD GPUs are cuda too, as in torch.")] = "auto"
+    dtype: Annotated[Dtype, about("The type of weights and activations.")] = "auto"
+    max_model_len: Annotated[
+        Positive | None,
+        about("The longest prompt plus answer. By default, what the model and both pools hold."),
+    ] = None
+    block_size: Annotated[Positive | None, about("Tokens in a page of the KV pool.")] = None
+    enable_prefix_caching: Annotated[bool, about("Reuse the pages of earlier prompts.")] = True
+    enforce_eager: Annotated[bool, about("Capture no GPU graphs.")] = False
+    kernels: Annotated[dict[Text, Text], about("The kernel to use for an operation.")] = field(
+        default_factory=dict
+    )
+
+    transport: Annotated[Backend, about("How KV pages cross between workers.")] = "auto"
+    min_remote_tokens: Annotated[
+        Count, about("A decode worker computes a prompt with fewer uncached tokens itself.")
+    ] = 0
+    checksums: Annotated[bool, about("Verify the contents of every page that crosses.")] = True
+
+    ray_address: Annotated[
+        Text | None, about("Join the Ray cluster at HOST:PORT (or auto) instead of starting one.")
+    ] = None
+    startup_stall_timeout: Annotated[
+        float, Meta(gt=0), about("Seconds that a starting worker may go without progress.")
+    ] = 600.0
+
+    def __post_init__(self) -> None:
+        if self.decode.workers == 0:
+            raise ConfigError("--decode must be at least 1: decode workers own the requests")
+
+    def pool(self, role: Role) -> PoolConfig:
+        """A role's settings, with the cluster's filled in."""
+        own: PoolConfig = getattr(self, role)
+        return derive(PoolConfig, self, own, env=self.env | own.env)
+
+    def worker(self, worker_id: str, role: Role, host: str, **engine: Any) -> WorkerConfig:
+        """`engine` has what only the worker's node can tell: its folder, GPU and budget."""
+        return WorkerConfig(
+            id=worker_id,
+            role=role,
+            host=host,
+            engine=derive(EngineConfig, self, self.pool(role), **engine),
+            transport=derive(TransportConfig, self, backend=self.transport),
+            handoff=derive(HandoffConfig, self),
+        )
+
+
+def derive(kind: type[S], *sources: Settings, **extra: Any) -> S:
+    """Builds `kind` from settings of the same name. Later ones win, and None leaves a default."""
+    layers = [*map(asdict, sources), extra]
+    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    return kind(**{name: given[name] for name in kind.__struct_fields__ if name in given})
+
+
+def flag_name(*path: str) -> str:
+    """("decode", "max_num_seqs") is --decode-max-num-seqs, and ("decode", "workers") --decode."""
+    return "--" + "-".join(part for part in path if part != "workers").replace("_", "-")
+
+
+def parse_cluster_config(settings: dict[str, Any]) -> ClusterConfig:
+    try:
+        return msgspec.convert(settings, ClusterConfig)
+    except msgspec.ValidationError as error:
+        problem = str(error).partition(" - at ")[0].replace("`", "")
+        where = re.search(r"`\$\.([\w.]+)", str(error))
+        subject = flag_name(*where[1].split(".")) if where else "the settings"
+        raise ConfigError(f"{subject}: {problem[0].lower()}{problem[1:]}") from None
