@@ -1,15 +1,12 @@
 """What a router is told at start-up."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
+from protocol.cluster import PolicyName, Positive, ReasoningParser, ToolCallParser
 from protocol.config import Settings
 
-PolicyName = Literal["cache-aware", "least-loaded", "round-robin"]
-ToolCallParser = Literal["auto", "hermes", "llama3_json", "deepseek_v4"]
-ReasoningParser = Literal["auto", "think", "none"]
-Positive = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 
 
@@ -31,5 +28,5 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     fallback_grace_s: Seconds = 2.0
     # How often a request is placed again after a worker failed it.
     max_retries: Annotated[int, Meta(ge=0)] = 3
-    # A client that takes no byte of a reply for this long is cut off.
-    send_timeout_s: Seconds = 60.0
+    # How long a client may take to send its body, and to read a reply that is complete.
+    client_timeout_s: Seconds = 60.0

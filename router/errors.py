@@ -1,0 +1,32 @@
+"""Failures as OpenAI's API reports them."""
+
+from typing import Any
+
+from protocol.errors import KvferryError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(KvferryError):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        general = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _TYPES.get(self.status, general)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+def invalid(field: str, problem: str, code: str | None = None) -> ApiError:
+    return ApiError(400, f"{field}: {problem}", param=field, code=code)
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "the router failed; its log has the cause, under this X-Request-Id")

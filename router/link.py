@@ -1,0 +1,133 @@
+"""One connection to one worker, driven by the event loop's callbacks."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from protocol.errors import WireError
+from protocol.requests import CacheEvents, Message, Outputs
+from protocol.wire import MAX_FRAME_BYTES, Codec
+
+logger = logging.getLogger(__name__)
+
+RECONNECT_S = 0.2
+_FRAMES_PER_TURN = 16
+_OPTIONS = {
+    zmq.LINGER: 0,
+    zmq.MAXMSGSIZE: MAX_FRAME_BYTES,
+    zmq.SNDHWM: 1 << 16,
+    zmq.RCVHWM: 1 << 16,
+    # A thread of libzmq's answers these, so a busy worker passes and a cut cable does not.
+    zmq.HEARTBEAT_IVL: 2_000,
+    zmq.HEARTBEAT_TIMEOUT: 20_000,
+}
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+class LinkOwner(Protocol):
+    def connected(self) -> None: ...
+    def disconnected(self) -> None: ...
+    def received(self, message: Outputs | CacheEvents) -> None: ...
+
+
+class Link:
+    """Each connection gets a new socket, so nothing meant for one can reach the next."""
+
+    def __init__(self, context: zmq.Context, codec: Codec, address: str, owner: LinkOwner) -> None:
+        self.up = False
+        self._context = context
+        self._codec = codec
+        self._address = address
+        self._owner = owner
+        self._loop = asyncio.get_running_loop()
+        self._socket: zmq.Socket | None = None
+        self._pending: asyncio.Handle | None = None
+        self._open()
+
+    def send(self, message: Message) -> None:
+        """If the message cannot be sent, the owner hears `disconnected` later."""
+        if self._socket is None:
+            return
+        try:
+            self._socket.send(self._codec.encode(message), zmq.NOBLOCK)
+        except zmq.Again:
+            self._soon(self._reconnect)
+        else:
+            # The descriptor signals edges only, and sending may have swallowed one.
+            if self._pending is None:
+                self._soon(self._read)
+
+    def close(self) -> None:
+        self.up = False
+        if self._pending:
+            self._pending.cancel()
+            self._pending = None
+        if self._socket:
+            self._socket.disable_monitor()
+            for socket in self._socket, self._monitor:
+                self._loop.remove_reader(socket.fileno())
+                socket.close(linger=0)
+            self._socket = None
+
+    def _open(self) -> None:
+        self._pending = None
+        self._socket = socket = self._context.socket(zmq.DEALER)
+        for option, value in _OPTIONS.items():
+            socket.set(option, value)
+        socket.set(zmq.IPV6, "[" in self._address)
+        self._monitor = socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED,
+            f"inproc://monitor-{id(self)}-{self._loop.time()}",
+        )
+        self._loop.add_reader(socket.fileno(), self._read)
+        self._loop.add_reader(self._monitor.fileno(), self._watch)
+        self._watch()  # arms the descriptor
+        socket.connect(self._address)
+
+    def _soon(self, action: Callable[[], None]) -> None:
+        def run() -> None:
+            self._pending = None
+            action()
+
+        if self._pending:
+            self._pending.cancel()
+        self._pending = self._loop.call_soon(run)
+
+    def _reconnect(self) -> None:
+        was_up = self.up
+        self.close()
+        self._pending = self._loop.call_later(RECONNECT_S, self._open)
+        if was_up:
+            self._owner.disconnected()
+
+    def _watch(self) -> None:
+        while self._socket and _has_frame(self._monitor):
+            if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_DISCONNECTED:
+                self._read()
+                self._reconnect()
+            else:
+                self.up = True
+                self._owner.connected()
+
+    def _read(self) -> None:
+        for _ in range(_FRAMES_PER_TURN):
+            if self._socket is None or not _has_frame(self._socket):
+                return
+            try:
+                message = self._codec.decode(self._socket.recv())
+            except WireError as error:
+                # Tokens may be missing now, so its requests cannot go on over this connection.
+                logger.error("dropping the connection to %s: %s", self._address, error)
+                self._reconnect()
+                return
+            self._owner.received(message)
+        if self._pending is None:
+            self._soon(self._read)
+
+
+def _has_frame(socket: zmq.Socket) -> bool:
+    return bool(socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]

@@ -1,0 +1,141 @@
+"""What every route shares: the key, the request id, deadlines, and the shape of errors."""
+
+import asyncio
+import hmac
+import logging
+import re
+import secrets
+import time
+from typing import Any, NamedTuple
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from router.config import RouterConfig
+from router.errors import ApiError, internal_error, invalid
+from router.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+OPEN_ROUTES = {"/health", "/ready", "/metrics"}
+RETRY_AFTER_S = 1
+CLIENT_LEFT = 499
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+
+
+class Arrival(NamedTuple):
+    trace_id: str
+    at: float
+
+
+ARRIVAL = web.RequestKey("arrival", Arrival)
+# The error that ended a stream after its status had gone out.
+OUTCOME = web.RequestKey[ApiError | None]("outcome")
+
+
+def json_response(payload: Any, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(payload)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def read_body(request: web.Request, config: RouterConfig) -> bytes:
+    too_large = f"the body is over the limit of {config.max_body_bytes} bytes"
+    if (request.content_length or 0) > config.max_body_bytes:
+        raise ApiError(413, too_large)
+    try:
+        if request.content.is_eof():
+            return await request.read()
+        return await asyncio.wait_for(request.read(), config.client_timeout_s)
+    except web.HTTPRequestEntityTooLarge:
+        raise ApiError(413, too_large) from None
+    except web.RequestPayloadError:
+        raise ApiError(400, "the body's encoding is broken") from None
+    except asyncio.TimeoutError:
+        raise ApiError(408, f"the body took over {config.client_timeout_s:g} s") from None
+
+
+def front_door(config: RouterConfig, metrics: Metrics) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("X-Request-Id", "")
+        trace_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+        request[ARRIVAL] = Arrival(trace_id, time.monotonic())
+        status = CLIENT_LEFT
+        try:
+            try:
+                if request.path not in OPEN_ROUTES:
+                    _check_key(request, config.api_key)
+                    if given and given != trace_id:
+                        raise invalid("X-Request-Id", "must be 1 to 128 visible ASCII characters")
+                response = await handler(request)
+            except ConnectionError:
+                return web.Response(status=CLIENT_LEFT)
+            except Exception as error:
+                request[OUTCOME] = failure = _as_api_error(request, error)
+                response = _error_response(failure)
+            status = response.status
+            await _deliver(request, response, config.client_timeout_s)
+            return response
+        finally:
+            if request.path not in OPEN_ROUTES:
+                _record(request, status, metrics)
+
+    return middleware
+
+
+def _check_key(request: web.Request, key: str | None) -> None:
+    if not key:
+        return
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    matches = hmac.compare_digest(given.encode(errors="surrogateescape"), key.encode())
+    if scheme.lower() != "bearer" or not matches:
+        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+
+def _as_api_error(request: web.Request, error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, web.HTTPException):
+        return ApiError(error.status, f"{error.reason}: {request.method} {request.path[:200]!a}")
+    logger.error("request %s failed", request[ARRIVAL].trace_id, exc_info=error)
+    return internal_error()
+
+
+def _error_response(error: ApiError) -> web.Response:
+    response = json_response(error.body(), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+async def _deliver(request: web.Request, response: web.StreamResponse, timeout_s: float) -> None:
+    """aiohttp would wait for ever on a client that stops reading."""
+    if request.transport is None:
+        return
+    deadline = asyncio.get_running_loop().call_later(timeout_s, request.transport.abort)
+    try:
+        if not response.prepared:
+            response.headers["X-Request-Id"] = request[ARRIVAL].trace_id
+            await response.prepare(request)
+        await response.write_eof()
+    except ConnectionError:
+        pass  # the client has left, and nothing is owed to it
+    finally:
+        deadline.cancel()
+
+
+def _record(request: web.Request, status: int, metrics: Metrics) -> None:
+    resource = request.match_info.route.resource
+    route = resource.canonical if resource else "other"
+    arrival, error = request[ARRIVAL], request.get(OUTCOME)
+    if error:
+        status = error.status
+    metrics.requests.labels(route, status).inc()
+    if error and status >= 500:  # the messages of other errors may quote the request
+        logger.warning("request %s: %s %d: %s", arrival.trace_id, route, status, error)
+    elif request.method == "POST":
+        elapsed = time.monotonic() - arrival.at
+        logger.info("request %s: %s %d in %.3f s", arrival.trace_id, route, status, elapsed)

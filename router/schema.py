@@ -1,0 +1,227 @@
+"""The bodies that clients send, and the limits on their shape."""
+
+import json
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from protocol.requests import MAX_CHOICES, MAX_LOGPROBS, Count
+from router.errors import ApiError, invalid
+
+MAX_NESTING = 64
+MAX_PROMPTS = 1024  # times n
+MAX_MESSAGES = 8192
+MAX_TOOLS = 128
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_STOP_TOKEN_IDS = 256
+MAX_LOGIT_BIASES = 1024
+
+Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+FunctionName = Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}\Z")]
+JsonObject = dict[str, Any]
+
+
+class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class JsonSchema(Strict):
+    schema: JsonObject | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Function(Strict):
+    name: FunctionName
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+# Clients send earlier replies back with whatever fields those had, so messages are not Strict.
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class PastFunction(Struct):
+    name: str
+    arguments: str | JsonObject | None = None
+
+
+class PastCall(Struct):
+    function: PastFunction
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+
+
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[list[JsonObject], Meta(max_length=MAX_TOOLS)]  # templates print them as sent
+
+
+class Body(Strict, kw_only=True):
+    model: str | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    """None stands for a default that depends on the model."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] | None = None
+    logit_bias: Annotated[dict[Count, Bias], Meta(max_length=MAX_LOGIT_BIASES)] = {}
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOP_TOKEN_IDS)] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    user: str = ""
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[Count | str | list[Count]]
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    best_of: int | None = None
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: Messages
+    add_special_tokens: bool = False
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: JsonObject = {}
+    reasoning_effort: Annotated[str, Meta(max_length=32)] | None = None
+    tools: Tools = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    # Bookkeeping of OpenAI's, which changes no answer.
+    store: bool = False
+    metadata: JsonObject = {}
+    service_tier: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: JsonObject = {}
+    tools: Tools = []
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[Count]
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+Shape = TypeVar("Shape")
+
+
+def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
+    try:
+        fields = msgspec.json.decode(raw)
+    except RecursionError:
+        raise ApiError(400, f"the body is nested deeper than {MAX_NESTING} levels") from None
+    except ValueError as error:
+        raise _explain_bad_json(raw, error) from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
+        for name, value in fields.items():
+            check_nesting(value, name)
+    return convert({name: value for name, value in fields.items() if value is not None}, shape)
+
+
+def convert(value: Any, shape: type[Shape], field: str = "") -> Shape:
+    """`field` is where the value lies in the body."""
+    try:
+        return msgspec.convert(value, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `")
+        field += path.partition("$")[2].rstrip("`")
+        if named := re.match(r"Object (contains unknown|missing required) field `(.*)`", problem):
+            field += f".{named[2][:100]}"
+            problem = "is required" if named[1] == "missing required" else "is not supported"
+        raise invalid(field.lstrip(".") or "body", problem[:200]) from None
+
+
+def check_nesting(value: Any, field: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        containers = [item for item in level if isinstance(item, (dict, list))]
+        if not containers:
+            return
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise invalid(field, f"is nested deeper than {MAX_NESTING} levels")
+
+
+def _explain_bad_json(raw: bytes, error: ValueError) -> ApiError:
+    """Python's lenient parser reads NaN and lone surrogates, so it can tell whose they are."""
+    try:
+        fields = json.loads(raw)
+    except (ValueError, RecursionError):
+        fields = None
+    for name, value in fields.items() if isinstance(fields, dict) else ():
+        try:
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        except (ValueError, RecursionError):
+            printable = name[:100].encode(errors="replace").decode()
+            return invalid(printable, "holds NaN, an infinite number or a lone surrogate")
+    return ApiError(400, f"the body is not valid JSON: {error}")

@@ -1,0 +1,68 @@
+"""Runs a router."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from aiohttp import web
+
+from protocol.status import Membership
+from router.api import Api
+from router.config import RouterConfig
+from router.dispatcher import Dispatcher
+from router.jobs import JobBuilder
+from router.metrics import Metrics
+from router.middleware import front_door
+
+THREADS = 4
+BACKLOG = 4096
+OPEN_FILES = 1 << 16
+
+
+async def serve(
+    config: RouterConfig,
+    secret: str,
+    listener: socket.socket,
+    membership: AsyncIterator[Membership],
+) -> None:
+    """Serves on the bound socket until cancelled. While `membership` pauses, its last one holds."""
+    builder = await asyncio.to_thread(JobBuilder, config)
+    _allow_many_connections()
+    async with contextlib.AsyncExitStack() as cleanup:
+        threads = ThreadPoolExecutor(THREADS, "router")
+        cleanup.callback(threads.shutdown, wait=False, cancel_futures=True)
+        metrics = Metrics()
+        dispatcher = Dispatcher(config, secret, metrics)
+        cleanup.callback(dispatcher.fleet.close)
+
+        app = web.Application(
+            middlewares=[front_door(config, metrics)], client_max_size=config.max_body_bytes
+        )
+        app.add_routes(Api(config, builder, dispatcher, metrics, threads).routes())
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5
+        )
+        await runner.setup()
+        cleanup.push_async_callback(runner.cleanup)
+        cleanup.callback(dispatcher.shut_down)
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+
+        async def follow_membership() -> None:
+            async for members in membership:
+                dispatcher.fleet.update(members)
+
+        tasks = [asyncio.create_task(run) for run in (follow_membership(), dispatcher.keep_time())]
+        for task in tasks:
+            cleanup.callback(task.cancel)
+        await asyncio.gather(*tasks)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is fewer than the streams of one busy router."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
