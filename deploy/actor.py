@@ -1,6 +1,6 @@
 """The Ray actor around one worker. Its loop has a thread of its own, so calls return at once."""
 
-import logging
+import importlib
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,9 +12,9 @@ import ray
 from deploy import download
 from deploy.budgets import Budget, Site
 from deploy.logs import log_to_stderr
+from hardware.platform import free_memory, gpu_count
 from protocol.cluster import ClusterConfig
 from protocol.config import Role
-from protocol.errors import ConfigError
 from protocol.status import WorkerStatus
 
 if TYPE_CHECKING:
@@ -27,8 +27,6 @@ KEEP_GPUS_VISIBLE = {
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
 }
 
-log = logging.getLogger(__name__)
-
 
 class WorkerActor:
     def __init__(self, worker_id: str, role: Role, config: ClusterConfig, secret: str) -> None:
@@ -38,18 +36,15 @@ class WorkerActor:
         self._thread: threading.Thread | None = None
 
     def survey(self, shared_card: int | None) -> Site:
-        """Starts the download, and meanwhile imports torch to look at this worker's device."""
+        """Starts the download, and meanwhile imports the engine and looks at the device."""
         self._folder = download.fetch_small_files(self._config)
         self._weights: Future[None] = ThreadPoolExecutor(1).submit(
             download.fetch_weights, self._config, self._folder
         )
-        from hardware.platform import free_memory, gpu_count
-
+        importlib.import_module("deploy.worker")  # not at the top: the controller needs no torch
         gpu = None
         if gpus := gpu_count(self._config.device):
             gpu = reserved_gpu() if shared_card is None else shared_card % gpus
-        elif self._config.device == "cuda":
-            raise ConfigError("--device cuda needs a GPU, and torch finds none")
         self._site = Site(
             host=ray.util.get_node_ip_address(),
             gpu=gpu,

@@ -75,7 +75,7 @@ class Controller:
         return f"127.0.0.1:{port}"
 
     async def run(self) -> None:
-        """Returns only to raise a bug of ours, which would otherwise leave a slot unattended."""
+        """Never returns. Raises a bug of ours, which would otherwise leave a slot unattended."""
         await asyncio.gather(*self._tasks)
         await asyncio.Future()
 
@@ -172,7 +172,7 @@ class Controller:
         except RayTaskError as error:
             if isinstance(error.cause, KvferryError):
                 raise error.cause from None
-            log.error("%s: %s", slot.status.id, error.traceback_str)
+            log.error("%s: %s", slot.status.id, error)
             raise WorkerFailedError(repr(error.cause)) from None
         except RayError as error:
             # Ray guesses at length why a process vanished, but knows if it never started.

@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from kvferry import evaluate
+from kvferry.bench import command as bench
 from kvferry.serve import serve
 from kvferry.status import status
 from protocol.errors import KvferryError
@@ -18,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(status)
+app.add_typer(bench.app, name="bench")
+app.add_typer(evaluate.app, name="eval")
 
 
 def main() -> None:

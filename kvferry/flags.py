@@ -26,6 +26,7 @@ _SCALARS: dict[type, type] = {
     types.IntType: int,
     types.StrType: str,
 }
+_LISTS = [field.name for field in msgspec.structs.fields(ClusterConfig) if field.default == ()]
 _SEPARATOR = "__"  # between the parts of a setting's path, in a parameter's name
 
 
@@ -39,6 +40,8 @@ def cluster_config(flags: dict[str, Any]) -> ClusterConfig:
         path = name.split(_SEPARATOR)
         if isinstance(value, list):
             value = dict(_assignment(flag_name(*path), entry) for entry in value)
+        elif name in _LISTS and value is not None:
+            value = [entry.strip() for entry in value.split(",")]
         if value is not None:
             section = settings.setdefault(path[0], {}) if len(path) > 1 else settings
             section[path[-1]] = value
@@ -64,7 +67,7 @@ def _parameters() -> Iterator[inspect.Parameter]:
         elif field.name in ROLES:
             yield _option((field.name, "workers"), int, about, PoolConfig().workers)
         else:
-            default = field.default if field.default is not msgspec.NODEFAULT else None
+            default = None if field.default in (msgspec.NODEFAULT, ()) else field.default
             yield _option((field.name,), kind, about, default)
         if field in shared:
             for role in ROLES:
@@ -97,4 +100,6 @@ def _described(kind: types.Type) -> tuple[Any, str]:
         return Literal[kind.values], about
     if isinstance(kind, types.DictType):
         return list[str], f"{about} May be repeated."
+    if isinstance(kind, types.VarTupleType):
+        return str, f"{about} Separate them with commas."
     return _SCALARS.get(type(kind)), about

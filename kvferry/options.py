@@ -1,5 +1,6 @@
 """Options shared by the commands that talk to a running server."""
 
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -11,6 +12,9 @@ from protocol.errors import ConfigError
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option("--url", "--base-url", help="The server, with or without /v1.")]
 ApiKey = Annotated[str | None, typer.Option(envvar=API_KEY_VARIABLE, help="The server's key.")]
+Model = Annotated[str | None, typer.Option(help="By default, the first that the server lists.")]
+Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds after which a request fails.")]
+ResultFile = Annotated[Path | None, typer.Option(help="Save the result here, as JSON.")]
 
 
 def server_root(url: str) -> str:

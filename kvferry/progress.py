@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shlex
 import time
 
@@ -14,6 +15,7 @@ from protocol.control import ClusterState
 from protocol.status import WorkerStatus
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_COUNT = re.compile(r" \(?\d.*")
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +52,10 @@ class StartupProgress(logging.Handler):
 
     def update(self, state: ClusterState) -> None:
         workers = state.membership.workers
-        news = dict(entry for worker in workers for entry in _describe(worker))
-        for subject, text in news.items():
-            # A stage's count, in brackets, changes too often for the log.
-            if _stage(text) != _stage(self._told.get(subject, "")):
-                self.line(f"{time.strftime('%H:%M:%S')} INFO {subject}: {text}")
+        news = {worker.id: _describe(worker) for worker in workers}
+        for worker_id, text in news.items():
+            if text and text != self._told.get(worker_id):
+                self.line(f"{time.strftime('%H:%M:%S')} INFO {worker_id}: {text}")
         self._told = news
         if self._ready:
             return
@@ -79,20 +80,9 @@ class StartupProgress(logging.Handler):
         )
 
 
-def _stage(text: str) -> str:
-    return text.partition(" (")[0]
-
-
-def _describe(worker: WorkerStatus) -> list[tuple[str, str]]:
-    if worker.state == "failed":  # the controller says why, once
-        return []
-    if worker.state == "starting":
-        return [(worker.id, worker.detail)]
-    ready = f"ready on {worker.device}, with a pool of {worker.kv_cache_tokens:,} tokens"
-    kernels = ", ".join(f"{operation}={kernel}" for operation, kernel in worker.kernels.items())
-    links = [
-        (f"{pair.peer} to {worker.id}", f"verified over {pair.transport} ({pair.detail})")
-        for pair in worker.pairs
-        if pair.healthy and worker.role == "decode"
-    ]
-    return [(worker.id, f"{ready}; kernels: {kernels}"), *links]
+def _describe(worker: WorkerStatus) -> str:
+    if worker.state == "ready":
+        pool = f"a pool of {worker.kv_cache_tokens:,} tokens"
+        return f"ready on {worker.device} as process {worker.pid}, with {pool}"
+    # The controller says why a worker failed, and a stage's count changes too often for a log.
+    return "" if worker.state == "failed" else _COUNT.sub("", worker.detail)

@@ -88,6 +88,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     load_format: Annotated[LoadFormat, about("With dummy, the weights are random.")] = "auto"
     device: Annotated[Device, about("AMD GPUs are cuda too, as in torch.")] = "auto"
     dtype: Annotated[Dtype, about("The type of weights and activations.")] = "auto"
+    quantization: Annotated[
+        Literal["fp8"] | None, about("Quantize the weights as they load. FP8 ones need no flag.")
+    ] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], about("The type of the KV pool.")] = "auto"
     max_model_len: Annotated[
         Positive | None,
         about("The longest prompt plus answer. By default, what the model and both pools hold."),
@@ -100,6 +104,16 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     )
 
     transport: Annotated[Backend, about("How KV pages cross between workers.")] = "auto"
+    allow_tcp_fallback: Annotated[
+        bool, about("Let auto choose tcp on a machine whose RDMA NICs do not work.")
+    ] = False
+    rdma_devices: Annotated[
+        tuple[Text, ...], about("The RDMA NICs to use. By default, all that are active.")
+    ] = ()
+    rdma_queue_pairs: Annotated[Positive | None, about("RDMA queue pairs for each peer.")] = None
+    rdma_region_bytes: Annotated[
+        Positive | None, about("The largest region to register. A NIC's own limit lowers it.")
+    ] = None
     min_remote_tokens: Annotated[
         Count, about("A decode worker computes a prompt with fewer uncached tokens itself.")
     ] = 0

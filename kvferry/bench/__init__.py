@@ -1,0 +1,1 @@
+"""`kvferry bench`: a load generator for any OpenAI-compatible server."""

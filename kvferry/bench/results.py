@@ -1,0 +1,149 @@
+"""A benchmark's figures, and the JSON file that holds them. Fields may be added, not changed."""
+
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from kvferry.client import Exchange
+
+VERSION = 1
+GOODPUT_METRICS = ("ttft", "tpot", "e2el")
+Dataset = Literal["random", "prefix_repetition", "multi_turn", "custom"]
+Endpoint = Literal["/v1/completions", "/v1/chat/completions"]
+
+
+class Workload(Struct, frozen=True, kw_only=True):
+    dataset_name: Dataset = "random"
+    dataset_path: str | None = None
+    endpoint: Endpoint = "/v1/completions"
+    num_prompts: int | None = None  # None is 100, or all of a file
+    input_len: int = 1024
+    output_len: int = 128
+    range_ratio: float = 0.0
+    prefix_len: int = 256
+    num_prefixes: int = 10
+    num_turns: int = 4
+    ignore_eos: bool = True
+    temperature: float = 0.0
+    extra_body: dict[str, Any] = msgspec.field(default_factory=dict)
+    seed: int = 0
+    goodput_ms: dict[str, float] = msgspec.field(default_factory=dict)
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    """None is unlimited."""
+
+    max_concurrency: int | None = None
+    request_rate: float | None = None
+
+    def __str__(self) -> str:
+        limits = [
+            f"concurrency {self.max_concurrency}" if self.max_concurrency else "",
+            f"{self.request_rate:g} a second" if self.request_rate else "",
+        ]
+        return ", ".join(filter(None, limits)) or "all at once"
+
+
+class Latency(Struct, frozen=True):
+    mean: float
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """Failed requests add to the duration, and to no token count or latency."""
+
+    load: Load
+    duration_s: float
+    completed: int
+    failed: int
+    errors: dict[str, int]
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    usage_reported: bool  # if not, input tokens are missing, and each event counts as one token
+    request_throughput: float
+    output_throughput: float
+    total_token_throughput: float
+    request_goodput: float | None
+    ttft_ms: Latency | None
+    tpot_ms: Latency | None
+    itl_ms: Latency | None
+    e2el_ms: Latency | None
+
+
+class Results(Struct, kw_only=True, tag_field="format", tag="kvferry-bench"):
+    version: int = VERSION
+    label: str
+    date: str
+    url: str
+    model: str
+    token_id_prompts: bool
+    workload: Workload
+    runs: list[Run]
+
+
+def summarise(exchanges: list["Exchange"], load: Load, goodput_ms: dict[str, float]) -> Run:
+    duration = max(e.ended for e in exchanges) - min(e.sent for e in exchanges if e.sent)
+    done = [e for e in exchanges if not e.error]
+    timings = [_timings(e) for e in done]
+    good = sum(all(t.get(name, 0) <= ms for name, ms in goodput_ms.items()) for t in timings)
+    inputs, outputs = sum(e.input_tokens for e in done), sum(e.output_tokens for e in done)
+    return Run(
+        load=load,
+        duration_s=duration,
+        completed=len(done),
+        failed=len(exchanges) - len(done),
+        errors=dict(Counter(e.error for e in exchanges if e.error).most_common()),
+        input_tokens=inputs,
+        output_tokens=outputs,
+        cached_tokens=sum(e.cached_tokens for e in done),
+        usage_reported=all(e.has_usage for e in done),
+        request_throughput=len(done) / duration,
+        output_throughput=outputs / duration,
+        total_token_throughput=(inputs + outputs) / duration,
+        request_goodput=good / duration if goodput_ms else None,
+        ttft_ms=_latency([t["ttft"] for t in timings]),
+        tpot_ms=_latency([t["tpot"] for t in timings if "tpot" in t]),
+        itl_ms=_latency([1e3 * (b - a) for e in done for a, b in pairwise(e.arrivals)]),
+        e2el_ms=_latency([t["e2el"] for t in timings]),
+    )
+
+
+def _timings(exchange: "Exchange") -> dict[str, float]:
+    first, last = (1e3 * (exchange.arrivals[i] - exchange.sent) for i in (0, -1))
+    later_tokens = exchange.output_tokens - 1
+    tpot = {"tpot": (last - first) / later_tokens} if later_tokens > 0 else {}
+    return {"ttft": first, "e2el": last} | tpot
+
+
+def _latency(samples: list[float]) -> Latency | None:
+    import numpy
+
+    if not samples:
+        return None
+    percentiles = numpy.percentile(samples, [50, 90, 95, 99, 100]).tolist()
+    return Latency(sum(samples) / len(samples), *percentiles)
+
+
+def load_results(path: Path) -> Results:
+    try:
+        document = msgspec.json.decode(path.read_bytes(), type=dict)
+        version = document.get("version")
+        if isinstance(version, int) and version > VERSION:
+            raise ConfigError(f"{path} has version {version}, and this kvferry reads {VERSION}")
+        return msgspec.convert(document, Results)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ConfigError(f"{path} is not a result of kvferry bench: {error}") from None

@@ -1,0 +1,178 @@
+"""A streaming client of the OpenAI API that times what it receives, and records any failure."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from kvferry.options import server_root
+from protocol.errors import KvferryError
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+_LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_FAILURES = (
+    aiohttp.ClientError,
+    aiohttp.http.HttpProcessingError,
+    asyncio.TimeoutError,
+    ValueError,
+)
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+
+class _UsageDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    prompt_tokens_details: _UsageDetails | None = None
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+@dataclass
+class Exchange:
+    """One request. Times are from `time.perf_counter`."""
+
+    sent: float = 0.0
+    ended: float = 0.0
+    arrivals: list[float] = field(default_factory=list)  # of each event that carried output
+    text: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    has_usage: bool = False
+    finished: bool = False
+    error: str | None = None
+
+    def receive(self, event: _Event, now: float) -> None:
+        if event.error:
+            self.error = f"error in the stream: {_message(event.error)}"
+        for choice in event.choices or []:
+            delta = choice.delta or {}
+            self.text += choice.text or delta.get("content") or ""
+            has_output = choice.text or any(v for key, v in delta.items() if key != "role")
+            # A token may have no text, but an event that only opens or closes a reply is no token.
+            is_frame = delta.get("role") or (choice.finish_reason and self.arrivals)
+            if has_output or not is_frame:
+                self.arrivals.append(now)
+            self.finished |= bool(choice.finish_reason)
+        if usage := event.usage:
+            self.has_usage = True
+            self.input_tokens, self.output_tokens = usage.prompt_tokens, usage.completion_tokens
+            self.cached_tokens = (usage.prompt_tokens_details or _UsageDetails()).cached_tokens or 0
+        elif not self.has_usage:
+            self.output_tokens = len(self.arrivals)
+
+
+@dataclass
+class Client:
+    session: aiohttp.ClientSession
+    root: str
+    model: str
+
+    async def stream(self, endpoint: str, body: dict[str, Any]) -> Exchange:
+        streaming = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        data = msgspec.json.encode(streaming | body)
+        exchange = Exchange(sent=time.perf_counter())
+        try:
+            async with self.session.post(self.root + endpoint, data=data) as reply:
+                if reply.status != 200:
+                    exchange.error = await _refusal(reply)
+                async for line in reply.content:
+                    name, _, payload = line.partition(b":")
+                    if name == b"data" and payload.strip() not in (b"", b"[DONE]"):
+                        exchange.receive(_decode_event(payload), time.perf_counter())
+        except (*_FAILURES, msgspec.DecodeError) as error:
+            exchange.error = _cause(error)
+        exchange.ended = time.perf_counter()
+        if not (exchange.error or (exchange.finished and exchange.arrivals)):
+            exchange.error = "the stream ended before its answer did"
+        return exchange
+
+    async def tokenize(self, text: str) -> list[int]:
+        """Empty if the server has no /tokenize."""
+        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+        url = f"{self.root}/tokenize"
+        with contextlib.suppress(*_FAILURES, msgspec.DecodeError):
+            async with self.session.post(url, json=body, timeout=_LOOKUP_TIMEOUT) as reply:
+                return msgspec.json.decode(await reply.read(), type=_Tokens).tokens
+        return []
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    url: str, api_key: str | None, model: str | None, timeout_s: float
+) -> AsyncIterator[Client]:
+    """With no `model`, takes the first that the server lists."""
+    root = server_root(url)
+    key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Content-Type": "application/json"} | key,
+        timeout=aiohttp.ClientTimeout(total=timeout_s),
+        read_bufsize=1 << 20,
+    ) as session:
+        yield Client(session, root, model or await _first_model(session, root))
+
+
+async def _first_model(session: aiohttp.ClientSession, root: str) -> str:
+    try:
+        async with session.get(f"{root}/v1/models", timeout=_LOOKUP_TIMEOUT) as reply:
+            if reply.status != 200:
+                raise KvferryError(f"{root}/v1/models answered {await _refusal(reply)}")
+            return msgspec.json.decode(await reply.read(), type=_Models).data[0].id
+    except (msgspec.DecodeError, IndexError):
+        raise KvferryError(f"{root} lists no model: name one with --model") from None
+    except _FAILURES as error:
+        raise KvferryError(f"nothing answers at {root}: {_cause(error)}") from None
+
+
+async def _refusal(reply: aiohttp.ClientResponse) -> str:
+    body: Any = await reply.text(errors="replace")
+    with contextlib.suppress(msgspec.DecodeError):
+        body = msgspec.json.decode(body)
+    return f"HTTP {reply.status}: {_message(body)}"
+
+
+def _message(error: Any) -> str:
+    while isinstance(error, dict) and (inner := error.get("error") or error.get("message")):
+        error = inner
+    return " ".join(str(error).split())[:300]
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, asyncio.TimeoutError):
+        return "timed out"
+    return f"{type(error).__name__}: {_message(error)}"
