@@ -50,9 +50,11 @@ class TransportConfig(Settings, frozen=True, kw_only=True):
 class HandoffConfig(Settings, frozen=True, kw_only=True):
     min_remote_tokens: int = 0
     checksums: bool = True
-    # A peer that says nothing for this long is fenced. A busy peer still answers between steps.
+    # A pair whose peer says nothing for this long is ended. A busy peer still answers between steps.
     peer_timeout_s: float = 60.0
-    # How often unanswered messages are repeated, and a pair's liveness is confirmed.
+    # How long a live peer that was told to stop has to confirm it, before it is fenced.
+    drain_timeout_s: float = 30.0
+    # How often unanswered messages are repeated.
     repeat_s: float = 1.0
     # How often an idle pair proves its data path again.
     proof_interval_s: float = 10.0

@@ -80,6 +80,13 @@ class PoolLayout(Struct, frozen=True):
     def nbytes(self) -> int:
         return self.scratch_offset + SCRATCH_BYTES
 
+    def bytes_of(self, rows: Sequence[Sequence[PageRows]]) -> int:
+        """`rows` has one list for each stream."""
+        return sum(
+            stream.planes * stream.row_bytes * sum(part.rows for part in parts)
+            for stream, parts in zip(self.streams, rows, strict=True)
+        )
+
     @property
     def longest_sequence(self) -> int | None:
         """The most tokens that one sequence can reach here, or None if windows lift the limit."""

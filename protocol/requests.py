@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
 FinishReason = Literal["stop", "length"]
+FailureCause = Literal["invalid", "overloaded", "handoff"]
 MAX_LOGPROBS = 20
 MAX_CHOICES = 128
 
@@ -84,7 +85,7 @@ class Failed(Message, frozen=True, kw_only=True):
     """Ends every choice. Only `invalid` is sure to fail on another pair too."""
 
     request_id: int
-    cause: Literal["invalid", "overloaded", "handoff"]
+    cause: FailureCause
     message: str
 
 

@@ -32,6 +32,16 @@ class PairStatus(Struct, frozen=True, kw_only=True):
     refused: bool = False  # the fingerprints or transports can never match
 
 
+class Traffic(Struct):
+    """What a role counts. Each is a field of WorkerStatus too."""
+
+    grants: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    handoff_failures: int = 0
+    checksum_failures: int = 0
+
+
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     """An entry of /v1/cluster, so fields may be added but not renamed."""
 
@@ -55,10 +65,14 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     running: int = 0
     waiting: int = 0
     prompt_tokens_computed: int = 0
-    grants: int = 0
+    tokens_generated: int = 0
     preemptions: int = 0
+    grants: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
+    handoff_failures: int = 0
+    checksum_failures: int = 0
+    refused_frames: int = 0
     pages: PageCounts = PageCounts()
 
 

@@ -1,0 +1,92 @@
+"""One step from its launch until it is read, with what its requests ask beyond a plain draw."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from engine.batch import upload
+from engine.logit_edits import Draw, LogitEdits, needs_edits
+from engine.logprobs import PendingLogprobs
+from engine.runner import Runner
+from engine.scheduler import Step
+from engine.sequence import Sequence
+from protocol.requests import Logprobs
+
+
+class Flight:
+    def __init__(self, step: Step, runner: Runner, edits: LogitEdits) -> None:
+        """Launches the step. One that asks for nothing more stays wholly inside its graphs."""
+        self.step = step
+        self.failures: list[tuple[Sequence, str]] = []
+        self._runner = runner
+        self._edits = edits
+        self._edited: list[Draw] = []
+        self._reported: dict[int, int] = {}  # how many alternatives, by row of the logits
+        self._answer_logprobs: PendingLogprobs | None = None
+        self._prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = []
+        plan = step.plan
+        for sequence in step.admitted:
+            edits.admit(sequence)
+        for index, entry in enumerate(plan.sampled):
+            sequence = step.sequences[entry]
+            assert sequence.sampling is not None
+            if needs_edits(sequence.sampling):
+                self._edited.append((index, sequence, sequence.sampling))
+            if sequence.sampling.logprobs is not None:
+                self._reported[index] = sequence.sampling.logprobs
+        chunks = step.sequences[plan.decodes :]
+        inspects = any(sequence.top_prompt_logprobs is not None for sequence in chunks)
+        self._launched = runner.launch(
+            plan,
+            adjust=self._adjust if self._edited or self._reported else None,
+            inspect=self._inspect if inspects else None,
+        )
+        self.event = self._launched.event
+        edits.count(self._launched.token_tensor, self._edited)
+        if self._reported:
+            tokens = self._launched.token_tensor[self._reported_rows]
+            alternatives = list(self._reported.values())
+            self._answer_logprobs = PendingLogprobs(self._unedited, tokens, alternatives)
+            del self._unedited
+            if self.event is not None:
+                self.event = torch.cuda.Event()
+                self.event.record()
+
+    def done(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+    def read(self) -> tuple[list[int], dict[int, Logprobs]]:
+        """Once done: the sampled tokens, and their logprobs by entry of the plan."""
+        for sequence, pending in self._prompt_logprobs:
+            sequence.prompt_logprobs += pending.read()
+        logprobs = self._answer_logprobs.read() if self._answer_logprobs else []
+        entries = (self.step.plan.sampled[index] for index in self._reported)
+        return self._launched.tokens(), dict(zip(entries, logprobs, strict=True))
+
+    def _adjust(self, logits: Tensor) -> None:
+        if self._reported:
+            self._reported_rows = upload(list(self._reported), logits.device)
+            self._unedited = logits[self._reported_rows].log_softmax(dim=1)
+        self.failures = self._edits.apply(logits, self._edited)
+
+    def _inspect(self, hidden: Tensor) -> None:
+        plan = self.step.plan
+        offsets = itertools.accumulate(plan.counts, initial=0)
+        # The memory budget allows for one batch of logits at a time.
+        most = self._runner.max_num_seqs
+        for sequence, start, count, offset in zip(
+            self.step.sequences, plan.starts, plan.counts, offsets, strict=False
+        ):
+            if (top := sequence.top_prompt_logprobs) is None:
+                continue
+            following = upload(sequence.tokens[start + 1 : start + count + 1], hidden.device)
+            states = hidden[offset : offset + count]
+            for part, tokens in zip(states.split(most), following.split(most), strict=True):
+                logprobs = self._runner.logits(part).log_softmax(dim=1)
+                pending = PendingLogprobs(logprobs, tokens, [top] * len(part))
+                self._prompt_logprobs.append((sequence, pending))

@@ -1,0 +1,51 @@
+"""Which tokens a request's grammar allows next."""
+
+import functools
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from engine.sequence import Sequence
+from protocol.status import ModelInfo
+
+
+class GrammarError(Exception):
+    """The request's fault, so only it ends."""
+
+
+class Grammars:
+    def __init__(self, tokenizer_file: Path | None, model: ModelInfo) -> None:
+        self._tokenizer_file = tokenizer_file
+        self._model = model
+        self._matchers: WeakKeyDictionary[Sequence, tuple[LLMatcher, int]] = WeakKeyDictionary()
+
+    def allowed(self, sequence: Sequence, grammar: str) -> np.ndarray:
+        """One bit for each token id, lowest first, in 32-bit words."""
+        if sequence not in self._matchers:
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+            self._matchers[sequence] = matcher, sequence.prompt_length
+        matcher, consumed = self._matchers[sequence]
+        for token in sequence.tokens[consumed:]:
+            # With ignore_eos, EOS tokens follow the grammar's end.
+            if not matcher.is_stopped():
+                matcher.consume_token(token)
+        self._matchers[sequence] = matcher, len(sequence.tokens)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise GrammarError(f"the grammar failed: {matcher.get_error().splitlines()[0]}")
+        return np.frombuffer(mask, np.int32)
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        if self._tokenizer_file is None or not self._model.eos_token_ids:
+            raise GrammarError("structured output needs a tokenizer and an EOS token")
+        try:
+            return LLTokenizer(
+                self._tokenizer_file.read_text(encoding="utf-8"),
+                n_vocab=self._model.vocab_size,
+                eos_token=list(self._model.eos_token_ids),
+            )
+        except (OSError, ValueError) as error:
+            raise GrammarError(f"structured output cannot use this tokenizer: {error}") from error

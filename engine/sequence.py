@@ -1,0 +1,89 @@
+"""One run of tokens, tracked as tokens known against tokens computed."""
+
+import enum
+import itertools
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from protocol.prefix import PrefixHashes
+from protocol.requests import FinishReason, Logprobs, SamplingParams
+
+_arrivals = itertools.count()
+
+
+class State(enum.Enum):
+    WAITING = enum.auto()  # holds no pages
+    RECEIVING = enum.auto()  # holds pages that a peer is filling, and that nobody may read yet
+    ACTIVE = enum.auto()
+    PREFILLED = enum.auto()  # needs no more steps, and holds its pages until it is ended
+    ENDED = enum.auto()
+
+
+@dataclass(slots=True)
+class PageTable:
+    """A sequence's pages in one stream. Entry i covers the tokens from i * page_tokens on."""
+
+    pages: list[int]
+    first: int  # earlier entries are behind the window, and are not held
+    published: int  # earlier entries are not ours to put in the prefix cache
+    uploaded: int = 0  # the runner's copy of the table is right up to here
+    forked: bool = False  # the last page is partly filled, and siblings may hold it too
+
+    @property
+    def held(self) -> list[int]:
+        return self.pages[self.first :]
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    prompt_length: int
+    # None computes all but the last token and samples nothing: for a peer, or to fork from.
+    sampling: SamplingParams | None
+    choice: int = 0
+    cache_salt: str = ""
+    # With at least this many tokens uncached, a peer computes them. None computes them here.
+    min_remote_tokens: int | None = None
+    # How many alternatives to report for each prompt token. Needs `sampling` to be None.
+    top_prompt_logprobs: int | None = None
+
+    arrival: int = field(default_factory=lambda: next(_arrivals))
+    state: State = State.WAITING
+    finish_reason: FinishReason | None = None
+    computed: int = 0  # counts the steps in flight
+    steps_in_flight: int = 0
+    unread: int = 0  # tokens that those steps sample
+    admitted: int = 0  # tokens that were known when it was last admitted
+    hit: int = 0  # of which this many were found in the prefix cache
+    cached_tokens: int = 0  # the least hit so far, since a later one may be its own work
+    row: int | None = None
+    tables: list[PageTable] = field(default_factory=list)
+    capacity: int = 0  # it can compute this many tokens with no change to its tables
+    hashes: PrefixHashes | None = None
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    @property
+    def goal(self) -> int:
+        """How many tokens can be computed with what is known, or soon will be."""
+        if self.sampling is None:
+            return len(self.tokens) - 1
+        last_input = self.prompt_length + self.sampling.max_tokens - 1
+        return min(len(self.tokens) + self.unread, last_input)
+
+    @property
+    def answer(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    def accept(self, token: int) -> None:
+        """Every sampled token passes through here once, the first like any other."""
+        assert self.sampling is not None
+        self.tokens.append(token)
+        if token in self.sampling.stop_token_ids:
+            self.finish_reason = "stop"
+        elif len(self.tokens) - self.prompt_length >= self.sampling.max_tokens:
+            self.finish_reason = "length"
+
+
+def draw_key(seed: int, choice: int) -> int:
+    digest = blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1

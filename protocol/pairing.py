@@ -1,0 +1,91 @@
+"""How a decode worker and a prefill worker pair, prove their data path, and part.
+
+The decode worker asks, and repeats itself until it is answered:
+
+    Hello -> Welcome     the fingerprints match
+    Open -> Linked       the prefill worker can write into the decode worker's pool
+    Challenge -> Proof   it has written known bytes there; repeated for as long as the pair lives
+    Part -> Parted       Parted may also be the answer to anything else
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, to_builtins
+
+from protocol.layout import SCRATCH_BYTES, PoolLayout
+from protocol.links import Offer
+from protocol.requests import Count, Message
+
+# A pool's scratch is cut into slots. A writer keeps its pattern in slot 0, and a target gives each
+# writer one of the others, so that a late proof can never touch a page.
+PROOF_BYTES = 1024
+PROOF_SLOTS = SCRATCH_BYTES // PROOF_BYTES
+
+
+class PairMessage(Message, frozen=True, kw_only=True):
+    pairing: str  # new each time two workers pair, so that nothing of an earlier time counts
+
+
+class Hello(PairMessage, frozen=True, kw_only=True):
+    decode: str
+    generation: int  # counts the decode worker's pairings; only the newest is accepted
+    fingerprint: dict[str, str]
+
+
+class Welcome(PairMessage, frozen=True, kw_only=True):
+    writer: bytes  # the transport's description of the process, for fencing it
+    pattern: bytes  # what its proofs will write
+
+
+class Open(PairMessage, frozen=True, kw_only=True):
+    offers: list[Offer]
+    pages: tuple[Count, ...]  # in each stream of the decode worker's pool
+
+
+class Linked(PairMessage, frozen=True, kw_only=True):
+    backend: str
+    reason: str
+
+
+class Challenge(PairMessage, frozen=True, kw_only=True):
+    number: int
+    slot: Annotated[int, Meta(ge=1, lt=PROOF_SLOTS)]
+
+
+class Proof(PairMessage, frozen=True, kw_only=True):
+    number: int
+
+
+class Part(PairMessage, frozen=True, kw_only=True):
+    pass
+
+
+class Parted(PairMessage, frozen=True, kw_only=True):
+    reason: str
+    drained: bool  # every write of this pairing is known to be complete
+    refused: bool = False  # pairing again cannot help
+
+
+def slot_offset(layout: PoolLayout, slot: int) -> int:
+    return layout.scratch_offset + slot * PROOF_BYTES
+
+
+def full_fingerprint(model: dict[str, str], layout: PoolLayout) -> dict[str, str]:
+    """All that two workers must share. The protocol version is checked in every frame."""
+    fields = dict(model)
+    for stream in layout.streams:
+        for name, value in to_builtins(stream).items():
+            fields[f"layout.{stream.name}.{name}"] = str(value)
+    fields["layout"] = ",".join(stream.name for stream in layout.streams)
+    return fields
+
+
+def fingerprint_mismatch(prefill: dict[str, str], decode: dict[str, str]) -> str | None:
+    differences = [
+        f"{name} ({prefill.get(name)} against {decode.get(name)})"
+        for name in sorted(prefill.keys() | decode.keys())
+        if prefill.get(name) != decode.get(name)
+    ]
+    if not differences:
+        return None
+    return "the prefill and decode workers differ in " + ", ".join(differences)
