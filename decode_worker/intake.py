@@ -1,0 +1,130 @@
+"""Carries out the receiver's side of each handoff within one pairing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from engine.engine import Engine
+from engine.sequence import Sequence
+from hardware.checksums import PendingChecksums, start_checksums
+from protocol.config import HandoffConfig
+from protocol.handoff import (
+    CHECKSUMS_DIFFER,
+    Commit,
+    Drained,
+    Duty,
+    Effects,
+    Order,
+    Receipt,
+    Receiver,
+    Target,
+    Task,
+    Working,
+    rows_by_page,
+)
+from protocol.layout import PageRows
+from protocol.requests import Message
+from protocol.status import Traffic
+
+
+class Owner(Protocol):
+    def handoff_accepted(self, sequence: Sequence, receipt: Receipt) -> None: ...
+
+    def handoff_failed(self, sequence: Sequence, reason: str) -> None: ...
+
+
+@dataclass(slots=True)
+class _Granted:
+    sequence: Sequence
+    rows: list[list[PageRows]]  # held here, so they stay in quarantine after the sequence ends
+
+
+class Intake:
+    def __init__(
+        self,
+        pairing: str,
+        engine: Engine,
+        config: HandoffConfig,
+        traffic: Traffic,
+        owner: Owner,
+        send: Callable[[Message], object],
+    ) -> None:
+        self.receiver = Receiver(pairing, config.repeat_s)
+        self._engine = engine
+        self._config = config
+        self._traffic = traffic
+        self._owner = owner
+        self._send = send
+        self._granted: dict[int, _Granted] = {}
+        self._verifying: dict[int, PendingChecksums] = {}
+
+    @property
+    def verifying(self) -> bool:
+        return bool(self._verifying)
+
+    def grant(self, sequence: Sequence, trace_id: str, now: float) -> None:
+        """Ask for the rows that a RECEIVING sequence lacks."""
+        targets, rows = [], []
+        for stream, table in zip(self._engine.cache.streams, sequence.tables, strict=True):
+            live = stream.live_rows(sequence.computed)
+            start = max(live.start, sequence.hit // stream.tokens_per_row)
+            pages = table.pages[start // stream.rows_per_page :]
+            rows.append(rows_by_page(stream, start, live.stop, pages))
+            targets.append(Target(start, live.stop, [part.page for part in rows[-1]]))
+        order = Order(
+            tokens=sequence.tokens[:],
+            targets=targets,
+            checksums=self._config.checksums,
+            cache_salt=sequence.cache_salt,
+            top_prompt_logprobs=sequence.top_prompt_logprobs,
+            trace_id=trace_id,
+        )
+        grant = self.receiver.grant(order, now)
+        self._engine.cache.hold_rows(rows)
+        self._granted[grant.attempt] = _Granted(sequence, rows)
+        self._traffic.grants += 1
+        self._send(grant)
+
+    def abort(self, sequence: Sequence) -> None:
+        for attempt, granted in list(self._granted.items()):
+            if granted.sequence is sequence:
+                self.carry_out(self.receiver.abort(attempt))
+
+    def receive(self, message: Working | Commit | Drained, now: float) -> None:
+        self.carry_out(self.receiver.receive(message, now))
+
+    def poll(self, now: float) -> None:
+        for attempt, pending in list(self._verifying.items()):
+            if (checksums := pending.poll()) is not None:
+                del self._verifying[attempt]
+                self.carry_out(self.receiver.verified(attempt, checksums))
+        self.carry_out(self.receiver.tick(now))
+
+    def carry_out(self, effects: Effects) -> None:
+        for effect in effects:
+            if not isinstance(effect, Task):
+                self._send(effect)
+                continue
+            granted = self._granted[effect.attempt]
+            match effect.duty:
+                case Duty.VERIFY:
+                    self._verify(effect.attempt, granted)
+                case Duty.ACCEPT:
+                    self._traffic.kv_bytes_received += self._engine.runner.layout.bytes_of(
+                        granted.rows
+                    )
+                    assert effect.receipt is not None
+                    self._owner.handoff_accepted(granted.sequence, effect.receipt)
+                case Duty.FAIL:
+                    self._traffic.handoff_failures += 1
+                    self._traffic.checksum_failures += effect.reason == CHECKSUMS_DIFFER
+                    self._owner.handoff_failed(granted.sequence, effect.reason)
+                case Duty.RELEASE:
+                    self._engine.cache.release_rows(self._granted.pop(effect.attempt).rows)
+
+    def _verify(self, attempt: int, granted: _Granted) -> None:
+        if self._config.checksums:
+            runner = self._engine.runner
+            self._verifying[attempt] = start_checksums(runner.pool, runner.layout, granted.rows)
+        else:
+            self.carry_out(self.receiver.verified(attempt, None))

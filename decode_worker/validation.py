@@ -1,0 +1,34 @@
+"""The router checks requests too, but nothing that a peer sends may crash a worker."""
+
+from protocol.requests import Generate
+from protocol.status import ModelInfo
+from protocol.wire import MAX_FRAME_BYTES
+
+# Prompt logprobs travel in one frame. These bound their encoded size.
+POSITION_BYTES = 48
+ALTERNATIVE_BYTES = 14
+
+
+def find_fault(request: Generate, model: ModelInfo) -> str | None:
+    sampling, length = request.sampling, len(request.prompt)
+    if not length:
+        return "the prompt is empty"
+    if length + sampling.max_tokens > model.max_model_len:
+        return (
+            f"{length} prompt tokens and max_tokens {sampling.max_tokens} are over "
+            f"this worker's limit of {model.max_model_len} tokens"
+        )
+    if request.emitted and (
+        len(request.choices) > 1 or len(request.emitted) >= sampling.max_tokens
+    ):
+        return "only one unfinished choice can be continued"
+    token_lists = (request.prompt, request.emitted, sampling.stop_token_ids, sampling.logit_bias)
+    if (highest := max(max(ids, default=0) for ids in token_lists)) >= model.vocab_size:
+        return f"token id {highest} is outside the vocabulary of {model.vocab_size}"
+    top = sampling.prompt_logprobs
+    if (
+        top is not None
+        and length * (POSITION_BYTES + top * ALTERNATIVE_BYTES) > MAX_FRAME_BYTES // 2
+    ):
+        return f"{length} prompt tokens are too many for logprobs with {top} alternatives"
+    return None

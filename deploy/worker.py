@@ -1,0 +1,128 @@
+"""Builds a worker's engine and transport, attaches its role, and runs it. Needs no Ray."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from deploy.worker_loop import WorkerLoop
+from deploy.worker_metrics import serve_metrics
+from engine.engine import Engine
+from engine.runner import Runner, load_runner
+from protocol.config import EngineConfig, WorkerConfig
+from protocol.errors import ConfigError, KvferryError
+from protocol.status import WorkerStatus
+from transport.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+STATUS_INTERVAL_S = 0.04
+
+RunnerLoader = Callable[[EngineConfig, Callable[[str], None]], Runner]
+
+
+class Worker:
+    """`run` takes a thread for itself. The other methods are for any thread, and never wait."""
+
+    def __init__(self, config: WorkerConfig, secret: str, load: RunnerLoader = load_runner) -> None:
+        self._config = config
+        self._secret = secret
+        self._load = load
+        self._status = WorkerStatus(
+            id=config.id, role=config.role, state="starting", pid=os.getpid()
+        )
+        self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+
+    def status(self) -> WorkerStatus:
+        return self._status
+
+    def set_peers(self, workers: list[WorkerStatus]) -> None:
+        self._new_peers.put(workers)
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            try:
+                self._serve(self.build(stack))
+            except Exception as error:
+                explained = isinstance(error, KvferryError)
+                if not explained:
+                    log.exception("%s crashed", self._config.id)
+                self._status = replace(
+                    self._status,
+                    state="failed",
+                    detail=str(error) if explained else f"{type(error).__name__}: {error}",
+                    fatal=isinstance(error, ConfigError),
+                )
+
+    def build(self, stack: ExitStack) -> WorkerLoop:
+        """Everything that must be closed goes on `stack`."""
+        config = self._config
+        runner = self._load(config.engine, self._report_stage)
+        stack.callback(runner.pool.close)
+        tokenizer_file = Path(config.engine.folder, "tokenizer.json")
+        engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file)
+        self._report_stage("registering memory")
+        endpoint = Endpoint(runner.pool, config.transport, config.host, self._secret)
+        stack.callback(endpoint.close)
+        loop = WorkerLoop(config, self._secret, engine, endpoint)
+        stack.callback(loop.mailbox.close)
+        pool_tokens = zip(runner.layout.streams, runner.layout.pages, strict=True)
+        self._status = replace(
+            self._status,
+            state="ready",
+            detail="",
+            address=loop.mailbox.address,
+            metrics_url=stack.enter_context(
+                serve_metrics(config.host, self.status, endpoint.stats)
+            ),
+            model=runner.info,
+            device=runner.device_name,
+            kernels=runner.kernels,
+            max_num_seqs=runner.max_num_seqs,
+            max_num_batched_tokens=runner.max_num_batched_tokens,
+            kv_cache_tokens=max(stream.page_tokens * pages for stream, pages in pool_tokens),
+            pages=engine.cache.counts(),
+        )
+        return loop
+
+    def refresh(self, loop: WorkerLoop) -> None:
+        """On the loop's thread: take in the news of peers, and publish a new status."""
+        while not self._new_peers.empty():
+            loop.role.set_peers(self._new_peers.get(), time.monotonic())
+        scheduler, pairs = loop.engine.scheduler, loop.role.pairs()
+        transports = {pair.transport for pair in pairs if pair.healthy and pair.transport}
+        self._status = replace(
+            self._status,
+            transport=",".join(sorted(transports)) or None,
+            pairs=pairs,
+            turns=loop.turns,
+            running=len(scheduler.active) + len(scheduler.receiving),
+            waiting=len(scheduler.waiting),
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            tokens_generated=scheduler.tokens_generated,
+            preemptions=scheduler.preemptions,
+            refused_frames=loop.mailbox.refused_frames,
+            pages=loop.engine.cache.counts(),
+            **asdict(loop.role.traffic),
+        )
+
+    def _serve(self, loop: WorkerLoop) -> None:
+        wait_s = refresh_at = 0.0
+        while not self._stopping.is_set():
+            wait_s = 0.0 if loop.turn(wait_s) else loop.pause()
+            if wait_s or time.monotonic() >= refresh_at:
+                self.refresh(loop)
+                refresh_at = time.monotonic() + STATUS_INTERVAL_S
+
+    def _report_stage(self, stage: str) -> None:
+        self._status = replace(self._status, detail=stage)

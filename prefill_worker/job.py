@@ -1,0 +1,155 @@
+"""One granted prompt: its rows go out as soon as the step that computes them is launched."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.engine import Engine
+from engine.sequence import Sequence, State
+from hardware.checksums import PendingChecksums, start_checksums
+from protocol.errors import TransportError
+from protocol.handoff import Order, Receipt, rows_by_page
+from protocol.layout import PageRows, PoolLayout
+from protocol.status import ModelInfo, Traffic
+from transport.link import Link, Transfer
+from transport.spans import page_spans
+
+
+@dataclass(slots=True)
+class _Shipment:
+    rows: list[list[PageRows]]  # held, since the sequence may be preempted or ended meanwhile
+    transfer: Transfer | None  # None once it is final
+    checksums: PendingChecksums | None
+    started_at: float
+
+
+def find_fault(order: Order, model: ModelInfo, target: PoolLayout) -> str | None:
+    length = len(order.tokens)
+    if not 2 <= length <= model.max_model_len:
+        return f"{length} tokens are outside this worker's range of 2 to {model.max_model_len}"
+    if max(order.tokens) >= model.vocab_size:
+        return f"token id {max(order.tokens)} is outside the vocabulary"
+    if len(order.targets) != len(target.streams):
+        return f"the grant names {len(order.targets)} streams, not {len(target.streams)}"
+    for stream, total, rows in zip(target.streams, target.pages, order.targets, strict=True):
+        live = stream.live_rows(length - 1)
+        if not live.start <= rows.start <= rows.end == live.stop:
+            return f"rows {rows.start} to {rows.end} are not the end of stream {stream.name}"
+        size = stream.rows_per_page
+        needed = (rows.end - 1) // size - rows.start // size + 1 if rows.start < rows.end else 0
+        if len(set(rows.pages)) != needed or len(rows.pages) != needed:
+            return f"stream {stream.name} needs {needed} distinct pages"
+        if max(rows.pages, default=-1) >= total:
+            return f"page {max(rows.pages)} is outside the {total} pages of stream {stream.name}"
+    return None
+
+
+class Job:
+    def __init__(
+        self, order: Order, engine: Engine, link: Link, target: PoolLayout, traffic: Traffic
+    ) -> None:
+        self.error: TransportError | None = None  # then some of its writes may still land
+        self._order = order
+        self._engine = engine
+        self._link = link
+        self._target = target
+        self._traffic = traffic
+        self._shipments: deque[_Shipment] = deque()
+        self._shipped = [rows.start for rows in order.targets]
+        self._written = self._shipped[:]
+        self._checksums = [b""] * len(order.targets)
+        self._sequence = Sequence(
+            tokens=order.tokens,
+            prompt_length=len(order.tokens),
+            sampling=None,
+            cache_salt=order.cache_salt,
+            top_prompt_logprobs=order.top_prompt_logprobs,
+        )
+        engine.scheduler.add(self._sequence)
+
+    @property
+    def writing_since(self) -> float | None:
+        return self._shipments[0].started_at if self._shipments else None
+
+    @property
+    def stopped(self) -> bool:
+        return self._sequence.state is State.ENDED
+
+    def stop(self) -> None:
+        self._engine.scheduler.end(self._sequence)
+
+    def poll(self, now: float) -> Receipt | None:
+        """Gives the receipt, and stops, once everything is written."""
+        sequence = self._sequence
+        if sequence.state in (State.ACTIVE, State.PREFILLED) and not self.error:
+            self._ship(now)
+        while self._shipments and self._has_arrived(self._shipments[0]):
+            self._engine.cache.release_rows(self._shipments.popleft().rows)
+        if sequence.state is not State.PREFILLED or self._shipments or self.error:
+            return None
+        self.stop()
+        order = self._order
+        return Receipt(
+            written=[
+                (rows.start, end) for rows, end in zip(order.targets, self._written, strict=True)
+            ],
+            checksums=self._checksums if order.checksums else None,
+            cached_tokens=sequence.cached_tokens,
+            prompt_logprobs=None if order.top_prompt_logprobs is None else sequence.prompt_logprobs,
+        )
+
+    def _ship(self, now: float) -> None:
+        runner, sequence = self._engine.runner, self._sequence
+        rows: list[list[PageRows]] = []
+        spans = []
+        for index, (stream, target) in enumerate(
+            zip(runner.layout.streams, self._order.targets, strict=True)
+        ):
+            size = stream.rows_per_page
+            start, end = self._shipped[index], sequence.computed // stream.tokens_per_row
+            if sequence.computed < sequence.goal:
+                end -= end % size  # a page goes in one piece, under one checksum
+            if start >= end:
+                rows.append([])
+                continue
+            rows.append(
+                rows_by_page(stream, start, end, sequence.tables[index].pages[start // size :])
+            )
+            first = start // size - target.start // size
+            target_pages = target.pages[first : first + len(rows[index])]
+            spans.append(page_spans(runner.layout, self._target, index, rows[index], target_pages))
+            self._shipped[index] = end
+        if not spans:
+            return
+        step = self._engine.newest_step
+        after = step.event if step else None
+        try:
+            transfer = self._link.write(np.concatenate(spans), after)
+        except TransportError as error:
+            self.error = error
+            return
+        checksums = None
+        if self._order.checksums:
+            checksums = start_checksums(runner.pool, runner.layout, rows, after)
+        self._engine.cache.hold_rows(rows)
+        self._shipments.append(_Shipment(rows, transfer, checksums, now))
+
+    def _has_arrived(self, shipment: _Shipment) -> bool:
+        """Whether nothing reads its pages any more."""
+        if shipment.transfer is not None:
+            try:
+                if not shipment.transfer.poll():
+                    return False
+            except TransportError as error:
+                self.error = error
+            else:
+                self._traffic.kv_bytes_sent += self._target.bytes_of(shipment.rows)
+                for index, parts in enumerate(shipment.rows):
+                    self._written[index] += sum(part.rows for part in parts)
+            shipment.transfer = None
+        if shipment.checksums is not None:
+            if (sums := shipment.checksums.poll()) is None:
+                return False
+            self._checksums = [old + new for old, new in zip(self._checksums, sums, strict=True)]
+        return True

@@ -1,0 +1,207 @@
+"""One pairing as the prefill worker sees it: a link into a peer's pool, and its jobs."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.engine import Engine
+from prefill_worker.job import Job, find_fault
+from protocol.config import HandoffConfig
+from protocol.errors import KvferryError, WireError
+from protocol.handoff import Abort, Duty, Effects, Grant, Order, Query, Sender, Task
+from protocol.layout import PoolLayout
+from protocol.pairing import (
+    PROOF_BYTES,
+    Challenge,
+    Hello,
+    Linked,
+    Open,
+    PairMessage,
+    Part,
+    Parted,
+    Proof,
+    Welcome,
+    fingerprint_mismatch,
+    slot_offset,
+)
+from protocol.status import PairStatus, Traffic
+from transport.endpoint import Connecting, Endpoint
+from transport.link import Link, Transfer
+from transport.mailbox import Address, Mailbox
+
+log = logging.getLogger(__name__)
+
+MAX_JOBS = 8192
+
+
+@dataclass(slots=True)
+class Home:
+    """What all pairings of one prefill worker share."""
+
+    config: HandoffConfig
+    engine: Engine
+    endpoint: Endpoint
+    mailbox: Mailbox
+    traffic: Traffic
+    pattern: bytes  # in slot 0 of the scratch
+
+
+class Pairing:
+    def __init__(self, home: Home, hello: Hello, caller: Address, now: float) -> None:
+        self.id = hello.pairing
+        self.decode = hello.decode
+        self.generation = hello.generation
+        self._home = home
+        self._caller = caller
+        self._heard_at = now
+        self._sender = Sender(self.id)
+        self._jobs: dict[int, Job] = {}
+        self._target = home.engine.runner.layout  # until the peer says how many pages it has
+        self._connecting: Connecting | None = None
+        self._link: Link | None = None
+        self._proof: tuple[int, Transfer] | None = None
+        self._proven = False
+        self._farewell: str | None = None
+        self._drained = True
+        self._refused = False
+        if mismatch := fingerprint_mismatch(home.engine.fingerprint, hello.fingerprint):
+            self.part(mismatch, refused=True)
+
+    @property
+    def over(self) -> bool:
+        return self._farewell is not None and not self._jobs
+
+    @property
+    def writing(self) -> bool:
+        busy_jobs = (job.writing_since is not None for job in self._jobs.values())
+        return bool(self._connecting or self._proof) or any(busy_jobs)
+
+    def status(self) -> PairStatus:
+        link = self._link
+        return PairStatus(
+            peer=self.decode,
+            healthy=self._proven and link is not None,
+            transport=link.backend if link else None,
+            detail=self._farewell or (link.reason if link else "pairing"),
+            refused=self._refused,
+        )
+
+    def receive(self, caller: Address, message: PairMessage, now: float) -> None:
+        self._caller, self._heard_at = caller, now
+        if self._farewell is not None:
+            self._say_farewell()
+            return
+        try:
+            self._answer(message)
+        except KvferryError as error:
+            self.part(str(error))
+
+    def poll(self, now: float) -> None:
+        timeout_s = self._home.config.peer_timeout_s
+        try:
+            self._poll_link()
+        except KvferryError as error:
+            self._drained = False
+            self.part(str(error), refused=self._link is None)
+        for attempt, job in list(self._jobs.items()):
+            receipt = job.poll(now)
+            if job.error:
+                self._drained = False
+                self.part(f"a write failed: {job.error}")
+            if job.writing_since is not None:
+                if now - job.writing_since > timeout_s:
+                    self.part(f"a write did not complete in {timeout_s:g} s")
+            elif job.stopped:
+                del self._jobs[attempt]
+                if self._farewell is not None:
+                    self._say_farewell()
+                elif receipt:
+                    self._carry_out(self._sender.written(attempt, receipt))
+                else:
+                    self._carry_out(self._sender.drained(attempt))
+        if now - self._heard_at > timeout_s + self._home.config.proof_interval_s:
+            self.part("the decode worker fell silent")
+
+    def part(self, reason: str, refused: bool = False) -> None:
+        """Stop all work, and let go of the peer's pool, which may be all that keeps it alive."""
+        if self._farewell is not None:
+            return
+        log.info("parting from %s: %s", self.decode, reason)
+        self._farewell, self._refused = reason, refused
+        for job in self._jobs.values():
+            job.stop()
+        for opened in (self._connecting, self._link):
+            if opened is not None:
+                opened.close()
+        self._connecting = self._link = self._proof = None
+        self._say_farewell()
+
+    def _answer(self, message: PairMessage) -> None:
+        home, link = self._home, self._link
+        match message:
+            case Hello():
+                writer = home.endpoint.describe()
+                self._send(Welcome(pairing=self.id, writer=writer, pattern=home.pattern))
+            case Open() if link:
+                self._send(Linked(pairing=self.id, backend=link.backend, reason=link.reason))
+            case Open(offers=offers, pages=pages) if not self._connecting:
+                if len(pages) != len(self._target.streams):
+                    raise WireError(f"the peer's pool has {len(pages)} streams")
+                self._target = PoolLayout(self._target.streams, pages)
+                self._connecting = home.endpoint.connect(offers)
+            case Challenge(number=number, slot=slot) if link and not self._proof:
+                source = slot_offset(home.engine.runner.layout, 0)
+                span = [source, slot_offset(self._target, slot), PROOF_BYTES]
+                self._proof = number, link.write(np.array([span], dtype=np.int64))
+            case Grant(order=order) if link:
+                self._carry_out(self._sender.receive(message), order)
+            case Query() | Abort():
+                self._carry_out(self._sender.receive(message))
+            case Part():
+                self.part("the decode worker asked to")
+
+    def _poll_link(self) -> None:
+        if self._connecting and (link := self._connecting.poll()):
+            self._connecting, self._link = None, link
+            self._send(Linked(pairing=self.id, backend=link.backend, reason=link.reason))
+        if self._proof and self._proof[1].poll():
+            self._send(Proof(pairing=self.id, number=self._proof[0]))
+            self._proof, self._proven = None, True
+
+    def _carry_out(self, effects: Effects, order: Order | None = None) -> None:
+        for effect in effects:
+            if not isinstance(effect, Task):
+                self._send(effect)
+            elif effect.duty is Duty.STOP:
+                self._jobs[effect.attempt].stop()
+            else:
+                assert order is not None
+                self._start(effect.attempt, order)
+
+    def _start(self, attempt: int, order: Order) -> None:
+        home = self._home
+        fault = find_fault(order, home.engine.runner.info, self._target)
+        if len(self._jobs) >= MAX_JOBS:
+            fault = f"the prefill worker holds {MAX_JOBS} of this decode worker's prompts"
+        if fault:
+            log.warning("refused request %s: %s", order.trace_id, fault)
+            self._carry_out(self._sender.reject(attempt, fault))
+            return
+        assert self._link is not None
+        log.debug("request %s is granted by %s", order.trace_id, self.decode)
+        home.traffic.grants += 1
+        self._jobs[attempt] = Job(order, home.engine, self._link, self._target, home.traffic)
+
+    def _say_farewell(self) -> None:
+        """Only once the last write is final: the peer fences us if we have not drained."""
+        if self._farewell is None or self._jobs:
+            return
+        drained = self._drained
+        self._send(
+            Parted(pairing=self.id, reason=self._farewell, drained=drained, refused=self._refused)
+        )
+
+    def _send(self, message: PairMessage) -> None:
+        # What cannot be queued counts as lost. The decode worker will ask again.
+        self._home.mailbox.send(self._caller, message)

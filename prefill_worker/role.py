@@ -1,0 +1,88 @@
+"""The prefill role: computes prompts for the decode workers that pair with it. It never samples."""
+
+import secrets
+
+from engine.engine import Engine
+from engine.scheduler import Progress
+from prefill_worker.pairing import Home, Pairing
+from protocol.config import HandoffConfig
+from protocol.handoff import Abort, Grant, Query
+from protocol.pairing import (
+    PROOF_BYTES,
+    Challenge,
+    Hello,
+    Open,
+    PairMessage,
+    Part,
+    Parted,
+    slot_offset,
+)
+from protocol.status import PairStatus, Traffic, WorkerStatus
+from transport.endpoint import Endpoint
+from transport.mailbox import Address, Mailbox
+
+# A pairing that is over can still tell a slow peer that it drained, and refuse its late messages.
+REMEMBERED_PAIRINGS = 1024
+
+
+class PrefillRole:
+    ACCEPTS = Hello | Open | Challenge | Part | Grant | Query | Abort
+
+    def __init__(
+        self, config: HandoffConfig, engine: Engine, endpoint: Endpoint, mailbox: Mailbox
+    ) -> None:
+        self.traffic = Traffic()
+        pattern = secrets.token_bytes(PROOF_BYTES)
+        engine.runner.pool.write(slot_offset(engine.runner.layout, 0), pattern)
+        self._home = Home(config, engine, endpoint, mailbox, self.traffic, pattern)
+        self._live: dict[str, Pairing] = {}
+        self._over: dict[str, Pairing] = {}
+        self._peers: set[str] = set()
+
+    @property
+    def awaits_device(self) -> bool:
+        return any(pairing.writing for pairing in self._live.values())
+
+    def pairs(self) -> list[PairStatus]:
+        return [pairing.status() for pairing in self._live.values()]
+
+    def set_peers(self, peers: list[WorkerStatus], now: float) -> None:
+        # A Hello can come before the news of its sender, so only a departure counts.
+        present = {peer.id for peer in peers}
+        departed, self._peers = self._peers - present, present
+        for pairing in self._live.values():
+            if pairing.decode in departed:
+                pairing.part("it left the cluster")
+
+    def handle(self, sender: Address, message: PairMessage, now: float) -> None:
+        pairing = self._live.get(message.pairing) or self._over.get(message.pairing)
+        if pairing is None and isinstance(message, Hello):
+            pairing = self._pair(sender, message, now)
+        if pairing is not None:
+            pairing.receive(sender, message, now)
+        else:
+            stranger = Parted(pairing=message.pairing, reason="no such pairing", drained=False)
+            self._home.mailbox.send(sender, stranger)
+
+    def poll(self, now: float) -> None:
+        """Before the engine's turn, so that a commit does not wait behind a launch."""
+        for pairing in list(self._live.values()):
+            pairing.poll(now)
+            if pairing.over:
+                self._over[pairing.id] = self._live.pop(pairing.id)
+        while len(self._over) > REMEMBERED_PAIRINGS:
+            del self._over[next(iter(self._over))]
+
+    def advance(self, progress: Progress, now: float) -> None:
+        if progress.stepped or progress.prefilled:
+            self.poll(now)
+
+    def _pair(self, sender: Address, hello: Hello, now: float) -> Pairing | None:
+        known = (*self._live.values(), *self._over.values())
+        earlier = [pairing for pairing in known if pairing.decode == hello.decode]
+        if any(pairing.generation >= hello.generation for pairing in earlier):
+            return None
+        for pairing in earlier:
+            pairing.part("it paired again")
+        self._live[hello.pairing] = Pairing(self._home, hello, sender, now)
+        return self._live[hello.pairing]

@@ -1,0 +1,202 @@
+"""Real workers in this process, turned by hand, so that a test can hold or damage one event."""
+
+import itertools
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from deploy.worker import Worker
+from engine.runner import load_runner
+from protocol.config import HandoffConfig
+from protocol.requests import (
+    CacheEvents,
+    Cancel,
+    Delta,
+    Failed,
+    Generate,
+    Outputs,
+    SamplingParams,
+)
+from tests.support.workers import SECRET, worker_config
+from transport.mailbox import Mailbox
+
+# Quick to repeat itself, and too patient for a slow machine to trip.
+HANDOFF = HandoffConfig(repeat_s=0.05, peer_timeout_s=600, drain_timeout_s=600)
+
+
+@dataclass
+class Answer:
+    request_id: int
+    open_choices: set
+    choices: dict = field(default_factory=lambda: defaultdict(list))
+    logprobs: dict = field(default_factory=lambda: defaultdict(list))
+    finish_reasons: dict = field(default_factory=dict)
+    prefilled: object = None
+    failed: Failed | None = None
+
+    @property
+    def tokens(self):
+        assert self.failed is None, self.failed
+        return self.choices[0]
+
+    @property
+    def done(self):
+        return self.failed is not None or not self.open_choices
+
+
+class Node:
+    def __init__(self, stack, config, load):
+        self.id = config.id
+        self.worker = Worker(config, SECRET, load)
+        self.loop = self.worker.build(stack)
+        self.engine = self.loop.engine
+        self.frozen = False
+        # Sees each message that this worker sends, and returns those to send instead.
+        self.tamper = lambda message: [message]
+        send = self.loop.mailbox.send
+        self.loop.mailbox.send = lambda to, message: all(
+            [send(to, replacement) for replacement in self.tamper(message)]  # noqa: C419
+        )
+        self._poison_unused_pages()
+
+    @property
+    def status(self):
+        self.worker.refresh(self.loop)
+        return self.worker.status()
+
+    def page_bytes(self, stream, page):
+        layout = self.engine.runner.layout
+        size = layout.streams[stream].page_bytes
+        return self.engine.runner.pool.tensor[layout.offset(stream) + page * size :][:size]
+
+    def _poison_unused_pages(self):
+        """Every page is all NaN when it is handed out, so a row read too early spoils the answer."""
+        for stream, pages in enumerate(self.engine.cache.pages):
+
+            def allocate(count, stream=stream, allocate=pages.allocate):
+                fresh = allocate(count)
+                for page in fresh:
+                    self.page_bytes(stream, page).fill_(0xFF)
+                return fresh
+
+            pages.allocate = allocate
+
+
+class Rig:
+    """Plays the router and the controller. Leaving it checks that no page is still held."""
+
+    def __init__(self, folder, prefill=1, decode=1, handoff=HANDOFF, load=load_runner, **engine):
+        self._stack = ExitStack()
+        self._settings = {"folder": folder, "handoff": handoff, **engine}
+        self._load = load
+        self._ids = itertools.count()
+        self._answers = {}
+        self._lines = {}
+        self.cache_events = []
+        self.mailbox = Mailbox("127.0.0.1", SECRET, Outputs | CacheEvents)
+        self._stack.callback(self.mailbox.close)
+        self.nodes = []
+        for role in ["prefill"] * prefill + ["decode"] * decode:
+            self.add(role)
+
+    def __enter__(self):
+        self.pair_up()
+        return self
+
+    def __exit__(self, kind, *_):
+        with self._stack:
+            if kind is None:
+                self.settle()
+
+    @property
+    def prefill(self):
+        return next((node for node in self.nodes if node.id.startswith("prefill")), None)
+
+    @property
+    def decode(self):
+        return next(node for node in self.nodes if node.id.startswith("decode"))
+
+    def add(self, role, **overrides):
+        config = worker_config(f"{role}-{next(self._ids)}", **{**self._settings, **overrides})
+        self.nodes.append(Node(self._stack, config, self._load))
+        return self.nodes[-1]
+
+    def announce(self):
+        statuses = [node.status for node in self.nodes]
+        for node, own in zip(self.nodes, statuses, strict=True):
+            node.worker.set_peers([status for status in statuses if status.role != own.role])
+            node.worker.refresh(node.loop)
+
+    def pair_up(self):
+        self.announce()
+        self.run_until(lambda: all(pair.healthy for n in self.nodes for pair in n.status.pairs))
+
+    def turn(self):
+        moved = [node.loop.turn() for node in self.nodes if not node.frozen]
+        for _, message in self.mailbox.receive(0 if any(moved) else 0.001):
+            if isinstance(message, CacheEvents):
+                self.cache_events.append(message)
+            else:
+                for event in message.events:
+                    self._record(self._answers[event.request_id], event)
+
+    def run_until(self, condition):
+        deadline = time.monotonic() + 240
+        while not condition():
+            assert time.monotonic() < deadline, [node.status for node in self.nodes]
+            self.turn()
+
+    def run_for(self, seconds):
+        end = time.monotonic() + seconds
+        self.run_until(lambda: time.monotonic() > end)
+
+    def settle(self):
+        def idle(status):
+            return status.pages.held == status.running == status.waiting == 0
+
+        self.run_until(lambda: all(idle(node.status) for node in self.nodes))
+
+    def send(self, node, message):
+        if node not in self._lines:
+            self._lines[node] = self.mailbox.dial(node.status.address)
+        assert self.mailbox.send(self._lines[node], message)
+
+    def submit(self, prompt, max_tokens=8, decode=None, request=None, **sampling):
+        message = Generate(
+            request_id=next(self._ids),
+            prompt=prompt,
+            sampling=SamplingParams(max_tokens=max_tokens, **sampling),
+            prefill=self.prefill and self.prefill.id,
+        )
+        message = replace(message, **(request or {}))
+        self._answers[message.request_id] = Answer(message.request_id, set(message.choices))
+        self.send(decode or self.decode, message)
+        return self._answers[message.request_id]
+
+    def cancel(self, answer, choice=None):
+        self.send(self.decode, Cancel(request_id=answer.request_id, choice=choice))
+
+    def finish(self, *answers):
+        self.run_until(lambda: all(answer.done for answer in answers))
+
+    def ask(self, prompt, max_tokens=8, **settings):
+        self.finish(answer := self.submit(prompt, max_tokens, **settings))
+        return answer
+
+    def _record(self, answer, event):
+        assert not answer.done, f"{event} came after the end"
+        if isinstance(event, Failed):
+            answer.failed = event
+        elif isinstance(event, Delta):
+            assert answer.prefilled and event.choice in answer.open_choices
+            answer.choices[event.choice] += event.token_ids
+            answer.logprobs[event.choice] += event.logprobs or []
+            if event.finish_reason:
+                answer.finish_reasons[event.choice] = event.finish_reason
+                answer.open_choices.remove(event.choice)
+        else:
+            assert answer.prefilled is None
+            answer.prefilled = event

@@ -1,0 +1,54 @@
+"""Real workers without Ray: each on a thread of this process, over real sockets."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+from deploy.worker import Worker
+from protocol.config import EngineConfig, HandoffConfig, TransportConfig, WorkerConfig
+
+SECRET = "the tests' secret"
+
+
+def worker_config(name, folder, backend="tcp", handoff=None, **engine):
+    """`name` starts with the role, as in "decode-0"."""
+    engine = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 2048, **engine}
+    return WorkerConfig(
+        id=name,
+        role=name.split("-")[0],
+        engine=EngineConfig(folder=folder, **engine),
+        transport=TransportConfig(backend=backend),
+        handoff=handoff or HandoffConfig(),
+    )
+
+
+@contextmanager
+def running_workers(folder, prefill=1, decode=1, **settings):
+    """Gives the Workers, prefill first, once every pair is proven."""
+    names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
+    workers = [Worker(worker_config(name, folder, **settings), SECRET) for name in names]
+    threads = [threading.Thread(target=worker.run, daemon=True) for worker in workers]
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 300
+        while not all(condition(worker.status()) for worker in workers):
+            statuses = [worker.status() for worker in workers]
+            assert all(status.state != "failed" for status in statuses), statuses
+            assert time.monotonic() < deadline, statuses
+            time.sleep(0.01)
+
+    for thread in threads:
+        thread.start()
+    try:
+        wait_until(lambda status: status.state == "ready")
+        for worker in workers:
+            role = worker.status().role
+            worker.set_peers([other.status() for other in workers if other.status().role != role])
+        peers = {"prefill": decode, "decode": prefill}
+        wait_until(lambda status: sum(pair.healthy for pair in status.pairs) == peers[status.role])
+        yield workers
+    finally:
+        for worker in workers:
+            worker.stop()
+        for thread in threads:
+            thread.join(60)
