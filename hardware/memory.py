@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hardware import runtime
+from hardware.vendor import has_triton
 from protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -85,9 +86,14 @@ class GpuPool(Pool):
     gpu: int
 
     def __init__(self, nbytes: int, gpu: int, twins: Collection[str]) -> None:
-        import torch
-
-        self.nbytes, self.gpu, self.twins = nbytes, gpu, frozenset(twins)
+        try:
+            import torch
+        except ImportError as error:
+            raise ConfigError("a pool in GPU memory needs torch") from error
+        if not 0 <= gpu < torch.cuda.device_count():
+            raise ConfigError(f"there is no GPU {gpu}: torch sees {torch.cuda.device_count()}")
+        self.nbytes, self.gpu = nbytes, gpu
+        self.twins = frozenset(twins if has_triton() else ("copy", "checksum"))
         torch.cuda.empty_cache()
         try:
             allocation = runtime.Allocation(gpu, nbytes)

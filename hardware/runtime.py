@@ -9,6 +9,7 @@ from hardware.vendor import gpu_runtime
 
 _DIRECTION_FROM_ADDRESSES = 4
 _ENABLE_PEER_ACCESS = 1
+_DMABUF_HANDLE = 1
 
 
 class GpuError(RuntimeError):
@@ -70,3 +71,13 @@ def map_memory(gpu: int, exported: bytes) -> int:
 
 def unmap_memory(gpu: int, address: int) -> None:
     _call(gpu, "IpcCloseMemHandle", c_void_p(address))
+
+
+def export_dmabuf(gpu: int, address: int, nbytes: int) -> int:
+    """A descriptor through which a NIC can register this memory without a peer-memory driver."""
+    if gpu_runtime()[1] != "hip":
+        raise GpuError("only HIP's runtime exports dma-buf")
+    fd = ctypes.c_int()
+    memory = c_void_p(address), c_size_t(nbytes)
+    _call(gpu, "MemGetHandleForAddressRange", byref(fd), *memory, _DMABUF_HANDLE, c_size_t(0))
+    return fd.value

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import importlib
+import importlib.metadata
+import importlib.util
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,6 +43,16 @@ def gpu_runtime() -> tuple[ctypes.CDLL, str]:
     name, prefix = ("libamdhip64", "hip") if torch.version.hip else ("libcudart", "cuda")
     loaded = re.search(rf"/.*/{name}[-.].*", Path("/proc/self/maps").read_text())
     return ctypes.CDLL(loaded.group() if loaded else f"{name}.so"), prefix
+
+
+def mori_problem() -> str:
+    """Why MORI cannot be used, as far as that shows without loading it. Empty if it can."""
+    if importlib.util.find_spec("mori") is None:
+        return "amd-mori is not installed"
+    for package in importlib.metadata.distributions(name="amd-mori"):
+        if [int(part) for part in re.findall(r"\d+", package.version)] < [1, 2, 4]:
+            return f"amd-mori {package.version} is older than 1.2.4"
+    return ""
 
 
 def mori_io() -> Any:

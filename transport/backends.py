@@ -1,28 +1,75 @@
-"""Which back ends a worker opens."""
+"""Which back ends a worker opens, and when one that cannot work stops it from starting."""
+
+import ipaddress
+import logging
+import mmap
+from collections.abc import Callable
 
 from hardware.memory import Pool
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError
 from transport.link import Backend
 from transport.mapped import IpcBackend, ShmBackend
+from transport.mori import MoriBackend
+from transport.regions import MAX_REGIONS
 from transport.tcp import TcpBackend
+from transport.verbs import sysfs_devices
+
+logger = logging.getLogger(__name__)
+
+NO_FALLBACK = "a machine with RDMA NICs uses TCP only with --allow-tcp-fallback or --transport tcp"
 
 
 def open_backends(
     pool: Pool, config: TransportConfig, host: str, secret: str
-) -> tuple[dict[str, Backend], dict[str, str]]:
-    """Those that work, and for each of the others why not."""
-    openers = {
+) -> dict[str, Backend | str]:
+    """In order of preference: each back end, or why it cannot be used."""
+    check_settings(config, pool.nbytes)
+    openers: dict[str, Callable[[], Backend]] = {
         "ipc": lambda: IpcBackend(pool),
         "shm": lambda: ShmBackend(pool),
+        "mori": lambda: MoriBackend(pool, config, host),
         "tcp": lambda: TcpBackend(pool, host, secret, config.timeout_s),
     }
     if config.backend != "auto":
-        return {config.backend: openers[config.backend]()}, {}
-    backends, problems = {}, {}
-    for name in ("shm" if pool.gpu is None else "ipc", "tcp"):
+        return {config.backend: openers[config.backend]()}
+
+    def attempt(name: str) -> Backend | str:
         try:
-            backends[name] = openers[name]()
+            return openers[name]()
         except ConfigError as error:
-            problems[name] = str(error)
-    return backends, problems
+            logger.warning("%s is not available: %s", name, error)
+            return str(error)
+
+    mapped = "shm" if pool.gpu is None else "ipc"
+    if not sysfs_devices() and not config.rdma_devices:
+        return {mapped: attempt(mapped), "mori": "no RDMA NIC", "tcp": openers["tcp"]()}
+    backends = {mapped: attempt(mapped), "mori": attempt("mori")}
+    if config.allow_tcp_fallback:
+        return backends | {"tcp": openers["tcp"]()}
+    # On loopback every peer is on this host, and a pair can still work without the NIC.
+    if isinstance(backends["mori"], str) and (
+        isinstance(backends[mapped], str) or not _local(host)
+    ):
+        raise ConfigError(f"{backends['mori']} Or do without it: {NO_FALLBACK}.")
+    return backends | {"tcp": NO_FALLBACK}
+
+
+def check_settings(config: TransportConfig, pool_bytes: int) -> None:
+    least_region = max(mmap.PAGESIZE, -(-pool_bytes // MAX_REGIONS))
+    if config.rdma_region_bytes < least_region:
+        raise ConfigError(
+            f"rdma_region_bytes must be at least {least_region} for a pool of {pool_bytes:,} "
+            f"bytes, not {config.rdma_region_bytes}"
+        )
+    if not 1 <= config.rdma_queue_pairs <= 64:
+        raise ConfigError(f"rdma_queue_pairs must be from 1 to 64, not {config.rdma_queue_pairs}")
+    if not 0.001 <= config.timeout_s <= 86400:
+        raise ConfigError(f"timeout_s must be from 0.001 to 86400, not {config.timeout_s}")
+
+
+def _local(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

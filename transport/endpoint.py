@@ -18,7 +18,7 @@ from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
 from protocol.links import Offer
 from transport.backends import open_backends
-from transport.link import Link, decode
+from transport.link import Backend, Link, decode
 from transport.process import Process
 
 logger = logging.getLogger(__name__)
@@ -59,12 +59,8 @@ class Endpoint:
         if isinstance(pool, GpuPool):
             warm_up_copies(pool)
             warm_up_checksums(pool)
-        self._backends, self._problems = open_backends(pool, config, host, secret)
-        self._preference = [
-            name
-            for name in ("ipc", "shm", "mori", "tcp")
-            if name in self._backends | self._problems
-        ]
+        self._ways = open_backends(pool, config, host, secret)
+        self._backends = {name: way for name, way in self._ways.items() if isinstance(way, Backend)}
 
     def describe(self) -> bytes:
         """This writer's identity, which a target needs in order to fence it."""
@@ -74,7 +70,7 @@ class Endpoint:
         """How a writer may reach our pool. `writer_id` is new for each pairing."""
         process = decode(writer, Process)
         if writer_id not in self._pairings:
-            offers = [self._offer(name, writer_id, process) for name in self._preference]
+            offers = [self._offer(name, writer_id, process) for name in self._ways]
             self._pairings[writer_id] = _Pairing(process, offers)
         return self._pairings[writer_id].offers
 
@@ -135,16 +131,14 @@ class Endpoint:
             backend.close()
 
     def _offer(self, name: str, writer_id: str, writer: Process) -> Offer:
-        if name in self._problems:
-            return Offer(name, b"", self._problems[name])
         try:
-            return Offer(name, self._backends[name].offer(writer_id, writer))
+            return Offer(name, self._backend(name).offer(writer_id, writer))
         except TransportError as error:
             return Offer(name, b"", str(error))
 
     def _connect(self, offers: dict[str, Offer]) -> Link:
         passed_over: list[str] = []
-        for name in self._preference:
+        for name in self._ways:
             try:
                 link = self._connect_with(name, offers)
             except (OSError, TransportError, WireError) as error:
@@ -158,11 +152,18 @@ class Endpoint:
         raise TransportError(f"no transport reaches the target: {'; '.join(passed_over)}")
 
     def _connect_with(self, name: str, offers: dict[str, Offer]) -> Link:
+        backend = self._backend(name)
         if name not in offers:
             raise TransportError(f"the target offers only {', '.join(offers) or 'nothing'}")
-        if problem := self._problems.get(name) or offers[name].problem:
-            raise TransportError(problem)
-        return self._backends[name].connect(offers[name].details)
+        if offers[name].problem:
+            raise TransportError(f"at the target, {offers[name].problem}")
+        return backend.connect(offers[name].details)
+
+    def _backend(self, name: str) -> Backend:
+        way = self._ways[name]
+        if isinstance(way, str):
+            raise TransportError(way)
+        return way
 
 
 def _close_result(attempt: Future[Link]) -> None:

@@ -78,8 +78,7 @@ class Link(ABC):
     def _interrupt(self) -> None:  # noqa: B027
         """Hurry the write in flight to its end, where that is possible."""
 
-    @abstractmethod
-    def _release(self) -> None:
+    def _release(self) -> None:  # noqa: B027
         """Runs on the link's thread, as its last job."""
 
 
@@ -115,8 +114,6 @@ class ThreadedLink(Link):
 
 class Backend(ABC):
     """One way into a pool and out of it. Its constructor raises ConfigError if it cannot work."""
-
-    name: str
 
     @abstractmethod
     def offer(self, writer_id: str, writer: Process) -> bytes:

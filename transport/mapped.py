@@ -47,8 +47,6 @@ class ShmOffer(Struct, frozen=True):
 
 
 class ShmBackend(MappedBackend):
-    name = "shm"
-
     def __init__(self, pool: Pool) -> None:
         if not isinstance(pool, HostPool):
             raise ConfigError("shm moves host memory only. Use --transport ipc for GPUs.")
@@ -87,8 +85,6 @@ class IpcOffer(Struct, frozen=True):
 
 
 class IpcBackend(MappedBackend):
-    name = "ipc"
-
     def __init__(self, pool: Pool) -> None:
         if not isinstance(pool, GpuPool):
             raise ConfigError("ipc moves GPU memory only. Use --transport shm on the CPU.")

@@ -93,8 +93,6 @@ class Connection:
 
 
 class TcpBackend(Backend):
-    name = "tcp"
-
     def __init__(self, pool: Pool, host: str, secret: str, timeout_s: float) -> None:
         self._pool, self._host, self._secret, self._timeout_s = pool, host, secret, timeout_s
         try:

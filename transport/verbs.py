@@ -1,0 +1,88 @@
+"""Just enough of libibverbs to ask a NIC what it will register. A refusal is an errno here."""
+
+import ctypes
+import errno
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hardware import runtime
+from hardware.memory import Pool
+from hardware.vendor import verbs_library
+
+SYSFS = Path("/sys/class/infiniband")
+READ_WRITE = 7
+READ_WRITE_ATOMIC = 15  # what MORI always asks for
+
+
+class Device(NamedTuple):
+    name: str
+    active: bool
+
+
+def sysfs_devices() -> list[Device]:
+    """The RDMA NICs that the kernel knows, whether or not this process can open them."""
+    return [
+        Device(path.name, any("ACTIVE" in port.read_text() for port in path.glob("ports/*/state")))
+        for path in sorted(SYSFS.glob("*"))
+    ]
+
+
+@functools.cache
+def _verbs() -> Any:
+    library = verbs_library()
+    for name, result, *arguments in [
+        ("ibv_get_device_list", POINTER(c_void_p), POINTER(c_int)),
+        ("ibv_get_device_name", c_char_p, c_void_p),
+        ("ibv_open_device", c_void_p, c_void_p),
+        ("ibv_alloc_pd", c_void_p, c_void_p),
+        ("ibv_reg_mr", c_void_p, c_void_p, c_void_p, c_size_t, c_int),
+        ("ibv_reg_dmabuf_mr", c_void_p, c_void_p, c_uint64, c_size_t, c_uint64, c_int, c_int),
+        ("ibv_dereg_mr", c_int, c_void_p),
+    ]:
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+class Nic:
+    """Stays open until the process ends."""
+
+    def __init__(self, name: str, domain: int) -> None:
+        self.name, self._domain = name, domain
+        self._regions: list[int] = []
+
+    def register(self, pool: Pool, nbytes: int, flags: int = READ_WRITE_ATOMIC) -> int:
+        """Register the start of a pool as MORI would, and return 0 or the errno."""
+        region = _verbs().ibv_reg_mr(self._domain, pool.address, nbytes, flags)
+        refusal = ctypes.get_errno() or errno.EINVAL
+        if not region and pool.gpu is not None:
+            try:
+                fd = runtime.export_dmabuf(pool.gpu, pool.address, nbytes)
+            except runtime.GpuError:
+                return refusal
+            region = _verbs().ibv_reg_dmabuf_mr(self._domain, 0, nbytes, pool.address, fd, flags)
+            os.close(fd)
+        if not region:
+            return refusal
+        self._regions.append(region)
+        return 0
+
+    def release(self) -> None:
+        while self._regions:
+            _verbs().ibv_dereg_mr(self._regions.pop())
+
+
+def open_nics(names: list[str]) -> list[Nic]:
+    """Those of the named NICs that can be opened. OSError if libibverbs is missing."""
+    verbs, count = _verbs(), c_int()
+    devices = verbs.ibv_get_device_list(ctypes.byref(count))
+    nics = []
+    for device in devices[: count.value] if devices else []:
+        name = verbs.ibv_get_device_name(device).decode()
+        context = verbs.ibv_open_device(device) if name in names else None
+        if context and (domain := verbs.ibv_alloc_pd(context)):
+            nics.append(Nic(name, domain))
+    return nics
