@@ -24,6 +24,10 @@ from transport.process import Process
 logger = logging.getLogger(__name__)
 
 
+class Unreachable(TransportError):
+    """A network back end that both ends have did not connect. Trying again may help."""
+
+
 @dataclass
 class _Pairing:
     writer: Process
@@ -138,9 +142,13 @@ class Endpoint:
 
     def _connect(self, offers: dict[str, Offer]) -> Link:
         passed_over: list[str] = []
+        failure = TransportError
         for name in self._ways:
             try:
-                link = self._connect_with(name, offers)
+                backend = self._common_backend(name, offers)
+                if name in ("mori", "tcp"):
+                    failure = Unreachable
+                link = backend.connect(offers[name].details)
             except (OSError, TransportError, WireError) as error:
                 passed_over.append(f"{name}: {error}")
                 continue
@@ -149,15 +157,15 @@ class Endpoint:
             if self._explicit:
                 link.reason = "set by --transport"
             return link
-        raise TransportError(f"no transport reaches the target: {'; '.join(passed_over)}")
+        raise failure(f"no transport reaches the target: {'; '.join(passed_over)}")
 
-    def _connect_with(self, name: str, offers: dict[str, Offer]) -> Link:
+    def _common_backend(self, name: str, offers: dict[str, Offer]) -> Backend:
         backend = self._backend(name)
         if name not in offers:
             raise TransportError(f"the target offers only {', '.join(offers) or 'nothing'}")
         if offers[name].problem:
             raise TransportError(f"at the target, {offers[name].problem}")
-        return backend.connect(offers[name].details)
+        return backend
 
     def _backend(self, name: str) -> Backend:
         way = self._ways[name]
