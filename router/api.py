@@ -16,7 +16,7 @@ from router.dispatcher import Dispatcher, no_worker_ready
 from router.errors import ApiError, invalid
 from router.jobs import Job, JobBuilder, check_vocabulary, needs_grammar
 from router.metrics import Metrics
-from router.middleware import ARRIVAL, OUTCOME, json_response, read_body
+from router.middleware import EXCHANGE, json_response, read_body
 from router.reply import Reply, StreamedReply
 from router.schema import (
     AnyBody,
@@ -141,7 +141,7 @@ class Api:
     async def _answer(self, request: web.Request, job: Job) -> web.StreamResponse:
         kind = StreamedReply if job.body.stream else Reply
         reply = kind(
-            job, request[ARRIVAL], self._config.served_model_name, self._builder.tokenizer.pieces
+            job, EXCHANGE.get(), self._config.served_model_name, self._builder.tokenizer.pieces
         )
         try:
             for generation in reply.generations:
@@ -167,13 +167,13 @@ class Api:
                 "Content-Type": "text/event-stream; charset=utf-8",
                 "Cache-Control": "no-cache",
                 "X-Accel-Buffering": "no",
-                "X-Request-Id": request[ARRIVAL].trace_id,
+                "X-Request-Id": EXCHANGE.get().trace_id,
             }
         )
         try:
             await reply.send(request, response)
         finally:
-            request[OUTCOME] = reply.error
+            EXCHANGE.get().error = reply.error
         return response
 
     @contextlib.contextmanager

@@ -26,6 +26,8 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     unavailable_timeout_s: Seconds = 120.0
     # How long a cluster may lack prefill workers before decode workers compute prompts.
     fallback_grace_s: Seconds = 2.0
+    # A placed request of which its worker says nothing for this long is placed again.
+    stall_timeout_s: Seconds = 600.0
     # How often a request is placed again after a worker failed it.
     max_retries: Annotated[int, Meta(ge=0)] = 3
     # How long a client may take to send its body, and to read a reply that is complete.

@@ -60,7 +60,7 @@ class Attempt:
     choices: set[int]  # that have not ended
     retries: int = 0
     avoid: str | None = None
-    since: float = field(default_factory=time.monotonic)  # when its present stage began
+    since: float = field(default_factory=time.monotonic)  # of its last progress
     request_id: int = 0
     decode: Worker | None = None
     prefill: Worker | None = None
@@ -82,6 +82,7 @@ class Dispatcher:
         self._policy = POLICIES[config.policy]
         self._request_ids = itertools.count(1)
         self._prompts_since_decay = 0
+        self._room_was_made = False
         # When each was last seen to hold.
         self._could_serve_at = self._no_fallback_at = time.monotonic()
 
@@ -97,6 +98,7 @@ class Dispatcher:
         if generation.attempts:
             for attempt in list(generation.attempts):
                 self._withdraw(attempt)
+            # Later, since the caller may be about to cancel what would be placed.
             asyncio.get_running_loop().call_soon(self.place_waiting)
 
     def shut_down(self) -> None:
@@ -118,6 +120,7 @@ class Dispatcher:
     def place_waiting(self) -> None:
         """First come, first served, so that no large request starves."""
         fleet = self.fleet
+        self._room_was_made = False
         while self.waiting and fleet.model:
             attempt = next(iter(self.waiting))
             falls_back = not fleet.ready
@@ -146,12 +149,14 @@ class Dispatcher:
             self._start(attempt, *legs)
 
     def handle(self, worker: Worker, outputs: Outputs) -> None:
+        now = time.monotonic()
         for event in outputs.events:
             attempt = self.running.get(event.request_id)
             if attempt is None or attempt.decode is not worker:
                 continue  # sent before our Cancel arrived
             try:
                 if isinstance(event, Delta):
+                    attempt.since = now
                     self._advance(attempt, worker, event)
                 elif isinstance(event, Prefilled):
                     self._prefilled(attempt, event)
@@ -160,14 +165,14 @@ class Dispatcher:
             except Exception:  # the other requests in this message must get their tokens
                 logger.exception("request %s failed", attempt.generation.trace_id)
                 self._give_up(attempt.generation, internal_error())
-        self.place_waiting()
+        if self._room_was_made:
+            self.place_waiting()
 
     def worker_lost(self, worker: Worker) -> None:
         # Newest first, since each goes to the front of the queue.
         for attempt in reversed(list(self.running.values())):
             if worker in (attempt.decode, attempt.prefill):
                 self._retry(attempt, "worker_lost", f"{worker.id} went away", worker)
-        self.place_waiting()
 
     def _may_fall_back(self, attempt: Attempt) -> bool:
         waited = time.monotonic() - self._no_fallback_at
@@ -185,6 +190,10 @@ class Dispatcher:
             else:
                 error = ApiError(429, f"no worker had room for {limit:g} s", code="overloaded")
             self._give_up(attempt.generation, error)
+        limit = config.stall_timeout_s
+        for attempt in [a for a in self.running.values() if now - a.since > limit]:
+            if worker := attempt.decode:
+                self._retry(attempt, "stalled", f"{worker.id} was silent for {limit:g} s", worker)
 
     def _start(self, attempt: Attempt, decode: Leg, prefill: Leg | None) -> None:
         generation = attempt.generation
@@ -247,7 +256,7 @@ class Dispatcher:
         worker.load.tokens += len(delta.token_ids)
         if generation.listener.advanced(generation, delta):
             attempt.choices.remove(delta.choice)
-            worker.charge(0, -1)
+            self._refund(worker, 0, 1)
             if delta.finish_reason is None:
                 worker.link.send(Cancel(request_id=attempt.request_id, choice=delta.choice))
             if not attempt.choices:
@@ -285,6 +294,7 @@ class Dispatcher:
         if attempt in attempt.generation.attempts:
             self.waiting[attempt] = None
             self.waiting.move_to_end(attempt, last=False)
+            asyncio.get_running_loop().call_soon(self.place_waiting)
 
     def _give_up(self, generation: Generation, error: ApiError) -> None:
         self.cancel(generation)
@@ -301,13 +311,17 @@ class Dispatcher:
         self._release_prefill(attempt)
         if attempt.decode:
             del self.running[attempt.request_id]
-            attempt.decode.charge(-attempt.decode_tokens, -len(attempt.choices))
+            self._refund(attempt.decode, attempt.decode_tokens, len(attempt.choices))
             attempt.decode = None
 
     def _release_prefill(self, attempt: Attempt) -> None:
         if attempt.prefill:
-            attempt.prefill.charge(-attempt.prefill_tokens, -1)
+            self._refund(attempt.prefill, attempt.prefill_tokens, 1)
             attempt.prefill = None
+
+    def _refund(self, worker: Worker, tokens: int, sequences: int) -> None:
+        worker.charge(-tokens, -sequences)
+        self._room_was_made = True
 
 
 def no_worker_ready(waited_s: float) -> ApiError:

@@ -28,6 +28,7 @@ from router.tokenizer import Pieces, Tokenizer
 from router.tool_formats import FORCED_FORMAT, TOOL_FORMATS, ToolFormat, detect_tool_format
 
 COMPLETION_MAX_TOKENS = 16
+MAX_HELD_LOGPROBS = 1 << 22
 _SAMPLING_DEFAULTS = {
     "temperature": 1.0,
     "top_p": 1.0,
@@ -95,6 +96,7 @@ class JobBuilder:
         else:
             form = AnswerForm(grammar=_format_grammar(body))
             prompts = [self._prompt(given, body, form, model) for given in _given_prompts(body)]
+        _check_logprobs_fit(body, prompts)
         pieces = self.tokenizer.pieces
         if body.skip_special_tokens:
             pieces = self.tokenizer.without_special_tokens(form.markers)
@@ -181,6 +183,19 @@ def _check_options(body: CompletionBody | ChatBody, model: ModelInfo) -> None:
     for name in ("ignore_eos", "min_tokens"):
         if getattr(body, name) and needs_grammar(body):
             raise invalid(name, "cannot go with structured output, which decides its own end")
+
+
+def _check_logprobs_fit(body: GenerationBody, prompts: list[Prompt]) -> None:
+    held = 0
+    for prompt in prompts:
+        sampling = prompt.sampling
+        if sampling.prompt_logprobs is not None:
+            held += len(prompt.token_ids) * (sampling.prompt_logprobs + 1)
+        if sampling.logprobs is not None and not body.stream:
+            held += sampling.max_tokens * (sampling.logprobs + 1)
+    if held * body.n > MAX_HELD_LOGPROBS:
+        problem = f"the reply could hold over {MAX_HELD_LOGPROBS}; lower this, n or max_tokens"
+        raise invalid("logprobs", problem)
 
 
 def _format_grammar(body: GenerationBody, start: str | None = None) -> str | None:

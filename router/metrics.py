@@ -15,7 +15,7 @@ class Metrics:
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that nobody computed")
         self.generation_tokens = self._counter("generation_tokens", "Answer tokens, as in usage")
         self.retries = self._counter("retries", "Prompts that were placed again", "cause")
-        for cause in ("worker_lost", "handoff", "overloaded"):
+        for cause in ("worker_lost", "handoff", "overloaded", "stalled"):
             self.retries.labels(cause)
         self.fallbacks = self._counter(
             "fallbacks", "Prompts left to a decode worker because no prefill worker was healthy"

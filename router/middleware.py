@@ -6,10 +6,13 @@ import logging
 import re
 import secrets
 import time
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from router.config import RouterConfig
@@ -24,14 +27,14 @@ CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
-class Arrival(NamedTuple):
+@dataclass
+class Exchange:
     trace_id: str
-    at: float
+    arrived_at: float
+    error: ApiError | None = None  # also one that came after a stream's status had gone out
 
 
-ARRIVAL = web.RequestKey("arrival", Arrival)
-# The error that ended a stream after its status had gone out.
-OUTCOME = web.RequestKey[ApiError | None]("outcome")
+EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
 
 
 def json_response(payload: Any, status: int = 200) -> web.Response:
@@ -60,7 +63,7 @@ def front_door(config: RouterConfig, metrics: Metrics) -> Middleware:
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-Request-Id", "")
         trace_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
-        request[ARRIVAL] = Arrival(trace_id, time.monotonic())
+        EXCHANGE.set(exchange := Exchange(trace_id, time.monotonic()))
         status = CLIENT_LEFT
         try:
             try:
@@ -72,8 +75,8 @@ def front_door(config: RouterConfig, metrics: Metrics) -> Middleware:
             except ConnectionError:
                 return web.Response(status=CLIENT_LEFT)
             except Exception as error:
-                request[OUTCOME] = failure = _as_api_error(request, error)
-                response = _error_response(failure)
+                exchange.error = _as_api_error(request, error)
+                response = _error_response(exchange.error)
             status = response.status
             await _deliver(request, response, config.client_timeout_s)
             return response
@@ -82,6 +85,14 @@ def front_door(config: RouterConfig, metrics: Metrics) -> Middleware:
                 _record(request, status, metrics)
 
     return middleware
+
+
+def without_request_bytes(record: logging.LogRecord) -> bool:
+    """A log filter. aiohttp quotes the line that it cannot parse, which may hold a key."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, (HttpProcessingError, web.RequestPayloadError)):
+        record.msg, record.args, record.exc_info = "refused malformed HTTP", (), None
+    return True
 
 
 def _check_key(request: web.Request, key: str | None) -> None:
@@ -98,7 +109,7 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
         return error
     if isinstance(error, web.HTTPException):
         return ApiError(error.status, f"{error.reason}: {request.method} {request.path[:200]!a}")
-    logger.error("request %s failed", request[ARRIVAL].trace_id, exc_info=error)
+    logger.error("request %s failed", EXCHANGE.get().trace_id, exc_info=error)
     return internal_error()
 
 
@@ -118,7 +129,7 @@ async def _deliver(request: web.Request, response: web.StreamResponse, timeout_s
     deadline = asyncio.get_running_loop().call_later(timeout_s, request.transport.abort)
     try:
         if not response.prepared:
-            response.headers["X-Request-Id"] = request[ARRIVAL].trace_id
+            response.headers["X-Request-Id"] = EXCHANGE.get().trace_id
             await response.prepare(request)
         await response.write_eof()
     except ConnectionError:
@@ -130,12 +141,12 @@ async def _deliver(request: web.Request, response: web.StreamResponse, timeout_s
 def _record(request: web.Request, status: int, metrics: Metrics) -> None:
     resource = request.match_info.route.resource
     route = resource.canonical if resource else "other"
-    arrival, error = request[ARRIVAL], request.get(OUTCOME)
-    if error:
+    exchange = EXCHANGE.get()
+    if error := exchange.error:
         status = error.status
     metrics.requests.labels(route, status).inc()
     if error and status >= 500:  # the messages of other errors may quote the request
-        logger.warning("request %s: %s %d: %s", arrival.trace_id, route, status, error)
+        logger.warning("request %s: %s %d: %s", exchange.trace_id, route, status, error)
     elif request.method == "POST":
-        elapsed = time.monotonic() - arrival.at
-        logger.info("request %s: %s %d in %.3f s", arrival.trace_id, route, status, elapsed)
+        elapsed = time.monotonic() - exchange.arrived_at
+        logger.info("request %s: %s %d in %.3f s", exchange.trace_id, route, status, elapsed)

@@ -97,6 +97,7 @@ class ToolParser:
             if calls := self._read(self._held[:end]):
                 self._held, self._searched, self._after_call = self._held[self._searched :], 0, True
                 return calls
+        self._searched = max(self._searched, len(self._held) - len(closer))
         return []
 
     def _read(self, block: str) -> list[ToolCall]:

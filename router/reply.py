@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from aiohttp import HttpVersion11, web
+from msgspec import Raw
 from msgspec.json import Encoder
 
 from protocol.requests import Delta, Prefilled
@@ -12,7 +13,7 @@ from router.dispatcher import Generation
 from router.errors import ApiError
 from router.jobs import Job
 from router.metrics import Metrics
-from router.middleware import Arrival
+from router.middleware import Exchange
 from router.schema import ChatBody, JsonObject, StreamOptions
 from router.tokenizer import Pieces
 
@@ -23,13 +24,13 @@ _encode = Encoder().encode
 class Reply:
     """Listens to a job's generations, and holds their output until all have ended."""
 
-    def __init__(self, job: Job, arrival: Arrival, model_name: str, pieces: Pieces) -> None:
+    def __init__(self, job: Job, exchange: Exchange, model_name: str, pieces: Pieces) -> None:
         body = job.body
         self.error: ApiError | None = None
         self.ended = asyncio.Event()
         self.generations = [
             Generation(
-                self, i, prompt, [[] for _ in range(body.n)], body.cache_salt, arrival.trace_id
+                self, i, prompt, [[] for _ in range(body.n)], body.cache_salt, exchange.trace_id
             )
             for i, prompt in enumerate(job.prompts)
         ]
@@ -40,12 +41,12 @@ class Reply:
             for i, prompt in enumerate(job.prompts)
         ]
         self._unfinished = len(job.prompts) * body.n
-        self._arrival = arrival
+        self._arrived_at = exchange.arrived_at
         self._first_token_at = 0.0
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope: JsonObject = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{arrival.trace_id}",
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{exchange.trace_id}",
             "object": chat_object if self._chat else "text_completion",
             "created": int(time.time()),
             "model": model_name,
@@ -86,7 +87,7 @@ class Reply:
         }
 
     def whole(self) -> bytes:
-        choices = [choice.take() for group in self._choices for choice in group]
+        choices = [Raw(_encode(choice.take())) for group in self._choices for choice in group]
         return _encode(
             {**self._envelope, "choices": choices, "usage": self.usage(), **self._said_once}
         )
@@ -96,10 +97,10 @@ class Reply:
         metrics.cached_tokens.inc(self._cached_tokens)
         metrics.generation_tokens.inc(self._completion_tokens)
         if self._first_token_at:
-            metrics.time_to_first_token.observe(self._first_token_at - self._arrival.at)
+            metrics.time_to_first_token.observe(self._first_token_at - self._arrived_at)
         if not self._unfinished:
             now = time.monotonic()
-            metrics.latency.observe(now - self._arrival.at)
+            metrics.latency.observe(now - self._arrived_at)
             longest = max(choice.tokens for group in self._choices for choice in group)
             if longest > 1:
                 metrics.time_per_output_token.observe((now - self._first_token_at) / (longest - 1))
@@ -114,8 +115,8 @@ class StreamedReply(Reply):
     The headers wait for the first token, so that an earlier failure has a real status.
     """
 
-    def __init__(self, job: Job, arrival: Arrival, model_name: str, pieces: Pieces) -> None:
-        super().__init__(job, arrival, model_name, pieces)
+    def __init__(self, job: Job, exchange: Exchange, model_name: str, pieces: Pieces) -> None:
+        super().__init__(job, exchange, model_name, pieces)
         self.began = asyncio.Event()
         options = job.body.stream_options or StreamOptions()
         self._final_usage = options.include_usage

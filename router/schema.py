@@ -191,7 +191,7 @@ def convert(value: Any, shape: type[Shape], field: str = "") -> Shape:
         return msgspec.convert(value, shape, str_keys=True)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `")
-        field += path.partition("$")[2].rstrip("`")
+        field += path.partition("$")[2].rstrip("`").replace("[...]", "")
         if named := re.match(r"Object (contains unknown|missing required) field `(.*)`", problem):
             field += f".{named[2][:100]}"
             problem = "is required" if named[1] == "missing required" else "is not supported"

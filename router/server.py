@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import resource
 import socket
 from collections.abc import AsyncIterator
@@ -15,7 +16,10 @@ from router.config import RouterConfig
 from router.dispatcher import Dispatcher
 from router.jobs import JobBuilder
 from router.metrics import Metrics
-from router.middleware import front_door
+from router.middleware import front_door, without_request_bytes
+
+logger = logging.getLogger(__name__)
+logger.addFilter(without_request_bytes)
 
 THREADS = 4
 BACKLOG = 4096
@@ -43,7 +47,7 @@ async def serve(
         )
         app.add_routes(Api(config, builder, dispatcher, metrics, threads).routes())
         runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5
+            app, handler_cancellation=True, logger=logger, access_log=None, shutdown_timeout=0.5
         )
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)

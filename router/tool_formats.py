@@ -14,7 +14,6 @@ _PARAMETER = re.compile(
     rf'\s*<{_DSML}parameter name="([^"]*)" string="(true|false)">(.*?)</{_DSML}parameter>', re.S
 )
 _END_OF_INVOKE = re.compile(rf"\s*</{_DSML}invoke>\s*")
-_SEPARATOR = re.compile(r"[\s;]*")
 
 
 class ToolCall(NamedTuple):
@@ -52,7 +51,7 @@ def _read_llama(block: str) -> list[ToolCall]:
     while rest:
         value, end = json.JSONDecoder().raw_decode(rest)
         calls.append(_json_call(value))
-        rest = _SEPARATOR.sub("", rest[end:], count=1)
+        rest = rest[end:].lstrip("; \t\r\n")
     return calls
 
 

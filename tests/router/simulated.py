@@ -8,6 +8,7 @@ import json
 import socket
 import threading
 import time
+import warnings
 
 import openai
 import uvloop
@@ -228,7 +229,9 @@ class RouterUnderTest:
         wait_until(lambda: self.updates > seen + 1)
 
     def complete(self, prompt="Hello", **options):
-        return self.client.completions.create(model=MODEL, prompt=prompt, **options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return self.client.completions.create(model=MODEL, prompt=prompt, **options)
 
     def chat(self, messages=HELLO, **options):
         return self.client.chat.completions.create(model=MODEL, messages=messages, **options)
