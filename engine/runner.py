@@ -73,10 +73,11 @@ class Runner:
             prefix_block=prefix_block(model.streams),
         )
         progress("allocating the KV cache")
-        self.pool = allocate_pool(self.layout.nbytes, gpu)
+        twins = [operation for operation, choice in setup.kernels.items() if choice == "torch"]
+        self.pool = allocate_pool(self.layout.nbytes, gpu, twins)
         self._pages = [self._stream_pages(index) for index in range(len(model.streams))]
         self._model = model
-        self._ops = Kernels(setup.kernels)
+        self._ops = Kernels(setup)
         self._state = RowState(model.streams, self.max_num_seqs, max_model_len, self.device)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
         self._graphs: DecodeGraphs | None = None
@@ -166,7 +167,7 @@ class Runner:
         longest = min(self.max_num_batched_tokens, self.info.max_model_len)
         powers = [1 << bit for bit in range(self.max_num_batched_tokens.bit_length())]
         shapes = [[longest] * min(self.max_num_seqs, self.max_num_batched_tokens // longest)]
-        shapes += [[length] for length in [*self._ops.planned_lengths(longest), *powers[:9]]]
+        shapes += [[length] for length in [*self._ops.planned_lengths, *powers[:9]]]
         shapes += [[1] * count for count in [*powers, self.max_num_seqs]]
         for counts in shapes:
             if len(counts) > self.max_num_seqs or counts[0] > longest:

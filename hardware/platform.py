@@ -32,6 +32,8 @@ KERNEL_CHOICES = {
     "decode_attention": ("triton", "torch"),
     "prefill_attention": ("cudnn", "triton", "torch"),
     "sample": ("triton", "torch"),
+    "copy": ("triton", "torch"),
+    "checksum": ("triton", "torch"),
     "dependent_launch": ("on", "off"),
 }
 # The twins of these read lengths or settings on the host, which a graph cannot replay.
@@ -45,10 +47,17 @@ class Platform:
     gpu: int | None = None
     arch: str = ""  # such as sm_90 or gfx942
     capability: int = 0  # CUDA's, such as 90
+    cores: int = 8  # multiprocessors or compute units
+    shared_memory: int = 64 << 10  # bytes that one program may use
 
     @property
     def device(self) -> str:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+    @property
+    def pipeline_stages(self) -> int:
+        """Triton's AMD back end is built around two."""
+        return 2 if self.kind == "rocm" else 16
 
     @property
     def fp8(self) -> str:
@@ -183,10 +192,12 @@ def detect(device: str, gpu: int = 0) -> Platform:
     import torch
 
     card = torch.cuda.get_device_properties(gpu)
+    cores = card.multi_processor_count
     if torch.version.hip:
-        return Platform("rocm", card.name, gpu, card.gcnArchName.split(":")[0])
+        return Platform("rocm", card.name, gpu, card.gcnArchName.split(":")[0], cores=cores)
     capability = 10 * card.major + card.minor
-    return Platform("cuda", card.name, gpu, f"sm_{capability}", capability)
+    shared_memory = card.shared_memory_per_block_optin
+    return Platform("cuda", card.name, gpu, f"sm_{capability}", capability, cores, shared_memory)
 
 
 def gpu_count(device: str) -> int:

@@ -1,8 +1,12 @@
-"""The operations that models are made of, each bound to the implementation that was chosen."""
+"""The operations that models are made of, each bound to the implementation that was chosen.
+
+Activations are contiguous, with tokens along their first dimension.
+"""
 
 import functools
 import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -10,27 +14,40 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels import twins
 from engine.kernels.operands import KVCache, Linear, Norm
+from hardware.platform import Setup
+
+
+def _module(name: str) -> ModuleType:
+    """Imported late, so that a CPU worker never loads Triton."""
+    return importlib.import_module(f"engine.kernels.{name}")
 
 
 class Kernels:
-    def __init__(self, choices: dict[str, str]) -> None:
-        dependent = choices["dependent_launch"] == "on"
+    def __init__(self, setup: Setup) -> None:
+        choices = setup.kernels
 
         def bind(operation: str, module: str, name: str) -> Callable[..., Any]:
             if choices[operation] == "torch":
                 return getattr(twins, name)
-            # Imported late, so that a CPU worker never loads Triton.
-            kernel = getattr(importlib.import_module(f"engine.kernels.{module}"), name)
-            return functools.partial(kernel, dependent=dependent)
+            target = _module("launch").Target(setup.platform, choices["dependent_launch"] == "on")
+            return functools.partial(getattr(_module(module), name), target)
 
+        cudnn = choices["prefill_attention"] == "cudnn"
         self.norm = bind("norm", "rowwise", "norm")
         self.rotate_and_store = bind("rope", "rope", "rotate_and_store")
         self.sample = bind("sample", "sampling", "sample")
-        self._activation = bind("activation", "rowwise", "activation")
-        self._decode_attention = bind("decode_attention", "decode_attention", "decode_attention")
+        self.activation = bind("activation", "rowwise", "activation")
+        self._decode_attention = bind("decode_attention", "attention", "decode_attention")
         self._prefill_attention = bind(
-            "prefill_attention", "prefill_attention", "prefill_attention"
+            "prefill_attention", "cudnn" if cudnn else "attention", "prefill_attention"
         )
+        self._fuses = choices["linear"] == "triton"
+        if self._fuses:
+            self._few_tokens = _module("linear").FEW_TOKENS
+            self._vector_product = bind("linear", "linear", "vector_product")
+            self._matrix_product = bind("linear", "linear", "matrix_product")
+        # Prompts of these lengths must be met at start-up.
+        self.planned_lengths: tuple[int, ...] = _module("cudnn").PLANNED_LENGTHS if cudnn else ()
 
     def project(
         self,
@@ -42,10 +59,15 @@ class Kernels:
         add_to: Tensor | None = None,
     ) -> Tensor:
         """`linear(norm(x))`, then SiLU of its first half times its second, or added in place."""
+        fp8 = linear.scales is not None
+        if self._fuses and len(x) == 1 and not fp8:
+            return self._vector_product(x, linear, norm, gated, add_to)
         if norm is not None:
             x = self.norm(x, norm)
+        if self._fuses and (fp8 or len(x) <= self._few_tokens):
+            return self._matrix_product(x, linear, gated, add_to)
         y = twins.linear(x, linear, add_to)
-        return self._activation(y) if gated else y
+        return self.activation(y) if gated else y
 
     def attend(self, qkv: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """Causal attention of the query heads of `qkv`, whose keys and values are in `cache`."""

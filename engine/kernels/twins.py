@@ -28,6 +28,7 @@ def linear(x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
     weight = linear.weight
     if linear.scales is not None:
         weight = dequantize_groups(weight, linear.scales.T).to(x.dtype)
+        x = dequantize_groups(*quantize_groups(x, linear.weight.dtype)).to(x.dtype)
     if add_to is None:
         return F.linear(x, weight, linear.bias)
     add_to.addmm_(x, weight.T)

@@ -62,7 +62,7 @@ def load_model(setup: Setup, progress: Callable[[str], None]) -> Decoder:
     live_values = 3 * (spec.hidden_size + attention_width) + 4 * spec.intermediate_size
     return Decoder(
         spec=spec,
-        ops=Kernels(setup.kernels),
+        ops=Kernels(setup),
         embedding=embedding,
         layers=layers,
         final_norm=final_norm,

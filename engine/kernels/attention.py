@@ -1,0 +1,292 @@
+"""Causal attention over pages. A row outside a sequence, or before its window, is never loaded."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch, Span, upload
+from engine.kernels.launch import Target, await_inputs, power_of_2, tl, triton
+from engine.kernels.operands import KVCache
+
+MOST_SPLITS = 32
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def decode_tile(group: int, row_bytes: int) -> Tile:
+    return Tile(max(16, power_of_2(group)), 64 if row_bytes <= 256 else 32, 4, 3)
+
+
+def prefill_tile(row_bytes: int) -> Tile:
+    return Tile(128, 64, 8, 3) if row_bytes <= 256 else Tile(32, 32, 4, 2)
+
+
+def decode_splits(programs: int, cores: int) -> int:
+    """Into how many parts to cut each sequence, so that a small batch still fills the card."""
+    return max(1, min(MOST_SPLITS, 4 * cores // programs))
+
+
+@triton.jit
+def _attend(
+    queries,
+    query_positions,
+    total,
+    peak,
+    mass,
+    keys,
+    table,
+    first,
+    end,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MASKED: tl.constexpr,
+):
+    """Fold positions `first` to `end` into a running softmax, in base 2."""
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for start in range(first, end, BLOCK_N):
+        at = start + tl.arange(0, BLOCK_N)
+        live = at < end if MASKED else tl.full((BLOCK_N,), True, tl.int1)
+        page = tl.load(table + at // PAGE_ROWS, live, other=0).to(tl.int64)
+        rows = keys + (page * PAGE_STRIDE + at % PAGE_ROWS * DIM)[:, None] + dims
+        loaded = live[:, None] if queries.shape[1] == DIM else live[:, None] & (dims < DIM)
+        key = tl.load(rows, loaded, other=0.0).to(queries.dtype)
+        value = tl.load(rows + PAGE_ROWS * DIM, loaded, other=0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+        if MASKED:
+            visible = at[None, :] <= query_positions
+            if WINDOW is not None:
+                visible &= at[None, :] > query_positions - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        mass = mass * fade + tl.sum(weights, axis=1)
+        total = tl.dot(
+            weights.to(value.dtype), value, total * fade[:, None], input_precision="ieee"
+        )
+        peak = new_peak
+    return total, peak, mass
+
+
+@triton.jit
+def _begin(queries, pages):
+    # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+    if pages.dtype.element_ty.is_fp8() and queries.dtype.is_bf16():
+        queries = queries.to(tl.float32).to(tl.float16)
+    mass = tl.zeros((queries.shape[0],), tl.float32)
+    return queries, tl.zeros(queries.shape, tl.float32), mass - 1e30, mass
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _decode(
+    qkv,
+    pages,
+    table,
+    rows,
+    positions,
+    out,
+    layer,
+    partials,
+    log_masses,
+    TABLE_WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """One program takes all the query heads of one KV head over one part of one sequence."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    PLANES: tl.constexpr = 2 * PAGE_ROWS * DIM
+    await_inputs(DEPENDENT)
+    kv_head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    splits = tl.num_programs(2)
+    members, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    heads = kv_head * GROUP + members
+    inside = (members < GROUP)[:, None] & (dims < DIM)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims
+    queries, total, peak, mass = _begin(tl.load(source, inside, other=0.0), pages)
+
+    end = tl.load(positions + token) + 1
+    first = 0 if WINDOW is None else tl.maximum(0, end - WINDOW)
+    share = tl.cdiv(end - first, splits * BLOCK_N) * BLOCK_N
+    first += split * share
+    end = tl.minimum(end, first + share)
+    keys = pages + (kv_head * LAYERS + layer) * PLANES
+    table += tl.load(rows + token) * TABLE_WIDTH
+    total, peak, mass = _attend(
+        queries, end - 1, total, peak, mass, keys, table, first, end,
+        KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, None, BLOCK_N, True,
+    )  # fmt: skip
+
+    mass = tl.maximum(mass, 1e-30)  # padding, and parts past the end, saw nothing
+    attended = total / mass[:, None]
+    if partials is None:
+        tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, attended, inside)
+    else:
+        parts = (token * HEADS + heads) * splits + split
+        tl.store(partials + parts[:, None] * DIM + dims, attended, inside)
+        tl.store(log_masses + parts, peak + tl.log2(mass), members < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    partials,
+    log_masses,
+    out,
+    splits,
+    DIM: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    await_inputs(DEPENDENT)
+    head, dims = tl.program_id(0), tl.arange(0, BLOCK_D)
+    parts, used = head * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < splits
+    logs = tl.load(log_masses + parts, used, other=float("-inf"))
+    inside = used[:, None] & (dims < DIM)[None, :]
+    values = tl.load(partials + parts[:, None] * DIM + dims[None, :], inside, other=0.0)
+    weights = tl.exp2(logs - tl.max(logs))
+    merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out + head * DIM + dims, merged, dims < DIM)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _prefill(
+    qkv,
+    pages,
+    table,
+    rows,
+    positions,
+    out,
+    layer,
+    tiles,
+    TABLE_WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """One program takes one query head over one tile of a span's tokens."""
+    PLANES: tl.constexpr = 2 * PAGE_ROWS * DIM
+    await_inputs(DEPENDENT)
+    head, tile = tl.program_id(0), tiles + 2 * tl.program_id(1)
+    offset, count = tl.load(tile).to(tl.int64), tl.load(tile + 1)
+    steps, dims = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    inside = (steps < count) & (dims < DIM)
+    source = qkv + ((offset + steps) * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
+    queries, total, peak, mass = _begin(tl.load(source, inside, other=0.0), pages)
+
+    start = tl.load(positions + offset)
+    keys = pages + (head // (HEADS // KV_HEADS) * LAYERS + layer) * PLANES
+    table += tl.load(rows + offset) * TABLE_WIDTH
+    if WINDOW is None:
+        edge = start // BLOCK_N * BLOCK_N  # every query sees all before it
+        total, peak, mass = _attend(
+            queries, start, total, peak, mass, keys, table, 0, edge,
+            KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, None, BLOCK_N, False,
+        )  # fmt: skip
+    else:
+        edge = tl.maximum(0, start - WINDOW + 1)
+    total, peak, mass = _attend(
+        queries, start + steps, total, peak, mass, keys, table, edge, start + count,
+        KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, WINDOW, BLOCK_N, True,
+    )  # fmt: skip
+    attended = total / tl.maximum(mass, 1e-30)[:, None]
+    tl.store(out + ((offset + steps) * HEADS + head) * DIM + dims, attended, inside)
+
+
+def _arguments(
+    qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, tile: Tile, *extra: Tensor | None
+) -> tuple[Any, ...]:
+    table = batch.tables[cache.stream]
+    _, kv_heads, layers, _, page_rows, dim = cache.pages.shape
+    return (
+        *(qkv, cache.pages, table, batch.rows, batch.positions, out, cache.layer, *extra),
+        *(table.shape[1], out.shape[1], kv_heads, layers, page_rows, dim),
+        *(math.log2(math.e) / math.sqrt(dim), cache.window),
+        *(tile.queries, tile.keys, max(16, power_of_2(dim))),
+    )
+
+
+def _options(target: Target, tile: Tile, qkv: Tensor) -> dict[str, Any]:
+    row_bytes = power_of_2(qkv.shape[2]) * qkv.itemsize
+    stages = target.stages(tile.stages, 2 * tile.keys * row_bytes, tile.queries * row_bytes)
+    return target.options(tile.warps, stages)
+
+
+def decode_attention(
+    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+) -> None:
+    (_, heads, dim), tokens = out.shape, batch.decodes
+    tile = decode_tile(heads // cache.kv_heads, dim * cache.pages.itemsize)
+    splits = decode_splits(tokens * cache.kv_heads, target.platform.cores)
+    partials = log_masses = None
+    if splits > 1:
+        partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
+        log_masses = partials.new_empty(tokens, heads, splits)
+    _decode[(cache.kv_heads, tokens, splits)](
+        *_arguments(qkv, cache, batch, out, tile, partials, log_masses),
+        **_options(target, tile, qkv),
+    )
+    if splits > 1:
+        _merge_splits[(tokens * heads,)](
+            partials,
+            log_masses,
+            out,
+            splits,
+            dim,
+            MOST_SPLITS,
+            power_of_2(dim),
+            **target.options(4),
+        )
+
+
+def prefill_attention(
+    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+) -> None:
+    attend_spans(target, qkv, cache, batch, out, batch.spans[batch.decodes :])
+
+
+def attend_spans(
+    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, spans: Sequence[Span]
+) -> None:
+    tile = prefill_tile(qkv.shape[2] * qkv.itemsize)
+
+    def longest_first() -> Tensor:
+        pieces = [
+            (span.start + skip, span.offset + skip, min(tile.queries, span.length - skip))
+            for span in spans
+            for skip in range(0, span.length, tile.queries)
+        ]
+        return upload([piece[1:] for piece in sorted(pieces, reverse=True)], qkv.device)
+
+    tiles = batch.derive(("tiles", cache.stream), longest_first)
+    _prefill[(out.shape[1], len(tiles))](
+        *_arguments(qkv, cache, batch, out, tile, tiles), **_options(target, tile, qkv)
+    )

@@ -1,0 +1,180 @@
+"""Runs each kernel beside its twin on random data, for the tests and for a user's own card."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch, Span, pack_tokens, upload
+from engine.kernels import Kernels, twins
+from engine.kernels.operands import KVCache, Linear, Norm, Rotation
+from engine.rows import SETTINGS
+from hardware.platform import KERNEL_CHOICES, Setup
+
+TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
+# A value near the middle of two FP8 neighbours may round either way.
+FP8_TOLERANCE = 6e-2
+
+
+class Check(NamedTuple):
+    name: str
+    error: float  # the largest difference in a row, relative to that row's size
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int = 1024
+    inner: int = 3072
+    heads: int = 16
+    kv_heads: int = 8
+    head_dim: int = 128
+    vocab: int = 50000
+    page_rows: int = 16
+    window: int | None = None
+    extras: bool = True  # biases and head norms
+    fp8: bool = False
+    token_counts: tuple[int, ...] = (1, 5, 40, 300)
+    decode_positions: tuple[int, ...] = (0, 15, 16, 700, 5000)
+    chunks: tuple[tuple[int, int], ...] = ((0, 2200), (333, 150), (70, 1))  # start and length
+    unused_pages: int = 0  # at the start of the pool
+
+
+class Trial:
+    """Makes the same inputs each time, for one set of kernels to work on."""
+
+    def __init__(self, setup: Setup, shape: Shape) -> None:
+        self.ops, self.shape = Kernels(setup), shape
+        self.device = torch.device(setup.platform.device)
+        self.dtype, self.fp8 = getattr(torch, setup.dtype), getattr(torch, setup.platform.fp8)
+        self._generator = torch.Generator(self.device).manual_seed(0)
+
+    def random(self, *size: int) -> Tensor:
+        return torch.randn(size, generator=self._generator, device=self.device).to(self.dtype)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(1 + self.random(width) / 4, 1e-2)
+
+    def linear(self, outputs: int, inputs: int) -> Linear:
+        weight = self.random(outputs, inputs) / math.sqrt(inputs)
+        bias = self.random(outputs) if self.shape.extras else None
+        if not self.shape.fp8:
+            return Linear(weight, bias)
+        values, scales = twins.quantize_groups(weight, self.fp8)
+        return Linear(values, bias, scales.T.contiguous())
+
+    def step(self, decodes: int, chunks: int) -> tuple[Tensor, KVCache, Batch]:
+        """Projections, a batch, and shuffled pages with NaN in each row that it may not read."""
+        shape, rows = self.shape, self.shape.page_rows
+        extents = [(position, 1) for position in shape.decode_positions[:decodes]]
+        extents += shape.chunks[:chunks]
+        width = max(start + length for start, length in extents) // rows + 1
+        pool = (shape.unused_pages + len(extents) * width, shape.kv_heads, 2, 2, rows)
+        dtype = self.fp8 if shape.fp8 else self.dtype
+        pages = torch.full((*pool, shape.head_dim), math.nan, device=self.device, dtype=dtype)
+        order = torch.randperm(len(extents) * width, generator=self._generator, device=self.device)
+        table = (shape.unused_pages + order).int().view(len(extents), width)
+        spans, parts, token_rows, positions = [], [], [], []
+        for row, (start, length) in enumerate(extents):
+            first = max(0, start + 1 - shape.window) if shape.window else 0
+            live = torch.arange(first, start + length, device=self.device)
+            qkv = self.random(len(live), shape.heads + 2 * shape.kv_heads, shape.head_dim)
+            stored = qkv[:, shape.heads :].to(dtype)
+            qkv[:, shape.heads :] = stored
+            stored = stored.view(torch.uint8).unflatten(1, (2, -1)).transpose(1, 2)
+            pages.view(torch.uint8)[table[row, live // rows], :, 1, :, live % rows] = stored
+            spans.append(Span(row, start, length, len(positions)))
+            parts.append(qkv[-length:])
+            token_rows += [row] * length
+            positions += range(start, start + length)
+        packed = upload(pack_tokens(token_rows, token_rows, positions), self.device)
+        ids, *inputs = packed[:, : len(positions)]
+        batch = Batch(ids, inputs[0], inputs[1], [table], min(decodes, len(spans)), spans)
+        return torch.cat(parts), KVCache(pages, 0, 1, shape.window), batch
+
+
+def _norm(trial: Trial) -> Iterator[Tensor]:
+    yield trial.ops.norm(trial.random(3, trial.shape.hidden), trial.norm(trial.shape.hidden))
+
+
+def _activation(trial: Trial) -> Iterator[Tensor]:
+    yield trial.ops.activation(3 * trial.random(3, 2 * trial.shape.inner))
+
+
+def _linear(trial: Trial) -> Iterator[Tensor]:
+    hidden, inner = trial.shape.hidden, trial.shape.inner
+    up, down, norm = (
+        trial.linear(2 * inner, hidden),
+        trial.linear(hidden, inner),
+        trial.norm(hidden),
+    )
+    for tokens in trial.shape.token_counts:
+        x = 3 * trial.random(tokens, hidden)
+        yield trial.ops.project(x, up, norm=norm)
+        yield trial.ops.project(x, up, norm=norm, gated=True)
+        trial.ops.project(trial.random(tokens, inner), down, add_to=x)
+        yield x
+
+
+def _rope(trial: Trial) -> Iterator[Tensor]:
+    shape = trial.shape
+    qkv, cache, batch = trial.step(len(shape.decode_positions), len(shape.chunks))
+    used = cache.pages[shape.unused_pages :]
+    used.view(torch.uint8).zero_()
+    angles = 3 * trial.random(len(qkv), shape.head_dim // 2).float()
+    norms = (trial.norm(shape.head_dim), trial.norm(shape.head_dim)) if shape.extras else None
+    trial.ops.rotate_and_store(qkv, norms, Rotation(angles.cos(), angles.sin()), cache, batch)
+    yield from (qkv, used)
+
+
+def _decode_attention(trial: Trial) -> Iterator[Tensor]:
+    yield trial.ops.attend(*trial.step(len(trial.shape.decode_positions), 0))
+
+
+def _prefill_attention(trial: Trial) -> Iterator[Tensor]:
+    yield trial.ops.attend(*trial.step(1, len(trial.shape.chunks)))
+
+
+def _sample(trial: Trial) -> Iterator[Tensor]:
+    # temperature, top_p, min_p, top_k
+    cases = [(0, 1, 0, 0), (1, 1, 0, 0), (3, 1, 0, 5), (1.5, 0.4, 0, 0), (2, 1, 0.3, 0)]
+    cases += [(4, 0.5, 0, 20), (0.7, 0.9, 0.05, 1 << 30), (9, 1e-9, 0, 0), (9, 1, 1, 0)]
+    packed = b"".join(SETTINGS.pack(*case, (1 << 63) // (i + 2)) for i, case in enumerate(cases))
+    settings = upload(memoryview(packed).cast("i"), trial.device).view(len(cases), -1)
+    rows = upload([*range(len(cases))][::-1] * 2, trial.device)
+    logits = 2 * trial.random(len(rows), trial.shape.vocab)
+    logits[:, ::3] = -math.inf
+    tokens = trial.ops.sample(logits, settings, rows, upload(range(len(rows)), trial.device))
+    yield torch.nn.functional.one_hot(tokens.long(), trial.shape.vocab)
+
+
+TRIALS: dict[str, Callable[[Trial], Iterator[Tensor]]] = {
+    "norm": _norm,
+    "activation": _activation,
+    "linear": _linear,
+    "rope": _rope,
+    "decode_attention": _decode_attention,
+    "prefill_attention": _prefill_attention,
+    "sample": _sample,
+}
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.float(), expected.float()
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
+    return errors.nan_to_num(math.inf, math.inf).max().item()
+
+
+def check_kernel(operation: str, setup: Setup, shape: Shape) -> Check:
+    plain = replace(setup, kernels=dict.fromkeys(KERNEL_CHOICES, "torch"))
+    actual, expected = (TRIALS[operation](Trial(each, shape)) for each in (setup, plain))
+    rounds_to_fp8 = shape.fp8 and operation in ("linear", "rope")
+    tolerance = FP8_TOLERANCE if rounds_to_fp8 else TOLERANCES[setup.dtype]
+    return Check(operation, max(map(relative_error, actual, expected)), tolerance)

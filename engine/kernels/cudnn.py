@@ -1,0 +1,41 @@
+"""cuDNN's attention for the start of a long prompt, and the portable kernel for all the rest.
+
+cuDNN builds a plan for each length that it meets, so it only ever gets a few, met at start-up.
+"""
+
+import bisect
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from engine.batch import Batch, Span
+from engine.kernels.attention import attend_spans
+from engine.kernels.launch import Target
+from engine.kernels.operands import KVCache
+
+PLANNED_LENGTHS = (*range(2048, 8192, 512), *range(8192, 32769, 2048))
+
+
+def prefill_attention(
+    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+) -> None:
+    _, heads, dim = out.shape
+    rest = []
+    for span in batch.spans[batch.decodes :]:
+        fitting = bisect.bisect_right(
+            PLANNED_LENGTHS, min(span.length, cache.window or span.length)
+        )
+        if span.start > 0 or fitting == 0 or dim not in (64, 128):
+            rest.append(span)
+            continue
+        length = PLANNED_LENGTHS[fitting - 1]
+        tokens = slice(span.offset, span.offset + length)
+        parts = qkv[None, tokens].transpose(1, 2).split([heads, cache.kv_heads, cache.kv_heads], 1)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            attended = F.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+        out[tokens] = attended[0].transpose(0, 1)
+        if length < span.length:
+            rest.append(Span(span.row, length, span.length - length, tokens.stop))
+    if rest:
+        attend_spans(target, qkv, cache, batch, out, rest)

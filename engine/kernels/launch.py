@@ -1,0 +1,52 @@
+"""What every Triton kernel needs to know of the card, and how it follows the kernel before it."""
+
+from typing import Any, NamedTuple
+
+from hardware.platform import Platform
+from hardware.vendor import triton_modules
+
+triton, tl = triton_modules()
+
+
+class Target(NamedTuple):
+    platform: Platform
+    dependent: bool  # programmatic dependent launch
+
+    def options(self, warps: int, stages: int = 1) -> dict[str, Any]:
+        options = {"num_warps": warps, "num_stages": stages, "DEPENDENT": self.dependent}
+        return options | {"launch_pdl": True} if self.dependent else options
+
+    def stages(self, wanted: int, stage_bytes: int, other_bytes: int = 0) -> int:
+        """As deep a pipeline as the card's shared memory holds."""
+        fitting = (self.platform.shared_memory - other_bytes) // stage_bytes
+        return max(1, min(wanted, fitting, self.platform.pipeline_stages))
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_2(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@triton.jit
+def await_inputs(DEPENDENT: tl.constexpr):
+    """Let the next kernel start, then wait for the one before. Only weights may be read earlier."""
+    if DEPENDENT:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0",
+            "=r",
+            [],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def prefetch(pointers):
+    """Start fetching into the L2 cache. For CUDA only."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
+    )

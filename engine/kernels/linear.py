@@ -1,0 +1,212 @@
+"""Matrix products where the vendor's library leaves a gap: for few tokens, and for FP8 groups."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, prefetch, tl, triton
+from engine.kernels.operands import FP8_GROUP, Linear, Norm
+from engine.kernels.rowwise import quantize, swiglu
+
+# Above this many tokens, 16-bit weights go to the library.
+FEW_TOKENS = 32
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    prefetched: int  # inputs of each output that are fetched while the kernel before still runs
+
+
+def vector_tile(outputs: int, inputs: int, gated: bool) -> Tile:
+    return Tile(1, 2 if gated else 4, min(1024, power_of_2(inputs)), 4, 1, 1024)
+
+
+def matrix_tile(tokens: int, outputs: int, gated: bool, fp8: bool) -> Tile:
+    if tokens > 128:
+        return Tile(128, 64 if gated else 128, FP8_GROUP, 8, 4, 0)
+    rows = 64 if outputs >= 8192 else 32 if outputs >= 2048 else 16
+    return Tile(max(16, power_of_2(tokens)), rows, FP8_GROUP, 4, 5, 512)
+
+
+@triton.jit
+def _start(
+    rows, up: tl.constexpr, INPUTS: tl.constexpr, AHEAD: tl.constexpr, DEPENDENT: tl.constexpr
+):
+    if DEPENDENT and AHEAD > 0:
+        ahead = rows + tl.minimum(tl.arange(0, AHEAD // 32) * 32, INPUTS - 1)[None, :]
+        prefetch(ahead)
+        if up > 0:
+            prefetch(ahead + up)
+    await_inputs(DEPENDENT)
+
+
+@triton.jit
+def _load_inputs(pointers, left, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr):
+    """`left` counts the inputs from each pointer on."""
+    return tl.load(pointers) if INPUTS % BLOCK_K == 0 else tl.load(pointers, left > 0, other=0.0)
+
+
+@triton.jit
+def _finish(
+    total,
+    up_total,
+    biases,
+    out,
+    inside,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+):
+    if biases is not None:
+        total += tl.load(biases).to(tl.float32)
+        if GATED:
+            up_total += tl.load(biases + OUTPUTS).to(tl.float32)
+    if GATED:
+        total = swiglu(total, up_total)
+    if ADD:
+        total += tl.load(out, inside).to(tl.float32)
+    tl.store(out, total, inside)
+
+
+@triton.jit
+def _vector_product(
+    x,
+    weight,
+    bias,
+    gain,
+    out,
+    eps,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    UP: tl.constexpr = OUTPUTS * INPUTS * GATED
+    outputs = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    valid = tl.minimum(outputs, OUTPUTS - 1)
+    rows = weight + valid.to(tl.int64)[:, None] * INPUTS
+    _start(rows, UP, INPUTS, AHEAD, DEPENDENT)
+    total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    up_total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    for first in tl.range(0, INPUTS, BLOCK_K, num_stages=STAGES):
+        inputs = first + tl.arange(0, BLOCK_K)[None, :]
+        left = INPUTS - inputs
+        values = _load_inputs(x + inputs, left, INPUTS, BLOCK_K).to(tl.float32)
+        if gain is not None:
+            squares += values * values
+            values *= _load_inputs(gain + inputs, left, INPUTS, BLOCK_K).to(tl.float32)
+        total += _load_inputs(rows + inputs, left, INPUTS, BLOCK_K).to(tl.float32) * values
+        if GATED:
+            up_total += (
+                _load_inputs(rows + UP + inputs, left, INPUTS, BLOCK_K).to(tl.float32) * values
+            )
+    # The norm's divisor is one number, so it can wait until after the product.
+    scale = 1.0 if gain is None else tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    if bias is not None:
+        bias += valid
+    sums, up_sums = tl.sum(total, axis=1) * scale, tl.sum(up_total, axis=1) * scale
+    _finish(sums, up_sums, bias, out + outputs, outputs < OUTPUTS, OUTPUTS, GATED, ADD)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _matrix_product(
+    x,
+    x_scales,
+    weight,
+    weight_scales,
+    bias,
+    out,
+    count,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    AHEAD: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """Computes the transpose, weights times tokens: the matrix units want a tall left operand."""
+    UP: tl.constexpr = OUTPUTS * INPUTS * GATED
+    across = tl.cdiv(OUTPUTS, BLOCK_N)
+    tile_m, tile_n = tl.swizzle2d(
+        tl.program_id(0) // across, tl.program_id(0) % across, tl.cdiv(count, BLOCK_M), across, 16
+    )
+    tokens = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    outputs = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    valid_tokens, valid = tl.minimum(tokens, count - 1), tl.minimum(outputs, OUTPUTS - 1)
+    rows = weight + valid.to(tl.int64)[:, None] * INPUTS
+    columns = x + valid_tokens.to(tl.int64)[None, :] * INPUTS
+    _start(rows, UP, INPUTS, AHEAD, DEPENDENT)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up_total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for group in range(tl.cdiv(INPUTS, BLOCK_K)):
+        inputs = group * BLOCK_K + tl.arange(0, BLOCK_K)
+        left = INPUTS - inputs
+        values = _load_inputs(columns + inputs[:, None], left[:, None], INPUTS, BLOCK_K)
+        weights = _load_inputs(rows + inputs[None, :], left[None, :], INPUTS, BLOCK_K)
+        if GATED:
+            ups = _load_inputs(rows + UP + inputs[None, :], left[None, :], INPUTS, BLOCK_K)
+        if x_scales is None:
+            total = tl.dot(weights, values, total, input_precision="ieee")
+            if GATED:
+                up_total = tl.dot(ups, values, up_total, input_precision="ieee")
+        else:
+            x_scale = tl.load(x_scales + group * (tl.cdiv(count, 16) * 16) + valid_tokens)[None, :]
+            scales = weight_scales + group * (OUTPUTS + OUTPUTS * GATED) + valid
+            total += tl.dot(weights, values) * tl.load(scales)[:, None] * x_scale
+            if GATED:
+                up_total += tl.dot(ups, values) * tl.load(scales + OUTPUTS)[:, None] * x_scale
+    if bias is not None:
+        bias += valid[:, None]
+    out += tokens.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
+    inside = (tokens < count)[None, :] & (outputs < OUTPUTS)[:, None]
+    _finish(total, up_total, bias, out, inside, OUTPUTS, GATED, ADD)
+
+
+def vector_product(
+    target: Target, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, add_to: Tensor | None
+) -> Tensor:
+    """All of `Kernels.project` for one token, in one launch."""
+    outputs, inputs = len(linear.weight) // (1 + gated), x.shape[1]
+    out = x.new_empty(1, outputs) if add_to is None else add_to
+    gain, eps = norm or (None, 0.0)
+    tile = vector_tile(outputs, inputs, gated)
+    stage_bytes = tile.inputs * (2 + tile.outputs * (1 + gated)) * x.itemsize
+    _vector_product[(cdiv(outputs, tile.outputs),)](
+        *(x, linear.weight, linear.bias, gain, out, eps),
+        *(outputs, inputs, gated, add_to is not None, tile.outputs, tile.inputs),
+        *(target.stages(tile.stages, stage_bytes), tile.prefetched),
+        **target.options(tile.warps),
+    )
+    return out
+
+
+def matrix_product(
+    target: Target, x: Tensor, linear: Linear, gated: bool, add_to: Tensor | None
+) -> Tensor:
+    (tokens, inputs), outputs = x.shape, len(linear.weight) // (1 + gated)
+    out = x.new_empty(tokens, outputs) if add_to is None else add_to
+    x_scales = None
+    if linear.scales is not None:
+        x, x_scales = quantize(target, x, linear.weight.dtype)
+    tile = matrix_tile(tokens, outputs, gated, x_scales is not None)
+    stage_bytes = tile.inputs * (tile.tokens + tile.outputs * (1 + gated)) * x.itemsize
+    _matrix_product[(cdiv(tokens, tile.tokens) * cdiv(outputs, tile.outputs),)](
+        *(x, x_scales, linear.weight, linear.scales, linear.bias, out, tokens),
+        *(outputs, inputs, gated, add_to is not None),
+        *(tile.tokens, tile.outputs, tile.inputs, tile.prefetched),
+        **target.options(tile.warps, target.stages(tile.stages, stage_bytes, 8192)),
+    )
+    return out

@@ -1,0 +1,84 @@
+"""Kernels that make one pass over each token's values."""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.operands import FP8_GROUP, Norm
+
+
+@triton.jit
+def _norm(x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs(DEPENDENT)
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain, inside)
+
+
+def norm(target: Target, x: Tensor, norm: Norm) -> Tensor:
+    out = torch.empty_like(x)
+    tokens, width = x.shape
+    options = target.options(warps=8 if width > 2048 else 4)
+    _norm[(tokens,)](x, norm.weight, out, norm.eps, width, power_of_2(width), **options)
+    return out
+
+
+@triton.jit
+def swiglu(gate, up):
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def _activation(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
+    await_inputs(DEPENDENT)
+    token = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, BLOCK)
+    columns = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gates = gate_up + token * 2 * WIDTH + columns
+    gate, up = tl.load(gates, inside), tl.load(gates + WIDTH, inside)
+    tl.store(out + token * WIDTH + columns, swiglu(gate.to(tl.float32), up.to(tl.float32)), inside)
+
+
+def activation(target: Target, gate_up: Tensor) -> Tensor:
+    tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
+    out = gate_up.new_empty(tokens, width)
+    _activation[(tokens * cdiv(width, block),)](gate_up, out, width, block, **target.options(4))
+    return out
+
+
+@triton.jit
+def _quantize(
+    x,
+    out,
+    scales,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LARGEST: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    await_inputs(DEPENDENT)
+    token = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    values = tl.load(x + token * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-12) / LARGEST
+    scaled = tl.clamp(values / scale[:, None], -LARGEST, LARGEST)
+    tl.store(out + token * WIDTH + columns, scaled.to(out.dtype.element_ty), columns < WIDTH)
+    padded_tokens = tl.cdiv(tl.num_programs(0), 16) * 16
+    tl.store(scales + groups * padded_tokens + token, scale, groups * GROUP < WIDTH)
+
+
+def quantize(target: Target, x: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+    """FP8 values, and float32 scales [groups, tokens rounded up to 16]."""
+    (tokens, width), block = x.shape, 16
+    groups = cdiv(width, FP8_GROUP)
+    out = torch.empty_like(x, dtype=fp8)
+    scales = x.new_empty(groups, cdiv(tokens, 16) * 16, dtype=torch.float32)
+    _quantize[(tokens, cdiv(groups, block))](
+        x, out, scales, width, FP8_GROUP, block, torch.finfo(fp8).max, **target.options(4)
+    )
+    return out, scales

@@ -1,0 +1,168 @@
+"""The Gumbel-max draw of `twins.sample`, with no sort and nothing for the host to decide."""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+
+BLOCK = 4096
+
+
+@triton.jit
+def _load_logits(logits, ids, VOCAB: tl.constexpr):
+    values = tl.load(logits + ids, ids < VOCAB, other=float("-inf")).to(tl.float32)
+    return tl.where(values == values, tl.minimum(values, 1e30), float("-inf"))
+
+
+@triton.jit
+def _load_float(word):
+    return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _weigh(logits, pivot, peak, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The weight of the logits above `pivot`, and its nearest neighbours below and above.
+
+    With no temperature each weighs 1. Otherwise it weighs its probability, relative to the peak's.
+    """
+    weight = tl.zeros((BLOCK,), tl.float32)
+    below = tl.full((BLOCK,), float("-inf"), tl.float32)
+    above = tl.full((BLOCK,), float("inf"), tl.float32)
+    for first in tl.range(0, VOCAB, BLOCK, num_stages=3):
+        values = _load_logits(logits, first + tl.arange(0, BLOCK), VOCAB)
+        over = values > pivot
+        each = 1.0 if temperature is None else tl.exp((values - peak) * (1 / temperature))
+        weight += tl.where(over, each, 0.0)
+        below = tl.where(over, below, tl.maximum(below, values))
+        above = tl.where(over, tl.minimum(above, values), above)
+    return tl.sum(weight), tl.max(below), tl.min(above)
+
+
+@triton.jit
+def _bisect(logits, low, peak, budget, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The lowest logit from `low` on that has less than `budget` of weight above it."""
+    high = peak
+    while low < high:
+        middle = low + (high - low) / 2
+        middle = tl.where(middle < high, middle, low)
+        weight, below, above = _weigh(logits, middle, peak, temperature, VOCAB, BLOCK)
+        high = tl.where(weight < budget, below, high)
+        low = tl.where(weight < budget, low, above)
+    return low
+
+
+@triton.jit
+def _find_floors(
+    logits,
+    settings,
+    rows,
+    floors,
+    WORDS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """The lowest logit that top-k, top-p and min-p leave in a row."""
+    await_inputs(DEPENDENT)
+    entry = tl.program_id(0)
+    logits += entry.to(tl.int64) * VOCAB
+    settings += tl.load(rows + entry) * WORDS
+    temperature, top_p = _load_float(settings), _load_float(settings + 1)
+    min_p, top_k = _load_float(settings + 2), tl.load(settings + 3)
+    floor = tl.full((), float("-inf"), tl.float32)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        _, peak, _ = _weigh(logits, float("inf"), 0.0, None, VOCAB, BLOCK)
+        floor = peak - 30 * temperature  # the noise spans less than 30
+        if top_k > 0:
+            floor = _bisect(logits, floor, peak, top_k.to(tl.float32), None, VOCAB, BLOCK)
+        if top_p < 1:
+            under = floor - tl.maximum(tl.abs(floor) * 1.2e-7, 1e-30)
+            total, _, _ = _weigh(logits, under, peak, temperature, VOCAB, BLOCK)
+            floor = _bisect(logits, floor, peak, top_p * total, temperature, VOCAB, BLOCK)
+        if min_p > 0:
+            floor = tl.maximum(floor, tl.minimum(peak, peak + temperature * tl.log(min_p)))
+    tl.store(floors + entry, floor)
+
+
+@triton.jit
+def _scramble(x):
+    x = x.to(tl.uint32)
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _gumbel(ids, key_low, key_high, position):
+    first = _scramble(_scramble(position + 1) ^ key_low.to(tl.uint32))
+    second = _scramble(first + key_high.to(tl.uint32))
+    bits = _scramble(_scramble(ids.to(tl.uint32) ^ first) + second)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # Winners come from the smallest values, where 1 - uniform would round their digits away.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -tl.log(tl.where(uniform < 0.03, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _draw_in_blocks(
+    logits,
+    settings,
+    rows,
+    positions,
+    floors,
+    best_scores,
+    best_ids,
+    WORDS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    await_inputs(DEPENDENT)
+    entry, block = tl.program_id(0), tl.program_id(1)
+    ids = block * BLOCK + tl.arange(0, BLOCK)
+    scores = _load_logits(logits + entry.to(tl.int64) * VOCAB, ids, VOCAB)
+    settings += tl.load(rows + entry) * WORDS
+    temperature = _load_float(settings)
+    if temperature > 0:
+        key_low, key_high = tl.load(settings + 4), tl.load(settings + 5)
+        noise = _gumbel(ids, key_low, key_high, tl.load(positions + entry))
+        kept = scores >= tl.load(floors + entry)
+        scores = tl.where(kept, scores + temperature * noise, float("-inf"))
+    best = tl.max(scores)
+    at = entry * tl.num_programs(1) + block
+    tl.store(best_scores + at, best)
+    tl.store(best_ids + at, tl.min(tl.where(scores == best, ids, VOCAB - 1)))
+
+
+@triton.jit
+def _pick_winners(
+    best_scores,
+    best_ids,
+    tokens,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    await_inputs(DEPENDENT)
+    at = tl.program_id(0) * BLOCKS + tl.minimum(tl.arange(0, BLOCK), BLOCKS - 1)
+    scores, ids = tl.load(best_scores + at), tl.load(best_ids + at)
+    tl.store(tokens + tl.program_id(0), tl.min(tl.where(scores == tl.max(scores), ids, 1 << 30)))
+
+
+def sample(
+    target: Target, logits: Tensor, settings: Tensor, rows: Tensor, positions: Tensor
+) -> Tensor:
+    (entries, vocab), words = logits.shape, settings.shape[1]
+    blocks = cdiv(vocab, BLOCK)
+    floors = logits.new_empty(entries, dtype=torch.float32)
+    scores, ids = floors.new_empty(entries, blocks), rows.new_empty(entries, blocks)
+    tokens = rows.new_empty(entries)
+    _find_floors[(entries,)](
+        logits, settings, rows, floors, words, vocab, BLOCK, **target.options(16)
+    )
+    _draw_in_blocks[(entries, blocks)](
+        *(logits, settings, rows, positions, floors, scores, ids, words, vocab, BLOCK),
+        **target.options(4),
+    )
+    _pick_winners[(entries,)](scores, ids, tokens, blocks, power_of_2(blocks), **target.options(1))
+    return tokens

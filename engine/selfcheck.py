@@ -1,0 +1,84 @@
+"""Checks this machine's kernels and graphs, with no model to download."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from engine.kernels.checks import TOLERANCES, TRIALS, Check, Shape, check_kernel, relative_error
+from engine.models.loader import load_model
+from engine.plan import Admission, StepPlan, TableWrite
+from engine.runner import Runner
+from hardware.platform import Setup, resolve
+from protocol.config import EngineConfig
+from protocol.requests import SamplingParams
+
+ROWS, PAGE_TOKENS, PAGES_PER_ROW = 12, 16, 4
+MODEL = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 5000,
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+}
+
+
+def check_engine(config: EngineConfig) -> Iterator[Check]:
+    """Each kernel that `config` selects against its twin, then graph replay against eager steps.
+
+    The config's folder is not read. On a CPU, which runs only twins, there is nothing to check.
+    """
+    setup = resolve(config)
+    if setup.platform.gpu is None:
+        return
+    torch.cuda.set_device(setup.platform.gpu)
+    shape = Shape(fp8="fp8" in (config.quantization, config.kv_cache_dtype))
+    for operation in TRIALS:
+        if setup.kernels[operation] != "torch":
+            yield check_kernel(operation, setup, shape)
+    if setup.graphs:
+        yield check_graphs(setup)
+
+
+def check_graphs(setup: Setup) -> Check:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODEL))
+        config = structs.replace(
+            setup.config,
+            folder=folder,
+            load_format="dummy",
+            block_size=PAGE_TOKENS,
+            kv_cache_tokens=ROWS * PAGES_PER_ROW * PAGE_TOKENS,
+            max_model_len=None,
+        )
+        setup = replace(setup, config=config, max_num_seqs=ROWS, max_num_batched_tokens=64)
+        model = load_model(setup, lambda stage: None)
+    replayed, eager = (_decode(Runner(model, replace(setup, graphs=on))) for on in (True, False))
+    return Check("graphs", relative_error(replayed, eager), TOLERANCES[setup.dtype])
+
+
+def _decode(runner: Runner) -> Tensor:
+    """The hidden states of steps whose size and rows keep changing, launched without a wait."""
+    runner.pool.tensor.fill_(0xFF)
+    lengths, hidden = [0] * ROWS, []
+    for step in range(PAGES_PER_ROW * PAGE_TOKENS):
+        rows = [(step + 5 * i) % ROWS for i in range(1 + step * 7 % ROWS)]
+        plan = StepPlan(rows, [lengths[row] for row in rows], [1] * len(rows), decodes=len(rows))
+        plan.sampled = list(range(len(rows)))
+        plan.token_ids = [step * ROWS + row for row in rows]
+        for row in rows:
+            entry, within = divmod(lengths[row], PAGE_TOKENS)
+            if lengths[row] == 0:
+                plan.admissions.append(Admission(row, SamplingParams(max_tokens=1), row))
+            if within == 0:
+                plan.table_writes.append(TableWrite(0, row, entry, [entry * ROWS + row]))
+            lengths[row] += 1
+        runner.launch(plan, inspect=lambda states: hidden.append(states.clone()))
+    return torch.cat(hidden)

@@ -1,0 +1,69 @@
+import random
+
+import pytest
+import torch
+
+from engine.engine import Engine
+from engine.kernels.checks import TRIALS
+from hardware.vendor import triton_modules
+from protocol.requests import SamplingParams
+from tests.engine.driver import Driver, small_runner
+from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.tiny_models import VARIANTS, save_tiny_model
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = [random_prompt(length) for length in (1, 15, 16, 17, 50, 131)]
+ON_GPU = {"device": "cuda", "max_num_batched_tokens": 256, "memory_bytes": 4 << 30}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_graphs_and_mixed_batches_equal_transformers(tiny_model, variant):
+    folder = tiny_model(variant)
+    runner = small_runner(folder, **ON_GPU)
+    assert runner.kernels["graphs"] == "on"
+    for prompt, answer in zip(PROMPTS, Driver(runner).generate(PROMPTS, 30, 20), strict=True):
+        assert_greedy(folder, prompt, answer)
+
+
+def test_twins_run_on_the_gpu_without_graphs(tiny_model):
+    folder = tiny_model("qwen2-mixed")
+    runner = small_runner(folder, **ON_GPU, kernels=dict.fromkeys(TRIALS, "torch"))
+    assert runner.kernels["graphs"] == "off"
+    for prompt, answer in zip(PROMPTS, Driver(runner).generate(PROMPTS, 9, 20), strict=True):
+        assert_greedy(folder, prompt, answer)
+
+
+def test_overlapped_sampling_draws_the_same_text_as_a_cpu(tiny_model):
+    sampling = SamplingParams(max_tokens=24, temperature=0.9, top_k=40, top_p=0.9, seed=5)
+    gpu, cpu = (Engine(small_runner(tiny_model(), **settings)) for settings in (ON_GPU, {}))
+    assert gpu.generate(PROMPTS, sampling) == cpu.generate(PROMPTS, sampling)
+
+
+def test_padding_writes_no_page(tiny_model):
+    driver = Driver(small_runner(tiny_model(), **ON_GPU))
+    driver.generate(PROMPTS[:5], 4)
+    assert (driver.pages(0)[driver.free[0]] == 0xFF).all()
+
+
+@pytest.mark.parametrize("fp8", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}])
+def test_a_ready_runner_neither_compiles_nor_waits(tmp_path, monkeypatch, fp8):
+    folder = save_tiny_model(tmp_path, "qwen3", head_dim=64, max_position_embeddings=4096)
+    sizes = {"kv_cache_tokens": 1 << 17, "max_num_seqs": 100, "max_num_batched_tokens": 3000}
+    driver = Driver(small_runner(folder, **(ON_GPU | sizes | fp8), dtype="bfloat16"))
+    compiled, draws = [], random.Random(0)
+    knobs = triton_modules()[0].knobs
+    monkeypatch.setattr(
+        knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for row, length in enumerate([2600, 2048, *range(1, 300, 3)][:100]):
+            decodes = dict.fromkeys(draws.sample(range(row), draws.randint(0, row)))
+            adjust = draws.choice([None, lambda logits: None])
+            driver.runner.launch(driver.plan(decodes | {row: random_prompt(length)}), adjust)
+            driver.runner.launch(driver.plan(decodes), adjust)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert compiled == []

@@ -1,0 +1,75 @@
+"""Every kernel compiles for cards that this machine lacks, as the engine would launch it there."""
+
+import importlib
+import pkgutil
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+import engine.kernels
+from engine.kernels.checks import TRIALS, Shape, Trial
+from hardware.platform import Platform, Setup
+from hardware.vendor import triton_modules
+from protocol.config import EngineConfig
+
+PLATFORMS = {
+    "gfx942": Platform("rocm", arch="gfx942", cores=304),
+    "gfx950": Platform("rocm", arch="gfx950", cores=256),
+    "sm_90": Platform("cuda", arch="sm_90", capability=90, cores=132, shared_memory=232448),
+}
+
+
+def compile_kernels(platform, shape, operations=tuple(TRIALS), dtype="bfloat16"):
+    """Run the trials with launches that only compile. Gives (name, shared memory) for each."""
+    triton, _ = triton_modules()
+    cuda = platform.kind == "cuda"
+    card = ("cuda", platform.capability, 32) if cuda else ("hip", platform.arch, 64)
+    driver = SimpleNamespace(
+        get_current_device=lambda: platform.arch,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: triton.backends.compiler.GPUTarget(*card),
+    )
+    triton.runtime.driver.set_active(driver)
+    built, launch = [], triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        binary = launch(kernel, *arguments, warmup=True, **options)
+        assert binary.asm["cubin" if cuda else "hsaco"]
+        built.append((kernel.__name__, binary.metadata.shared))
+
+    kernels = dict.fromkeys(TRIALS, "triton") | {"dependent_launch": "on" if cuda else "off"}
+    setup = Setup(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("torch.nn.functional.one_hot"),  # of tokens that were never written
+    ):
+        for operation in operations:
+            list(TRIALS[operation](Trial(setup, shape)))
+    return built
+
+
+def launched_kernels():
+    """The names of all Triton functions that are launched somewhere in the package."""
+    triton, _ = triton_modules()
+    names = set()
+    for found in pkgutil.iter_modules(engine.kernels.__path__):
+        module = importlib.import_module(f"engine.kernels.{found.name}")
+        source = module.__loader__.get_source(module.__name__)
+        names |= {
+            name
+            for name, value in vars(module).items()
+            if isinstance(value, triton.JITFunction) and f"{name}[" in source
+        }
+    return names
+
+
+@pytest.mark.parametrize("arch", PLATFORMS)
+def test_every_kernel_compiles_and_fits(compiling, arch):
+    platform = PLATFORMS[arch]
+    built = compiling(compile_kernels, platform, Shape(token_counts=(1, 20)))
+    fp8 = Shape(fp8=True, window=100, extras=False, token_counts=(300,))
+    operations = ("linear", "rope", "decode_attention", "prefill_attention")
+    built += compiling(compile_kernels, platform, fp8, operations)
+    assert {name for name, _ in built} == compiling(launched_kernels)
+    assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
