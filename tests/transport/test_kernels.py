@@ -1,0 +1,114 @@
+"""The copy and checksum kernels: interpreted, compiled for other cards, and on a GPU."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from hardware.checksums import page_shape, row_table, start_checksums
+from hardware.copies import copy_on_gpu, copy_on_host
+from hardware.memory import allocate_pool
+from hardware.selfcheck import (
+    ALIGNED_SPANS,
+    LAYOUT,
+    RAGGED_SPANS,
+    ROWS,
+    check_pool_kernels,
+    wait_for_checksums,
+)
+from hardware.vendor import triton_modules
+from protocol.layout import PageRows, PoolLayout
+from tests.kernels.conftest import compiling, interpreted  # noqa: F401
+from transport.peer import wait_for
+
+
+def random_pool():
+    pool = allocate_pool(LAYOUT.nbytes, None)
+    pool.write(0, np.random.default_rng(1).bytes(pool.nbytes))
+    return pool
+
+
+def run_kernels(most_programs=1 << 17):
+    """Both variants of both kernels on host memory. Gives the sums, and the pool after copying."""
+    import torch
+
+    from hardware import kernels
+
+    pool, sums = random_pool(), []
+    for index, stream in enumerate(LAYOUT.streams):
+        table = row_table(LAYOUT, index, ROWS[index]) + np.array([pool.address, 0, 0])
+        result = torch.zeros(len(table) * stream.heads, dtype=torch.int64)
+        kernels.launch_checksums(torch.from_numpy(table), result, page_shape(stream))
+        sums.append(result.numpy().tobytes())
+    with mock.patch.object(kernels, "_MOST_PROGRAMS", most_programs):
+        for spans in (ALIGNED_SPANS, RAGGED_SPANS):
+            table = torch.from_numpy(spans + np.array([pool.address, pool.address, 0]))
+            kernels.launch_copy(table, int(spans[:, 2].max()), spans is ALIGNED_SPANS)
+    return sums, pool.read(0, pool.nbytes)
+
+
+@pytest.mark.parametrize("most_programs", [1 << 17, 7])
+def test_kernels_equal_their_twins(interpreted, most_programs):  # noqa: F811
+    sums, copied = interpreted(run_kernels, most_programs)
+    pool = random_pool()
+    assert sums == wait_for_checksums(pool)
+    copy_on_host(pool.array, pool.array, np.concatenate([ALIGNED_SPANS, RAGGED_SPANS]))
+    assert copied == pool.read(0, pool.nbytes)
+
+
+def assembly_for(card):
+    triton, _ = triton_modules()
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: card[1],
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: triton.backends.compiler.GPUTarget(*card),
+        )
+    )
+    built, launch = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        code = launch(kernel, *arguments, warmup=True, **options).asm
+        assert code.get("hsaco") or code.get("cubin")
+        built[kernel.__name__, options["ALIGN"]] = code.get("amdgcn") or code["ptx"]
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        run_kernels()
+    return built
+
+
+@pytest.mark.parametrize(
+    ("card", "wide_load"),
+    [
+        (("hip", "gfx942", 64), "global_load_dwordx4"),
+        (("hip", "gfx950", 64), "global_load_dwordx4"),
+        (("cuda", 90, 32), "ld.global.v4"),
+    ],
+    ids=["gfx942", "gfx950", "sm_90"],
+)
+def test_kernels_compile_with_16_byte_loads(compiling, card, wide_load):  # noqa: F811
+    built = compiling(assembly_for, card)
+    assert len(built) == 4
+    assert wide_load in built["copy_kernel", 16]
+    assert wide_load in built["checksum_kernel", 16]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("twins", [(), ("copy", "checksum")])
+def test_the_gpu_agrees_with_the_host(twins):
+    assert check_pool_kernels(0, twins) == {"copy": True, "checksum": True}
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits():
+    stream = LAYOUT.streams[0]
+    last = (9 << 30) // stream.page_bytes
+    layout = PoolLayout((stream,), (last + 1,))
+    pool, host = allocate_pool(layout.nbytes, 0), random_pool()
+    pool.write(0, host.read(0, stream.page_bytes))
+    spans = np.array([[0, last * stream.page_bytes, stream.page_bytes]])
+    copied = copy_on_gpu(pool, pool.address, pool.address, spans, None)
+    sums = wait_for(start_checksums(pool, layout, [[PageRows(last, 16, 16)]], copied).poll)
+    assert sums == wait_for(start_checksums(host, layout, [[PageRows(0, 16, 16)]]).poll)
+    pool.close()
