@@ -67,7 +67,7 @@ class Intake:
         targets, rows = [], []
         for stream, table in zip(self._engine.cache.streams, sequence.tables, strict=True):
             live = stream.live_rows(sequence.computed)
-            start = max(live.start, sequence.hit // stream.tokens_per_row)
+            start = max(live.start, table.found * stream.rows_per_page)
             pages = table.pages[start // stream.rows_per_page :]
             rows.append(rows_by_page(stream, start, live.stop, pages))
             targets.append(Target(start, live.stop, [part.page for part in rows[-1]]))

@@ -63,6 +63,9 @@ class Pair:
         self._line = home.mailbox.dial(peer.address)
         self.status = PairStatus(peer=peer.id, healthy=False, detail="pairing")
         self._rest_s = home.config.repeat_s / 4
+        self._phase = Phase.RESTING
+        self._proofs = 0
+        self._parted: Parted | None = None
         self._question: PairMessage | None = None  # repeated until it is answered
         self._due = now  # when to repeat it, or else to take the next step
         self._greet(now)
@@ -124,7 +127,7 @@ class Pair:
             self.pairing, home.engine, home.config, home.traffic, home.owner, self._send
         )
         self._phase = Phase.GREETING
-        self._parted: Parted | None = None
+        self._parted = None
         self._proofs = 0
         hello = Hello(
             pairing=self.pairing,

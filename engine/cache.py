@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from engine.pages import Pages
 from engine.plan import PageCopy
 from engine.sequence import PageTable, Sequence
-from protocol.layout import PageRows, PoolLayout, prefix_block
+from protocol.layout import PageRows, PoolLayout, Stream, prefix_block
 from protocol.prefix import PrefixHashes
 from protocol.status import PageCounts
 
@@ -55,28 +55,31 @@ class Cache:
 
     def longest_hit(self, sequence: Sequence) -> int:
         """The most leading tokens, short of the last, after which every stream can resume."""
-        if not self._prefix_caching or sequence.top_prompt_logprobs is not None:
+        if sequence.top_prompt_logprobs is not None:
             return 0
         hit = (len(sequence.tokens) - 1) // self._hit_stride * self._hit_stride
-        hashes = self._hashes(sequence, hit)
-        while (missing := self._first_missing(hashes, hit)) is not None:
-            hit = missing // self._hit_stride * self._hit_stride
+        while hit:
+            for stream, pages in zip(self.streams, self.pages, strict=True):
+                found = self._cached_run(stream, pages, sequence, hit)
+                reach = (stream.first_live_page(hit) + len(found)) * stream.page_tokens
+                if reach < hit:
+                    hit = reach // self._hit_stride * self._hit_stride
+                    break
+            else:
+                break
         return hit
 
-    def admit(self, sequence: Sequence, hit: int, resume_at: int, spare: int) -> bool:
-        """Give a sequence its hit, and the pages to reach its goal with `spare` left over.
+    def admit(self, sequence: Sequence, resume_at: int, spare: int) -> bool:
+        """Give a sequence the pages to reach its goal, if that leaves `spare` in each stream.
 
-        It will compute from `resume_at` on. A peer fills the live rows between `hit` and there.
-        A windowed stream gets no further than `resume_at`, since it grows as it slides.
+        It will compute from `resume_at` on. Of the rows that are live there, each stream takes
+        what it has cached, and a peer must fill the rest. A windowed stream gets no pages beyond
+        them, since it grows as it slides.
         """
-        hashes = self._hashes(sequence, hit)
         plans = []
         for stream, pages in zip(self.streams, self.pages, strict=True):
             first = stream.first_live_page(resume_at)
-            ends = range((first + 1) * stream.page_tokens, hit + 1, stream.page_tokens)
-            found = [
-                page for end in ends if (page := pages.find(hashes.ending_at(end))) is not None
-            ]
+            found = self._cached_run(stream, pages, sequence, resume_at)
             reach = sequence.goal if stream.keep_tokens is None else resume_at
             missing = stream.pages_for(reach) - first - len(found)
             revived = sum(not pages.holders(page) for page in found)
@@ -91,7 +94,7 @@ class Cache:
             # A received page that starts before the window lacks its first rows for good.
             first_whole = -(-stream.live_rows(resume_at).start // stream.rows_per_page)
             published = max(first + len(found), first_whole)
-            sequence.tables.append(PageTable(entries, first, published))
+            sequence.tables.append(PageTable(entries, first, published, first + len(found)))
         return True
 
     def grow(self, sequence: Sequence, tokens: int, copies: list[PageCopy]) -> bool:
@@ -164,11 +167,16 @@ class Cache:
         sequence.hashes.extend(sequence.tokens, tokens)
         return sequence.hashes
 
-    def _first_missing(self, hashes: PrefixHashes, hit: int) -> int | None:
-        """The first token of a page that resuming at `hit` needs and the cache lacks."""
-        for stream, pages in zip(self.streams, self.pages, strict=True):
-            span = stream.page_tokens
-            for start in range(stream.first_live_page(hit) * span, hit, span):
-                if pages.find(hashes.ending_at(start + span)) is None:
-                    return start
-        return None
+    def _cached_run(
+        self, stream: Stream, pages: Pages, sequence: Sequence, tokens: int
+    ) -> list[int]:
+        """The whole pages that are live after `tokens` tokens, up to the first that is missing."""
+        if not self._prefix_caching:
+            return []
+        hashes, found = self._hashes(sequence, tokens), []
+        for entry in range(stream.first_live_page(tokens), tokens // stream.page_tokens):
+            page = pages.find(hashes.ending_at((entry + 1) * stream.page_tokens))
+            if page is None:
+                break
+            found.append(page)
+        return found

@@ -32,7 +32,7 @@ class Flight:
             sequence = step.sequences[entry]
             assert sequence.sampling is not None
             if needs_edits(sequence.sampling):
-                self._edited.append((index, sequence, sequence.sampling))
+                self._edited.append(Draw(index, plan.rows[entry], sequence, sequence.sampling))
             if sequence.sampling.logprobs is not None:
                 self._reported[index] = sequence.sampling.logprobs
         chunks = step.sequences[plan.decodes :]

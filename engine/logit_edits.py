@@ -1,6 +1,7 @@
 """Biases, penalties, minimum lengths and grammars: what a request changes before the draw."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +16,12 @@ from protocol.requests import SamplingParams
 # Below any logit, yet finite: where a grammar allows nothing but a stop token, it still wins.
 TOO_EARLY = -1e9
 
-# A row of the step's logits, and whose it is.
-Draw = tuple[int, Sequence, SamplingParams]
+
+class Draw(NamedTuple):
+    place: int  # among the step's logits
+    row: int
+    sequence: Sequence
+    sampling: SamplingParams
 
 
 def is_penalised(sampling: SamplingParams) -> bool:
@@ -50,12 +55,12 @@ class LogitEdits:
     def apply(self, logits: Tensor, draws: list[Draw]) -> list[tuple[Sequence, str]]:
         """Edits the logits in place. Returns the sequences whose grammars failed, and why."""
         self._bias(logits, draws)
-        self._penalise(logits, [draw for draw in draws if is_penalised(draw[2])])
+        self._penalise(logits, [draw for draw in draws if is_penalised(draw.sampling)])
         return self._constrain(logits, draws)
 
     def count(self, tokens: Tensor, draws: list[Draw]) -> None:
         """Note the tokens that were drawn, where they are."""
-        penalised = [(i, seq.row) for i, seq, sampling in draws if is_penalised(sampling)]
+        penalised = [(i, row) for i, row, _, sampling in draws if is_penalised(sampling)]
         if penalised:
             indexes, rows = upload(penalised, self._device).T
             self._seen[rows, tokens[indexes]] += 2
@@ -66,8 +71,9 @@ class LogitEdits:
         return torch.zeros(self._shape, dtype=torch.int32, device=self._device)
 
     def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
-        places, amounts = [], []
-        for index, sequence, sampling in draws:
+        places: list[tuple[int, int]] = []
+        amounts: list[float] = []
+        for index, _, sequence, sampling in draws:
             biases = sampling.logit_bias
             # `computed` already counts this step, so it is the position being drawn.
             if sequence.computed - sequence.prompt_length < sampling.min_tokens:
@@ -81,7 +87,7 @@ class LogitEdits:
     def _penalise(self, logits: Tensor, draws: list[Draw]) -> None:
         if not draws:
             return
-        indexes, rows = upload([(i, sequence.row) for i, sequence, _ in draws], self._device).T
+        indexes, rows = upload([(draw.place, draw.row) for draw in draws], self._device).T
         penalties = [
             (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for *_, s in draws
         ]
@@ -96,7 +102,7 @@ class LogitEdits:
 
     def _constrain(self, logits: Tensor, draws: list[Draw]) -> list[tuple[Sequence, str]]:
         indexes, masks, failures = [], [], []
-        for index, sequence, sampling in draws:
+        for index, _, sequence, sampling in draws:
             if not sampling.grammar:
                 continue
             try:

@@ -90,12 +90,12 @@ class Scheduler:
         """Plan a step. Steps must be passed to `finish` in the order of their planning."""
         self.cache.begin_step()
         # An older, long prompt must leave one token for each answer behind it.
-        answering = sum(sequence.computed >= sequence.prompt_length for sequence in self.active)
+        answering = sum(sequence.answering for sequence in self.active)
         set_aside = min(answering, self._max_tokens - 1)
         draft = _Draft(budget=self._max_tokens - set_aside)
         starved = False
         for sequence in self.active:
-            if set_aside and sequence.computed >= sequence.prompt_length:
+            if set_aside and sequence.answering:
                 set_aside -= 1
                 draft.budget += 1
             if not self._place(sequence, draft):
@@ -159,10 +159,9 @@ class Scheduler:
         resume_at = known - 1 if remote else hit
         # Leave a page for each answer that is growing, or the newcomer would be preempted at once.
         spare = sum(other.sampling is not None for other in (*self.active, *self.receiving))
-        if not self.cache.admit(sequence, hit, resume_at, spare):
+        if not self.cache.admit(sequence, resume_at, spare):
             return None
         del self.waiting[0]
-        sequence.hit = hit
         sequence.cached_tokens = min(hit, sequence.cached_tokens) if sequence.admitted else hit
         sequence.computed = resume_at
         sequence.admitted = known

@@ -26,6 +26,7 @@ class PageTable:
     pages: list[int]
     first: int  # earlier entries are behind the window, and are not held
     published: int  # earlier entries are not ours to put in the prefix cache
+    found: int = 0  # earlier entries came from the prefix cache
     uploaded: int = 0  # the runner's copy of the table is right up to here
     forked: bool = False  # the last page is partly filled, and siblings may hold it too
 
@@ -54,8 +55,7 @@ class Sequence:
     steps_in_flight: int = 0
     unread: int = 0  # tokens that those steps sample
     admitted: int = 0  # tokens that were known when it was last admitted
-    hit: int = 0  # of which this many were found in the prefix cache
-    cached_tokens: int = 0  # the least hit so far, since a later one may be its own work
+    cached_tokens: int = 0  # its least prefix hit, since a later one may be its own work
     row: int | None = None
     tables: list[PageTable] = field(default_factory=list)
     capacity: int = 0  # it can compute this many tokens with no change to its tables
@@ -69,6 +69,10 @@ class Sequence:
             return len(self.tokens) - 1
         last_input = self.prompt_length + self.sampling.max_tokens - 1
         return min(len(self.tokens) + self.unread, last_input)
+
+    @property
+    def answering(self) -> bool:
+        return self.sampling is not None and self.computed + 1 >= self.prompt_length
 
     @property
     def answer(self) -> list[int]:

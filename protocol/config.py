@@ -50,7 +50,7 @@ class TransportConfig(Settings, frozen=True, kw_only=True):
 class HandoffConfig(Settings, frozen=True, kw_only=True):
     min_remote_tokens: int = 0
     checksums: bool = True
-    # A pair whose peer says nothing for this long is ended. A busy peer still answers between steps.
+    # A peer that says nothing for this long is given up. A busy one still answers between steps.
     peer_timeout_s: float = 60.0
     # How long a live peer that was told to stop has to confirm it, before it is fenced.
     drain_timeout_s: float = 30.0

@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import torch
 from msgspec.structs import replace
 
 from deploy.worker import Worker
@@ -67,19 +68,27 @@ class Node:
         self.worker.refresh(self.loop)
         return self.worker.status()
 
+    @property
+    def link(self):
+        """A prefill worker's link to its only peer."""
+        [pairing] = self.loop.role._live.values()
+        return pairing._link
+
     def page_bytes(self, stream, page):
         layout = self.engine.runner.layout
         size = layout.streams[stream].page_bytes
         return self.engine.runner.pool.tensor[layout.offset(stream) + page * size :][:size]
 
     def _poison_unused_pages(self):
-        """Every page is all NaN when it is handed out, so a row read too early spoils the answer."""
+        """A page is all NaN when it is handed out, so a row read too early spoils the answer."""
         for stream, pages in enumerate(self.engine.cache.pages):
 
             def allocate(count, stream=stream, allocate=pages.allocate):
                 fresh = allocate(count)
                 for page in fresh:
                     self.page_bytes(stream, page).fill_(0xFF)
+                if self.engine.runner.pool.gpu is not None:
+                    torch.cuda.synchronize()
                 return fresh
 
             pages.allocate = allocate
@@ -163,6 +172,9 @@ class Rig:
         if node not in self._lines:
             self._lines[node] = self.mailbox.dial(node.status.address)
         assert self.mailbox.send(self._lines[node], message)
+
+    def hang_up(self, node):
+        self.mailbox.hang_up(self._lines.pop(node))
 
     def submit(self, prompt, max_tokens=8, decode=None, request=None, **sampling):
         message = Generate(

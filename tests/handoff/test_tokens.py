@@ -108,14 +108,13 @@ def test_a_page_received_without_its_first_rows_is_no_prefix_hit(tiny_model):
 def test_pages_go_out_while_the_prompt_is_still_computed(tiny_model):
     with Rig(tiny_model(), max_num_batched_tokens=CHUNK) as rig:
         writes = []
-        [pairing] = rig.prefill.loop.role._live.values()
-        write = pairing._link.write
+        write = rig.prefill.link.write
 
         def note(spans, after=None):
             writes.append(rig.prefill.engine.scheduler.prompt_tokens_computed)
             return write(spans, after)
 
-        pairing._link.write = note
+        rig.prefill.link.write = note
         rig.ask(random_prompt(4 * CHUNK + 1))
     assert writes[:4] == [CHUNK, 2 * CHUNK, 3 * CHUNK, 4 * CHUNK]
 

@@ -1,0 +1,197 @@
+"""The scheduler against a device that runs late, over seeded random traffic in tiny pools.
+
+The fake device stores in each row the prefix that it was computed from, and checks every row that
+a token would read. A stranger overwrites every page the moment it is free, as a peer's write could.
+"""
+
+import random
+from collections import deque
+
+import pytest
+
+from engine.cache import Cache
+from engine.plan import PENDING_TOKEN
+from engine.scheduler import Progress, Scheduler
+from engine.sequence import Sequence, State
+from protocol.layout import PoolLayout, Stream
+from protocol.requests import SamplingParams
+
+STOP = 0
+
+
+def stream(rows_per_page, tokens_per_row=1, keep_tokens=None):
+    shape = {"name": "", "heads": 1, "layers": 1, "parts": 1, "row_bytes": 4}
+    return Stream(
+        **shape, rows_per_page=rows_per_page, tokens_per_row=tokens_per_row, keep_tokens=keep_tokens
+    )
+
+
+LAYOUTS = {
+    "plain": PoolLayout((stream(4),), (13,)),
+    "window": PoolLayout((stream(4, keep_tokens=6),), (4,)),
+    "mixed": PoolLayout(
+        (stream(2, tokens_per_row=4), stream(4, keep_tokens=6), stream(2, keep_tokens=3)), (7, 9, 6)
+    ),
+}
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 23
+
+
+def expected_answer(prompt, max_tokens):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] == STOP:
+            break
+    return tokens[len(prompt) :]
+
+
+class Device:
+    def __init__(self, layout):
+        self.streams = layout.streams
+        self.memory = [{} for _ in layout.streams]  # page -> row within it -> prefix
+        self.tables = {}
+        self.last_token = {}
+
+    def run(self, step):
+        plan, tokens = step.plan, iter(step.plan.token_ids)
+        for write in plan.table_writes:
+            for entry, page in enumerate(write.pages, write.first):
+                self.tables[write.stream, write.row, entry] = page
+        for index, source, target in plan.copies:
+            self.memory[index][target] = dict(self.memory[index][source])
+        for entry, (sequence, row, start) in enumerate(
+            zip(step.sequences, plan.rows, plan.starts, strict=True)
+        ):
+            fed = [next(tokens) for _ in range(plan.counts[entry])]
+            known = sequence.tokens[:start] + [
+                self.last_token[row] if token == PENDING_TOKEN else token for token in fed
+            ]
+            for index, kind in enumerate(self.streams):
+                live = kind.live_rows(start)
+                for at in range(live.start, len(known) // kind.tokens_per_row):
+                    page = self.tables[index, row, at // kind.rows_per_page]
+                    if at not in live:
+                        self.write(index, page, at, known)
+                    held = self.memory[index].get(page, {}).get(at % kind.rows_per_page)
+                    assert held == known[: (at + 1) * kind.tokens_per_row]
+            if entry in plan.sampled:
+                self.last_token[row] = next_token(known)
+        return [self.last_token[plan.rows[entry]] for entry in plan.sampled]
+
+    def write(self, index, page, at, tokens):
+        kind = self.streams[index]
+        rows = self.memory[index].setdefault(page, {})
+        rows[at % kind.rows_per_page] = tokens[: (at + 1) * kind.tokens_per_row]
+
+    def receive(self, sequence):
+        for index, (kind, table) in enumerate(zip(self.streams, sequence.tables, strict=True)):
+            for at in kind.live_rows(sequence.computed):
+                if at >= table.found * kind.rows_per_page:
+                    self.write(index, table.pages[at // kind.rows_per_page], at, sequence.tokens)
+
+
+def wipe_on_allocation(cache, device):
+    for pages, memory in zip(cache.pages, device.memory, strict=True):
+
+        def allocate(count, allocate=pages.allocate, memory=memory):
+            fresh = allocate(count)
+            memory.update({page: {} for page in fresh})
+            return fresh
+
+        pages.allocate = allocate
+
+
+def simulate(layout, depth, seed):
+    draws = random.Random(seed)
+    cache, device = Cache(layout), Device(layout)
+    wipe_on_allocation(cache, device)
+    scheduler = Scheduler(cache, max_num_seqs=4, max_num_batched_tokens=draws.choice([1, 3, 9]))
+    common = [draws.randrange(23) for _ in range(24)]
+    in_flight, choices, forks, arrivals = deque(), [], {}, 25
+
+    def arrive():
+        prompt = common[: draws.randrange(24)] + [draws.randrange(23)] * draws.randint(1, 6)
+        sampling = SamplingParams(max_tokens=draws.randint(1, 20), stop_token_ids=(STOP,))
+        remote = draws.choice([None, 0])
+        sequence = Sequence(prompt, len(prompt), sampling, min_remote_tokens=remote)
+        if draws.random() < 0.3:
+            sequence.sampling, forks[sequence] = None, sampling
+        else:
+            choices.append(sequence)
+        scheduler.add(sequence)
+
+    def fork(parent):
+        for _ in range(draws.randint(1, 6)):
+            choices.append(Sequence(parent.tokens[:], parent.prompt_length, forks[parent]))
+            scheduler.fork(parent, choices[-1])
+        scheduler.end(parent)
+
+    for _ in range(100_000):
+        progress, luck = Progress(), draws.random()
+        if arrivals and luck < 0.1:
+            arrivals -= 1
+            arrive()
+        elif choices and luck < 0.11:
+            scheduler.end(draws.choice(choices))
+        elif scheduler.receiving and luck < 0.3:
+            sequence = min(scheduler.receiving, key=lambda waiting: waiting.arrival)
+            device.receive(sequence)
+            scheduler.received(sequence)
+            if sequence.state is State.PREFILLED:
+                fork(sequence)
+        elif in_flight and luck < 0.6:
+            step = in_flight.popleft()
+            scheduler.finish(step, device.run(step), {}, progress)
+        elif len(in_flight) < depth and (step := scheduler.schedule(progress)):
+            in_flight.append(step)
+        for parent in progress.prefilled:
+            fork(parent)
+        if not (
+            arrivals or in_flight or scheduler.waiting or scheduler.active or scheduler.receiving
+        ):
+            break
+    else:
+        pytest.fail("the scheduler is stuck")
+
+    assert cache.counts().held == 0
+    for sequence in choices:
+        prompt = sequence.tokens[: sequence.prompt_length]
+        expected = expected_answer(prompt, sequence.sampling.max_tokens)
+        assert (
+            sequence.answer == expected[: None if sequence.finish_reason else len(sequence.answer)]
+        )
+    return scheduler.preemptions, sum(sequence.cached_tokens for sequence in choices)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_token_reads_its_own_rows_and_no_page_leaks(layout, depth):
+    preemptions, cached = zip(
+        *(simulate(LAYOUTS[layout], depth, seed) for seed in range(40)), strict=True
+    )
+    assert sum(preemptions) > 0 and sum(cached) > 0
+
+
+def test_reusing_a_page_under_a_step_in_flight_would_be_caught(monkeypatch):
+    monkeypatch.setattr(Cache, "_release", lambda self, pages, released: pages.release(released))
+    with pytest.raises((AssertionError, KeyError)):
+        for seed in range(40):
+            simulate(LAYOUTS["plain"], 2, seed)
+
+
+def test_a_long_prompt_does_not_stall_younger_answers():
+    scheduler = Scheduler(Cache(PoolLayout((stream(4),), (100,))), 4, max_num_batched_tokens=8)
+    sampling = SamplingParams(max_tokens=50)
+    long = Sequence([1] * 100, 100, sampling)
+    young = Sequence([2] * 5, 5, sampling, min_remote_tokens=0)
+    scheduler.add(long)
+    scheduler.add(young)
+    scheduler.finish(scheduler.schedule(Progress()), [], {}, Progress())
+    scheduler.received(young)
+    for _ in range(3):
+        step = scheduler.schedule(Progress())
+        assert step.sequences == [young, long] and step.plan.counts == [1, 7]
+        scheduler.finish(step, [3], {}, Progress())
