@@ -6,6 +6,7 @@ import typer
 
 from kvferry import evaluate
 from kvferry.bench import command as bench
+from kvferry.doctor import doctor
 from kvferry.serve import serve
 from kvferry.status import status
 from protocol.errors import KvferryError
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(status)
+app.command()(doctor)
 app.add_typer(bench.app, name="bench")
 app.add_typer(evaluate.app, name="eval")
 

@@ -44,7 +44,9 @@ def failure(error: KvferryError) -> dict[str, Any]:
         fix = FIXES[cause]
         detail = detail.replace(f" {fix}", "")
     elif isinstance(error, ConfigError):
-        cause, fix = "settings", detail
+        cause = "settings"
+        detail, _, fix = detail.partition(". ")
+        fix = fix or "Change that setting."
     else:
         cause = "transfer_failed"
         fix = "Check the route and any firewall between the two ends, and the NIC's error counters."
@@ -53,8 +55,7 @@ def failure(error: KvferryError) -> dict[str, Any]:
 
 def describe(report: dict[str, Any]) -> str:
     if not report["ok"]:
-        fix = "" if report["fix"] == report["detail"] else f" {report['fix']}"
-        return f"{report['detail'].rstrip('.')}.{fix}"
+        return f"{report['detail'].rstrip('.')}. {report['fix']}"
     text = f"{report['gb_per_s']} GB/s over {report['backend']}, verified"
     if report["backend"] == "mori":
         text += f", in {report['regions']} regions of up to {report['region_bytes']:,} bytes"
