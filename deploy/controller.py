@@ -100,7 +100,7 @@ class Controller:
                 slot.status = replace(slot.status, state="failed", detail=str(error), pairs=[])
                 slot.failures += 1
                 if not self._started and isinstance(error, ConfigError):
-                    return self._end_startup(str(error))
+                    return self._end_startup(f"a {slot.role} worker cannot start: {error}")
                 if not self._started and slot.failures == _STARTUP_ATTEMPTS:
                     return self._end_startup(
                         f"a {slot.role} worker failed to start {slot.failures} times: {error}"
@@ -166,7 +166,7 @@ class Controller:
             return await asyncio.wait_for(reply, since + patience - time.monotonic())
         except asyncio.TimeoutError:
             raise ConfigError(
-                f"{slot.status.id} made no progress for {patience:g} s (--startup-stall-timeout) "
+                f"it made no progress for {patience:g} s (--startup-stall-timeout) "
                 f"while {slot.status.detail or slot.status.state}"
             ) from None
         except RayTaskError as error:
@@ -259,7 +259,8 @@ def _newcomer(role: Role, index: int) -> WorkerStatus:
 
 async def _dismiss(slot: Slot) -> None:
     if actor := slot.actor:
-        with contextlib.suppress(RayError, asyncio.TimeoutError):
-            await asyncio.wait_for(actor.stop.remote(), STOP_TIMEOUT_S + 1)
+        if slot.status.pid:  # or it is still importing, and holds nothing
+            with contextlib.suppress(RayError, asyncio.TimeoutError):
+                await asyncio.wait_for(actor.stop.remote(), STOP_TIMEOUT_S + 1)
         ray.kill(actor)
         slot.actor = None

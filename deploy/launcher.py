@@ -65,8 +65,7 @@ class Driver:
 @contextlib.asynccontextmanager
 async def launch(order: Order, on_log: Callable[[str], None]) -> AsyncIterator[Driver]:
     """`on_log` gets each line that the controller, the workers and Ray write."""
-    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR
-    folder = Path(tempfile.mkdtemp(prefix="kvferry-", dir=None if short else "/tmp"))
+    folder = make_ray_folder()
     ours, theirs = socket.socketpair()
     with theirs:
         # Ray puts its driver's working folder first on every worker's path, so it is an empty one.
@@ -91,6 +90,11 @@ async def launch(order: Order, on_log: Callable[[str], None]) -> AsyncIterator[D
             await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT_S)
         clean_up(process.pid, folder)
         relay.cancel()
+
+
+def make_ray_folder() -> Path:
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR
+    return Path(tempfile.mkdtemp(prefix="kvferry-", dir=None if short else "/tmp"))
 
 
 def clean_up(session: int, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Runs the real `kvferry serve` command in a subprocess."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -28,6 +29,14 @@ def wait_for(condition, what, timeout=PATIENCE_S):
     return value
 
 
+def alive(processes):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(runs, processes))
+
+
 def environment(**extra):
     """Lets a subprocess import this checkout, installed or not."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -42,6 +51,15 @@ def kvferry(*arguments, **options):
         capture_output=True,
         text=True,
     )
+
+
+def the_one_error(result):
+    """The message of a command that failed as it should on bad input."""
+    output = result.stdout + result.stderr
+    errors = re.findall(r"^Error: (.*)", output, re.MULTILINE)
+    assert result.returncode in (1, 2) and len(errors) == 1 and "Traceback" not in output, output
+    assert result.stderr.rstrip().endswith(errors[0]), output
+    return errors[0]
 
 
 class Server:
@@ -102,6 +120,14 @@ class Server:
                 extra_body={"ignore_eos": True, "return_token_ids": True},
             )
         return reply.choices[0].token_ids
+
+    @contextlib.contextmanager
+    def post_unread(self, body):
+        """Sends a completion request, and hangs up at the end of the block."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
+        with contextlib.closing(connection):
+            connection.request("POST", "/v1/completions", json.dumps({"model": self.model} | body))
+            yield
 
     def workers(self, role=None):
         """The entries of /v1/cluster, which are up to a second old."""

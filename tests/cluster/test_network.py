@@ -1,0 +1,115 @@
+"""What a cluster binds and connects to, seen inside a network that has only loopback."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from deploy.driver import confine_ray
+from deploy.launcher import clean_up, make_ray_folder
+from tests.support.network import only_loopback
+from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.serving import COMMAND, alive, environment, serve, wait_for
+
+NODES = ["127.0.0.2", "127.0.0.3"]
+RAY_ADDRESS = f"{NODES[0]}:6379"
+BYSTANDER = """
+import ray
+ray.init("auto", namespace="another-tenant")
+Actor = ray.remote(type("Bystander", (), {}))
+ray.get(Actor.options(name="bystander", lifetime="detached").remote().__ray_ready__.remote())
+"""
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_an_embedded_cluster_listens_on_and_connects_to_loopback_alone(tiny_model, tmp_path):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    trace = tmp_path / "trace"
+    calls = "--trace=connect,sendto,sendmmsg"
+    strace = (
+        "strace",
+        "--follow-forks",
+        "--seccomp-bpf",
+        "-qq",
+        calls,
+        "--output",
+        trace,
+        *COMMAND,
+    )
+    flags = ("--device", "cpu", "--transport", "tcp")
+    with only_loopback(), serve(tiny_model(), *flags, command=strace) as server:
+        server.complete(random_prompt(40))
+        listening = subprocess.run(["ss", "-Hlntu"], capture_output=True, text=True, check=True)
+    bound = [
+        line.split()[4].rpartition(":")[0].strip("[]") for line in listening.stdout.splitlines()
+    ]
+    assert len(bound) > 10 and "*" not in bound and all(map(is_loopback, bound)), listening.stdout
+
+    pattern = r'port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
+    targets = set(re.findall(pattern, trace.read_text()))
+    assert len(targets) > 10
+    assert not [(port, host) for port, host in targets if port == "53" or not is_loopback(host)]
+
+
+@contextlib.contextmanager
+def ray_cluster():
+    """Two nodes of one CPU each. Gives the environment to join them, and their processes."""
+    folder = make_ray_folder()
+    env = environment(**confine_ray(folder), RAY_TMPDIR=str(folder))
+    del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # which allows a single node only
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
+    start += ['--resources={"TPU": 0}', "--object-store-memory=80000000"]
+    roles = [["--head", "--include-dashboard=false"], [f"--address={RAY_ADDRESS}"]]
+    nodes, log = [], folder / "log"
+    try:
+        for address, role in zip(NODES, roles, strict=True):
+            with log.open("w") as output:
+                command = [*start, *role, f"--node-ip-address={address}"]
+                node = subprocess.Popen(
+                    command,
+                    env=env,
+                    cwd=folder,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            nodes.append(psutil.Process(node.pid))
+            wait_for(lambda: "--block" in log.read_text() or not alive(nodes[-1:]), "a Ray node")
+            assert alive(nodes) == nodes, log.read_text()
+        yield env, nodes
+    finally:
+        for node in nodes:
+            clean_up(node.pid, folder)
+
+
+def test_joining_a_ray_cluster_uses_its_nodes_and_leaves_it_as_it_was(tiny_model):
+    def actors():
+        names = (p.name() for node in nodes for p in alive(node.children(recursive=True)))
+        return sorted(name[5:11] for name in names if re.match("ray::(Bys|Con|Wor)", name))
+
+    with only_loopback(), ray_cluster() as (env, nodes):
+        subprocess.run([sys.executable, "-c", BYSTANDER], env=env, check=True, timeout=300)
+        with serve(
+            tiny_model(), "--ray-address", RAY_ADDRESS, "--device", "cpu", env=env
+        ) as server:
+            hosts = [re.search(r"//(.*):", worker["address"])[1] for worker in server.workers()]
+            assert sorted(hosts) == NODES
+            prompt = random_prompt(70)
+            assert_greedy(tiny_model(), prompt, server.complete(prompt))
+            wait_for(lambda: server.total("kv_bytes_received"), "bytes to cross")
+            assert actors() == ["Bystan", "Contro", "Worker", "Worker"]
+            os.kill(server.process.pid, signal.SIGKILL)
+            wait_for(lambda: actors() == ["Bystan"], "our actors to be removed")
+        assert alive(nodes) == nodes

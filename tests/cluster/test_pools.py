@@ -1,0 +1,121 @@
+"""Two workers of each role, started from a folder whose files are named like our packages."""
+
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.serving import serve, wait_for
+
+PACKAGES = [
+    "decode_worker",
+    "deploy",
+    "engine",
+    "hardware",
+    "prefill_worker",
+    "protocol",
+    "transport",
+]
+FLAGS = [
+    *("--prefill", 2, "--decode", 2, "--device", "cpu", "--policy", "round-robin"),
+    *("--kv-cache-tokens", 4096, "--prefill-kv-cache-tokens", 2048),
+    *("--prefill-max-num-batched-tokens", 32, "--decode-max-num-seqs", 7),
+    *("--env", "FOR_BOTH=yes", "--env", "ROLE=any", "--decode-env", "ROLE=decode"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    home = tmp_path_factory.mktemp("users-folder")
+    for path in [home / "router.py", *(home / name / "__init__.py" for name in PACKAGES)]:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("raise SystemExit('shadowed by a file of the user')")
+    (home / "model").symlink_to(tiny_model())
+    with serve("model", *FLAGS, cwd=home) as server:
+        yield server
+
+
+def assert_serves_the_oracles_tokens(server, folder, seed):
+    prompts = [random_prompt(length, seed) for length in (2, 17, 33, 64, 65, 100, 150, 200)]
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        answers = list(threads.map(server.complete, prompts))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(folder, prompt, answer)
+
+
+def all_paired(server):
+    ready = {w["id"] for w in server.workers("prefill") if w["state"] == "ready"}
+    reached = [{p["peer"] for p in w["pairs"] if p["healthy"]} for w in server.workers("decode")]
+    return len(ready) == 2 and reached == [ready, ready]
+
+
+def test_all_four_workers_serve(server, tiny_model):
+    assert server.model == "model"
+    assert all_paired(server)
+    assert_serves_the_oracles_tokens(server, tiny_model(), seed=0)
+    wait_for(
+        lambda: all(w["kv_bytes_sent"] or w["kv_bytes_received"] for w in server.workers()),
+        "bytes at every worker",
+    )
+
+
+def test_each_role_gets_its_own_settings(server):
+    for worker in server.workers():
+        environment = psutil.Process(worker["pid"]).environ()
+        if worker["role"] == "prefill":
+            assert (worker["kv_cache_tokens"], worker["max_num_batched_tokens"]) == (2048, 32)
+            assert environment["ROLE"] == "any"
+        else:
+            assert (worker["kv_cache_tokens"], worker["max_num_seqs"]) == (4096, 7)
+            assert environment["ROLE"] == "decode"
+        assert environment["FOR_BOTH"] == "yes"
+        assert environment["HOME"] == os.path.expanduser("~")
+
+
+def test_a_client_that_disconnects_frees_its_pages_on_both_sides(server):
+    generated, grants = server.total("tokens_generated"), server.total("grants", "decode")
+    client = server.client()
+    settings = {"model": server.model, "stream": True, "extra_body": {"ignore_eos": True}}
+    with client.completions.create(
+        prompt=random_prompt(100, 1), max_tokens=900, n=4, **settings
+    ) as stream:
+        next(stream)
+        wait_for(lambda: any(w["pages"]["held"] for w in server.workers("decode")), "held pages")
+    server.wait_until_idle()
+    assert server.total("grants", "decode") == grants + 1
+    assert server.total("tokens_generated") - generated < 4 * 900
+
+    # Stopped prefill workers keep the next request in the middle of its handoff.
+    prefills = [psutil.Process(worker["pid"]) for worker in server.workers("prefill")]
+    try:
+        for process in prefills:
+            process.suspend()
+        with server.post_unread({"prompt": random_prompt(900, 2), "stream": True}):
+            wait_for(lambda: server.total("grants", "decode") == grants + 2, "the grant")
+            assert any(worker["pages"]["held"] for worker in server.workers("decode"))
+    finally:
+        for process in prefills:
+            process.resume()
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_killed_worker_is_replaced_and_serving_goes_on(server, tiny_model, role):
+    victim = server.workers(role)[0]
+    survivors = {worker["id"] for worker in server.workers()} - {victim["id"]}
+    os.kill(victim["pid"], signal.SIGKILL)
+    assert_serves_the_oracles_tokens(server, tiny_model(), seed=f"without a {role} worker")
+
+    server.wait_for_log(f"{victim['id']} failed.*its process died")
+    wait_for(lambda: server.workers(role)[0]["id"] != victim["id"], "a new identity")
+    wait_for(lambda: all_paired(server), "the replacement to pair")
+    assert_serves_the_oracles_tokens(server, tiny_model(), seed=f"with a new {role} worker")
+    wait_for(lambda: server.workers(role)[0]["grants"], "work for the replacement")
+    assert survivors < {worker["id"] for worker in server.workers()}
+    server.wait_until_idle()
+    first, second = re.findall(rf"{role}-0-\w+: cpu: memory_bytes = (\d+)", server.log)
+    assert first == second

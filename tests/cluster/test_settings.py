@@ -1,0 +1,150 @@
+"""The controller's decisions that need no cluster: settings, budgets, GPUs and downloads."""
+
+import asyncio
+import contextlib
+import re
+
+import grpc
+import pytest
+import ray
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from huggingface_hub import constants
+
+from deploy import download
+from deploy.actor import reserved_gpu
+from deploy.budgets import Site, fix_budgets
+from deploy.controller import claim_gpu
+from kvferry.flags import cluster_config
+from protocol import control
+from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
+from protocol.config import EngineConfig, HandoffConfig, TransportConfig
+from protocol.errors import ConfigError, WireError
+from protocol.status import Membership, WorkerStatus
+from router.config import RouterConfig
+from tests.conftest import SMOLLM2
+from tests.support.serving import ROOT, kvferry
+
+
+def site(gpu=None, free=1000, host="a", cores=8):
+    return Site(host=host, gpu=gpu, free_memory=free, cores=cores)
+
+
+def budgets(*workers):
+    pools = [(PoolConfig(gpu_memory_utilization=share), where) for share, where in workers]
+    return [(budget.memory_bytes, budget.cpu_threads) for budget in fix_budgets(pools)]
+
+
+def test_flags_reach_the_worker_of_their_role():
+    config = cluster_config(
+        {
+            "model": "m",
+            "max_num_seqs": 5,
+            "decode__max_num_seqs": 9,
+            "kernels": ["norm=torch"],
+            "transport": "mori",
+            "rdma_devices": "rdma0, rdma1",
+            "checksums": False,
+            "block_size": None,
+        }
+    )
+    prefill, decode = (config.worker("w", role, "h", folder="f") for role in ("prefill", "decode"))
+    assert prefill.engine == EngineConfig(folder="f", max_num_seqs=5, kernels={"norm": "torch"})
+    assert decode.engine.max_num_seqs == 9
+    assert decode.transport == TransportConfig(backend="mori", rdma_devices=("rdma0", "rdma1"))
+    assert decode.handoff == HandoffConfig(checksums=False)
+
+
+def test_no_setting_is_lost_for_want_of_a_field_of_its_name():
+    parts = (EngineConfig, TransportConfig, HandoffConfig, RouterConfig)
+    passed_on = {name for part in parts for name in part.__struct_fields__}
+    used_here = {"model", "revision", "prefill", "decode", "host", "port", "transport"}
+    used_here |= {"ray_address", "startup_stall_timeout", "gpu_memory_utilization", "env"}
+    assert set(ClusterConfig.__struct_fields__) - passed_on == used_here
+
+
+def test_the_reference_lists_every_flag():
+    flags = set(re.findall(r"^  (--[\w-]+)", kvferry("serve", "--help").stdout, re.MULTILINE))
+    by_role = {
+        f"--{role}-{name.replace('_', '-')}"
+        for role in ("prefill", "decode")
+        for name in RoleSettings.__struct_fields__
+    }
+    documented = set(re.findall(r"--[\w-]+", (ROOT / "docs/configuration.md").read_text()))
+    assert by_role < flags
+    assert not {f for f in flags - by_role if not {f, f"--no-{f[2:]}"} & documented}
+
+
+def test_workers_split_a_devices_memory_and_a_hosts_cores(caplog):
+    assert budgets((None, site(0)), (None, site(1))) == [(900, 4), (900, 4)]
+    assert budgets((None, site()), (None, site()), (None, site(host="b", cores=1))) == [
+        (250, 4),
+        (250, 4),
+        (500, 1),
+    ]
+    assert not caplog.text
+    assert budgets((None, site(0, free=1200)), (None, site(0))) == [(450, 4), (450, 4)]
+    assert "2 workers share GPU 0 of a" in caplog.text
+    assert budgets((0.25, site(0)), (None, site(0))) == [(250, 4), (650, 4)]
+
+
+@pytest.mark.parametrize("shares", [(0.9, 0.9), (0.9, None)])
+def test_shares_that_do_not_fit_one_card_are_refused(shares):
+    with pytest.raises(ConfigError, match="2 workers share the memory of GPU 0"):
+        budgets(*((share, site(0)) for share in shares))
+
+
+def test_workers_share_cards_only_on_a_single_host_with_too_few():
+    assert [claim_gpu(i, 2, [8]) for i in range(2)] == [(1, None), (1, None)]
+    assert [claim_gpu(i, 3, [2]) for i in range(3)] == [(0.5, 0), (0.5, 1), (0.5, 0)]
+    assert 0.99 < sum(claim_gpu(i, 6, [1])[0] for i in range(6)) <= 1
+    assert claim_gpu(2, 3, [1, 1]) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "reserved", "ordinal"),
+    [
+        ({}, 3, 3),
+        ({"CUDA_VISIBLE_DEVICES": "4,6"}, 6, 1),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-aa,GPU-bb"}, "GPU-bb", 1),
+        ({"HIP_VISIBLE_DEVICES": "7,2"}, "7", 0),
+    ],
+)
+def test_a_reserved_gpu_is_found_among_the_visible(monkeypatch, variables, reserved, ordinal):
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    monkeypatch.setattr(ray, "get_gpu_ids", lambda: [reserved])
+    assert reserved_gpu() == ordinal
+
+
+def test_dummy_weights_download_only_the_small_files(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    config, folder = download.pin_model(ClusterConfig(model=SMOLLM2, load_format="dummy"))
+    download.fetch_weights(config, folder)
+    assert re.fullmatch("[0-9a-f]{40}", config.revision)
+    assert (folder / "tokenizer.json").exists()
+    assert 1e6 < download.downloaded_bytes(folder) < 5e6
+
+
+def test_the_control_plane_demands_the_secret_and_a_watch_outlasts_a_restart():
+    def state(worker_id):
+        worker = WorkerStatus(id=worker_id, role="decode", state="ready")
+        return control.ClusterState(membership=Membership(workers=[worker]))
+
+    async def scenario():
+        server, port = await control.start_server("127.0.0.1:0", "secret", lambda: state("old"))
+        address = f"127.0.0.1:{port}"
+        with pytest.raises(WireError, match="refused the secret"):
+            await anext(control.watch(address, "wrong"))
+        async with grpc.aio.insecure_channel(address) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            reply = await check(health_pb2.HealthCheckRequest())
+            assert reply.status == health_pb2.HealthCheckResponse.SERVING
+        async with contextlib.aclosing(control.watch(address, "secret")) as states:
+            assert await anext(states) == state("old")
+            await server.stop(None)
+            server, _ = await control.start_server(address, "secret", lambda: state("new"))
+            while await anext(states) != state("new"):
+                pass
+        await server.stop(None)
+
+    asyncio.run(asyncio.wait_for(scenario(), 120))
