@@ -22,9 +22,10 @@ class Cache:
     def __init__(self, layout: PoolLayout, prefix_caching: bool = True) -> None:
         self.streams = layout.streams
         self.pages = [Pages(total) for total in layout.pages]
-        self.block = prefix_block(layout.streams)
+        # Pages fill up only at multiples of this many tokens.
+        self.block = math.gcd(*(stream.page_tokens for stream in layout.streams))
         self._prefix_caching = prefix_caching
-        self._hit_stride = math.lcm(*(stream.page_tokens for stream in layout.streams))
+        self._hit_stride = prefix_block(layout.streams)
         self._after_step: deque[list[tuple[Pages, list[int]]]] = deque()
 
     def counts(self) -> PageCounts:
@@ -124,8 +125,10 @@ class Cache:
             if self._prefix_caching and full > table.published:
                 hashes = self._hashes(sequence, tokens)
                 for entry in range(table.published, full):
-                    prefix = hashes.ending_at((entry + 1) * stream.page_tokens)
-                    pages.publish(table.pages[entry], prefix)
+                    end = (entry + 1) * stream.page_tokens
+                    # A page that no hit can need would only push out those that one can.
+                    if entry >= stream.first_live_page(end + -end % self._hit_stride):
+                        pages.publish(table.pages[entry], hashes.ending_at(sequence.tokens, end))
                 table.published = full
             first = stream.first_live_page(tokens)
             if first > table.first:
@@ -163,7 +166,7 @@ class Cache:
 
     def _hashes(self, sequence: Sequence, tokens: int) -> PrefixHashes:
         if sequence.hashes is None:
-            sequence.hashes = PrefixHashes(self.block, sequence.cache_salt)
+            sequence.hashes = PrefixHashes(self._hit_stride, sequence.cache_salt)
         sequence.hashes.extend(sequence.tokens, tokens)
         return sequence.hashes
 
@@ -175,7 +178,7 @@ class Cache:
             return []
         hashes, found = self._hashes(sequence, tokens), []
         for entry in range(stream.first_live_page(tokens), tokens // stream.page_tokens):
-            page = pages.find(hashes.ending_at((entry + 1) * stream.page_tokens))
+            page = pages.find(hashes.ending_at(sequence.tokens, (entry + 1) * stream.page_tokens))
             if page is None:
                 break
             found.append(page)

@@ -26,7 +26,7 @@ from protocol.pairing import (
     slot_offset,
 )
 from protocol.status import PairStatus, Traffic
-from transport.endpoint import Connecting, Endpoint
+from transport.endpoint import Connecting, Endpoint, Unreachable
 from transport.link import Link, Transfer
 from transport.mailbox import Address, Mailbox
 
@@ -103,7 +103,7 @@ class Pairing:
             self._poll_link()
         except KvferryError as error:
             self._drained = False
-            self.part(str(error), refused=self._link is None)
+            self.part(str(error), refused=not (self._link or isinstance(error, Unreachable)))
         for attempt, job in list(self._jobs.items()):
             receipt = job.poll(now)
             if job.error:

@@ -26,6 +26,8 @@ class Stream(Struct, frozen=True, kw_only=True):
     tokens_per_row: int = 1
     # How many earlier tokens the next token reads; None for all of them.
     keep_tokens: int | None = None
+    # A window slides by this many tokens at once, for rows that are read a whole group at a time.
+    slide_tokens: int = 1
 
     @property
     def page_tokens(self) -> int:
@@ -43,7 +45,13 @@ class Stream(Struct, frozen=True, kw_only=True):
     def live_rows(self, tokens: int) -> range:
         """The rows that a sequence needs in order to go on after `tokens` tokens."""
         first = 0 if self.keep_tokens is None else max(0, tokens - self.keep_tokens)
+        first -= first % self.slide_tokens
         return range(first // self.tokens_per_row, tokens // self.tokens_per_row)
+
+    @property
+    def window_pages(self) -> int:
+        """The most pages that one sequence needs of a windowed stream to take its next step."""
+        return self.pages_for((self.keep_tokens or 0) + self.slide_tokens - 1) + 2
 
     def first_live_page(self, tokens: int) -> int:
         return self.live_rows(tokens).start // self.rows_per_page
@@ -93,7 +101,7 @@ class PoolLayout(Struct, frozen=True):
         limits = [
             pages * stream.page_tokens
             for stream, pages in zip(self.streams, self.pages, strict=True)
-            if stream.keep_tokens is None or pages < stream.pages_for(stream.keep_tokens) + 2
+            if stream.keep_tokens is None or pages < stream.window_pages
         ]
         return min(limits, default=None)
 
@@ -111,12 +119,12 @@ def layout_for_tokens(
     for stream in streams:
         count = stream.pages_for(tokens)
         if keeps_all and stream.keep_tokens is not None:
-            windows = max_num_seqs * (stream.pages_for(stream.keep_tokens) + 2)
+            windows = max_num_seqs * stream.window_pages
             count = min(count, 2 * (windows + stream.pages_for(max_num_batched_tokens)))
         pages.append(count)
     return PoolLayout(tuple(streams), tuple(pages))
 
 
 def prefix_block(streams: Sequence[Stream]) -> int:
-    """The tokens under one prefix hash: every stream's pages end on a multiple of it."""
-    return math.gcd(*(stream.page_tokens for stream in streams))
+    """The tokens under one prefix hash: each multiple of it ends a page in every stream."""
+    return math.lcm(*(stream.page_tokens for stream in streams))

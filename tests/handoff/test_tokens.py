@@ -158,3 +158,19 @@ def test_watchers_learn_of_stored_and_evicted_prefixes(tiny_model):
         expected |= set(map(short_hash, hashes.digests))
     assert len(rig.cache_events[0].stored) == 3
     assert known == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_graphs_and_overlapped_steps_give_the_same_tokens(tiny_model, variant):
+    folder = tiny_model(variant)
+    settings = {"kv_cache_tokens": 24 * PAGE, "max_num_batched_tokens": CHUNK, "max_num_seqs": 8}
+    prompts = [random_prompt(length) for length in EDGES] * 2
+    with Rig(folder, device="cuda", **settings) as rig:
+        answers = [rig.submit(prompt, 70) for prompt in prompts]
+        rig.finish(*answers)
+        status = rig.decode.status
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(folder, prompt, answer.tokens)
+    assert status.kernels["graphs"] == "on" and status.preemptions > 0
+    assert status.prompt_tokens_computed == len(prompts) + status.preemptions

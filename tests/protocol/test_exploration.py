@@ -1,0 +1,79 @@
+import pytest
+
+from protocol.handoff import Abort, Duty, Grant, Receiver, Sender, Task
+from tests.protocol.explorer import Violation, explore
+
+
+def test_no_run_reads_an_unverified_page_reuses_one_under_a_writer_or_leaks_one():
+    side_by_side = explore(pages_needed=(1, 1))
+    assert any(len(world.jobs) == 2 for world in side_by_side)
+    worlds = explore(pages_needed=(2, 1))
+    assert any(world.memory == ["b", "a"] and not world.granted for world in worlds)
+    assert any(world.sender is None and world.in_flight and world.granted for world in worlds)
+
+
+class FreesOnAbort(Receiver):
+    def _quarantine(self, attempt):
+        return super()._quarantine(attempt) + self._release(attempt)
+
+
+class TrustsTheCommit(Receiver):
+    def verified(self, attempt, checksums):
+        return super().verified(attempt, self._open[attempt].receipt.checksums)
+
+
+class FreesOnATimeOut(Receiver):
+    def break_off(self, reason):
+        return super().break_off(reason) + self.fenced()
+
+
+class IgnoresTheFence(Receiver):
+    def fenced(self):
+        return []
+
+
+class ForgetsAnEarlyAbort(Sender):
+    def receive(self, message):
+        unknown = message.attempt not in self._attempts
+        effects = super().receive(message)
+        if unknown and not isinstance(message, Grant):
+            self._attempts.pop(message.attempt, None)
+        return effects
+
+
+class ConfirmsBeforeItHasDrained(Sender):
+    def receive(self, message):
+        effects = super().receive(message)
+        if effects == [Task(Duty.STOP, message.attempt)]:
+            effects += self.drained(message.attempt)
+        return effects
+
+
+class AcceptsAnOldGrant(Sender):
+    def _forget_before(self, oldest_open):
+        super()._forget_before(oldest_open)
+        self._oldest_open = 0
+
+
+class IgnoresAnAbortAfterItsCommit(Sender):
+    def receive(self, message):
+        committed = getattr(self._attempts.get(message.attempt), "receipt", None)
+        return [] if committed and isinstance(message, Abort) else super().receive(message)
+
+
+@pytest.mark.parametrize(
+    ("planted", "found"),
+    [
+        (FreesOnAbort, "reused under a writer"),
+        (TrustsTheCommit, "read unverified"),
+        (FreesOnATimeOut, "reused under a writer"),
+        (IgnoresTheFence, "leaked"),
+        (ForgetsAnEarlyAbort, "reused under a writer"),
+        (ConfirmsBeforeItHasDrained, "reused under a writer"),
+        (AcceptsAnOldGrant, "reused under a writer"),
+        (IgnoresAnAbortAfterItsCommit, "leaked"),
+    ],
+)
+def test_a_planted_bug_is_found(planted, found):
+    with pytest.raises(Violation, match=found):
+        explore(**{"receiver_class" if issubclass(planted, Receiver) else "sender_class": planted})

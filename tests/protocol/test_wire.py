@@ -1,0 +1,90 @@
+import random
+
+import msgspec
+import pytest
+
+from decode_worker.role import DecodeRole
+from prefill_worker.role import PrefillRole
+from protocol.errors import WireError
+from protocol.handoff import Grant, Order, Target
+from protocol.requests import Cancel, Generate, SamplingParams
+from protocol.wire import MAX_FRAME_BYTES, Codec
+
+CODEC = Codec("secret", DecodeRole.ACCEPTS | PrefillRole.ACCEPTS)
+GENERATE = Generate(
+    request_id=1,
+    prompt=[1, 2, 300],
+    sampling=SamplingParams(max_tokens=4, temperature=0.5, logit_bias={7: 1.0}, grammar="é"),
+)
+GRANT = Grant(
+    pairing="d/1", attempt=3, oldest_open=2, order=Order(tokens=[1, 2], targets=[Target(0, 1, [5])])
+)
+
+
+def signed(body):
+    """As a peer that knows the secret but is otherwise broken would send it."""
+    return b"\x01" + CODEC._tag(body) + body
+
+
+@pytest.mark.parametrize("message", [GENERATE, GRANT])
+def test_a_message_survives_the_wire_and_no_damage_to_it_does(message):
+    frame = CODEC.encode(message)
+    assert CODEC.decode(frame) == message
+    for place in range(len(frame)):
+        flipped = frame[:place] + bytes([frame[place] ^ 1]) + frame[place + 1 :]
+        for damaged in (frame[:place], flipped):
+            with pytest.raises(WireError):
+                CODEC.decode(damaged)
+
+
+def test_the_secret_is_demanded_and_never_sent():
+    frame = Codec("another", Cancel).encode(Cancel(request_id=1))
+    assert b"another" not in frame
+    with pytest.raises(WireError, match="secret"):
+        CODEC.decode(frame)
+
+
+def test_another_version_is_named():
+    with pytest.raises(WireError, match="protocol version 9, not 1"):
+        CODEC.decode(b"\x09" + CODEC.encode(GRANT)[1:])
+
+
+def test_an_oversized_frame_is_refused_in_both_directions():
+    with pytest.raises(WireError, match="oversized"):
+        CODEC.decode(bytes(MAX_FRAME_BYTES + 1))
+    with pytest.raises(WireError, match="over the limit"):
+        CODEC.encode(msgspec.structs.replace(GENERATE, cache_salt="x" * MAX_FRAME_BYTES))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"prompt": [-1]},
+        {"prompt": [1 << 31]},
+        {"choices": []},
+        {"choices": list(range(129))},
+        {"sampling": {"max_tokens": 1, "temperature": float("nan")}},
+        {"sampling": {"max_tokens": 1, "top_p": 0.0}},
+        {"sampling": {"max_tokens": 1, "logit_bias": {1: float("inf")}}},
+        {"type": "Outputs"},
+    ],
+)
+def test_values_out_of_range_never_reach_a_worker(change):
+    with pytest.raises(WireError, match="malformed"):
+        CODEC.decode(signed(msgspec.msgpack.encode(msgspec.to_builtins(GENERATE) | change)))
+
+
+def test_signed_junk_gives_a_message_or_a_wire_error():
+    draws, refused = random.Random(0), 0
+    bodies = [msgspec.msgpack.encode(message) for message in (GENERATE, GRANT)]
+    # A length that promises four billion entries, and nesting deeper than the stack.
+    bodies += [b"\xdd\xff\xff\xff\xff", b"\x81\xa1x" + b"\x91" * 100_000]
+    for _ in range(4000):
+        body = bytearray(draws.choice(bodies))
+        for _ in range(draws.randint(0, 3)):
+            body[draws.randrange(len(body))] = draws.randrange(256)
+        try:
+            CODEC.decode(signed(bytes(body)))
+        except WireError:
+            refused += 1
+    assert 2000 < refused < 4000
