@@ -23,7 +23,7 @@ from protocol.errors import ConfigError
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: only small messages pass through it
 _CONNECT_TIMEOUT_S = 5.0
 _STOP_TIMEOUT_S = 6.0
-_QUIET_RAY = {
+QUIET_RAY = {
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the working folder
@@ -64,7 +64,7 @@ def _start_ray(folder: Path, options: dict[str, Any]) -> None:
     )
 
 
-def _join_ray(address: str, options: dict[str, Any]) -> None:
+def join_ray(address: str, options: dict[str, Any]) -> None:
     if address != "auto":
         host, _, port = address.rpartition(":")
         if "://" in address or not (host and port.isdecimal() and int(port) < 1 << 16):
@@ -140,11 +140,11 @@ def main() -> None:
         end()
     order = msgspec.json.decode(line, type=Order)
     threading.Thread(target=await_parent).start()
-    os.environ.update(_QUIET_RAY)
+    os.environ.update(QUIET_RAY)
     options = {"namespace": f"kvferry-{secrets.token_hex(8)}", "logging_level": logging.ERROR}
     try:
         if order.config.ray_address:
-            _join_ray(order.config.ray_address, options)
+            join_ray(order.config.ray_address, options)
         else:
             _start_ray(folder, options)
         with has_actors:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from deploy.driver import _QUIET_RAY, _join_ray
+from deploy.driver import QUIET_RAY, join_ray
 from protocol.config import TransportConfig
 from protocol.errors import KvferryError, TransportError
 from transport.check import failure
@@ -56,8 +56,8 @@ class _RemotePeer:
 
 class _Driver:
     def check(self, address: str, config: Any, pool_bytes: int) -> list[dict[str, Any]]:
-        os.environ.update(_QUIET_RAY)
-        _join_ray(address, {"logging_level": logging.ERROR})
+        os.environ.update(QUIET_RAY)
+        join_ray(address, {"logging_level": logging.ERROR})
         import ray
 
         nodes = [node for node in ray.nodes() if node["Alive"]]
