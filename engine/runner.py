@@ -164,13 +164,17 @@ class Runner:
 
     def _warm_up(self) -> None:
         """Meet every variant of every kernel. The tables are still zero: only page 0 is written."""
-        longest = min(self.max_num_batched_tokens, self.info.max_model_len)
-        powers = [1 << bit for bit in range(self.max_num_batched_tokens.bit_length())]
-        shapes = [[longest] * min(self.max_num_seqs, self.max_num_batched_tokens // longest)]
-        shapes += [[length] for length in [*self._ops.planned_lengths, *powers[:9]]]
-        shapes += [[1] * count for count in [*powers, self.max_num_seqs]]
+        budget, rows = self.max_num_batched_tokens, self.max_num_seqs
+        longest = min(budget, self.info.max_model_len)
+
+        def prompts(tokens: int) -> list[int]:
+            return [min(longest, left) for left in range(tokens, 0, -longest)][:rows]
+
+        powers = [1 << bit for bit in range(9)]
+        shapes = [prompts(size) for size in (budget, *self._ops.planned_lengths, *powers)]
+        shapes += [[1] * min(count, rows, budget) for count in (*powers, rows)]
         for counts in shapes:
-            if len(counts) > self.max_num_seqs or counts[0] > longest:
+            if sum(counts) > budget:
                 continue
             entries = list(range(len(counts)))
             plan = StepPlan(entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch, Span, upload
-from engine.kernels.launch import Target, await_inputs, power_of_2, tl, triton
+from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import KVCache
 
 MOST_SPLITS = 32
@@ -21,17 +21,34 @@ class Tile(NamedTuple):
     stages: int
 
 
-def decode_tile(group: int, row_bytes: int) -> Tile:
-    return Tile(max(16, power_of_2(group)), 64 if row_bytes <= 256 else 32, 4, 3)
+def decode_tile(group: int, row_bytes: int, fp8: bool) -> Tile:
+    queries = max(16, power_of_2(group))
+    if fp8 and row_bytes <= 128:
+        return Tile(queries, 32, 1, 3)
+    return Tile(queries, 64 if row_bytes <= 256 else 32, 4, 2)
 
 
 def prefill_tile(row_bytes: int) -> Tile:
-    return Tile(128, 64, 8, 3) if row_bytes <= 256 else Tile(32, 32, 4, 2)
+    return Tile(128, 32, 4, 3) if row_bytes <= 256 else Tile(32, 32, 4, 2)
 
 
-def decode_splits(programs: int, cores: int) -> int:
-    """Into how many parts to cut each sequence, so that a small batch still fills the card."""
-    return max(1, min(MOST_SPLITS, 4 * cores // programs))
+def decode_splits(warps: int, cores: int) -> tuple[int, int]:
+    """The most parts to cut a sequence into, and the fewest tokens in a part.
+
+    A small batch is cut finely, to fill the card. In a large one only long sequences are cut,
+    so that the step does not wait for them.
+    """
+    filling = 12 * cores // warps
+    return (min(MOST_SPLITS, max(4, filling)), 1) if filling > 1 else (4, 2048)
+
+
+@triton.jit
+def _cut(position, splits, least, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr):
+    """The first position that a token sees, the length of a part, and the number of parts."""
+    first = 0 if WINDOW is None else tl.maximum(0, position + 1 - WINDOW)
+    seen = position + 1 - first
+    share = tl.cdiv(tl.maximum(least, tl.cdiv(seen, splits)), BLOCK_N) * BLOCK_N
+    return first, share, tl.maximum(1, tl.cdiv(seen, share))
 
 
 @triton.jit
@@ -55,10 +72,14 @@ def _attend(
 ):
     """Fold positions `first` to `end` into a running softmax, in base 2."""
     dims = tl.arange(0, queries.shape[1])[None, :]
+    # Pages are looked up a turn ahead, or Triton would spend half its pipeline on them.
+    at = first + tl.arange(0, BLOCK_N)
+    next_page = tl.load(table + at // PAGE_ROWS, at < end, other=0)
     for start in range(first, end, BLOCK_N):
         at = start + tl.arange(0, BLOCK_N)
         live = at < end if MASKED else tl.full((BLOCK_N,), True, tl.int1)
-        page = tl.load(table + at // PAGE_ROWS, live, other=0).to(tl.int64)
+        page = next_page.to(tl.int64)
+        next_page = tl.load(table + (at + BLOCK_N) // PAGE_ROWS, at + BLOCK_N < end, other=0)
         rows = keys + (page * PAGE_STRIDE + at % PAGE_ROWS * DIM)[:, None] + dims
         loaded = live[:, None] if queries.shape[1] == DIM else live[:, None] & (dims < DIM)
         key = tl.load(rows, loaded, other=0.0).to(queries.dtype)
@@ -89,7 +110,7 @@ def _begin(queries, pages):
     return queries, tl.zeros(queries.shape, tl.float32), mass - 1e30, mass
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["layer", "least"])
 def _decode(
     qkv,
     pages,
@@ -100,6 +121,7 @@ def _decode(
     layer,
     partials,
     log_masses,
+    least,
     TABLE_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -117,29 +139,30 @@ def _decode(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANES: tl.constexpr = 2 * PAGE_ROWS * DIM
     await_inputs(DEPENDENT)
-    kv_head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    splits = tl.num_programs(2)
+    kv_head, token, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(2)
+    split = splits - 1 - tl.program_id(2)  # the parts that only long sequences have start first
+    position, row = tl.load(positions + token), tl.load(rows + token)
+    first, share, used = _cut(position, splits, least, WINDOW, BLOCK_N)
+    if split >= used:
+        return
     members, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     heads = kv_head * GROUP + members
     inside = (members < GROUP)[:, None] & (dims < DIM)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims
     queries, total, peak, mass = _begin(tl.load(source, inside, other=0.0), pages)
 
-    end = tl.load(positions + token) + 1
-    first = 0 if WINDOW is None else tl.maximum(0, end - WINDOW)
-    share = tl.cdiv(end - first, splits * BLOCK_N) * BLOCK_N
     first += split * share
-    end = tl.minimum(end, first + share)
+    end = tl.minimum(position + 1, first + share)
     keys = pages + (kv_head * LAYERS + layer) * PLANES
-    table += tl.load(rows + token) * TABLE_WIDTH
+    table += row * TABLE_WIDTH
     total, peak, mass = _attend(
         queries, end - 1, total, peak, mass, keys, table, first, end,
         KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, None, BLOCK_N, True,
     )  # fmt: skip
 
-    mass = tl.maximum(mass, 1e-30)  # padding, and parts past the end, saw nothing
+    mass = tl.maximum(mass, 1e-30)  # padding sees nothing
     attended = total / mass[:, None]
-    if partials is None:
+    if used == 1:
         tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, attended, inside)
     else:
         parts = (token * HEADS + heads) * splits + split
@@ -147,26 +170,35 @@ def _decode(
         tl.store(log_masses + parts, peak + tl.log2(mass), members < GROUP)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "least"])
 def _merge_splits(
     partials,
     log_masses,
+    positions,
     out,
     splits,
+    least,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
-    head, dims = tl.program_id(0), tl.arange(0, BLOCK_D)
-    parts, used = head * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < splits
-    logs = tl.load(log_masses + parts, used, other=float("-inf"))
-    inside = used[:, None] & (dims < DIM)[None, :]
-    values = tl.load(partials + parts[:, None] * DIM + dims[None, :], inside, other=0.0)
-    weights = tl.exp2(logs - tl.max(logs))
-    merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
-    tl.store(out + head * DIM + dims, merged, dims < DIM)
+    token, dims = tl.program_id(1), tl.arange(0, BLOCK_D)
+    _, _, used = _cut(tl.load(positions + token), splits, least, WINDOW, BLOCK_N)
+    if used == 1:
+        return
+    for head in range(token * HEADS + tl.program_id(0), (token + 1) * HEADS, tl.num_programs(0)):
+        parts, written = head * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < used
+        logs = tl.load(log_masses + parts, written, other=float("-inf"))
+        inside = written[:, None] & (dims < DIM)[None, :]
+        values = tl.load(partials + parts[:, None] * DIM + dims[None, :], inside, other=0.0)
+        weights = tl.exp2(logs - tl.max(logs))
+        merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
+        tl.store(out + head * DIM + dims, merged, dims < DIM)
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -222,7 +254,7 @@ def _prefill(
 
 
 def _arguments(
-    qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, tile: Tile, *extra: Tensor | None
+    qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, tile: Tile, *extra: Tensor | int
 ) -> tuple[Any, ...]:
     table = batch.tables[cache.stream]
     _, kv_heads, layers, _, page_rows, dim = cache.pages.shape
@@ -244,27 +276,20 @@ def decode_attention(
     target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
 ) -> None:
     (_, heads, dim), tokens = out.shape, batch.decodes
-    tile = decode_tile(heads // cache.kv_heads, dim * cache.pages.itemsize)
-    splits = decode_splits(tokens * cache.kv_heads, target.platform.cores)
-    partials = log_masses = None
-    if splits > 1:
-        partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
-        log_masses = partials.new_empty(tokens, heads, splits)
+    size = cache.pages.itemsize
+    tile = decode_tile(heads // cache.kv_heads, dim * size, fp8=size == 1)
+    splits, least = decode_splits(tokens * cache.kv_heads * tile.warps, target.platform.cores)
+    partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
+    log_masses = partials.new_empty(tokens, heads, splits)
     _decode[(cache.kv_heads, tokens, splits)](
-        *_arguments(qkv, cache, batch, out, tile, partials, log_masses),
+        *_arguments(qkv, cache, batch, out, tile, partials, log_masses, least),
         **_options(target, tile, qkv),
     )
-    if splits > 1:
-        _merge_splits[(tokens * heads,)](
-            partials,
-            log_masses,
-            out,
-            splits,
-            dim,
-            MOST_SPLITS,
-            power_of_2(dim),
-            **target.options(4),
-        )
+    _merge_splits[(min(heads, cdiv(1024, tokens)), tokens)](
+        *(partials, log_masses, batch.positions, out, splits, least),
+        *(heads, dim, cache.window, tile.keys, MOST_SPLITS, power_of_2(dim)),
+        **target.options(2),
+    )
 
 
 def prefill_attention(

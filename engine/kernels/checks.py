@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.batch import Batch, Span, pack_tokens, upload
 from engine.kernels import Kernels, twins
-from engine.kernels.operands import KVCache, Linear, Norm, Rotation
+from engine.kernels.operands import FP8_GROUP, KVCache, Linear, Norm, Rotation
 from engine.rows import SETTINGS
 from hardware.platform import KERNEL_CHOICES, Setup
 
@@ -62,12 +62,12 @@ class Trial:
     def norm(self, width: int) -> Norm:
         return Norm(1 + self.random(width) / 4, 1e-2)
 
-    def linear(self, outputs: int, inputs: int) -> Linear:
+    def linear(self, outputs: int, inputs: int, group: int) -> Linear:
         weight = self.random(outputs, inputs) / math.sqrt(inputs)
         bias = self.random(outputs) if self.shape.extras else None
         if not self.shape.fp8:
             return Linear(weight, bias)
-        values, scales = twins.quantize_groups(weight, self.fp8)
+        values, scales = twins.quantize_groups(weight, self.fp8, group)
         return Linear(values, bias, scales.T.contiguous())
 
     def step(self, decodes: int, chunks: int) -> tuple[Tensor, KVCache, Batch]:
@@ -109,18 +109,16 @@ def _activation(trial: Trial) -> Iterator[Tensor]:
 
 
 def _linear(trial: Trial) -> Iterator[Tensor]:
-    hidden, inner = trial.shape.hidden, trial.shape.inner
-    up, down, norm = (
-        trial.linear(2 * inner, hidden),
-        trial.linear(hidden, inner),
-        trial.norm(hidden),
-    )
-    for tokens in trial.shape.token_counts:
-        x = 3 * trial.random(tokens, hidden)
-        yield trial.ops.project(x, up, norm=norm)
-        yield trial.ops.project(x, up, norm=norm, gated=True)
-        trial.ops.project(trial.random(tokens, inner), down, add_to=x)
-        yield x
+    hidden, inner, norm = trial.shape.hidden, trial.shape.inner, trial.norm(trial.shape.hidden)
+    for group in (None, FP8_GROUP) if trial.shape.fp8 else (None,):
+        up = trial.linear(2 * inner, hidden, group or hidden)
+        down = trial.linear(hidden, inner, group or inner)
+        for tokens in trial.shape.token_counts:
+            x = 3 * trial.random(tokens, hidden)
+            yield trial.ops.project(x, up, norm=norm, gated=True)
+            yield trial.ops.project(trial.random(tokens, inner), down)
+            trial.ops.project(trial.random(tokens, inner), down, add_to=x)
+            yield x
 
 
 def _rope(trial: Trial) -> Iterator[Tensor]:
@@ -147,7 +145,7 @@ def _sample(trial: Trial) -> Iterator[Tensor]:
     cases = [(0, 1, 0, 0), (1, 1, 0, 0), (3, 1, 0, 5), (1.5, 0.4, 0, 0), (2, 1, 0.3, 0)]
     cases += [(4, 0.5, 0, 20), (0.7, 0.9, 0.05, 1 << 30), (9, 1e-9, 0, 0), (9, 1, 1, 0)]
     packed = b"".join(SETTINGS.pack(*case, (1 << 63) // (i + 2)) for i, case in enumerate(cases))
-    settings = upload(memoryview(packed).cast("i"), trial.device).view(len(cases), -1)
+    settings = upload(list(memoryview(packed).cast("i")), trial.device).view(len(cases), -1)
     rows = upload([*range(len(cases))][::-1] * 2, trial.device)
     logits = 2 * trial.random(len(rows), trial.shape.vocab)
     logits[:, ::3] = -math.inf

@@ -1,4 +1,4 @@
-"""Matrix products where the vendor's library leaves a gap: for few tokens, and for FP8 groups."""
+"""Matrix products where the vendor's library leaves a gap: for few tokens, and in FP8."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,18 @@ class Tile(NamedTuple):
 
 
 def vector_tile(outputs: int, inputs: int, gated: bool) -> Tile:
-    return Tile(1, 2 if gated else 4, min(1024, power_of_2(inputs)), 4, 1, 1024)
+    block = 2048 if inputs % 2048 == 0 else min(1024, power_of_2(inputs))
+    rows = 2 if gated or outputs * inputs <= 1 << 22 else 4
+    # Prefetching pays only in the programs that start early.
+    return Tile(1, rows, block, 8 if block == 2048 else 4, 1, block if outputs <= 8192 else 0)
 
 
-def matrix_tile(tokens: int, outputs: int, gated: bool, fp8: bool) -> Tile:
-    if tokens > 128:
-        return Tile(128, 64 if gated else 128, FP8_GROUP, 8, 4, 0)
-    rows = 64 if outputs >= 8192 else 32 if outputs >= 2048 else 16
-    return Tile(max(16, power_of_2(tokens)), rows, FP8_GROUP, 4, 5, 512)
+def matrix_tile(tokens: int, gated: bool, itemsize: int) -> Tile:
+    if tokens > 256:
+        return Tile(256, 64 if gated else 128, 128, 8, 4, 0)
+    if tokens > 64:
+        return Tile(128, 64, 128, 4, 3 if gated else 6, 0)
+    return Tile(max(16, power_of_2(tokens)), 64, 256 // itemsize, 4, 7, 512)
 
 
 @triton.jit
@@ -86,7 +90,6 @@ def _vector_product(
     ADD: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
@@ -98,7 +101,7 @@ def _vector_product(
     total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     up_total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
-    for first in tl.range(0, INPUTS, BLOCK_K, num_stages=STAGES):
+    for first in range(0, INPUTS, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)[None, :]
         left = INPUTS - inputs
         values = _load_inputs(x + inputs, left, INPUTS, BLOCK_K).to(tl.float32)
@@ -134,6 +137,8 @@ def _matrix_product(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    GROUPED: tl.constexpr,
+    STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
@@ -151,14 +156,14 @@ def _matrix_product(
     _start(rows, UP, INPUTS, AHEAD, DEPENDENT)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up_total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for group in range(tl.cdiv(INPUTS, BLOCK_K)):
+    for group in tl.range(0, tl.cdiv(INPUTS, BLOCK_K), num_stages=STAGES):
         inputs = group * BLOCK_K + tl.arange(0, BLOCK_K)
         left = INPUTS - inputs
         values = _load_inputs(columns + inputs[:, None], left[:, None], INPUTS, BLOCK_K)
         weights = _load_inputs(rows + inputs[None, :], left[None, :], INPUTS, BLOCK_K)
         if GATED:
             ups = _load_inputs(rows + UP + inputs[None, :], left[None, :], INPUTS, BLOCK_K)
-        if x_scales is None:
+        if not GROUPED:
             total = tl.dot(weights, values, total, input_precision="ieee")
             if GATED:
                 up_total = tl.dot(ups, values, up_total, input_precision="ieee")
@@ -168,6 +173,11 @@ def _matrix_product(
             total += tl.dot(weights, values) * tl.load(scales)[:, None] * x_scale
             if GATED:
                 up_total += tl.dot(ups, values) * tl.load(scales + OUTPUTS)[:, None] * x_scale
+    if x_scales is not None and not GROUPED:
+        x_scale = tl.load(x_scales + valid_tokens)[None, :]
+        total *= tl.load(weight_scales + valid)[:, None] * x_scale
+        if GATED:
+            up_total *= tl.load(weight_scales + OUTPUTS + valid)[:, None] * x_scale
     if bias is not None:
         bias += valid[:, None]
     out += tokens.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
@@ -183,11 +193,10 @@ def vector_product(
     out = x.new_empty(1, outputs) if add_to is None else add_to
     gain, eps = norm or (None, 0.0)
     tile = vector_tile(outputs, inputs, gated)
-    stage_bytes = tile.inputs * (2 + tile.outputs * (1 + gated)) * x.itemsize
     _vector_product[(cdiv(outputs, tile.outputs),)](
         *(x, linear.weight, linear.bias, gain, out, eps),
         *(outputs, inputs, gated, add_to is not None, tile.outputs, tile.inputs),
-        *(target.stages(tile.stages, stage_bytes), tile.prefetched),
+        tile.prefetched,
         **target.options(tile.warps),
     )
     return out
@@ -200,13 +209,17 @@ def matrix_product(
     out = x.new_empty(tokens, outputs) if add_to is None else add_to
     x_scales = None
     if linear.scales is not None:
-        x, x_scales = quantize(target, x, linear.weight.dtype)
-    tile = matrix_tile(tokens, outputs, gated, x_scales is not None)
+        x, x_scales = quantize(target, x, linear.weight.dtype, linear.group)
+    tile = matrix_tile(tokens, gated, x.itemsize)
+    if grouped := linear.group < inputs:
+        # Each group's product needs registers of its own before it is scaled.
+        tile = tile._replace(tokens=min(tile.tokens, 64), outputs=64, inputs=FP8_GROUP, warps=4)
     stage_bytes = tile.inputs * (tile.tokens + tile.outputs * (1 + gated)) * x.itemsize
+    stages = target.stages(tile.stages, stage_bytes, 8192)
     _matrix_product[(cdiv(tokens, tile.tokens) * cdiv(outputs, tile.outputs),)](
         *(x, x_scales, linear.weight, linear.scales, linear.bias, out, tokens),
         *(outputs, inputs, gated, add_to is not None),
-        *(tile.tokens, tile.outputs, tile.inputs, tile.prefetched),
-        **target.options(tile.warps, target.stages(tile.stages, stage_bytes, 8192)),
+        *(tile.tokens, tile.outputs, tile.inputs, grouped, stages, tile.prefetched),
+        **target.options(tile.warps, stages),
     )
     return out

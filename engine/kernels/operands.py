@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# FP8 values share one scale for each run of this many inputs.
+# A block-scaled FP8 checkpoint has one scale for each run of this many inputs.
 FP8_GROUP = 128
 
 
@@ -12,6 +12,13 @@ class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     scales: Tensor | None = None  # of an FP8 weight: float32 [input groups, outputs]
+
+    @property
+    def group(self) -> int:
+        """How many inputs share a scale, in the weight and in what it multiplies."""
+        return (
+            FP8_GROUP if self.scales is not None and len(self.scales) > 1 else self.weight.shape[1]
+        )
 
 
 class Norm(NamedTuple):

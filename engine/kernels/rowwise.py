@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
-from engine.kernels.operands import FP8_GROUP, Norm
+from engine.kernels.operands import Norm
 
 
 @triton.jit
@@ -66,19 +66,21 @@ def _quantize(
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     values = tl.load(x + token * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-12) / LARGEST
-    scaled = tl.clamp(values / scale[:, None], -LARGEST, LARGEST)
+    scaled = tl.clamp(values * (1 / scale)[:, None], -LARGEST, LARGEST)
     tl.store(out + token * WIDTH + columns, scaled.to(out.dtype.element_ty), columns < WIDTH)
     padded_tokens = tl.cdiv(tl.num_programs(0), 16) * 16
     tl.store(scales + groups * padded_tokens + token, scale, groups * GROUP < WIDTH)
 
 
-def quantize(target: Target, x: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize(target: Target, x: Tensor, fp8: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
     """FP8 values, and float32 scales [groups, tokens rounded up to 16]."""
-    (tokens, width), block = x.shape, 16
-    groups = cdiv(width, FP8_GROUP)
+    tokens, width = x.shape
+    groups = cdiv(width, group)
+    block = 16 if groups > 1 else 1
     out = torch.empty_like(x, dtype=fp8)
     scales = x.new_empty(groups, cdiv(tokens, 16) * 16, dtype=torch.float32)
     _quantize[(tokens, cdiv(groups, block))](
-        x, out, scales, width, FP8_GROUP, block, torch.finfo(fp8).max, **target.options(4)
+        *(x, out, scales, width, power_of_2(group), block, torch.finfo(fp8).max),
+        **target.options(8 if group > 4096 else 4),
     )
     return out, scales

@@ -28,23 +28,25 @@ def linear(x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
     weight = linear.weight
     if linear.scales is not None:
         weight = dequantize_groups(weight, linear.scales.T).to(x.dtype)
-        x = dequantize_groups(*quantize_groups(x, linear.weight.dtype)).to(x.dtype)
+        x = dequantize_groups(*quantize_groups(x, linear.weight.dtype, linear.group)).to(x.dtype)
     if add_to is None:
         return F.linear(x, weight, linear.bias)
     add_to.addmm_(x, weight.T)
     return add_to if linear.bias is None else add_to.add_(linear.bias)
 
 
-def quantize_groups(x: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize_groups(x: Tensor, fp8: torch.dtype, group: int = FP8_GROUP) -> tuple[Tensor, Tensor]:
     """FP8 values, and float32 scales [rows, groups]."""
-    groups = F.pad(x.float(), (0, -x.shape[1] % FP8_GROUP)).unflatten(1, (-1, FP8_GROUP))
+    groups = F.pad(x.float(), (0, -x.shape[1] % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(dim=2).clamp(min=1e-12) / torch.finfo(fp8).max
     values = (groups / scales[:, :, None]).flatten(1)[:, : x.shape[1]]
     return _saturated(values, fp8).contiguous(), scales
 
 
 def dequantize_groups(values: Tensor, scales: Tensor) -> Tensor:
-    return values.float() * scales.repeat_interleave(FP8_GROUP, dim=1)[:, : values.shape[1]]
+    if scales.shape[1] > 1:
+        scales = scales.repeat_interleave(FP8_GROUP, dim=1)[:, : values.shape[1]]
+    return values.float() * scales
 
 
 def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -135,7 +135,9 @@ class _Reader:
     def _fp8_matrix(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         if f"{name}.weight_scale_inv" not in self._weights:
             weight = self.plain(f"{name}.weight", outputs, inputs)
-            return quantize_groups(weight, self._matrix_dtype)
+            return quantize_groups(
+                weight, self._matrix_dtype, FP8_GROUP if self._spec.fp8_block else inputs
+            )
         blocks = -(-outputs // FP8_GROUP), -(-inputs // FP8_GROUP)
         scales = self._weights.read(f"{name}.weight_scale_inv", *blocks).float()
         scales = scales.repeat_interleave(FP8_GROUP, dim=0)[:outputs]

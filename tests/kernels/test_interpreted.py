@@ -61,8 +61,9 @@ def test_kernel_matches_its_twin(interpreted, operation, shape):
 
 
 @pytest.mark.parametrize("cores", [1, 64])
-def test_decode_attention_whole_and_in_many_parts(interpreted, cores):
-    result = interpreted(check, "decode_attention", "float32", SMALL, cores)
+def test_decode_attention_cuts_a_long_sequence_coarsely_and_finely(interpreted, cores):
+    shape = replace(SMALL, decode_positions=(70, 2100))
+    result = interpreted(check, "decode_attention", "float32", shape, cores)
     assert result.passed, result
 
 
