@@ -1,10 +1,14 @@
 """Grammars in llguidance's Lark dialect, for structured output and forced tool calls."""
 
+import functools
 import json
+import subprocess
+import sys
 from collections.abc import Sequence
 
 from llguidance import LLMatcher
 
+from router import grammar_trial
 from router.errors import invalid
 from router.parsers import END_THINK, THINK
 from router.schema import Function, JsonObject, ResponseFormat
@@ -56,11 +60,21 @@ def reasoning_rules(tokenizer: Tokenizer, inside: bool) -> str:
 
 
 def build_grammar(answer: str, field: str, start: str | None = None) -> str:
-    """Can take a second, so call it off the event loop."""
+    """Can take seconds, so call it off the event loop."""
     if len(answer) > MAX_GRAMMAR_BYTES:
         raise invalid(field, f"the schema is over the limit of {MAX_GRAMMAR_BYTES} bytes")
     grammar = LLMatcher.grammar_from_lark(f"{start or 'start: answer'}\n{answer}\n")
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        raise invalid(field, f"the schema cannot be enforced: {messages[0].splitlines()[0][:300]}")
+    if problem := _problem_with(grammar):
+        raise invalid(field, f"the schema cannot be enforced: {problem}")
     return grammar
+
+
+@functools.lru_cache(maxsize=256)
+def _problem_with(grammar: str) -> str:
+    command = [sys.executable, grammar_trial.__file__]
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=60)
+    if trial.returncode < 0:
+        return "it is too complex to compile"
+    if trial.returncode:
+        raise RuntimeError(f"the grammar's trial failed: {trial.stderr.decode()}")
+    return trial.stdout.decode().partition("\n")[0][:300]

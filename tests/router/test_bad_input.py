@@ -22,6 +22,11 @@ def with_schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
+def chain_of_references(length):
+    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)}
+    return {"$defs": links | {str(length): {}}, "$ref": "#/$defs/0"}
+
+
 def with_arguments(arguments):
     call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
     return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
@@ -86,6 +91,8 @@ COMPLETIONS_ONLY = [
     ({"suffix": "a"}, "suffix"),
 ]
 CHAT_ONLY = [
+    (with_schema(chain_of_references(7000)), "response_format"),  # overflows the compiler's stack
+    (with_schema({"properties": {str(i): {} for i in range(15000)}}), "response_format"),  # slow
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
     ({"messages": [{"content": "a"}]}, "messages[0].role"),
