@@ -1,6 +1,6 @@
 """Six workloads on one engine with dummy weights, each beside its floor and the peer's figure.
 
-    python benchmarks/workloads.py [W1 W2 ...] [--quantization fp8] [--kv-cache-dtype fp8]
+    python -m benchmarks.workloads [W1 W2 ...] [--quantization fp8] [--kv-cache-dtype fp8]
 
 The peer is mini-sglang 20fcd7f in bfloat16, as measured on the card named.
 """

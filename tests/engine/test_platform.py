@@ -1,0 +1,95 @@
+import logging
+from unittest import mock
+
+import pytest
+
+from hardware import platform
+from hardware.platform import KERNEL_CHOICES, Platform, defaults, free_memory, gpu_count, resolve
+from protocol.config import EngineConfig
+from protocol.errors import ConfigError
+
+CPU = Platform("cpu")
+H100 = Platform("cuda", "H100", 0, "sm_90", 90)
+A100 = Platform("cuda", "A100", 0, "sm_80", 80)
+MI300 = Platform("rocm", "MI300X", 0, "gfx942")
+
+
+def setup_on(card, **settings):
+    return resolve(EngineConfig(folder="", memory_bytes=1 << 30, **settings), card)
+
+
+@pytest.mark.parametrize("card", [CPU, H100, A100, MI300])
+def test_every_default_is_logged_with_its_reason(card, caplog):
+    with caplog.at_level(logging.INFO):
+        setup_on(card)
+    for name, (value, reason) in defaults(card).items():
+        assert f"{name} = {value} ({reason})" in caplog.text
+
+
+@pytest.mark.parametrize("operation", KERNEL_CHOICES)
+def test_an_explicit_kernel_beats_the_table(operation, caplog):
+    for choice in KERNEL_CHOICES[operation]:
+        with caplog.at_level(logging.INFO):
+            assert setup_on(H100, kernels={operation: choice}).kernels[operation] == choice
+        assert f"{operation} = {choice} (set explicitly)" in caplog.text
+
+
+def test_rocm_gets_only_portable_kernels():
+    assert set(setup_on(MI300).kernels.values()) == {"triton", "off"}
+
+
+def test_a_gpu_without_triton_runs_the_twins_and_says_so(caplog):
+    with mock.patch.object(platform, "has_triton", lambda: False):
+        setup = setup_on(H100)
+    assert set(setup.kernels.values()) == {"torch", "off"}
+    assert not setup.graphs and "graphs are off" in caplog.text
+
+
+def test_graphs_need_a_gpu_and_yield_to_enforce_eager():
+    assert setup_on(MI300).graphs and setup_on(MI300, kernels={"norm": "torch"}).graphs
+    assert not setup_on(MI300, enforce_eager=True).graphs and not setup_on(CPU).graphs
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "message"),
+    [
+        (CPU, {"kernels": {"nrom": "torch"}}, "no operation 'nrom'"),
+        (CPU, {"kernels": {"norm": "fast"}}, "must be triton or torch"),
+        (CPU, {"kernels": {"norm": "triton"}}, "needs a GPU"),
+        (MI300, {"kernels": {"prefill_attention": "cudnn"}}, "needs CUDA"),
+        (H100, {"kernels": {"prefill_attention": "cudnn"}, "dtype": "float32"}, "16-bit"),
+        (A100, {"kernels": {"dependent_launch": "on"}}, "capability 9.0"),
+        (A100, {"kv_cache_dtype": "fp8"}, "no FP8"),
+    ],
+)
+def test_an_impossible_choice_is_refused(card, settings, message, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ConfigError, match=message):
+        setup_on(card, **settings)
+
+
+def test_asking_for_a_gpu_that_is_absent_is_an_error():
+    with mock.patch("torch.cuda.device_count", return_value=0):
+        assert gpu_count("auto") == gpu_count("cpu") == 0
+        with pytest.raises(ConfigError, match="sees no GPU"):
+            gpu_count("cuda")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "9000", "memory.current": "5000", "memory.stat": "inactive_file 300"},
+        {
+            "memory.max": "max",
+            "memory/memory.limit_in_bytes": "9000",
+            "memory/memory.usage_in_bytes": "5000",
+            "memory/memory.stat": "total_active_file 100\ntotal_inactive_file 200",
+        },
+    ],
+)
+def test_free_memory_keeps_within_a_container_limit(tmp_path, monkeypatch, files):
+    (tmp_path / "memory").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(platform, "CGROUP_ROOT", tmp_path)
+    assert free_memory(None) == 4300
