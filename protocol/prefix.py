@@ -25,8 +25,13 @@ class PrefixHashes:
             digest = sha256(digest + packed[start : start + self.block].tobytes()).digest()
             self.digests.append(digest)
 
-    def ending_at(self, tokens: int) -> bytes:
-        return self.digests[tokens // self.block - 1]
+    def ending_at(self, token_ids: Sequence[int], tokens: int) -> bytes:
+        """The name of `token_ids[:tokens]`, whose whole blocks must have been covered."""
+        blocks, rest = divmod(tokens, self.block)
+        digest = self.digests[blocks - 1] if blocks else self._root
+        if not rest:
+            return digest
+        return sha256(digest + array("I", token_ids[tokens - rest : tokens]).tobytes()).digest()
 
 
 def short_hash(digest: bytes) -> int:
