@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from engine.engine import Engine
-from engine.sequence import Sequence
+from engine.sequence import Sequence, State
 from hardware.checksums import PendingChecksums, start_checksums
 from protocol.config import HandoffConfig
 from protocol.handoff import (
@@ -61,6 +61,10 @@ class Intake:
     @property
     def verifying(self) -> bool:
         return bool(self._verifying)
+
+    @property
+    def awaiting(self) -> bool:
+        return any(granted.sequence.state is State.RECEIVING for granted in self._granted.values())
 
     def grant(self, sequence: Sequence, trace_id: str, now: float) -> None:
         """Ask for the rows that a RECEIVING sequence lacks."""

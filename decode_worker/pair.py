@@ -58,6 +58,7 @@ class Pair:
     def __init__(self, home: Home, peer: WorkerStatus, slot: int, now: float) -> None:
         self.peer = peer.id
         self.slot = slot
+        self.shares_card = bool(peer.card) and peer.card == home.engine.card
         self.departed = False  # it left the cluster, so it is not greeted again
         self._home = home
         self._line = home.mailbox.dial(peer.address)

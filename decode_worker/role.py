@@ -41,6 +41,7 @@ class DecodeRole:
         self.traffic = Traffic()
         self._home = Home(id, config, engine, endpoint, mailbox, self.traffic, owner=self)
         self._engine = engine
+        self._launched_at = 0.0
         self._pairs: dict[str, Pair] = {}
         self._requests: dict[tuple[Address, int], Request] = {}
         self._request_of: dict[Sequence, Request] = {}
@@ -86,7 +87,15 @@ class DecodeRole:
             if pair.over:
                 self._pairs.pop(pair.peer).close()
 
+    def may_launch(self, now: float) -> bool:
+        """Two processes on one GPU take turns, so each step here delays the prompts there."""
+        if now - self._launched_at >= self._home.config.shared_gpu_step_interval:
+            return True
+        return not any(pair.shares_card and pair.intake.awaiting for pair in self._pairs.values())
+
     def advance(self, progress: Progress, now: float) -> None:
+        if progress.launched:
+            self._launched_at = now
         for sequence, token, logprobs, finish_reason in progress.sampled:
             request = self._request_of[sequence]
             self._announce(request, sequence)

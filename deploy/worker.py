@@ -87,6 +87,7 @@ class Worker:
             ),
             model=runner.info,
             device=runner.device_name,
+            card=engine.card,
             kernels=runner.kernels,
             max_num_seqs=runner.max_num_seqs,
             max_num_batched_tokens=runner.max_num_batched_tokens,

@@ -35,6 +35,8 @@ class Role(Protocol):
 
     def poll(self, now: float) -> None: ...
 
+    def may_launch(self, now: float) -> bool: ...
+
     def advance(self, progress: Progress, now: float) -> None: ...
 
 
@@ -66,11 +68,11 @@ class WorkerLoop:
                 self.role.handle(sender, message, now)
         # After the messages: what came during a long step must count before any deadline does.
         self.role.poll(now)
-        progress = self.engine.turn()
+        progress = self.engine.turn(self.role.may_launch(now))
         self.role.advance(progress, now)
         if news := self._feed.news():
             self._watchers = {to for to in self._watchers if self.mailbox.send(to, news)}
-        self.turns += 1
+        self.turns += progress.stepped or not self.engine.newest_step
         return progress.stepped
 
     def pause(self) -> float:

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+
 from engine.cache import Cache
 from engine.flight import Flight
 from engine.grammar import Grammars
@@ -21,6 +23,7 @@ class Engine:
     ) -> None:
         self.runner = runner
         self.fingerprint = full_fingerprint(runner.fingerprint, runner.layout)
+        self.card = _card(runner.device)
         self.cache = Cache(runner.layout, prefix_caching)
         self.scheduler = Scheduler(self.cache, runner.max_num_seqs, runner.max_num_batched_tokens)
         self._edits = LogitEdits(runner, Grammars(tokenizer_file, runner.info))
@@ -31,16 +34,17 @@ class Engine:
         """Once it is done, every token counted as computed really is."""
         return self._flights[-1] if self._flights else None
 
-    def turn(self) -> Progress:
+    def turn(self, may_launch: bool = True) -> Progress:
         """Read what has finished, and launch a step if there is room. Never waits for a GPU."""
         progress = Progress()
         self._read(progress)
-        if len(self._flights) < self.runner.depth and (step := self.scheduler.schedule(progress)):
+        may_launch = may_launch and len(self._flights) < self.runner.depth
+        if may_launch and (step := self.scheduler.schedule(progress)):
             self._flights.append(flight := Flight(step, self.runner, self._edits))
             for sequence, reason in flight.failures:
                 self.scheduler.end(sequence)
                 progress.failed.append((sequence, reason))
-            progress.stepped = True
+            progress.stepped = progress.launched = True
             self._read(progress)
         return progress
 
@@ -59,3 +63,8 @@ class Engine:
             flight = self._flights.popleft()
             self.scheduler.finish(flight.step, *flight.read(), progress)
             progress.stepped = True
+
+
+def _card(device: torch.device) -> str:
+    """The same for all workers on one GPU, whatever ordinal they know it by. Empty on a CPU."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""

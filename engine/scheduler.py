@@ -39,6 +39,7 @@ class Progress:
     prefilled: list[Sequence] = field(default_factory=list)  # now PREFILLED
     sampled: list[Sampled] = field(default_factory=list)
     failed: list[tuple[Sequence, str]] = field(default_factory=list)  # by its own fault; ENDED
+    launched: bool = False
     stepped: bool = False  # a step was launched or read
 
 

@@ -73,6 +73,9 @@ class PrefillRole:
         while len(self._over) > REMEMBERED_PAIRINGS:
             del self._over[next(iter(self._over))]
 
+    def may_launch(self, now: float) -> bool:
+        return True
+
     def advance(self, progress: Progress, now: float) -> None:
         if progress.stepped or progress.prefilled:
             self.poll(now)

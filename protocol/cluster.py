@@ -117,6 +117,13 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     min_remote_tokens: Annotated[
         Count, about("A decode worker computes a prompt with fewer uncached tokens itself.")
     ] = 0
+    shared_gpu_step_interval: Annotated[
+        Annotated[float, Meta(ge=0, le=10)] | None,
+        about(
+            "Seconds between decode steps while a prefill worker on the same GPU computes a "
+            "prompt. Less gives smoother streams, and more gives throughput."
+        ),
+    ] = None
     checksums: Annotated[bool, about("Verify the contents of every page that crosses.")] = True
 
     ray_address: Annotated[

@@ -50,6 +50,8 @@ class TransportConfig(Settings, frozen=True, kw_only=True):
 class HandoffConfig(Settings, frozen=True, kw_only=True):
     min_remote_tokens: int = 0
     checksums: bool = True
+    # Seconds between decode steps while a prefill worker on the same GPU computes a prompt.
+    shared_gpu_step_interval: float = 0.08
     # A peer that says nothing for this long is given up. A busy one still answers between steps.
     peer_timeout_s: float = 60.0
     # How long a live peer that was told to stop has to confirm it, before it is fenced.

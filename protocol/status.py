@@ -55,13 +55,14 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     metrics_url: str = ""
     model: ModelInfo | None = None
     device: str = ""
+    card: str = ""  # its GPU's UUID
     kernels: dict[str, str] = {}
     transport: str | None = None  # those of its healthy pairs, joined by commas
     pairs: list[PairStatus] = []  # a decode worker's entries decide where traffic may go
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
     kv_cache_tokens: int = 0
-    turns: int = 0  # of its loop, which turns while idle too: this stops only if it is frozen
+    turns: int = 0  # of its loop, also while idle: this stops only if it or its GPU hangs
     running: int = 0
     waiting: int = 0
     prompt_tokens_computed: int = 0

@@ -324,3 +324,23 @@ def test_ports_refuse_bad_frames_and_keep_serving(folder):
                     stranger.send(frame)
                 rig.run_until(lambda node=node: node.status.refused_frames == len(frames))
         assert_still_serves(rig, folder)
+
+
+@pytest.mark.parametrize(("prefill_card", "yields"), [("GPU-1", True), ("GPU-2", False)])
+def test_decode_steps_yield_only_to_a_prompt_on_the_same_gpu(folder, prefill_card, yields):
+    rig = Rig(folder, prefill=0, handoff=replace(HANDOFF, shared_gpu_step_interval=600))
+    rig.decode.engine.card = "GPU-1"
+    prefill = rig.add("prefill")
+    prefill.worker._status = replace(prefill.status, card=prefill_card)
+    with rig:
+        stream = rig.submit(PROMPT, 300)
+        rig.run_until(lambda: stream.choices)
+        rig.prefill.frozen = True
+        newcomer = rig.submit(PROMPT[::-1])
+        rig.run_until(lambda: rig.decode.status.grants == 2)
+        before = rig.decode.status.tokens_generated
+        for _ in range(20):
+            rig.turn()
+        assert rig.decode.status.tokens_generated - before == (0 if yields else 20)
+        rig.prefill.frozen = False
+        rig.finish(stream, newcomer)

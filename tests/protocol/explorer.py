@@ -223,7 +223,7 @@ class World:
 
 
 def explore(pages_needed=(2, 1), receiver_class=Receiver, sender_class=Sender):
-    """Returns every world that can be reached. Raises a Violation, with the moves that led to it."""
+    """Returns every reachable world, or raises a Violation with the moves that led to it."""
     start = World(
         receiver_class("p", repeat_s=0),
         sender_class("p"),
