@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 class MappedBackend(Backend):
     """A mapping cannot be taken back, so it goes only to a writer that we are able to end."""
 
-    _details: bytes
+    def __init__(self, details: Struct) -> None:
+        self._details = encode(details)
+        self._killed: set[str] = set()
 
     def offer(self, writer_id: str, writer: Process) -> bytes:
         if not writer.is_visible():
@@ -34,10 +36,14 @@ class MappedBackend(Backend):
     def fence(self, writer_id: str, writer: Process) -> bool:
         if writer.has_exited():
             return True
-        if writer != Process.current():
-            logger.debug("killing process %d to fence %s", writer.pid, writer_id)
+        if writer_id not in self._killed and writer != Process.current():
+            logger.warning("killing process %d, the only way to fence %s", writer.pid, writer_id)
+            self._killed.add(writer_id)
             writer.kill()
         return False
+
+    def forget(self, writer_id: str) -> None:
+        self._killed.discard(writer_id)
 
 
 class ShmOffer(Struct, frozen=True):
@@ -53,7 +59,7 @@ class ShmBackend(MappedBackend):
         if pool.fd is None:
             raise ConfigError("shm needs Linux. Use --transport tcp.")
         self._pool = pool
-        self._details = encode(ShmOffer(os.getpid(), pool.fd, os.fstat(pool.fd).st_ino))
+        super().__init__(ShmOffer(os.getpid(), pool.fd, os.fstat(pool.fd).st_ino))
 
     def connect(self, details: bytes) -> Link:
         offer = decode(details, ShmOffer)
@@ -96,7 +102,7 @@ class IpcBackend(MappedBackend):
                 f"GPU {pool.gpu} cannot share its memory ({error}). On ROCm, try the other value "
                 "of HSA_ENABLE_IPC_MODE_LEGACY. Otherwise use --transport mori or tcp."
             ) from error
-        self._details = encode(IpcOffer(handle, pool.nbytes))
+        super().__init__(IpcOffer(handle, pool.nbytes))
 
     def connect(self, details: bytes) -> Link:
         offer = decode(details, IpcOffer)

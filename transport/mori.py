@@ -145,7 +145,9 @@ class MoriBackend(Backend):
         with self._changed:
             self._revoked += self._offered
             self._offered.clear()
-            if successor is not None:
+            if successor is not None and self._problem:  # closed in the meantime
+                successor.destroy()
+            elif successor is not None:
                 self._engine, self._retiring = successor, None
             self._changed.notify_all()
 

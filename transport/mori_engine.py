@@ -173,4 +173,4 @@ class MoriEngine:
             time.sleep(0.01)
         final = not any(status.InProgress() for status in statuses)
         cause = failures[0] if failures else f"the peer was silent for {self._timeout_s:g} s"
-        raise PostedWorkError(cause, final)
+        raise PostedWorkError(cause.partition(" Hint:")[0], final)  # MORI logs its long hints

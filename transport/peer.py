@@ -19,7 +19,7 @@ from transport.endpoint import Endpoint
 T = TypeVar("T")
 TIMEOUT_S = 3600.0
 _CHUNK_BYTES = 4 << 20
-_WARM_UP_BELOW_S = 2.0
+_WARM_UP_BELOW_BYTES = 4 << 30
 
 
 def wait_for(poll: Callable[[], T | None], pause_s: float = 2e-4) -> T:
@@ -88,7 +88,7 @@ def measure(writer: Callee, target: Callee, pool_bytes: int) -> dict[str, Any]:
     _, backend, reason = pair(writer, target)
     writer.call("fill", 1)
     seconds = writer.call("send_pool")
-    if seconds < _WARM_UP_BELOW_S:  # the first pass also maps pages and opens sessions
+    if pool_bytes < _WARM_UP_BELOW_BYTES:  # the first pass also maps pages and opens sessions
         writer.call("fill", 2)
         seconds = writer.call("send_pool")
     if writer.call("digest") != target.call("digest"):

@@ -41,4 +41,4 @@ def split_by_region(
     order = np.argsort(pairs, kind="stable")
     distinct, firsts = np.unique(pairs[order], return_index=True)
     groups = zip(distinct.tolist(), np.split(spans[order], firsts[1:]), strict=True)
-    return [(*divmod(pair, len(target_edges)), group) for pair, group in groups]
+    return [(pair // len(target_edges), pair % len(target_edges), group) for pair, group in groups]

@@ -33,7 +33,7 @@ def sysfs_devices() -> list[Device]:
 @functools.cache
 def _verbs() -> Any:
     library = verbs_library()
-    for name, result, *arguments in [
+    signatures: list[tuple[Any, ...]] = [
         ("ibv_get_device_list", POINTER(c_void_p), POINTER(c_int)),
         ("ibv_get_device_name", c_char_p, c_void_p),
         ("ibv_open_device", c_void_p, c_void_p),
@@ -41,7 +41,8 @@ def _verbs() -> Any:
         ("ibv_reg_mr", c_void_p, c_void_p, c_void_p, c_size_t, c_int),
         ("ibv_reg_dmabuf_mr", c_void_p, c_void_p, c_uint64, c_size_t, c_uint64, c_int, c_int),
         ("ibv_dereg_mr", c_int, c_void_p),
-    ]:
+    ]
+    for name, result, *arguments in signatures:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library

@@ -1,0 +1,69 @@
+"""The real MORI wheel over software RDMA, in a virtual machine. setup.sh installs the rig."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.oracle import assert_greedy, random_prompt
+
+ROOT = Path(__file__).parents[2]
+CACHE = Path(os.environ.get("SOFTROCE_CACHE", Path.home() / ".cache/kvferry/softroce"))
+INCIDENT_POOL_BYTES = 7_345_537_024
+
+
+def in_guest(env, arguments, timeout_s, variables=(), **settings):
+    if not (CACHE / env / "built-from").exists():
+        pytest.skip(f"run tests/softroce/setup.sh{' --engine' * (env == 'engine-env')} first")
+    result = subprocess.run(
+        [ROOT / "tests/softroce/run.sh", "env", *variables, CACHE / env / "python", *arguments],
+        cwd=ROOT,
+        env=os.environ | {"SOFTROCE_TIMEOUT": str(timeout_s)} | settings,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    print(result.stdout)
+    assert result.returncode == 0
+    return result.stdout.splitlines()[-1]
+
+
+@pytest.mark.timeout(1300)
+def test_mori():
+    arguments = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "--durations=8", "--timeout=0"]
+    summary = in_guest("env", [*arguments, "tests/softroce/guest_transport.py"], 1200)
+    assert re.search(r"= \d+ passed in ", summary)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7300)
+def test_the_pool_of_the_incident_moves_under_its_limit(tmp_path):
+    check = ["-m", "transport.check", "--backend=mori", f"--pool-bytes={INCIDENT_POOL_BYTES}"]
+    last_line = in_guest(
+        "env",
+        [*check, "--json"],
+        7200,
+        [f"FAULT_MAX_MR_BYTES={4 << 30}"],
+        SOFTROCE_MEM="17G",
+        SOFTROCE_MEM_FOLDER=str(tmp_path),
+    )
+    report = json.loads(last_line)
+    assert (report["ok"], report["regions"], report["region_bytes"]) == (True, 7, 1 << 30)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7300)
+def test_two_workers_give_the_oracles_tokens_over_mori(tiny_model):
+    prompts = [random_prompt(length) for length in (2, 17, 101)]
+    arguments = ["-m", "tests.softroce.guest_workers", tiny_model(), json.dumps(prompts)]
+    small_regions = ["FAULT_MAX_MR_BYTES=20480"]  # so that pages straddle their edges
+    report = json.loads(in_guest("engine-env", arguments, 7200, small_regions))
+    for prompt, answer in zip(prompts, report["answers"], strict=True):
+        assert_greedy(tiny_model(), prompt, answer)
+    decode = report["decode"]
+    assert decode["transport"] == "mori"
+    assert decode["prompt_tokens_computed"] == decode["grants"] == len(prompts)
+    assert decode["kv_bytes_received"] > 0
