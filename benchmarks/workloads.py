@@ -64,9 +64,9 @@ WORKLOADS = {
 _draws = random.Random(0)
 
 
-def build_engine(model: str, **settings: Any) -> Engine:
+def build_engine(model: dict[str, Any], **settings: Any) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
+        Path(folder, "config.json").write_text(json.dumps(model))
         return Engine(load_runner(EngineConfig(folder=folder, load_format="dummy", **settings)))
 
 
@@ -121,7 +121,7 @@ def main() -> None:
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}", settings)
     for model in MODELS:
         if chosen := [name for name in names if WORKLOADS[name].model == model]:
-            engine = build_engine(model, **settings)
+            engine = build_engine(MODELS[model], **settings)
             for name in chosen:
                 figure = measure(engine, WORKLOADS[name])
                 print(report(name, figure, engine.runner.device_name), flush=True)

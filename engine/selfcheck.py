@@ -33,7 +33,7 @@ MODEL = {
 def check_engine(config: EngineConfig) -> Iterator[Check]:
     """Each kernel that `config` selects against its twin, then graph replay against eager steps.
 
-    The config's folder is not read. On a CPU, which runs only twins, there is nothing to check.
+    The config's folder is not read. On a CPU there is nothing to check.
     """
     setup = resolve(config)
     if setup.platform.gpu is None:

@@ -139,8 +139,9 @@ def _decode(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANES: tl.constexpr = 2 * PAGE_ROWS * DIM
     await_inputs(DEPENDENT)
-    kv_head, token, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(2)
-    split = splits - 1 - tl.program_id(2)  # the parts that only long sequences have start first
+    # Splits come last in the grid, so that the unused ones come and go while the card drains.
+    kv_head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    splits = tl.num_programs(2)
     position, row = tl.load(positions + token), tl.load(rows + token)
     first, share, used = _cut(position, splits, least, WINDOW, BLOCK_N)
     if split >= used:

@@ -81,7 +81,8 @@ class Trial:
         pages = torch.full((*pool, shape.head_dim), math.nan, device=self.device, dtype=dtype)
         order = torch.randperm(len(extents) * width, generator=self._generator, device=self.device)
         table = (shape.unused_pages + order).int().view(len(extents), width)
-        spans, parts, token_rows, positions = [], [], [], []
+        spans, parts, token_rows = [], [], []
+        positions: list[int] = []
         for row, (start, length) in enumerate(extents):
             first = max(0, start + 1 - shape.window) if shape.window else 0
             live = torch.arange(first, start + length, device=self.device)

@@ -31,9 +31,13 @@ def prefill_attention(
             continue
         length = PLANNED_LENGTHS[fitting - 1]
         tokens = slice(span.offset, span.offset + length)
-        parts = qkv[None, tokens].transpose(1, 2).split([heads, cache.kv_heads, cache.kv_heads], 1)
+        query, key, value = (
+            qkv[None, tokens].transpose(1, 2).split([heads, cache.kv_heads, cache.kv_heads], 1)
+        )
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            attended = F.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+            attended = F.scaled_dot_product_attention(
+                query, key, value, is_causal=True, enable_gqa=True
+            )
         out[tokens] = attended[0].transpose(0, 1)
         if length < span.length:
             rest.append(Span(span.row, length, span.length - length, tokens.stop))

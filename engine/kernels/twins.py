@@ -80,11 +80,11 @@ def rotate_and_store(
         ("slots", cache.stream), lambda: _slots(cache, batch, batch.rows, batch.positions[:, None])
     )
     stored = _saturated(qkv[:, -2 * kv_heads :], cache.pages.dtype).flatten(0, 1)
-    _layer_bytes(cache).index_copy_(0, slots.flatten(), stored.view(torch.int32))
+    _layer_words(cache).index_copy_(0, slots.flatten(), stored.view(torch.float32))
 
 
 def _slots(cache: KVCache, batch: Batch, rows: Tensor, positions: Tensor) -> Tensor:
-    """Indexes [sequence, k/v, kv_head, position] into `_layer_bytes`."""
+    """Indexes [sequence, k/v, kv_head, position] into `_layer_words`."""
     page_stride, head_stride, _, part_stride = (
         stride // cache.pages.shape[5] for stride in cache.pages.stride()[:4]
     )
@@ -94,9 +94,9 @@ def _slots(cache: KVCache, batch: Batch, rows: Tensor, positions: Tensor) -> Ten
     return (pages * page_stride + positions % cache.page_rows)[:, None, None] + parts + heads
 
 
-def _layer_bytes(cache: KVCache) -> Tensor:
-    """All rows from this layer's first on, as integers, since torch cannot index FP8."""
-    return cache.pages.flatten(0, 4)[cache.layer * 2 * cache.page_rows :].view(torch.int32)
+def _layer_words(cache: KVCache) -> Tensor:
+    """All rows from this layer's first on, as 4-byte words, since torch cannot index FP8."""
+    return cache.pages.flatten(0, 4)[cache.layer * 2 * cache.page_rows :].view(torch.float32)
 
 
 class _Group(NamedTuple):
@@ -148,7 +148,7 @@ def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _Group:
 
 def _attend(qkv: Tensor, cache: KVCache, group: _Group, out: Tensor) -> None:
     spans, heads, dim = len(group.slots), out.shape[1], out.shape[2]
-    rows = _layer_bytes(cache).index_select(0, group.slots.flatten())
+    rows = _layer_words(cache).index_select(0, group.slots.flatten())
     keys, values = (
         rows.view(cache.pages.dtype).to(qkv.dtype).view(*group.slots.shape, dim).unbind(1)
     )

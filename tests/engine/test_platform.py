@@ -8,7 +8,7 @@ from hardware.platform import KERNEL_CHOICES, Platform, defaults, free_memory, g
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 
-CPU = Platform("cpu")
+CPU = Platform("cpu", onednn=True)
 H100 = Platform("cuda", "H100", 0, "sm_90", 90)
 A100 = Platform("cuda", "A100", 0, "sm_80", 80)
 MI300 = Platform("rocm", "MI300X", 0, "gfx942")
@@ -30,7 +30,8 @@ def test_every_default_is_logged_with_its_reason(card, caplog):
 def test_an_explicit_kernel_beats_the_table(operation, caplog):
     for choice in KERNEL_CHOICES[operation]:
         with caplog.at_level(logging.INFO):
-            assert setup_on(H100, kernels={operation: choice}).kernels[operation] == choice
+            card = CPU if choice == "onednn" else H100
+            assert setup_on(card, kernels={operation: choice}).kernels[operation] == choice
         assert f"{operation} = {choice} (set explicitly)" in caplog.text
 
 
@@ -56,6 +57,7 @@ def test_graphs_need_a_gpu_and_yield_to_enforce_eager():
         (CPU, {"kernels": {"nrom": "torch"}}, "no operation 'nrom'"),
         (CPU, {"kernels": {"norm": "fast"}}, "must be triton or torch"),
         (CPU, {"kernels": {"norm": "triton"}}, "needs a GPU"),
+        (H100, {"kernels": {"linear": "onednn"}}, "x86 CPU"),
         (MI300, {"kernels": {"prefill_attention": "cudnn"}}, "needs CUDA"),
         (H100, {"kernels": {"prefill_attention": "cudnn"}, "dtype": "float32"}, "16-bit"),
         (A100, {"kernels": {"dependent_launch": "on"}}, "capability 9.0"),

@@ -20,7 +20,7 @@ def test_mixed_batches_equal_transformers(tiny_model, variant, chunk):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_inspected_logits_equal_transformers(tiny_model, variant):
     folder, prompt = tiny_model(variant), random_prompt(400)
-    driver = Driver(small_runner(folder, block_size=12))
+    driver = Driver(small_runner(folder, block_size=12, kernels={"linear": "torch"}))
     logits = torch.cat([driver.prompt_logits(0, part) for part in (prompt[:150], prompt[150:])])
     torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=2e-4, rtol=0)
 
