@@ -8,6 +8,7 @@ Each figure is a median, after warming up. The exit status is 1 if a target is m
 """
 
 import argparse
+import importlib.util
 import statistics
 import sys
 import time
@@ -137,6 +138,8 @@ def main() -> int:
     gpu = arguments.gpu
     work = Workload(arguments.tokens or (2048 if gpu is None else 8192), arguments.repeats)
     contenders = arguments.only or (["shm", "tcp", "nixl"] if gpu is None else ["ipc", "tcp"])
+    if "nixl" in contenders and importlib.util.find_spec("nixl") is None:
+        parser.error("install NIXL (pip install --no-deps nixl nixl-cu13), or use --only shm tcp")
 
     print(f"{len(work.sources)} pages of {PAGE:,} bytes, {work.nbytes / 1e9:.2f} GB")
     seconds = work.memcpy() if gpu is None else {}

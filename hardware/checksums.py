@@ -87,7 +87,7 @@ def _start_kernels(
     from hardware import kernels
 
     results = []
-    with torch.cuda.stream(pool.checksum_stream):
+    with pool.working_on(pool.checksum_stream):
         if after is not None:
             pool.checksum_stream.wait_event(after)
         for stream, table in work:
@@ -125,10 +125,8 @@ def _listed_words(pool: Pool, stream: Stream, offset: int, rows: int) -> np.ndar
     strides = stream.rows_per_page * stream.row_bytes, 1
     if isinstance(pool, HostPool):
         return np.ndarray(shape, np.uint8, pool.array, offset, strides).view(np.uint32)
-    import torch
-
     assert isinstance(pool, GpuPool)
-    with torch.cuda.stream(pool.checksum_stream):
+    with pool.working_on(pool.checksum_stream):
         return pool.tensor.as_strided(shape, strides, offset).cpu().numpy().view(np.uint32)
 
 

@@ -33,7 +33,7 @@ def copy_on_gpu(
 
     table = spans + np.array([source, target, 0])
     stream = pool.copy_stream
-    with torch.cuda.stream(stream):
+    with pool.working_on(stream):
         if after is not None:
             stream.wait_event(after)
         if "copy" in pool.twins:

@@ -3,6 +3,8 @@
 Both take a table of absolute addresses, because a peer's pool is no tensor of ours.
 """
 
+# mypy: disable-error-code="name-defined,no-untyped-def"
+
 from typing import Any
 
 from hardware.vendor import triton_modules
@@ -17,7 +19,7 @@ _MOST_PROGRAMS = 1 << 17
 
 
 @triton.jit(do_not_specialize=["lanes"])
-def copy_kernel(table, lanes, ALIGN: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore
+def copy_kernel(table, lanes, ALIGN: tl.constexpr, BLOCK: tl.constexpr):
     """Each row of the table is (source, target, bytes), and `lanes` programs share it."""
     row = table + tl.program_id(0) // lanes * 3
     source = tl.multiple_of(tl.load(row).to(tl.pointer_type(tl.uint8)), ALIGN)
@@ -31,14 +33,14 @@ def copy_kernel(table, lanes, ALIGN: tl.constexpr, BLOCK: tl.constexpr):  # type
 
 
 @triton.jit
-def _mix(index):  # type: ignore
+def _mix(index):
     mixed = (index.to(tl.uint64) + 1) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
     return mixed ^ (mixed >> 32)
 
 
 @triton.jit(do_not_specialize=["heads", "planes", "plane_words", "row_words"])
-def checksum_kernel(  # type: ignore
+def checksum_kernel(
     table, sums, heads, planes, plane_words, row_words, ALIGN: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Each row of the table is (address, first row, rows), and one program sums each head."""

@@ -4,8 +4,8 @@ import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -127,6 +127,14 @@ class GpuPool(Pool):
     def close(self) -> None:
         self._tensor = self._tensor.new_empty(0)
         self.nbytes = 0
+
+    @contextmanager
+    def working_on(self, stream: "torch.cuda.Stream") -> Iterator[None]:
+        """From any thread. Without the device, a new thread would leave a context on GPU 0."""
+        import torch
+
+        with torch.cuda.device(self.gpu), torch.cuda.stream(stream):
+            yield
 
     def _copy(self, target: int, source: int, nbytes: int) -> None:
         runtime.copy_async(self.gpu, target, source, nbytes, self._access_stream.cuda_stream)
