@@ -151,8 +151,9 @@ class Api:
                 return await self._stream(request, reply)
         finally:
             # A client that leaves cancels this task, wherever it waits.
-            for generation in reply.generations:
-                self._dispatcher.cancel(generation)
+            # Popping also ends the cycle that would keep prompts until a full collection.
+            while reply.generations:
+                self._dispatcher.cancel(reply.generations.pop())
             reply.record(self._metrics)
         if reply.error:
             raise reply.error

@@ -1,6 +1,7 @@
 """Checks a request against the model, and resolves it into all that workers and replies need."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ from router.tool_formats import FORCED_FORMAT, TOOL_FORMATS, ToolFormat, detect_
 
 COMPLETION_MAX_TOKENS = 16
 MAX_HELD_LOGPROBS = 1 << 22
+MAX_TOKENIZE_LENGTH = 1 << 22
 _SAMPLING_DEFAULTS = {
     "temperature": 1.0,
     "top_p": 1.0,
@@ -105,9 +107,13 @@ class JobBuilder:
     def tokenize(self, body: TokenizeBody) -> list[int]:
         if (body.prompt is None) == (body.messages is None):
             raise invalid("prompt", "give either this or messages")
-        if body.prompt is None:
-            return self.tokenizer.encode(self._template.render(body), bool(body.add_special_tokens))
-        return self.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        is_chat = body.prompt is None
+        text = self._template.render(body) if body.prompt is None else body.prompt
+        if len(text) > MAX_TOKENIZE_LENGTH:
+            problem = f"is over the limit of {MAX_TOKENIZE_LENGTH} characters"
+            raise invalid("messages" if is_chat else "prompt", problem)
+        special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+        return self.tokenizer.encode(text, special)
 
     def _prompt(
         self,
@@ -121,8 +127,8 @@ class JobBuilder:
             raise invalid(name, "is empty")
         if isinstance(given, list):
             token_ids = given
-        elif len(given) > model.max_model_len * self.tokenizer.longest_token:
-            raise _too_long(name, model, f"the prompt has {len(given)} characters")
+        elif self.tokenizer.surely_longer(given, model.max_model_len):
+            raise _too_long(name, model, f"the prompt has more, in {len(given)} characters")
         elif not (token_ids := self.tokenizer.encode(given, body.add_special_tokens)):
             raise invalid(name, "has no tokens")
         check_vocabulary(token_ids, model.vocab_size, name)
@@ -161,7 +167,7 @@ class JobBuilder:
         return form
 
 
-def check_vocabulary(token_ids: Any, vocab_size: int, name: str) -> None:
+def check_vocabulary(token_ids: Iterable[int], vocab_size: int, name: str) -> None:
     if (highest := max(token_ids, default=0)) >= vocab_size:
         raise invalid(name, f"token id {highest} is outside the vocabulary of {vocab_size}")
 

@@ -106,7 +106,7 @@ def _check_key(request: web.Request, key: str | None) -> None:
 
 def _as_api_error(request: web.Request, error: Exception) -> ApiError:
     if isinstance(error, ApiError):
-        return error
+        return error.with_traceback(None)  # its frames hold the body, in a cycle
     if isinstance(error, web.HTTPException):
         return ApiError(error.status, f"{error.reason}: {request.method} {request.path[:200]!a}")
     logger.error("request %s failed", EXCHANGE.get().trace_id, exc_info=error)

@@ -11,6 +11,8 @@ from protocol.requests import MAX_CHOICES, MAX_LOGPROBS, Count
 from router.errors import ApiError, invalid
 
 MAX_NESTING = 64
+MAX_BRACKETS = 1 << 18
+MAX_COMMAS = 1 << 21
 MAX_PROMPTS = 1024  # times n
 MAX_MESSAGES = 8192
 MAX_TOOLS = 128
@@ -171,6 +173,10 @@ Shape = TypeVar("Shape")
 
 
 def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
+    # Parsing holds the interpreter, and with it every stream, for a time that grows with these.
+    brackets = raw.count(b"[") + raw.count(b"{")
+    if brackets > MAX_BRACKETS or raw.count(b",") > MAX_COMMAS:
+        raise ApiError(413, f"the body has over {MAX_BRACKETS} brackets or {MAX_COMMAS} commas")
     try:
         fields = msgspec.json.decode(raw)
     except RecursionError:
@@ -179,7 +185,7 @@ def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
         raise _explain_bad_json(raw, error) from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
-    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
+    if brackets > MAX_NESTING:
         for name, value in fields.items():
             check_nesting(value, name)
     return convert({name: value for name, value in fields.items() if value is not None}, shape)

@@ -13,6 +13,7 @@ from protocol.errors import ConfigError
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
+_CUT_TOKENS = 64  # more than cutting a word in two can add
 
 
 def _byte_level_piece(token: str) -> bytes:
@@ -55,13 +56,21 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self._views: dict[tuple[str, ...], Pieces] = {}
         self.size = self._backend.get_vocab_size()
-        self.longest_token = max(map(len, self._backend.get_vocab()))
         self.pieces = Pieces(self._piece)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode(), the batch call lets other threads run.
         batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return batch[0].ids
+
+    def surely_longer(self, text: str, tokens: int) -> bool:
+        """Judges by ever longer openings, since encoding takes some 100 bytes a character."""
+        length = 8 * tokens
+        while length < len(text):
+            if len(self.encode(text[:length], False)) > tokens + _CUT_TOKENS:
+                return True
+            length *= 2
+        return False
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]

@@ -171,6 +171,10 @@ def test_a_large_body_is_refused_before_it_is_sent(router):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+def test_a_body_of_too_many_items(router):
+    assert router.request(COMPLETION, {"prompt": [[]] * 300_000}).status == 413
+
+
 def test_a_large_body_of_unstated_length(router):
     response = router.request("/tokenize", iter([b" " * (1 << 20)] * 3))
     assert (response.status, response.json["error"]["type"]) == (413, "invalid_request_error")

@@ -1,5 +1,6 @@
 """Overload, slow clients, keys and request ids."""
 
+import gc
 import logging
 import socket
 import threading
@@ -7,6 +8,7 @@ import threading
 import openai
 import pytest
 
+from router.schema import CompletionBody
 from router.tokenizer import Tokenizer
 from tests.router.simulated import finish, wait_until
 
@@ -87,6 +89,22 @@ def test_streams_flow_while_a_large_prompt_is_tokenized(cluster, router, monkeyp
     assert len(list(router.complete(stream=True))) == 14
     may_end.set()
     assert finish(large).json["count"] == 20_000
+
+
+def test_finished_requests_are_freed_without_the_cycle_collector(cluster, router):
+    gc.collect()
+    gc.disable()
+    try:
+        for fields in {}, {"stream": True}, {"max_tokens": 9999}, {"prompt": "x" * 9999}:
+            router.request(PATH, {"prompt": "a"} | fields)
+        cluster.failures = ["invalid"]
+        router.request(PATH, {"prompt": "a"})
+        cluster.hold_after = 1
+        with router.complete(stream=True):
+            pass
+        wait_until(lambda: not any(type(kept) is CompletionBody for kept in gc.get_objects()))
+    finally:
+        gc.enable()
 
 
 def test_the_key_guards_all_but_probes_and_metrics(simulate):

@@ -147,6 +147,13 @@ def test_text_ends_before_the_first_stop_string_at_any_batching(request, kind):
         assert sum(lengths[:-1]) < len(text[:end].encode()) <= sum(lengths), seed
 
 
+def test_a_text_is_called_too_long_only_if_it_is(smollm2):
+    tokenizer = Tokenizer(smollm2)
+    sparse = " internationalization" * 2000
+    assert not tokenizer.surely_longer(sparse, len(tokenizer.encode(sparse, False)))
+    assert tokenizer.surely_longer(sparse, 500)
+
+
 def test_only_what_could_become_a_stop_string_is_held_back(folder):
     tokenizer = Tokenizer(folder)
     detokenizer = Detokenizer(tokenizer.pieces, ["aab"])
