@@ -25,19 +25,26 @@ MEMORY_SHARE = 0.92
 
 # Each operation's choices. "torch" is the twin, which runs anywhere.
 KERNEL_CHOICES = {
-    "linear": ("triton", "torch"),
+    "linear": ("triton", "onednn", "torch"),
     "norm": ("triton", "torch"),
     "activation": ("triton", "torch"),
     "rope": ("triton", "torch"),
     "decode_attention": ("triton", "torch"),
     "prefill_attention": ("cudnn", "triton", "torch"),
     "sample": ("triton", "torch"),
+    "experts": ("triton", "torch"),
+    "hyper_connections": ("triton", "torch"),
+    "compressor": ("triton", "torch"),
+    "indexer": ("triton", "torch"),
+    "sparse_attention": ("triton", "torch"),
+    "sparse_prefill": ("on", "off"),  # off gives prompts the tiling of decodes
     "copy": ("triton", "torch"),
     "checksum": ("triton", "torch"),
     "dependent_launch": ("on", "off"),
 }
 # The twins of these read lengths or settings on the host, which a graph cannot replay.
 GRAPH_KERNELS = ("rope", "decode_attention", "sample")
+GRAPH_KERNELS += ("experts", "compressor", "indexer", "sparse_attention")
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Platform:
     capability: int = 0  # CUDA's, such as 90
     cores: int = 8  # multiprocessors or compute units
     shared_memory: int = 64 << 10  # bytes that one program may use
+    onednn: bool = False  # an x86 CPU, and a torch that was built with it
 
     @property
     def device(self) -> str:
@@ -70,7 +78,7 @@ class Default(NamedTuple):
     reason: str
 
 
-def defaults(platform: Platform) -> dict[str, Default]:
+def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
     """The table: settings by their EngineConfig name, and kernels by operation."""
     on_gpu = platform.kind != "cpu"
     if on_gpu:
@@ -90,10 +98,15 @@ def defaults(platform: Platform) -> dict[str, Default]:
     else:
         kernel = Default("torch", "Triton is not installed" if on_gpu else "Triton needs a GPU")
     table |= dict.fromkeys(KERNEL_CHOICES, kernel)
+    table["sparse_prefill"] = Default("off", "its wide tiles are sized for Hopper's shared memory")
     table["dependent_launch"] = Default("off", "needs Triton on CUDA compute capability 9.0")
     if kernel.value == "triton" and platform.capability >= 90:
         table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")
-        table["prefill_attention"] = Default("cudnn", "faster than Triton on long prompts")
+        table["sparse_prefill"] = Default("on", "more of a prompt's heads share each row read")
+        if dtype != "float32":
+            table["prefill_attention"] = Default("cudnn", "faster than Triton on long prompts")
+    if platform.onednn and dtype in ("auto", "float32"):
+        table["linear"] = Default("onednn", "packed weights are faster from two tokens on")
     if platform.kind == "cuda" and platform.capability < 80:
         table["dtype"] = Default("float16", "bfloat16 needs compute capability 8.0")
     return table
@@ -117,10 +130,8 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
     """Fill in what the config leaves open, and log each choice with its reason."""
     _check_settings(config)
     platform = platform or detect(config.device, config.gpu)
-    table = defaults(platform)
+    table = defaults(platform, config.dtype)
     explicit = structs.asdict(config) | config.kernels
-    if explicit["dtype"] == "float32" and table["prefill_attention"].value == "cudnn":
-        table["prefill_attention"] = Default("triton", "cuDNN's attention has no float32")
     if config.memory_bytes is None:
         share = int(MEMORY_SHARE * free_memory(platform.gpu))
         table["memory_bytes"] = Default(share, f"{MEMORY_SHARE:.0%} of what is free")
@@ -165,15 +176,16 @@ def _check_settings(config: EngineConfig) -> None:
 
 
 def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> None:
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    runs_triton = (platform.gpu is not None or interpreted, "a GPU and Triton")
+    triton = (platform.gpu is not None or os.getenv("TRITON_INTERPRET") == "1") and has_triton()
+    cudnn = triton and platform.capability >= 80 and dtype != "float32"
     needs = {
-        "triton": runs_triton,
-        "cudnn": (platform.capability >= 80 and dtype != "float32", "CUDA and a 16-bit dtype"),
+        "triton": (triton, "a GPU and Triton"),
+        "cudnn": (cudnn, "CUDA, Triton and a 16-bit dtype"),
+        "onednn": (platform.onednn and dtype in ("auto", "float32"), "an x86 CPU and float32"),
         "on": (platform.capability >= 90, "CUDA compute capability 9.0"),
     }
     for operation, choice in kernels.items():
-        if choice in needs and not (needs[choice][0] and has_triton()):
+        if choice in needs and operation != "sparse_prefill" and not needs[choice][0]:
             raise ConfigError(f"kernels.{operation} = {choice} needs {needs[choice][1]}")
 
 
@@ -184,19 +196,20 @@ def require_fp8(platform: Platform) -> None:
 
 
 def detect(device: str, gpu: int = 0) -> Platform:
-    count = gpu_count(device)
-    if count == 0:
-        return Platform("cpu")
-    if not 0 <= gpu < count:
-        raise ConfigError(f"there is no GPU {gpu}: {count} are visible")
     import torch
 
+    count = gpu_count(device)
+    if count == 0:
+        x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        return Platform("cpu", onednn=x86 and torch.backends.mkldnn.is_available())
+    if not 0 <= gpu < count:
+        raise ConfigError(f"there is no GPU {gpu}: {count} are visible")
     card = torch.cuda.get_device_properties(gpu)
     cores = card.multi_processor_count
     if torch.version.hip:
         return Platform("rocm", card.name, gpu, card.gcnArchName.split(":")[0], cores=cores)
     capability = 10 * card.major + card.minor
-    shared_memory = card.shared_memory_per_block_optin
+    shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Platform("cuda", card.name, gpu, f"sm_{capability}", capability, cores, shared_memory)
 
 

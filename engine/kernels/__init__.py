@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels import twins
+from engine.kernels import onednn, twins
 from engine.kernels.operands import KVCache, Linear, Norm
 from hardware.platform import Setup
 
@@ -22,15 +22,22 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"engine.kernels.{name}")
 
 
+def bind_kernel(
+    setup: Setup, operation: str, module: str, name: str, twins: ModuleType
+) -> Callable[..., Any]:
+    """The function `name` of a kernel module, or of its `twins` if those were chosen."""
+    if setup.kernels[operation] == "torch":
+        return getattr(twins, name)
+    target = _module("launch").Target(setup.platform, setup.kernels["dependent_launch"] == "on")
+    return functools.partial(getattr(_module(module), name), target)
+
+
 class Kernels:
     def __init__(self, setup: Setup) -> None:
         choices = setup.kernels
 
         def bind(operation: str, module: str, name: str) -> Callable[..., Any]:
-            if choices[operation] == "torch":
-                return getattr(twins, name)
-            target = _module("launch").Target(setup.platform, choices["dependent_launch"] == "on")
-            return functools.partial(getattr(_module(module), name), target)
+            return bind_kernel(setup, operation, module, name, twins)
 
         cudnn = choices["prefill_attention"] == "cudnn"
         self.norm = bind("norm", "rowwise", "norm")
@@ -41,6 +48,7 @@ class Kernels:
         self._prefill_attention = bind(
             "prefill_attention", "cudnn" if cudnn else "attention", "prefill_attention"
         )
+        self.packs = choices["linear"] == "onednn"
         self._fuses = choices["linear"] == "triton"
         if self._fuses:
             self._few_tokens = _module("linear").FEW_TOKENS
@@ -48,6 +56,10 @@ class Kernels:
             self._matrix_product = bind("linear", "linear", "matrix_product")
         # Prompts of these lengths must be met at start-up.
         self.planned_lengths: tuple[int, ...] = _module("cudnn").PLANNED_LENGTHS if cudnn else ()
+
+    def prepare(self, linear: Linear) -> Linear:
+        """The same weights, in the layout that `project` is fastest with."""
+        return onednn.pack(linear) if self.packs and linear.scales is None else linear
 
     def project(
         self,
@@ -66,7 +78,7 @@ class Kernels:
             x = self.norm(x, norm)
         if self._fuses and (fp8 or len(x) <= self._few_tokens):
             return self._matrix_product(x, linear, gated, add_to)
-        y = twins.linear(x, linear, add_to)
+        y = (onednn if linear.weight.is_mkldnn else twins).linear(x, linear, add_to)
         return self.activation(y) if gated else y
 
     def attend(self, qkv: Tensor, cache: KVCache, batch: Batch) -> Tensor:

@@ -1,5 +1,6 @@
 """Where weights come from: safetensors files, or a seeded generator."""
 
+import json
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +11,29 @@ from torch import Tensor
 
 from engine.models.spec import read_json
 from protocol.errors import ConfigError
+
+
+def shard_names(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return ["model.safetensors"]
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
+
+
+def open_shard(path: Path, framework: str = "pt") -> Any:
+    try:
+        return safe_open(path, framework=framework)
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"cannot read weights from {path}: {error}") from error
+
+
+def digest(content: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def tokenizer_digest(folder: Path) -> str:
+    path = folder / "tokenizer.json"
+    return digest(read_json(path)) if path.exists() else "none"
 
 
 class Weights(Protocol):
@@ -27,16 +51,9 @@ class Checkpoint:
         self._folder = folder
         self._device = device
         self._digest = xxhash.xxh3_128()
-        index = folder / "model.safetensors.index.json"
-        names = {"model.safetensors"}
-        if index.exists():
-            names = set(read_json(index).get("weight_map", {}).values())
         self._unread: dict[str, Any] = {}
-        for name in sorted(names):
-            try:
-                shard = safe_open(folder / name, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"cannot read weights from {folder / name}: {error}") from error
+        for name in shard_names(folder):
+            shard = open_shard(folder / name)
             self._unread |= dict.fromkeys(shard.keys(), shard)
 
     def __contains__(self, name: str) -> bool:

@@ -1,27 +1,33 @@
 """Builds the decoder from a model folder."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 import torch
-import xxhash
 from torch import Tensor
 
 from engine.kernels import Kernels
 from engine.kernels.operands import FP8_GROUP, Linear, Norm
 from engine.kernels.twins import quantize_groups
-from engine.models.checkpoint import Checkpoint, DummyWeights, Weights
+from engine.models import Model
+from engine.models.checkpoint import Checkpoint, DummyWeights, Weights, digest, tokenizer_digest
 from engine.models.decoder import Decoder, Layer, kv_streams
+from engine.models.deepseek_v4.loader import load_deepseek_v4
+from engine.models.deepseek_v4.spec import is_deepseek_v4
 from engine.models.rope import rope_frequencies
-from engine.models.spec import ModelSpec, read_generation, read_json, read_spec
+from engine.models.spec import ModelSpec, read_generation, read_spec
 from engine.sizing import context_limit, spare_memory
 from hardware.platform import Setup, require_fp8
 from protocol.errors import ConfigError
 
 
-def load_model(setup: Setup, progress: Callable[[str], None]) -> Decoder:
+def load_model(setup: Setup, progress: Callable[[str], None]) -> Model:
+    load = load_deepseek_v4 if is_deepseek_v4(Path(setup.config.folder)) else _load_decoder
+    return load(setup, progress)
+
+
+def _load_decoder(setup: Setup, progress: Callable[[str], None]) -> Decoder:
     config, folder = setup.config, Path(setup.config.folder)
     device, dtype = torch.device(setup.platform.device), getattr(torch, setup.dtype)
     spec = read_spec(folder)
@@ -36,12 +42,13 @@ def load_model(setup: Setup, progress: Callable[[str], None]) -> Decoder:
 
     # Refuse what cannot work before the slow part.
     context_limit(setup, spec.max_position_embeddings)
-    weight_bytes = _weight_bytes(spec, dtype, matrix_dtype)
+    ops = Kernels(setup)
+    weight_bytes = _weight_bytes(spec, dtype, matrix_dtype, ops.packs)
     spare_memory(setup, weight_bytes)
 
     dummy = config.load_format == "dummy"
     weights = DummyWeights(device, dtype) if dummy else Checkpoint(folder, device)
-    reader = _Reader(spec, weights, dtype, matrix_dtype)
+    reader = _Reader(spec, weights, ops, dtype, matrix_dtype)
     embedding = head = reader.plain("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
     if not spec.tie_word_embeddings:
         head = reader.plain("lm_head.weight", spec.vocab_size, spec.hidden_size)
@@ -51,10 +58,10 @@ def load_model(setup: Setup, progress: Callable[[str], None]) -> Decoder:
         layers.append(reader.layer(f"model.layers.{index}"))
     final_norm = reader.norm("model.norm", spec.hidden_size)
     fingerprint = {
-        "weights": _digest([weights.finish(), spec.rms_norm_eps, spec.windows]),
-        "tokenizer": _tokenizer_digest(folder),
+        "weights": digest([weights.finish(), spec.rms_norm_eps, spec.windows]),
+        "tokenizer": tokenizer_digest(folder),
         "dtype": f"{dtype}, matrices {matrix_dtype}, KV {kv_dtype}".replace("torch.", ""),
-        "rope": _digest(msgspec.to_builtins(spec.rope)),
+        "rope": digest(msgspec.to_builtins(spec.rope)),
     }
     torch.cuda.empty_cache()  # of the unmerged matrices, so that the pool can have their room
 
@@ -62,11 +69,11 @@ def load_model(setup: Setup, progress: Callable[[str], None]) -> Decoder:
     live_values = 3 * (spec.hidden_size + attention_width) + 4 * spec.intermediate_size
     return Decoder(
         spec=spec,
-        ops=Kernels(setup),
+        ops=ops,
         embedding=embedding,
         layers=layers,
         final_norm=final_norm,
-        head=Linear(head),
+        head=ops.prepare(Linear(head)),
         frequencies=frequencies.to(device),
         amplitude=amplitude,
         kv_dtype=kv_dtype,
@@ -83,10 +90,16 @@ def load_model(setup: Setup, progress: Callable[[str], None]) -> Decoder:
 
 class _Reader:
     def __init__(
-        self, spec: ModelSpec, weights: Weights, dtype: torch.dtype, matrix_dtype: torch.dtype
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        ops: Kernels,
+        dtype: torch.dtype,
+        matrix_dtype: torch.dtype,
     ) -> None:
         self._spec = spec
         self._weights = weights
+        self._ops = ops
         self._dtype = dtype
         self._matrix_dtype = matrix_dtype
 
@@ -126,7 +139,7 @@ class _Reader:
             bias = torch.cat([self.plain(f"{name}.bias", size) for name, size in outputs.items()])
         if self._matrix_dtype == self._dtype:
             parts = [self.plain(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-            return Linear(torch.cat(parts), bias)
+            return self._ops.prepare(Linear(torch.cat(parts), bias))
         pairs = [self._fp8_matrix(name, size, inputs) for name, size in outputs.items()]
         weight = torch.cat([values.view(torch.uint8) for values, _ in pairs])
         scales = torch.cat([scales for _, scales in pairs])
@@ -147,18 +160,13 @@ class _Reader:
         return values.to(self._matrix_dtype), scales
 
 
-def _weight_bytes(spec: ModelSpec, dtype: torch.dtype, matrix_dtype: torch.dtype) -> int:
+def _weight_bytes(
+    spec: ModelSpec, dtype: torch.dtype, matrix_dtype: torch.dtype, packed: bool
+) -> int:
     attention = 2 * (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
     matrices = spec.num_hidden_layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
     scales = 0 if matrix_dtype == dtype else 4 * matrices // FP8_GROUP
-    tables = spec.vocab_size * spec.hidden_size * (1 if spec.tie_word_embeddings else 2)
+    tables = (
+        spec.vocab_size * spec.hidden_size * (1 if spec.tie_word_embeddings and not packed else 2)
+    )
     return matrices * matrix_dtype.itemsize + scales + tables * dtype.itemsize
-
-
-def _digest(content: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
-
-
-def _tokenizer_digest(folder: Path) -> str:
-    path = folder / "tokenizer.json"
-    return _digest(read_json(path)) if path.exists() else "none"

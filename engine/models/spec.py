@@ -24,6 +24,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "Qwen2ForCausalLM": QWEN,
     "Qwen3ForCausalLM": QWEN | {"head_dim": 128},
 }
+DEEPSEEK_V4 = "DeepseekV4ForCausalLM"  # has a package of its own
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -93,7 +94,8 @@ def _normalized(raw: dict[str, Any]) -> dict[str, Any]:
     named = raw.get("architectures") or [f"{str(raw.get('model_type')).title()}ForCausalLM"]
     family = named[0]
     if family not in FAMILIES:
-        raise ConfigError(f"architecture {family} is not supported; use {', '.join(FAMILIES)}")
+        known = ", ".join([*FAMILIES, DEEPSEEK_V4])
+        raise ConfigError(f"architecture {family} is not supported; use {known}")
     raw = FAMILIES[family] | raw
     heads = raw["num_attention_heads"]
     rope = _rope(raw)
@@ -110,7 +112,7 @@ def _normalized(raw: dict[str, Any]) -> dict[str, Any]:
         "qk_norm": family == "Qwen3ForCausalLM",
         "windows": _windows(family, raw),
         "rope": rope,
-        "fp8_block": _fp8_block(raw.get("quantization_config")),
+        "fp8_block": read_fp8_block(raw.get("quantization_config")),
     }
 
 
@@ -139,7 +141,7 @@ def _windows(family: str, raw: dict[str, Any]) -> list[int | None]:
     return [raw["sliding_window"] if layer >= first else None for layer in layers]
 
 
-def _fp8_block(quantization: dict[str, Any] | None) -> list[int] | None:
+def read_fp8_block(quantization: dict[str, Any] | None) -> list[int] | None:
     if not quantization:
         return None
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size")

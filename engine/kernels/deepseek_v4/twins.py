@@ -1,0 +1,190 @@
+"""DeepSeek-V4's kernels in plain torch."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.batch import Batch
+from engine.kernels import twins
+from engine.kernels.deepseek_v4.operands import (
+    SCALE_GROUP,
+    Compressor,
+    HyperConnection,
+    Memory,
+    Plane,
+    RowFormat,
+    most_entries,
+)
+from engine.kernels.operands import Norm, Rotation
+
+# Bounds the values that one slice of a step's queries gathers.
+GATHER_VALUES = 1 << 24
+
+
+def encode(values: Tensor, form: RowFormat) -> Tensor:
+    """Rows as bytes. A packed row's scales are the least powers of two that fit its values."""
+    if not form.coarse:
+        return values.to(form.dtype).contiguous().view(torch.uint8)
+    coarse, fine = values.float().split([form.coarse, form.fine], dim=-1)
+    groups = F.pad(coarse, (0, -form.coarse % SCALE_GROUP)).unflatten(-1, (-1, SCALE_GROUP))
+    needed = groups.abs().amax(dim=-1).clamp(min=1e-4) / torch.finfo(form.dtype).max
+    exponents = (needed.view(torch.int32) + 0x7FFFFF) >> 23
+    codes = (groups * torch.exp2(127.0 - exponents)[..., None]).flatten(-2)[..., : form.coarse]
+    parts = codes.to(form.dtype), fine.bfloat16(), exponents.byte()
+    packed = torch.cat([part.view(torch.uint8) for part in parts if part.shape[-1]], dim=-1)
+    return F.pad(packed, (0, form.row_bytes - packed.shape[-1]))
+
+
+def decode(rows: Tensor, form: RowFormat) -> Tensor:
+    if not form.coarse:
+        return rows.view(form.dtype).float()
+    codes, fine, exponents = rows.tensor_split([form.coarse, form.width + form.fine], dim=-1)
+    scales = torch.exp2(exponents - 127.0).repeat_interleave(SCALE_GROUP, dim=-1)
+    coarse = codes.view(form.dtype).float() * scales[..., : form.coarse]
+    return torch.cat([coarse, fine.view(torch.bfloat16).float()], dim=-1)
+
+
+def _places(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor) -> tuple[Tensor, ...]:
+    page_rows = plane.pages.shape[1]
+    pages = batch.tables[plane.stream][batch.rows[tokens, None], at // page_rows]
+    return pages, at % page_rows
+
+
+def read(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor, live: Tensor) -> Tensor:
+    """Rows `at` [token, n] of each token's sequence, as float32, and zeros where not `live`."""
+    rows = plane.pages[_places(plane, batch, tokens, at * live)]
+    return decode(rows, plane.format).masked_fill_(~live[..., None], 0)
+
+
+def _write(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor, values: Tensor) -> None:
+    plane.pages[_places(plane, batch, tokens, at[:, None])] = encode(values[:, None], plane.format)
+
+
+def _slices(batch: Batch, values_per_token: int) -> Iterator[slice]:
+    size = max(1, GATHER_VALUES // max(1, values_per_token))
+    return (slice(first, first + size) for first in range(0, len(batch.rows), size))
+
+
+def rotate(x: Tensor, rotation: Rotation, eps: float | None = None) -> None:
+    """Turn neighbouring pairs at the end of each head of `x` [tokens, heads, dim], in place.
+
+    With `eps`, each head is normalized first.
+    """
+    if eps is not None:
+        x.copy_(F.rms_norm(x.float(), x.shape[-1:], eps=eps))
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    pairs = x[..., -2 * cos.shape[2] :].unflatten(2, (-1, 2))
+    even, odd = pairs.float().unbind(3)
+    pairs.copy_(torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3))
+
+
+def _finished(values: Tensor, norm: Norm, rotation: Rotation) -> Tensor:
+    values = twins.norm(values.float(), Norm(norm.weight.float(), norm.eps))
+    rotate(values[:, None], rotation)
+    return values
+
+
+def store_window(kv: Tensor, norm: Norm, rotation: Rotation, window: Plane, batch: Batch) -> None:
+    _write(window, batch, slice(None), batch.positions, _finished(kv, norm, rotation))
+
+
+def compress(
+    projected: Tensor,
+    compressor: Compressor,
+    rotation: Rotation,
+    raw: Plane,
+    entries: Plane,
+    batch: Batch,
+) -> None:
+    """Store each token's raw row, and an entry for each token that completes a group.
+
+    `rotation` is that of the group which would end at each token.
+    """
+    ratio, positions = compressor.ratio, batch.positions
+    values, gates = projected.chunk(2, dim=1)
+    biased = torch.cat([values, gates + compressor.position_bias[positions % ratio]], dim=1)
+    _write(raw, batch, slice(None), positions, biased)
+
+    tokens = (positions % ratio == ratio - 1).nonzero().flatten()
+    if not len(tokens):
+        return
+    span = ratio * (1 + compressor.overlaps)
+    at = positions[tokens, None] + torch.arange(1 - span, 1, device=positions.device)
+    rows = read(raw, batch, tokens, at, at >= 0).unflatten(2, (2, -1))
+    if compressor.overlaps:
+        first_halves, second_halves = rows.chunk(2, dim=3)
+        rows = torch.cat([first_halves[:, :ratio], second_halves[:, ratio:]], dim=1)
+    values, gates = rows.unbind(2)
+    pooled = (values * gates.masked_fill(at[..., None] < 0, -math.inf).softmax(dim=1)).sum(dim=1)
+    pooled = _finished(pooled, compressor.norm, Rotation(*(part[tokens] for part in rotation)))
+    _write(entries, batch, tokens, positions[tokens] // ratio, pooled)
+
+
+def choose(
+    queries: Tensor, weights: Tensor, keys: Plane, ratio: int, top_k: int, batch: Batch
+) -> Tensor:
+    """For `Memory.chosen`: the entries with the highest weighted sums of ReLU(query . key)."""
+    chosen = batch.rows.new_zeros(len(queries), top_k)
+    at = torch.arange(most_entries(batch, keys, ratio), device=queries.device)
+    for tokens in _slices(batch, len(at) * sum(queries.shape[1:])):
+        live = at < (batch.positions[tokens, None] + 1) // ratio
+        products = read(keys, batch, tokens, at, live) @ queries[tokens].float().mT
+        scores = (products.relu_() @ weights[tokens, :, None])[..., 0].masked_fill(~live, -math.inf)
+        chosen[tokens, : len(at)] = scores.topk(min(top_k, len(at))).indices
+    return chosen
+
+
+def attend(queries: Tensor, sinks: Tensor, memory: Memory, batch: Batch, wide: bool) -> Tensor:
+    """One softmax over the window, the entries and a sink. Each row is both key and value.
+
+    `wide` only selects how the Triton kernel tiles a prompt.
+    """
+    window, window_tokens, entries, ratio, chosen = memory
+    count = 0 if entries is None else most_entries(batch, entries, ratio)
+    ranks = torch.arange(count if chosen is None else chosen.shape[1], device=queries.device)
+    out = torch.empty_like(queries)
+    for tokens in _slices(batch, (window_tokens + len(ranks)) * sum(queries.shape[1:])):
+        positions = batch.positions[tokens, None]
+        at = positions - torch.arange(window_tokens, device=queries.device)
+        live = at >= 0
+        rows = read(window, batch, tokens, at, live)
+        if entries is not None:
+            seen = ranks < (positions + 1) // ratio
+            at = ranks if chosen is None else chosen[tokens]
+            rows = torch.cat([rows, read(entries, batch, tokens, at, seen)], dim=1)
+            live = torch.cat([live, seen], dim=1)
+        scores = queries[tokens].float() @ rows.mT * queries.shape[2] ** -0.5
+        scores.masked_fill_(~live[:, None], -math.inf)
+        scores = torch.cat([scores, sinks.expand(len(scores), -1)[..., None]], dim=2)
+        out[tokens] = scores.softmax(dim=2)[..., :-1] @ rows
+    return out
+
+
+def collapse(residual: Tensor, connection: HyperConnection, norm: Norm) -> tuple[Tensor, Tensor]:
+    """A block's normalized input from `residual` [tokens, streams, hidden], and its mixing.
+
+    The mixing is float32 [tokens, 1 + streams, streams]: how much of the block's output, and then
+    of each old stream, goes into each new stream. The final connection leaves it undefined.
+    """
+    matrix, base, scale, rounds, eps = connection
+    tokens, streams, _ = residual.shape
+    flat = residual.flatten(1).float()
+    logits = F.linear(F.rms_norm(flat, flat.shape[1:], eps=norm.eps), matrix)
+    logits, base = logits.unflatten(1, (-1, streams)), base.view(-1, streams)
+    shares = (logits[:, 0] * scale[0] + base[0]).sigmoid() + eps
+    x = twins.norm((shares[..., None] * residual).sum(dim=1).to(residual.dtype), norm)
+    mixing = flat.new_empty(tokens, 1 + streams, streams)
+    if len(scale) > 1:
+        mixing[:, 0] = 2 * (logits[:, 1] * scale[1] + base[1]).sigmoid()
+        exchange = (logits[:, 2:] * scale[2] + base[2:]).softmax(dim=2) + eps
+        for dim in [1] + [2, 1] * (rounds - 1):
+            exchange /= exchange.sum(dim=dim, keepdim=True) + eps
+        mixing[:, 1:] = exchange
+    return x, mixing
+
+
+def expand(residual: Tensor, out: Tensor, mixing: Tensor) -> None:
+    residual.copy_(mixing.mT @ torch.cat([out[:, None], residual], dim=1).float())

@@ -1,0 +1,122 @@
+"""Chooses each token's experts, sorts the tokens by expert, and adds up what comes back."""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.experts.operands import Experts, Gate
+from engine.kernels.experts.product import Sorted, product
+from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+
+
+@triton.jit
+def _route(
+    logits,
+    bias,
+    by_token_id,
+    token_ids,
+    chosen_out,
+    weights_out,
+    factor,
+    EXPERTS: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    await_inputs(DEPENDENT)
+    token, experts, ranks = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_K)
+    real = experts < EXPERTS
+    logit = tl.load(logits + token * EXPERTS + experts, real, other=float("-inf"))
+    if SOFTMAX:
+        scores = tl.exp(logit - tl.max(logit))
+        scores /= tl.sum(scores)
+    else:
+        small = tl.exp(-tl.abs(logit))
+        log1p = tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(logit, 0.0) + log1p)
+    if by_token_id is None:
+        merit = scores if bias is None else scores + tl.load(bias + experts, real, other=0.0)
+        # Even a token that is all NaN must get experts that exist.
+        merit = tl.where(real, tl.where(merit == merit, merit, 0.0), float("-inf"))
+        chosen = tl.zeros((BLOCK_K,), tl.int32)
+        for rank in range(PER_TOKEN):
+            best = tl.argmax(merit, axis=0)
+            chosen = tl.where(ranks == rank, best, chosen)
+            merit = tl.where(experts == best, float("-inf"), merit)
+    else:
+        fixed = by_token_id + tl.load(token_ids + token) * PER_TOKEN
+        chosen = tl.load(fixed + ranks, ranks < PER_TOKEN, other=0)
+    weights = tl.where(ranks < PER_TOKEN, tl.gather(scores, chosen, 0), 0.0)
+    if NORMALIZE:
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(chosen_out + token * PER_TOKEN + ranks, chosen, ranks < PER_TOKEN)
+    tl.store(weights_out + token * PER_TOKEN + ranks, weights * factor, ranks < PER_TOKEN)
+
+
+def route(target: Target, logits: Tensor, gate: Gate, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    weights = logits.new_empty(tokens, gate.per_token)
+    chosen = torch.empty_like(weights, dtype=torch.int32)
+    _route[(tokens,)](
+        *(logits, gate.bias, gate.by_token_id, token_ids, chosen, weights, gate.factor),
+        *(experts, gate.per_token, gate.softmax, gate.normalize),
+        *(power_of_2(experts), power_of_2(gate.per_token)),
+        **target.options(warps=1),
+    )
+    return chosen, weights
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sort(chosen, rows, counts, count, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
+    """Each program lists the rows of one expert, after those of all lower experts."""
+    await_inputs(DEPENDENT)
+    expert = tl.program_id(0)
+    lower = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, count, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        lower += (tl.load(chosen + at, at < count, other=expert) < expert).to(tl.int32)
+    rows += tl.sum(lower)
+    found = 0
+    for first in range(0, count, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        own = (tl.load(chosen + at, at < count, other=-1) == expert).to(tl.int32)
+        tl.store(rows + found + tl.cumsum(own) - 1, at, own > 0)
+        found += tl.sum(own)
+    tl.store(counts + expert, found)
+
+
+@triton.jit
+def _add_weighted(
+    parts,
+    weights,
+    out,
+    WIDTH: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    await_inputs(DEPENDENT)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    for rank in tl.static_range(PER_TOKEN):
+        row = token * PER_TOKEN + rank
+        part = tl.load(parts + row * WIDTH + columns, columns < WIDTH)
+        total += part.to(tl.float32) * tl.load(weights + row)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def add_chosen(
+    target: Target, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, add_to: Tensor
+) -> None:
+    (tokens, width), per_token, block = x.shape, chosen.shape[1], 1024
+    rows, counts = chosen.new_empty(chosen.numel()), chosen.new_empty(len(experts.down.values))
+    _sort[(len(counts),)](chosen, rows, counts, len(rows), block, **target.options(4))
+    order = Sorted(rows, counts, per_token)
+    activated = product(target, x, experts.gate_up, limit=experts.limit, order=order)
+    parts = product(target, activated, experts.down, order=order._replace(fan_out=1))
+    _add_weighted[(tokens, cdiv(width, block))](
+        parts, weights, add_to, width, per_token, block, **target.options(4)
+    )

@@ -1,0 +1,81 @@
+"""Builds DeepSeek-V4 from a model folder, refusing what cannot work before any weight is read."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import torch
+
+from engine.kernels import Kernels
+from engine.kernels.deepseek_v4 import V4Kernels
+from engine.kernels.deepseek_v4.operands import SCORES_BYTES
+from engine.kernels.experts import ExpertKernels
+from engine.models.checkpoint import digest, tokenizer_digest
+from engine.models.deepseek_v4.blueprint import Blueprint
+from engine.models.deepseek_v4.model import DeepseekV4
+from engine.models.deepseek_v4.sources import RandomTensors, Shards, Source
+from engine.models.deepseek_v4.spec import V4Spec, read_v4_spec
+from engine.models.deepseek_v4.state import State
+from engine.models.rope import rope_frequencies
+from engine.models.spec import read_generation
+from engine.sizing import context_limit, spare_memory
+from hardware.platform import Setup
+
+
+def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV4:
+    config, folder = setup.config, Path(setup.config.folder)
+    device, dtype = torch.device(setup.platform.device), getattr(torch, setup.dtype)
+    kv_dtype = getattr(torch, setup.platform.fp8) if config.kv_cache_dtype == "fp8" else dtype
+    spec = read_v4_spec(folder)
+    eos_token_ids, sampling_defaults = read_generation(folder)
+    ropes = spec.window_rope, spec.compress_rope
+    window, compress = (rope_frequencies(rope, spec.qk_rope_head_dim)[0] for rope in ropes)
+    context_limit(setup, spec.max_position_embeddings)
+
+    progress("checking the weights")
+    dummy, quantize = config.load_format == "dummy", config.quantization == "fp8"
+    source: Source = RandomTensors(device, spec.n_routed_experts) if dummy else Shards(folder)
+    activation_bytes = _activation_bytes_per_token(spec, dtype, setup)
+    weight_bytes = Blueprint(spec, source, dtype, torch.device("meta"), quantize).nbytes
+    spare_memory(setup, weight_bytes, activation_bytes * setup.max_num_batched_tokens)
+
+    blueprint = Blueprint(spec, source, dtype, device, quantize)
+    blueprint.fill(source.tensors(progress))
+    torch.cuda.empty_cache()  # of the tensors in passing, so that the pool can have their room
+    state = State(spec, kv_dtype)
+    settings = msgspec.to_builtins(spec)
+    rope_digest = digest([settings.pop("window_rope"), settings.pop("compress_rope")])
+    return DeepseekV4(
+        spec=spec,
+        parameters=blueprint.parameters,
+        state=state,
+        common_ops=Kernels(setup),
+        expert_ops=ExpertKernels(setup),
+        ops=V4Kernels(setup),
+        window_frequencies=window.to(device),
+        compress_frequencies=compress.to(device),
+        streams=state.streams,
+        vocab_size=spec.vocab_size,
+        max_positions=spec.max_position_embeddings,
+        eos_token_ids=eos_token_ids,
+        sampling_defaults=sampling_defaults,
+        fingerprint={
+            "weights": digest([source.digest, settings]),
+            "tokenizer": tokenizer_digest(folder),
+            "dtype": f"{dtype}, quantization {config.quantization}, KV {kv_dtype}",
+            "rope": rope_digest,
+        },
+        weight_bytes=weight_bytes,
+        activation_bytes_per_token=activation_bytes,
+    )
+
+
+def _activation_bytes_per_token(spec: V4Spec, dtype: torch.dtype, setup: Setup) -> int:
+    """A layer's tensors, as if none were freed before its end."""
+    attention = 2 * spec.num_attention_heads * spec.head_dim + spec.o_groups * spec.o_lora_rank
+    indexer = spec.index_n_heads * spec.index_head_dim
+    experts = (spec.num_experts_per_tok + 1) * (spec.hidden_size + spec.moe_intermediate_size)
+    residual = (spec.hc_mult + 2) * spec.hidden_size
+    words = 4 * (spec.head_dim + spec.index_head_dim) + spec.index_topk + spec.n_routed_experts
+    scores = SCORES_BYTES // setup.max_num_batched_tokens
+    return (attention + indexer + experts + residual) * dtype.itemsize + 4 * words + scores

@@ -1,0 +1,166 @@
+"""Where tensors come from, under their official names: a checkpoint's shards, or a generator."""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+import xxhash
+from torch import Tensor
+
+from engine.kernels.experts.operands import BLOCK, FP4_GROUP
+from engine.models.checkpoint import open_shard, shard_names
+from protocol.errors import ConfigError
+
+# Kinds of tensor, as the dtypes that safetensors may name for them.
+FLOATS = ("BF16", "F16", "F32")
+INTEGERS = ("I64", "I32")
+FP8, FP8_SCALES = ("F8_E4M3",), ("F32", "F8_E8M0", "BF16")
+FP4, FP4_SCALES = ("I8", "U8"), ("F8_E8M0", "U8")
+
+# Where transformers saves under another name than DeepSeek.
+SAVED_NAMES = {
+    "embed_tokens.": "embed.",
+    "lm_head.": "head.",
+    "hc_head.hc_": "hc_head_",
+    ".attn.norm.": ".attn.kv_norm.",
+    ".weight_scale_inv": ".scale",
+}
+
+
+class Source(Protocol):
+    digest: str  # of all that `tensors` gave
+
+    def bits(self, name: str, usual: int | None) -> int | None:
+        """Of each value in a quantized matrix, or None for floats."""
+
+    def expect(self, name: str, kind: tuple[str, ...], shape: tuple[int, ...]) -> None: ...
+
+    def check_complete(self) -> None:
+        """Every tensor must have been expected."""
+
+    def tensors(self, progress: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]: ...
+
+
+class _Header(NamedTuple):
+    name: str  # in the file
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Shards:
+    """Reads only headers until `tensors` is called."""
+
+    def __init__(self, folder: Path) -> None:
+        self.digest = ""
+        self._folder = folder
+        self._headers: dict[str, _Header] = {}
+        self._contents: dict[Path, list[str]] = {}
+        for path in (folder / name for name in shard_names(folder)):
+            self._contents[path] = []
+            with open_shard(path, "numpy") as shard:
+                for name in shard.offset_keys():
+                    official = _official(name)
+                    if official.startswith("mtp."):
+                        continue
+                    if official in self._headers:
+                        raise ConfigError(f"the checkpoint in {folder} has {official} twice")
+                    tensor = shard.get_slice(name)
+                    shape = tuple(tensor.get_shape())
+                    self._headers[official] = _Header(name, tensor.get_dtype(), shape)
+                    self._contents[path].append(official)
+        self._unexpected = set(self._headers)
+
+    def bits(self, name: str, usual: int | None) -> int | None:
+        dtype = self._header(name).dtype
+        return 8 if dtype in FP8 else 4 if dtype in FP4 else None
+
+    def expect(self, name: str, kind: tuple[str, ...], shape: tuple[int, ...]) -> None:
+        header = self._header(name)
+        if header.dtype not in kind or header.shape != shape:
+            raise ConfigError(
+                f"the tensor {header.name} in {self._folder} is {header.dtype} "
+                f"{list(header.shape)}, but must be {' or '.join(kind)} {list(shape)}"
+            )
+        self._unexpected.discard(name)
+
+    def check_complete(self) -> None:
+        if self._unexpected:
+            raise ConfigError(
+                f"the checkpoint in {self._folder} has tensors that config.json does not call "
+                f"for, such as {self._headers[min(self._unexpected)].name}"
+            )
+
+    def tensors(self, progress: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]:
+        sums: dict[str, bytes] = {}
+        for number, (path, names) in enumerate(self._contents.items(), 1):
+            with open_shard(path) as shard:
+                for name in names:
+                    progress(
+                        f"loading weights (shard {number}/{len(self._contents)}, "
+                        f"tensor {len(sums) + 1}/{len(self._headers)})"
+                    )
+                    tensor = shard.get_tensor(self._headers[name].name)
+                    sums[name] = xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
+                    yield name, tensor
+        self.digest = xxhash.xxh3_128_hexdigest(b"".join(sums[name] for name in sorted(sums)))
+
+    def _header(self, name: str) -> _Header:
+        if name not in self._headers:
+            raise ConfigError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        return self._headers[name]
+
+
+def _official(name: str) -> str:
+    name = name.removeprefix("model.")
+    for saved, official in SAVED_NAMES.items():
+        name = name.replace(saved, official)
+    return name
+
+
+class RandomTensors:
+    """The same in every worker on one kind of device. Each matrix keeps its input's size."""
+
+    def __init__(self, device: torch.device, experts: int) -> None:
+        self.digest = ""
+        self._device = device
+        self._experts = experts
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._expected: dict[str, tuple[tuple[str, ...], tuple[int, ...]]] = {}
+
+    def bits(self, name: str, usual: int | None) -> int | None:
+        return usual
+
+    def expect(self, name: str, kind: tuple[str, ...], shape: tuple[int, ...]) -> None:
+        self._expected[name] = kind, shape
+
+    def check_complete(self) -> None:
+        pass
+
+    def tensors(self, progress: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]:
+        for number, (name, (kind, shape)) in enumerate(self._expected.items(), 1):
+            progress(f"loading weights (tensor {number}/{len(self._expected)})")
+            yield name, self._draw(name, kind, shape)
+        self.digest = str(self._empty((4,)).normal_(generator=self._generator).tolist())
+
+    def _draw(self, name: str, kind: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
+        generator, width = self._generator, shape[-1]
+        if kind == FP4:
+            return self._empty(shape, torch.uint8).random_(generator=generator)
+        if kind == FP4_SCALES:  # random FP4 values are about 3 in size
+            exponent = 127 - round(math.log2(3 * math.sqrt(width * FP4_GROUP)))
+            return self._empty(shape, torch.uint8).fill_(exponent)
+        if kind == FP8_SCALES:
+            return self._empty(shape).fill_((width * BLOCK) ** -0.5)
+        if kind == INTEGERS:
+            merits = self._empty((shape[0], self._experts)).uniform_(generator=generator)
+            return merits.topk(width).indices
+        if len(shape) == 1:
+            return self._empty(shape).fill_(name.endswith(("norm.weight", "_scale")))
+        spread = 1.0 if kind == FP8 or name == "embed.weight" else width**-0.5
+        values = self._empty(shape, torch.bfloat16).normal_(0, spread, generator=generator)
+        return values.to(torch.float8_e4m3fn) if kind == FP8 else values
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)

@@ -1,0 +1,54 @@
+"""The model's state, declared as streams, and each layer's place in them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.kernels.deepseek_v4.operands import Plane, RowFormat
+from engine.models.deepseek_v4.spec import CSA, HCA, V4Spec
+from protocol.layout import Stream
+
+# Under one page of entries. Prefix hits end on multiples of it.
+PAGE_TOKENS = 256
+
+
+class State:
+    def __init__(self, spec: V4Spec, dtype: torch.dtype) -> None:
+        self._declared: list[tuple[Stream, RowFormat, list[int]]] = []
+        self._ratios = spec.compress_ratios
+        kv = RowFormat(spec.head_dim, dtype, fine=spec.qk_rope_head_dim)
+        compressors = [
+            ("csa", CSA, kv),
+            ("indexer", CSA, RowFormat(spec.index_head_dim, dtype)),
+            ("hca", HCA, kv),
+        ]
+        for name, ratio, form in compressors:
+            self._declare(name, form, ratio, PAGE_TOKENS // ratio, tokens_per_row=ratio)
+        self._declare("window", kv, None, 32, keep_tokens=spec.sliding_window - 1)
+        for name, ratio, form in compressors:
+            # The open group's rows are live, and where groups overlap, those of the one before.
+            overlap = ratio == CSA
+            raw = RowFormat(2 * form.width * (1 + overlap), torch.float32)
+            keep = {"keep_tokens": ratio * overlap, "slide_tokens": ratio}
+            self._declare(f"{name}_raw", raw, ratio, 8 if overlap else 32, **keep)
+        self.streams = tuple(stream for stream, _, _ in self._declared)
+
+    def planes(self, pages: Sequence[Tensor]) -> list[dict[str, Plane]]:
+        """For each layer, its planes by the names of their streams."""
+        planes: list[dict[str, Plane]] = [{} for _ in self._ratios]
+        for index, (stream, form, layers) in enumerate(self._declared):
+            stacked = pages[index].unflatten(1, (stream.layers, stream.rows_per_page, -1))
+            for layer, own in zip(layers, stacked.unbind(1), strict=True):
+                planes[layer][stream.name] = Plane(own, index, form)
+        return planes
+
+    def _declare(
+        self, name: str, form: RowFormat, ratio: int | None, page_rows: int, **settings: int
+    ) -> None:
+        """A stream for the layers of one ratio, or for all of them."""
+        layers = [layer for layer, own in enumerate(self._ratios) if ratio in (None, own)]
+        if layers:
+            shape = {"heads": 1, "layers": len(layers), "parts": 1, "row_bytes": form.row_bytes}
+            stream = Stream(name=name, rows_per_page=page_rows, **shape, **settings)
+            self._declared.append((stream, form, layers))
