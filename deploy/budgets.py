@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from hardware.platform import free_memory
 from protocol.cluster import PoolConfig
 from protocol.errors import ConfigError
 
 # A host's memory also serves the page cache, Ray, the router and the user.
 GPU_SHARE = 0.9
 HOST_SHARE = 0.5
+_PROCESS_BYTES = 256 << 20  # Python, Ray and torch, before any model
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,16 @@ class Budget(Struct, frozen=True, kw_only=True):
     device: str
     memory_bytes: int
     cpu_threads: int
+
+
+def check_host_fits(workers: int) -> None:
+    """Budgets are fixed once the processes run, which is too late if even they do not fit."""
+    free = free_memory(None)
+    if workers * _PROCESS_BYTES > free:
+        raise ConfigError(
+            f"too little memory for {workers} workers: this host has {free >> 20:,} MiB free, "
+            f"and each needs over {_PROCESS_BYTES >> 20} before it loads a model"
+        )
 
 
 def fix_budgets(workers: Sequence[tuple[PoolConfig, Site]]) -> list[Budget]:

@@ -175,9 +175,7 @@ class Controller:
             log.error("%s: %s", slot.status.id, error)
             raise WorkerFailedError(repr(error.cause)) from None
         except RayError as error:
-            # Ray guesses at length why a process vanished, but knows if it never started.
-            vanished = isinstance(error, RayActorError) and not error.actor_init_failed
-            raise WorkerFailedError("its process died" if vanished else str(error)) from None
+            raise WorkerFailedError(cause_of(error)) from None
 
     async def _budget(self, slot: Slot) -> Budget:
         """Nobody loads until all have measured. A replacement on the same device inherits."""
@@ -245,6 +243,12 @@ def claim_gpu(position: int, workers: int, gpus_by_node: list[int]) -> tuple[flo
         return 1, None
     sharers = math.ceil(workers / gpus_by_node[0])
     return math.floor(1e4 / sharers) / 1e4, position % gpus_by_node[0]
+
+
+def cause_of(error: RayError) -> str:
+    """Ray guesses at length why a process vanished, but knows why one never started."""
+    vanished = isinstance(error, RayActorError) and not error.actor_init_failed
+    return "its process died" if vanished else str(error)
 
 
 def _gpus() -> list[int]:

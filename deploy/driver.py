@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from deploy.budgets import check_host_fits
 from deploy.launcher import Order, Reply, clean_up
 from protocol.errors import ConfigError
 
@@ -86,7 +87,7 @@ def _run_controller(order: Order, replies: socket.socket, leave: threading.Event
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from deploy.controller import Controller
+    from deploy.controller import Controller, cause_of
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(Controller)
@@ -106,7 +107,7 @@ def _run_controller(order: Order, replies: socket.socket, leave: threading.Event
             result(controller.run.remote())
             ray.wait([controller.stop.remote()], timeout=_STOP_TIMEOUT_S)
     except RayError as error:
-        _send(replies, Reply(failure=f"the controller failed: {error}"))
+        _send(replies, Reply(failure=f"the controller failed: {cause_of(error)}"))
     finally:
         ray.kill(controller)
         for name in ray.util.list_named_actors():  # the namespace is this cluster's alone
@@ -146,14 +147,14 @@ def main() -> None:
         if order.config.ray_address:
             join_ray(order.config.ray_address, options)
         else:
+            check_host_fits(order.config.prefill.workers + order.config.decode.workers)
             _start_ray(folder, options)
         with has_actors:
             _run_controller(order, parent, leave)
     except ConfigError as error:
         _send(parent, Reply(failure=str(error)))
-    except Exception as error:
-        logging.exception("Ray failed")
-        _send(parent, Reply(failure=f"Ray failed: {error}"))
+    except (Exception, SystemExit) as error:  # Ray turns SIGTERM into SystemExit
+        _send(parent, Reply(failure=f"Ray failed: {error!r}"))
     leave.wait()
 
 

@@ -65,31 +65,33 @@ class Driver:
 @contextlib.asynccontextmanager
 async def launch(order: Order, on_log: Callable[[str], None]) -> AsyncIterator[Driver]:
     """`on_log` gets each line that the controller, the workers and Ray write."""
-    folder = make_ray_folder()
-    ours, theirs = socket.socketpair()
-    with theirs:
-        # Ray puts its driver's working folder first on every worker's path, so it is an empty one.
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "deploy.driver"),
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": _python_path()},
-            stdin=theirs,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is for the parent, which ends things in order
-        )
-    assert process.stdout
-    relay = asyncio.create_task(_relay(process.stdout, on_log))
-    try:
+    async with contextlib.AsyncExitStack() as cleanup:
+        folder = make_ray_folder()
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "deploy.driver"),
+                cwd=folder,  # Ray puts it first on every worker's path, so it is not the user's
+                env=os.environ | {"PYTHONPATH": _python_path()},
+                stdin=theirs.fileno(),
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C is for the parent, which ends things in order
+            )
+        assert process.stdout
+        cleanup.callback(asyncio.create_task(_relay(process.stdout, on_log)).cancel)
+        cleanup.callback(clean_up, process.pid, folder)  # in case the driver could not
+        cleanup.push_async_callback(_await_exit, process)
         replies, orders = await asyncio.open_connection(sock=ours)
-        with contextlib.closing(orders):
-            orders.write(msgspec.json.encode(order) + b"\n")
-            yield Driver(replies)
-    finally:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT_S)
-        clean_up(process.pid, folder)
-        relay.cancel()
+        cleanup.callback(orders.close)
+        orders.write(msgspec.json.encode(order) + b"\n")
+        yield Driver(replies)
+
+
+async def _await_exit(process: asyncio.subprocess.Process) -> None:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT_S)
 
 
 def make_ray_folder() -> Path:

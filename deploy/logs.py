@@ -2,7 +2,7 @@
 
 import logging
 
-_PACKAGES = (
+PACKAGES = (
     "decode_worker",
     "deploy",
     "engine",
@@ -21,7 +21,7 @@ def log_to(handler: logging.Handler, source: str) -> None:
         logging.Formatter(f"%(asctime)s %(levelname)s {source}: %(message)s", "%H:%M:%S")
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    for package in _PACKAGES:
+    for package in PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
 
 

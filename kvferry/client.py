@@ -40,7 +40,7 @@ class _Usage(msgspec.Struct):
     prompt_tokens_details: _UsageDetails | None = None
 
 
-class _Event(msgspec.Struct):
+class Event(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -58,7 +58,7 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_event = msgspec.json.Decoder(Event).decode
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Exchange:
     finished: bool = False
     error: str | None = None
 
-    def receive(self, event: _Event, now: float) -> None:
+    def receive(self, event: Event, now: float) -> None:
         if event.error:
             self.error = f"error in the stream: {_message(event.error)}"
         for choice in event.choices or []:

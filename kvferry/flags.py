@@ -19,7 +19,10 @@ from protocol.cluster import (
 from protocol.errors import ConfigError
 
 API_KEY_VARIABLE = "KVFERRY_API_KEY"
-_VARIABLES = {("api_key",): API_KEY_VARIABLE, ("cpu_threads",): "OMP_NUM_THREADS"}
+_VARIABLES: dict[tuple[str, ...], str] = {
+    ("api_key",): API_KEY_VARIABLE,
+    ("cpu_threads",): "OMP_NUM_THREADS",
+}
 _SCALARS: dict[type, type] = {
     types.BoolType: bool,
     types.FloatType: float,

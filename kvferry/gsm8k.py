@@ -4,9 +4,10 @@ import asyncio
 import re
 from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from kvferry.bench.results import Load, Run, summarise
 from kvferry.client import COMPLETIONS, Client, Exchange
@@ -21,7 +22,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
 
 
 class Problem(Struct, frozen=True):
-    question: str
+    question: Annotated[str, Meta(min_length=1)]
     answer: str | int | float  # worked out, or the number alone
 
     def __post_init__(self) -> None:

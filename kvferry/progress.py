@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shlex
+import sys
 import time
 
 from rich.console import Console
@@ -40,7 +41,10 @@ class StartupProgress(logging.Handler):
         self.line(self.format(record))
 
     def line(self, text: str) -> None:
-        self._console.print(Text(text), soft_wrap=True)
+        if self._ready:  # this is the router's thread, and rich is slow
+            print(text, file=sys.stderr)
+        else:
+            self._console.print(Text(text), soft_wrap=True)
 
     def starting(self, config: ClusterConfig, address: tuple[str, int]) -> None:
         host = _ANY_ADDRESS.get(address[0], address[0])

@@ -136,6 +136,12 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.decode.workers == 0:
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
+        for name in (*self.env, *self.prefill.env, *self.decode.env):
+            if name.endswith("_VISIBLE_DEVICES"):
+                raise ConfigError(
+                    f"set {name} for kvferry serve or for Ray, not through --env: "
+                    "workers are given their GPUs, and must see each other's"
+                )
 
     def pool(self, role: Role) -> PoolConfig:
         """A role's settings, with the cluster's filled in."""

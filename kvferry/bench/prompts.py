@@ -27,13 +27,13 @@ WORDS = (
 class Turn(Struct, frozen=True):
     """One request, and also a record of a JSONL file."""
 
-    prompt: Annotated[str, Meta(min_length=1)] | Annotated[list[int], Meta(min_length=1)] = ""
+    prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None
     output_tokens: Annotated[int, Meta(ge=1)] | None = None
 
     def __post_init__(self) -> None:
         if bool(self.prompt) == bool(self.messages):
-            raise ValueError("a record needs either `prompt` or `messages`")
+            raise ValueError("a record needs either `prompt` or `messages`, not empty")
 
 
 Conversation = list[Turn]

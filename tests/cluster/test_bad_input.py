@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from deploy.budgets import check_host_fits
+from protocol.errors import ConfigError
 from tests.support.serving import environment, kvferry, the_one_error
 from tests.support.tiny_models import save_tiny_model
 
@@ -30,6 +32,7 @@ def own_model(tiny_model, tmp_path):
         (["--decode-max-num-seqs", 0], "--decode-max-num-seqs: expected int >= 1"),
         (["--dtype", "int3"], "'int3' is not one of"),
         (["--prefill-env", "NAME"], "--prefill-env takes NAME=VALUE"),
+        (["--decode-env", "HIP_VISIBLE_DEVICES=1"], "set HIP_VISIBLE_DEVICES for kvferry serve"),
         (["--revision", "main"], "--revision is for models on the hub"),
         (["--ray-address", "ray://127.0.0.1:10001"], "must be HOST:PORT or auto"),
     ],
@@ -72,6 +75,11 @@ def test_an_unknown_architecture(own_model):
 
 def test_too_little_memory(tiny_model):
     assert "too little memory" in refusal(tiny_model(), *UNIFIED, "--gpu-memory-utilization", 1e-6)
+
+
+def test_more_processes_than_a_host_could_hold():
+    with pytest.raises(ConfigError, match="too little memory for 1000000 workers"):
+        check_host_fits(10**6)
 
 
 def test_a_length_that_one_pool_cannot_hold(tiny_model):

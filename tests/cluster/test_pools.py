@@ -1,5 +1,6 @@
 """Two workers of each role, started from a folder whose files are named like our packages."""
 
+import json
 import os
 import re
 import signal
@@ -8,18 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from deploy.logs import PACKAGES
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import serve, wait_for
+from tests.support.serving import kvferry, serve, wait_for
 
-PACKAGES = [
-    "decode_worker",
-    "deploy",
-    "engine",
-    "hardware",
-    "prefill_worker",
-    "protocol",
-    "transport",
-]
 FLAGS = [
     *("--prefill", 2, "--decode", 2, "--device", "cpu", "--policy", "round-robin"),
     *("--kv-cache-tokens", 4096, "--prefill-kv-cache-tokens", 2048),
@@ -31,7 +24,8 @@ FLAGS = [
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     home = tmp_path_factory.mktemp("users-folder")
-    for path in [home / "router.py", *(home / name / "__init__.py" for name in PACKAGES)]:
+    shadows = [home / name / "__init__.py" for name in set(PACKAGES) - {"kvferry", "router"}]
+    for path in [home / "router.py", *shadows]:
         path.parent.mkdir(exist_ok=True)
         path.write_text("raise SystemExit('shadowed by a file of the user')")
     (home / "model").symlink_to(tiny_model())
@@ -119,3 +113,15 @@ def test_a_killed_worker_is_replaced_and_serving_goes_on(server, tiny_model, rol
     server.wait_until_idle()
     first, second = re.findall(rf"{role}-0-\w+: cpu: memory_bytes = (\d+)", server.log)
     assert first == second
+
+
+@pytest.mark.parametrize("endpoint", ["/v1/completions", "/v1/chat/completions"])
+def test_bench_gets_the_lengths_that_it_asks_for(server, tmp_path, endpoint):
+    server.wait_until_idle()
+    load = ("--num-prompts", 6, "--input-len", 20, "--output-len", 9, "--num-warmups", 0)
+    saved = tmp_path / "result.json"
+    target = ("--url", server.url, "--endpoint", endpoint, "--result-filename", saved)
+    kvferry("bench", *target, *load, check=True)
+    [run] = json.loads(saved.read_text())["runs"]
+    assert (run["completed"], run["output_tokens"]) == (6, 54)
+    assert run["input_tokens"] == 120 or "chat" in endpoint
