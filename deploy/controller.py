@@ -160,13 +160,13 @@ class Controller:
 
     async def _call(self, slot: Slot, reply: ray.ObjectRef) -> Any:
         """A starting worker has until its progress stalls, and a ready one as long to answer."""
-        patience = self._config.startup_stall_timeout
+        patience = self._config.startup_stall_timeout_s
         since = time.monotonic() if slot.status.state == "ready" else slot.progressed_at
         try:
             return await asyncio.wait_for(reply, since + patience - time.monotonic())
         except asyncio.TimeoutError:
             raise ConfigError(
-                f"it made no progress for {patience:g} s (--startup-stall-timeout) "
+                f"it made no progress for {patience:g} s (--startup-stall-timeout-s) "
                 f"while {slot.status.detail or slot.status.state}"
             ) from None
         except RayTaskError as error:
@@ -217,7 +217,7 @@ class Controller:
             if not unproven:
                 self._started = True
                 return None
-            if time.monotonic() - since > self._config.startup_stall_timeout:
+            if time.monotonic() - since > self._config.startup_stall_timeout_s:
                 prefill, decode = unproven[0]
                 problem = f"no transfer from {prefill.id} reached {decode.id}"
                 details = [pair.detail for pair in decode.pairs if pair.peer == prefill.id]

@@ -28,6 +28,7 @@ ReasoningParser = Literal["auto", "think", "none"]
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(gt=0, le=1)]
 S = TypeVar("S", bound=Settings)
 
@@ -83,6 +84,25 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     max_queued_requests: Annotated[
         Positive | None, about("Prompts that may wait for a worker. Further ones get 429.")
     ] = None
+    max_body_bytes: Annotated[Positive | None, about("The largest request.")] = None
+    max_retries: Annotated[
+        Count | None, about("How often a request is placed again after a worker failed it.")
+    ] = None
+    queue_timeout_s: Annotated[
+        Seconds | None, about("How long a request may wait for a worker with room.")
+    ] = None
+    unavailable_timeout_s: Annotated[
+        Seconds | None, about("How long a request may wait while no worker is ready.")
+    ] = None
+    stall_timeout_s: Annotated[
+        Seconds | None, about("How long a worker may say nothing about a request.")
+    ] = None
+    client_timeout_s: Annotated[
+        Seconds | None, about("How long a client may take to send, or to read a finished reply.")
+    ] = None
+    fallback_grace_s: Annotated[
+        Seconds | None, about("How long without prefill workers before decode ones read prompts.")
+    ] = None
 
     revision: Annotated[Text | None, about("The model's branch, tag or commit on the hub.")] = None
     load_format: Annotated[LoadFormat, about("With dummy, the weights are random.")] = "auto"
@@ -129,8 +149,8 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     ray_address: Annotated[
         Text | None, about("Join the Ray cluster at HOST:PORT (or auto) instead of starting one.")
     ] = None
-    startup_stall_timeout: Annotated[
-        float, Meta(gt=0), about("Seconds that a starting worker may go without progress.")
+    startup_stall_timeout_s: Annotated[
+        Seconds, about("How long a starting worker may go without progress.")
     ] = 600.0
 
     def __post_init__(self) -> None:

@@ -88,7 +88,7 @@ def test_a_length_that_one_pool_cannot_hold(tiny_model):
 
 
 def test_a_stalled_start(tiny_model):
-    message = refusal(tiny_model(), *UNIFIED, "--startup-stall-timeout", 0.01)
+    message = refusal(tiny_model(), *UNIFIED, "--startup-stall-timeout-s", 0.01)
     assert "made no progress for 0.01 s" in message and "starting its process" in message
 
 

@@ -58,8 +58,9 @@ def test_no_setting_is_lost_for_want_of_a_field_of_its_name():
     parts = (EngineConfig, TransportConfig, HandoffConfig, RouterConfig)
     passed_on = {name for part in parts for name in part.__struct_fields__}
     used_here = {"model", "revision", "prefill", "decode", "host", "port", "transport"}
-    used_here |= {"ray_address", "startup_stall_timeout", "gpu_memory_utilization", "env"}
+    used_here |= {"ray_address", "startup_stall_timeout_s", "gpu_memory_utilization", "env"}
     assert set(ClusterConfig.__struct_fields__) - passed_on == used_here
+    assert set(RouterConfig.__struct_fields__) - set(ClusterConfig.__struct_fields__) == {"folder"}
 
 
 def test_the_reference_lists_every_flag():
