@@ -7,9 +7,8 @@ from unittest import mock
 
 import pytest
 
-import engine.kernels
 from engine.kernels.checks import TRIALS, Shape, Trial
-from hardware.platform import Platform, Setup
+from hardware.platform import KERNEL_CHOICES, Platform, Setup
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
 
@@ -20,7 +19,9 @@ PLATFORMS = {
 }
 
 
-def compile_kernels(platform, shape, operations=tuple(TRIALS), dtype="bfloat16"):
+def compile_kernels(
+    platform, shape, operations=tuple(TRIALS), dtype="bfloat16", trials=TRIALS, trial=Trial
+):
     """Run the trials with launches that only compile. Gives (name, shared memory) for each."""
     triton, _ = triton_modules()
     cuda = platform.kind == "cuda"
@@ -38,23 +39,25 @@ def compile_kernels(platform, shape, operations=tuple(TRIALS), dtype="bfloat16")
         assert binary.asm["cubin" if cuda else "hsaco"]
         built.append((kernel.__name__, binary.metadata.shared))
 
-    kernels = dict.fromkeys(TRIALS, "triton") | {"dependent_launch": "on" if cuda else "off"}
+    switches = {"dependent_launch": "on" if cuda else "off", "sparse_prefill": "on"}
+    kernels = dict.fromkeys(KERNEL_CHOICES, "triton") | switches
+    kernels["linear"] = "tma" if cuda else "triton"
     setup = Setup(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch("torch.nn.functional.one_hot"),  # of tokens that were never written
     ):
         for operation in operations:
-            list(TRIALS[operation](Trial(setup, shape)))
+            list(trials[operation](trial(setup, shape)))
     return built
 
 
-def launched_kernels():
+def launched_kernels(package="engine.kernels"):
     """The names of all Triton functions that are launched somewhere in the package."""
     triton, _ = triton_modules()
     names = set()
-    for found in pkgutil.iter_modules(engine.kernels.__path__):
-        module = importlib.import_module(f"engine.kernels.{found.name}")
+    for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        module = importlib.import_module(f"{package}.{found.name}")
         source = module.__loader__.get_source(module.__name__)
         names |= {
             name
@@ -67,9 +70,10 @@ def launched_kernels():
 @pytest.mark.parametrize("arch", PLATFORMS)
 def test_every_kernel_compiles_and_fits(compiling, arch):
     platform = PLATFORMS[arch]
-    built = compiling(compile_kernels, platform, Shape(token_counts=(1, 20)))
-    fp8 = Shape(fp8=True, window=100, extras=False, token_counts=(300,))
+    built = compiling(compile_kernels, platform, Shape(inner=256, token_counts=(1, 20, 1024)))
+    fp8 = Shape(fp8=True, window=100, head_norms=False, biases=True, token_counts=(300,))
     operations = ("linear", "rope", "decode_attention", "prefill_attention")
     built += compiling(compile_kernels, platform, fp8, operations)
-    assert {name for name, _ in built} == compiling(launched_kernels)
+    hopper_only = {"_gated_product"} if platform.kind == "rocm" else set()
+    assert {name for name, _ in built} == compiling(launched_kernels) - hopper_only
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []

@@ -81,10 +81,10 @@ def _select(
         shift -= 2
 
     chosen += token * TOP_K
-    taken, ties_to_drop = 0, passing - TOP_K
+    taken, ties_to_drop, scored = 0, passing - TOP_K, tl.where(seen > TOP_K, seen, 0)
     for first in range(0, seen, BLOCK):
         at = first + tl.arange(0, BLOCK)
-        rank = tl.load(ranks + at, (at < seen) & (seen > TOP_K), other=0)
+        rank = tl.load(ranks + at, at < scored, other=0)
         ties = ((rank == bar) & (at < seen)).to(tl.int32)
         take = ((rank > bar) | (ties > 0) & (tl.cumsum(ties) > ties_to_drop)).to(tl.int32)
         tl.store(chosen + taken + tl.cumsum(take) - 1, at, take > 0)
