@@ -25,7 +25,7 @@ MEMORY_SHARE = 0.92
 
 # Each operation's choices. "torch" is the twin, which runs anywhere.
 KERNEL_CHOICES = {
-    "linear": ("triton", "onednn", "torch"),
+    "linear": ("tma", "triton", "onednn", "torch"),
     "norm": ("triton", "torch"),
     "activation": ("triton", "torch"),
     "rope": ("triton", "torch"),
@@ -105,6 +105,8 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
         table["sparse_prefill"] = Default("on", "more of a prompt's heads share each row read")
         if dtype != "float32":
             table["prefill_attention"] = Default("cudnn", "faster than Triton on long prompts")
+            if platform.capability == 90:
+                table["linear"] = Default("tma", "Triton, with the gate fused for long prompts too")
     if platform.onednn and dtype in ("auto", "float32"):
         table["linear"] = Default("onednn", "packed weights are faster from two tokens on")
     if platform.kind == "cuda" and platform.capability < 80:
@@ -124,6 +126,16 @@ class Setup:
     memory_bytes: int
     kernels: dict[str, str]
     graphs: bool
+
+    @property
+    def speculative_tokens(self) -> int:
+        return self.config.speculative_tokens or 0
+
+    @property
+    def most_draws(self) -> int:
+        """In one step: one for each sequence, and one for each of its drafts."""
+        verified = self.max_num_seqs * (1 + self.speculative_tokens)
+        return max(self.max_num_seqs, min(verified, self.max_num_batched_tokens))
 
 
 def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
@@ -164,7 +176,7 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
 
 def _check_settings(config: EngineConfig) -> None:
     for name, value in structs.asdict(config).items():
-        if type(value) is int and value < 1 and name != "gpu":
+        if type(value) is int and value < 1 and name not in ("gpu", "speculative_tokens"):
             raise ConfigError(f"{name} must be at least 1, not {value}")
     for operation, choice in config.kernels.items():
         if operation not in KERNEL_CHOICES:
@@ -181,6 +193,7 @@ def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> N
     needs = {
         "triton": (triton, "a GPU and Triton"),
         "cudnn": (cudnn, "CUDA, Triton and a 16-bit dtype"),
+        "tma": (cudnn and platform.capability == 90, "a Hopper GPU, Triton and a 16-bit dtype"),
         "onednn": (platform.onednn and dtype in ("auto", "float32"), "an x86 CPU and float32"),
         "on": (platform.capability >= 90, "CUDA compute capability 9.0"),
     }

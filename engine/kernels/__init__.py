@@ -32,6 +32,15 @@ def bind_kernel(
     return functools.partial(getattr(_module(module), name), target)
 
 
+def _load_library_kernels(linear: Linear) -> None:
+    """The library picks a kernel by the number of tokens, and loading one stalls a step."""
+    outputs, inputs = linear.weight.shape
+    counts = [n for n in (*range(33, 256), *range(256, 2048, 16)) if n * outputs < 1 << 26]
+    x = linear.weight.new_zeros(max(counts, default=0), inputs)
+    for tokens in reversed(counts):
+        twins.linear(x[:tokens], linear, add_to=twins.linear(x[:tokens], linear))
+
+
 class Kernels:
     def __init__(self, setup: Setup) -> None:
         choices = setup.kernels
@@ -49,17 +58,26 @@ class Kernels:
             "prefill_attention", "cudnn" if cudnn else "attention", "prefill_attention"
         )
         self.packs = choices["linear"] == "onednn"
-        self._fuses = choices["linear"] == "triton"
+        self._fuses = choices["linear"] in ("tma", "triton")
         if self._fuses:
             self._few_tokens = _module("linear").FEW_TOKENS
             self._vector_product = bind("linear", "linear", "vector_product")
             self._matrix_product = bind("linear", "linear", "matrix_product")
+        self._tma = _module("tma") if choices["linear"] == "tma" else None
+        if self._tma:
+            self._gated_product = bind("linear", "tma", "gated_product")
+        self._shapes_met: set[tuple[int, ...]] = set()
         # Prompts of these lengths must be met at start-up.
         self.planned_lengths: tuple[int, ...] = _module("cudnn").PLANNED_LENGTHS if cudnn else ()
 
     def prepare(self, linear: Linear) -> Linear:
         """The same weights, in the layout that `project` is fastest with."""
-        return onednn.pack(linear) if self.packs and linear.scales is None else linear
+        if linear.scales is not None:
+            return linear
+        if linear.weight.is_cuda and linear.weight.shape not in self._shapes_met:
+            self._shapes_met.add(linear.weight.shape)
+            _load_library_kernels(linear)
+        return onednn.pack(linear) if self.packs else linear
 
     def project(
         self,
@@ -78,6 +96,8 @@ class Kernels:
             x = self.norm(x, norm)
         if self._fuses and (fp8 or len(x) <= self._few_tokens):
             return self._matrix_product(x, linear, gated, add_to)
+        if gated and self._tma and self._tma.suits(x, linear):
+            return self._gated_product(x, linear)
         y = (onednn if linear.weight.is_mkldnn else twins).linear(x, linear, add_to)
         return self.activation(y) if gated else y
 

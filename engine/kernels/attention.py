@@ -39,7 +39,7 @@ def decode_splits(warps: int, cores: int) -> tuple[int, int]:
     so that the step does not wait for them.
     """
     filling = 12 * cores // warps
-    return (min(MOST_SPLITS, max(4, filling)), 1) if filling > 1 else (4, 2048)
+    return (min(MOST_SPLITS, max(4, filling // 4 * 4)), 1) if filling > 1 else (4, 2048)
 
 
 @triton.jit

@@ -39,9 +39,10 @@ class Shape:
     vocab: int = 50000
     page_rows: int = 16
     window: int | None = None
-    extras: bool = True  # biases and head norms
+    biases: bool = False
+    head_norms: bool = True
     fp8: bool = False
-    token_counts: tuple[int, ...] = (1, 5, 40, 300)
+    token_counts: tuple[int, ...] = (1, 5, 100, 1100)
     decode_positions: tuple[int, ...] = (0, 15, 16, 700, 5000)
     chunks: tuple[tuple[int, int], ...] = ((0, 2200), (333, 150), (70, 1))  # start and length
     unused_pages: int = 0  # at the start of the pool
@@ -64,7 +65,7 @@ class Trial:
 
     def linear(self, outputs: int, inputs: int, group: int) -> Linear:
         weight = self.random(outputs, inputs) / math.sqrt(inputs)
-        bias = self.random(outputs) if self.shape.extras else None
+        bias = self.random(outputs) if self.shape.biases else None
         if not self.shape.fp8:
             return Linear(weight, bias)
         values, scales = twins.quantize_groups(weight, self.fp8, group)
@@ -128,7 +129,7 @@ def _rope(trial: Trial) -> Iterator[Tensor]:
     used = cache.pages[shape.unused_pages :]
     used.view(torch.uint8).zero_()
     angles = 3 * trial.random(len(qkv), shape.head_dim // 2).float()
-    norms = (trial.norm(shape.head_dim), trial.norm(shape.head_dim)) if shape.extras else None
+    norms = (trial.norm(shape.head_dim), trial.norm(shape.head_dim)) if shape.head_norms else None
     trial.ops.rotate_and_store(qkv, norms, Rotation(angles.cos(), angles.sin()), cache, batch)
     yield from (qkv, used)
 
@@ -149,7 +150,7 @@ def _sample(trial: Trial) -> Iterator[Tensor]:
     settings = upload(list(memoryview(packed).cast("i")), trial.device).view(len(cases), -1)
     rows = upload([*range(len(cases))][::-1] * 2, trial.device)
     logits = 2 * trial.random(len(rows), trial.shape.vocab)
-    logits[:, ::3] = -math.inf
+    logits[:, ::3], logits[:, 1::7] = -math.inf, math.nan
     tokens = trial.ops.sample(logits, settings, rows, upload(range(len(rows)), trial.device))
     yield torch.nn.functional.one_hot(tokens.long(), trial.shape.vocab)
 

@@ -31,9 +31,9 @@ def prefill_attention(
             continue
         length = PLANNED_LENGTHS[fitting - 1]
         tokens = slice(span.offset, span.offset + length)
-        query, key, value = (
-            qkv[None, tokens].transpose(1, 2).split([heads, cache.kv_heads, cache.kv_heads], 1)
-        )
+        # Sliced first: a plan is tied to strides too, which must not depend on the whole batch.
+        by_head = qkv[tokens][None].transpose(1, 2)
+        query, key, value = by_head.split([heads, cache.kv_heads, cache.kv_heads], dim=1)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             attended = F.scaled_dot_product_attention(
                 query, key, value, is_causal=True, enable_gqa=True

@@ -2,13 +2,14 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from engine.engine import Engine
-from engine.kernels.checks import TRIALS
+from engine.kernels.checks import TRIALS, relative_error
 from hardware.vendor import triton_modules
 from protocol.requests import SamplingParams
 from tests.engine.driver import Driver, small_runner
-from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import VARIANTS, save_tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -46,19 +47,41 @@ def test_padding_writes_no_page(tiny_model):
     assert (driver.pages(0)[driver.free[0]] == 0xFF).all()
 
 
-@pytest.mark.parametrize("fp8", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}])
-def test_a_ready_runner_neither_compiles_nor_waits(tmp_path, monkeypatch, fp8):
-    folder = save_tiny_model(tmp_path, "qwen3", head_dim=64, max_position_embeddings=4096)
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    """Large enough for the kernels that only long prompts get."""
+    folder = tmp_path_factory.mktemp("long")
+    return save_tiny_model(folder, "qwen3", head_dim=64, max_position_embeddings=4096)
+
+
+def long_runner(folder, **settings):
     sizes = {"kv_cache_tokens": 1 << 17, "max_num_seqs": 100, "max_num_batched_tokens": 3000}
-    driver = Driver(small_runner(folder, **(ON_GPU | sizes | fp8), dtype="bfloat16"))
-    compiled, draws = [], random.Random(0)
-    knobs = triton_modules()[0].knobs
-    monkeypatch.setattr(
-        knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
-    )
+    return small_runner(folder, **(ON_GPU | sizes | settings), dtype="bfloat16")
+
+
+def test_a_long_prompt_in_bfloat16_stays_near_transformers(long_model):
+    driver, prompt = Driver(long_runner(long_model)), random_prompt(2740)
+    parts = prompt[:2700], prompt[2700:2720], *([token] for token in prompt[2720:])
+    logits = torch.cat([driver.prompt_logits(0, part) for part in parts])
+    assert relative_error(logits, oracle_logits(long_model, prompt)) < 0.06
+
+
+@pytest.mark.parametrize("fp8", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}])
+def test_a_ready_runner_neither_compiles_nor_plans_nor_waits(long_model, monkeypatch, fp8):
+    attend, planned, compiled = F.scaled_dot_product_attention, set(), []
+
+    def note_plan(query, *arguments, **options):
+        planned.add((query.shape, query.stride()))
+        return attend(query, *arguments, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", note_plan)
+    driver, draws = Driver(long_runner(long_model, **fp8)), random.Random(0)
+    planned_at_start = set(planned)
+    hooks = triton_modules()[0].knobs.runtime
+    monkeypatch.setattr(hooks, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for row, length in enumerate([2600, 2048, *range(1, 300, 3)][:100]):
+        for row, length in enumerate([2600, 2048, 1100, *range(1, 300, 3)][:100]):
             decodes = dict.fromkeys(draws.sample(range(row), draws.randint(0, row)))
             adjust = draws.choice([None, lambda logits: None])
             driver.runner.launch(driver.plan(decodes | {row: random_prompt(length)}), adjust)
@@ -66,4 +89,4 @@ def test_a_ready_runner_neither_compiles_nor_waits(tmp_path, monkeypatch, fp8):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
-    assert compiled == []
+    assert compiled == [] and planned == planned_at_start

@@ -25,9 +25,11 @@ SMALL = Shape(
     decode_positions=(0, 15, 16, 200),
     chunks=((0, 140), (150, 20), (70, 1)),
 )
-RAGGED = replace(SMALL, hidden=200, inner=42, heads=6, head_dim=24, page_rows=12, vocab=259)
+RAGGED = replace(
+    SMALL, biases=True, hidden=200, inner=42, heads=6, head_dim=24, page_rows=12, vocab=259
+)
 SHAPES = {
-    "plain": ("float32", replace(SMALL, extras=False)),
+    "plain": ("float32", replace(SMALL, head_norms=False)),
     "ragged-windowed": ("float32", replace(RAGGED, window=50)),
     "fp8": ("float16", replace(RAGGED, fp8=True, token_counts=(1, 20, 150))),
 }

@@ -10,12 +10,13 @@ from protocol.config import EngineConfig
 
 pytestmark = pytest.mark.gpu
 
-SMOLLM2 = Shape(hidden=576, inner=1536, heads=9, kv_heads=3, head_dim=64, extras=False)
+SMOLLM2 = Shape(hidden=576, inner=1536, heads=9, kv_heads=3, head_dim=64, head_norms=False)
 RAGGED = Shape(hidden=200, inner=42, heads=6, kv_heads=2, head_dim=24, page_rows=12, vocab=259)
 SHAPES = {
     "8b": ("bfloat16", Shape(hidden=4096, inner=12288, heads=32, vocab=151936)),
     "smollm2": ("float32", SMOLLM2),
-    "ragged-windowed": ("float16", replace(RAGGED, window=100)),
+    "ragged-windowed": ("float16", replace(RAGGED, window=100, biases=True)),
+    "odd-tiles": ("bfloat16", replace(SMOLLM2, hidden=600, inner=1000)),
     "fp8": ("bfloat16", Shape(fp8=True)),
 }
 
