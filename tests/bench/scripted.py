@@ -36,6 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(script, int):
             return self.reply(script, {"error": {"message": "as scripted"}})
         self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
         for event in script:
             self.wfile.write(b"data: " + json.dumps(event).encode() + b"\r\n\r\n")

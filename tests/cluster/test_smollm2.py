@@ -51,7 +51,7 @@ def test_start_up_shows_its_choices_and_ends_with_a_curl_line_that_works(server)
     start_up = server.log.partition("Ready in")[0]
     assert f"{decode['id']}: ready on cpu" in start_up
     assert f"over {decode['transport']}" in start_up
-    assert "decode_attention = torch" in start_up
+    assert re.search("decode_attention.* = torch", start_up)
     curl = re.search(r"^ +(curl .*)", server.log, re.MULTILINE)[1]
     reply = json.loads(subprocess.run(curl, shell=True, capture_output=True, check=True).stdout)
     assert reply["usage"]["completion_tokens"] > 0
