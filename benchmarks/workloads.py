@@ -122,10 +122,12 @@ def main() -> None:
     for model in MODELS:
         if chosen := [name for name in names if WORKLOADS[name].model == model]:
             engine = build_engine(MODELS[model], **settings)
+            gc.freeze()  # as a worker does
             for name in chosen:
                 figure = measure(engine, WORKLOADS[name])
                 print(report(name, figure, engine.runner.device_name), flush=True)
             del engine
+            gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()
 

@@ -43,8 +43,15 @@ KERNEL_CHOICES = {
     "dependent_launch": ("on", "off"),
 }
 # The twins of these read lengths or settings on the host, which a graph cannot replay.
-GRAPH_KERNELS = ("rope", "decode_attention", "sample")
-GRAPH_KERNELS += ("experts", "compressor", "indexer", "sparse_attention")
+GRAPH_KERNELS = (
+    "rope",
+    "decode_attention",
+    "sample",
+    "experts",
+    "compressor",
+    "indexer",
+    "sparse_attention",
+)
 
 
 @dataclass(frozen=True)
@@ -148,13 +155,14 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
         share = int(MEMORY_SHARE * free_memory(platform.gpu))
         table["memory_bytes"] = Default(share, f"{MEMORY_SHARE:.0%} of what is free")
 
-    def choose(name: str) -> Any:
-        given = explicit.get(name)
-        value, reason = table[name] if given in (None, "auto") else (given, "set explicitly")
-        log.info("%s: %s = %s (%s)", platform.name, name, value, reason)
-        return value
+    for name in (*table, "memory_bytes"):
+        if explicit.get(name) not in (None, "auto"):
+            table[name] = Default(explicit[name], "set explicitly")
+    for choice in dict.fromkeys(table.values()):
+        names = ", ".join(name for name in table if table[name] == choice)
+        log.info("%s: %s = %s (%s)", platform.name, names, *choice)
 
-    kernels = {operation: choose(operation) for operation in KERNEL_CHOICES}
+    kernels = {operation: table[operation].value for operation in KERNEL_CHOICES}
     _check_kernels(kernels, platform, explicit["dtype"])
     if "fp8" in (config.quantization, config.kv_cache_dtype):
         require_fp8(platform)
@@ -165,10 +173,10 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
     return Setup(
         config=config,
         platform=platform,
-        dtype=choose("dtype"),
-        max_num_seqs=choose("max_num_seqs"),
-        max_num_batched_tokens=choose("max_num_batched_tokens"),
-        memory_bytes=choose("memory_bytes"),
+        dtype=table["dtype"].value,
+        max_num_seqs=table["max_num_seqs"].value,
+        max_num_batched_tokens=table["max_num_batched_tokens"].value,
+        memory_bytes=table["memory_bytes"].value,
         kernels=kernels,
         graphs=graphs and not twins,
     )

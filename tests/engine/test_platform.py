@@ -1,4 +1,5 @@
 import logging
+import re
 from unittest import mock
 
 import pytest
@@ -23,7 +24,7 @@ def test_every_default_is_logged_with_its_reason(card, caplog):
     with caplog.at_level(logging.INFO):
         setup_on(card)
     for name, (value, reason) in defaults(card).items():
-        assert f"{name} = {value} ({reason})" in caplog.text
+        assert re.search(rf" {name}(, \w+)* = {value} \({re.escape(reason)}\)", caplog.text)
 
 
 @pytest.mark.parametrize("operation", KERNEL_CHOICES)
