@@ -172,6 +172,8 @@ def test_routers_share_a_cluster(simulate):
     (warm,) = cluster.generates
     second = cluster.add_router()
     cluster.wait_until_connected()
+    wait_until(lambda: len(cluster.workers[warm.prefill].watchers) == 2)
+    second.settle()
     second.complete("x" * 1000)
     assert [request.prefill for request in cluster.generates] == [warm.prefill] * 2
 

@@ -38,6 +38,10 @@ def real_cluster(folder, prefill=1, decode=1, **settings):
 
 def wait_until_nothing_is_held(router):
     router.wait_until_idle()
+    # A status is a snapshot, so only the second one from now is sure to have been begun later.
+    for worker in router.workers * 2:
+        old = worker.status()
+        wait_until(lambda worker=worker, old=old: worker.status() is not old)
     wait_until(lambda: not any(w.status().pages.held or w.status().running for w in router.workers))
 
 
@@ -154,6 +158,7 @@ def test_a_schema_that_no_text_can_meet_fails_alone(split):
 
 def test_choices_share_one_prefill(split):
     prompts = [random_prompt(70, seed) for seed in ("a", "b")]
+    wait_until_nothing_is_held(split)
     before = total(split, "prompt_tokens_computed")
     reply = ask(split, prompts, n=3, temperature=1, ignore_eos=True)
     assert len({tuple(choice.token_ids) for choice in reply.choices}) == 6
@@ -192,6 +197,7 @@ def test_a_prompt_that_fills_the_context_can_be_scored(split):
 
 def test_cached_tokens_are_those_that_nobody_computed(split):
     prompt = random_prompt(100, seed="usage")
+    wait_until_nothing_is_held(split)
     for salt, cached in ("", 0), ("", 96), ("another tenant", 0), ("another tenant", 96):
         before = total(split, "prompt_tokens_computed")
         usage = ask(split, prompt, cache_salt=salt).usage
