@@ -19,28 +19,30 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(wide: bool, row_bytes: int, shared_memory: int) -> Tile:
+def choose_tile(wide: bool, packed: bool, row_bytes: int, shared_memory: int) -> Tile:
     """Decodes are few, and need many programs. A prompt's heads had better share their reads."""
     rows_held = shared_memory // row_bytes
     if rows_held < 200:
         return Tile(32 if wide and rows_held >= 64 else 16, 16, 4, 1)
-    return Tile(32, 32, 4, 2) if wide else Tile(16, 32, 4, 2)
+    if packed:  # unpacking needs the registers
+        return Tile(32 if wide else 16, 32, 8, 2)
+    return Tile(64, 32, 8, 5) if wide else Tile(16, 64, 8, 5)
 
 
 @triton.jit
 def _find(plane, sequence, chosen, steps, end):
-    at = steps if chosen is None else tl.load(chosen + steps, steps < end, other=0)
-    return locate(plane, sequence, at, steps < end)
+    """Steps past the end repeat the last row, since a masked NaN would still spoil the sum."""
+    steps = tl.minimum(steps, end - 1)
+    return locate(plane, sequence, steps if chosen is None else tl.load(chosen + steps))
 
 
 @triton.jit
 def _fold(queries, total, peak, mass, plane, sequence, chosen, first, end, SCALE, BLOCK_N):
     """Fold rows `first` to `end`, or those that `chosen` lists there, into a base-2 softmax."""
-    offsets = _find(plane, sequence, chosen, first + tl.arange(0, BLOCK_N), end)
     for start in range(first, end, BLOCK_N):
         steps = start + tl.arange(0, BLOCK_N)
-        rows = load_rows(plane, offsets, steps < end, queries.dtype, queries.shape[1])
-        offsets = _find(plane, sequence, chosen, steps + BLOCK_N, end)
+        slots = _find(plane, sequence, chosen, steps, end)
+        rows = load_rows(plane, slots, queries.dtype, queries.shape[1])
         scores = tl.dot(queries, tl.trans(rows), input_precision="ieee") * SCALE
         scores = tl.where((steps < end)[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
@@ -105,11 +107,12 @@ def attend(
     (tokens, heads, dim), out = queries.shape, torch.empty_like(queries)
     window, window_tokens, entries, ratio, chosen = memory
     block = max(16, power_of_2(dim))
+    packed, row_bytes = bool(window.format.coarse), max(1024, block * queries.itemsize)
     narrow_tokens = batch.decodes if wide else tokens
     for first, end, wide_tile in (0, narrow_tokens, False), (narrow_tokens, tokens, True):
         if first == end:
             continue
-        tile = choose_tile(wide_tile, block * queries.itemsize, target.platform.shared_memory)
+        tile = choose_tile(wide_tile, packed, row_bytes, target.platform.shared_memory)
         _attend[((end - first) * cdiv(heads, tile.heads),)](
             *(queries, sinks, place(window, batch), entries and place(entries, batch), chosen),
             *(batch.rows, batch.positions, out, first, heads, window_tokens, ratio),

@@ -42,7 +42,7 @@ class V4Shape(Shape):
     per_token: int = 6
     weight_bits: tuple[int | None, ...] = (None, 8, 4)
     token_counts: tuple[int, ...] = (5, 150)
-    decode_positions: tuple[int, ...] = (0, 3, 127, 128, 2051, 9215)
+    decode_positions: tuple[int, ...] = (0, 3, 127, 128, 2051, 4607)
     chunks: tuple[tuple[int, int], ...] = ((0, 140), (2550, 30))
 
 
@@ -90,7 +90,7 @@ class V4Trial(Trial):
     def plane(self, form: RowFormat, page_rows: int, live: Callable[[int, int], range]) -> Plane:
         """Shuffled pages, all NaN but for each span's rows `live(start, end)`."""
         rows = [live(span.start, span.start + span.length) for span in self.batch.spans]
-        width = max(span.start + span.length for span in self.batch.spans) // page_rows + 1
+        width = max(own.stop for own in rows) // page_rows + 1
         order = torch.randperm(len(rows) * width, generator=self._generator, device=self.device)
         table = order.int().view(len(rows), width)
         pool = (len(order), 2, page_rows, form.row_bytes)

@@ -10,7 +10,7 @@ from engine.kernels.launch import tl, triton
 
 
 class Place(NamedTuple):
-    """A plane as one kernel argument. Strides count elements of the rows' dtype."""
+    """A plane as one kernel argument. PAGE_STRIDE counts rows, and ROW_STRIDE elements."""
 
     pages: Any
     table: Any
@@ -27,51 +27,55 @@ class Place(NamedTuple):
 def place(plane: Plane, batch: Batch) -> Place:
     form, table = plane.format, batch.tables[plane.stream]
     pages = plane.pages.view(form.dtype)
-    constants = table.shape[1], pages.stride(0), *pages.shape[1:], form.width, form.coarse
+    page_stride = pages.stride(0) // pages.shape[2]
+    constants = table.shape[1], page_stride, *pages.shape[1:], form.width, form.coarse
     largest = torch.finfo(form.dtype).max
     return Place(pages, table, *map(tl.constexpr, (*constants, SCALE_GROUP, largest)))
 
 
 @triton.jit
-def locate(plane, sequence, at, live):
-    """The offsets of a sequence's rows `at`. Stale table entries are never followed."""
-    entries = plane.table + sequence.to(tl.int64) * plane.TABLE_WIDTH + at // plane.PAGE_ROWS
-    page = tl.load(entries, live, other=0).to(tl.int64)
-    return page * plane.PAGE_STRIDE + at % plane.PAGE_ROWS * plane.ROW_STRIDE
+def locate(plane, sequence, at):
+    """The slots of a sequence's rows `at`, which must be live."""
+    table, at = plane.table + sequence.to(tl.int64) * plane.TABLE_WIDTH, at.to(tl.uint32)
+    page = tl.load(table + at // plane.PAGE_ROWS)
+    return page * plane.PAGE_STRIDE + (at % plane.PAGE_ROWS).to(tl.int32)
 
 
 @triton.jit
-def load_rows(plane, offsets, live, dtype: tl.constexpr, BLOCK: tl.constexpr):
-    """[rows, BLOCK], with zeros for rows that are not live and past the rows' end."""
+def address(plane, slots):
+    return plane.pages + slots.to(tl.int64) * plane.ROW_STRIDE
+
+
+@triton.jit
+def load_rows(plane, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
+    """[rows, BLOCK], with zeros past the rows' end."""
     WIDTH: tl.constexpr = plane.WIDTH
     COARSE: tl.constexpr = plane.COARSE
-    ALIGNMENT: tl.constexpr = plane.ROW_STRIDE & -plane.ROW_STRIDE
-    rows, live = plane.pages + tl.multiple_of(offsets, ALIGNMENT)[:, None], live[:, None]
-    channels = tl.arange(0, BLOCK)[None, :]
+    rows, channels = address(plane, slots)[:, None], tl.arange(0, BLOCK)[None, :]
     if COARSE == 0:
-        values = tl.load(rows + channels, live & (channels < WIDTH), other=0.0).to(dtype)
+        values = tl.load(rows + channels, channels < WIDTH, other=0.0).to(dtype)
     else:
         GROUP: tl.constexpr = min(plane.GROUP, BLOCK)
         groups = tl.arange(0, BLOCK // GROUP)[None, :]
         exponents = (rows + 2 * WIDTH - COARSE).to(tl.pointer_type(tl.uint8)) + groups
-        exponents = tl.load(exponents, live & (groups * GROUP < COARSE), other=0).to(tl.int32)
-        codes = tl.load(rows + channels, live & (channels < COARSE), other=0.0)
-        codes = tl.reshape(codes, (offsets.shape[0], BLOCK // GROUP, GROUP)).to(tl.float32)
+        exponents = tl.load(exponents, groups * GROUP < COARSE, other=0).to(tl.int32)
+        codes = tl.load(rows + channels, channels < COARSE, other=0.0)
+        codes = tl.reshape(codes, (slots.shape[0], BLOCK // GROUP, GROUP)).to(tl.float32)
         scaled = codes * (exponents << 23).to(tl.float32, bitcast=True)[:, :, None]
-        values = tl.reshape(scaled.to(dtype), (offsets.shape[0], BLOCK))
+        values = tl.reshape(scaled.to(dtype), (slots.shape[0], BLOCK))
         if COARSE < WIDTH:
             fine = (rows - COARSE).to(tl.pointer_type(tl.bfloat16)) + channels
-            fine = tl.load(fine, live & (channels >= COARSE) & (channels < WIDTH), other=0.0)
+            fine = tl.load(fine, (channels >= COARSE) & (channels < WIDTH), other=0.0)
             values += fine.to(dtype)
     return values
 
 
 @triton.jit
-def store_row(plane, offset, values):
+def store_row(plane, slot, values):
     WIDTH: tl.constexpr = plane.WIDTH
     COARSE: tl.constexpr = plane.COARSE
     BLOCK: tl.constexpr = values.shape[0]
-    row, channels = plane.pages + offset, tl.arange(0, BLOCK)
+    row, channels = address(plane, slot), tl.arange(0, BLOCK)
     if COARSE == 0:
         tl.store(row + channels, values, channels < WIDTH)
     else:

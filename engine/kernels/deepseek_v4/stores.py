@@ -4,7 +4,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import Compressor, Plane
-from engine.kernels.deepseek_v4.rows import locate, place, store_row
+from engine.kernels.deepseek_v4.rows import address, locate, place, store_row
 from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import Norm, Rotation
 
@@ -58,13 +58,13 @@ def rotate(target: Target, x: Tensor, rotation: Rotation, eps: float | None = No
 
 
 @triton.jit
-def _finish(values, gain, eps, cos, sin, token, plane, offset, PAIRS: tl.constexpr):
+def _finish(values, gain, eps, cos, sin, token, plane, slot, PAIRS: tl.constexpr):
     """Normalize, rotate and store one row."""
     channels = tl.arange(0, values.shape[0])
     values *= tl.rsqrt(tl.sum(values * values) / plane.WIDTH + eps)
     values *= tl.load(gain + channels, channels < plane.WIDTH, other=0.0).to(tl.float32)
     turned = _turned(values[None, :], cos, sin, token, plane.WIDTH, PAIRS)
-    store_row(plane, offset, tl.reshape(turned, values.shape))
+    store_row(plane, slot, tl.reshape(turned, values.shape))
 
 
 @triton.jit
@@ -87,8 +87,8 @@ def _store_window(
     position = tl.load(positions + token)
     if position >= 0:
         values = tl.load(kv + token * STRIDE + channels, channels < window.WIDTH, other=0.0)
-        offset = locate(window, tl.load(rows + token), position, True)
-        _finish(values.to(tl.float32), gain, eps, cos, sin, token, window, offset, PAIRS)
+        slot = locate(window, tl.load(rows + token), position)
+        _finish(values.to(tl.float32), gain, eps, cos, sin, token, window, slot, PAIRS)
 
 
 def store_window(
@@ -121,7 +121,7 @@ def _store_raw(
         values = tl.load(projected + token * STRIDE + channels, inside)
         biases = bias + (position % RATIO - 1) * GATES + channels
         values += tl.load(biases, inside & (channels >= GATES), other=0.0)
-        store_row(raw, locate(raw, tl.load(rows + token), position, True), values)
+        store_row(raw, locate(raw, tl.load(rows + token), position), values)
 
 
 @triton.jit
@@ -152,7 +152,8 @@ def _pool(
     for first in range(0, SPAN, BLOCK_N):
         steps = first + tl.arange(0, BLOCK_N)
         at = position + 1 - SPAN + steps
-        starts = raw.pages + locate(raw, sequence, at, at >= 0) + steps // RATIO * entries.WIDTH
+        slots = locate(raw, sequence, tl.maximum(at, 0))
+        starts = address(raw, slots) + steps // RATIO * entries.WIDTH
         pointers, live = starts[:, None] + channels, (at >= 0)[:, None] & (channels < entries.WIDTH)
         values = tl.load(pointers, live, other=0.0)
         gates = tl.load(pointers + raw.WIDTH // 2, live, other=-1e30)
@@ -161,8 +162,8 @@ def _pool(
         total = total * fade + tl.sum(weights * values, axis=0)
         mass = mass * fade + tl.sum(weights, axis=0)
         peak = new_peak
-    offset = locate(entries, sequence, position // RATIO, True)
-    _finish(total / mass, gain, eps, cos, sin, token, entries, offset, PAIRS)
+    slot = locate(entries, sequence, position // RATIO)
+    _finish(total / mass, gain, eps, cos, sin, token, entries, slot, PAIRS)
 
 
 def compress(
