@@ -89,7 +89,7 @@ class DecodeRole:
 
     def may_launch(self, now: float) -> bool:
         """Two processes on one GPU take turns, so each step here delays the prompts there."""
-        if now - self._launched_at >= self._home.config.shared_gpu_step_interval:
+        if now - self._launched_at >= self._home.config.shared_gpu_step_interval_s:
             return True
         return not any(pair.shares_card and pair.intake.awaiting for pair in self._pairs.values())
 

@@ -1,5 +1,6 @@
 """Builds a worker's engine and transport, attaches its role, and runs it. Needs no Ray."""
 
+import gc
 import logging
 import os
 import queue
@@ -52,7 +53,9 @@ class Worker:
     def run(self) -> None:
         with ExitStack() as stack:
             try:
-                self._serve(self.build(stack))
+                loop = self.build(stack)
+                gc.freeze()  # a full collection over torch's objects would stall a step by 30 ms
+                self._serve(loop)
             except Exception as error:
                 explained = isinstance(error, KvferryError)
                 if not explained:
@@ -112,6 +115,8 @@ class Worker:
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             tokens_generated=scheduler.tokens_generated,
             preemptions=scheduler.preemptions,
+            drafted_steps=scheduler.drafted_steps,
+            accepted_drafts=scheduler.accepted_drafts,
             refused_frames=loop.mailbox.refused_frames,
             pages=loop.engine.cache.counts(),
             **asdict(loop.role.traffic),

@@ -16,6 +16,8 @@ COUNTERS = {
     "prompt_tokens_computed": "Prompt tokens computed here, also after a preemption",
     "tokens_generated": "Tokens sampled",
     "preemptions": "Sequences that gave up their pages to an older one",
+    "drafted_steps": "Steps of a sequence in which drafts were verified",
+    "accepted_drafts": "Drafts that equalled the draw",
     "grants": "Grants issued by a decode worker, or accepted by a prefill worker",
     "kv_bytes_sent": "KV bytes written into decode workers' pools",
     "kv_bytes_received": "KV bytes received and verified",
@@ -36,6 +38,10 @@ class _StatusCollector(Collector):
         status = self._status()
         for name, meaning in COUNTERS.items():
             yield CounterMetricFamily(PREFIX + name, meaning, getattr(status, name))
+        if status.drafted_steps:
+            meaning = "Tokens that a step with drafts has yielded on average, since the start"
+            length = 1 + status.accepted_drafts / status.drafted_steps
+            yield GaugeMetricFamily(PREFIX + "mean_accepted_length", meaning, length)
         pages = {state: n for state, n in asdict(status.pages).items() if state != "total"}
         yield _gauge("pages", "KV pages", "state", pages)
         sequences = {"running": status.running, "waiting": status.waiting}

@@ -123,12 +123,11 @@ class Cache:
         for stream, pages, table in zip(self.streams, self.pages, sequence.tables, strict=True):
             full = tokens // stream.page_tokens
             if self._prefix_caching and full > table.published:
-                hashes = self._hashes(sequence, tokens)
                 for entry in range(table.published, full):
                     end = (entry + 1) * stream.page_tokens
                     # A page that no hit can need would only push out those that one can.
                     if entry >= stream.first_live_page(end + -end % self._hit_stride):
-                        pages.publish(table.pages[entry], hashes.ending_at(sequence.tokens, end))
+                        pages.publish(table.pages[entry], self._name(stream, sequence, end))
                 table.published = full
             first = stream.first_live_page(tokens)
             if first > table.first:
@@ -164,11 +163,15 @@ class Cache:
         else:
             pages.release(released)
 
-    def _hashes(self, sequence: Sequence, tokens: int) -> PrefixHashes:
-        if sequence.hashes is None:
-            sequence.hashes = PrefixHashes(self._hit_stride, sequence.cache_salt)
-        sequence.hashes.extend(sequence.tokens, tokens)
-        return sequence.hashes
+    def _name(self, stream: Stream, sequence: Sequence, end: int) -> bytes:
+        """Of the page that ends after `end` tokens."""
+        hashes = sequence.hashes
+        if hashes is None:
+            hashes = sequence.hashes = PrefixHashes(self._hit_stride, sequence.cache_salt)
+        if end >= (len(hashes.digests) + 1) * self._hit_stride:
+            hashes.extend(sequence.tokens, len(sequence.tokens))
+        name = hashes.ending_at(sequence.tokens, end)
+        return name + sequence.tokens[end].to_bytes(4, "little") if stream.looks_ahead else name
 
     def _cached_run(
         self, stream: Stream, pages: Pages, sequence: Sequence, tokens: int
@@ -176,9 +179,9 @@ class Cache:
         """The whole pages that are live after `tokens` tokens, up to the first that is missing."""
         if not self._prefix_caching:
             return []
-        hashes, found = self._hashes(sequence, tokens), []
+        found = []
         for entry in range(stream.first_live_page(tokens), tokens // stream.page_tokens):
-            page = pages.find(hashes.ending_at(sequence.tokens, (entry + 1) * stream.page_tokens))
+            page = pages.find(self._name(stream, sequence, (entry + 1) * stream.page_tokens))
             if page is None:
                 break
             found.append(page)

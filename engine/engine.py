@@ -13,6 +13,7 @@ from engine.logit_edits import LogitEdits
 from engine.runner import Runner
 from engine.scheduler import Progress, Scheduler
 from engine.sequence import Sequence
+from engine.speculation import Speculation
 from protocol.pairing import full_fingerprint
 from protocol.requests import SamplingParams
 
@@ -25,7 +26,12 @@ class Engine:
         self.fingerprint = full_fingerprint(runner.fingerprint, runner.layout)
         self.card = _card(runner.device)
         self.cache = Cache(runner.layout, prefix_caching)
-        self.scheduler = Scheduler(self.cache, runner.max_num_seqs, runner.max_num_batched_tokens)
+        self.scheduler = Scheduler(
+            self.cache, runner.max_num_seqs, runner.max_num_batched_tokens, runner.head_drafts
+        )
+        self.speculation: Speculation | None = None
+        if runner.speculative_tokens:
+            self.speculation = Speculation(runner.speculative_tokens, runner.info.eos_token_ids)
         self._edits = LogitEdits(runner, Grammars(tokenizer_file, runner.info))
         self._flights: deque[Flight] = deque()
 
@@ -38,8 +44,7 @@ class Engine:
         """Read what has finished, and launch a step if there is room. Never waits for a GPU."""
         progress = Progress()
         self._read(progress)
-        may_launch = may_launch and len(self._flights) < self.runner.depth
-        if may_launch and (step := self.scheduler.schedule(progress)):
+        if may_launch and self._has_room() and (step := self.scheduler.schedule(progress)):
             self._flights.append(flight := Flight(step, self.runner, self._edits))
             for sequence, reason in flight.failures:
                 self.scheduler.end(sequence)
@@ -58,10 +63,18 @@ class Engine:
                 self._flights[0].wait()
         return [sequence.answer for sequence in sequences]
 
+    def _has_room(self) -> bool:
+        """Under speculation, the next positions depend on how many drafts a step accepts."""
+        if self.speculation and any(flight.step.plan.sampled for flight in self._flights):
+            return False
+        return len(self._flights) < self.runner.depth
+
     def _read(self, progress: Progress) -> None:
         while self._flights and self._flights[0].done():
             flight = self._flights.popleft()
             self.scheduler.finish(flight.step, *flight.read(), progress)
+            if self.speculation:
+                self.speculation.prepare(flight.step, flight.launched.drafts())
             progress.stepped = True
 
 

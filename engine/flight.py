@@ -11,7 +11,18 @@ from engine.logprobs import PendingLogprobs
 from engine.runner import Runner
 from engine.scheduler import Step
 from engine.sequence import Sequence
-from protocol.requests import Logprobs
+from protocol.requests import Logprobs, SamplingParams
+
+
+def _draw(step: Step, index: int, sampling: SamplingParams) -> Draw:
+    plan = step.plan
+    first = entry = plan.sampled[index]
+    sequence = step.sequences[entry]
+    while first and step.sequences[first - 1] is sequence:
+        first -= 1
+    answered = plan.starts[entry] + plan.counts[entry] - sequence.prompt_length
+    drafts = plan.token_ids[first + 1 : entry + 1]
+    return Draw(index, plan.rows[entry], sequence, sampling, answered, drafts)
 
 
 class Flight:
@@ -32,20 +43,20 @@ class Flight:
             sequence = step.sequences[entry]
             assert sequence.sampling is not None
             if needs_edits(sequence.sampling):
-                self._edited.append(Draw(index, plan.rows[entry], sequence, sequence.sampling))
+                self._edited.append(_draw(step, index, sequence.sampling))
             if sequence.sampling.logprobs is not None:
                 self._reported[index] = sequence.sampling.logprobs
         chunks = step.sequences[plan.decodes :]
         inspects = any(sequence.top_prompt_logprobs is not None for sequence in chunks)
-        self._launched = runner.launch(
+        self.launched = runner.launch(
             plan,
             adjust=self._adjust if self._edited or self._reported else None,
             inspect=self._inspect if inspects else None,
         )
-        self.event = self._launched.event
-        edits.count(self._launched.token_tensor, self._edited)
+        self.event = self.launched.event
+        edits.count(self.launched.token_tensor, self._edited)
         if self._reported:
-            tokens = self._launched.token_tensor[self._reported_rows]
+            tokens = self.launched.token_tensor[self._reported_rows]
             alternatives = list(self._reported.values())
             self._answer_logprobs = PendingLogprobs(self._unedited, tokens, alternatives)
             del self._unedited
@@ -66,7 +77,7 @@ class Flight:
             sequence.prompt_logprobs += pending.read()
         logprobs = self._answer_logprobs.read() if self._answer_logprobs else []
         entries = (self.step.plan.sampled[index] for index in self._reported)
-        return self._launched.tokens(), dict(zip(entries, logprobs, strict=True))
+        return self.launched.tokens(), dict(zip(entries, logprobs, strict=True))
 
     def _adjust(self, logits: Tensor) -> None:
         if self._reported:

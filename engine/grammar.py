@@ -21,8 +21,8 @@ class Grammars:
         self._model = model
         self._matchers: WeakKeyDictionary[Sequence, tuple[LLMatcher, int]] = WeakKeyDictionary()
 
-    def allowed(self, sequence: Sequence, grammar: str) -> np.ndarray:
-        """One bit for each token id, lowest first, in 32-bit words."""
+    def allowed(self, sequence: Sequence, grammar: str, drafts: list[int]) -> np.ndarray:
+        """After the drafts: one bit for each token id, lowest first, in 32-bit words."""
         if sequence not in self._matchers:
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
             self._matchers[sequence] = matcher, sequence.prompt_length
@@ -32,7 +32,11 @@ class Grammars:
             if not matcher.is_stopped():
                 matcher.consume_token(token)
         self._matchers[sequence] = matcher, len(sequence.tokens)
+        # A draft that the grammar refuses is never drawn, so the masks after it do not matter.
+        tried = 0 if matcher.is_stopped() or not drafts else matcher.try_consume_tokens(drafts)
         mask = matcher.compute_bitmask()
+        if tried:
+            matcher.rollback(tried)
         if matcher.is_error():
             raise GrammarError(f"the grammar failed: {matcher.get_error().splitlines()[0]}")
         return np.frombuffer(mask, np.int32)

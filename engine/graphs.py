@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.batch import PADDING, Batch, pack_tokens, staged
+from engine.batch import PADDING, Batch, pack_tokens, staged, upload
+from engine.drafting import Drafting, pack_runs
 from engine.plan import StepPlan
 from engine.rows import RowState
 
@@ -15,6 +16,12 @@ from engine.rows import RowState
 def bucket_sizes(largest: int) -> list[int]:
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 64)]
     return [size for size in sizes if size < largest] + [largest]
+
+
+class HeadGraph(NamedTuple):
+    runs: Tensor
+    graph: torch.cuda.CUDAGraph
+    drafts: Tensor
 
 
 class Bucket(NamedTuple):
@@ -26,18 +33,21 @@ class Bucket(NamedTuple):
     hidden: Tensor
     sampler_graph: torch.cuda.CUDAGraph
     tokens: Tensor
+    head: HeadGraph | None
 
 
 class DecodeGraphs:
     def __init__(
         self,
         state: RowState,
+        most_tokens: int,
         forward: Callable[[Batch], Tensor],
         sample: Callable[[Tensor, Batch], Tensor],
+        drafting: Drafting | None,
         progress: Callable[[str], None],
     ) -> None:
         self._state = state
-        self._sizes = bucket_sizes(state.padding_row)
+        self._sizes = bucket_sizes(most_tokens)
         self._buckets: dict[int, Bucket] = {}
         memory = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
@@ -49,17 +59,26 @@ class DecodeGraphs:
         for done, size in enumerate(reversed(self._sizes)):
             progress(f"capturing graphs {done + 1}/{len(self._sizes)}")
             inputs = self._padded(StepPlan(), size).to(state.settings.device)
+            runs = upload(pack_runs(StepPlan(), min(size, state.padding_row)), inputs.device)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # compiles, and lets the libraries allocate
                 batch = state.batch(inputs, size, size, ())
-                sample(forward(batch), batch)
+                tokens = sample(forward(batch), batch)
+                if drafting:
+                    drafting(batch, tokens, tokens, runs)
             model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
             with capture(model_graph):
                 batch = state.batch(inputs, size, size, ())
                 hidden = forward(batch)
             with capture(sampler_graph):
                 tokens = sample(hidden, batch)
-            self._buckets[size] = Bucket(inputs, batch, model_graph, hidden, sampler_graph, tokens)
+            head = None
+            if drafting:
+                with capture(head_graph := torch.cuda.CUDAGraph()):
+                    head = HeadGraph(runs, head_graph, drafting(batch, tokens, tokens, runs))
+            self._buckets[size] = Bucket(
+                inputs, batch, model_graph, hidden, sampler_graph, tokens, head
+            )
 
     def run_model(self, plan: StepPlan) -> Bucket:
         """The bucket's tensors hold this step until the next replay of any bucket."""
@@ -68,6 +87,15 @@ class DecodeGraphs:
         bucket.inputs.copy_(self._padded(plan, size), non_blocking=True)
         bucket.model_graph.replay()
         return bucket
+
+    def run_head(self, bucket: Bucket, plan: StepPlan) -> Tensor | None:
+        """Once the bucket holds its tokens: accept drafts, and make the next ones."""
+        if (head := bucket.head) is None:
+            return None
+        runs = staged(pack_runs(plan, head.runs.shape[1]), head.runs.device)
+        head.runs.copy_(runs, non_blocking=True)
+        head.graph.replay()
+        return head.drafts
 
     def _padded(self, plan: StepPlan, size: int) -> Tensor:
         spare = size - plan.decodes

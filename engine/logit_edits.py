@@ -22,6 +22,8 @@ class Draw(NamedTuple):
     row: int
     sequence: Sequence
     sampling: SamplingParams
+    answered: int  # tokens of the answer before this one, counting its drafts
+    drafts: list[int]  # that must be accepted for this draw to count
 
 
 def is_penalised(sampling: SamplingParams) -> bool:
@@ -60,7 +62,7 @@ class LogitEdits:
 
     def count(self, tokens: Tensor, draws: list[Draw]) -> None:
         """Note the tokens that were drawn, where they are."""
-        penalised = [(i, row) for i, row, _, sampling in draws if is_penalised(sampling)]
+        penalised = [(draw.place, draw.row) for draw in draws if is_penalised(draw.sampling)]
         if penalised:
             indexes, rows = upload(penalised, self._device).T
             self._seen[rows, tokens[indexes]] += 2
@@ -73,10 +75,9 @@ class LogitEdits:
     def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
         places: list[tuple[int, int]] = []
         amounts: list[float] = []
-        for index, _, sequence, sampling in draws:
+        for index, _, _, sampling, answered, _ in draws:
             biases = sampling.logit_bias
-            # `computed` already counts this step, so it is the position being drawn.
-            if sequence.computed - sequence.prompt_length < sampling.min_tokens:
+            if answered < sampling.min_tokens:
                 biases = biases | dict.fromkeys(sampling.stop_token_ids, TOO_EARLY)
             places += [(index, token) for token in biases]
             amounts += biases.values()
@@ -89,7 +90,8 @@ class LogitEdits:
             return
         indexes, rows = upload([(draw.place, draw.row) for draw in draws], self._device).T
         penalties = [
-            (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for *_, s in draws
+            (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
+            for s in (draw.sampling for draw in draws)
         ]
         repetition, frequency, presence = self._floats(penalties).T[:, :, None]
         edited, seen = logits[indexes], self._seen[rows]
@@ -102,11 +104,11 @@ class LogitEdits:
 
     def _constrain(self, logits: Tensor, draws: list[Draw]) -> list[tuple[Sequence, str]]:
         indexes, masks, failures = [], [], []
-        for index, _, sequence, sampling in draws:
+        for index, _, sequence, sampling, _, drafts in draws:
             if not sampling.grammar:
                 continue
             try:
-                masks.append(self._grammars.allowed(sequence, sampling.grammar))
+                masks.append(self._grammars.allowed(sequence, sampling.grammar, drafts))
                 indexes.append(index)
             except GrammarError as error:
                 failures.append((sequence, str(error)))

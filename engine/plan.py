@@ -47,8 +47,13 @@ class StepPlan:
     counts: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)  # of all entries, end to end
     # The first `decodes` entries are one token long and sample. Only they can be PENDING_TOKEN.
+    # A sequence's drafts are such entries too, each in its row and one position further on.
     decodes: int = 0
     sampled: list[int] = field(default_factory=list)  # ascending entries that yield a token
+    # For a drafting head. By entry, the token after a chunk that does not sample.
+    following: dict[int, int] = field(default_factory=dict)
+    # By row, how many tokens its pages can hold. The head drafts no rows beyond that.
+    capacities: dict[int, int] = field(default_factory=dict)
     admissions: list[Admission] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)

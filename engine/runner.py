@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch, Span, pack_tokens, upload
+from engine.drafting import Drafting, following_tokens, pack_runs
 from engine.graphs import DecodeGraphs
 from engine.kernels import Kernels
 from engine.models import Model
@@ -31,10 +32,11 @@ def _silent(stage: str) -> None:
 
 
 class LaunchedStep:
-    def __init__(self, token_tensor: Tensor) -> None:
+    def __init__(self, token_tensor: Tensor, drafts: Tensor | None = None) -> None:
         # int32, on the device. The next launch may overwrite it, so queue its readers first.
         self.token_tensor = token_tensor
         self._host = token_tensor.to("cpu", non_blocking=True)
+        self._drafts = None if drafts is None else drafts.to("cpu", non_blocking=True)
         self.event: torch.cuda.Event | None = None
         if token_tensor.is_cuda:
             self.event = torch.cuda.Event()
@@ -51,6 +53,11 @@ class LaunchedStep:
         self.wait()
         return self._host.tolist()
 
+    def drafts(self) -> list[list[int]] | None:
+        """If the model has a drafting head: its guesses for each sequence that sampled."""
+        self.wait()
+        return None if self._drafts is None else self._drafts.tolist()
+
 
 class Runner:
     """Build it on the thread that will launch: torch keeps the device and its plans per thread."""
@@ -63,6 +70,10 @@ class Runner:
         self.max_num_seqs = setup.max_num_seqs
         self.max_num_batched_tokens = setup.max_num_batched_tokens
         self.kernels = setup.kernels | {"graphs": "on" if setup.graphs else "off"}
+        self.speculative_tokens = setup.speculative_tokens
+        self.head_drafts = self.speculative_tokens if model.drafter else 0
+        if self.speculative_tokens:
+            self.kernels["drafts"] = "head" if model.drafter else "ngram"
         self.fingerprint = model.fingerprint
         self.layout, max_model_len = plan_pool(model, setup)
         self.info = ModelInfo(
@@ -80,10 +91,20 @@ class Runner:
         self._ops = Kernels(setup)
         self._state = RowState(model.streams, self.max_num_seqs, max_model_len, self.device)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
+        self._drafting: Drafting | None = None
+        if model.drafter:
+            self._drafting = Drafting(model.drafter, self.head_drafts, self._pages, self._draw)
         self._graphs: DecodeGraphs | None = None
         if setup.graphs:
             with torch.no_grad():
-                self._graphs = DecodeGraphs(self._state, self._forward, self._sample, progress)
+                self._graphs = DecodeGraphs(
+                    self._state,
+                    setup.most_draws,
+                    self._forward,
+                    self._sample,
+                    self._drafting,
+                    progress,
+                )
         if gpu is not None:
             progress("warming up")
             self._warm_up()
@@ -103,8 +124,8 @@ class Runner:
         if not plan.rows:
             return LaunchedStep(self._no_tokens)
         if self._graphs is not None and plan.decodes == len(plan.rows):
-            return LaunchedStep(self._replay(self._graphs, plan, adjust, inspect))
-        return LaunchedStep(self._run_eagerly(plan, adjust, inspect))
+            return self._replay(self._graphs, plan, adjust, inspect)
+        return self._run_eagerly(plan, adjust, inspect)
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
@@ -117,18 +138,21 @@ class Runner:
         plan: StepPlan,
         adjust: TensorHook | None,
         inspect: TensorHook | None,
-    ) -> Tensor:
+    ) -> LaunchedStep:
         bucket = graphs.run_model(plan)
         if inspect is not None:
             inspect(bucket.hidden[: plan.decodes])
-        if adjust is not None:
-            return self._sample(bucket.hidden[: plan.decodes], bucket.batch, adjust)
-        bucket.sampler_graph.replay()
-        return bucket.tokens[: plan.decodes]
+        tokens = bucket.tokens[: plan.decodes]
+        if adjust is None:
+            bucket.sampler_graph.replay()
+        else:
+            bucket.tokens.zero_()  # the head looks up those of the padding too
+            tokens.copy_(self._sample(bucket.hidden[: plan.decodes], bucket.batch, adjust))
+        return LaunchedStep(tokens, graphs.run_head(bucket, plan))
 
     def _run_eagerly(
         self, plan: StepPlan, adjust: TensorHook | None, inspect: TensorHook | None
-    ) -> Tensor:
+    ) -> LaunchedStep:
         count = len(plan.token_ids)
         offsets = list(itertools.accumulate(plan.counts[:-1], initial=0))
         spans = list(map(Span, plan.rows, plan.starts, plan.counts, offsets))
@@ -142,7 +166,12 @@ class Runner:
             hidden = self._forward(whole)
             inspect(hidden)
             hidden = batch.select(hidden)
-        return self._sample(hidden, batch.narrowed(), adjust) if plan.sampled else self._no_tokens
+        tokens = self._sample(hidden, batch.narrowed(), adjust) if plan.sampled else self._no_tokens
+        if self._drafting is None:
+            return LaunchedStep(tokens)
+        runs = upload(pack_runs(plan), self.device)
+        following = upload(following_tokens(plan), self.device)
+        return LaunchedStep(tokens, self._drafting(batch, following, tokens, runs))
 
     def _forward(self, batch: Batch) -> Tensor:
         return self._model.forward(batch, self._pages)
@@ -153,9 +182,12 @@ class Runner:
             logits = logits.float()
             adjust(logits)
         rows, positions = batch.rows[: len(hidden)], batch.positions[: len(hidden)]
-        tokens = self._ops.sample(logits, self._state.settings, rows, positions)
+        tokens = self._draw(logits, rows, positions)
         self._state.last_tokens.index_copy_(0, rows.long(), tokens)
         return tokens
+
+    def _draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        return self._ops.sample(logits, self._state.settings, rows, positions)
 
     def _stream_pages(self, index: int) -> Tensor:
         pages, page_bytes = self.layout.pages[index], self.layout.streams[index].page_bytes

@@ -23,10 +23,10 @@ class Step:
 
 
 @dataclass(slots=True)
-class _Draft:
+class _Outline:
     budget: int  # tokens that the step still has room for
     plan: StepPlan = field(default_factory=StepPlan)
-    decodes: list[Sequence] = field(default_factory=list)
+    decodes: list[Sequence] = field(default_factory=list)  # again for each of its drafts
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
 
@@ -46,7 +46,10 @@ class Progress:
 class Scheduler:
     """Oldest first, in everything. Only a younger sequence is preempted, so the oldest advances."""
 
-    def __init__(self, cache: Cache, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+    def __init__(
+        self, cache: Cache, max_num_seqs: int, max_num_batched_tokens: int, head_drafts: int = 0
+    ) -> None:
+        """A drafting head that makes `head_drafts` tokens needs rows for all but the last."""
         self.cache = cache
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
@@ -54,6 +57,9 @@ class Scheduler:
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
         self.preemptions = 0
+        self.drafted_steps = 0  # for each sequence, the steps in which it had drafts
+        self.accepted_drafts = 0
+        self._head_drafts = head_drafts
         self._max_num_seqs = max_num_seqs
         self._max_tokens = max_num_batched_tokens
         self._free_rows = list(reversed(range(max_num_seqs)))
@@ -93,28 +99,28 @@ class Scheduler:
         # An older, long prompt must leave one token for each answer behind it.
         answering = sum(sequence.answering for sequence in self.active)
         set_aside = min(answering, self._max_tokens - 1)
-        draft = _Draft(budget=self._max_tokens - set_aside)
+        outline = _Outline(budget=self._max_tokens - set_aside)
         starved = False
         for sequence in self.active:
             if set_aside and sequence.answering:
                 set_aside -= 1
-                draft.budget += 1
-            if not self._place(sequence, draft):
+                outline.budget += 1
+            if not self._place(sequence, outline):
                 starved = True
                 # Its pages come back once the steps in flight end, so this one sits a step out.
                 if not self.cache.releasing and self.active[-1] is not sequence:
                     self._preempt(self.active[-1])
-        while not starved and (admitted := self._admit(draft.budget, progress)):
-            starved = admitted.state is State.ACTIVE and not self._place(admitted, draft)
+        while not starved and (admitted := self._admit(outline.budget, progress)):
+            starved = admitted.state is State.ACTIVE and not self._place(admitted, outline)
 
-        if not (draft.decodes or draft.chunks):
+        if not (outline.decodes or outline.chunks):
             self.cache.cancel_step()
             return None
-        self._write_decodes(draft.plan, draft.decodes)
-        for sequence, count in draft.chunks:
-            self._write_chunk(draft.plan, sequence, count)
-        sequences = draft.decodes + [sequence for sequence, _ in draft.chunks]
-        return Step(draft.plan, sequences, draft.admitted)
+        self._write_decodes(outline.plan, outline.decodes)
+        for sequence, count in outline.chunks:
+            self._write_chunk(outline.plan, sequence, count)
+        sequences = outline.decodes + [sequence for sequence, _ in outline.chunks]
+        return Step(outline.plan, sequences, outline.admitted)
 
     def finish(
         self, step: Step, tokens: list[int], logprobs: dict[int, Logprobs], progress: Progress
@@ -122,25 +128,34 @@ class Scheduler:
         """Take in a step's results: a token for each sampled entry, and logprobs by entry."""
         self.cache.end_step()
         plan, block = step.plan, self.cache.block
-        for sequence, start, count in zip(step.sequences, plan.starts, plan.counts, strict=True):
+        draws = dict(zip(plan.sampled, tokens, strict=True))
+        previous = None
+        for entry, sequence in enumerate(step.sequences):
+            start, count, token = plan.starts[entry], plan.counts[entry], draws.get(entry)
+            is_draft, previous = sequence is previous, sequence
             sequence.steps_in_flight -= 1
-            if sequence.state is not State.ACTIVE:
-                continue
-            end = start + count
-            if count > 1 or end % block == 0 or sequence.sampling is None:
-                self.cache.settle(sequence, end)
-            if sequence.sampling is None and end == sequence.goal:
-                self._deactivate(sequence)
-                sequence.state = State.PREFILLED
-                progress.prefilled.append(sequence)
-        for entry, token in zip(plan.sampled, tokens, strict=True):
-            sequence = step.sequences[entry]
-            sequence.unread -= 1
+            sequence.unread -= token is not None
             if sequence.state is State.ENDED:
                 continue
-            sequence.accept(token)
-            self.tokens_generated += 1
-            progress.sampled.append((sequence, token, logprobs.get(entry), sequence.finish_reason))
+            if is_draft:
+                if sequence.tokens[start:] != [plan.token_ids[entry]]:
+                    sequence.computed = len(sequence.tokens) - 1  # the whole of a rollback
+                    continue
+                self.accepted_drafts += 1
+            if token is not None:
+                sequence.accept(token)
+                self.tokens_generated += 1
+                progress.sampled.append(
+                    (sequence, token, logprobs.get(entry), sequence.finish_reason)
+                )
+            if sequence.state is State.ACTIVE:
+                end = start + count
+                if count > 1 or end % block == 0 or sequence.sampling is None:
+                    self.cache.settle(sequence, end)
+                if sequence.sampling is None and end == sequence.goal:
+                    self._deactivate(sequence)
+                    sequence.state = State.PREFILLED
+                    progress.prefilled.append(sequence)
             if sequence.finish_reason:
                 self.end(sequence)
 
@@ -190,23 +205,32 @@ class Scheduler:
             self._free_rows.append(sequence.row)
             sequence.row = None
 
-    def _place(self, sequence: Sequence, draft: _Draft) -> bool:
+    def _place(self, sequence: Sequence, outline: _Outline) -> bool:
         """Add what a sequence can do now to the step. False if it lacks pages."""
-        count = min(sequence.goal - sequence.computed, draft.budget)
+        count = min(sequence.goal - sequence.computed, outline.budget)
         if count <= 0 or (sequence.row is None and not self._free_rows):
             return True
         if sequence.unread and sequence.sampling and sequence.sampling.grammar:
             return True  # its next mask depends on a token that is still on the device
-        if sequence.computed + count > sequence.capacity:
-            if not self.cache.grow(sequence, sequence.computed + count, draft.plan.copies):
+        decoding = sequence.sampling is not None and sequence.computed + 1 >= len(sequence.tokens)
+        reach = sequence.computed + count
+        if decoding and (sequence.drafts or self._head_drafts):
+            left = sequence.final_length - sequence.computed
+            count = min(1 + len(sequence.drafts), left, outline.budget)
+            reach = sequence.computed + min(count + max(0, self._head_drafts - 1), left)
+        if reach > sequence.capacity:
+            if not self.cache.grow(sequence, reach, outline.plan.copies):
                 return False
             count = min(count, sequence.capacity - sequence.computed)
-            self._upload(sequence, draft)
-        draft.budget -= count
-        if sequence.sampling and sequence.computed + 1 >= len(sequence.tokens):
-            draft.decodes.append(sequence)
+            self._upload(sequence, outline)
+        outline.budget -= count
+        if decoding:
+            outline.decodes += [sequence] * count
+            self.drafted_steps += count > 1
         else:
-            draft.chunks.append((sequence, count))
+            outline.chunks.append((sequence, count))
+        if self._head_drafts and sequence.row is not None:
+            outline.plan.capacities[sequence.row] = sequence.capacity
         return True
 
     def _preempt(self, victim: Sequence) -> None:
@@ -216,14 +240,14 @@ class Scheduler:
         self.add(victim)
         self.preemptions += 1
 
-    def _upload(self, sequence: Sequence, draft: _Draft) -> None:
-        plan = draft.plan
+    def _upload(self, sequence: Sequence, outline: _Outline) -> None:
+        plan = outline.plan
         if sequence.row is None:
             sequence.row = self._free_rows.pop()
             sampling = sequence.sampling or _NO_SAMPLING
             key = draw_key(sampling.seed, sequence.choice)
             plan.admissions.append(Admission(sequence.row, sampling, key))
-            draft.admitted.append(sequence)
+            outline.admitted.append(sequence)
         for stream, table in enumerate(sequence.tables):
             first = max(table.first, table.uploaded)
             if first < len(table.pages):
@@ -237,7 +261,10 @@ class Scheduler:
             assert sequence.row is not None
             plan.rows.append(sequence.row)
             plan.starts.append(sequence.computed)
-            plan.token_ids.append(PENDING_TOKEN if sequence.unread else sequence.tokens[-1])
+            if not sequence.unread:
+                plan.token_ids.append(sequence.tokens[-1])
+            else:
+                plan.token_ids.append(sequence.drafts.pop(0) if sequence.drafts else PENDING_TOKEN)
             self.prompt_tokens_computed += sequence.computed < sequence.admitted
             sequence.computed += 1
             sequence.steps_in_flight += 1
@@ -252,6 +279,8 @@ class Scheduler:
         if end == len(sequence.tokens):
             plan.sampled.append(len(plan.rows))
             sequence.unread += 1
+        else:
+            plan.following[len(plan.rows)] = sequence.tokens[end]
         plan.rows.append(sequence.row)
         plan.starts.append(start)
         plan.counts.append(count)

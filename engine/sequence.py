@@ -54,6 +54,7 @@ class Sequence:
     computed: int = 0  # counts the steps in flight
     steps_in_flight: int = 0
     unread: int = 0  # tokens that those steps sample
+    drafts: list[int] = field(default_factory=list)  # guesses at the tokens after the known ones
     admitted: int = 0  # tokens that were known when it was last admitted
     cached_tokens: int = 0  # its least prefix hit, since a later one may be its own work
     row: int | None = None
@@ -67,8 +68,12 @@ class Sequence:
         """How many tokens can be computed with what is known, or soon will be."""
         if self.sampling is None:
             return len(self.tokens) - 1
-        last_input = self.prompt_length + self.sampling.max_tokens - 1
-        return min(len(self.tokens) + self.unread, last_input)
+        return min(len(self.tokens) + self.unread, self.final_length)
+
+    @property
+    def final_length(self) -> int:
+        """The most tokens that it will ever compute: its last is never an input."""
+        return self.prompt_length + (self.sampling.max_tokens if self.sampling else 0) - 1
 
     @property
     def answering(self) -> bool:

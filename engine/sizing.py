@@ -42,7 +42,7 @@ def plan_pool(model: Model, setup: Setup) -> tuple[PoolLayout, int]:
     context = context_limit(setup, model.max_positions)
     working_bytes = (
         setup.max_num_batched_tokens * model.activation_bytes_per_token
-        + setup.max_num_seqs * model.vocab_size * BYTES_PER_LOGIT
+        + setup.most_draws * model.vocab_size * BYTES_PER_LOGIT
     )
     spare = spare_memory(setup, model.weight_bytes, working_bytes)
 

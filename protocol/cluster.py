@@ -118,6 +118,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     ] = None
     block_size: Annotated[Positive | None, about("Tokens in a page of the KV pool.")] = None
     enable_prefix_caching: Annotated[bool, about("Reuse the pages of earlier prompts.")] = True
+    speculative_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=16)] | None,
+        about("Tokens to draft and verify in each step, by the model's own head or by n-grams."),
+    ] = None
     enforce_eager: Annotated[bool, about("Capture no GPU graphs.")] = False
     kernels: Annotated[dict[Text, Text], about("The kernel to use for an operation.")] = field(
         default_factory=dict
@@ -137,7 +141,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     min_remote_tokens: Annotated[
         Count, about("A decode worker computes a prompt with fewer uncached tokens itself.")
     ] = 0
-    shared_gpu_step_interval: Annotated[
+    shared_gpu_step_interval_s: Annotated[
         Annotated[float, Meta(ge=0, le=10)] | None,
         about(
             "Seconds between decode steps while a prefill worker on the same GPU computes a "

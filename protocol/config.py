@@ -32,6 +32,7 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
+    speculative_tokens: int | None = None  # drafts that a step verifies for each sequence
     kernels: dict[str, str] = {}  # overrides of the platform table, by operation
     cpu_threads: int | None = None
 
@@ -51,7 +52,7 @@ class HandoffConfig(Settings, frozen=True, kw_only=True):
     min_remote_tokens: int = 0
     checksums: bool = True
     # Seconds between decode steps while a prefill worker on the same GPU computes a prompt.
-    shared_gpu_step_interval: float = 0.08
+    shared_gpu_step_interval_s: float = 0.08
     # A peer that says nothing for this long is given up. A busy one still answers between steps.
     peer_timeout_s: float = 60.0
     # How long a live peer that was told to stop has to confirm it, before it is fenced.

@@ -28,6 +28,8 @@ class Stream(Struct, frozen=True, kw_only=True):
     keep_tokens: int | None = None
     # A window slides by this many tokens at once, for rows that are read a whole group at a time.
     slide_tokens: int = 1
+    # Each row depends on the following token too, so that token is part of a page's name.
+    looks_ahead: bool = False
 
     @property
     def page_tokens(self) -> int:

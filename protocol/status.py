@@ -68,6 +68,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0
     preemptions: int = 0
+    drafted_steps: int = 0
+    accepted_drafts: int = 0
     grants: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0

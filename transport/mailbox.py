@@ -63,7 +63,7 @@ class Mailbox:
 
     def receive(self, timeout_s: float) -> list[tuple[Address, Any]]:
         messages = []
-        for socket, _ in self._poller.poll(timeout_s * 1000):
+        for socket, _ in self._poller.poll(round(timeout_s * 1000)):
             for _ in range(FRAMES_PER_RECEIVE):
                 try:
                     frames = socket.recv_multipart(zmq.DONTWAIT)

@@ -9,6 +9,18 @@ from engine.batch import Batch
 from protocol.layout import Stream
 
 
+class Drafter(Protocol):
+    """A head that predicts two tokens ahead. Its rows are in a stream that looks ahead."""
+
+    def follow(self, batch: Batch, following: Tensor, pages: Sequence[Tensor]) -> Tensor:
+        """Write its rows for a batch that the model has run, and return each token's state."""
+
+    def extend(self, state: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
+        """The same from its own last states, where the batch's tokens are its last drafts."""
+
+    def logits(self, state: Tensor) -> Tensor: ...
+
+
 class Model(Protocol):
     streams: tuple[Stream, ...]
     vocab_size: int
@@ -18,6 +30,7 @@ class Model(Protocol):
     fingerprint: dict[str, str]
     weight_bytes: int
     activation_bytes_per_token: int
+    drafter: Drafter | None  # only if speculation was asked for
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         """Write the batch's rows, and return the final hidden states of its wanted tokens.

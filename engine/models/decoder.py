@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels import Kernels
 from engine.kernels.operands import KVCache, Linear, Norm, Rotation
+from engine.models import Drafter
 from engine.models.spec import ModelSpec
 from protocol.layout import Stream
 
@@ -59,6 +60,7 @@ class Decoder:
     fingerprint: dict[str, str]
     weight_bytes: int
     activation_bytes_per_token: int
+    drafter: Drafter | None = None
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         ops = self.ops

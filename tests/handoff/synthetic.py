@@ -67,6 +67,7 @@ class SyntheticModel:
     vocab_size = VOCAB_SIZE
     max_positions = 1024
     eos_token_ids = ()
+    drafter = None
     weight_bytes = activation_bytes_per_token = 0
 
     def __init__(self):

@@ -328,7 +328,7 @@ def test_ports_refuse_bad_frames_and_keep_serving(folder):
 
 @pytest.mark.parametrize(("prefill_card", "yields"), [("GPU-1", True), ("GPU-2", False)])
 def test_decode_steps_yield_only_to_a_prompt_on_the_same_gpu(folder, prefill_card, yields):
-    rig = Rig(folder, prefill=0, handoff=replace(HANDOFF, shared_gpu_step_interval=600))
+    rig = Rig(folder, prefill=0, handoff=replace(HANDOFF, shared_gpu_step_interval_s=600))
     rig.decode.engine.card = "GPU-1"
     prefill = rig.add("prefill")
     prefill.worker._status = replace(prefill.status, card=prefill_card)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.batch import PADDING, Batch
 from engine.kernels import twins
 from engine.kernels.deepseek_v4.operands import (
     SCALE_GROUP,
@@ -88,7 +88,8 @@ def _finished(values: Tensor, norm: Norm, rotation: Rotation) -> Tensor:
 
 
 def store_window(kv: Tensor, norm: Norm, rotation: Rotation, window: Plane, batch: Batch) -> None:
-    _write(window, batch, slice(None), batch.positions, _finished(kv, norm, rotation))
+    real = batch.positions != PADDING
+    _write(window, batch, real, batch.positions[real], _finished(kv, norm, rotation)[real])
 
 
 def compress(

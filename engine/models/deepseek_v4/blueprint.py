@@ -11,7 +11,7 @@ from engine.kernels.experts.operands import BLOCK, FP4_GROUP, Experts, Gate, Mat
 from engine.kernels.operands import Linear, Norm
 from engine.kernels.twins import quantize_groups
 from engine.models.deepseek_v4 import sources
-from engine.models.deepseek_v4.model import Attention, Layer, Parameters
+from engine.models.deepseek_v4.model import Attention, DraftingHead, Layer, Parameters
 from engine.models.deepseek_v4.spec import CSA, HCA, V4Spec
 from protocol.errors import ConfigError
 
@@ -35,10 +35,16 @@ class Blueprint:
         table = spec.vocab_size, spec.hidden_size
         self.parameters = Parameters(
             embedding=self._plain("embed.weight", table, dtype),
-            layers=[self._layer(index) for index in range(spec.num_hidden_layers)],
+            layers=[
+                self._layer(f"layers.{index}", ratio, hashed)
+                for index, (ratio, hashed) in enumerate(
+                    zip(spec.compress_ratios, spec.hashed, strict=True)
+                )
+            ],
             final_connection=self._connection("hc_head", spec.hc_mult, kinds=1),
             final_norm=self._norm("norm", spec.hidden_size),
             head=Linear(self._plain("head.weight", table, dtype)),
+            drafting_head=self._drafting_head(sources.DRAFTER) if source.drafts else None,
         )
         source.check_complete()
 
@@ -46,17 +52,29 @@ class Blueprint:
         for name, tensor in tensors:
             self._writers[name](tensor.to(self._device))
 
-    def _layer(self, index: int) -> Layer:
-        spec, prefix = self._spec, f"layers.{index}"
+    def _drafting_head(self, prefix: str) -> DraftingHead:
+        hidden = self._spec.hidden_size
+        return DraftingHead(
+            token_norm=self._norm(f"{prefix}.enorm", hidden),
+            token_projection=self._matrices({f"{prefix}.e_proj": hidden}, hidden),
+            stream_norm=self._norm(f"{prefix}.hnorm", hidden),
+            stream_projection=self._matrices({f"{prefix}.h_proj": hidden}, hidden),
+            layer=self._layer(prefix, ratio=0, hashed=False),
+            final_connection=self._connection(f"{prefix}.hc_head", self._spec.hc_mult, kinds=1),
+            final_norm=self._norm(f"{prefix}.norm", hidden),
+        )
+
+    def _layer(self, prefix: str, ratio: int, hashed: bool) -> Layer:
+        spec = self._spec
         shares = (2 + spec.hc_mult) * spec.hc_mult
         shared_gate_up, shared_down = self._mlps([f"{prefix}.ffn.shared_experts"], usual=8)
         return Layer(
             attention_connection=self._connection(f"{prefix}.hc_attn", shares, kinds=3),
             attention_norm=self._norm(f"{prefix}.attn_norm", spec.hidden_size),
-            attention=self._attention(f"{prefix}.attn", spec.compress_ratios[index]),
+            attention=self._attention(f"{prefix}.attn", ratio),
             experts_connection=self._connection(f"{prefix}.hc_ffn", shares, kinds=3),
             experts_norm=self._norm(f"{prefix}.ffn_norm", spec.hidden_size),
-            experts=self._experts(f"{prefix}.ffn", spec.hashed[index]),
+            experts=self._experts(f"{prefix}.ffn", hashed),
             shared_gate_up=shared_gate_up,
             shared_down=shared_down,
         )

@@ -12,6 +12,7 @@ from engine.kernels.deepseek_v4.operands import SCORES_BYTES
 from engine.kernels.experts import ExpertKernels
 from engine.models.checkpoint import digest, tokenizer_digest
 from engine.models.deepseek_v4.blueprint import Blueprint
+from engine.models.deepseek_v4.drafter import V4Drafter
 from engine.models.deepseek_v4.model import DeepseekV4
 from engine.models.deepseek_v4.sources import RandomTensors, Shards, Source
 from engine.models.deepseek_v4.spec import V4Spec, read_v4_spec
@@ -34,7 +35,13 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
 
     progress("checking the weights")
     dummy, quantize = config.load_format == "dummy", config.quantization == "fp8"
-    source: Source = RandomTensors(device, spec.n_routed_experts) if dummy else Shards(folder)
+    speculates = setup.speculative_tokens > 0
+    source: Source
+    if dummy:
+        drafts = speculates and spec.num_nextn_predict_layers > 0
+        source = RandomTensors(device, spec.n_routed_experts, drafts)
+    else:
+        source = Shards(folder, speculates)
     activation_bytes = _activation_bytes_per_token(spec, dtype, setup)
     weight_bytes = Blueprint(spec, source, dtype, torch.device("meta"), quantize).nbytes
     spare_memory(setup, weight_bytes, activation_bytes * setup.max_num_batched_tokens)
@@ -42,10 +49,10 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
     blueprint = Blueprint(spec, source, dtype, device, quantize)
     blueprint.fill(source.tensors(progress))
     torch.cuda.empty_cache()  # of the tensors in passing, so that the pool can have their room
-    state = State(spec, kv_dtype)
+    state = State(spec, kv_dtype, source.drafts)
     settings = msgspec.to_builtins(spec)
     rope_digest = digest([settings.pop("window_rope"), settings.pop("compress_rope")])
-    return DeepseekV4(
+    model = DeepseekV4(
         spec=spec,
         parameters=blueprint.parameters,
         state=state,
@@ -68,6 +75,9 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
         weight_bytes=weight_bytes,
         activation_bytes_per_token=activation_bytes,
     )
+    if head := blueprint.parameters.drafting_head:
+        model.drafter = V4Drafter(model, head)
+    return model
 
 
 def _activation_bytes_per_token(spec: V4Spec, dtype: torch.dtype, setup: Setup) -> int:

@@ -13,6 +13,7 @@ from engine.kernels.deepseek_v4.operands import Compressor, HyperConnection, Mem
 from engine.kernels.experts import ExpertKernels
 from engine.kernels.experts.operands import Experts, Matrices
 from engine.kernels.operands import Linear, Norm, Rotation
+from engine.models import Drafter
 from engine.models.deepseek_v4.spec import V4Spec
 from engine.models.deepseek_v4.state import State
 from protocol.layout import Stream
@@ -46,12 +47,24 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DraftingHead:
+    token_norm: Norm
+    token_projection: Matrices
+    stream_norm: Norm
+    stream_projection: Matrices
+    layer: Layer
+    final_connection: HyperConnection
+    final_norm: Norm
+
+
+@dataclass(frozen=True, kw_only=True)
 class Parameters:
     embedding: Tensor
     layers: list[Layer]
     final_connection: HyperConnection
     final_norm: Norm
     head: Linear
+    drafting_head: DraftingHead | None
 
 
 @dataclass(kw_only=True)
@@ -72,9 +85,13 @@ class DeepseekV4:
     fingerprint: dict[str, str]
     weight_bytes: int
     activation_bytes_per_token: int
+    drafter: Drafter | None = None
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        residual = batch.select(self.residual(batch, pages))
+        residual = self.residual(batch, pages)
+        if self.drafter:
+            batch.left_for_head.append(residual)
+        residual = batch.select(residual)
         if len(residual) == 0:
             return residual[:, 0]
         parameters = self.parameters
@@ -85,19 +102,24 @@ class DeepseekV4:
 
     def residual(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         """Write the batch's rows, and return [tokens, hc_mult, hidden] after the last layer."""
-        ops, product = self.ops, self.expert_ops.product
         embedded = self.parameters.embedding.index_select(0, batch.token_ids)
         residual = embedded[:, None].repeat(1, self.spec.hc_mult, 1)
-        for layer, planes in zip(self.parameters.layers, self.state.planes(pages), strict=True):
-            x, mixing = ops.collapse(residual, layer.attention_connection, layer.attention_norm)
-            ops.expand(residual, self._attention(x, layer.attention, planes, batch), mixing)
-
-            x, mixing = ops.collapse(residual, layer.experts_connection, layer.experts_norm)
-            activated = product(x, layer.shared_gate_up, limit=layer.experts.limit)
-            out = product(activated, layer.shared_down)
-            self.expert_ops.add_experts(x, layer.experts, batch.token_ids, add_to=out)
-            ops.expand(residual, out, mixing)
+        for layer, planes in zip(self.parameters.layers, self.state.planes(pages), strict=False):
+            self.run_layer(residual, layer, planes, batch)
         return residual
+
+    def run_layer(
+        self, residual: Tensor, layer: Layer, planes: dict[str, Plane], batch: Batch
+    ) -> None:
+        ops, product = self.ops, self.expert_ops.product
+        x, mixing = ops.collapse(residual, layer.attention_connection, layer.attention_norm)
+        ops.expand(residual, self._attention(x, layer.attention, planes, batch), mixing)
+
+        x, mixing = ops.collapse(residual, layer.experts_connection, layer.experts_norm)
+        activated = product(x, layer.shared_gate_up, limit=layer.experts.limit)
+        out = product(activated, layer.shared_down)
+        self.expert_ops.add_experts(x, layer.experts, batch.token_ids, add_to=out)
+        ops.expand(residual, out, mixing)
 
     def _attention(
         self, x: Tensor, attention: Attention, planes: dict[str, Plane], batch: Batch

@@ -19,6 +19,10 @@ INTEGERS = ("I64", "I32")
 FP8, FP8_SCALES = ("F8_E4M3",), ("F32", "F8_E8M0", "BF16")
 FP4, FP4_SCALES = ("I8", "U8"), ("F8_E8M0", "U8")
 
+DRAFTER = "mtp.0"
+# The drafting head shares the model's embedding and output head, so copies of them are not read.
+SHARED_WITH_DRAFTER = (f"{DRAFTER}.emb", f"{DRAFTER}.head.")
+
 # Where transformers saves under another name than DeepSeek.
 SAVED_NAMES = {
     "embed_tokens.": "embed.",
@@ -31,6 +35,7 @@ SAVED_NAMES = {
 
 class Source(Protocol):
     digest: str  # of all that `tensors` gave
+    drafts: bool  # whether those include a drafting head
 
     def bits(self, name: str, usual: int | None) -> int | None:
         """Of each value in a quantized matrix, or None for floats."""
@@ -52,7 +57,7 @@ class _Header(NamedTuple):
 class Shards:
     """Reads only headers until `tensors` is called."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, speculates: bool = False) -> None:
         self.digest = ""
         self._folder = folder
         self._headers: dict[str, _Header] = {}
@@ -62,7 +67,7 @@ class Shards:
             with open_shard(path, "numpy") as shard:
                 for name in shard.offset_keys():
                     official = _official(name)
-                    if official.startswith("mtp."):
+                    if official.startswith(SHARED_WITH_DRAFTER if speculates else "mtp."):
                         continue
                     if official in self._headers:
                         raise ConfigError(f"the checkpoint in {folder} has {official} twice")
@@ -71,6 +76,15 @@ class Shards:
                     self._headers[official] = _Header(name, tensor.get_dtype(), shape)
                     self._contents[path].append(official)
         self._unexpected = set(self._headers)
+        drafter = [name for name in self._headers if name.startswith("mtp.")]
+        self.drafts = bool(drafter)
+        if drafter and f"{DRAFTER}.e_proj.weight" not in drafter:
+            stages = sorted({".".join(name.split(".")[:2]) for name in drafter})
+            raise ConfigError(
+                f"--speculative-tokens cannot use the checkpoint in {folder}: its drafter "
+                f"({', '.join(stages)}) lacks {DRAFTER}.e_proj, so it is not the multi-token "
+                "prediction head. Flash-0731 and later ship DSpark there, which is not supported"
+            )
 
     def bits(self, name: str, usual: int | None) -> int | None:
         dtype = self._header(name).dtype
@@ -122,8 +136,9 @@ def _official(name: str) -> str:
 class RandomTensors:
     """The same in every worker on one kind of device. Each matrix keeps its input's size."""
 
-    def __init__(self, device: torch.device, experts: int) -> None:
+    def __init__(self, device: torch.device, experts: int, drafts: bool = False) -> None:
         self.digest = ""
+        self.drafts = drafts
         self._device = device
         self._experts = experts
         self._generator = torch.Generator(device).manual_seed(0)

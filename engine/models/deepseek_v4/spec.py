@@ -51,8 +51,9 @@ class V4Spec(Struct, frozen=True, kw_only=True):
     hc_sinkhorn_iters: Size
     hc_eps: Positive = 1e-6
 
-    # Only dummy weights go by these two. A checkpoint's tensors tell their own formats.
+    # Only dummy weights go by these three. A checkpoint's tensors tell their own formats.
     fp8_block: tuple[Size, Size] | None
+    num_nextn_predict_layers: int = 0
     expert_dtype: Literal["fp4", "fp8"] | None = None
 
     # Any other value would be a different model.

@@ -1,8 +1,10 @@
 """The model's state, declared as streams, and each layer's place in them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine.kernels.deepseek_v4.operands import Plane, RowFormat
@@ -11,10 +13,11 @@ from protocol.layout import Stream
 
 # Under one page of entries. Prefix hits end on multiples of it.
 PAGE_TOKENS = 256
+DRAFTING_STREAM = "drafting_window"
 
 
 class State:
-    def __init__(self, spec: V4Spec, dtype: torch.dtype) -> None:
+    def __init__(self, spec: V4Spec, dtype: torch.dtype, drafts: bool = False) -> None:
         self._declared: list[tuple[Stream, RowFormat, list[int]]] = []
         self._ratios = spec.compress_ratios
         kv = RowFormat(spec.head_dim, dtype, fine=spec.qk_rope_head_dim)
@@ -32,11 +35,15 @@ class State:
             raw = RowFormat(2 * form.width * (1 + overlap), torch.float32)
             keep = {"keep_tokens": ratio * overlap, "slide_tokens": ratio}
             self._declare(f"{name}_raw", raw, ratio, 8 if overlap else 32, **keep)
+        if drafts:
+            window = next(stream for stream, _, _ in self._declared if stream.name == "window")
+            stream = replace(window, name=DRAFTING_STREAM, layers=1, looks_ahead=True)
+            self._declared.append((stream, kv, [len(self._ratios)]))
         self.streams = tuple(stream for stream, _, _ in self._declared)
 
     def planes(self, pages: Sequence[Tensor]) -> list[dict[str, Plane]]:
-        """For each layer, its planes by the names of their streams."""
-        planes: list[dict[str, Plane]] = [{} for _ in self._ratios]
+        """For each layer and then the drafting head, its planes by the names of their streams."""
+        planes: list[dict[str, Plane]] = [{} for _ in range(len(self._ratios) + 1)]
         for index, (stream, form, layers) in enumerate(self._declared):
             stacked = pages[index].unflatten(1, (stream.layers, stream.rows_per_page, -1))
             for layer, own in zip(layers, stacked.unbind(1), strict=True):
@@ -44,7 +51,7 @@ class State:
         return planes
 
     def _declare(
-        self, name: str, form: RowFormat, ratio: int | None, page_rows: int, **settings: int
+        self, name: str, form: RowFormat, ratio: int | None, page_rows: int, **settings: Any
     ) -> None:
         """A stream for the layers of one ratio, or for all of them."""
         layers = [layer for layer, own in enumerate(self._ratios) if ratio in (None, own)]

@@ -1,0 +1,94 @@
+"""Wrong drafts are only rejected, so right output says nothing of a head. Its logits do."""
+
+import itertools
+
+import pytest
+import torch
+
+from engine.runner import load_runner
+from protocol.config import EngineConfig
+from protocol.errors import ConfigError
+from tests.deepseek_v4.tiny import save_tiny_v4
+from tests.handoff.rig import Rig
+from tests.speculation.head import SETTINGS, add_tensors
+from tests.speculation.injection import inject_drafts
+from tests.support.oracle import assert_greedy, random_prompt
+
+DRAFTS = 3
+
+
+def watch_head(node):
+    """Lists (tokens, drafts, their logits) after each step. Needs one request at a time."""
+    seen, logits = [], []
+    drafting, speculation = node.engine.runner._drafting, node.engine.speculation
+    sample, propose = drafting._sample, speculation.propose
+
+    def note_logits(values, *where):
+        logits.append(values.clone())
+        return sample(values, *where)
+
+    def note_drafts(sequence, from_head):
+        if sequence.final_length - sequence.computed >= DRAFTS:
+            seen.append((sequence.tokens[:], from_head[:], torch.cat(logits[-DRAFTS:])))
+        return propose(sequence, from_head)
+
+    drafting._sample, speculation.propose = note_logits, note_drafts
+    return seen
+
+
+def assert_drafts_match(with_head, seen):
+    assert seen
+    for tokens, drafts, logits in seen:
+        torch.testing.assert_close(
+            logits, with_head.draft_logits(tokens, drafts), atol=1e-4, rtol=0
+        )
+        assert drafts == logits.argmax(dim=1).tolist()
+    seen.clear()
+
+
+@pytest.fixture(scope="module")
+def rig(with_head):
+    with Rig(with_head.folder, speculative_tokens=DRAFTS, max_num_batched_tokens=100) as rig:
+        inject_drafts(rig.decode, with_head.folder, itertools.cycle([0, 3, 1, 2]))
+        rig.seen = watch_head(rig.decode)
+        yield rig
+
+
+@pytest.mark.parametrize("length", [1, 2, 30, 122])
+def test_draft_logits_match_the_oracle_after_every_accepted_length(rig, with_head, length):
+    prompt = random_prompt(length)
+    before = rig.decode.status.accepted_drafts
+    assert_greedy(with_head.folder, prompt, rig.ask(prompt, 15).tokens)
+    assert rig.decode.status.accepted_drafts - before >= 6
+    assert_drafts_match(with_head, rig.seen)
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_hit_on_the_heads_rows_needs_the_following_token_too(rig, with_head, split):
+    shared = random_prompt(256, seed=split)
+    hits = []
+    for ending in ([7, 8], [7, 9], [10, 8]):
+        answer = rig.ask(shared + ending, 5, request={} if split else {"prefill": None})
+        assert_greedy(with_head.folder, shared + ending, answer.tokens)
+        assert_drafts_match(with_head, rig.seen)
+        hits.append(answer.prefilled.cached_tokens)
+    assert hits == [0, 256, 0]
+
+
+def test_workers_with_and_without_the_head_refuse_to_pair(with_head):
+    with Rig(with_head.folder, prefill=0, speculative_tokens=1) as rig:
+        rig.add("prefill", speculative_tokens=None)
+        rig.announce()
+        rig.run_until(lambda: rig.decode.status.pairs[0].refused)
+        assert "drafting_window" in rig.decode.status.pairs[0].detail
+
+
+def test_another_drafter_is_refused_by_name_only_when_speculation_is_asked_for(tmp_path):
+    folder = save_tiny_v4(tmp_path, SETTINGS)
+    assert (
+        load_runner(EngineConfig(folder=folder, speculative_tokens=2)).kernels["drafts"] == "ngram"
+    )
+    add_tensors(folder, {f"mtp.{stage}.main_proj.weight": torch.ones(2) for stage in range(3)})
+    assert load_runner(EngineConfig(folder=folder)).speculative_tokens == 0
+    with pytest.raises(ConfigError, match=r"mtp.0, mtp.1, mtp.2\) lacks mtp.0.e_proj.*DSpark"):
+        load_runner(EngineConfig(folder=folder, speculative_tokens=2))
