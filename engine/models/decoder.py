@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3: one decoder, with optional biases, head norms and windows."""
+"""Llama, Mistral, Qwen2 and Qwen3: one decoder, with optional biases, windows and experts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels import Kernels
+from engine.kernels.experts import ExpertKernels
+from engine.kernels.experts.operands import Experts
 from engine.kernels.operands import KVCache, Linear, Norm, Rotation
 from engine.models import Drafter
 from engine.models.spec import ModelSpec
@@ -21,8 +23,7 @@ class Layer:
     head_norms: tuple[Norm, Norm] | None  # of queries and of keys
     output: Linear
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    mlp: tuple[Linear, Linear] | Experts  # the gate and up projections, then down
 
 
 def kv_streams(spec: ModelSpec, block_size: int, dtype: torch.dtype) -> tuple[Stream, ...]:
@@ -45,6 +46,7 @@ def kv_streams(spec: ModelSpec, block_size: int, dtype: torch.dtype) -> tuple[St
 class Decoder:
     spec: ModelSpec
     ops: Kernels
+    expert_ops: ExpertKernels
     embedding: Tensor
     layers: list[Layer]
     final_norm: Norm
@@ -77,8 +79,13 @@ class Decoder:
                     return hidden
             attended = ops.attend(qkv, cache, batch)
             ops.project(attended.flatten(1), layer.output, add_to=hidden)
-            activated = ops.project(hidden, layer.gate_up, norm=layer.mlp_norm, gated=True)
-            ops.project(activated, layer.down, add_to=hidden)
+            if isinstance(layer.mlp, Experts):
+                x = ops.norm(hidden, layer.mlp_norm)
+                self.expert_ops.add_experts(x, layer.mlp, batch.token_ids, add_to=hidden)
+            else:
+                gate_up, down = layer.mlp
+                activated = ops.project(hidden, gate_up, norm=layer.mlp_norm, gated=True)
+                ops.project(activated, down, add_to=hidden)
         return ops.norm(hidden, self.final_norm)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels import Kernels
+from engine.kernels.experts import ExpertKernels
+from engine.kernels.experts.operands import Experts
 from engine.kernels.operands import FP8_GROUP, Linear, Norm
 from engine.kernels.twins import quantize_groups
 from engine.models import Model
@@ -15,6 +17,7 @@ from engine.models.checkpoint import Checkpoint, DummyWeights, Weights, digest, 
 from engine.models.decoder import Decoder, Layer, kv_streams
 from engine.models.deepseek_v4.loader import load_deepseek_v4
 from engine.models.deepseek_v4.spec import is_deepseek_v4
+from engine.models.experts import read_experts
 from engine.models.rope import rope_frequencies
 from engine.models.spec import ModelSpec, read_generation, read_spec
 from engine.sizing import context_limit, spare_memory
@@ -55,10 +58,10 @@ def _load_decoder(setup: Setup, progress: Callable[[str], None]) -> Decoder:
     layers = []
     for index in range(spec.num_hidden_layers):
         progress(f"loading weights {index + 1}/{spec.num_hidden_layers}")
-        layers.append(reader.layer(f"model.layers.{index}"))
+        layers.append(reader.layer(index))
     final_norm = reader.norm("model.norm", spec.hidden_size)
     fingerprint = {
-        "weights": digest([weights.finish(), spec.rms_norm_eps, spec.windows]),
+        "weights": digest([weights.finish(), spec.rms_norm_eps, spec.windows, repr(spec.experts)]),
         "tokenizer": tokenizer_digest(folder),
         "dtype": f"{dtype}, matrices {matrix_dtype}, KV {kv_dtype}".replace("torch.", ""),
         "rope": digest(msgspec.to_builtins(spec.rope)),
@@ -67,9 +70,12 @@ def _load_decoder(setup: Setup, progress: Callable[[str], None]) -> Decoder:
 
     attention_width = (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
     live_values = 3 * (spec.hidden_size + attention_width) + 4 * spec.intermediate_size
+    if spec.experts:
+        live_values += spec.experts.per_token * (spec.hidden_size + spec.experts.width)
     return Decoder(
         spec=spec,
         ops=ops,
+        expert_ops=ExpertKernels(setup),
         embedding=embedding,
         layers=layers,
         final_norm=final_norm,
@@ -103,24 +109,34 @@ class _Reader:
         self._dtype = dtype
         self._matrix_dtype = matrix_dtype
 
-    def layer(self, prefix: str) -> Layer:
-        spec = self._spec
-        hidden, inner, dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
+    def layer(self, index: int) -> Layer:
+        spec, prefix = self._spec, f"model.layers.{index}"
+        hidden, dim = spec.hidden_size, spec.head_dim
         queries, keys = spec.num_attention_heads * dim, spec.num_key_value_heads * dim
-        attn, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        attn = f"{prefix}.self_attn"
         head_norms = None
         if spec.qk_norm:
             head_norms = self.norm(f"{attn}.q_norm", dim), self.norm(f"{attn}.k_norm", dim)
         qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
         return Layer(
             attention_norm=self.norm(f"{prefix}.input_layernorm", hidden),
             qkv=self._linear(qkv, hidden, spec.qkv_bias),
             head_norms=head_norms,
             output=self._linear({f"{attn}.o_proj": hidden}, queries, spec.attention_bias),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_up=self._linear(gate_up, hidden, spec.mlp_bias),
-            down=self._linear({f"{mlp}.down_proj": hidden}, inner, spec.mlp_bias),
+            mlp=self._mlp(f"{prefix}.mlp", index),
+        )
+
+    def _mlp(self, prefix: str, index: int) -> tuple[Linear, Linear] | Experts:
+        spec = self._spec
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        if spec.experts and index in spec.experts.layers:
+            fp8 = self._matrix_dtype != self._dtype
+            return read_experts(self._weights, prefix, spec.experts, hidden, self._dtype, fp8)
+        gate_up = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+        return (
+            self._linear(gate_up, hidden, spec.mlp_bias),
+            self._linear({f"{prefix}.down_proj": hidden}, inner, spec.mlp_bias),
         )
 
     def norm(self, name: str, size: int) -> Norm:
@@ -165,6 +181,9 @@ def _weight_bytes(
 ) -> int:
     attention = 2 * (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
     matrices = spec.num_hidden_layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
+    if experts := spec.experts:
+        extra_width = experts.count * experts.width - spec.intermediate_size
+        matrices += len(experts.layers) * spec.hidden_size * (3 * extra_width + experts.count)
     scales = 0 if matrix_dtype == dtype else 4 * matrices // FP8_GROUP
     tables = (
         spec.vocab_size * spec.hidden_size * (1 if spec.tie_word_embeddings and not packed else 2)

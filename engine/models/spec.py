@@ -13,6 +13,7 @@ Size = Annotated[int, Meta(gt=0)]
 Positive = Annotated[float, Meta(gt=0)]
 
 QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 32}
+QWEN3_MOE = "Qwen3MoeForCausalLM"
 # The supported architectures, with what each assumes where config.json is silent.
 FAMILIES: dict[str, dict[str, Any]] = {
     "LlamaForCausalLM": {"max_position_embeddings": 2048},
@@ -23,6 +24,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
     "Qwen2ForCausalLM": QWEN,
     "Qwen3ForCausalLM": QWEN | {"head_dim": 128},
+    QWEN3_MOE: QWEN | {"num_key_value_heads": 4},
 }
 DEEPSEEK_V4 = "DeepseekV4ForCausalLM"  # has a package of its own
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -43,6 +45,18 @@ class RopeSpec(Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
 
+class ExpertsSpec(Struct, frozen=True, kw_only=True):
+    count: Size
+    per_token: Size
+    width: Size
+    normalize: bool
+    layers: tuple[int, ...]  # the others have a plain MLP
+
+    def __post_init__(self) -> None:
+        if self.per_token > self.count:
+            raise ValueError("num_experts_per_tok exceeds the number of experts")
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     vocab_size: Size
     hidden_size: Size
@@ -61,6 +75,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     qk_norm: bool
     windows: tuple[Size | None, ...]  # for each layer, how many tokens it sees, its own included
     rope: RopeSpec
+    experts: ExpertsSpec | None
     fp8_block: tuple[Size, Size] | None  # the weights under one scale, in an FP8 checkpoint
 
 
@@ -91,7 +106,8 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def _normalized(raw: dict[str, Any]) -> dict[str, Any]:
-    named = raw.get("architectures") or [f"{str(raw.get('model_type')).title()}ForCausalLM"]
+    kind = str(raw.get("model_type")).title().replace("_", "")
+    named = raw.get("architectures") or [f"{kind}ForCausalLM"]
     family = named[0]
     if family not in FAMILIES:
         known = ", ".join([*FAMILIES, DEEPSEEK_V4])
@@ -109,10 +125,22 @@ def _normalized(raw: dict[str, Any]) -> dict[str, Any]:
         "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
         "max_position_embeddings": positions,
         "qkv_bias": family == "Qwen2ForCausalLM" or raw.get("attention_bias", False),
-        "qk_norm": family == "Qwen3ForCausalLM",
+        "qk_norm": family.startswith("Qwen3"),
         "windows": _windows(family, raw),
         "rope": rope,
+        "experts": _experts(raw) if family == QWEN3_MOE else None,
         "fp8_block": read_fp8_block(raw.get("quantization_config")),
+    }
+
+
+def _experts(raw: dict[str, Any]) -> dict[str, Any]:
+    step, plain = raw.get("decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
+    return {
+        "count": raw.get("num_local_experts") or raw["num_experts"],
+        "per_token": raw["num_experts_per_tok"],
+        "width": raw["moe_intermediate_size"],
+        "normalize": raw.get("norm_topk_prob", False),
+        "layers": [i for i in range(step - 1, raw["num_hidden_layers"], step) if i not in plain],
     }
 
 
@@ -129,7 +157,7 @@ def _rope(raw: dict[str, Any]) -> dict[str, Any]:
 
 def _windows(family: str, raw: dict[str, Any]) -> list[int | None]:
     layers = range(raw["num_hidden_layers"])
-    if family == "MistralForCausalLM":
+    if family == "MistralForCausalLM" or (family == QWEN3_MOE and raw.get("use_sliding_window")):
         return [raw["sliding_window"] for _ in layers]
     if family == "LlamaForCausalLM" or not raw.get("use_sliding_window"):
         return [None for _ in layers]

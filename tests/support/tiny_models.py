@@ -38,11 +38,14 @@ YARN_ROPE = {
     "factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 VARIANTS = {
     "llama": ("LlamaConfig", {"rope_parameters": LLAMA3_ROPE}),
     "mistral": ("MistralConfig", {"sliding_window": 24}),
     "qwen2": ("Qwen2Config", {"tie_word_embeddings": True, "rope_parameters": YARN_ROPE}),
     "qwen3": ("Qwen3Config", {"head_dim": 32}),
+    # Experts in the first and last layers, and a plain MLP between them.
+    "qwen3-moe": ("Qwen3MoeConfig", EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True}),
     # Full attention in the first layer and a window in the others: two streams.
     "qwen2-mixed": (
         "Qwen2Config",
@@ -64,7 +67,7 @@ def save_tiny_model(folder, variant="llama", **overrides):
         elif weight.dim() == 1:
             weight.data = 0.2 * noise
         else:
-            weight.data = noise / weight.shape[1] ** 0.5
+            weight.data = noise / weight.shape[-1] ** 0.5
     model.save_pretrained(folder, max_shard_size="200KB")
     save_byte_tokenizer(folder)
     return str(folder)

@@ -9,10 +9,10 @@ from torch import Tensor
 from engine.kernels.deepseek_v4.operands import Compressor, HyperConnection
 from engine.kernels.experts.operands import BLOCK, FP4_GROUP, Experts, Gate, Matrices
 from engine.kernels.operands import Linear, Norm
-from engine.kernels.twins import quantize_groups
 from engine.models.deepseek_v4 import sources
 from engine.models.deepseek_v4.model import Attention, DraftingHead, Layer, Parameters
 from engine.models.deepseek_v4.spec import CSA, HCA, V4Spec
+from engine.models.experts import write_scales, write_weight
 from protocol.errors import ConfigError
 
 
@@ -198,23 +198,8 @@ class Blueprint:
             else:
                 expect(weight, sources.FP4, (size, inputs // 2))
                 expect(scale, sources.FP4_SCALES, (size, -(-inputs // FP4_GROUP)))
-            self._writers[weight] = partial(_write_weight, matrices, first)
+            self._writers[weight] = partial(write_weight, matrices, first)
             if bits is not None:
-                self._writers[scale] = partial(_write_scales, matrices, first, size)
+                self._writers[scale] = partial(write_scales, matrices, first, size)
             first += size
         return matrices
-
-
-def _write_weight(matrices: Matrices, first: int, weight: Tensor) -> None:
-    if matrices.bits and weight.itemsize > 1:
-        weight, scales = quantize_groups(weight, torch.float8_e4m3fn, BLOCK)
-        matrices.write_scales(first, scales)
-    matrices.write(first, weight)
-
-
-def _write_scales(matrices: Matrices, first: int, outputs: int, scales: Tensor) -> None:
-    if matrices.bits == 8:
-        if scales.itemsize == 1:  # an exponent, and not the number itself
-            scales = torch.exp2(scales.view(torch.uint8) - 127.0)
-        scales = scales.repeat_interleave(BLOCK, dim=0)[:outputs]
-    matrices.write_scales(first, scales)
