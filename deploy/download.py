@@ -20,6 +20,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "encoding/encoding_dsv4.py",  # read for its fixed texts, and never run
     _SHARD_INDEX,
 ]
 

@@ -11,6 +11,7 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from protocol.errors import ConfigError
+from router.deepseek_v4 import DeepseekV4Format
 from router.errors import invalid
 from router.schema import ChatBody, JsonObject, Message, PastCall, TokenizeBody, check_nesting
 
@@ -51,7 +52,13 @@ class ChatTemplate:
             settings = _read_json(Path(folder, "special_tokens_map.json"))
             settings |= _read_json(Path(folder, "tokenizer_config.json"))
             sources = _template_sources(Path(folder), settings, override)
-            self._templates = {name: _compile(source) for name, source in sources.items()}
+            self._templates: dict[str, jinja2.Template | DeepseekV4Format] = {
+                name: _compile(source) for name, source in sources.items()
+            }
+            model_type = _read_json(Path(folder, "config.json")).get("model_type")
+            if model_type == "deepseek_v4" and not sources:
+                self._templates["default"] = DeepseekV4Format(Path(folder))
+                sources = {"default": DeepseekV4Format.markers}
         except (OSError, ValueError, jinja2.TemplateError) as error:
             raise ConfigError(f"the chat template cannot be loaded: {error}") from error
         self.source = "\n".join(sources.values())
