@@ -1,4 +1,6 @@
-"""The real models' configs."""
+"""The real models' configs and tensors."""
+
+from types import SimpleNamespace
 
 FLASH = {
     "architectures": ["DeepseekV4ForCausalLM"],
@@ -44,3 +46,75 @@ PRO = FLASH | {
 }
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 FP4 = FP8 | {"expert_dtype": "fp4"}
+
+
+def official_tensors(config):
+    """The safetensors dtype and shape of each tensor in a checkpoint as DeepSeek publishes it."""
+    c = SimpleNamespace(**config)
+    hidden, dim, inner, streams = c.hidden_size, c.head_dim, c.moe_intermediate_size, c.hc_mult
+    fp4, quantized = config.get("expert_dtype") == "fp4", "quantization_config" in config
+    tensors = {}
+
+    def plain(name, *shape):
+        tensors[f"{name}.weight"] = "BF16", shape
+
+    def matrix(name, outputs, inputs, four_bits=False):
+        if four_bits:
+            tensors[f"{name}.weight"] = "I8", (outputs, inputs // 2)
+            tensors[f"{name}.scale"] = "F8_E8M0", (outputs, inputs // 32)
+        elif quantized:
+            tensors[f"{name}.weight"] = "F8_E4M3", (outputs, inputs)
+            blocks = -(-outputs // 128), -(-inputs // 128)
+            tensors[f"{name}.scale"] = "F8_E8M0" if fp4 else "F32", blocks
+        else:
+            plain(name, outputs, inputs)
+
+    def connection(name, rows, kinds):
+        shapes = {"fn": (rows, streams * hidden), "base": (rows,), "scale": (kinds,)}
+        tensors.update({f"{name}_{part}": ("F32", shape) for part, shape in shapes.items()})
+
+    def compressor(name, ratio, width):
+        gates = 2 * width if ratio == 4 else width
+        plain(f"{name}.wkv", gates, hidden)
+        plain(f"{name}.wgate", gates, hidden)
+        plain(f"{name}.norm", width)
+        tensors[f"{name}.ape"] = "F32", (ratio, gates)
+
+    def mlp(name, four_bits):
+        matrix(f"{name}.w1", inner, hidden, four_bits)
+        matrix(f"{name}.w2", hidden, inner, four_bits)
+        matrix(f"{name}.w3", inner, hidden, four_bits)
+
+    plain("embed", c.vocab_size, hidden)
+    plain("head", c.vocab_size, hidden)
+    plain("norm", hidden)
+    connection("hc_head", streams, 1)
+    for layer, ratio in enumerate(c.compress_ratios[: c.num_hidden_layers]):
+        attn, ffn = f"layers.{layer}.attn", f"layers.{layer}.ffn"
+        for block in ("attn", "ffn"):
+            plain(f"layers.{layer}.{block}_norm", hidden)
+            connection(f"layers.{layer}.hc_{block}", (2 + streams) * streams, 3)
+        queries, grouped = c.num_attention_heads * dim, c.o_groups * c.o_lora_rank
+        matrix(f"{attn}.wq_a", c.q_lora_rank, hidden)
+        matrix(f"{attn}.wq_b", queries, c.q_lora_rank)
+        matrix(f"{attn}.wkv", dim, hidden)
+        matrix(f"{attn}.wo_a", grouped, queries // c.o_groups)
+        matrix(f"{attn}.wo_b", hidden, grouped)
+        plain(f"{attn}.q_norm", c.q_lora_rank)
+        plain(f"{attn}.kv_norm", dim)
+        tensors[f"{attn}.attn_sink"] = "F32", (c.num_attention_heads,)
+        if ratio:
+            compressor(f"{attn}.compressor", ratio, dim)
+        if ratio == 4:
+            compressor(f"{attn}.indexer.compressor", ratio, c.index_head_dim)
+            matrix(f"{attn}.indexer.wq_b", c.index_n_heads * c.index_head_dim, c.q_lora_rank)
+            plain(f"{attn}.indexer.weights_proj", c.index_n_heads, hidden)
+        plain(f"{ffn}.gate", c.n_routed_experts, hidden)
+        if layer < c.num_hash_layers:
+            tensors[f"{ffn}.gate.tid2eid"] = "I64", (c.vocab_size, c.num_experts_per_tok)
+        else:
+            tensors[f"{ffn}.gate.bias"] = "F32", (c.n_routed_experts,)
+        mlp(f"{ffn}.shared_experts", False)
+        for expert in range(c.n_routed_experts):
+            mlp(f"{ffn}.experts.{expert}", fp4)
+    return tensors

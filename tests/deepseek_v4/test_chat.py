@@ -1,0 +1,114 @@
+import json
+
+import msgspec
+import pytest
+
+from protocol.status import ModelInfo
+from router.config import RouterConfig
+from router.errors import ApiError
+from router.jobs import JobBuilder
+from router.schema import ChatBody
+from router.template import ChatTemplate
+from router.tool_formats import TOOL_FORMATS
+from tests.support.tiny_models import save_byte_tokenizer
+
+# ruff: noqa: RUF001
+BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "One?"},
+    {"role": "assistant", "content": "1", "reasoning_content": "Hm."},
+    {"role": "user", "content": "Two?"},
+]
+HISTORY = f"Be brief.<｜User｜>One?<｜Assistant｜></think>1{END}<｜User｜>Two?<｜Assistant｜>"
+TOOLS = [{"type": "function", "function": {"name": "go", "parameters": {"type": "object"}}}]
+ENCODER = """
+raise SystemExit("this file must not be run")
+TOOLS_TEMPLATE = "[{dsml_token} {thinking_end_token} {tool_schemas}]"
+REASONING_EFFORT_MAX = ("Try " "hard.")
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v4"}')
+    (tmp_path / "encoding").mkdir()
+    (tmp_path / "encoding/encoding_dsv4.py").write_text(ENCODER)
+    return tmp_path
+
+
+def body(messages, **fields):
+    return msgspec.convert({"messages": messages, **fields}, ChatBody)
+
+
+def render(folder, messages, **fields):
+    return ChatTemplate(str(folder)).render(body(messages, **fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "prefix", "ending"),
+    [
+        ({}, "", "</think>"),
+        ({"reasoning_effort": "none"}, "", "</think>"),
+        ({"chat_template_kwargs": {"thinking": True}}, "", "<think>"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "", "<think>"),
+        ({"reasoning_effort": "high"}, "", "<think>"),
+        ({"reasoning_effort": "max"}, "Try hard.", "<think>"),
+        ({"reasoning_effort": "max", "chat_template_kwargs": {"thinking": False}}, "", "</think>"),
+    ],
+)
+def test_modes_differ_at_the_ends_and_drop_earlier_reasoning(folder, fields, prefix, ending):
+    assert render(folder, CHAT, **fields) == BEGIN + prefix + HISTORY + ending
+
+
+def test_tools_keep_reasoning_and_results_follow_the_order_of_calls(folder):
+    calls = [
+        {"id": key, "type": "function", "function": {"name": "go", "arguments": json.dumps(given)}}
+        for key, given in {"a": {"to": "Köln", "by": [1, True]}, "b": {}}.items()
+    ]
+    messages = [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "b", "content": "second"},
+        {"role": "tool", "tool_call_id": "a", "content": "first"},
+        {"role": "user", "content": "Well?"},
+    ]
+    assert render(folder, messages, tools=TOOLS, reasoning_effort="high") == (
+        f'{BEGIN}\n\n[｜DSML｜ </think> {{"name": "go", "parameters": {{"type": "object"}}}}]'
+        "<｜User｜>Go.<｜Assistant｜><think>Hm.</think>\n\n<｜DSML｜tool_calls>\n"
+        '<｜DSML｜invoke name="go">\n'
+        '<｜DSML｜parameter name="to" string="true">Köln</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="by" string="false">[1, true]</｜DSML｜parameter>\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="go">\n\n</｜DSML｜invoke>\n'
+        f"</｜DSML｜tool_calls>{END}<｜User｜><tool_result>first</tool_result>\n\n"
+        "<tool_result>second</tool_result>\n\nWell?<｜Assistant｜><think>"
+    )
+
+
+def test_a_final_message_can_be_continued(folder):
+    messages = [*CHAT, {"role": "assistant", "content": "It is"}]
+    assert render(folder, messages, continue_final_message=True) == f"{BEGIN}{HISTORY}</think>It is"
+
+
+def test_without_the_checkpoints_encoder_its_texts_are_missed_aloud(folder, caplog):
+    (folder / "encoding/encoding_dsv4.py").unlink()
+    assert '<｜DSML｜invoke name="TOOL">' in render(folder, CHAT, tools=TOOLS)
+    assert "has no tool instructions" in caplog.text
+    with pytest.raises(ApiError, match="no text for reasoning_effort max"):
+        render(folder, CHAT, reasoning_effort="max")
+
+
+def test_a_template_in_the_folder_wins(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages | length }}")
+    assert render(folder, CHAT) == "4"
+
+
+def test_the_router_expects_reasoning_and_tool_calls_of_this_format(folder):
+    save_byte_tokenizer(folder)
+    (folder / "chat_template.jinja").unlink()
+    jobs = JobBuilder(RouterConfig(folder=str(folder), served_model_name="v4"))
+    model = ModelInfo(max_model_len=4096, vocab_size=259, eos_token_ids=(1,), prefix_block=256)
+    form = jobs.build(body(CHAT, tools=TOOLS, reasoning_effort="high"), model).form
+    assert form.inside_reasoning
+    assert form.tool_format is TOOL_FORMATS["deepseek_v4"]
+    assert not jobs.build(body(CHAT), model).form.reasoning
