@@ -64,7 +64,7 @@ def test_a_block_scaled_checkpoint_stays_near_its_original(block_scaled):
 def test_gfx942_gets_the_same_weights_in_its_own_format(block_scaled):
     setup = resolve(EngineConfig(folder=block_scaled[0], device="cpu"))
     usual, amd = (
-        load_model(replace(setup, platform=platform), lambda stage: None).layers[0].down
+        load_model(replace(setup, platform=platform), lambda stage: None).layers[0].qkv
         for platform in (Platform("cpu"), Platform("rocm", arch="gfx942"))
     )
     assert (usual.weight.dtype, amd.weight.dtype) == (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
