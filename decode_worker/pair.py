@@ -87,6 +87,8 @@ class Pair:
                 self.part(parted.reason, now, parted.refused)
                 self._parted = parted
             case _, Working() | Commit() | Drained() as answer:
+                if self._phase is Phase.LINKED:
+                    self._asked_at = now  # a proof may be queued behind the pages of a slow link
                 self.intake.receive(answer, now)
 
     def poll(self, now: float) -> None:
@@ -200,7 +202,8 @@ class Pair:
         self._send(question)
 
     def _unanswered_since(self, now: float) -> float:
-        return min(self._asked_at if self._question else now, self.intake.receiver.heard_all(now))
+        asked_at = self._asked_at if self._question else now
+        return min(asked_at, self.intake.receiver.unanswered_since(now))
 
     def _send(self, message: Message) -> None:
         # What cannot be queued counts as lost, which the protocol allows for.

@@ -8,7 +8,7 @@ import numpy as np
 from engine.engine import Engine
 from engine.sequence import Sequence, State
 from hardware.checksums import PendingChecksums, start_checksums
-from protocol.errors import TransportError
+from protocol.errors import KvferryError, TransportError
 from protocol.handoff import Order, Receipt, rows_by_page
 from protocol.layout import PageRows, PoolLayout
 from protocol.status import ModelInfo, Traffic
@@ -21,7 +21,6 @@ class _Shipment:
     rows: list[list[PageRows]]  # held, since the sequence may be preempted or ended meanwhile
     transfer: Transfer | None  # None once it is final
     checksums: PendingChecksums | None
-    started_at: float
 
 
 def find_fault(order: Order, model: ModelInfo, target: PoolLayout) -> str | None:
@@ -49,7 +48,7 @@ class Job:
     def __init__(
         self, order: Order, engine: Engine, link: Link, target: PoolLayout, traffic: Traffic
     ) -> None:
-        self.error: TransportError | None = None  # then some of its writes may still land
+        self.error: KvferryError | None = None  # then some of its writes may still land
         self._order = order
         self._engine = engine
         self._link = link
@@ -69,8 +68,8 @@ class Job:
         engine.scheduler.add(self._sequence)
 
     @property
-    def writing_since(self) -> float | None:
-        return self._shipments[0].started_at if self._shipments else None
+    def writing(self) -> bool:
+        return bool(self._shipments)
 
     @property
     def stopped(self) -> bool:
@@ -79,11 +78,11 @@ class Job:
     def stop(self) -> None:
         self._engine.scheduler.end(self._sequence)
 
-    def poll(self, now: float) -> Receipt | None:
+    def poll(self) -> Receipt | None:
         """Gives the receipt, and stops, once everything is written."""
         sequence = self._sequence
         if sequence.state in (State.ACTIVE, State.PREFILLED) and not self.error:
-            self._ship(now)
+            self._ship()
         while self._shipments and self._has_arrived(self._shipments[0]):
             self._engine.cache.release_rows(self._shipments.popleft().rows)
         if sequence.state is not State.PREFILLED or self._shipments or self.error:
@@ -99,7 +98,7 @@ class Job:
             prompt_logprobs=None if order.top_prompt_logprobs is None else sequence.prompt_logprobs,
         )
 
-    def _ship(self, now: float) -> None:
+    def _ship(self) -> None:
         runner, sequence = self._engine.runner, self._sequence
         rows: list[list[PageRows]] = []
         spans = []
@@ -126,14 +125,14 @@ class Job:
         after = step.event if step else None
         try:
             transfer = self._link.write(np.concatenate(spans), after)
-        except TransportError as error:
+        except KvferryError as error:
             self.error = error
             return
         checksums = None
         if self._order.checksums:
             checksums = start_checksums(runner.pool, runner.layout, rows, after)
         self._engine.cache.hold_rows(rows)
-        self._shipments.append(_Shipment(rows, transfer, checksums, now))
+        self._shipments.append(_Shipment(rows, transfer, checksums))
 
     def _has_arrived(self, shipment: _Shipment) -> bool:
         """Whether nothing reads its pages any more."""

@@ -55,6 +55,7 @@ class Pairing:
         self._home = home
         self._caller = caller
         self._heard_at = now
+        self._moved_at = now  # when the link last completed a write of pages, or had none
         self._sender = Sender(self.id)
         self._jobs: dict[int, Job] = {}
         self._target = home.engine.runner.layout  # until the peer says how many pages it has
@@ -74,14 +75,14 @@ class Pairing:
 
     @property
     def writing(self) -> bool:
-        busy_jobs = (job.writing_since is not None for job in self._jobs.values())
+        busy_jobs = (job.writing for job in self._jobs.values())
         return bool(self._connecting or self._proof) or any(busy_jobs)
 
     def status(self) -> PairStatus:
         link = self._link
         return PairStatus(
             peer=self.decode,
-            healthy=self._proven and link is not None,
+            healthy=self._proven and self._farewell is None,
             transport=link.backend if link else None,
             detail=self._farewell or (link.reason if link else "pairing"),
             refused=self._refused,
@@ -104,38 +105,52 @@ class Pairing:
         except KvferryError as error:
             self._drained = False
             self.part(str(error), refused=not (self._link or isinstance(error, Unreachable)))
+        sent = self._home.traffic.kv_bytes_sent
         for attempt, job in list(self._jobs.items()):
-            receipt = job.poll(now)
-            if job.error:
-                self._drained = False
-                self.part(f"a write failed: {job.error}")
-            if job.writing_since is not None:
-                if now - job.writing_since > timeout_s:
-                    self.part(f"a write did not complete in {timeout_s:g} s")
-            elif job.stopped:
-                del self._jobs[attempt]
-                if self._farewell is not None:
-                    self._say_farewell()
-                elif receipt:
-                    self._carry_out(self._sender.written(attempt, receipt))
-                else:
-                    self._carry_out(self._sender.drained(attempt))
+            self._poll_job(attempt, job)
+        writing = any(job.writing for job in self._jobs.values())
+        if not writing or self._home.traffic.kv_bytes_sent > sent:
+            self._moved_at = now
+        elif now - self._moved_at > timeout_s:
+            self.part(f"no write completed in {timeout_s:g} s")
         if now - self._heard_at > timeout_s + self._home.config.proof_interval_s:
             self.part("the decode worker fell silent")
 
     def part(self, reason: str, refused: bool = False) -> None:
         """Stop all work, and let go of the peer's pool, which may be all that keeps it alive."""
+        self._close_link()
+        self._wind_down(reason, refused)
+
+    def _wind_down(self, reason: str, refused: bool = False) -> None:
+        """Start no more writes, and let those in flight finish."""
         if self._farewell is not None:
             return
         log.info("parting from %s: %s", self.decode, reason)
         self._farewell, self._refused = reason, refused
         for job in self._jobs.values():
             job.stop()
+        self._say_farewell()
+
+    def _close_link(self) -> None:
         for opened in (self._connecting, self._link):
             if opened is not None:
                 opened.close()
         self._connecting = self._link = self._proof = None
-        self._say_farewell()
+
+    def _poll_job(self, attempt: int, job: Job) -> None:
+        receipt = job.poll()
+        if job.error:
+            self._drained = False
+            self.part(f"a write failed: {job.error}")
+        if job.writing or not job.stopped:
+            return
+        del self._jobs[attempt]
+        if self._farewell is not None:
+            self._say_farewell()
+        elif receipt:
+            self._carry_out(self._sender.written(attempt, receipt))
+        else:
+            self._carry_out(self._sender.drained(attempt))
 
     def _answer(self, message: PairMessage) -> None:
         home, link = self._home, self._link
@@ -159,7 +174,8 @@ class Pairing:
             case Query() | Abort():
                 self._carry_out(self._sender.receive(message))
             case Part():
-                self.part("the decode worker asked to")
+                # Closing the link would fail its queued writes, and so get this process fenced.
+                self._wind_down("the decode worker asked to")
 
     def _poll_link(self) -> None:
         if self._connecting and (link := self._connecting.poll()):
@@ -197,6 +213,7 @@ class Pairing:
         """Only once the last write is final: the peer fences us if we have not drained."""
         if self._farewell is None or self._jobs:
             return
+        self._close_link()
         drained = self._drained
         self._send(
             Parted(pairing=self.id, reason=self._farewell, drained=drained, refused=self._refused)

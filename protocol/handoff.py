@@ -123,7 +123,7 @@ class Receiving(enum.Enum):
 class _Incoming:
     order: Order
     asked_at: float
-    heard_at: float
+    silent_since: float | None = None  # the first repeat that is still unanswered
     state: Receiving = Receiving.GRANTED
     receipt: Receipt | None = None
 
@@ -140,14 +140,15 @@ class Receiver:
     def __len__(self) -> int:
         return len(self._open)
 
-    def heard_all(self, now: float) -> float:
-        """Since this time, the sender has spoken of every open attempt."""
-        return min((incoming.heard_at for incoming in self._open.values()), default=now)
+    def unanswered_since(self, now: float) -> float:
+        """Counted from a question, so that the receiver's own long step is never blamed."""
+        times = (incoming.silent_since for incoming in self._open.values())
+        return min((time for time in times if time is not None), default=now)
 
     def grant(self, order: Order, now: float) -> Grant:
         attempt = self._next_attempt
         self._next_attempt += 1
-        self._open[attempt] = _Incoming(order, asked_at=now, heard_at=now)
+        self._open[attempt] = _Incoming(order, asked_at=now)
         oldest = next(iter(self._open))
         return Grant(pairing=self._pairing, attempt=attempt, order=order, oldest_open=oldest)
 
@@ -156,7 +157,7 @@ class Receiver:
         incoming = self._open.get(attempt)
         if incoming is None:
             return []
-        incoming.heard_at = now
+        incoming.silent_since = None
         match incoming.state, message:
             case Receiving.GRANTED, Commit(receipt=receipt):
                 if gap := _gap(incoming.order, receipt):
@@ -196,6 +197,8 @@ class Receiver:
             if now - incoming.asked_at < self._repeat_s:
                 continue
             incoming.asked_at = now
+            if incoming.silent_since is None:
+                incoming.silent_since = now
             if incoming.state is Receiving.GRANTED:
                 effects.append(Query(pairing=self._pairing, attempt=attempt))
             elif incoming.state is Receiving.QUARANTINED:

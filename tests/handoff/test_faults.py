@@ -1,5 +1,10 @@
 """A handoff that goes wrong gives an error, never a token from pages that nobody verified."""
 
+import math
+import threading
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import zmq
@@ -54,6 +59,14 @@ class HeldWrites:
         self._link.write = self._write
         for send in self.held:
             send()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Add to `.ahead`, and that many seconds have passed for every worker's loop."""
+    clock = SimpleNamespace(ahead=0.0, monotonic=lambda: time.monotonic() + clock.ahead)
+    monkeypatch.setattr("deploy.worker_loop.time", clock)
+    return clock
 
 
 def assert_still_serves(rig, folder):
@@ -214,6 +227,79 @@ def test_a_frozen_writer_is_fenced_before_its_pages_come_back(folder):
         assert rig.prefill.status.kv_bytes_sent == 0
         rig.pair_up()
         assert_greedy(folder, PROMPT[::-1], rig.ask(PROMPT[::-1]).tokens)
+
+
+def test_a_writer_that_is_asked_to_part_finishes_its_writes_and_is_not_fenced(folder):
+    with Rig(folder, max_num_batched_tokens=2 * PAGE) as rig:
+        link, wire = rig.prefill.link, threading.Event()
+        send = link._send
+        link._send = lambda spans, after: wire.wait(240) and send(spans, after)
+        rig.prefill.tamper = farewell = drop(Parted)
+        answer = rig.submit(PROMPT)
+        rig.run_until(lambda: rig.prefill.status.prompt_tokens_computed == 8 * PAGE)
+        rig.decode.loop.role._pairs[rig.prefill.id].part("too slow", time.monotonic())
+        rig.run_until(lambda: not rig.prefill.status.pairs[0].healthy)
+        wire.set()
+        rig.run_until(lambda: farewell.lost and answer.failed)
+        assert farewell.lost[0].drained and link.closed
+        assert_still_serves(rig, folder)
+
+
+def test_a_decode_worker_does_not_blame_its_peer_for_its_own_long_step(folder, clock):
+    with Rig(folder, handoff=replace(HANDOFF, proof_interval_s=1e6)) as rig:
+        rig.prefill.frozen = True
+        answer = rig.submit(PROMPT)
+        rig.run_until(lambda: rig.decode.status.grants)
+        clock.ahead += HANDOFF.peer_timeout_s + 1
+        rig.turn()
+        rig.prefill.frozen = False
+        rig.finish(answer)
+        assert_greedy(folder, PROMPT, answer.tokens)
+
+
+@pytest.mark.parametrize("moving", [True, False])
+def test_writes_time_out_on_a_stuck_link_but_not_on_a_slow_one(folder, clock, moving):
+    with Rig(folder, max_num_batched_tokens=PAGE) as rig:
+        link = rig.prefill.link
+        writes = HeldWrites(link)
+        answer = rig.submit(PROMPT)
+        rig.run_until(lambda: len(writes.held) >= 8)
+
+        def is_answered():
+            receiver = rig.decode.loop.role._pairs[rig.prefill.id].intake.receiver
+            return receiver.unanswered_since(math.inf) == math.inf
+
+        def land_one_write():
+            sent = rig.prefill.status.kv_bytes_sent
+            writes.held.pop(0)()
+            rig.run_until(lambda: link.closed or rig.prefill.status.kv_bytes_sent > sent)
+
+        for _ in range(5 if moving else 3):
+            if moving:
+                land_one_write()
+            clock.ahead += 0.4 * HANDOFF.peer_timeout_s
+            rig.turn()
+            rig.run_until(lambda: link.closed or is_answered())
+        assert link.closed != moving
+        writes.release()
+        rig.finish(answer)
+    if moving:
+        assert_greedy(folder, PROMPT, answer.tokens)
+    else:
+        assert "no write completed in 600 s" in answer.failed.message
+
+
+def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder):
+    with Rig(folder) as rig:
+        [pairing] = rig.prefill.loop.role._live.values()
+        pairing._target = replace(pairing._target, pages=(1 << 20,))
+        targets = [Target(0, 128, list(range(10**6, 10**6 + 8)))]
+        rig.decode.tamper = lambda m: [
+            replace(m, order=replace(m.order, targets=targets)) if isinstance(m, Grant) else m
+        ]
+        assert "outside the target pool" in rig.ask(PROMPT).failed.message
+        rig.decode.tamper = lambda message: [message]
+        assert_still_serves(rig, folder)
 
 
 def test_a_pair_is_used_again_after_a_failed_write(folder):
