@@ -11,6 +11,7 @@ from msgspec import structs
 from torch import Tensor
 
 from engine.kernels.checks import TOLERANCES, TRIALS, Check, Shape, check_kernel, relative_error
+from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
 from engine.models.loader import load_model
 from engine.plan import Admission, StepPlan, TableWrite
 from engine.runner import Runner
@@ -43,6 +44,9 @@ def check_engine(config: EngineConfig) -> Iterator[Check]:
     for operation in TRIALS:
         if setup.kernels[operation] != "torch":
             yield check_kernel(operation, setup, shape)
+    for operation in V4_TRIALS:
+        if setup.kernels[operation] != "torch":
+            yield check_v4_kernel(operation, setup, V4Shape(fp8=shape.fp8))
     if setup.graphs:
         yield check_graphs(setup)
 

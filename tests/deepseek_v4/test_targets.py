@@ -15,7 +15,7 @@ FLASH = V4Shape(
     decode_positions=(5,),
     chunks=((0, 2),),
 )
-PACKED = replace(FLASH, fp8=True, weight_bits=(None, 8), token_counts=(3,))
+PACKED = replace(FLASH, fp8=True, weight_bits=(None, 8))
 
 
 @pytest.mark.parametrize(

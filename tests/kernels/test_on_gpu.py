@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine.kernels.checks import TRIALS, Shape, check_kernel
+from engine.kernels.deepseek_v4.checks import V4_TRIALS
 from engine.selfcheck import check_engine
 from hardware.platform import resolve
 from protocol.config import EngineConfig
@@ -45,4 +46,4 @@ def test_portable_kernels_in_a_pool_beyond_2_to_the_31_elements(operation):
 
 def test_the_self_check_covers_every_kernel_and_the_graphs():
     checks = list(check_engine(EngineConfig(folder="", device="cuda")))
-    assert [check.name for check in checks if check.passed] == [*TRIALS, "graphs"], checks
+    assert [check.name for check in checks if check.passed] == [*TRIALS, *V4_TRIALS, "graphs"]

@@ -22,10 +22,10 @@ class Tile(NamedTuple):
 def choose_tile(wide: bool, packed: bool, row_bytes: int, shared_memory: int) -> Tile:
     """Decodes are few, and need many programs. A prompt's heads had better share their reads."""
     rows_held = shared_memory // row_bytes
+    if packed:  # unpacking leaves no registers for more heads
+        return Tile(16, 16, 4, 1) if rows_held < 200 else Tile(16, 32, 8, 3)
     if rows_held < 200:
         return Tile(32 if wide and rows_held >= 64 else 16, 16, 4, 1)
-    if packed:  # unpacking needs the registers
-        return Tile(32 if wide else 16, 32, 8, 2)
     return Tile(64, 32, 8, 5) if wide else Tile(16, 64, 8, 5)
 
 

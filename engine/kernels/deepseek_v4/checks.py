@@ -219,6 +219,4 @@ def check_v4_kernel(operation: str, setup: Setup, shape: V4Shape) -> Check:
     actual, expected = (V4_TRIALS[operation](V4Trial(each, shape)) for each in (setup, plain))
     rounds_to_fp8 = shape.fp8 and operation in ("rope", "compressor")
     tolerance = FP8_TOLERANCE if rounds_to_fp8 else TOLERANCES[setup.dtype]
-    return Check(
-        f"{operation} (DeepSeek-V4)", max(map(relative_error, actual, expected)), tolerance
-    )
+    return Check(operation, max(map(relative_error, actual, expected)), tolerance)

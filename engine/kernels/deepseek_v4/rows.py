@@ -56,17 +56,20 @@ def load_rows(plane, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
         values = tl.load(rows + channels, channels < WIDTH, other=0.0).to(dtype)
     else:
         GROUP: tl.constexpr = min(plane.GROUP, BLOCK)
-        groups = tl.arange(0, BLOCK // GROUP)[None, :]
+        rows, lanes = rows[:, :, None], tl.arange(0, GROUP)[None, None, :]
+        groups = tl.arange(0, BLOCK // GROUP)[None, :, None]
+        channels = groups * GROUP + lanes
         exponents = (rows + 2 * WIDTH - COARSE).to(tl.pointer_type(tl.uint8)) + groups
         exponents = tl.load(exponents, groups * GROUP < COARSE, other=0).to(tl.int32)
-        codes = tl.load(rows + channels, channels < COARSE, other=0.0)
-        codes = tl.reshape(codes, (slots.shape[0], BLOCK // GROUP, GROUP)).to(tl.float32)
-        scaled = codes * (exponents << 23).to(tl.float32, bitcast=True)[:, :, None]
-        values = tl.reshape(scaled.to(dtype), (slots.shape[0], BLOCK))
+        codes = tl.load(rows + channels, channels < COARSE, other=0.0).to(tl.float32)
+        values = (codes * (exponents << 23).to(tl.float32, bitcast=True)).to(dtype)
         if COARSE < WIDTH:
-            fine = (rows - COARSE).to(tl.pointer_type(tl.bfloat16)) + channels
-            fine = tl.load(fine, (channels >= COARSE) & (channels < WIDTH), other=0.0)
-            values += fine.to(dtype)
+            # The fine channels fill at most a group, so each has a lane to itself.
+            at = lanes if COARSE % GROUP == 0 else (lanes + GROUP - COARSE % GROUP) % GROUP
+            fine = (rows + COARSE).to(tl.pointer_type(tl.bfloat16)) + at
+            fine = tl.load(fine, at < WIDTH - COARSE, other=0.0).to(dtype)
+            values = tl.where((channels >= COARSE) & (channels < WIDTH), fine, values)
+        values = tl.reshape(values, (slots.shape[0], BLOCK))
     return values
 
 

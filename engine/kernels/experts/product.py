@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.kernels.experts.operands import BLOCK, Matrices
 from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.rowwise import swiglu
+from hardware.platform import Platform
 
 
 class Tile(NamedTuple):
@@ -25,13 +26,13 @@ class Sorted(NamedTuple):
     fan_out: int
 
 
-def choose_tile(rows_per_group: int, outputs: int, routed: bool, cores: int) -> Tile:
+def choose_tile(rows_per_group: int, outputs: int, routed: bool, platform: Platform) -> Tile:
     """`outputs` are those of all groups. Every tile must be met by the runner's warm-up."""
     if routed:
-        return Tile(16, 128, 4, 4) if rows_per_group <= 16 else Tile(64, 128, 4, 3)
+        return Tile(16 if rows_per_group <= 16 else 64, 128, 4, 3)
     if rows_per_group > 128:
-        return Tile(128, 128, 8, 3)
-    narrow = max(16, min(64, power_of_2(cdiv(outputs, cores))))
+        return Tile(128, 256 if outputs >= 4096 and platform.capability >= 90 else 128, 8, 3)
+    narrow = max(16, min(64, power_of_2(cdiv(outputs, platform.cores))))
     return Tile(16 if rows_per_group <= 16 else 32, narrow, 4, 6)
 
 
@@ -175,7 +176,8 @@ def product(
     rows, counts, fan_out = order or (None, None, 1)
     count = len(x) * fan_out
     per_group = count if order is None else cdiv(count, groups)
-    tile = choose_tile(per_group, groups * outputs, order is not None, target.platform.cores)
+    tile = choose_tile(per_group, groups * outputs, order is not None, target.platform)
+    tile = tile._replace(outputs=min(tile.outputs, max(32, power_of_2(outputs))))
     if order is None:
         out = x.new_empty(count, groups * outputs // halves, dtype=dtype)
         tiles = groups * cdiv(count, tile.rows)
@@ -183,7 +185,7 @@ def product(
         out = x.new_empty(count, outputs // halves, dtype=dtype)
         tiles = min(count, count // tile.rows + groups)
     native = bits and x.dtype == torch.bfloat16 and target.platform.kind == "cuda"
-    block = BLOCK if bits or tile.outputs < 128 else BLOCK // x.itemsize
+    block = BLOCK if bits or (tile.outputs < 128 and x.itemsize == 2) else BLOCK // x.itemsize
     stage_bytes = block * (tile.rows * x.itemsize + tile.outputs * (bits or 8 * x.itemsize) // 8)
     _product[(tiles * cdiv(outputs, tile.outputs),)](
         *(x, values, scales, out, rows, counts, count, limit, groups, outputs, inputs, fan_out),

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from engine.kernels.deepseek_v4.operands import SCALE_GROUP
 from engine.models.spec import DEEPSEEK_V4, Positive, RopeSpec, Size, read_fp8_block, read_json
 from protocol.errors import ConfigError
 
@@ -70,8 +71,8 @@ class V4Spec(Struct, frozen=True, kw_only=True):
             "o_groups must divide num_attention_heads": (
                 self.num_attention_heads % self.o_groups == 0
             ),
-            "qk_rope_head_dim must be below head_dim, and at most index_head_dim": (
-                self.qk_rope_head_dim <= min(self.head_dim - 1, self.index_head_dim)
+            "qk_rope_head_dim must be below head_dim, and at most index_head_dim and 64": (
+                self.qk_rope_head_dim <= min(self.head_dim - 1, self.index_head_dim, SCALE_GROUP)
             ),
             "num_experts_per_tok must not exceed n_routed_experts": (
                 self.num_experts_per_tok <= self.n_routed_experts
