@@ -37,20 +37,6 @@ def setup_for(folder="", **settings):
     return resolve(EngineConfig(folder=str(folder), device="cuda", **settings))
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_kernel_matches_its_twin(case):
-    operation, shape = CASES[case]
-    result = check_v4_kernel(operation, setup_for(), shape)
-    torch.cuda.empty_cache()
-    assert result.passed, result
-
-
-def test_attention_without_sparse_prefill_matches_its_twin():
-    setup = setup_for(kernels={"sparse_prefill": "off"})
-    result = check_v4_kernel("sparse_attention", setup, V4Shape())
-    assert result.passed, result
-
-
 def test_the_pair_with_graphs_equals_transformers(tiny_v4):
     from tests.deepseek_v4.test_pair import assert_exact, submit
     from tests.handoff.rig import Rig
@@ -89,3 +75,17 @@ def test_at_real_widths_graphs_equal_eager_steps_and_nothing_compiles_late(tmp_p
     replayed, eager = map(changing_decodes, runners)
     assert relative_error(replayed, eager) < 1e-3
     assert compiled == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_matches_its_twin(case):
+    operation, shape = CASES[case]
+    result = check_v4_kernel(operation, setup_for(), shape)
+    torch.cuda.empty_cache()
+    assert result.passed, result
+
+
+def test_attention_without_sparse_prefill_matches_its_twin():
+    setup = setup_for(kernels={"sparse_prefill": "off"})
+    result = check_v4_kernel("sparse_attention", setup, V4Shape())
+    assert result.passed, result
