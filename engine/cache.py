@@ -51,8 +51,8 @@ class Cache:
 
     @property
     def releasing(self) -> bool:
-        """Whether pages come back when the steps in flight end."""
-        return any(self._after_step)
+        """Whether a stream that has run out gets pages back when the steps in flight end."""
+        return any(not pages.available for step in self._after_step for pages, _ in step)
 
     def longest_hit(self, sequence: Sequence) -> int:
         """The most leading tokens, short of the last, after which every stream can resume."""

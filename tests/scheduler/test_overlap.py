@@ -1,7 +1,7 @@
 """The scheduler against a device that runs late, over seeded random traffic in tiny pools.
 
 The fake device stores in each row the prefix that it was computed from, and checks every row that
-a token would read. A stranger overwrites every page the moment it is free, as a peer's write could.
+a token would read. A stranger wipes each page as it is handed out, as a peer's write could.
 """
 
 import random
@@ -195,3 +195,20 @@ def test_a_long_prompt_does_not_stall_younger_answers():
         step = scheduler.schedule(Progress())
         assert step.sequences == [young, long] and step.plan.counts == [1, 7]
         scheduler.finish(step, [3], {}, Progress())
+
+
+def test_a_sliding_window_does_not_put_off_the_preemption_that_the_oldest_needs():
+    layout = PoolLayout((stream(64), stream(1, keep_tokens=1)), (4, 200))
+    scheduler = Scheduler(Cache(layout), 4, max_num_batched_tokens=200)
+    old, young = (Sequence([n] * n, n, SamplingParams(max_tokens=100)) for n in (120, 2))
+    scheduler.add(old)
+    scheduler.add(young)
+    in_flight = deque([scheduler.schedule(Progress())])
+    scheduler.cache.pages[0].allocate(1)  # as a quarantine would hold it
+    for _ in range(20):
+        in_flight += filter(None, [scheduler.schedule(Progress())])
+        step = in_flight.popleft()
+        scheduler.finish(step, [3] * len(step.plan.sampled), {}, Progress())
+        if not in_flight:
+            in_flight += filter(None, [scheduler.schedule(Progress())])
+    assert scheduler.preemptions == 1 and len(old.answer) > 15
