@@ -7,12 +7,17 @@ from protocol.wire import MAX_FRAME_BYTES
 # Prompt logprobs travel in one frame. These bound their encoded size.
 POSITION_BYTES = 48
 ALTERNATIVE_BYTES = 14
+# These are repeated in grants and failures, which must fit in a frame too.
+MAX_LABEL_CHARACTERS = 4096
 
 
 def find_fault(request: Generate, model: ModelInfo) -> str | None:
     sampling, length = request.sampling, len(request.prompt)
     if not length:
         return "the prompt is empty"
+    for label in ("cache_salt", "trace_id", "prefill"):
+        if len(getattr(request, label) or "") > MAX_LABEL_CHARACTERS:
+            return f"{label} is over the limit of {MAX_LABEL_CHARACTERS} characters"
     if length + sampling.max_tokens > model.max_model_len:
         return (
             f"{length} prompt tokens and max_tokens {sampling.max_tokens} are over "

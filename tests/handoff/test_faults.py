@@ -379,6 +379,7 @@ def test_a_grant_out_of_range_is_refused(folder, change, complaint):
         ([5], {"logit_bias": {VOCAB_SIZE: 1.0}}, "outside the vocabulary"),
         ([5], {"max_tokens": 1024}, "limit of 1024 tokens"),
         ([5], {"request": {"emitted": [5] * 8}}, "unfinished"),
+        ([5], {"request": {"cache_salt": "x" * 4097}}, "cache_salt is over the limit"),
         ([5], {"grammar": "not a grammar"}, "the grammar failed"),
     ],
 )
