@@ -10,6 +10,9 @@ from llguidance import LLMatcher, LLTokenizer
 from engine.sequence import Sequence
 from protocol.status import ModelInfo
 
+# Compiling stalls every stream, so the choices of a request and its repeats share the result.
+COMPILED_GRAMMARS = 16
+
 
 class GrammarError(Exception):
     """The request's fault, so only it ends."""
@@ -20,12 +23,12 @@ class Grammars:
         self._tokenizer_file = tokenizer_file
         self._model = model
         self._matchers: WeakKeyDictionary[Sequence, tuple[LLMatcher, int]] = WeakKeyDictionary()
+        self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
 
     def allowed(self, sequence: Sequence, grammar: str, drafts: list[int]) -> np.ndarray:
         """After the drafts: one bit for each token id, lowest first, in 32-bit words."""
         if sequence not in self._matchers:
-            matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-            self._matchers[sequence] = matcher, sequence.prompt_length
+            self._matchers[sequence] = self._compiled(grammar).deep_copy(), sequence.prompt_length
         matcher, consumed = self._matchers[sequence]
         for token in sequence.tokens[consumed:]:
             # With ignore_eos, EOS tokens follow the grammar's end.
@@ -40,6 +43,9 @@ class Grammars:
         if matcher.is_error():
             raise GrammarError(f"the grammar failed: {matcher.get_error().splitlines()[0]}")
         return np.frombuffer(mask, np.int32)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0)
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:

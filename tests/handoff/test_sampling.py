@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -155,6 +156,19 @@ def test_a_grammar_shapes_the_answer_and_can_be_continued(rig, alone, folder, se
     assert answer.tokens == alone.ask(PROMPT, 100, **asked).tokens
     rest = rig.ask(PROMPT, 100, request={"emitted": answer.tokens[:11]}, **asked)
     assert rest.tokens == answer.tokens[11:]
+
+
+def test_choices_share_one_compiled_grammar_but_not_its_state(folder, alone, monkeypatch):
+    asked = {"grammar": GRAMMAR, "stop_token_ids": (EOS,), **HOT}
+    choices = tuple(range(6))
+    expected = {
+        c: alone.ask(PROMPT, 100, request={"choices": (c,)}, **asked).choices[c] for c in choices
+    }
+    monkeypatch.setattr("engine.grammar.LLMatcher", compiler := Mock(wraps=LLMatcher))
+    with Rig(folder) as rig:
+        assert rig.ask(PROMPT, 100, request={"choices": choices}, **asked).choices == expected
+    assert len({tuple(tokens) for tokens in expected.values()}) > 1
+    assert compiler.call_count == 1
 
 
 def test_a_finished_grammar_outranks_min_tokens_and_survives_an_ignored_eos(rig):
