@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -14,10 +15,15 @@ from protocol.errors import ConfigError
 
 
 def shard_names(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return ["model.safetensors"]
-    return sorted(set(read_json(index).get("weight_map", {}).values()))
+    """As in transformers, a single file wins: saving one leaves an earlier index behind."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single.name]
+    try:
+        files = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{index} does not map tensors to files: {error}") from error
+    return sorted(set(files.values()))
 
 
 def open_shard(path: Path, framework: str = "pt") -> Any:
@@ -73,8 +79,8 @@ class Checkpoint:
         return tensor.to(self._device, copy=True)
 
     def finish(self) -> str:
-        # Some exporters save a tied head, or the rotary frequencies, which follow from the config.
-        extra = [name for name in self._unread if not name.endswith(("lm_head.weight", "inv_freq"))]
+        # Some exporters save the rotary frequencies, which follow from the config.
+        extra = [name for name in self._unread if not name.endswith("inv_freq")]
         if extra:
             raise ConfigError(
                 f"the checkpoint in {self._folder} has tensors that config.json does not call "

@@ -46,15 +46,13 @@ def _load_decoder(setup: Setup, progress: Callable[[str], None]) -> Decoder:
     # Refuse what cannot work before the slow part.
     context_limit(setup, spec.max_position_embeddings)
     ops = Kernels(setup)
-    weight_bytes = _weight_bytes(spec, dtype, matrix_dtype, ops.packs)
-    spare_memory(setup, weight_bytes)
+    spare_memory(setup, _weight_bytes(spec, dtype, matrix_dtype, ops.packs))
 
     dummy = config.load_format == "dummy"
     weights = DummyWeights(device, dtype) if dummy else Checkpoint(folder, device)
     reader = _Reader(spec, weights, ops, dtype, matrix_dtype)
-    embedding = head = reader.plain("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-    if not spec.tie_word_embeddings:
-        head = reader.plain("lm_head.weight", spec.vocab_size, spec.hidden_size)
+    embedding, head = reader.embedding_and_head()
+    spec = msgspec.structs.replace(spec, tie_word_embeddings=head is embedding)
     layers = []
     for index in range(spec.num_hidden_layers):
         progress(f"loading weights {index + 1}/{spec.num_hidden_layers}")
@@ -89,7 +87,7 @@ def _load_decoder(setup: Setup, progress: Callable[[str], None]) -> Decoder:
         eos_token_ids=eos_token_ids,
         sampling_defaults=sampling_defaults,
         fingerprint=fingerprint,
-        weight_bytes=weight_bytes,
+        weight_bytes=_weight_bytes(spec, dtype, matrix_dtype, ops.packs),
         activation_bytes_per_token=live_values * dtype.itemsize,
     )
 
@@ -108,6 +106,16 @@ class _Reader:
         self._ops = ops
         self._dtype = dtype
         self._matrix_dtype = matrix_dtype
+
+    def embedding_and_head(self) -> tuple[Tensor, Tensor]:
+        """A tied table may have either name. As in transformers, two that differ are both used."""
+        spec, names = self._spec, ["model.embed_tokens.weight", "lm_head.weight"]
+        if spec.tie_word_embeddings:
+            names = [name for name in names if name in self._weights] or names[:1]
+        tables = [self.plain(name, spec.vocab_size, spec.hidden_size) for name in names]
+        embedding, head = tables[0], tables[-1]
+        tied = spec.tie_word_embeddings and (head is embedding or torch.equal(head, embedding))
+        return embedding, embedding if tied else head
 
     def layer(self, index: int) -> Layer:
         spec, prefix = self._spec, f"model.layers.{index}"

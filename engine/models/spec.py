@@ -70,8 +70,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     qkv_bias: bool
-    attention_bias: bool = False
-    mlp_bias: bool = False
+    attention_bias: bool
+    mlp_bias: bool
     qk_norm: bool
     windows: tuple[Size | None, ...]  # for each layer, how many tokens it sees, its own included
     rope: RopeSpec
@@ -120,11 +120,15 @@ def _normalized(raw: dict[str, Any]) -> dict[str, Any]:
         original = rope["original_max_position_embeddings"]
         rope["factor"] = rope.get("factor") or positions / original
         positions = max(positions, int(original * rope["factor"]))
+    llama = family == "LlamaForCausalLM"
+    attention_bias = (llama or family.startswith("Qwen3")) and bool(raw.get("attention_bias"))
     return raw | {
         "num_key_value_heads": raw.get("num_key_value_heads") or heads,
         "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
         "max_position_embeddings": positions,
-        "qkv_bias": family == "Qwen2ForCausalLM" or raw.get("attention_bias", False),
+        "qkv_bias": family == "Qwen2ForCausalLM" or attention_bias,
+        "attention_bias": attention_bias,
+        "mlp_bias": llama and bool(raw.get("mlp_bias")),
         "qk_norm": family.startswith("Qwen3"),
         "windows": _windows(family, raw),
         "rope": rope,
@@ -157,15 +161,16 @@ def _rope(raw: dict[str, Any]) -> dict[str, Any]:
 
 def _windows(family: str, raw: dict[str, Any]) -> list[int | None]:
     layers = range(raw["num_hidden_layers"])
-    if family == "MistralForCausalLM" or (family == QWEN3_MOE and raw.get("use_sliding_window")):
-        return [raw["sliding_window"] for _ in layers]
-    if family == "LlamaForCausalLM" or not raw.get("use_sliding_window"):
+    qwen = family.startswith("Qwen")
+    if family == "LlamaForCausalLM" or (qwen and not raw.get("use_sliding_window")):
         return [None for _ in layers]
+    if family == QWEN3_MOE:
+        return [raw["sliding_window"] for _ in layers]
     if kinds := raw.get("layer_types"):
         if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
             raise ConfigError(f"layers of type {min(unknown)} are not supported")
         return [None if kind == "full_attention" else raw["sliding_window"] for kind in kinds]
-    first = raw.get("max_window_layers", 28)
+    first = raw.get("max_window_layers", 28) if qwen else 0
     return [raw["sliding_window"] if layer >= first else None for layer in layers]
 
 

@@ -9,14 +9,18 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from engine.models.loader import load_model
 from engine.models.rope import rope_frequencies
 from engine.models.spec import read_spec
+from hardware.platform import resolve
+from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from tests.engine.driver import Driver, small_runner
-from tests.support.oracle import oracle_logits
-from tests.support.tiny_models import EOS, save_tiny_model
+from tests.support.oracle import oracle_logits, random_prompt
+from tests.support.tiny_models import EOS, VOCAB_SIZE, save_tiny_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def edit_config(folder, **changes):
@@ -130,10 +134,63 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_in_every_worker(folde
     assert torch.equal(*logits) and logits[0].std() > 0.01
 
 
-def test_llama_with_biases_equals_transformers(tmp_path):
-    folder, prompt = save_tiny_model(tmp_path, attention_bias=True, mlp_bias=True), [5, 6, 7]
+def assert_equals_transformers(folder):
+    prompt = random_prompt(30)
     logits = Driver(small_runner(folder)).prompt_logits(0, prompt)
-    torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits, oracle_logits(str(folder), prompt), atol=1e-4, rtol=0)
+
+
+def test_llama_with_biases_equals_transformers(tmp_path):
+    assert_equals_transformers(save_tiny_model(tmp_path, attention_bias=True, mlp_bias=True))
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("mistral", {"layer_types": ["full_attention", *["sliding_attention"] * 2]}),
+        ("mistral", {"sliding_window": None, "head_dim": None}),
+        ("mistral", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen2", {"attention_bias": True, "sliding_window": 8, "use_sliding_window": False}),
+        ("llama", {"tie_word_embeddings": True}),  # though its stored head differs
+    ],
+)
+def test_a_config_means_what_it_means_to_transformers(tiny_model, tmp_path, variant, changes):
+    folder = Path(shutil.copytree(tiny_model(variant), tmp_path / "model"))
+    edit_config(folder, **changes)
+    assert_equals_transformers(folder)
+
+
+@pytest.mark.parametrize("stored", [[HEAD], [HEAD, EMBEDDING]])
+def test_a_tied_table_is_held_once_under_whichever_names_it_has(folder, stored):
+    def tie(tensors):
+        table = tensors.pop(EMBEDDING)
+        tensors |= {name: table.clone() for name in stored}
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+
+    def weight_bytes():
+        config = EngineConfig(folder=str(folder), device="cpu", kernels={"linear": "torch"})
+        return load_model(resolve(config), lambda stage: None).weight_bytes
+
+    edit_config(folder, tie_word_embeddings=True)
+    with_two_tables = weight_bytes()
+    edit_weights(folder, tie)
+    assert with_two_tables - weight_bytes() == VOCAB_SIZE * 64 * 4
+    assert_equals_transformers(folder)
+
+
+def test_one_file_wins_over_the_index_of_an_earlier_save(folder):
+    index = folder / "model.safetensors.index.json"
+    stale = index.read_bytes()
+    edit_weights(folder, lambda tensors: None)
+    index.write_bytes(stale)
+    assert_equals_transformers(folder)
+
+
+@pytest.mark.parametrize("content", ["{}", '{"weight_map": []}', '{"weight_map": {"a": 1}}'])
+def test_an_index_without_shards_is_named(folder, content):
+    (folder / "model.safetensors.index.json").write_text(content)
+    with pytest.raises(ConfigError, match=r"index\.json does not map"):
+        small_runner(folder)
 
 
 @pytest.mark.parametrize(
