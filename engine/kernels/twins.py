@@ -13,6 +13,8 @@ from engine.kernels.operands import FP8_GROUP, KVCache, Linear, Norm, Rotation
 
 # Bounds the keys that one call gathers for a group of decodes.
 GATHER_TOKENS = 1 << 13
+# With a mask and shared KV heads, torch on a GPU may hold all of one call's scores at once.
+MOST_SCORES = 1 << 26
 
 
 def norm(x: Tensor, norm: Norm) -> Tensor:
@@ -158,9 +160,14 @@ def _attend(qkv: Tensor, cache: KVCache, group: _Group, out: Tensor) -> None:
         attended = F.scaled_dot_product_attention(queries, keys, values, group.visible)
     else:
         queries = queries.view(spans, -1, heads, dim).transpose(1, 2)
-        attended = F.scaled_dot_product_attention(
-            queries, keys, values, group.visible, enable_gqa=True
-        ).transpose(1, 2)
+        most = max(1, MOST_SCORES // (heads * keys.shape[2]))
+        parts = [
+            F.scaled_dot_product_attention(some, keys, values, visible, enable_gqa=True)
+            for some, visible in zip(
+                queries.split(most, dim=2), group.visible.split(most, dim=2), strict=True
+            )
+        ]
+        attended = torch.cat([part.transpose(1, 2) for part in parts], dim=1)
     out.index_copy_(0, group.tokens, attended.reshape(-1, heads, dim))
 
 

@@ -1,6 +1,8 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
+from engine.kernels import twins
 from engine.plan import PageCopy, StepPlan
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
@@ -23,6 +25,22 @@ def test_inspected_logits_equal_transformers(tiny_model, variant):
     driver = Driver(small_runner(folder, block_size=12, kernels={"linear": "torch"}))
     logits = torch.cat([driver.prompt_logits(0, part) for part in (prompt[:150], prompt[150:])])
     torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=2e-4, rtol=0)
+
+
+def test_the_attention_twin_bounds_the_scores_that_it_holds(tiny_model, monkeypatch):
+    folder, prompt = tiny_model("qwen2-mixed"), random_prompt(100)
+    expected = oracle_logits(folder, prompt)
+    attend, scores = F.scaled_dot_product_attention, []
+
+    def count_scores(queries, keys, *arguments, **options):
+        scores.append(queries.shape[:3].numel() * keys.shape[2])
+        return attend(queries, keys, *arguments, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", count_scores)
+    monkeypatch.setattr(twins, "MOST_SCORES", 3000)
+    logits = Driver(small_runner(folder)).prompt_logits(0, prompt)
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+    assert max(scores) <= 3000
 
 
 def test_smollm2_equals_transformers(smollm2):
