@@ -56,6 +56,6 @@ class State:
         """A stream for the layers of one ratio, or for all of them."""
         layers = [layer for layer, own in enumerate(self._ratios) if ratio in (None, own)]
         if layers:
-            shape = {"heads": 1, "layers": len(layers), "parts": 1, "row_bytes": form.row_bytes}
-            stream = Stream(name=name, rows_per_page=page_rows, **shape, **settings)
+            settings |= {"row_bytes": form.row_bytes, "rows_per_page": page_rows}
+            stream = Stream(name=name, heads=1, layers=len(layers), parts=1, **settings)
             self._declared.append((stream, form, layers))
