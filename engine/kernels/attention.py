@@ -28,8 +28,9 @@ def decode_tile(group: int, row_bytes: int, fp8: bool) -> Tile:
     return Tile(queries, 64 if row_bytes <= 256 else 32, 4, 2)
 
 
-def prefill_tile(row_bytes: int) -> Tile:
-    return Tile(128, 32, 4, 3) if row_bytes <= 256 else Tile(32, 32, 4, 2)
+def prefill_tile(row_bytes: int, capability: int) -> Tile:
+    before_ampere = 0 < capability < 80  # the tall tile overflows such a card's shared memory
+    return Tile(128, 32, 4, 3) if row_bytes <= 256 and not before_ampere else Tile(32, 32, 4, 2)
 
 
 def decode_splits(warps: int, cores: int) -> tuple[int, int]:
@@ -302,7 +303,7 @@ def prefill_attention(
 def attend_spans(
     target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, spans: Sequence[Span]
 ) -> None:
-    tile = prefill_tile(qkv.shape[2] * qkv.itemsize)
+    tile = prefill_tile(qkv.shape[2] * qkv.itemsize, target.platform.capability)
 
     def longest_first() -> Tensor:
         pieces = [

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
 
 def vector_tile(outputs: int, inputs: int, gated: bool) -> Tile:
-    block = 2048 if inputs % 2048 == 0 else min(1024, power_of_2(inputs))
+    block = 2048 if inputs % 2048 == 0 else min(1024, power_of_2(max(32, inputs)))
     rows = 2 if gated or outputs * inputs <= 1 << 22 else 4
     # Prefetching pays only in the programs that start early.
     return Tile(1, rows, block, 8 if block == 2048 else 4, 1, block if outputs <= 8192 else 0)

@@ -24,7 +24,7 @@ def compile_kernels(
 ):
     """Run the trials with launches that only compile. Gives (name, shared memory) for each."""
     triton, _ = triton_modules()
-    cuda = platform.kind == "cuda"
+    cuda, hopper = platform.kind == "cuda", platform.capability == 90
     card = ("cuda", platform.capability, 32) if cuda else ("hip", platform.arch, 64)
     driver = SimpleNamespace(
         get_current_device=lambda: platform.arch,
@@ -39,9 +39,9 @@ def compile_kernels(
         assert binary.asm["cubin" if cuda else "hsaco"]
         built.append((kernel.__name__, binary.metadata.shared))
 
-    switches = {"dependent_launch": "on" if cuda else "off", "sparse_prefill": "on"}
+    switches = {"dependent_launch": "on" if hopper else "off", "sparse_prefill": "on"}
     kernels = dict.fromkeys(KERNEL_CHOICES, "triton") | switches
-    kernels["linear"] = "tma" if cuda else "triton"
+    kernels["linear"] = "tma" if hopper else "triton"
     setup = Setup(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
@@ -77,3 +77,16 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
     hopper_only = {"_gated_product"} if platform.kind == "rocm" else set()
     assert {name for name, _ in built} == compiling(launched_kernels) - hopper_only
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
+
+
+def test_a_product_narrower_than_one_prefetch_compiles(compiling):
+    shape = Shape(hidden=16, inner=16, token_counts=(1,))
+    built = compiling(compile_kernels, PLATFORMS["sm_90"], shape, ("linear",))
+    assert {name for name, _ in built} == {"_vector_product"}
+
+
+def test_attention_fits_a_card_before_ampere(compiling):
+    t4 = Platform("cuda", arch="sm_75", capability=75, cores=40, shared_memory=64 << 10)
+    shape = Shape(chunks=((0, 40),))
+    built = dict(compiling(compile_kernels, t4, shape, ("prefill_attention",), "float16"))
+    assert max(built["_prefill"], built["_decode"]) <= t4.shared_memory
