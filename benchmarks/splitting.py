@@ -22,9 +22,9 @@ LAYOUTS = {
     "1 prefill + 1 decode": ("--prefill", 1, "--decode", 1),
     "2 unified": ("--prefill", 0, "--decode", 2),
 }
-STREAMS = Workload(num_prompts=4, input_len=32, output_len=512, seed=1)
+STREAMS = Workload(num_prompts=8, input_len=32, output_len=384, seed=1)
 ARRIVALS = Workload(num_prompts=8, input_len=1024, output_len=8, seed=2)
-ARRIVAL_RATE = Load(request_rate=0.2)
+ARRIVAL_RATE = Load(request_rate=0.25)
 HEAD_START_S = 2
 
 
