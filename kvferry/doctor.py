@@ -35,9 +35,9 @@ def doctor(
         results.append(result)
         if not as_json:
             status = typer.style(f"{result.status:6}", _COLOURS[result.status])
-            typer.echo(f"{status} {result.name:12} {result.detail}")
+            typer.echo(f"{status} {result.name:18} {result.detail}")
             if result.fix:
-                typer.echo(f"{'':19} {result.fix}")
+                typer.echo(f"{'':25} {result.fix}")
     ok = all(result.status != "failed" for result in results)
     if as_json:
         print(json.dumps({"ok": ok, "checks": msgspec.to_builtins(results)}))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,11 +15,14 @@ from hardware.memory import GpuPool, HostPool, Pool, map_host_memory
 from protocol.errors import ConfigError, TransportError
 from transport.link import Backend, Link, ThreadedLink, Transfer, decode
 from transport.process import Process
+from transport.spans import LENGTH, batches
 
 if TYPE_CHECKING:
     from torch.cuda import Event
 
 logger = logging.getLogger(__name__)
+
+TWO_THREAD_BYTES = 8 << 20  # one core cannot use all of the memory's bandwidth
 
 
 class MappedBackend(Backend):
@@ -77,11 +81,20 @@ class ShmLink(ThreadedLink):
     def __init__(self, pool: HostPool, target: np.ndarray) -> None:
         super().__init__(pool, len(target))
         self._source, self._target = pool.array, target
+        self._helper = ThreadPoolExecutor(1, "shm")
 
     def _send(self, spans: np.ndarray, after: "Event | None") -> None:
-        copy_on_host(self._source, self._target, spans)
+        total = spans[:, LENGTH].sum()
+        if total < TWO_THREAD_BYTES:
+            copy_on_host(self._source, self._target, spans)
+            return
+        first, second = batches(spans, (total + 1) // 2, len(spans))
+        helped = self._helper.submit(copy_on_host, self._source, self._target, second)
+        copy_on_host(self._source, self._target, first)
+        helped.result()
 
     def _release(self) -> None:
+        self._helper.shutdown()
         del self._source, self._target
 
 
