@@ -68,7 +68,7 @@ class WorkerLoop:
                 self.role.handle(sender, message, now)
         # After the messages: what came during a long step must count before any deadline does.
         self.role.poll(now)
-        progress = self.engine.turn(self.role.may_launch(now))
+        progress = self.engine.turn(lambda: self.role.may_launch(now))
         self.role.advance(progress, now)
         if news := self._feed.news():
             self._watchers = {to for to in self._watchers if self.mailbox.send(to, news)}

@@ -1,7 +1,7 @@
 """The one loop behind both roles: plan a step, launch it, and read it a step later."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -40,11 +40,11 @@ class Engine:
         """Once it is done, every token counted as computed really is."""
         return self._flights[-1] if self._flights else None
 
-    def turn(self, may_launch: bool = True) -> Progress:
+    def turn(self, may_launch: Callable[[], bool] = lambda: True) -> Progress:
         """Read what has finished, and launch a step if there is room. Never waits for a GPU."""
         progress = Progress()
         self._read(progress)
-        if may_launch and self._has_room() and (step := self.scheduler.schedule(progress)):
+        if self._has_room() and may_launch() and (step := self.scheduler.schedule(progress)):
             self._flights.append(flight := Flight(step, self.runner, self._edits))
             for sequence, reason in flight.failures:
                 self.scheduler.end(sequence)

@@ -212,6 +212,7 @@ class Runner:
             plan = StepPlan(entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries)
             self.launch(plan)
             if counts[0] == 1:
+                plan.decodes = len(entries)
                 self.launch(plan, adjust=lambda logits: None)
         torch.cuda.synchronize(self.device)
 

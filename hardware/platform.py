@@ -211,8 +211,8 @@ def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> N
 
 
 def require_fp8(platform: Platform) -> None:
-    too_old = platform.capability < 89 if platform.kind == "cuda" else platform.arch == "gfx90a"
-    if too_old:
+    amd_with_fp8 = platform.arch.startswith(("gfx94", "gfx95", "gfx12"))
+    if {"cpu": False, "cuda": platform.capability < 89, "rocm": not amd_with_fp8}[platform.kind]:
         raise ConfigError(f"{platform.name} ({platform.arch}) has no FP8 arithmetic")
 
 

@@ -72,6 +72,10 @@ class Job:
         return bool(self._shipments)
 
     @property
+    def computed(self) -> bool:
+        return self._sequence.state is State.PREFILLED
+
+    @property
     def stopped(self) -> bool:
         return self._sequence.state is State.ENDED
 
@@ -85,7 +89,7 @@ class Job:
             self._ship()
         while self._shipments and self._has_arrived(self._shipments[0]):
             self._engine.cache.release_rows(self._shipments.popleft().rows)
-        if sequence.state is not State.PREFILLED or self._shipments or self.error:
+        if not self.computed or self._shipments or self.error:
             return None
         self.stop()
         order = self._order

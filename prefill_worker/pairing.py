@@ -78,6 +78,10 @@ class Pairing:
         busy_jobs = (job.writing for job in self._jobs.values())
         return bool(self._connecting or self._proof) or any(busy_jobs)
 
+    @property
+    def commit_is_near(self) -> bool:
+        return any(job.computed for job in self._jobs.values())
+
     def status(self) -> PairStatus:
         link = self._link
         return PairStatus(

@@ -74,7 +74,9 @@ class PrefillRole:
             del self._over[next(iter(self._over))]
 
     def may_launch(self, now: float) -> bool:
-        return True
+        """Queueing a long step takes tens of ms. While the GPU has work, a commit goes first."""
+        commit_is_near = any(pairing.commit_is_near for pairing in self._live.values())
+        return not (commit_is_near and self._home.engine.newest_step)
 
     def advance(self, progress: Progress, now: float) -> None:
         if progress.stepped or progress.prefilled:

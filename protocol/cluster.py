@@ -148,6 +148,14 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             "prompt. Less gives smoother streams, and more gives throughput."
         ),
     ] = None
+    peer_timeout_s: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        about("Seconds that a worker waits for a peer's answer or write before it ends the pair."),
+    ] = None
+    drain_timeout_s: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        about("Seconds that a prefill worker then has to finish its writes, before it is fenced."),
+    ] = None
     checksums: Annotated[bool, about("Verify the contents of every page that crosses.")] = True
 
     ray_address: Annotated[

@@ -10,6 +10,7 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
+from engine.flight import Flight
 from protocol.handoff import Abort, Commit, Drained, Grant, Query, Target
 from protocol.pairing import Challenge, Hello, Linked, Open, Part, Parted, Proof, Welcome
 from protocol.requests import Cancel, Outputs
@@ -431,3 +432,23 @@ def test_decode_steps_yield_only_to_a_prompt_on_the_same_gpu(folder, prefill_car
         assert rig.decode.status.tokens_generated - before == (0 if yields else 20)
         rig.prefill.frozen = False
         rig.finish(stream, newcomer)
+
+
+def test_a_commit_goes_before_the_next_launch_while_the_device_has_work(folder, monkeypatch):
+    prompts = [random_prompt(41, seed) for seed in range(3)]
+    with Rig(folder, max_num_batched_tokens=40) as rig:
+        engine, finished = rig.prefill.engine, set()
+        engine.runner.depth = 2
+        writes = HeldWrites(rig.prefill.link)
+        with monkeypatch.context() as late:
+            late.setattr(Flight, "done", lambda flight: flight in finished)
+            answers = [rig.submit(prompt) for prompt in prompts]
+            rig.run_until(lambda: rig.prefill.status.grants == 3 and len(engine._flights) == 2)
+            finished.add(engine._flights[0])
+            rig.run_for(0.1)
+            assert rig.prefill.status.prompt_tokens_computed == 80
+            writes.release()
+            rig.run_until(lambda: rig.prefill.status.prompt_tokens_computed == 120)
+        rig.finish(*answers)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(folder, prompt, answer.tokens)
