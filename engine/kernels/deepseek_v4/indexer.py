@@ -41,7 +41,9 @@ def _score(
     ranks += tl.program_id(0).to(tl.int64) * width
     for first in range(tl.program_id(1) * BLOCK_N, seen, tl.num_programs(1) * BLOCK_N):
         at = first + tl.arange(0, BLOCK_N)
-        key = load_rows(keys, locate(keys, sequence, tl.minimum(at, seen - 1)), query.dtype, BLOCK_D)
+        key = load_rows(
+            keys, locate(keys, sequence, tl.minimum(at, seen - 1)), query.dtype, BLOCK_D
+        )
         products = tl.dot(key, tl.trans(query), input_precision="ieee")
         score = tl.sum(tl.maximum(products, 0.0) * weight[None, :], axis=1)
         bits = score.to(tl.int32, bitcast=True)
