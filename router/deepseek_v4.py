@@ -1,6 +1,7 @@
 """DeepSeek-V4's chat format, for which its checkpoints ship no template."""
 
 import ast
+import contextlib
 import itertools
 import json
 import logging
@@ -40,8 +41,11 @@ class DeepseekV4Format:
     markers = f"{DSML} {END_THINK}"
 
     def __init__(self, folder: Path) -> None:
-        texts = _string_constants(folder / ENCODER)
-        self._most_effort = texts.get("REASONING_EFFORT_MAX")
+        texts = _literals(folder / ENCODER)
+        # The first checkpoints have a text only for max. Later ones have one for each effort.
+        self._efforts = texts.get("REASONING_EFFORT_PROMPTS") or {
+            "max": texts.get("REASONING_EFFORT_MAX")
+        }
         self._tool_instructions = texts.get("TOOLS_TEMPLATE", PLAIN_TOOL_INSTRUCTIONS)
         if "TOOLS_TEMPLATE" not in texts:
             log.warning("%s has no tool instructions, so kvferry's own are used", folder / ENCODER)
@@ -53,10 +57,10 @@ class DeepseekV4Format:
         )
         turns = _turns(variables["messages"])
         text = BEGIN
-        if thinking and effort == "max":
-            if self._most_effort is None:
-                raise ValueError(f"the model's {ENCODER} has no text for reasoning_effort max")
-            text += self._most_effort
+        if thinking:
+            if (prefix := self._efforts.get(effort, "")) is None:
+                raise ValueError(f"the model's {ENCODER} has no text for reasoning_effort {effort}")
+            text += prefix
         if turns[0]["role"] == "system":
             text += turns.pop(0)["content"]
         if tools:
@@ -121,7 +125,7 @@ def _to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _string_constants(path: Path) -> dict[str, str]:
+def _literals(path: Path) -> JsonObject:
     try:
         statements = ast.parse(path.read_bytes()).body if path.is_file() else []
     except SyntaxError as error:
@@ -129,6 +133,9 @@ def _string_constants(path: Path) -> dict[str, str]:
     constants = {}
     for statement in statements:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Constant(str(text))):
-                constants[name] = text
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if (
+                value
+            ):
+                with contextlib.suppress(ValueError):  # it is computed
+                    constants[name] = ast.literal_eval(value)
     return constants

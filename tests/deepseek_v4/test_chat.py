@@ -61,6 +61,14 @@ def test_modes_differ_at_the_ends_and_drop_earlier_reasoning(folder, fields, pre
     assert render(folder, CHAT, **fields) == BEGIN + prefix + HISTORY + ending
 
 
+@pytest.mark.parametrize(("effort", "prefix"), [("medium", ""), ("high", "Try."), ("max", "More.")])
+def test_later_checkpoints_have_a_text_for_each_effort(folder, effort, prefix):
+    (folder / "encoding/encoding_dsv4.py").write_text(
+        'REASONING_EFFORT_PROMPTS: Dict[str, str] = {"low": "", "high": "Try.", "max": "More."}'
+    )
+    assert render(folder, CHAT, reasoning_effort=effort) == f"{BEGIN}{prefix}{HISTORY}<think>"
+
+
 def test_tools_keep_reasoning_and_results_follow_the_order_of_calls(folder):
     calls = [
         {"id": key, "type": "function", "function": {"name": "go", "arguments": json.dumps(given)}}
