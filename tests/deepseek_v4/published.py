@@ -46,6 +46,7 @@ PRO = FLASH | {
 }
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 FP4 = FP8 | {"expert_dtype": "fp4"}
+HEAD = {"num_nextn_predict_layers": 1}
 
 
 def official_tensors(config):
@@ -89,11 +90,19 @@ def official_tensors(config):
     plain("head", c.vocab_size, hidden)
     plain("norm", hidden)
     connection("hc_head", streams, 1)
-    for layer, ratio in enumerate(c.compress_ratios[: c.num_hidden_layers]):
-        attn, ffn = f"layers.{layer}.attn", f"layers.{layer}.ffn"
+    layers = {f"layers.{i}": c.compress_ratios[i] for i in range(c.num_hidden_layers)}
+    if config.get("num_nextn_predict_layers"):
+        layers["mtp.0"] = 0
+        for norm in ("enorm", "hnorm", "norm"):
+            plain(f"mtp.0.{norm}", hidden)
+        matrix("mtp.0.e_proj", hidden, hidden)
+        matrix("mtp.0.h_proj", hidden, hidden)
+        connection("mtp.0.hc_head", streams, 1)
+    for index, (layer, ratio) in enumerate(layers.items()):
+        attn, ffn = f"{layer}.attn", f"{layer}.ffn"
         for block in ("attn", "ffn"):
-            plain(f"layers.{layer}.{block}_norm", hidden)
-            connection(f"layers.{layer}.hc_{block}", (2 + streams) * streams, 3)
+            plain(f"{layer}.{block}_norm", hidden)
+            connection(f"{layer}.hc_{block}", (2 + streams) * streams, 3)
         queries, grouped = c.num_attention_heads * dim, c.o_groups * c.o_lora_rank
         matrix(f"{attn}.wq_a", c.q_lora_rank, hidden)
         matrix(f"{attn}.wq_b", queries, c.q_lora_rank)
@@ -110,7 +119,7 @@ def official_tensors(config):
             matrix(f"{attn}.indexer.wq_b", c.index_n_heads * c.index_head_dim, c.q_lora_rank)
             plain(f"{attn}.indexer.weights_proj", c.index_n_heads, hidden)
         plain(f"{ffn}.gate", c.n_routed_experts, hidden)
-        if layer < c.num_hash_layers:
+        if index < c.num_hash_layers:
             tensors[f"{ffn}.gate.tid2eid"] = "I64", (c.vocab_size, c.num_experts_per_tok)
         else:
             tensors[f"{ffn}.gate.bias"] = "F32", (c.n_routed_experts,)

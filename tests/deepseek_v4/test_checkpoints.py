@@ -4,12 +4,10 @@ import json
 import math
 import re
 import struct
-import zlib
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from engine.models.deepseek_v4.spec import read_v4_spec
 from engine.models.deepseek_v4.state import State
@@ -17,54 +15,13 @@ from engine.models.loader import load_model
 from hardware.platform import resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
-from tests.deepseek_v4.published import FLASH, FP4, FP8, PRO, official_tensors
-from tests.deepseek_v4.tiny import FLASH_LIKE
+from tests.deepseek_v4.official import FORMATS, SMALL, random_tensor, save_index, save_official
+from tests.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO, official_tensors
 from tests.engine.driver import Driver, small_runner
 from tests.handoff.rig import Rig
 from tests.support.oracle import random_prompt
 
-# Wide enough for several blocks of scales in each direction.
-WIDE = {"hidden_size": 256, "num_attention_heads": 8, "o_lora_rank": 128, "q_lora_rank": 128}
-SMALL = FLASH | FLASH_LIKE | WIDE | {"num_hidden_layers": 3, "moe_intermediate_size": 256}
-FORMATS = {"bf16": {}, "fp8": FP8, "fp4": FP4}
 BYTES = {"I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}
-
-
-def random_tensor(name, dtype, shape):
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    noise = torch.randn(shape, generator=generator)
-    if dtype == "I64":
-        return torch.rand(shape[0], 8, generator=generator).topk(shape[1]).indices
-    if dtype == "I8":
-        return torch.randint(-128, 128, shape, generator=generator, dtype=torch.int8)
-    if dtype == "F8_E8M0":
-        return torch.randint(121, 124, shape, generator=generator).byte().view(torch.float8_e8m0fnu)
-    if dtype == "F8_E4M3":
-        return noise.to(torch.float8_e4m3fn)
-    if name.endswith(".scale"):
-        noise = (1 + 0.2 * noise) / 16
-    elif name.endswith(("norm.weight", "_scale")):
-        noise = 1 + 0.2 * noise
-    elif len(shape) == 2 and name != "embed.weight":
-        noise /= math.sqrt(shape[1])
-    return noise.bfloat16() if dtype == "BF16" else noise
-
-
-def save_official(folder, config, changes=None):
-    """Three shards, which part weights from their scales. A change of None drops a tensor."""
-    tensors = {name: random_tensor(name, *form) for name, form in official_tensors(config).items()}
-    tensors = {name: t for name, t in (tensors | (changes or {})).items() if t is not None}
-    shard_of = {name: f"model-{i % 3}.safetensors" for i, name in enumerate(tensors)}
-    for shard in set(shard_of.values()):
-        save_file({n: t for n, t in tensors.items() if shard_of[n] == shard}, folder / shard)
-    return save_index(folder, config, shard_of)
-
-
-def save_index(folder, config, shard_of):
-    index = {"metadata": {}, "weight_map": shard_of}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 def our_logits(folder, prompt, **settings):
@@ -185,13 +142,20 @@ def save_headers(folder, config):
 
 @pytest.mark.parametrize(
     ("config", "gib"),
-    [(FLASH | FP4, 145), (FLASH | FP8, 274), (PRO | FP4, 793)],
-    ids=["flash-fp4", "flash-fp8", "pro-fp4"],
+    [(FLASH | FP4, 145), (FLASH | FP4 | HEAD, 149), (FLASH | FP8, 274), (PRO | FP4, 793)],
+    ids=["flash-fp4", "flash-fp4-head", "flash-fp8", "pro-fp4"],
 )
 def test_full_shapes_are_checked_and_sized_from_headers_alone(tmp_path, config, gib):
     stored, stages = save_headers(tmp_path, config), []
+    drafts = config.get("num_nextn_predict_layers")
     with pytest.raises(ConfigError, match="too little memory") as refusal:
-        load(tmp_path, stages.append, dtype="bfloat16", memory_bytes=80 << 30)
+        load(
+            tmp_path,
+            stages.append,
+            dtype="bfloat16",
+            memory_bytes=80 << 30,
+            speculative_tokens=drafts,
+        )
     needed = float(re.search(r"needs (\S+) GiB for weights", str(refusal.value))[1])
     assert round(needed) == gib
     assert 0.999 < needed / (stored / 2**30) < 1.035  # they stay packed

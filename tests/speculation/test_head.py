@@ -4,10 +4,13 @@ import itertools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from engine.runner import load_runner
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
+from tests.deepseek_v4.official import FORMATS, SMALL, save_official
+from tests.deepseek_v4.published import HEAD
 from tests.deepseek_v4.tiny import save_tiny_v4
 from tests.handoff.rig import Rig
 from tests.speculation.head import SETTINGS, add_tensors
@@ -73,6 +76,35 @@ def test_a_hit_on_the_heads_rows_needs_the_following_token_too(rig, with_head, s
         assert_drafts_match(with_head, rig.seen)
         hits.append(answer.prefilled.cached_tokens)
     assert hits == [0, 256, 0]
+
+
+def dequantized(weight, scale):
+    if weight.dtype == torch.int8:
+        codes = torch.stack([weight & 15, weight >> 4 & 15], dim=2).flatten(1).long()
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        return torch.cat([sizes, -sizes])[codes] * scale.float().repeat_interleave(32, dim=1)
+    scale = scale.float().repeat_interleave(128, dim=0).repeat_interleave(128, dim=1)
+    return weight.float() * scale[: weight.shape[0], : weight.shape[1]]
+
+
+@pytest.mark.parametrize("form", ["fp8", "fp4"])
+def test_a_quantized_head_drafts_like_its_dequantized_weights(tmp_path, form):
+    config = SMALL | FORMATS[form] | HEAD | {"num_hidden_layers": 2}
+
+    def draft_logits(changes):
+        with Rig(save_official(tmp_path, config, changes), speculative_tokens=DRAFTS) as rig:
+            seen = watch_head(rig.decode)
+            rig.ask(random_prompt(20), 2 + DRAFTS)
+        return torch.cat([logits for _, _, logits in seen])
+
+    packed, plain = draft_logits({}), {}
+    stored = {n: t for shard in tmp_path.glob("*.safetensors") for n, t in load_file(shard).items()}
+    for name, scale in stored.items():
+        if name.startswith("mtp.") and name.endswith(".scale"):
+            weight = name.replace(".scale", ".weight")
+            plain |= {name: None, weight: dequantized(stored[weight], scale)}
+    assert "mtp.0.e_proj.weight" in plain
+    torch.testing.assert_close(packed, draft_logits(plain), atol=1e-4, rtol=0)
 
 
 def test_workers_with_and_without_the_head_refuse_to_pair(with_head):
