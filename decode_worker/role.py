@@ -143,7 +143,7 @@ class DecodeRole:
         elif len(self._requests) > MAX_REQUESTS:
             self._fail(request, "overloaded", f"{self._home.id} holds {MAX_REQUESTS} requests")
         else:
-            log.debug("request %s has %d prompt tokens", message.trace_id, len(message.prompt))
+            log.info("request %s has %d prompt tokens", message.trace_id, len(message.prompt))
             sampling = message.sampling
             top = None if message.emitted else sampling.prompt_logprobs
             # Then the prompt is a sequence of its own, from which the choices fork.

@@ -209,7 +209,7 @@ class Pairing:
             self._carry_out(self._sender.reject(attempt, fault))
             return
         assert self._link is not None
-        log.debug("request %s is granted by %s", order.trace_id, self.decode)
+        log.info("request %s is granted by %s", order.trace_id, self.decode)
         home.traffic.grants += 1
         self._jobs[attempt] = Job(order, home.engine, self._link, self._target, home.traffic)
 

@@ -13,7 +13,7 @@ from prometheus_client import Histogram
 
 from protocol.requests import Cancel, Delta, Failed, Generate, Outputs, Prefilled
 from router.config import RouterConfig
-from router.errors import ApiError, internal_error
+from router.errors import ApiError, internal_error, invalid
 from router.fleet import Fleet, Worker
 from router.jobs import Prompt
 from router.metrics import Metrics
@@ -49,6 +49,7 @@ class Generation:
     cache_salt: str
     trace_id: str
     prefilled: bool = False
+    cached_at_first: int = 0  # prompt tokens, as far as the router knew when it first placed it
     attempts: set["Attempt"] = field(default_factory=set)
 
 
@@ -211,6 +212,9 @@ class Dispatcher:
             attempt.prefill.load.last_chosen = attempt.request_id
             attempt.prefill.load.recent_tokens += prefill.uncached_tokens
             self._decay_recent_work()
+        if not attempt.retries:
+            uncached = (prefill or decode).uncached_tokens
+            generation.cached_at_first = len(generation.prompt.token_ids) - uncached
         sampling = generation.prompt.sampling
         if generation.prefilled:
             sampling = msgspec.structs.replace(sampling, prompt_logprobs=None)
@@ -245,6 +249,9 @@ class Dispatcher:
         generation = attempt.generation
         if not generation.prefilled:
             generation.prefilled = True
+            if attempt.retries:  # the rest of its hit may be the work of an earlier attempt
+                cached = min(event.cached_tokens, generation.cached_at_first)
+                event = msgspec.structs.replace(event, cached_tokens=cached)
             generation.listener.prefilled(generation, event)
 
     def _advance(self, attempt: Attempt, worker: Worker, delta: Delta) -> None:
@@ -265,7 +272,10 @@ class Dispatcher:
     def _failed(self, attempt: Attempt, worker: Worker, event: Failed) -> None:
         if event.cause == "invalid":
             self._release(attempt)
-            self._give_up(attempt.generation, ApiError(400, event.message))
+            # All else was checked at the door, but a grammar can fail as it is followed.
+            name = attempt.generation.prompt.grammar_field
+            error = invalid(name, event.message) if name else ApiError(400, event.message)
+            self._give_up(attempt.generation, error)
         else:
             culprit = attempt.prefill if event.cause == "handoff" and attempt.prefill else worker
             self._retry(attempt, event.cause, f"{worker.id} said: {event.message}", culprit)

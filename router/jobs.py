@@ -48,6 +48,7 @@ class Prompt:
     sampling: SamplingParams
     hashes: list[int]  # of its prefixes, if placement wants them
     echo: str = ""
+    grammar_field: str | None = None  # the one that its grammar came from
 
 
 @dataclass
@@ -134,6 +135,8 @@ class JobBuilder:
         check_vocabulary(token_ids, model.vocab_size, name)
         max_tokens = _max_tokens(body, len(token_ids), model, name)
         prompt = Prompt(token_ids, _sampling(body, model, max_tokens, form.grammar), [])
+        if form.grammar:
+            prompt.grammar_field = "tools" if form.tool_format else "response_format"
         if self._hashes_wanted:
             hashes = PrefixHashes(model.prefix_block, body.cache_salt)
             hashes.extend(token_ids, len(token_ids) - 1)

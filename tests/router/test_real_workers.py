@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import logging
 
 import pytest
 
+from protocol.handoff import Receiver
 from protocol.status import Membership
 from tests.router.simulated import RouterUnderTest, wait_until
 from tests.router.test_tools import TOOLS
@@ -152,7 +154,7 @@ def test_a_schema_and_a_forced_call_are_obeyed(split):
 def test_a_schema_that_no_text_can_meet_fails_alone(split):
     endless = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}
     response = split.request("/v1/completions", {"prompt": "a", "response_format": endless})
-    assert response.status == 400
+    assert (response.status, response.json["error"]["param"]) == (400, "response_format")
     assert ask(split).choices[0].token_ids
 
 
@@ -204,6 +206,35 @@ def test_cached_tokens_are_those_that_nobody_computed(split):
         wait_until_nothing_is_held(split)
         assert usage.prompt_tokens_details.cached_tokens == cached
         assert total(split, "prompt_tokens_computed") - before == 100 - cached
+
+
+def test_a_retry_does_not_count_its_first_attempt_as_cached(tiny_model, monkeypatch):
+    verified, damage = Receiver.verified, []
+
+    def verify_damaged(self, attempt, checksums):
+        return verified(self, attempt, damage.pop() if damage else checksums)
+
+    monkeypatch.setattr(Receiver, "verified", verify_damaged)
+    prompt = random_prompt(200, seed="retry")
+    with real_cluster(tiny_model()) as router:
+        for retries, (length, cached) in enumerate([(100, 0), (200, 96)], 1):
+            damage.append([b"damaged"])
+            usage = ask(router, prompt[:length], max_tokens=1).usage
+            assert router.metric("retries_total", cause="handoff") == retries
+            assert usage.prompt_tokens_details.cached_tokens == cached
+            wait_until_nothing_is_held(router)
+
+
+def test_the_request_id_is_in_the_logs_of_all_three(split, caplog):
+    caplog.set_level(logging.INFO)
+    split.request("/v1/completions", {"prompt": "confidential " * 9}, {"X-Request-Id": "r-9"})
+
+    def speakers():
+        return {r.name.partition(".")[0] for r in caplog.records if "request r-9" in r.getMessage()}
+
+    wait_until(lambda: "router" in speakers())
+    assert speakers() == {"router", "decode_worker", "prefill_worker"}
+    assert "confidential" not in caplog.text
 
 
 def test_placement_follows_real_cache_events(tiny_model):
