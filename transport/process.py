@@ -19,12 +19,13 @@ class Process(Struct, frozen=True):
 
     @classmethod
     def current(cls) -> "Process":
-        try:
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-            space = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
-            return cls(space, os.getpid(), _stat(os.getpid())[_START_TIME])
-        except OSError:
-            return cls("", os.getpid(), "")
+        with suppress(OSError):
+            # The /proc of an outer pid namespace shows other processes under our numbers.
+            if os.readlink("/proc/self") == str(os.getpid()):
+                boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+                space = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+                return cls(space, os.getpid(), _stat(os.getpid())[_START_TIME])
+        return cls("", os.getpid(), "")
 
     def is_visible(self) -> bool:
         return bool(self.space) and self.space == Process.current().space
