@@ -15,7 +15,7 @@ from hardware.vendor import has_triton
 from protocol.config import Backend, EngineConfig, TransportConfig
 from protocol.errors import KvferryError
 from transport.check import check, describe
-from transport.probe import FIXES, probe
+from transport.probe import FIXES, Finding, probe
 from transport.verbs import sysfs_devices
 
 SAMPLE_BYTES = 256 << 20  # of the pools whose transfer is timed
@@ -45,8 +45,11 @@ def run_checks(
         backends = ["tcp"]
     wants_rdma = config.backend == "auto" and (sysfs_devices() or config.rdma_devices)
     if wants_rdma or config.backend == "mori":
-        yield (probed := _probe(config, pool_bytes, gpu))
-        if probed.status != "failed":
+        found = probe(pool_bytes, gpu, config, "127.0.0.1")
+        if found.passed_over:
+            yield _advice("verbs", found.passed_over, FIXES["provider_mismatch"])
+        yield _registration(found, pool_bytes)
+        if found.region_bytes:
             backends.append("mori")
     sample_bytes = min(pool_bytes, SAMPLE_BYTES)
     for backend in backends:
@@ -105,8 +108,7 @@ def _advice(name: str, detail: str, fix: str) -> Result:
     return Result(name, "note" if fix else "ok", detail, fix)
 
 
-def _probe(config: TransportConfig, pool_bytes: int, gpu: int | None) -> Result:
-    found = probe(pool_bytes, gpu, config, "127.0.0.1")
+def _registration(found: Finding, pool_bytes: int) -> Result:
     if not found.region_bytes:
         return Result("RDMA", "failed", f"{found.cause}: {found.detail}", found.fix, found.cause)
     detail = f"a pool of {pool_bytes:,} bytes registers, in regions of {found.region_bytes:,}"

@@ -18,7 +18,7 @@ from protocol.config import TransportConfig
 from protocol.errors import ConfigError, TransportError
 from transport.link import Backend, Link, ThreadedLink
 from transport.mori_engine import MoriEngine, PostedWorkError, Remote
-from transport.probe import probe
+from transport.probe import FIXES, probe
 from transport.process import Process
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 class MoriBackend(Backend):
     def __init__(self, pool: Pool, config: TransportConfig, host: str) -> None:
         finding = probe(pool.nbytes, pool.gpu, config, host)
+        if finding.passed_over:
+            logger.warning("%s. %s", finding.passed_over, FIXES["provider_mismatch"])
         finding.require()
         if finding.cause:
             logger.warning("%s: %s; using regions of that size", finding.cause, finding.detail)

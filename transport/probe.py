@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hardware.memory import Pool, allocate_pool
 from hardware.vendor import mori_problem
@@ -75,6 +76,7 @@ class Finding(Struct, frozen=True):
     cause: Cause | None = None
     detail: str = ""
     region_bytes: int = 0  # the size to register the pool in, or 0 if it cannot be
+    passed_over: str = ""  # says which of the chosen NICs cannot be opened, if others can
 
     @property
     def fix(self) -> str:
@@ -190,7 +192,14 @@ class _Prober:
             # The last NIC keeps its regions, so that MORI's queues must fit beside a full pool.
             nics[index - 1].release()
             findings.append(diagnose(nic, *self._memory, pool_bytes))
-        return min(findings, key=lambda finding: finding.region_bytes)
+        worst = min(findings, key=lambda finding: finding.region_bytes)
+        opened = [nic.name for nic in nics]
+        if len(opened) == len(set(names)):
+            return worst
+        # A pod is often given only some of its host's NICs, so this stops nothing.
+        return replace(
+            worst, passed_over=f"{listed}, but libibverbs opens only {', '.join(opened)}"
+        )
 
     def start_mori(self, gpu: int | None, config: dict[str, Any], host: str) -> None:
         settings = msgspec.convert(config, TransportConfig)

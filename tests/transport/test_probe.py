@@ -1,6 +1,7 @@
 """The probe's reasoning, on NICs that the software RDMA rig cannot imitate, such as for GPUs."""
 
 import errno
+import itertools
 import mmap
 import resource
 from dataclasses import dataclass
@@ -8,8 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvferry import doctor_checks
 from protocol.config import TransportConfig
-from transport import verbs
+from transport import probe, verbs
 from transport.probe import chosen_devices, diagnose
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -86,3 +88,15 @@ def test_the_choice_of_nics(list_nics, monkeypatch, setting, variable, expected)
     monkeypatch.setenv("MORI_RDMA_DEVICES", variable)
     chosen = chosen_devices(TransportConfig(rdma_devices=setting))
     assert getattr(chosen, "detail", chosen) == expected
+
+
+@pytest.mark.parametrize("others", [[], ["nic1"]])
+def test_doctor_names_the_nics_in_use_when_some_cannot_be_opened(monkeypatch, others):
+    monkeypatch.setattr(probe, "open_nics", lambda _: [FakeNic()])
+    finding = probe._Prober().ask_nics(["nic0", *others], MIB, None, GIB)
+    monkeypatch.setattr(doctor_checks, "probe", lambda *_: finding)
+    checks = doctor_checks.run_checks(TransportConfig(backend="mori"), MIB, False, None)
+    before = itertools.takewhile(lambda result: result.name != "RDMA", checks)
+    notes = [result.detail for result in before if result.name == "verbs"]
+    assert notes == ["the kernel lists nic0, nic1, but libibverbs opens only nic0"] * len(others)
+    assert finding.region_bytes == MIB
