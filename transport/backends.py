@@ -17,6 +17,7 @@ from transport.verbs import sysfs_devices
 
 logger = logging.getLogger(__name__)
 
+MOST_BYTES = 1 << 62  # offsets are 64-bit
 NO_FALLBACK = "a machine with RDMA NICs uses TCP only with --allow-tcp-fallback or --transport tcp"
 
 
@@ -57,10 +58,10 @@ def open_backends(
 
 def check_settings(config: TransportConfig, pool_bytes: int) -> None:
     least_region = max(mmap.PAGESIZE, -(-pool_bytes // MAX_REGIONS))
-    if config.rdma_region_bytes < least_region:
+    if not least_region <= config.rdma_region_bytes <= MOST_BYTES:
         raise ConfigError(
             f"rdma_region_bytes must be at least {least_region} for a pool of {pool_bytes:,} "
-            f"bytes, not {config.rdma_region_bytes}"
+            f"bytes, and at most {MOST_BYTES}, not {config.rdma_region_bytes}"
         )
     if not 1 <= config.rdma_queue_pairs <= 64:
         raise ConfigError(f"rdma_queue_pairs must be from 1 to 64, not {config.rdma_queue_pairs}")

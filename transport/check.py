@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from protocol.config import Backend, TransportConfig
 from protocol.errors import ConfigError, KvferryError
+from transport.backends import MOST_BYTES, check_settings
 from transport.child import Child
 from transport.peer import TIMEOUT_S, measure
 from transport.probe import FIXES
@@ -24,8 +25,9 @@ def check(
     """`gpus` are the writer's and the target's."""
     secret = secrets.token_hex(16)
     try:
-        if pool_bytes < 1:
-            raise ConfigError(f"--pool-bytes must be at least 1, not {pool_bytes}")
+        if not 1 <= pool_bytes <= MOST_BYTES:
+            raise ConfigError(f"--pool-bytes must be from 1 to {MOST_BYTES}, not {pool_bytes}")
+        check_settings(config, pool_bytes)
         with ExitStack() as stack:
             peers = [stack.enter_context(closing(Child("transport.peer", TIMEOUT_S))) for _ in gpus]
             for peer, gpu in zip(peers, gpus, strict=True):

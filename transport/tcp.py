@@ -98,7 +98,7 @@ class TcpBackend(Backend):
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._listener = socket.create_server((host, 0), family=family)
-        except OSError as error:
+        except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
             raise ConfigError(
                 f"cannot listen on {host}: {error}. Name an address of this machine."
             ) from error

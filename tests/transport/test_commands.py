@@ -44,7 +44,11 @@ def test_check_moves_a_pool(backend):
     [
         (("--backend", "mori", "--rdma-devices", "absent"), "no_device"),
         (("--pool-bytes", 0), "settings"),
-        (("--pool-bytes", 1 << 62), "settings"),
+        (("--pool-bytes", 1 << 62, "--rdma-region-bytes", 1 << 62), "settings"),
+        (("--pool-bytes", 1 << 64), "settings"),
+        (("--rdma-region-bytes", 1 << 64), "settings"),
+        (("--rdma-queue-pairs", 1 << 64), "settings"),
+        (("--backend", "tcp", "--host", "é..b"), "settings"),
     ],
 )
 def test_check_names_cause_and_fix(arguments, cause):
