@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from kvferry.options import server_root
+from kvferry.options import key_header, server_root
 from protocol.errors import KvferryError
 
 COMPLETIONS = "/v1/completions"
@@ -137,10 +137,9 @@ async def connect(
 ) -> AsyncIterator[Client]:
     """With no `model`, takes the first that the server lists."""
     root = server_root(url)
-    key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"Content-Type": "application/json"} | key,
+        headers={"Content-Type": "application/json"} | key_header(api_key),
         timeout=aiohttp.ClientTimeout(total=timeout_s),
         read_bufsize=1 << 20,
     ) as session:

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from kvferry.options import DEFAULT_URL, ApiKey, Url, server_root
+from kvferry.options import DEFAULT_URL, ApiKey, Url, key_header, server_root
 from protocol.errors import KvferryError
 from protocol.status import Membership, WorkerStatus
 
@@ -45,8 +45,7 @@ def status(
 
 
 def fetch_membership(url: str, api_key: str | None = None) -> Membership:
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    request = urllib.request.Request(f"{server_root(url)}/v1/cluster", headers=headers)
+    request = urllib.request.Request(f"{server_root(url)}/v1/cluster", headers=key_header(api_key))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with direct.open(request, timeout=_TIMEOUT_S) as reply:

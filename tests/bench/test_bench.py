@@ -176,6 +176,8 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path, data, message):
     [
         (["--max-concurrency", "1,0"], "--max-concurrency takes whole numbers above 0"),
         (["--goodput", "speed:1"], "--goodput limits ttft, tpot, e2el"),
+        (["--timeout", "inf"], "--timeout"),
+        (["--api-key", "key\r"], "--api-key must be printable"),
         (["--result-filename", "/no/such/folder.json"], "cannot write"),
         ([], "the warm-up request failed: HTTP 400: as scripted"),
     ],

@@ -44,6 +44,8 @@ def test_a_bad_flag(tiny_model, flags, message):
 def test_an_unknown_model(tmp_path):
     assert "nobody/nothing is not a folder, and could not be fetched" in refusal("nobody/nothing")
     assert "is not a folder" in refusal(tmp_path / "missing")
+    assert "is not a folder" in refusal("~no-such-user/model")
+    assert "neither a folder nor a model id" in refusal("a" * 300)
     assert "has no config.json" in refusal(tmp_path)
 
 
@@ -111,4 +113,6 @@ def test_status_without_a_server():
         silent.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert f"nothing answers at {url}" in the_one_error(kvferry("status", "--url", url))
+        from_a_file = ("--url", url, "--api-key", "key\r")
+        assert "--api-key must be printable" in the_one_error(kvferry("status", *from_a_file))
     assert "--url must look like" in the_one_error(kvferry("status", "--url", "ftp://"))
