@@ -40,6 +40,7 @@ def test_the_final_number(text, number):
     assert final_number(text) == number
 
 
+@pytest.mark.slow  # the data is not in the repository
 def test_every_answer_of_the_real_test_set_is_read(gsm8k):
     shots, questions = load_problems(gsm8k[1], gsm8k[3], 5)
     assert (len(shots), len(questions)) == (5, 1319)
