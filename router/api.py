@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -40,6 +41,7 @@ class Api:
         dispatcher: Dispatcher,
         metrics: Metrics,
         threads: Executor,
+        grammar_threads: Executor,
     ) -> None:
         self._config = config
         self._builder = builder
@@ -47,6 +49,7 @@ class Api:
         self._fleet = dispatcher.fleet
         self._metrics = metrics
         self._threads = threads
+        self._grammar_threads = grammar_threads
         self._started = int(time.time())
         self._preparing = 0
 
@@ -132,7 +135,11 @@ class Api:
         with self._admitted():
             body, large = await self._body(request, shape)
             model = await self._known_model()
-            job = await self._run(large or needs_grammar(body), self._builder.build, body, model)
+            build = functools.partial(self._builder.build, body, model)
+            if needs_grammar(body):
+                job = await asyncio.wrap_future(self._grammar_threads.submit(build))
+            else:
+                job = await self._run(large, build)
         if len(job.prompts) > self._config.max_queued_requests:
             raise invalid("prompt", "holds more prompts than the router's queue can")
         self._check_queue(len(job.prompts))

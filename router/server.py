@@ -36,8 +36,10 @@ async def serve(
     builder = await asyncio.to_thread(JobBuilder, config)
     _allow_many_connections()
     async with contextlib.AsyncExitStack() as cleanup:
-        threads = ThreadPoolExecutor(THREADS, "router")
-        cleanup.callback(threads.shutdown, wait=False, cancel_futures=True)
+        # A new schema can take seconds, for which no other prompt should wait.
+        threads, grammar_threads = (ThreadPoolExecutor(THREADS, n) for n in ("router", "grammar"))
+        for pool in threads, grammar_threads:
+            cleanup.callback(pool.shutdown, wait=False, cancel_futures=True)
         metrics = Metrics()
         dispatcher = Dispatcher(config, secret, metrics)
         cleanup.callback(dispatcher.fleet.close)
@@ -45,7 +47,7 @@ async def serve(
         app = web.Application(
             middlewares=[front_door(config, metrics)], client_max_size=config.max_body_bytes
         )
-        app.add_routes(Api(config, builder, dispatcher, metrics, threads).routes())
+        app.add_routes(Api(config, builder, dispatcher, metrics, threads, grammar_threads).routes())
         runner = web.AppRunner(
             app, handler_cancellation=True, logger=logger, access_log=None, shutdown_timeout=0.5
         )

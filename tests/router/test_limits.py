@@ -8,7 +8,9 @@ import threading
 import openai
 import pytest
 
+from router import grammar
 from router.schema import CompletionBody
+from router.server import THREADS
 from router.tokenizer import Tokenizer
 from tests.router.simulated import finish, wait_until
 
@@ -89,6 +91,26 @@ def test_streams_flow_while_a_large_prompt_is_tokenized(cluster, router, monkeyp
     assert len(list(router.complete(stream=True))) == 14
     may_end.set()
     assert finish(large).json["count"] == 20_000
+
+
+def test_slow_schemas_do_not_hold_up_other_prompts(simulate, monkeypatch):
+    _, router = simulate(max_model_len=1 << 15)
+    began, may_end = threading.Semaphore(0), threading.Event()
+
+    def slow_trial(rules):
+        began.release()
+        may_end.wait()
+        return "too slow"
+
+    monkeypatch.setattr(grammar, "_problem_with", slow_trial)
+    body = {"prompt": "a", "response_format": {"type": "json_object"}}
+    slow = [router.start(PATH, body) for _ in range(THREADS)]
+    try:
+        assert all(began.acquire(timeout=60) for _ in slow)
+        assert router.complete("x" * 20_000).choices[0].text == "Hello, world!"
+    finally:
+        may_end.set()
+    assert [finish(connection).status for connection in slow] == [400] * THREADS
 
 
 def test_finished_requests_are_freed_without_the_cycle_collector(cluster, router):
