@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -20,6 +21,20 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
+# Clients of OpenAI, vLLM and SGLang spell out these defaults, also where we lack the field.
+_SAME_AS_NULL = {
+    "best_of": 1,
+    "echo": False,
+    "include_reasoning": True,
+    "length_penalty": 1,
+    "logprobs": False,
+    "modalities": ["text"],
+    "priority": 0,
+    "separate_reasoning": True,
+    "spaces_between_special_tokens": True,
+    "suffix": "",
+    "use_beam_search": False,
+}
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -151,6 +166,7 @@ class ChatBody(GenerationBody, kw_only=True):
     service_tier: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -188,7 +204,17 @@ def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
     if brackets > MAX_NESTING:
         for name, value in fields.items():
             check_nesting(value, name)
-    return convert({name: value for name, value in fields.items() if value is not None}, shape)
+    return convert(dict(_meant(fields)), shape)
+
+
+def _meant(fields: JsonObject) -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53:
+            value = int(value)  # JSON has one kind of number
+        usual = _SAME_AS_NULL.get(name)
+        # 0 equals False, but `logprobs: 0` asks for logprobs.
+        if value is not None and (type(value), value) != (type(usual), usual):
+            yield name, value
 
 
 def convert(value: Any, shape: type[Shape], field: str = "") -> Shape:

@@ -103,6 +103,16 @@ def test_null_means_the_default_of_the_generation_config(cluster, router):
     assert first.seed != second.seed
 
 
+def test_values_that_ask_for_nothing_are_accepted(cluster, router):
+    idle = {"use_beam_search": False, "length_penalty": 1.0, "priority": 0, "logprobs": False}
+    choice = router.complete(suffix="", max_tokens=5.0, extra_body=idle).choices[0]
+    assert (choice.text, choice.logprobs) == ("Hello", None)
+    assert router.complete(logprobs=0).choices[0].logprobs.tokens
+    idle |= {"echo": False, "best_of": 1, "separate_reasoning": True}
+    reply = router.chat(modalities=["text"], prompt_cache_retention="24h", extra_body=idle)
+    assert reply.choices[0].message.content == "Hello, world!"
+
+
 def test_return_token_ids(cluster, router):
     cluster.say("ab")
     ids, answer = {"return_token_ids": True}, [*cluster.encode("ab"), EOS]
