@@ -121,6 +121,7 @@ class Controller:
         slot.site = await self._call(slot, actor.survey.remote(shared_card))
         budget = await self._budget(slot)
         known_peers: list[str] = []
+        turned_at = time.monotonic()
         while True:
             peers = self._ready("decode" if slot.role == "prefill" else "prefill")
             peer_ids = [peer.id for peer in peers]
@@ -132,6 +133,10 @@ class Controller:
                 raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
             if (status.state, status.detail) != (slot.status.state, slot.status.detail):
                 slot.progressed_at = time.monotonic()
+            if slot.status.state != "ready" or status.turns != slot.status.turns:
+                turned_at = time.monotonic()
+            elif time.monotonic() - turned_at > self._config.worker_stall_timeout_s:
+                raise self._stalled(slot)
             slot.status = status
             if status.state == "ready" and time.monotonic() - slot.progressed_at > _STABLE_AFTER_S:
                 slot.failures = 0
@@ -159,16 +164,14 @@ class Controller:
         return actor_class.options(**options).remote(*arguments), shared_card
 
     async def _call(self, slot: Slot, reply: ray.ObjectRef) -> Any:
-        """A starting worker has until its progress stalls, and a ready one as long to answer."""
-        patience = self._config.startup_stall_timeout_s
-        since = time.monotonic() if slot.status.state == "ready" else slot.progressed_at
+        if slot.status.state == "ready":
+            patience = self._config.worker_stall_timeout_s
+        else:
+            patience = slot.progressed_at + self._config.startup_stall_timeout_s - time.monotonic()
         try:
-            return await asyncio.wait_for(reply, since + patience - time.monotonic())
+            return await asyncio.wait_for(reply, patience)
         except asyncio.TimeoutError:
-            raise ConfigError(
-                f"it made no progress for {patience:g} s (--startup-stall-timeout-s) "
-                f"while {slot.status.detail or slot.status.state}"
-            ) from None
+            raise self._stalled(slot) from None
         except RayTaskError as error:
             if isinstance(error.cause, KvferryError):
                 raise error.cause from None
@@ -176,6 +179,16 @@ class Controller:
             raise WorkerFailedError(repr(error.cause)) from None
         except RayError as error:
             raise WorkerFailedError(cause_of(error)) from None
+
+    def _stalled(self, slot: Slot) -> KvferryError:
+        if slot.status.state == "ready":
+            return WorkerFailedError(
+                f"it hung for {self._config.worker_stall_timeout_s:g} s (--worker-stall-timeout-s)"
+            )
+        return ConfigError(
+            f"it made no progress for {self._config.startup_stall_timeout_s:g} s "
+            f"(--startup-stall-timeout-s) while {slot.status.detail or slot.status.state}"
+        )
 
     async def _budget(self, slot: Slot) -> Budget:
         """Nobody loads until all have measured. A replacement on the same device inherits."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 
+import msgspec
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 from huggingface_hub.utils import disable_progress_bars
@@ -12,49 +14,74 @@ from msgspec.structs import replace
 from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError
 
+_SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
+_SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+]
+_SMALL_FILES = [
+    *_SETTINGS_FILES,
+    "tokenizer.json",
     "chat_template.jinja",
     "encoding/encoding_dsv4.py",  # read for its fixed texts, and never run
     _SHARD_INDEX,
 ]
 
 
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
 def pin_model(config: ClusterConfig) -> tuple[ClusterConfig, Path]:
     """Fetches all but the weights, and names the model so that every node gets the same one."""
     config = replace(config, served_model_name=config.served_model_name or config.model)
-    local = Path(config.model).expanduser()
-    if local.is_dir():
+    local = Path(os.path.expanduser(config.model))
+    is_local = os.path.isdir(local)  # pathlib raises on a name too long or a closed folder
+    if is_local:
         if config.revision:
             raise ConfigError(f"--revision is for models on the hub, and {local} is a folder")
         config = replace(config, model=str(local.resolve()))
     folder = fetch_small_files(config)
     if not (folder / "config.json").is_file():
         raise ConfigError(f"{config.model} is not a model: it has no config.json")
-    return (config if local.is_dir() else replace(config, revision=folder.name)), folder
+    for name in _SETTINGS_FILES:
+        if (folder / name).exists():
+            _check_json_object(folder / name)
+    return (config if is_local else replace(config, revision=folder.name)), folder
+
+
+def _check_json_object(path: Path) -> None:
+    """Before Ray starts, and here because the router and the workers race to read it."""
+    try:
+        if not isinstance(json.loads(path.read_bytes()), dict):
+            raise ConfigError(f"{path} must hold a JSON object")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
 
 
 def fetch_small_files(config: ClusterConfig) -> Path:
-    if Path(config.model).is_dir():
+    if os.path.isdir(config.model):
         return Path(config.model)
-    if config.model.startswith(("/", ".", "~")) or Path(config.model).exists():
+    if config.model.startswith(("/", ".", "~")) or os.path.exists(config.model):
         raise ConfigError(f"the model {config.model} is not a folder")
     return _download(config, _SMALL_FILES)
 
 
 def fetch_weights(config: ClusterConfig, folder: Path) -> None:
-    if config.load_format == "dummy" or Path(config.model).is_dir():
+    if config.load_format == "dummy" or os.path.isdir(config.model):
         return
+    _download(config, [_SINGLE_FILE])  # the loader prefers it, so an index beside it is stale
     index = folder / _SHARD_INDEX
-    if index.exists():
-        _download(config, sorted(set(json.loads(index.read_bytes())["weight_map"].values())))
-    else:
-        _download(config, ["model.safetensors"])
+    if (folder / _SINGLE_FILE).exists() or not index.exists():
+        return
+    try:
+        shards = msgspec.json.decode(index.read_bytes(), type=_ShardIndex).weight_map.values()
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ConfigError(f"{index} does not map tensors to files: {error}") from None
+    _download(config, sorted(set(shards)))
 
 
 def downloaded_bytes(folder: Path) -> int:

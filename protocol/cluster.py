@@ -164,6 +164,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     startup_stall_timeout_s: Annotated[
         Seconds, about("How long a starting worker may go without progress.")
     ] = 600.0
+    worker_stall_timeout_s: Annotated[
+        Seconds, about("How long a ready worker may hang, or spend on one step, until replaced.")
+    ] = 300.0
 
     def __post_init__(self) -> None:
         if self.decode.workers == 0:

@@ -69,6 +69,12 @@ def test_no_tokenizer(own_model):
     assert "has no tokenizer.json" in refusal(own_model)
 
 
+@pytest.mark.parametrize(("name", "text"), [("config.json", "{"), ("tokenizer_config.json", "[]")])
+def test_a_malformed_file_is_named(own_model, name, text):
+    (own_model / name).write_text(text)
+    assert f"model/{name}" in refusal(own_model)
+
+
 def test_an_unknown_architecture(own_model):
     config = {"architectures": ["MambaForCausalLM"], "model_type": "mamba"}
     (own_model / "config.json").write_text(json.dumps(config))

@@ -58,7 +58,8 @@ def test_no_setting_is_lost_for_want_of_a_field_of_its_name():
     parts = (EngineConfig, TransportConfig, HandoffConfig, RouterConfig)
     passed_on = {name for part in parts for name in part.__struct_fields__}
     used_here = {"model", "revision", "prefill", "decode", "host", "port", "transport"}
-    used_here |= {"ray_address", "startup_stall_timeout_s", "gpu_memory_utilization", "env"}
+    used_here |= {"ray_address", "gpu_memory_utilization", "env"}
+    used_here |= {"startup_stall_timeout_s", "worker_stall_timeout_s"}
     assert set(ClusterConfig.__struct_fields__) - passed_on == used_here
     assert set(RouterConfig.__struct_fields__) - set(ClusterConfig.__struct_fields__) == {"folder"}
 
@@ -124,6 +125,33 @@ def test_dummy_weights_download_only_the_small_files(monkeypatch, tmp_path):
     assert re.fullmatch("[0-9a-f]{40}", config.revision)
     assert (folder / "tokenizer.json").exists()
     assert 1e6 < download.downloaded_bytes(folder) < 5e6
+
+
+def fetched_weights(monkeypatch, folder, index, on_the_hub):
+    def snapshot_download(model, revision, allow_patterns):
+        for name in set(allow_patterns) & set(on_the_hub):
+            (folder / name).touch()
+        return folder
+
+    monkeypatch.setattr(download, "snapshot_download", snapshot_download)
+    (folder / "model.safetensors.index.json").write_text(index)
+    download.fetch_weights(ClusterConfig(model="somebody/tiny"), folder)
+    return {path.stem for path in folder.glob("*.safetensors")}
+
+
+@pytest.mark.parametrize(("extra", "expected"), [("unused", {"a", "b"}), ("model", {"model"})])
+def test_the_weights_fetched_are_those_that_the_loader_reads(
+    monkeypatch, tmp_path, extra, expected
+):
+    index = '{"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}'
+    on_the_hub = [f"{name}.safetensors" for name in ("a", "b", extra)]
+    assert fetched_weights(monkeypatch, tmp_path, index, on_the_hub) == expected
+
+
+@pytest.mark.parametrize("index", ["{", "{}", '{"weight_map": ["a"]}'])
+def test_a_malformed_index_on_the_hub_is_named(monkeypatch, tmp_path, index):
+    with pytest.raises(ConfigError, match=r"index\.json does not map tensors to files"):
+        fetched_weights(monkeypatch, tmp_path, index, [])
 
 
 def test_the_control_plane_demands_the_secret_and_a_watch_outlasts_a_restart():
