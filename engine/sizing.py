@@ -40,9 +40,10 @@ def spare_memory(setup: Setup, weight_bytes: int, working_bytes: int = 0) -> int
 def plan_pool(model: Model, setup: Setup) -> tuple[PoolLayout, int]:
     """The pool's layout, and the longest sequence that the worker can take."""
     context = context_limit(setup, model.max_positions)
-    working_bytes = (
+    working_bytes = (  # activations, logits and page tables
         setup.max_num_batched_tokens * model.activation_bytes_per_token
         + setup.most_draws * model.vocab_size * BYTES_PER_LOGIT
+        + setup.max_num_seqs * 4 * sum(stream.pages_for(context) for stream in model.streams)
     )
     spare = spare_memory(setup, model.weight_bytes, working_bytes)
 

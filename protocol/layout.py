@@ -12,6 +12,8 @@ from msgspec import Struct
 STREAM_ALIGNMENT = 4096
 # Every pool ends with this much scratch, through which pairs prove their data path.
 SCRATCH_BYTES = 1 << 20
+TOKENS_PER_WINDOW = 2048
+LEAST_WINDOWS = 16
 
 
 class Stream(Struct, frozen=True, kw_only=True):
@@ -114,14 +116,16 @@ def layout_for_tokens(
     """Size every stream for `tokens` tokens.
 
     Beside a stream that keeps everything, a windowed one gets only what a full batch can use,
-    doubled to leave room for cached tails and for pages that a step in flight still reads.
+    doubled to leave room for cached tails and for pages that a step in flight still reads. In a
+    small pool that batch is smaller too, or its windows would leave no room for a long context.
     """
+    sequences = min(max_num_seqs, max(LEAST_WINDOWS, tokens // TOKENS_PER_WINDOW))
     keeps_all = any(stream.keep_tokens is None for stream in streams)
     pages = []
     for stream in streams:
         count = stream.pages_for(tokens)
         if keeps_all and stream.keep_tokens is not None:
-            windows = max_num_seqs * stream.window_pages
+            windows = sequences * stream.window_pages
             count = min(count, 2 * (windows + stream.pages_for(max_num_batched_tokens)))
         pages.append(count)
     return PoolLayout(tuple(streams), tuple(pages))
