@@ -50,6 +50,8 @@ class Contender(Peer):
         pending = start_checksums(self.pool, self.layout, [rows], step) if checksums else None
         if step:
             began = self._when(step.query)
+        if self.link.backend != "ipc":  # spinning would keep Python's lock from the link's thread
+            wait_for(transfer.poll)
         self._when(transfer.poll)
         if pending:
             self._when(pending.poll)
