@@ -250,6 +250,8 @@ def _max_tokens(body: CompletionBody | ChatBody, length: int, model: ModelInfo, 
         raise _too_long(name, model, f"the prompt has {length}, which leaves none for an answer")
     if asked is None:
         usual = room if isinstance(body, ChatBody) else COMPLETION_MAX_TOKENS
+        if isinstance(body, ChatBody) and body.logprobs and not body.stream:
+            usual = min(usual, MAX_HELD_LOGPROBS // (body.n * (body.top_logprobs + 1)))
         asked = min(room, max(usual, body.min_tokens))
     if asked > room:
         raise _too_long(asked_as, model, f"the prompt has {length} and {asked} more were asked for")

@@ -214,6 +214,13 @@ def test_chat_logprobs(cluster, router):
     assert streamed == [entry.to_dict() for entry in content]
 
 
+def test_logprobs_need_no_max_tokens_however_long_the_context(simulate):
+    cluster, router = simulate(max_model_len=1 << 20)
+    reply = router.chat(logprobs=True, top_logprobs=7, n=2)
+    assert reply.choices[0].message.content == "Hello, world!"
+    assert cluster.generates[0].sampling.max_tokens == 1 << 18
+
+
 def test_running_usage(router):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = router.complete(stream=True, stream_options=options, max_tokens=3)
