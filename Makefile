@@ -11,7 +11,7 @@ run: $(VENV)/.has-kvferry
 	$(BIN)/kvferry serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.has-dev-tools
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.has-dev-tools
 	$(BIN)/ruff format --check .

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -20,14 +21,29 @@ from protocol.status import Membership
 from router.config import RouterConfig
 from router.server import serve
 
+SECRET_VARIABLE = "KVFERRY_SECRET"
+SHORTEST_SECRET = 16
 
-def listen(host: str, port: int) -> socket.socket:
+
+def cluster_secret(config: ClusterConfig) -> str:
+    """New at each start, unless further routers must know it."""
+    if not config.control_address:
+        return secrets.token_hex(32)
+    if len(secret := os.environ.get(SECRET_VARIABLE, "")) < SHORTEST_SECRET:
+        raise ConfigError(
+            f"--control-address needs the variable {SECRET_VARIABLE}, with the same "
+            f"{SHORTEST_SECRET} or more characters for `kvferry serve` and each `kvferry router`"
+        )
+    return secret
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise ConfigError(f"port {port} on {host} is taken: choose another --port") from None
+            raise ConfigError(f"port {port} on {host} is taken: choose another {flag}") from None
         raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
 
 
@@ -39,7 +55,10 @@ async def run_cluster(
     on_log: Callable[[str], None],
 ) -> None:
     """Serves until cancelled. `config` and `folder` are those of `download.pin_model`."""
-    secret = secrets.token_hex(32)
+    secret = cluster_secret(config)
+    if config.control_address:
+        host, port = config.control_endpoint
+        listen(host.strip("[]"), port, "--control-address").close()
     router_config = derive(RouterConfig, config, folder=str(folder))
     latest: asyncio.Queue[ClusterState] = asyncio.Queue(1)
 
@@ -62,6 +81,16 @@ async def run_cluster(
         await _until_one_ends(
             driver.attend(), follow(driver), serve(router_config, secret, listener, membership())
         )
+
+
+async def run_router(config: ClusterConfig, folder: Path, listener: socket.socket) -> None:
+    """One more router for a cluster that runs elsewhere. Serves until cancelled."""
+    assert config.control_address
+    secret = cluster_secret(config)
+    router_config = derive(RouterConfig, config, folder=str(folder))
+    states = control.watch(config.control_address, secret)
+    async with contextlib.aclosing(states):
+        await serve(router_config, secret, listener, (state.membership async for state in states))
 
 
 async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:

@@ -68,11 +68,12 @@ class Controller:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> str:
-        """Returns the control plane's address. The routers run on the controller's own node."""
-        self._server, port = await control.start_server("127.0.0.1:0", self._secret, self._state)
+        """Returns the control plane's address. The first router runs on this node too."""
+        host, port = self._config.control_endpoint
+        self._server, port = await control.start_server(f"{host}:{port}", self._secret, self._state)
         self._tasks = [asyncio.create_task(self._keep_filled(slot)) for slot in self._slots]
         self._tasks.append(asyncio.create_task(self._await_pairs()))
-        return f"127.0.0.1:{port}"
+        return f"{host}:{port}"
 
     async def run(self) -> None:
         """Never returns. Raises a bug of ours, which would otherwise leave a slot unattended."""

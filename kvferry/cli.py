@@ -7,7 +7,7 @@ import typer
 from kvferry import evaluate
 from kvferry.bench import command as bench
 from kvferry.doctor import doctor
-from kvferry.serve import serve
+from kvferry.serve import router, serve
 from kvferry.status import status
 from protocol.errors import KvferryError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(router)
 app.command()(status)
 app.command()(doctor)
 app.add_typer(bench.app, name="bench")

@@ -1,7 +1,7 @@
 """Makes a flag of every setting in ClusterConfig, so that the two cannot drift apart."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -33,8 +33,8 @@ _LISTS = [field.name for field in msgspec.structs.fields(ClusterConfig) if field
 _SEPARATOR = "__"  # between the parts of a setting's path, in a parameter's name
 
 
-def cluster_signature() -> inspect.Signature:
-    return inspect.Signature(list(_parameters()))
+def cluster_signature(only: Container[str] | None = None) -> inspect.Signature:
+    return inspect.Signature([p for p in _parameters() if only is None or p.name in only])
 
 
 def cluster_config(flags: dict[str, Any]) -> ClusterConfig:

@@ -1,12 +1,24 @@
-"""`kvferry serve`."""
+"""`kvferry serve` and `kvferry router`."""
 
 import asyncio
 import contextlib
+import logging
 import signal
 from collections.abc import Coroutine
 from typing import Any
 
 from kvferry.flags import cluster_config, cluster_signature
+from protocol.errors import ConfigError
+from router.config import RouterConfig
+
+ROUTER_SETTINGS = {
+    "model",
+    "revision",
+    "host",
+    "port",
+    "control_address",
+    *RouterConfig.__struct_fields__,
+}
 
 
 def serve(**flags: Any) -> None:
@@ -28,7 +40,29 @@ def serve(**flags: Any) -> None:
         uvloop.run(_until_signalled(cluster))
 
 
+def router(**flags: Any) -> None:
+    """Serve the OpenAI API for a running cluster, beside its own router."""
+    config = cluster_config(flags)
+    if not config.control_address:
+        raise ConfigError("--control-address must name the one that `kvferry serve` was given")
+
+    import uvloop
+
+    from deploy.cluster import listen, run_router
+    from deploy.download import pin_model
+    from deploy.logs import log_to_stderr
+
+    with listen(config.host, config.port) as listener:
+        log_to_stderr("router")
+        config, folder = pin_model(config)
+        host, port = listener.getsockname()[:2]
+        message = "listening on %s, port %d, for the cluster at %s"
+        logging.getLogger(__name__).info(message, host, port, config.control_address)
+        uvloop.run(_until_signalled(run_router(config, folder, listener)))
+
+
 serve.__signature__ = cluster_signature()  # type: ignore[attr-defined]
+router.__signature__ = cluster_signature(ROUTER_SETTINGS)  # type: ignore[attr-defined]
 
 
 async def _until_signalled(job: Coroutine[Any, Any, None]) -> None:

@@ -158,6 +158,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     ] = None
     checksums: Annotated[bool, about("Verify the contents of every page that crosses.")] = True
 
+    control_address: Annotated[
+        Text | None,
+        about("The control plane's HOST:PORT, for further routers. They share KVFERRY_SECRET."),
+    ] = None
     ray_address: Annotated[
         Text | None, about("Join the Ray cluster at HOST:PORT (or auto) instead of starting one.")
     ] = None
@@ -171,6 +175,14 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.decode.workers == 0:
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
+        if self.control_address and not 0 < self.control_endpoint[1] < 1 << 16:
+            raise ConfigError(f"--control-address must be HOST:PORT, not {self.control_address}")
+
+    @property
+    def control_endpoint(self) -> tuple[str, int]:
+        """By default a free port on loopback."""
+        host, _, port = (self.control_address or "127.0.0.1:0").rpartition(":")
+        return host, int(port) if host and port.isdecimal() else 0
         for name in (*self.env, *self.prefill.env, *self.decode.env):
             if name.endswith("_VISIBLE_DEVICES"):
                 raise ConfigError(
