@@ -177,18 +177,18 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
         if self.control_address and not 0 < self.control_endpoint[1] < 1 << 16:
             raise ConfigError(f"--control-address must be HOST:PORT, not {self.control_address}")
-
-    @property
-    def control_endpoint(self) -> tuple[str, int]:
-        """By default a free port on loopback."""
-        host, _, port = (self.control_address or "127.0.0.1:0").rpartition(":")
-        return host, int(port) if host and port.isdecimal() else 0
         for name in (*self.env, *self.prefill.env, *self.decode.env):
             if name.endswith("_VISIBLE_DEVICES"):
                 raise ConfigError(
                     f"set {name} for kvferry serve or for Ray, not through --env: "
                     "workers are given their GPUs, and must see each other's"
                 )
+
+    @property
+    def control_endpoint(self) -> tuple[str, int]:
+        """By default a free port on loopback."""
+        host, _, port = (self.control_address or "127.0.0.1:0").rpartition(":")
+        return host, int(port) if host and port.isdecimal() else 0
 
     def pool(self, role: Role) -> PoolConfig:
         """A role's settings, with the cluster's filled in."""

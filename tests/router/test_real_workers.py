@@ -251,7 +251,7 @@ def test_placement_follows_real_cache_events(tiny_model):
 
 @pytest.mark.parametrize("constrained", [False, True])
 def test_a_stream_outlives_its_decode_worker(unified, tiny_model, constrained):
-    fields = {"temperature": 1, "seed": 3, "n": 2, "max_tokens": 200, "presence_penalty": 1}
+    fields = {"temperature": 1, "seed": 3, "n": 2, "max_tokens": 400, "presence_penalty": 1}
     if constrained:
         many = {"type": "array", "items": SCHEMA, "minItems": 20}
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": many}}
