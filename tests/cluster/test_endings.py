@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import Server, alive, wait_for
+from tests.support.serving import Server, alive, names, wait_for
 
 KEY = "a-key-that-only-the-router-sees"
 
 
 def has_descendant(server, name):
-    return any(name in process.name() for process in server.descendants())
+    return any(name in found for found in names(server.descendants()))
 
 
 def assert_leaves_nothing(server, how, status):

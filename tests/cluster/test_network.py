@@ -16,7 +16,7 @@ from deploy.driver import confine_ray
 from deploy.launcher import clean_up, make_ray_folder
 from tests.support.network import only_loopback
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import COMMAND, alive, environment, serve, wait_for
+from tests.support.serving import COMMAND, alive, environment, names, serve, wait_for
 
 NODES = ["127.0.0.2", "127.0.0.3"]
 RAY_ADDRESS = f"{NODES[0]}:6379"
@@ -96,8 +96,8 @@ def ray_cluster():
 
 def test_joining_a_ray_cluster_uses_its_nodes_and_leaves_it_as_it_was(tiny_model):
     def actors():
-        names = (p.name() for node in nodes for p in alive(node.children(recursive=True)))
-        return sorted(name[5:11] for name in names if re.match("ray::(Bys|Con|Wor)", name))
+        found = names(process for node in nodes for process in node.children(recursive=True))
+        return sorted(name[5:11] for name in found if re.match("ray::(Bys|Con|Wor)", name))
 
     with only_loopback(), ray_cluster() as (env, nodes):
         subprocess.run([sys.executable, "-c", BYSTANDER], env=env, check=True, timeout=300)

@@ -37,6 +37,13 @@ def alive(processes):
     return list(filter(runs, processes))
 
 
+def names(processes):
+    """Of those that still run, as any may end between two looks."""
+    for process in alive(processes):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield process.name()
+
+
 def environment(**extra):
     """Lets a subprocess import this checkout, installed or not."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
