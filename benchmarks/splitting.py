@@ -1,6 +1,6 @@
 """What splitting buys: one prefill and one decode worker, against two unified workers.
 
-    python -m benchmarks.splitting [--model MODEL] [flags of kvferry serve]
+    python -m benchmarks.splitting [--model MODEL] [--plot FILE] [flags of kvferry serve]
 
 Each worker is pinned to a core of its own. Steady streams run while long prompts arrive.
 """
@@ -8,14 +8,17 @@ Each worker is pinned to a core of its own. Steady streams run while long prompt
 import argparse
 import asyncio
 import os
+from itertools import pairwise
+from pathlib import Path
 
 import psutil
 import uvloop
 
 from benchmarks.clients import TIMEOUT_S, checked
 from kvferry.bench.load import Bench
-from kvferry.bench.results import Load, Run, Workload, summarise
-from kvferry.client import connect
+from kvferry.bench.plot import check_plottable
+from kvferry.bench.results import Load, Workload, summarise
+from kvferry.client import Exchange, connect
 from tests.support.serving import serve
 
 LAYOUTS = {
@@ -28,17 +31,30 @@ ARRIVAL_RATE = Load(request_rate=0.25)
 HEAD_START_S = 2
 
 
-async def mixed_load(url: str) -> tuple[Run, Run, Run]:
-    """The streams, the long prompts, and both together."""
+async def mixed_load(url: str) -> tuple[list[Exchange], list[Exchange]]:
+    """The streams, and the long prompts."""
     async with connect(url, None, None, TIMEOUT_S) as client:
         streams, arrivals = [await Bench.prepare(client, load) for load in (STREAMS, ARRIVALS)]
         await streams.warm_up(2)
         streaming = asyncio.create_task(streams.exchanges(Load()))
         await asyncio.sleep(HEAD_START_S)
         long = await arrivals.exchanges(ARRIVAL_RATE)
-        steady = await streaming
-    steady_run, long_run, both = (summarise(e, Load(), {}) for e in (steady, long, steady + long))
-    return steady_run, long_run, checked(both)
+        return await streaming, long
+
+
+def draw_gaps(streams: dict[str, Exchange], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, stream in streams.items():
+        seconds = [arrival - stream.sent for arrival in stream.arrivals[1:]]
+        gaps = [1e3 * (b - a) for a, b in pairwise(stream.arrivals)]
+        axes.plot(seconds, gaps, ".-", linewidth=0.6, markersize=3, label=name)
+    axes.set(xlabel="seconds", ylabel="gap before each token, ms", yscale="log")
+    axes.set_title("One stream, while long prompts arrive")
+    axes.legend()
+    figure.savefig(path, dpi=100)
 
 
 def pin(pid: int, core: int) -> None:
@@ -49,14 +65,20 @@ def pin(pid: int, core: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--plot", type=Path)
     options, flags = parser.parse_known_args()
+    if options.plot:
+        check_plottable(options.plot)
     cores = sorted(os.sched_getaffinity(0))[:2]
-    tails = []
+    tails, first_streams = [], {}
     for name, layout in LAYOUTS.items():
         with serve(options.model, "--device", "cpu", "--cpu-threads", 1, *layout, *flags) as server:
             for worker, core in zip(server.workers(), cores, strict=True):
                 pin(worker["pid"], core)
-            steady, long, both = uvloop.run(mixed_load(server.url))
+            streams, arrivals = uvloop.run(mixed_load(server.url))
+        both = checked(summarise(streams + arrivals, Load(), {}))
+        steady, long = (summarise(exchanges, Load(), {}) for exchanges in (streams, arrivals))
+        first_streams[name] = streams[0]
         tails.append(steady.itl_ms.p99)
         print(
             f"{name}\n"
@@ -68,6 +90,8 @@ def main() -> None:
             flush=True,
         )
     print(f"Splitting divides the p99 gap by {tails[1] / tails[0]:.1f}")
+    if options.plot:
+        draw_gaps(first_streams, options.plot)
 
 
 if __name__ == "__main__":
