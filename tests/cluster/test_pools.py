@@ -71,6 +71,7 @@ def test_each_role_gets_its_own_settings(server):
 
 
 def test_a_client_that_disconnects_frees_its_pages_on_both_sides(server):
+    server.wait_until_idle()
     generated, grants = server.total("tokens_generated"), server.total("grants", "decode")
     client = server.client()
     settings = {"model": server.model, "stream": True, "extra_body": {"ignore_eos": True}}
@@ -78,7 +79,6 @@ def test_a_client_that_disconnects_frees_its_pages_on_both_sides(server):
         prompt=random_prompt(100, 1), max_tokens=900, n=4, **settings
     ) as stream:
         next(stream)
-        wait_for(lambda: any(w["pages"]["held"] for w in server.workers("decode")), "held pages")
     server.wait_until_idle()
     assert server.total("grants", "decode") == grants + 1
     assert server.total("tokens_generated") - generated < 4 * 900

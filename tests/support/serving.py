@@ -18,6 +18,8 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = (sys.executable, "-m", "kvferry")
 PATIENCE_S = 300
+# An old status may wait in the worker, in the controller and on its way to the router.
+STATUS_HOPS = 3
 
 
 def wait_for(condition, what, timeout=PATIENCE_S):
@@ -145,9 +147,17 @@ class Server:
         return sum(worker[field] for worker in self.workers(role))
 
     def wait_until_idle(self):
+        """Afterwards the counters include everything that was asked before the call."""
+
+        def turns():
+            return {(w["id"], w["turns"]) for w in self.workers() if w["state"] == "ready"}
+
         def idle():
             return not any(w["running"] or w["pages"]["held"] for w in self.workers())
 
+        for _ in range(STATUS_HOPS):
+            seen = turns()
+            wait_for(lambda seen=seen: seen.isdisjoint(turns()), "news of every worker")
         wait_for(idle, "every page to be released")
 
     def descendants(self):
