@@ -11,7 +11,8 @@ import socket
 import struct
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 TOKEN_BYTES = 16  # of a nonce, a ticket and a keyed hash
 BATCH_SPANS = 1000  # one system call takes at most 1,024 buffers
+LANES = 2  # connections of a link: one leaves each end waiting for the other's copy
 MAX_STRANGERS = 64  # connections that have yet to prove themselves
 COUNT = struct.Struct("<I")
 RECEIPT = b"\x06"
@@ -129,20 +131,14 @@ class TcpBackend(Backend):
 
     def connect(self, details: bytes) -> Link:
         offer = decode(details, TcpOffer)
-        sock = None
-        try:
-            sock = socket.create_connection((offer.host, offer.port), self._timeout_s)
-            connection = Connection(sock, self._timeout_s)
-            nonce = connection.receive(TOKEN_BYTES)
-            connection.send(offer.ticket, self._sign(b"writer", nonce, offer.ticket))
-            answer = connection.receive(TOKEN_BYTES)
-            if not hmac.compare_digest(answer, self._sign(b"target", nonce, offer.ticket)):
-                raise TransportError("it does not know this cluster's secret")
-        except (OSError, UnicodeError, TransportError) as error:
-            if sock is not None:
-                sock.close()
-            raise TransportError(f"{offer.host}:{offer.port} did not admit us: {error}") from error
-        return TcpLink(self._pool, offer.nbytes, connection)
+        with ExitStack() as unless_all_connect:
+            try:
+                connections = [self._dial(offer, unless_all_connect) for _ in range(LANES)]
+            except (OSError, UnicodeError, TransportError) as error:
+                address = f"{offer.host}:{offer.port}"
+                raise TransportError(f"{address} did not admit us: {error}") from error
+            unless_all_connect.pop_all()
+        return TcpLink(self._pool, offer.nbytes, connections)
 
     def stats(self) -> dict[str, int]:
         return {"tcp_connections": len(self._receivers)}
@@ -159,6 +155,16 @@ class TcpBackend(Backend):
 
     def _sign(self, *parts: bytes) -> bytes:
         return hmac.digest(self._secret.encode(), b"".join(parts), "sha256")[:TOKEN_BYTES]
+
+    def _dial(self, offer: TcpOffer, sockets: ExitStack) -> Connection:
+        sock = socket.create_connection((offer.host, offer.port), self._timeout_s)
+        connection = Connection(sockets.enter_context(sock), self._timeout_s)
+        nonce = connection.receive(TOKEN_BYTES)
+        connection.send(offer.ticket, self._sign(b"writer", nonce, offer.ticket))
+        answer = connection.receive(TOKEN_BYTES)
+        if not hmac.compare_digest(answer, self._sign(b"target", nonce, offer.ticket)):
+            raise TransportError("it does not know this cluster's secret")
+        return connection
 
     def _accept(self) -> None:
         while not self._closed.is_set():
@@ -224,24 +230,48 @@ class TcpBackend(Backend):
         return spans
 
 
-class TcpLink(ThreadedLink):
-    def __init__(self, pool: Pool, target_bytes: int, connection: Connection) -> None:
-        super().__init__(pool, target_bytes)
-        self._connection = connection
+class _Lane:
+    def __init__(self, pool: Pool, connection: Connection) -> None:
+        self.connection = connection
         self._staging = staging_for(pool)
 
-    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
-        self._staging.read(batches(spans, BATCH_BYTES, BATCH_SPANS), after, self._send_frame)
-        self._connection.send(COUNT.pack(0))
-        if self._connection.receive(1) != RECEIPT:
+    def send(self, frames: list[np.ndarray], after: "Event | None") -> None:
+        self._staging.read(frames, after, self._send_frame)
+        self.connection.send(COUNT.pack(0))
+        if self.connection.receive(1) != RECEIPT:
             raise TransportError("the target sent a malformed receipt")
 
     def _send_frame(self, batch: np.ndarray, views: list[memoryview]) -> None:
-        self._connection.send(COUNT.pack(len(batch)) + batch.tobytes(), *views)
+        self.connection.send(COUNT.pack(len(batch)) + batch.tobytes(), *views)
+
+
+class TcpLink(ThreadedLink):
+    def __init__(self, pool: Pool, target_bytes: int, connections: list[Connection]) -> None:
+        super().__init__(pool, target_bytes)
+        self._lanes = [_Lane(pool, connection) for connection in connections]
+        self._lane_threads = ThreadPoolExecutor(LANES - 1, "tcp-lane")
+
+    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
+        frames = list(batches(spans, BATCH_BYTES, BATCH_SPANS))
+        others = [
+            self._lane_threads.submit(self._lanes[lane].send, frames[lane::LANES], after)
+            for lane in range(1, min(LANES, len(frames)))
+        ]
+        try:
+            self._lanes[0].send(frames[::LANES], after)
+        except BaseException:
+            self._interrupt()
+            raise
+        finally:
+            wait(others)  # only then is the source no longer read
+        for sent in others:
+            sent.result()
 
     def _interrupt(self) -> None:
-        self._connection.stop()
+        for lane in self._lanes:
+            lane.connection.stop()
 
     def _release(self) -> None:
-        self._connection.socket.close()
-        del self._staging
+        self._lane_threads.shutdown()
+        while self._lanes:
+            self._lanes.pop().connection.socket.close()

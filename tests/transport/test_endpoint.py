@@ -150,8 +150,8 @@ def test_the_port_survives_junk_and_silent_strangers(open_end):
         for junk in [b"GET / HTTP/1.1\r\n\r\n" * 9, b"\xff", *[b""] * (tcp.MAX_STRANGERS + 20)]:
             stack.enter_context(socket.create_connection(address)).sendall(junk)
         link = connect(writer, target)
-        eventually(lambda: target.stats()["tcp_connections"] <= tcp.MAX_STRANGERS + 1)
-    eventually(lambda: target.stats()["tcp_connections"] == 1)
+        eventually(lambda: target.stats()["tcp_connections"] <= tcp.MAX_STRANGERS + tcp.LANES)
+    eventually(lambda: target.stats()["tcp_connections"] == tcp.LANES)
     assert_carries(link, writer, target)
 
 
@@ -168,10 +168,11 @@ def test_the_port_survives_junk_and_silent_strangers(open_end):
 )
 def test_the_target_checks_frames_itself(open_end, frame):
     writer, target = open_end("tcp"), open_end("tcp")
-    connection = connect(writer, target)._connection
+    link = connect(writer, target)
+    connection = link._lanes[0].connection
     with suppress(OSError):
         connection.send(frame, b"\xff" * 64)
-    eventually(lambda: target.stats()["tcp_connections"] == 0)
+    eventually(lambda: target.stats()["tcp_connections"] == tcp.LANES - 1)
     assert not target.pool.array.any()
     assert_carries(connect(writer, target, "again"), writer, target)
 
@@ -182,7 +183,8 @@ def test_a_frozen_target_is_an_error(open_end):
         writer = open_end("tcp")
         offers = msgspec.convert(target.on_endpoint("offer", "w", writer.describe()), list[Offer])
         link = eventually(writer.connect(offers).poll)
-        link._connection.set_timeout(0.2)
+        for lane in link._lanes:
+            lane.connection.set_timeout(0.2)
         target.process.send_signal(signal.SIGSTOP)
         os.waitpid(target.process.pid, os.WUNTRACED)
         transfers = [link.write(np.array([[0, 0, POOL_BYTES]])) for _ in range(3)]
@@ -213,7 +215,7 @@ def test_a_process_is_not_judged_by_the_proc_of_another_pid_namespace():
 def test_an_abandoned_attempt_leaves_no_connection(open_end):
     writer, target = open_end("tcp"), open_end("tcp")
     connecting = writer.connect(target.offer("w", writer.describe()))
-    eventually(lambda: target.stats()["tcp_connections"] == 1)
+    eventually(lambda: target.stats()["tcp_connections"] == tcp.LANES)
     connecting.close()
     eventually(lambda: target.stats()["tcp_connections"] == 0)
 
