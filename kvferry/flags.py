@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Container, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 import msgspec.inspect as types
@@ -30,6 +30,11 @@ _SCALARS: dict[type, type] = {
     types.StrType: str,
 }
 _LISTS = [field.name for field in msgspec.structs.fields(ClusterConfig) if field.default == ()]
+_PARALLEL_SIZES = [
+    field
+    for field in cast(types.StructType, types.type_info(PoolConfig)).fields
+    if field.name in ("tp", "dp")
+]
 _SEPARATOR = "__"  # between the parts of a setting's path, in a parameter's name
 
 
@@ -69,6 +74,8 @@ def _parameters() -> Iterator[inspect.Parameter]:
             yield _parameter(field.name, Annotated[kind, argument], inspect.Parameter.empty)
         elif field.name in ROLES:
             yield _option((field.name, "workers"), int, about, PoolConfig().workers)
+            for size in _PARALLEL_SIZES:
+                yield _option((field.name, size.name), *_described(size.type), size.default)
         else:
             default = None if field.default in (msgspec.NODEFAULT, ()) else field.default
             yield _option((field.name,), kind, about, default)

@@ -13,7 +13,7 @@ from protocol.errors import KvferryError
 from protocol.status import Membership, WorkerStatus
 
 _TIMEOUT_S = 10.0
-_COLOURS = {"starting": "yellow", "ready": "green", "failed": "red"}
+_COLOURS = {"starting": "yellow", "ready": "green", "draining": "yellow", "failed": "red"}
 _HEADINGS = ["worker", "state", "device", "transport", "running", "waiting", "pages held", "KV MB"]
 
 

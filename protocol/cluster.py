@@ -25,6 +25,7 @@ ROLES: tuple[Role, ...] = ("prefill", "decode")
 PolicyName = Literal["cache-aware", "least-loaded", "round-robin"]
 ToolCallParser = Literal["auto", "hermes", "llama3_json", "deepseek_v4"]
 ReasoningParser = Literal["auto", "think", "none"]
+LogFormat = Literal["text", "json"]
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -64,6 +65,16 @@ class RoleSettings(Settings, frozen=True, kw_only=True):
 
 class PoolConfig(RoleSettings, frozen=True, kw_only=True):
     workers: Count = 1
+    tp: Annotated[
+        Positive, about("Tensor parallelism: the ranks that share each request of a worker.")
+    ] = 1
+    dp: Annotated[
+        Positive, about("Data-parallel attention, with the experts sharded over all of the ranks.")
+    ] = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.dp
 
 
 class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
@@ -138,6 +149,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     rdma_region_bytes: Annotated[
         Positive | None, about("The largest region to register. A NIC's own limit lowers it.")
     ] = None
+    same_rail: Annotated[
+        bool, about("Let rank i send only to rank i, for fabrics whose rails are isolated.")
+    ] = False
     min_remote_tokens: Annotated[
         Count, about("A decode worker computes a prompt with fewer uncached tokens itself.")
     ] = 0
@@ -171,12 +185,23 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     worker_stall_timeout_s: Annotated[
         Seconds, about("How long a ready worker may hang, or spend on one step, until replaced.")
     ] = 300.0
+    drain_grace_s: Annotated[
+        Annotated[float, Meta(ge=0, le=1e9)],
+        about("How long requests may go on in a draining worker or router."),
+    ] = 30.0
+    log_format: Annotated[LogFormat, about("With json, each log line is one object.")] = "text"
 
     def __post_init__(self) -> None:
         if self.decode.workers == 0:
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
         if self.control_address and not 0 < self.control_endpoint[1] < 1 << 16:
             raise ConfigError(f"--control-address must be HOST:PORT, not {self.control_address}")
+        shapes = {(pool.tp, pool.dp) for pool in (self.prefill, self.decode)}
+        if self.same_rail and self.prefill.workers and len(shapes) > 1:
+            raise ConfigError(
+                "--same-rail needs --prefill-tp equal to --decode-tp, "
+                "and --prefill-dp equal to --decode-dp"
+            )
         for name in (*self.env, *self.prefill.env, *self.decode.env):
             if name.endswith("_VISIBLE_DEVICES"):
                 raise ConfigError(

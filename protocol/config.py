@@ -15,6 +15,27 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
+class Place(Settings, frozen=True, kw_only=True):
+    """One process among a worker's tp x dp ranks. Each run of `tp` ranks shares a scheduler."""
+
+    tp: int = 1
+    dp: int = 1
+    rank: int = 0
+    rendezvous: str = ""  # where the ranks find each other; rank 0 opens it
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp
+
+    @property
+    def dp_rank(self) -> int:
+        return self.rank // self.tp
+
+
 class EngineConfig(Settings, frozen=True, kw_only=True):
     folder: str  # local; whoever builds the engine has downloaded the model
     load_format: LoadFormat = "auto"
@@ -35,6 +56,7 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     speculative_tokens: int | None = None  # drafts that a step verifies for each sequence
     kernels: dict[str, str] = {}  # overrides of the platform table, by operation
     cpu_threads: int | None = None
+    place: Place = Place()
 
 
 class TransportConfig(Settings, frozen=True, kw_only=True):

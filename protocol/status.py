@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from protocol.config import Role
 
-WorkerState = Literal["starting", "ready", "failed"]
+WorkerState = Literal["starting", "ready", "draining", "failed"]
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -50,7 +50,16 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     state: WorkerState
     detail: str = ""  # the start-up stage, or the reason for a failure
     fatal: bool = False  # it failed on its settings, so a restart would fail too
-    pid: int = 0
+    pid: int = 0  # of its first rank
+    pids: list[int] = []  # of every rank
+    node: str = ""  # the address of its first rank's node
+    tp: int = 1
+    dp: int = 1
+    dp_rank: int = 0
+    # With dp above 1, its schedulers: each has an id, an address, pairs and a cache of its own,
+    # and this entry holds their sums.
+    ranks: list["WorkerStatus"] = []
+    restarts: int = 0  # how many workers held its place before it
     address: str = ""  # of its request-plane port, as tcp://host:port
     metrics_url: str = ""
     model: ModelInfo | None = None
@@ -77,6 +86,11 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     checksum_failures: int = 0
     refused_frames: int = 0
     pages: PageCounts = PageCounts()
+
+    @property
+    def schedulers(self) -> list["WorkerStatus"]:
+        """What requests are placed on, and what pairs are made of."""
+        return self.ranks or [self]
 
 
 class Membership(Struct, frozen=True, kw_only=True):
