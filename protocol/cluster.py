@@ -58,6 +58,16 @@ class RoleSettings(Settings, frozen=True, kw_only=True):
     cpu_threads: Annotated[
         Positive | None, about("Threads for each worker. By default a host's cores are split.")
     ] = None
+    ray_resource: Annotated[
+        Text | None,
+        about("A custom Ray resource, of which each rank takes 1. It keeps a pool on its nodes."),
+    ] = None
+    min_workers: Annotated[
+        Count | None, about("The fewest workers that the autoscaler leaves in each pool.")
+    ] = None
+    max_workers: Annotated[
+        Positive | None, about("The most workers that each pool may be scaled to.")
+    ] = None
     env: Annotated[dict[Text, str], about("An environment variable for the workers.")] = field(
         default_factory=dict
     )
@@ -189,6 +199,16 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=1e9)],
         about("How long requests may go on in a draining worker or router."),
     ] = 30.0
+    autoscale: Annotated[bool, about("Resize the pools to hold the two targets.")] = False
+    ttft_target_s: Annotated[
+        Seconds | None, about("The autoscaler's target for the mean time to first token.")
+    ] = None
+    tpot_target_s: Annotated[
+        Seconds | None, about("The autoscaler's target for the mean time per output token.")
+    ] = None
+    autoscale_window_s: Annotated[
+        Seconds, about("How long the autoscaler watches before each decision.")
+    ] = 30.0
     log_format: Annotated[LogFormat, about("With json, each log line is one object.")] = "text"
 
     def __post_init__(self) -> None:
@@ -196,6 +216,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
         if self.control_address and not 0 < self.control_endpoint[1] < 1 << 16:
             raise ConfigError(f"--control-address must be HOST:PORT, not {self.control_address}")
+        if self.autoscale and not (self.ttft_target_s and self.tpot_target_s):
+            raise ConfigError("--autoscale needs --ttft-target-s and --tpot-target-s")
+        for role in ROLES:
+            self._check_bounds(role)
         shapes = {(pool.tp, pool.dp) for pool in (self.prefill, self.decode)}
         if self.same_rail and self.prefill.workers and len(shapes) > 1:
             raise ConfigError(
@@ -208,6 +232,15 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
                     f"set {name} for kvferry serve or for Ray, not through --env: "
                     "workers are given their GPUs, and must see each other's"
                 )
+
+    def _check_bounds(self, role: Role) -> None:
+        pool = self.pool(role)
+        if self.autoscale and pool.max_workers is None:
+            raise ConfigError(f"--autoscale needs --max-workers or --{role}-max-workers")
+        if pool.max_workers is not None and pool.workers > pool.max_workers:
+            raise ConfigError(f"--{role} {pool.workers} is above max_workers, {pool.max_workers}")
+        if pool.workers < (pool.min_workers or 0):
+            raise ConfigError(f"--{role} {pool.workers} is below min_workers, {pool.min_workers}")
 
     @property
     def control_endpoint(self) -> tuple[str, int]:

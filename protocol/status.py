@@ -40,6 +40,10 @@ class Traffic(Struct):
     kv_bytes_received: int = 0
     handoff_failures: int = 0
     checksum_failures: int = 0
+    busy_s: float = 0.0  # spent with sequences to compute
+    sequence_s: float = 0.0  # the same, once for each of those sequences
+    first_tokens: int = 0  # requests whose answer began here
+    first_token_s: float = 0.0  # their times to that token, from their arrival at a router
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -84,6 +88,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     kv_bytes_received: int = 0
     handoff_failures: int = 0
     checksum_failures: int = 0
+    busy_s: float = 0.0
+    sequence_s: float = 0.0
+    first_tokens: int = 0
+    first_token_s: float = 0.0
     refused_frames: int = 0
     pages: PageCounts = PageCounts()
 
