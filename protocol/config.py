@@ -73,6 +73,7 @@ class TransportConfig(Settings, frozen=True, kw_only=True):
 class HandoffConfig(Settings, frozen=True, kw_only=True):
     min_remote_tokens: int = 0
     checksums: bool = True
+    same_rail: bool = False  # a scheduler pairs only with those of its own dp_rank
     # Seconds between decode steps while a prefill worker on the same GPU computes a prompt.
     shared_gpu_step_interval_s: float = 0.08
     # A peer that says nothing for this long is given up. A busy one still answers between steps.

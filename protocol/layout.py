@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 STREAM_ALIGNMENT = 4096
 # Every pool ends with this much scratch, through which pairs prove their data path.
@@ -32,6 +33,13 @@ class Stream(Struct, frozen=True, kw_only=True):
     slide_tokens: int = 1
     # Each row depends on the following token too, so that token is part of a page's name.
     looks_ahead: bool = False
+    # The model's heads, where tensor parallelism may leave this rank only `heads` of them.
+    all_heads: int | None = None
+
+    @property
+    def whole(self) -> "Stream":
+        """As a worker of one rank would hold it."""
+        return replace(self, heads=self.all_heads or self.heads, all_heads=None)
 
     @property
     def page_tokens(self) -> int:
@@ -108,6 +116,12 @@ class PoolLayout(Struct, frozen=True):
             if stream.keep_tokens is None or pages < stream.window_pages
         ]
         return min(limits, default=None)
+
+
+def held_heads(heads: int, tp: int, tp_rank: int) -> range:
+    """A rank's share of the KV heads. With more ranks than heads, neighbours hold the same one."""
+    first = tp_rank * heads // tp
+    return range(first, first + max(1, heads // tp))
 
 
 def layout_for_tokens(

@@ -74,7 +74,7 @@ def full_fingerprint(model: dict[str, str], layout: PoolLayout) -> dict[str, str
     """All that two workers must share. The protocol version is checked in every frame."""
     fields = dict(model)
     for stream in layout.streams:
-        for name, value in to_builtins(stream).items():
+        for name, value in to_builtins(stream.whole).items():
             fields[f"layout.{stream.name}.{name}"] = str(value)
     fields["layout"] = ",".join(stream.name for stream in layout.streams)
     return fields

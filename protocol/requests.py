@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 FinishReason = Literal["stop", "length"]
 FailureCause = Literal["invalid", "overloaded", "handoff"]
 MAX_LOGPROBS = 20
@@ -56,6 +57,7 @@ class Generate(Message, frozen=True, kw_only=True):
     prefill: str | None = None  # a worker's id; None has the decode worker compute the prompt
     cache_salt: str = ""
     trace_id: str = ""  # for logs
+    waited_s: Seconds = 0.0  # since it arrived at the router
 
 
 class Cancel(Message, frozen=True, kw_only=True):
@@ -71,6 +73,9 @@ class Prefilled(Message, frozen=True, kw_only=True):
     request_id: int
     cached_tokens: int  # prompt tokens that nobody computed for this request
     prompt_logprobs: list[Logprobs] | None = None  # for every prompt token but the first
+    # After a handoff: from the grant to the prefill worker's last step, and from then until now.
+    prefill_s: float | None = None
+    transfer_s: float | None = None
 
 
 class Delta(Message, frozen=True, kw_only=True):

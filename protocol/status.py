@@ -38,6 +38,8 @@ class Traffic(Struct):
     grants: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
+    handoffs: int = 0  # received and verified
+    transfer_s: float = 0.0  # what they took beyond computing the prompt
     handoff_failures: int = 0
     checksum_failures: int = 0
     busy_s: float = 0.0  # spent with sequences to compute
@@ -86,6 +88,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     grants: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
+    handoffs: int = 0
+    transfer_s: float = 0.0
     handoff_failures: int = 0
     checksum_failures: int = 0
     busy_s: float = 0.0

@@ -1,0 +1,74 @@
+"""A worker of several ranks, as the rest of the cluster sees it."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import astuple, replace
+
+from protocol.status import PageCounts, Traffic, WorkerState, WorkerStatus
+
+_SUMMED = (
+    *Traffic.__struct_fields__,
+    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting"),
+    *("prompt_tokens_computed", "tokens_generated", "preemptions", "refused_frames"),
+    *("drafted_steps", "accepted_drafts"),
+)
+_WORST_FIRST: tuple[WorkerState, ...] = ("failed", "starting", "draining", "ready")
+
+
+def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
+    """A worker's status, from those of its ranks in order. It is only as well as the worst."""
+    first = ranks[0]
+    # A rank that fails on its settings takes the others with it, and only it knows why.
+    worst = min(ranks, key=lambda rank: (_WORST_FIRST.index(rank.state), not rank.fatal))
+    status = replace(first, pids=[rank.pid for rank in ranks], state=worst.state, fatal=worst.fatal)
+    if len(ranks) > 1 and worst.detail:
+        blamed = f"rank {ranks.index(worst)}: " if worst.state == "failed" else ""
+        status = replace(status, detail=blamed + worst.detail)
+    # A worker that changes its role keeps the old identity until its last rank has changed.
+    status = replace(status, id=worst.id, role=worst.role)
+    if first.dp == 1:
+        return status
+    shared = {"role": status.role, "state": status.state}
+    schedulers = [
+        replace(rank, id=scheduler_id(status.id, rank), **shared) for rank in ranks[:: first.tp]
+    ]
+    transports = {rank.transport for rank in schedulers if rank.transport}
+    counts = zip(*(astuple(rank.pages) for rank in schedulers), strict=True)
+    return replace(
+        status,
+        ranks=schedulers,
+        pairs=[pair for rank in schedulers for pair in rank.pairs],
+        transport=",".join(sorted(transports)) or None,
+        pages=PageCounts(*map(sum, counts)),
+        **{name: sum(getattr(rank, name) for rank in schedulers) for name in _SUMMED},
+    )
+
+
+def scheduler_id(worker_id: str, rank: WorkerStatus) -> str:
+    return f"{worker_id}.{rank.dp_rank}" if rank.dp > 1 else worker_id
+
+
+def partners(
+    scheduler: WorkerStatus, workers: Sequence[WorkerStatus], same_rail: bool
+) -> list[WorkerStatus]:
+    """The schedulers of `workers` that this one pairs with."""
+    return [
+        other
+        for worker in workers
+        for other in worker.schedulers
+        if other.role != scheduler.role and (other.dp_rank == scheduler.dp_rank or not same_rail)
+    ]
+
+
+def unproven(
+    workers: Sequence[WorkerStatus], same_rail: bool
+) -> list[tuple[WorkerStatus, WorkerStatus]]:
+    """The prefill and decode schedulers that should have verified a transfer, and have not."""
+    return [
+        (prefill, decode)
+        for worker in workers
+        if worker.role == "decode"
+        for decode in worker.schedulers
+        for prefill in partners(decode, workers, same_rail)
+        if not any(pair.peer == prefill.id and pair.healthy for pair in decode.pairs)
+    ]
