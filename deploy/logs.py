@@ -1,6 +1,11 @@
 """One log format for every process of a cluster."""
 
+import contextlib
+import json
 import logging
+from datetime import datetime, timezone
+
+from protocol.cluster import LogFormat
 
 PACKAGES = (
     "decode_worker",
@@ -15,15 +20,43 @@ PACKAGES = (
 )
 
 
-def log_to(handler: logging.Handler, source: str) -> None:
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._source = source
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, timezone.utc)
+        line = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "source": self._source,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def log_to(handler: logging.Handler, source: str, log_format: LogFormat = "text") -> None:
     """Our own packages report their choices. Libraries are heard only when they warn."""
-    handler.setFormatter(
-        logging.Formatter(f"%(asctime)s %(levelname)s {source}: %(message)s", "%H:%M:%S")
-    )
+    text = logging.Formatter(f"%(asctime)s %(levelname)s {source}: %(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonFormatter(source) if log_format == "json" else text)
+    logging.captureWarnings(log_format == "json")
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-def log_to_stderr(source: str) -> None:
-    log_to(logging.StreamHandler(), source)
+def log_to_stderr(source: str, log_format: LogFormat = "text") -> None:
+    log_to(logging.StreamHandler(), source, log_format)
+
+
+def as_json_line(line: str, source: str) -> str:
+    """For output that is relayed: Ray and native libraries write text, whatever we ask for."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(json.loads(line), dict):
+            return line
+    record = logging.LogRecord("output", logging.INFO, "", 0, line, None, None)
+    return _JsonFormatter(source).format(record)

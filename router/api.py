@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The routes of the API."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
-import prometheus_client
 from aiohttp import web
 
 from protocol.status import ModelInfo
@@ -62,9 +61,6 @@ class Api:
             web.get("/v1/models", self.models),
             web.get("/v1/models/{name:.+}", self.model),
             web.get("/v1/cluster", self.cluster),
-            web.get("/health", self.health),
-            web.get("/ready", self.ready),
-            web.get("/metrics", self.metrics),
         ]
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
@@ -106,30 +102,6 @@ class Api:
 
     async def cluster(self, request: web.Request) -> web.Response:
         return json_response(self._fleet.membership)
-
-    async def health(self, request: web.Request) -> web.Response:
-        return json_response({"status": "live"})
-
-    async def ready(self, request: web.Request) -> web.Response:
-        if not self._fleet.ready:
-            lacking = (
-                "prefill worker is paired" if self._fleet.decodes else "decode worker is ready"
-            )
-            raise ApiError(503, f"no {lacking}", code="unavailable")
-        return json_response({"status": "ready"})
-
-    async def metrics(self, request: web.Request) -> web.Response:
-        metrics, fleet = self._metrics, self._fleet
-        metrics.waiting.set(len(self._dispatcher.waiting))
-        metrics.running.set(len(self._dispatcher.running))
-        metrics.ready.set(fleet.ready)
-        for role, loads in ("prefill", fleet.prefills), ("decode", fleet.decodes):
-            metrics.workers.labels(role).set(len(loads))
-            metrics.charged_tokens.labels(role).set(sum(load.tokens for load in loads))
-        return web.Response(
-            body=prometheus_client.generate_latest(metrics.registry),
-            headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
-        )
 
     async def _job(self, request: web.Request, shape: type[CompletionBody | ChatBody]) -> Job:
         with self._admitted():

@@ -14,6 +14,8 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     folder: str  # local, with the tokenizer's files
     served_model_name: str
     api_key: str | None = None
+    # With one, admin routes ask for the cluster's secret, from any address.
+    control_address: str | None = None
     policy: PolicyName = "cache-aware"
     chat_template: str | None = None  # a Jinja file to use in place of the model's
     tool_call_parser: ToolCallParser = "auto"
@@ -32,3 +34,5 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     max_retries: Annotated[int, Meta(ge=0)] = 3
     # How long a client may take to send its body, and to read a reply that is complete.
     client_timeout_s: Seconds = 60.0
+    # How long requests may go on in a draining worker, or in this router once it is stopping.
+    drain_grace_s: Annotated[float, Meta(ge=0)] = 30.0

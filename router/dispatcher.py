@@ -13,7 +13,7 @@ from prometheus_client import Histogram
 
 from protocol.requests import Cancel, Delta, Failed, Generate, Outputs, Prefilled
 from router.config import RouterConfig
-from router.errors import ApiError, internal_error, invalid
+from router.errors import ApiError, internal_error, invalid, shutting_down
 from router.fleet import Fleet, Worker
 from router.jobs import Prompt
 from router.metrics import Metrics
@@ -87,6 +87,10 @@ class Dispatcher:
         # When each was last seen to hold.
         self._could_serve_at = self._no_fallback_at = time.monotonic()
 
+    @property
+    def unavailable(self) -> bool:
+        return time.monotonic() - self._could_serve_at > self._config.unavailable_timeout_s
+
     def submit(self, generation: Generation) -> None:
         attempt = Attempt(generation, set(range(len(generation.emitted))))
         generation.attempts.add(attempt)
@@ -104,8 +108,7 @@ class Dispatcher:
 
     def shut_down(self) -> None:
         for attempt in [*self.waiting, *self.running.values()]:
-            error = ApiError(503, "the router is shutting down", code="unavailable")
-            self._give_up(attempt.generation, error)
+            self._give_up(attempt.generation, shutting_down())
 
     async def keep_time(self) -> None:
         while True:
@@ -183,7 +186,7 @@ class Dispatcher:
 
     def _expire(self, now: float) -> None:
         config = self._config
-        unavailable = now - self._could_serve_at > config.unavailable_timeout_s
+        unavailable = self.unavailable
         limit = config.unavailable_timeout_s if unavailable else config.queue_timeout_s
         for attempt in [attempt for attempt in self.waiting if now - attempt.since > limit]:
             if unavailable:

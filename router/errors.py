@@ -28,5 +28,9 @@ def invalid(field: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{field}: {problem}", param=field, code=code)
 
 
+def shutting_down() -> ApiError:
+    return ApiError(503, "the router is shutting down", code="unavailable")
+
+
 def internal_error() -> ApiError:
     return ApiError(500, "the router failed; its log has the cause, under this X-Request-Id")

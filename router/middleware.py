@@ -15,13 +15,15 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
+from protocol.admin import ADMIN_PREFIX
 from router.config import RouterConfig
 from router.errors import ApiError, internal_error, invalid
 from router.metrics import Metrics
+from router.shutdown import Shutdown
 
 logger = logging.getLogger(__name__)
 
-OPEN_ROUTES = {"/health", "/ready", "/metrics"}
+OPEN_ROUTES = {"/health", "/ready", "/accepting", "/metrics", "/metrics/targets"}
 RETRY_AFTER_S = 1
 CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -58,17 +60,20 @@ async def read_body(request: web.Request, config: RouterConfig) -> bytes:
         raise ApiError(408, f"the body took over {config.client_timeout_s:g} s") from None
 
 
-def front_door(config: RouterConfig, metrics: Metrics) -> Middleware:
+def front_door(config: RouterConfig, metrics: Metrics, shutdown: Shutdown) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-Request-Id", "")
         trace_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
         EXCHANGE.set(exchange := Exchange(trace_id, time.monotonic()))
         status = CLIENT_LEFT
+        shutdown.request_began()
         try:
             try:
                 if request.path not in OPEN_ROUTES:
-                    _check_key(request, config.api_key)
+                    if not request.path.startswith(ADMIN_PREFIX):  # which has its own rules
+                        check_key(request, config.api_key)
+                        shutdown.check(request)
                     if given and given != trace_id:
                         raise invalid("X-Request-Id", "must be 1 to 128 visible ASCII characters")
                 response = await handler(request)
@@ -81,6 +86,7 @@ def front_door(config: RouterConfig, metrics: Metrics) -> Middleware:
             await _deliver(request, response, config.client_timeout_s)
             return response
         finally:
+            shutdown.request_ended()
             if request.path not in OPEN_ROUTES:
                 _record(request, status, metrics)
 
@@ -95,7 +101,7 @@ def without_request_bytes(record: logging.LogRecord) -> bool:
     return True
 
 
-def _check_key(request: web.Request, key: str | None) -> None:
+def check_key(request: web.Request, key: str | None) -> None:
     if not key:
         return
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")

@@ -10,13 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 
+from protocol.admin import Relay
 from protocol.status import Membership
+from router.admin import admin_routes
 from router.api import Api
 from router.config import RouterConfig
 from router.dispatcher import Dispatcher
 from router.jobs import JobBuilder
 from router.metrics import Metrics
 from router.middleware import front_door, without_request_bytes
+from router.monitoring import Monitoring
+from router.shutdown import Shutdown
 
 logger = logging.getLogger(__name__)
 logger.addFilter(without_request_bytes)
@@ -31,8 +35,14 @@ async def serve(
     secret: str,
     listener: socket.socket,
     membership: AsyncIterator[Membership],
+    relay: Relay | None = None,
+    stopping: asyncio.Event | None = None,
 ) -> None:
-    """Serves on the bound socket until cancelled. While `membership` pauses, its last one holds."""
+    """Serves on the bound socket. While `membership` pauses, its last one holds.
+
+    Once `stopping` is set, it lets the requests under way finish, and returns. Cancelling it ends
+    them at once.
+    """
     builder = await asyncio.to_thread(JobBuilder, config)
     _allow_many_connections()
     async with contextlib.AsyncExitStack() as cleanup:
@@ -44,9 +54,15 @@ async def serve(
         dispatcher = Dispatcher(config, secret, metrics)
         cleanup.callback(dispatcher.fleet.close)
 
+        shutdown = Shutdown()
         app = web.Application(
-            middlewares=[front_door(config, metrics)], client_max_size=config.max_body_bytes
+            middlewares=[front_door(config, metrics, shutdown)],
+            client_max_size=config.max_body_bytes,
         )
+        app.on_response_prepare.append(shutdown.hang_up_after)
+        app.add_routes(Monitoring(dispatcher, metrics, shutdown).routes())
+        if relay:
+            app.add_routes(admin_routes(config, secret, relay))
         app.add_routes(Api(config, builder, dispatcher, metrics, threads, grammar_threads).routes())
         runner = web.AppRunner(
             app, handler_cancellation=True, logger=logger, access_log=None, shutdown_timeout=0.5
@@ -60,10 +76,20 @@ async def serve(
             async for members in membership:
                 dispatcher.fleet.update(members)
 
-        tasks = [asyncio.create_task(run) for run in (follow_membership(), dispatcher.keep_time())]
+            await asyncio.Future()  # the last one holds
+
+        async def stop_when_told() -> None:
+            await (stopping or asyncio.Event()).wait()
+            assert runner.server
+            logger.info("stopping: requests under way have %g s", config.drain_grace_s)
+            await shutdown.finish(runner.server.connections, config.drain_grace_s)
+
+        jobs = follow_membership(), dispatcher.keep_time(), stop_when_told()
+        tasks = [asyncio.create_task(job) for job in jobs]
         for task in tasks:
             cleanup.callback(task.cancel)
-        await asyncio.gather(*tasks)
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
 
 
 def _allow_many_connections() -> None:

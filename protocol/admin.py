@@ -1,0 +1,40 @@
+"""Commands that change or inspect a cluster. They travel as JSON, directly or through a router."""
+
+import hmac
+import os
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+SECRET_VARIABLE = "KVFERRY_SECRET"
+ADMIN_PREFIX = "/admin/"
+ADMIN_HEADER = "X-Kvferry-Admin"
+
+Action = Literal["scale", "drain", "bundle"]
+# Takes a command's JSON to the controller, and brings back the answer's. It raises ConfigError
+# if the controller refuses, and another KvferryError if it cannot be reached in time.
+Relay = Callable[[Action, bytes], Awaitable[bytes]]
+
+
+class Scale(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A pool that is not named keeps its size."""
+
+    prefill: Annotated[int, Meta(ge=0)] | None = None
+    decode: Annotated[int, Meta(ge=1)] | None = None
+
+
+class Drain(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    worker: str | None = None  # its id
+    node: str | None = None  # an address, for all of the workers there
+
+
+def admin_token(secret: str) -> str:
+    # It crosses in the clear, so it must not give away the key of the other planes.
+    return hmac.new(secret.encode(errors="surrogateescape"), b"admin routes", "sha256").hexdigest()
+
+
+def admin_headers() -> dict[str, str]:
+    """Sent even without a secret, since a web page cannot make a browser add the header."""
+    secret = os.environ.get(SECRET_VARIABLE)
+    return {ADMIN_HEADER: admin_token(secret) if secret else "local"}

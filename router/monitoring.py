@@ -1,0 +1,85 @@
+"""The routes for probes and for Prometheus. None needs a key."""
+
+import re
+
+import prometheus_client
+from aiohttp import web
+
+from protocol.cluster import ROLES
+from router.dispatcher import Dispatcher
+from router.errors import ApiError, shutting_down
+from router.metrics import Metrics
+from router.middleware import json_response
+from router.shutdown import Shutdown
+
+_NEW_AT_EACH_START = re.compile(r"(?<=\d)-[0-9a-f]+(?=(\.\d+)?$)")
+
+
+def place_of(worker_id: str) -> str:
+    """decode-0-7f3a.1 is decode-0.1, as its successors will be: so restarts add no series."""
+    return _NEW_AT_EACH_START.sub("", worker_id)
+
+
+class Monitoring:
+    def __init__(self, dispatcher: Dispatcher, metrics: Metrics, shutdown: Shutdown) -> None:
+        self._dispatcher = dispatcher
+        self._fleet = dispatcher.fleet
+        self._metrics = metrics
+        self._shutdown = shutdown
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self.health),
+            web.get("/ready", self.ready),
+            web.get("/accepting", self.accepting),
+            web.get("/metrics", self.metrics),
+            web.get("/metrics/targets", self.targets),
+        ]
+
+    async def health(self, request: web.Request) -> web.Response:
+        return json_response({"status": "live"})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        return self._verdict(self._fleet.ready, "ready")
+
+    async def accepting(self, request: web.Request) -> web.Response:
+        """Holds through a fallback or a replacement, which requests outlast."""
+        accepting = self._fleet.was_ready and not self._dispatcher.unavailable
+        return self._verdict(self._fleet.ready or accepting, "accepting")
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        metrics, fleet = self._metrics, self._fleet
+        metrics.waiting.set(len(self._dispatcher.waiting))
+        metrics.running.set(len(self._dispatcher.running))
+        metrics.ready.set(fleet.ready and not self._shutdown.begun)
+        for role, loads in zip(ROLES, (fleet.prefills, fleet.decodes), strict=True):
+            metrics.workers.labels(role).set(len(loads))
+            metrics.charged_tokens.labels(role).set(sum(load.tokens for load in loads))
+        return web.Response(
+            body=prometheus_client.generate_latest(metrics.registry),
+            headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
+        )
+
+    async def targets(self, request: web.Request) -> web.Response:
+        """Prometheus's HTTP service discovery."""
+        return json_response(
+            [
+                {
+                    "targets": [scheduler.metrics_url.split("/")[2]],
+                    "labels": {"instance": place_of(scheduler.id), "role": worker.role},
+                }
+                for worker in self._fleet.membership.workers
+                for scheduler in worker.schedulers
+                if worker.state != "failed" and scheduler.metrics_url
+            ]
+        )
+
+    def _verdict(self, holds: bool, status: str) -> web.Response:
+        if self._shutdown.begun:
+            raise shutting_down()
+        if not holds:
+            lacking = (
+                "prefill worker is paired" if self._fleet.decodes else "decode worker is ready"
+            )
+            raise ApiError(503, f"no {lacking}", code="unavailable")
+        return json_response({"status": status})

@@ -1,0 +1,41 @@
+"""Lets the requests under way finish before a router stops."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+
+from aiohttp import web
+
+from router.errors import shutting_down
+
+
+class Shutdown:
+    def __init__(self) -> None:
+        self.begun = False
+        self._connections: Collection[web.RequestHandler] = ()
+        self._requests = 0
+        self._idle = asyncio.Event()
+
+    def check(self, request: web.Request) -> None:
+        """A load balancer cannot steer a connection that is open, so that gets one more answer."""
+        if self.begun and request.protocol not in self._connections:
+            raise shutting_down()
+
+    def request_began(self) -> None:
+        self._requests += 1
+
+    def request_ended(self) -> None:
+        self._requests -= 1
+        if self.begun and not self._requests:
+            self._idle.set()
+
+    async def hang_up_after(self, request: web.Request, response: web.StreamResponse) -> None:
+        if self.begun:
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+    async def finish(self, connections: Collection[web.RequestHandler], grace_s: float) -> None:
+        self.begun, self._connections = True, set(connections)
+        if self._requests:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), grace_s)
