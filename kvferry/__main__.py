@@ -8,6 +8,8 @@ from pathlib import Path
 if sys.path[0] == os.getcwd() and Path.cwd() != Path(__file__).resolve().parent.parent:
     del sys.path[0]
 
+from kvferry.api import follow_parent
 from kvferry.cli import main
 
+follow_parent()
 main()

@@ -6,6 +6,7 @@ import typer
 
 from kvferry import evaluate
 from kvferry.bench import command as bench
+from kvferry.config_schema import schema
 from kvferry.doctor import doctor
 from kvferry.serve import router, serve
 from kvferry.status import status
@@ -23,6 +24,7 @@ app.command()(serve)
 app.command()(router)
 app.command()(status)
 app.command()(doctor)
+app.command()(schema)
 app.add_typer(bench.app, name="bench")
 app.add_typer(evaluate.app, name="eval")
 

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Container, Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
 import msgspec
 import msgspec.inspect as types
 import typer
 
+from kvferry.config_file import overlay, parse_number, read_config
 from protocol.cluster import (
     ROLES,
     ClusterConfig,
@@ -39,10 +41,32 @@ _SEPARATOR = "__"  # between the parts of a setting's path, in a parameter's nam
 
 
 def cluster_signature(only: Container[str] | None = None) -> inspect.Signature:
-    return inspect.Signature([p for p in _parameters() if only is None or p.name in only])
+    """With `--config`, whose file may hold settings beyond `only`."""
+    file = typer.Option("--config", metavar="FILE", help="A YAML file. Flags override it.")
+    return inspect.Signature(
+        [
+            _parameter("context", typer.Context, inspect.Parameter.empty),
+            _parameter("config", Annotated[Path | None, file], None),
+            *(p for p in _parameters() if only is None or p.name in only),
+        ]
+    )
 
 
 def cluster_config(flags: dict[str, Any]) -> ClusterConfig:
+    """A flag overrides the file, and the file overrides variables and defaults."""
+    flags = dict(flags)
+    context, file = flags.pop("context", None), flags.pop("config", None)
+    settings = _settings(flags)
+    if file:
+        typed = [n for n in flags if context.get_parameter_source(n).name == "COMMANDLINE"]
+        settings = overlay(settings, read_config(file))
+        settings = overlay(settings, _settings({name: flags[name] for name in typed}))
+    if "model" not in settings:
+        raise ConfigError("name a MODEL, or a --config file that sets `model`")
+    return parse_cluster_config(settings)
+
+
+def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in flags.items():
         path = name.split(_SEPARATOR)
@@ -50,10 +74,19 @@ def cluster_config(flags: dict[str, Any]) -> ClusterConfig:
             value = dict(_assignment(flag_name(*path), entry) for entry in value)
         elif name in _LISTS and value is not None:
             value = [entry.strip() for entry in value.split(",")]
+        elif name.endswith("_bytes") and value is not None:
+            value = _size(name, value)
         if value is not None:
             section = settings.setdefault(path[0], {}) if len(path) > 1 else settings
             section[path[-1]] = value
-    return parse_cluster_config(settings)
+    return settings
+
+
+def _size(name: str, text: str) -> float:
+    try:
+        return parse_number(name, text, int)
+    except ValueError as error:
+        raise ConfigError(f"{flag_name(name)} {error}") from None
 
 
 def _assignment(flag: str, entry: str) -> tuple[str, str]:
@@ -71,7 +104,9 @@ def _parameters() -> Iterator[inspect.Parameter]:
         kind, about = _described(field.type)
         if field.required:
             argument = typer.Argument(help=about, metavar=field.name.upper())
-            yield _parameter(field.name, Annotated[kind, argument], inspect.Parameter.empty)
+            yield _parameter(field.name, Annotated[kind, argument], None)
+        elif field.name.endswith("_bytes"):
+            yield _option((field.name,), str, f"{about} In bytes, or as in 64MiB.", None)
         elif field.name in ROLES:
             yield _option((field.name, "workers"), int, about, PoolConfig().workers)
             for size in _PARALLEL_SIZES:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from kvferry.text_file import read_text
 from protocol.errors import ConfigError
 
 T = TypeVar("T")
@@ -27,13 +28,7 @@ def read_records(path: Path, kind: type[T]) -> list[T]:
 
 
 def _values(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 (at byte {error.start}): save it as such") from None
+    text = read_text(path)
     decoder, line, previous, end = json.JSONDecoder(), 1, 0, 0
     while start := _VALUE_START.search(text, end):
         line += text.count("\n", previous, start.start())

@@ -1,5 +1,6 @@
 """kvferry serves when installed outside the checkout, in an environment with no Triton."""
 
+import json
 import os
 import shutil
 import site
@@ -7,15 +8,30 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from deploy.logs import PACKAGES
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.serving import ROOT, serve, wait_for
 
+WITH_A_CLUSTER = """
+import json, sys
+from urllib.request import urlopen
+import kvferry, psutil
 
-def run(*command, cwd=None):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+with kvferry.Cluster(config="cluster.yaml", prefill=0, served_model_name="mine") as cluster:
+    body = {"model": cluster.model, "prompt": json.loads(sys.argv[1]), "max_tokens": 8}
+    body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    with urlopen(f"{cluster.url}/v1/completions", json.dumps(body).encode()) as reply:
+        print(json.load(reply)["choices"][0]["token_ids"])
+    with urlopen(f"{cluster.url}/v1/cluster") as reply:
+        assert [worker["role"] for worker in json.load(reply)["workers"]] == ["decode"]
+    processes = psutil.Process().children(recursive=True)
+assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+assert not {"torch", "ray"} & set(sys.modules)
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(command, **options, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -34,8 +50,8 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize(("package", "prefill"), [(from_a_wheel, 1), (from_git, 0)])
-def test_an_installed_kvferry_serves(tiny_model, tmp_path, package, prefill):
+def install(package, tmp_path):
+    """Gives the new environment's programs, and how to run them in a user's folder."""
     source, venv, home = tmp_path / "source", tmp_path / "venv", tmp_path / "home"
     for name in PACKAGES:
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -57,8 +73,20 @@ def test_an_installed_kvferry_serves(tiny_model, tmp_path, package, prefill):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     found = run(venv / "bin/python", "-I", "-c", "import engine; print(engine.__file__)")
     assert Path(found).is_relative_to(venv)
-    flags = ("--device", "cpu", "--prefill", prefill)
-    with serve(tiny_model(), *flags, command=[venv / "bin/kvferry"], env=env, cwd=home) as server:
+    return venv / "bin", {"env": env, "cwd": home}
+
+
+def test_the_command_serves_from_a_wheel(tiny_model, tmp_path):
+    programs, user = install(from_a_wheel, tmp_path)
+    with serve(tiny_model(), "--device", "cpu", command=[programs / "kvferry"], **user) as server:
         prompt = random_prompt(40)
         assert_greedy(tiny_model(), prompt, server.complete(prompt))
-        wait_for(lambda: server.total("grants", "decode") == prefill, "the counters")
+        wait_for(lambda: server.total("grants", "decode") == 1, "the counters")
+
+
+def test_the_python_api_serves_from_git(tiny_model, tmp_path):
+    programs, user = install(from_git, tmp_path)
+    (user["cwd"] / "cluster.yaml").write_text(f"model: {tiny_model()}\ndevice: cpu\nprefill: 5")
+    prompt = random_prompt(40)
+    output = run(programs / "python", "-I", "-c", WITH_A_CLUSTER, json.dumps(prompt), **user)
+    assert_greedy(tiny_model(), prompt, json.loads(output))

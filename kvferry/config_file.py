@@ -1,0 +1,219 @@
+"""Reads a cluster's YAML file.
+
+Each value is read from its own text, as the type of its setting. YAML's guesses would turn the
+revision 1e10 into a number, and the kernel `on` into True.
+"""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import msgspec.inspect as types
+import yaml
+from yaml.representer import SafeRepresenter
+
+from kvferry.text_file import read_text
+from protocol.cluster import ROLES, ClusterConfig, PoolConfig
+from protocol.errors import ConfigError
+
+# A file without `version` has version 1. Raise this when a setting is renamed or changes its
+# meaning, and go on reading the older versions.
+VERSION = 1
+_SIZES = {
+    f"{letter}{ending}": base**power
+    for power, letter in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_TIMES = {"ms": Decimal("0.001"), "s": 1, "m": 60, "min": 60, "h": 3600}
+# By the end of a setting's name: its units, and an example.
+_UNITS: dict[str, tuple[dict[str, Any], str]] = {
+    "bytes": (_SIZES | {"b": 1}, "a size such as 1048576 or 8GiB"),
+    "s": (_TIMES, "a time such as 30, 500ms or 5m"),
+}
+_NUMBER = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-z]*)")
+_NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge"))
+
+
+class _Misread(Exception):
+    def __init__(self, node: yaml.Node, problem: str) -> None:
+        line = f"line {node.start_mark.line + 1}: " if node.start_mark else ""
+        super().__init__(line + problem)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings that the file gives, each valid by itself."""
+    text = read_text(path)
+    try:
+        documents = [d for d in yaml.compose_all(text, yaml.SafeLoader) if d.tag != _NULL]
+        if len(documents) > 1:
+            raise _Misread(documents[1], "a second document begins, and a file holds one cluster")
+        if not documents:
+            raise ConfigError(f"{path} holds no settings")
+        return _document(documents[0])
+    except _Misread as error:
+        raise ConfigError(f"{path}, {error}") from None
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(f"{path}, {_syntax_error(error, text)}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
+
+
+def check_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Reads Python values by the rules of a file."""
+    try:
+        plain = json.loads(json.dumps(settings, default=os.fspath))
+        return _document(SafeRepresenter(default_style='"').represent_data(plain))
+    except _Misread as error:
+        raise ConfigError(str(error)) from None
+    except TypeError as error:
+        raise ConfigError(f"a setting must be a plain value, a list or a dict: {error}") from None
+
+
+def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    nested = [name for name in top if name in base and isinstance(top[name], dict)]
+    return base | top | {name: overlay(base[name], top[name]) for name in nested}
+
+
+def parse_number(name: str, text: str, kind: type) -> int | float:
+    """Raises ValueError with what the setting `name` takes."""
+    plain = "a whole number such as 8192" if kind is int else "a number such as 0.9"
+    units, example = _UNITS.get(name.rpartition("_")[2], ({}, plain))
+    match = _NUMBER.fullmatch(text.strip().lower())
+    if match and (scale := units.get(match[2]) if match[2] else 1):
+        number = Decimal(match[1].replace("_", "")) * scale
+        if kind is float or number == number.to_integral_value():
+            return kind(number)
+    raise ValueError(f"takes {example}, not {text!r}")
+
+
+def _document(root: yaml.Node) -> dict[str, Any]:
+    entries = _entries(root, "the file")
+    if "version" in entries:
+        _, node = entries.pop("version")
+        if not 1 <= (version := _setting(node, int, "version")) <= VERSION:
+            raise _Misread(node, f"it has version {version}, and this kvferry reads {VERSION}")
+    return _section(entries, ClusterConfig, "")
+
+
+def _entries(node: yaml.Node, name: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    if not isinstance(node, yaml.MappingNode):
+        raise _Misread(node, f"{name} must hold lines of the form `name: value`")
+    merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    for key, value in node.value:
+        if key.tag == _MERGE:
+            for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                merged = _entries(other, name) | merged
+        elif _text(key, "a name") in own:
+            raise _Misread(key, f"{key.value} is set twice")
+        else:
+            own[key.value] = key, value
+    return merged | own
+
+
+def _section(
+    entries: dict[str, tuple[yaml.Node, yaml.Node]], kind: type[msgspec.Struct], prefix: str
+) -> dict[str, Any]:
+    annotations = {field.name: field.type for field in msgspec.structs.fields(kind)}
+    settings = {}
+    for written, (key, value) in entries.items():
+        name = written.replace("-", "_")
+        if name not in annotations:
+            raise _Misread(key, _unknown(prefix + written))
+        if name != written and name in entries:
+            raise _Misread(key, f"{name} is set twice")
+        if value.tag != _NULL:
+            settings[name] = _setting(value, annotations[name], prefix + name)
+    return settings
+
+
+def _setting(node: yaml.Node, annotation: Any, name: str) -> Any:
+    try:
+        value = _value(node, types.type_info(annotation), name)
+        msgspec.convert(value, annotation)
+    except msgspec.ValidationError as error:
+        problem = str(error).partition(" - at ")[0].replace("`", "")
+        raise _Misread(node, f"{name}: {problem[0].lower()}{problem[1:]}") from None
+    except ValueError as error:
+        raise _Misread(node, f"{name} {error}") from None
+    return value
+
+
+def _value(node: yaml.Node, kind: types.Type, name: str) -> Any:
+    match kind:
+        case types.Metadata():
+            return _value(node, kind.type, name)
+        case types.UnionType():  # with None, which leaves a setting out
+            return _value(node, next(t for t in kind.types if t != types.NoneType()), name)
+        case types.StructType() if kind.cls is PoolConfig and isinstance(node, yaml.ScalarNode):
+            return {"workers": parse_number(name, node.value, int)}
+        case types.StructType():
+            return _section(_entries(node, name), kind.cls, f"{name}.")
+        case types.DictType():
+            entries = _entries(node, name).items()
+            return {key: _text(value, f"{name}.{key}") for key, (_, value) in entries}
+        case types.VarTupleType() if isinstance(node, yaml.SequenceNode):
+            return [_text(item, f"an entry of {name}") for item in node.value]
+        case types.VarTupleType():
+            return [item.strip() for item in _text(node, name).split(",")]
+        case types.IntType() | types.FloatType():
+            whole = isinstance(kind, types.IntType)
+            return parse_number(name, _text(node, name), int if whole else float)
+        case types.BoolType():
+            return _choice(_text(node, name), yaml.SafeLoader.bool_values, "true or false")
+        case types.LiteralType():
+            choices = {str(value): value for value in kind.values}
+            return _choice(_text(node, name), choices, ", ".join(choices))
+    return _text(node, name)
+
+
+def _text(node: yaml.Node, name: str) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise _Misread(node, f"{name} must be a single value")
+    text: str = node.value.strip() if node.style in ("|", ">") else node.value
+    if not node.style and text[:1] in tuple("\u2018\u201c\u201e"):
+        raise _Misread(node, f"{name} is in typographic quotes: use straight ones")
+    return text
+
+
+def _choice(text: str, choices: dict[str, Any], listed: str) -> Any:
+    if (word := text.strip().lower()) not in choices:
+        raise ValueError(f"takes {listed}, not {text!r}")
+    return choices[word]
+
+
+def _unknown(name: str) -> str:
+    def letters(text: str) -> str:
+        return re.sub(r"[\W_]", "", text.lower())
+
+    known = {letters(path): path for path in ["version", *_paths(ClusterConfig)]}
+    # Also one that is only in the wrong section.
+    guesses = [letters(name.rpartition(".")[2]), letters(ROLES[-1] + name)]
+    found = [guess for guess in [letters(name), *guesses] if guess in known]
+    found += difflib.get_close_matches(letters(name), known, n=1, cutoff=0.7)
+    hint = f": did you mean {known[found[0]]}?" if found else ""
+    return f"{name} is not a setting{hint}"
+
+
+def _paths(kind: type[msgspec.Struct]) -> Iterator[str]:
+    for field in msgspec.structs.fields(kind):
+        yield field.name
+        if isinstance(field.default, msgspec.Struct):
+            yield from (f"{field.name}.{path}" for path in _paths(type(field.default)))
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
+    mark = error.problem_mark
+    assert mark
+    problem = " ".join(filter(None, [error.context, error.problem]))
+    if text[mark.index : mark.index + 1] == "\t":
+        problem = "it has a tab, where YAML takes only spaces"
+    elif "\xa0" in text:
+        problem += ". The file has non-breaking spaces: replace them with plain ones"
+    return f"line {mark.line + 1}: {problem}"
