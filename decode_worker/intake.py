@@ -1,5 +1,6 @@
 """Carries out the receiver's side of each handoff within one pairing."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -28,7 +29,7 @@ from protocol.status import Traffic
 
 
 class Owner(Protocol):
-    def handoff_accepted(self, sequence: Sequence, receipt: Receipt) -> None: ...
+    def handoff_accepted(self, sequence: Sequence, receipt: Receipt, transfer_s: float) -> None: ...
 
     def handoff_failed(self, sequence: Sequence, reason: str) -> None: ...
 
@@ -37,6 +38,7 @@ class Owner(Protocol):
 class _Granted:
     sequence: Sequence
     rows: list[list[PageRows]]  # held here, so they stay in quarantine after the sequence ends
+    at: float
 
 
 class Intake:
@@ -85,7 +87,7 @@ class Intake:
         )
         grant = self.receiver.grant(order, now)
         self._engine.cache.hold_rows(rows)
-        self._granted[grant.attempt] = _Granted(sequence, rows)
+        self._granted[grant.attempt] = _Granted(sequence, rows, time.monotonic())
         self._traffic.grants += 1
         self._send(grant)
 
@@ -114,17 +116,21 @@ class Intake:
                 case Duty.VERIFY:
                     self._verify(effect.attempt, granted)
                 case Duty.ACCEPT:
-                    self._traffic.kv_bytes_received += self._engine.runner.layout.bytes_of(
-                        granted.rows
-                    )
                     assert effect.receipt is not None
-                    self._owner.handoff_accepted(granted.sequence, effect.receipt)
+                    self._accept(granted, effect.receipt)
                 case Duty.FAIL:
                     self._traffic.handoff_failures += 1
                     self._traffic.checksum_failures += effect.reason == CHECKSUMS_DIFFER
                     self._owner.handoff_failed(granted.sequence, effect.reason)
                 case Duty.RELEASE:
                     self._engine.cache.release_rows(self._granted.pop(effect.attempt).rows)
+
+    def _accept(self, granted: _Granted, receipt: Receipt) -> None:
+        transfer_s = max(0.0, time.monotonic() - granted.at - receipt.prefill_s)
+        self._traffic.kv_bytes_received += self._engine.runner.layout.bytes_of(granted.rows)
+        self._traffic.handoffs += 1
+        self._traffic.transfer_s += transfer_s
+        self._owner.handoff_accepted(granted.sequence, receipt, transfer_s)
 
     def _verify(self, attempt: int, granted: _Granted) -> None:
         if self._config.checksums:

@@ -44,6 +44,7 @@ class Home:
     traffic: Traffic
     owner: Owner
     generation: int = 0
+    retiring: bool = False  # it is changing its role, so nobody is greeted again
 
 
 class Phase(enum.Enum):
@@ -73,7 +74,7 @@ class Pair:
 
     @property
     def over(self) -> bool:
-        return self.departed and self._phase is Phase.RESTING
+        return (self.departed or self._home.retiring) and self._phase is Phase.RESTING
 
     def receive(self, message: PairMessage, now: float) -> None:
         match self._phase, message:
@@ -95,7 +96,7 @@ class Pair:
         config = self._home.config
         self.intake.poll(now)
         if self._phase is Phase.RESTING:
-            if now >= self._due and not self.departed:
+            if now >= self._due and not self.over:
                 self._greet(now)
             return
         if self._phase is Phase.FENCING:

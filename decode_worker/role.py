@@ -1,6 +1,7 @@
 """The decode role: the only owner of a request, from its prompt to its last token."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from transport.mailbox import Address, Mailbox
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 8192
+RETIRING = "the decode worker is changing its role"
 
 
 @dataclass(slots=True, eq=False)
@@ -29,17 +31,25 @@ class Request:
     message: Generate
     choices: set[int]  # that have not ended
     sequences: list[Sequence] = field(default_factory=list)
+    arrived_at: float = field(default_factory=time.monotonic)
     announced: bool = False
+    answered: bool = False
 
 
 class DecodeRole:
     ACCEPTS = Generate | Cancel | Welcome | Linked | Proof | Parted | Working | Commit | Drained
 
     def __init__(
-        self, id: str, config: HandoffConfig, engine: Engine, endpoint: Endpoint, mailbox: Mailbox
+        self,
+        id: str,
+        config: HandoffConfig,
+        engine: Engine,
+        endpoint: Endpoint,
+        mailbox: Mailbox,
+        traffic: Traffic,
     ) -> None:
-        self.traffic = Traffic()
-        self._home = Home(id, config, engine, endpoint, mailbox, self.traffic, owner=self)
+        self._traffic = traffic
+        self._home = Home(id, config, engine, endpoint, mailbox, traffic, owner=self)
         self._engine = engine
         self._launched_at = 0.0
         self._pairs: dict[str, Pair] = {}
@@ -51,6 +61,11 @@ class DecodeRole:
     def awaits_device(self) -> bool:
         return any(pair.intake.verifying for pair in self._pairs.values())
 
+    @property
+    def retired(self) -> bool:
+        """A pair ends only once nothing can write the pages that it was granted."""
+        return self._home.retiring and not self._pairs
+
     def pairs(self) -> list[PairStatus]:
         return [pair.status for pair in self._pairs.values()]
 
@@ -60,11 +75,20 @@ class DecodeRole:
             pair.departed = pair.peer not in present
             if pair.departed:
                 pair.part("it left the cluster", now)
+        if self._home.retiring:
+            return
         taken = {pair.slot for pair in self._pairs.values()}
         slots = (slot for slot in range(1, PROOF_SLOTS) if slot not in taken)
         newcomers = [peer for peer in peers if peer.id not in self._pairs]
         for peer, slot in zip(newcomers, slots, strict=False):
             self._pairs[peer.id] = Pair(self._home, peer, slot, now)
+
+    def retire(self, now: float) -> None:
+        self._home.retiring = True
+        for request in list(self._requests.values()):
+            self._fail(request, "overloaded", RETIRING)
+        for pair in self._pairs.values():
+            pair.part(RETIRING, now)
 
     def handle(self, sender: Address, message: Generate | Cancel | PairMessage, now: float) -> None:
         if isinstance(message, Generate):
@@ -98,7 +122,8 @@ class DecodeRole:
             self._launched_at = now
         for sequence, token, logprobs, finish_reason in progress.sampled:
             request = self._request_of[sequence]
-            self._announce(request, sequence)
+            if not request.answered:
+                self._begin_answer(request, sequence)
             delta = Delta(
                 request_id=request.message.request_id,
                 choice=sequence.choice,
@@ -121,11 +146,11 @@ class DecodeRole:
         while self._events:
             self._flush(next(iter(self._events)))
 
-    def handoff_accepted(self, sequence: Sequence, receipt: Receipt) -> None:
+    def handoff_accepted(self, sequence: Sequence, receipt: Receipt, transfer_s: float) -> None:
         sequence.cached_tokens = receipt.cached_tokens
         sequence.prompt_logprobs = receipt.prompt_logprobs or []
         self._engine.scheduler.received(sequence)
-        self._announce(self._request_of[sequence], sequence)
+        self._announce(self._request_of[sequence], sequence, receipt.prefill_s, transfer_s)
         if sequence.state is State.PREFILLED:
             self._fork(sequence)
 
@@ -140,6 +165,8 @@ class DecodeRole:
         request = self._requests[key] = Request(caller, message, set(message.choices))
         if fault := find_fault(message, self._engine.runner.info):
             self._fail(request, "invalid", fault)
+        elif self._home.retiring:
+            self._fail(request, "overloaded", RETIRING)
         elif len(self._requests) > MAX_REQUESTS:
             self._fail(request, "overloaded", f"{self._home.id} holds {MAX_REQUESTS} requests")
         else:
@@ -172,7 +199,7 @@ class DecodeRole:
         if pair and pair.status.healthy:
             pair.intake.grant(sequence, message.trace_id, now)
         else:
-            self.traffic.handoff_failures += 1
+            self._traffic.handoff_failures += 1
             self.handoff_failed(sequence, pair.status.detail if pair else "no such worker is known")
 
     def _fork(self, parent: Sequence) -> None:
@@ -190,7 +217,21 @@ class DecodeRole:
             self._engine.scheduler.fork(parent, self._new_sequence(request, choice))
         self._drop(request, parent)
 
-    def _announce(self, request: Request, sequence: Sequence) -> None:
+    def _begin_answer(self, request: Request, sequence: Sequence) -> None:
+        request.answered = True
+        self._announce(request, sequence)
+        if not request.message.emitted:
+            waited_here = time.monotonic() - request.arrived_at
+            self._traffic.first_tokens += 1
+            self._traffic.first_token_s += request.message.waited_s + waited_here
+
+    def _announce(
+        self,
+        request: Request,
+        sequence: Sequence,
+        prefill_s: float | None = None,
+        transfer_s: float | None = None,
+    ) -> None:
         if request.announced:
             return
         request.announced = True
@@ -199,6 +240,8 @@ class DecodeRole:
             request_id=request.message.request_id,
             cached_tokens=min(sequence.cached_tokens, sequence.prompt_length - 1),
             prompt_logprobs=sequence.prompt_logprobs if wants_logprobs else None,
+            prefill_s=prefill_s,
+            transfer_s=transfer_s,
         )
         self._events[request.caller].append(prefilled)
 

@@ -16,8 +16,9 @@ from deploy.worker_loop import WorkerLoop
 from deploy.worker_metrics import serve_metrics
 from engine.engine import Engine
 from engine.runner import Runner, load_runner
-from protocol.config import EngineConfig, WorkerConfig
+from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
+from protocol.group import partners
 from protocol.status import WorkerStatus
 from transport.endpoint import Endpoint
 
@@ -35,17 +36,45 @@ class Worker:
         self._config = config
         self._secret = secret
         self._load = load
+        place = config.engine.place
         self._status = WorkerStatus(
-            id=config.id, role=config.role, state="starting", pid=os.getpid()
+            id=config.id,
+            role=config.role,
+            state="starting",
+            pid=os.getpid(),
+            pids=[os.getpid()],
+            node=config.host,
+            tp=place.tp,
+            dp=place.dp,
+            dp_rank=place.dp_rank,
         )
+        self._draining: str | None = None  # the identity that was told to
         self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
         self._stopping = threading.Event()
 
     def status(self) -> WorkerStatus:
-        return self._status
+        """Of this rank alone. `protocol.group.combine` gives that of a worker of several."""
+        status = self._status
+        if status.state == "ready" and status.id == self._draining:
+            return replace(status, state="draining")
+        return status
 
     def set_peers(self, workers: list[WorkerStatus]) -> None:
+        """Include those that drain: one that is left out with a handoff open gets fenced."""
         self._new_peers.put(workers)
+
+    def drain(self) -> None:
+        """Tell routers to place nothing new here. What they have sent is still served."""
+        self._draining = self._status.id
+
+    def switch_role(self, role: Role, new_id: str) -> None:
+        """End all requests and pairs, and go on in another role with the same weights and pool.
+
+        It shows as draining under its old identity until no write of its pairs can land.
+        """
+        if new_id != self._config.id:
+            self.drain()
+            self._config = replace(self._config, id=new_id, role=role)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -101,8 +130,13 @@ class Worker:
 
     def refresh(self, loop: WorkerLoop) -> None:
         """On the loop's thread: take in the news of peers, and publish a new status."""
+        config = self._config
+        if config.id != self._status.id and loop.switch(config):
+            log.info("%s goes on as %s", self._status.id, config.id)
+            self._status = replace(self._status, id=config.id, role=config.role, pairs=[])
         while not self._new_peers.empty():
-            loop.role.set_peers(self._new_peers.get(), time.monotonic())
+            peers = partners(self._status, self._new_peers.get(), config.handoff.same_rail)
+            loop.role.set_peers(peers, time.monotonic())
         scheduler, pairs = loop.engine.scheduler, loop.role.pairs()
         transports = {pair.transport for pair in pairs if pair.healthy and pair.transport}
         self._status = replace(
@@ -119,7 +153,7 @@ class Worker:
             accepted_drafts=scheduler.accepted_drafts,
             refused_frames=loop.mailbox.refused_frames,
             pages=loop.engine.cache.counts(),
-            **asdict(loop.role.traffic),
+            **asdict(loop.traffic),
         )
 
     def _serve(self, loop: WorkerLoop) -> None:

@@ -1,7 +1,7 @@
 """A worker's one thread: messages in, a turn of the engine, messages out."""
 
 import time
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from decode_worker.role import DecodeRole
 from engine.cache_feed import CacheFeed
@@ -21,11 +21,18 @@ HOST_WAIT_S = 1e-3
 
 
 class Role(Protocol):
-    traffic: Traffic
+    ACCEPTS: ClassVar[Any]
 
     @property
     def awaits_device(self) -> bool:
         """Whether something is under way whose end no message will announce."""
+
+    @property
+    def retired(self) -> bool:
+        """Whether it holds no page any more, and no write of its pairs can still land."""
+
+    def retire(self, now: float) -> None:
+        """End all requests and pairs, and take no more. May be repeated."""
 
     def pairs(self) -> list[PairStatus]: ...
 
@@ -46,15 +53,28 @@ class WorkerLoop:
     ) -> None:
         self.engine = engine
         self.turns = 0
-        self.role: Role
-        if config.role == "prefill":
-            self.mailbox = Mailbox(config.host, secret, PrefillRole.ACCEPTS | WatchCache)
-            self.role = PrefillRole(config.handoff, engine, endpoint, self.mailbox)
-        else:
-            self.mailbox = Mailbox(config.host, secret, DecodeRole.ACCEPTS | WatchCache)
-            self.role = DecodeRole(config.id, config.handoff, engine, endpoint, self.mailbox)
+        self.traffic = Traffic()
+        self.mailbox = Mailbox(config.host, secret, WatchCache)
+        self._endpoint = endpoint
         self._feed = CacheFeed(engine.cache)
         self._watchers: set[Address] = set()
+        self._turned_at = time.monotonic()
+        self._former: Role | None = None
+        self.role = self._attach(config)
+
+    def switch(self, config: WorkerConfig) -> bool:
+        """Retire the role. Call it until it says that the new one has taken over.
+
+        Both roles cache a prefix in the same rows under the same name, so the cache stays.
+        """
+        self.role.retire(time.monotonic())
+        if not self.role.retired:
+            return False
+        former, self.role = self.role, self._attach(config)
+        if type(former) is not type(self.role):
+            self._former = former
+        self.mailbox.accept(self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache)
+        return True
 
     def turn(self, wait_s: float = 0.0) -> bool:
         """Returns whether the engine moved. Waits up to `wait_s` for a message first."""
@@ -64,11 +84,21 @@ class WorkerLoop:
             if isinstance(message, WatchCache):
                 self._watchers.add(sender)
                 self.mailbox.send(sender, self._feed.everything())
+            elif self._former and not isinstance(message, self.role.ACCEPTS):
+                # Those who have not heard yet are refused, or told again that it has drained.
+                self._former.handle(sender, message, now)
+                self._former.advance(Progress(), now)
             else:
                 self.role.handle(sender, message, now)
         # After the messages: what came during a long step must count before any deadline does.
         self.role.poll(now)
+        active = self.engine.scheduler.active
+        self._charge(len(active), now)
         progress = self.engine.turn(lambda: self.role.may_launch(now))
+        if progress.stepped:
+            # On a CPU, a sequence can come and go within one turn.
+            finished = len(progress.prefilled) + sum(bool(last[3]) for last in progress.sampled)
+            self._charge(len(active) + finished, time.monotonic())
         self.role.advance(progress, now)
         if news := self._feed.news():
             self._watchers = {to for to in self._watchers if self.mailbox.send(to, news)}
@@ -84,3 +114,17 @@ class WorkerLoop:
             time.sleep(GPU_NAP_S)
             return 0.0
         return HOST_WAIT_S if scheduler.active or scheduler.waiting else IDLE_WAIT_S
+
+    def _attach(self, config: WorkerConfig) -> Role:
+        parts = config.handoff, self.engine, self._endpoint, self.mailbox, self.traffic
+        role: Role = (
+            PrefillRole(*parts) if config.role == "prefill" else DecodeRole(config.id, *parts)
+        )
+        self.mailbox.accept(role.ACCEPTS | WatchCache)
+        return role
+
+    def _charge(self, sequences: int, now: float) -> None:
+        elapsed, self._turned_at = now - self._turned_at, now
+        if sequences:
+            self.traffic.busy_s += elapsed
+            self.traffic.sequence_s += elapsed * sequences

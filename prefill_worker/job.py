@@ -1,5 +1,6 @@
 """One granted prompt: its rows go out as soon as the step that computes them is launched."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -57,6 +58,8 @@ class Job:
         self._shipments: deque[_Shipment] = deque()
         self._shipped = [rows.start for rows in order.targets]
         self._written = self._shipped[:]
+        self._granted_at = time.monotonic()
+        self._prefill_s: float | None = None
         self._checksums = [b""] * len(order.targets)
         self._sequence = Sequence(
             tokens=order.tokens,
@@ -85,6 +88,8 @@ class Job:
     def poll(self) -> Receipt | None:
         """Gives the receipt, and stops, once everything is written."""
         sequence = self._sequence
+        if self.computed and self._prefill_s is None:
+            self._prefill_s = time.monotonic() - self._granted_at
         if sequence.state in (State.ACTIVE, State.PREFILLED) and not self.error:
             self._ship()
         while self._shipments and self._has_arrived(self._shipments[0]):
@@ -99,6 +104,7 @@ class Job:
             ],
             checksums=self._checksums if order.checksums else None,
             cached_tokens=sequence.cached_tokens,
+            prefill_s=self._prefill_s or 0.0,
             prompt_logprobs=None if order.top_prompt_logprobs is None else sequence.prompt_logprobs,
         )
 

@@ -123,9 +123,9 @@ class Pairing:
     def part(self, reason: str, refused: bool = False) -> None:
         """Stop all work, and let go of the peer's pool, which may be all that keeps it alive."""
         self._close_link()
-        self._wind_down(reason, refused)
+        self.wind_down(reason, refused)
 
-    def _wind_down(self, reason: str, refused: bool = False) -> None:
+    def wind_down(self, reason: str, refused: bool = False) -> None:
         """Start no more writes, and let those in flight finish."""
         if self._farewell is not None:
             return
@@ -179,7 +179,7 @@ class Pairing:
                 self._carry_out(self._sender.receive(message))
             case Part():
                 # Closing the link would fail its queued writes, and so get this process fenced.
-                self._wind_down("the decode worker asked to")
+                self.wind_down("the decode worker asked to")
 
     def _poll_link(self) -> None:
         if self._connecting and (link := self._connecting.poll()):

@@ -23,21 +23,31 @@ from transport.mailbox import Address, Mailbox
 
 # A pairing that is over can still tell a slow peer that it drained, and refuse its late messages.
 REMEMBERED_PAIRINGS = 1024
+RETIRING = "the prefill worker is changing its role"
 
 
 class PrefillRole:
     ACCEPTS = Hello | Open | Challenge | Part | Grant | Query | Abort
 
     def __init__(
-        self, config: HandoffConfig, engine: Engine, endpoint: Endpoint, mailbox: Mailbox
+        self,
+        config: HandoffConfig,
+        engine: Engine,
+        endpoint: Endpoint,
+        mailbox: Mailbox,
+        traffic: Traffic,
     ) -> None:
-        self.traffic = Traffic()
         pattern = secrets.token_bytes(PROOF_BYTES)
         engine.runner.pool.write(slot_offset(engine.runner.layout, 0), pattern)
-        self._home = Home(config, engine, endpoint, mailbox, self.traffic, pattern)
+        self._home = Home(config, engine, endpoint, mailbox, traffic, pattern)
         self._live: dict[str, Pairing] = {}
         self._over: dict[str, Pairing] = {}
         self._peers: set[str] = set()
+        self._retiring = False
+
+    @property
+    def retired(self) -> bool:
+        return self._retiring and not self._live
 
     @property
     def awaits_device(self) -> bool:
@@ -54,14 +64,20 @@ class PrefillRole:
             if pairing.decode in departed:
                 pairing.part("it left the cluster")
 
+    def retire(self, now: float) -> None:
+        self._retiring = True
+        for pairing in self._live.values():
+            pairing.wind_down(RETIRING)
+
     def handle(self, sender: Address, message: PairMessage, now: float) -> None:
         pairing = self._live.get(message.pairing) or self._over.get(message.pairing)
-        if pairing is None and isinstance(message, Hello):
+        if pairing is None and isinstance(message, Hello) and not self._retiring:
             pairing = self._pair(sender, message, now)
         if pairing is not None:
             pairing.receive(sender, message, now)
         else:
-            stranger = Parted(pairing=message.pairing, reason="no such pairing", drained=False)
+            reason = RETIRING if self._retiring else "no such pairing"
+            stranger = Parted(pairing=message.pairing, reason=reason, drained=False)
             self._home.mailbox.send(sender, stranger)
 
     def poll(self, now: float) -> None:

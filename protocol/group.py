@@ -1,13 +1,16 @@
 """A worker of several ranks, as the rest of the cluster sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from msgspec.structs import astuple, replace
 
 from protocol.status import PageCounts, Traffic, WorkerState, WorkerStatus
 
+Number = TypeVar("Number", int, float)
+_BY_TRANSPORT = ("bytes_by_transport", "write_s_by_transport")
 _SUMMED = (
-    *Traffic.__struct_fields__,
+    *(name for name in Traffic.__struct_fields__ if name not in _BY_TRANSPORT),
     *("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting"),
     *("prompt_tokens_computed", "tokens_generated", "preemptions", "refused_frames"),
     *("drafted_steps", "accepted_drafts"),
@@ -41,7 +44,16 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
         transport=",".join(sorted(transports)) or None,
         pages=PageCounts(*map(sum, counts)),
         **{name: sum(getattr(rank, name) for rank in schedulers) for name in _SUMMED},
+        **{name: add_up(getattr(rank, name) for rank in schedulers) for name in _BY_TRANSPORT},
     )
+
+
+def add_up(counts: Iterable[Mapping[str, Number]]) -> dict[str, Number]:
+    total: dict[str, Number] = {}
+    for count in counts:
+        for name, value in count.items():
+            total[name] = total.get(name, 0) + value
+    return total
 
 
 def scheduler_id(worker_id: str, rank: WorkerStatus) -> str:

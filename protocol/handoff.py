@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 
 from protocol.layout import PageRows, Stream
 from protocol.pairing import PairMessage
-from protocol.requests import MAX_LOGPROBS, Count, Logprobs
+from protocol.requests import MAX_LOGPROBS, Count, Logprobs, Seconds
 
 CHECKSUMS_DIFFER = "the received pages failed their checksums"
 
@@ -47,6 +47,7 @@ class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     written: list[tuple[int, int]]  # each stream's rows, as start and end
     checksums: list[bytes] | None = None
     cached_tokens: Count = 0
+    prefill_s: Seconds = 0.0  # from the grant's arrival until the last step had run
     prompt_logprobs: list[Logprobs] | None = None
 
 

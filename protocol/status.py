@@ -40,6 +40,8 @@ class Traffic(Struct):
     kv_bytes_received: int = 0
     handoffs: int = 0  # received and verified
     transfer_s: float = 0.0  # what they took beyond computing the prompt
+    bytes_by_transport: dict[str, int] = {}  # sent
+    write_s_by_transport: dict[str, float] = {}  # for which each link had a write in flight
     handoff_failures: int = 0
     checksum_failures: int = 0
     busy_s: float = 0.0  # spent with sequences to compute
@@ -90,6 +92,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     kv_bytes_received: int = 0
     handoffs: int = 0
     transfer_s: float = 0.0
+    bytes_by_transport: dict[str, int] = {}
+    write_s_by_transport: dict[str, float] = {}
     handoff_failures: int = 0
     checksum_failures: int = 0
     busy_s: float = 0.0

@@ -27,7 +27,8 @@ class Mailbox:
 
     def __init__(self, host: str, secret: str, accepts: Any) -> None:
         self.refused_frames = 0
-        self._codec = Codec(secret, accepts)
+        self._secret = secret
+        self.accept(accepts)
         self._context = zmq.Context()
         self._poller = zmq.Poller()
         self._port = self._open(zmq.ROUTER)
@@ -38,6 +39,10 @@ class Mailbox:
             self.close()
             raise ConfigError(f"cannot listen on {host}: {error}") from error
         self.address = self._port.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def accept(self, accepts: Any) -> None:
+        """From now on, messages of this union. Any other counts as refused."""
+        self._codec = Codec(self._secret, accepts)
 
     def dial(self, address: str) -> Address:
         line = self._open(zmq.DEALER)

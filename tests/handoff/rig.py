@@ -50,7 +50,6 @@ class Answer:
 
 class Node:
     def __init__(self, stack, config, load):
-        self.id = config.id
         self.worker = Worker(config, SECRET, load)
         self.loop = self.worker.build(stack)
         self.engine = self.loop.engine
@@ -62,6 +61,10 @@ class Node:
             [send(to, replacement) for replacement in self.tamper(message)]  # noqa: C419
         )
         self._poison_unused_pages()
+
+    @property
+    def id(self):
+        return self.worker.status().id
 
     @property
     def status(self):

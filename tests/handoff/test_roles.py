@@ -1,0 +1,86 @@
+"""A worker drains, changes its role with its weights and cache in place, and counts its work."""
+
+import pytest
+
+from tests.handoff.rig import Rig
+from tests.handoff.test_faults import PAGE, PROMPT, HeldWrites
+from tests.support.oracle import assert_greedy, random_prompt
+
+
+@pytest.fixture
+def folder(tiny_model):
+    return tiny_model()
+
+
+def switch(rig, node, role):
+    node.worker.switch_role(role, f"{role}-new")
+    assert node.worker.status().state == "draining"
+    rig.run_until(lambda: node.status.state == "ready")
+    assert (node.id, node.status.role) == (f"{role}-new", role)
+
+
+def test_a_draining_worker_finishes_what_it_was_sent(folder):
+    with Rig(folder) as rig:
+        answer = rig.submit(PROMPT)
+        for node in rig.nodes:
+            node.worker.drain()
+        rig.finish(answer)
+        assert [node.status.state for node in rig.nodes] == ["draining"] * 2
+    assert_greedy(folder, PROMPT, answer.tokens)
+
+
+def test_two_workers_swap_roles_and_keep_their_caches(folder):
+    longer = PROMPT + random_prompt(3 * PAGE)
+    with Rig(folder) as rig:
+        first, second = rig.nodes
+        rig.ask(longer[: 4 * PAGE + 1])
+        rig.ask(PROMPT, request={"prefill": None})
+        switch(rig, first, "decode")
+        switch(rig, second, "prefill")
+        rig.pair_up()
+        computed = second.status.prompt_tokens_computed
+        assert_greedy(folder, longer, rig.ask(longer).tokens)
+        # One had 8 pages cached as a decode worker, and the other 4 as a prefill worker.
+        assert second.status.prompt_tokens_computed - computed == 3 * PAGE
+        assert first.status.kv_bytes_received == 7 * first.page_bytes(0, 0).numel()
+
+
+@pytest.mark.parametrize(("index", "role"), [(0, "decode"), (1, "prefill")])
+def test_a_role_does_not_end_while_a_write_is_in_flight(folder, index, role):
+    with Rig(folder) as rig:
+        node, nodes = rig.nodes[index], rig.nodes
+        writes = HeldWrites(rig.prefill.link)
+        answer = rig.submit(PROMPT)
+        rig.run_until(lambda: writes.held)
+        old_id = node.id
+        node.worker.switch_role(role, "new")
+        for _ in range(50):
+            assert (node.status.id, node.status.state) == (old_id, "draining")
+            rig.turn()
+        assert all(each.status.pages.held >= 8 for each in nodes)
+        writes.release()
+        rig.run_until(lambda: node.status.id == "new" and answer.done)
+        assert "changing its role" in answer.failed.message and not answer.choices
+
+
+def test_a_request_for_the_former_role_is_refused(folder):
+    with Rig(folder) as rig:
+        former = rig.decode
+        switch(rig, former, "prefill")
+        assert rig.ask(PROMPT, decode=former).failed.cause == "overloaded"
+
+
+def test_work_and_waiting_are_counted(folder):
+    with Rig(folder) as rig:
+        rig.run_for(0.05)
+        assert rig.prefill.status.busy_s == rig.decode.status.busy_s == 0
+        answer = rig.ask(PROMPT, request={"waited_s": 1000.0, "choices": (0, 1, 2)})
+        local = rig.ask(PROMPT[::-1], request={"prefill": None, "emitted": [5]})
+        prefill, decode = rig.prefill.status, rig.decode.status
+    times = answer.prefilled
+    assert 0 < prefill.busy_s == prefill.sequence_s
+    assert 0 < decode.busy_s < decode.sequence_s < 3 * decode.busy_s
+    assert decode.first_tokens == decode.handoffs == 1
+    assert times.prefill_s > 0 and decode.transfer_s == times.transfer_s > 0
+    assert decode.first_token_s > 1000 + times.prefill_s + times.transfer_s
+    assert local.prefilled.prefill_s is local.prefilled.transfer_s is None
