@@ -70,7 +70,12 @@ def measure(
         ttft_s=_ratio(decode, "first_token_s", "first_tokens"),
         tpot_s=_ratio(decode, "sequence_s", "tokens_generated"),
         pools={role: _load(role, ready[role], intervals[role], seconds) for role in ROLES},
+        no_room=bool(_unplaced(before) & _unplaced(after)),
     )
+
+
+def _unplaced(workers: Sequence[WorkerStatus]) -> set[str]:
+    return {worker.id for worker in workers if worker.state == "starting" and not worker.pid}
 
 
 def _load(role: Role, ready: int, intervals: list[Interval], seconds: float) -> PoolLoad:

@@ -15,11 +15,12 @@ Sizes = dict[Role, int]
 HEADROOM = 0.9  # of a target or a capacity, at which the pressure is 1
 GROW_TO = 0.85
 SHRINK_TO = 0.8
-MOST_GROWTH = 2.0
+MOST_GROWTH = 3.0
+LEAST_SHRINKAGE = 0.05  # of a pool: less is not worth moving requests for
 # Below these, time goes to the requests themselves and not to waiting, so workers would not help.
 QUEUEING_BUSY = 0.5
 SHARING_SEQUENCES = 2.0
-RECOVERING = 0.8  # a backlog whose wait falls to this share in one window is left to clear
+RECOVERING = 0.9  # a backlog whose wait falls to this share in one window is left to clear
 WINDOWS_TO_GROW = 2
 WINDOWS_TO_SHRINK = 8
 WINDOWS_TO_FORGET = 240
@@ -50,6 +51,7 @@ class Window:
     ttft_s: float  # the mean, or 0 if no answer began
     tpot_s: float
     pools: Mapping[Role, PoolLoad]
+    no_room: bool = False  # throughout, Ray had no place for some worker
 
 
 @dataclass(frozen=True)
@@ -112,16 +114,19 @@ def _resized(goals: Goals, sizes: Sizes, memory: Memory) -> Sizes:
     recent = memory.windows[-WINDOWS_TO_GROW:]
     if any(sizes[role] and not pool.ready for role, pool in recent[-1].pools.items()):
         return sizes  # the other pool's load then says nothing about the traffic
-    lacking = {role: max(0, _needed(goals, recent, role) - sizes[role]) for role in sizes}
+    needed = {role: _needed(goals, recent, role) for role in sizes}
+    lacking = sum(max(0, needed[role] - pool.ready) for role, pool in recent[-1].pools.items())
 
     def spare(role: Role, windows: Sequence[Window]) -> int:
         enough = _enough(goals, windows, role, memory.ceilings.get(role))
-        return 0 if lacking[role] or enough is None else max(0, sizes[role] - enough)
+        surplus = 0 if needed[role] or enough is None else sizes[role] - enough
+        return surplus if surplus >= LEAST_SHRINKAGE * sizes[role] else 0
 
-    if wanted := sum(lacking.values()):
-        # What one pool gives up as the other grows is a switch of roles, and loads no weights.
+    if lacking:
+        # What one pool gives up goes to the other: by a switch of roles, or by freeing a GPU.
         return {
-            role: n + lacking[role] - min(spare(role, recent), wanted) for role, n in sizes.items()
+            role: max(size, needed[role]) - min(spare(role, recent), lacking)
+            for role, size in sizes.items()
         }
     if len(memory.windows) < WINDOWS_TO_SHRINK:
         return sizes
@@ -135,6 +140,8 @@ def _needed(goals: Goals, windows: Sequence[Window], role: Role) -> int:
     recovering = first.ttft_s > goals.ttft_s and 0 < last.ttft_s < RECOVERING * first.ttft_s
     if least <= 1 or recovering:
         return 0
+    if last.ttft_s > goals.ttft_s:  # a backlog's length tells its age, and its growth the load
+        least = min(least, _overload(goals, windows) / HEADROOM)
     growth = min(least / GROW_TO, MOST_GROWTH)
     return min(math.ceil(last.pools[role].ready * growth), goals.most[role])
 
@@ -144,7 +151,8 @@ def _enough(
 ) -> int | None:
     """The size that the pool may shrink to, or None if its ready workers are hard pressed."""
     ready = windows[-1].pools[role].ready
-    overload = _overload(goals, windows)  # a pool behind a bottleneck is about to get more work
+    # A pool behind a bottleneck is about to get more work, if there is room to widen that.
+    overload = 1.0 if windows[-1].no_room else _overload(goals, windows)
     most = overload * max(pressure(goals, window, role) for window in windows)
     if most > SHRINK_TO:
         return None
