@@ -1,7 +1,7 @@
 """A worker's Prometheus series, read from its last status so that a scrape never slows the loop."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from msgspec.structs import asdict
@@ -24,7 +24,14 @@ COUNTERS = {
     "handoff_failures": "Handoffs that gave no readable pages",
     "checksum_failures": "Handoffs whose pages failed their checksums",
     "refused_frames": "Frames that were malformed, or lacked the cluster's secret",
+    "handoffs": "Handoffs received and verified",
 }
+# By the status's field, whose name does not spell its unit out.
+SECONDS = {
+    "busy_s": "Time with sequences to compute",
+    "transfer_s": "Time that received handoffs took beyond computing their prompts",
+}
+NO_RDMA = {"regions": 0, "region_bytes": 0}
 
 
 class _StatusCollector(Collector):
@@ -38,6 +45,14 @@ class _StatusCollector(Collector):
         status = self._status()
         for name, meaning in COUNTERS.items():
             yield CounterMetricFamily(PREFIX + name, meaning, getattr(status, name))
+        for name, meaning in SECONDS.items():
+            yield CounterMetricFamily(
+                f"{PREFIX}{name.removesuffix('_s')}_seconds", meaning, getattr(status, name)
+            )
+        meaning = "KV bytes written to decode workers"
+        yield _counter("written_bytes", meaning, "transport", status.bytes_by_transport)
+        meaning = "Time for which a link had a write in flight, summed over links"
+        yield _counter("write_seconds", meaning, "transport", status.write_s_by_transport)
         if status.drafted_steps:
             meaning = "Tokens that a step with drafts has yielded on average, since the start"
             length = 1 + status.accepted_drafts / status.drafted_steps
@@ -48,7 +63,10 @@ class _StatusCollector(Collector):
         yield _gauge("sequences", "Sequences", "state", sequences)
         pairs = Counter(pair.transport or "none" for pair in status.pairs if pair.healthy)
         yield _gauge("healthy_pairs", "Pairs whose last transfer was verified", "transport", pairs)
-        for name, value in self._transport().items():
+        meaning = "Pairs that carry no traffic, since they are unproven or have failed"
+        down = sum(not pair.healthy for pair in status.pairs)
+        yield GaugeMetricFamily(PREFIX + "unhealthy_pairs", meaning, down)
+        for name, value in (NO_RDMA | self._transport()).items():
             yield GaugeMetricFamily(f"{PREFIX}transport_{name}", name.replace("_", " "), value)
         kernels = GaugeMetricFamily(
             PREFIX + "kernel_info",
@@ -60,8 +78,15 @@ class _StatusCollector(Collector):
         yield kernels
 
 
-def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
-    family = GaugeMetricFamily(PREFIX + name, meaning, labels=[label])
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _fill(GaugeMetricFamily(PREFIX + name, meaning, labels=[label]), values)
+
+
+def _counter(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _fill(CounterMetricFamily(PREFIX + name, meaning, labels=[label]), values)
+
+
+def _fill(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
     for key, value in values.items():
         family.add_metric([key], value)
     return family

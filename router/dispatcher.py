@@ -5,19 +5,17 @@ import itertools
 import logging
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import replace
 
 import msgspec
-from prometheus_client import Histogram
 
 from protocol.requests import Cancel, Delta, Failed, Generate, Outputs, Prefilled
 from router.config import RouterConfig
 from router.errors import ApiError, internal_error, invalid, shutting_down
 from router.fleet import Fleet, Worker
-from router.jobs import Prompt
+from router.generation import Attempt, Generation
 from router.metrics import Metrics
-from router.policy import POLICIES, Demand, Leg, place
+from router.policy import POLICIES, Demand, Leg, Load, place
 
 logger = logging.getLogger(__name__)
 
@@ -26,56 +24,15 @@ TICK_S = 0.1
 BACKOFF_S = 0.25
 # Past work counts half after each prefill worker has had about this many more prompts.
 RECENT_PROMPTS = 16
-
-
-class Listener(Protocol):
-    def prefilled(self, generation: "Generation", event: Prefilled) -> None:
-        """Called once for a generation, however often it is placed."""
-
-    def advanced(self, generation: "Generation", delta: Delta) -> bool:
-        """Returns whether the choice has ended."""
-
-    def failed(self, error: ApiError) -> None: ...
-
-
-@dataclass(eq=False, slots=True)
-class Generation:
-    """One prompt and its choices, across every worker that they visit."""
-
-    listener: Listener
-    index: int
-    prompt: Prompt
-    emitted: list[list[int]]  # by choice
-    cache_salt: str
-    trace_id: str
-    prefilled: bool = False
-    cached_at_first: int = 0  # prompt tokens, as far as the router knew when it first placed it
-    attempts: set["Attempt"] = field(default_factory=set)
-
-
-@dataclass(eq=False, slots=True)
-class Attempt:
-    """One Generate message. Several choices share one only before their first tokens."""
-
-    generation: Generation
-    choices: set[int]  # that have not ended
-    retries: int = 0
-    avoid: str | None = None
-    since: float = field(default_factory=time.monotonic)  # of its last progress
-    request_id: int = 0
-    decode: Worker | None = None
-    prefill: Worker | None = None
-    decode_tokens: int = 0
-    prefill_tokens: int = 0
-
-    @property
-    def emitted(self) -> list[int]:
-        return self.generation.emitted[min(self.choices)]
+# A request that has gone on for this many tokens is not what broke its last worker. Even so, it
+# has only a few rounds of retries.
+PROGRESS_TOKENS = 16
+RETRY_ROUNDS = 3
 
 
 class Dispatcher:
     def __init__(self, config: RouterConfig, secret: str, metrics: Metrics) -> None:
-        self.fleet = Fleet(secret, config.policy == "cache-aware", self)
+        self.fleet = Fleet(secret, config.policy == "cache-aware", self, metrics)
         self.waiting: OrderedDict[Attempt, None] = OrderedDict()
         self.running: dict[int, Attempt] = {}
         self._config = config
@@ -114,10 +71,11 @@ class Dispatcher:
         while True:
             await asyncio.sleep(TICK_S)
             now = time.monotonic()
-            if self.fleet.decodes and self.fleet.was_ready:
+            if self.fleet.was_ready and (self.fleet.decodes or self.fleet.replacing):
                 self._could_serve_at = now
             if self.fleet.ready or not self.fleet.decodes:
                 self._no_fallback_at = now
+            self._move_off_drained(now)
             self.place_waiting()
             self._expire(now)
 
@@ -139,7 +97,7 @@ class Dispatcher:
                 attempt.avoid,
             )
             prefills = None if falls_back or fleet.membership.unified else fleet.prefills
-            legs = place(self._policy, demand, fleet.decodes, prefills)
+            legs = place(self._policy, demand, self._decodes_for(attempt), prefills)
             if legs is None:
                 return
             del self.waiting[attempt]
@@ -160,10 +118,9 @@ class Dispatcher:
                 continue  # sent before our Cancel arrived
             try:
                 if isinstance(event, Delta):
-                    attempt.since = now
-                    self._advance(attempt, worker, event)
+                    self._advance(attempt, worker, event, now)
                 elif isinstance(event, Prefilled):
-                    self._prefilled(attempt, event)
+                    self._prefilled(attempt, event, now)
                 else:
                     self._failed(attempt, worker, event)
             except Exception:  # the other requests in this message must get their tokens
@@ -178,11 +135,26 @@ class Dispatcher:
             if worker in (attempt.decode, attempt.prefill):
                 self._retry(attempt, "worker_lost", f"{worker.id} went away", worker)
 
+    def _decodes_for(self, attempt: Attempt) -> list[Load]:
+        """Retried choices stay together, or one poisonous request could reach every worker."""
+        fleet = self.fleet
+        if attempt.total_retries:
+            for sibling in attempt.generation.attempts:
+                load = sibling.decode.load if sibling.decode else None
+                if load and load.id != attempt.avoid and fleet.can_serve(load):
+                    return [replace(load, sequences=0)]  # it has room, as they were one request
+        return fleet.decodes
+
     def _may_fall_back(self, attempt: Attempt) -> bool:
         waited = time.monotonic() - self._no_fallback_at
-        return self.fleet.was_ready and (
-            attempt.retries > 0 or waited >= self._config.fallback_grace_s
-        )
+        return self.fleet.was_ready and (attempt.moved or waited >= self._config.fallback_grace_s)
+
+    def _move_off_drained(self, now: float) -> None:
+        """With nowhere to go, a request is better off where it is."""
+        grace_s = self._config.drain_grace_s
+        for worker in self.fleet.draining if self.fleet.decodes else ():
+            if worker.load.sequences and now - worker.draining_since >= grace_s:
+                self.worker_lost(worker)
 
     def _expire(self, now: float) -> None:
         config = self._config
@@ -203,21 +175,23 @@ class Dispatcher:
         generation = attempt.generation
         attempt.request_id = next(self._request_ids)
         self.running[attempt.request_id] = attempt
-        self._end_stage(attempt, self._metrics.queue_time)
+        now = time.monotonic()
+        self._metrics.queue_time.observe(now - attempt.since)
+        attempt.since = now
+        attempt.emitted_before = len(attempt.emitted)
         attempt.decode = self.fleet.workers[decode.worker]
         attempt.decode_tokens = decode.uncached_tokens
         attempt.decode.charge(decode.uncached_tokens, len(attempt.choices))
         attempt.decode.load.last_chosen = attempt.request_id
         if prefill:
-            attempt.prefill = self.fleet.workers[prefill.worker]
+            attempt.prefill = attempt.source = self.fleet.workers[prefill.worker]
             attempt.prefill_tokens = prefill.uncached_tokens
             attempt.prefill.charge(prefill.uncached_tokens, 1)
             attempt.prefill.load.last_chosen = attempt.request_id
             attempt.prefill.load.recent_tokens += prefill.uncached_tokens
             self._decay_recent_work()
-        if not attempt.retries:
-            uncached = (prefill or decode).uncached_tokens
-            generation.cached_at_first = len(generation.prompt.token_ids) - uncached
+        if self.fleet.watches_caches and not generation.prefilled:
+            attempt.cached_limit = generation.note_visit(decode, prefill)
         sampling = generation.prompt.sampling
         if generation.prefilled:
             sampling = msgspec.structs.replace(sampling, prompt_logprobs=None)
@@ -231,6 +205,7 @@ class Dispatcher:
                 prefill=prefill.worker if prefill else None,
                 cache_salt=generation.cache_salt,
                 trace_id=generation.trace_id,
+                waited_s=now - generation.arrived_at,
             )
         )
 
@@ -241,26 +216,29 @@ class Dispatcher:
             for load in self.fleet.prefills:
                 load.recent_tokens /= 2
 
-    def _end_stage(self, attempt: Attempt, histogram: Histogram) -> None:
-        now = time.monotonic()
-        histogram.observe(now - attempt.since)
-        attempt.since = now
-
-    def _prefilled(self, attempt: Attempt, event: Prefilled) -> None:
+    def _prefilled(self, attempt: Attempt, event: Prefilled, now: float) -> None:
         self._release_prefill(attempt)
-        self._end_stage(attempt, self._metrics.prefill_time)
+        placed_s, attempt.since = now - attempt.since, now
+        self._metrics.prefill_time.observe(placed_s)
         generation = attempt.generation
         if not generation.prefilled:
-            generation.prefilled = True
-            if attempt.retries:  # the rest of its hit may be the work of an earlier attempt
-                cached = min(event.cached_tokens, generation.cached_at_first)
+            generation.prefilled, generation.prefilled_at = True, now
+            self._metrics.prompt_arrived(event, placed_s, now - generation.arrived_at)
+            if attempt.cached_limit is not None:
+                cached = min(event.cached_tokens, attempt.cached_limit)
                 event = msgspec.structs.replace(event, cached_tokens=cached)
             generation.listener.prefilled(generation, event)
 
-    def _advance(self, attempt: Attempt, worker: Worker, delta: Delta) -> None:
+    def _advance(self, attempt: Attempt, worker: Worker, delta: Delta, now: float) -> None:
         if delta.choice not in attempt.choices:
             return
         generation = attempt.generation
+        if generation.prefilled_at:
+            self._metrics.stages["first_step"].observe(now - generation.prefilled_at)
+            generation.prefilled_at = 0.0
+        elif now != generation.advanced_at:  # tokens that come together count once
+            self._metrics.inter_token.observe(now - generation.advanced_at)
+        attempt.since = generation.advanced_at = now
         generation.emitted[delta.choice] += delta.token_ids
         attempt.decode_tokens += len(delta.token_ids)
         worker.load.tokens += len(delta.token_ids)
@@ -280,28 +258,41 @@ class Dispatcher:
             error = invalid(name, event.message) if name else ApiError(400, event.message)
             self._give_up(attempt.generation, error)
         else:
-            culprit = attempt.prefill if event.cause == "handoff" and attempt.prefill else worker
+            culprit = attempt.source if event.cause == "handoff" and attempt.source else worker
+            if event.cause == "overloaded" and not attempt.moved:  # so nothing was computed
+                attempt.generation.cached_before.clear()
             self._retry(attempt, event.cause, f"{worker.id} said: {event.message}", culprit)
 
     def _retry(self, attempt: Attempt, cause: str, reason: str, culprit: Worker) -> None:
-        generation = attempt.generation
+        generation, limit = attempt.generation, self._config.max_retries
         self._withdraw(attempt)
-        if attempt.retries >= self._config.max_retries:
+        retries, total = attempt.retries, attempt.total_retries
+        if len(attempt.emitted) - attempt.emitted_before >= PROGRESS_TOKENS:
+            retries = 0
+        delay = 0.0
+        if culprit.draining_since:
+            cause = "drained"
+            logger.info("request %s moves off %s, which drains", generation.trace_id, culprit.id)
+        elif retries >= limit or total >= RETRY_ROUNDS * limit:
             status = 429 if cause == "overloaded" else 503
-            message = f"gave up after {attempt.retries + 1} attempts; in the last, {reason}"
+            message = f"gave up after {total + 1} attempts; in the last, {reason}"
             self._give_up(generation, ApiError(status, message, code=cause))
             return
-        self._metrics.retries.labels(cause).inc()
-        logger.warning("request %s is placed again: %s", generation.trace_id, reason)
+        else:
+            self._metrics.retries.labels(cause).inc()
+            logger.warning("request %s is placed again: %s", generation.trace_id, reason)
+            delay = 0.0 if cause == "worker_lost" else BACKOFF_S * 2**retries
+            retries, total = retries + 1, total + 1
         begun = {choice for choice in attempt.choices if generation.emitted[choice]}
+        if begun:
+            self._metrics.migrations.labels(cause).inc()
         for choices in filter(None, [attempt.choices - begun, *({choice} for choice in begun)]):
-            retry = Attempt(generation, choices, attempt.retries + 1, culprit.id)
+            retry = Attempt(generation, choices, retries, total, moved=True, avoid=culprit.id)
             generation.attempts.add(retry)
-            if cause == "worker_lost":
-                self._jump_queue(retry)
-            else:
-                delay = BACKOFF_S * 2**attempt.retries
+            if delay:
                 asyncio.get_running_loop().call_later(delay, self._jump_queue, retry)
+            else:
+                self._jump_queue(retry)
 
     def _jump_queue(self, attempt: Attempt) -> None:
         if attempt in attempt.generation.attempts:

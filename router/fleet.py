@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import re
+import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Protocol
 
 import msgspec
@@ -12,12 +15,19 @@ from protocol.requests import CacheEvents, Outputs, WatchCache
 from protocol.status import Membership, ModelInfo, WorkerStatus
 from protocol.wire import Codec
 from router.link import Link
+from router.metrics import Metrics
 from router.policy import Load
 
 logger = logging.getLogger(__name__)
 
 TIGHT_POOL = 0.8
 _STALE_UPDATES = 5  # a status may be as old as this many updates
+_NEW_AT_EACH_START = re.compile(r"(?<=\d)-[0-9a-f]+(?=(\.\d+)?$)")
+
+
+def place_of(worker_id: str) -> str:
+    """decode-0-7f3a.1 is decode-0.1, as its successors will be."""
+    return _NEW_AT_EACH_START.sub("", worker_id)
 
 
 class FleetOwner(Protocol):
@@ -27,8 +37,12 @@ class FleetOwner(Protocol):
 
 
 class Worker:
-    def __init__(self, fleet: "Fleet", status: WorkerStatus) -> None:
+    """One scheduler. With data-parallel attention, a worker of the membership has several."""
+
+    def __init__(self, fleet: "Fleet", status: WorkerStatus, group: str) -> None:
         self.id = status.id
+        self.group = group
+        self.draining_since = 0.0
         self.status = status
         self.load = Load(status.id)
         self._fleet = fleet
@@ -37,6 +51,8 @@ class Worker:
 
     def update(self, status: WorkerStatus) -> None:
         self.status, load = status, self.load
+        draining = status.state == "draining"
+        self.draining_since = (self.draining_since or time.monotonic()) if draining else 0.0
         load.step_tokens = max(1, status.max_num_batched_tokens)
         load.max_sequences = max(1, status.max_num_seqs)
         load.pool_tokens = max(1, status.kv_cache_tokens)
@@ -73,30 +89,42 @@ class Worker:
 
 
 class Fleet:
-    def __init__(self, secret: str, watches_caches: bool, owner: FleetOwner) -> None:
+    def __init__(
+        self, secret: str, watches_caches: bool, owner: FleetOwner, metrics: Metrics
+    ) -> None:
         self.context: zmq.Context = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 1 << 14)
         self.codec = Codec(secret, Outputs | CacheEvents)
         self.watches_caches = watches_caches
         self.owner = owner
         self.membership = Membership(workers=[])
+        self.updated_at = time.monotonic()
         self.workers: dict[str, Worker] = {}
         # Those that are ready and connected.
         self.decodes: list[Load] = []
         self.prefills: list[Load] = []
+        self.draining: list[Worker] = []
+        self.replacing = False  # the last decode worker was drained, and another is on its way
         self.ready = False
         self.was_ready = False
         self.model: ModelInfo | None = None
         self.model_known = asyncio.Event()
         self._context_limits: dict[str, int] = {}  # by role, kept while its workers restart
+        self._metrics = metrics
+        self._restarts: dict[str, int] = {}  # by place
+        self._drained_last = False
 
     def update(self, membership: Membership) -> None:
+        self.updated_at = time.monotonic()
+        if not membership.workers and any(worker.link.up for worker in self.workers.values()):
+            return  # a new controller, which has yet to find them
         self.membership = membership
-        listed = {status.id: status for status in membership.workers if status.state != "failed"}
+        self._count_restarts()
+        listed = {status.id: (status, group) for status, group in _schedulers(membership)}
         gone = [self.workers.pop(name) for name in self.workers.keys() - listed.keys()]
-        for status in listed.values():
+        for status, group in listed.values():
             if status.state == "ready" and status.id not in self.workers:
-                self.workers[status.id] = Worker(self, status)
+                self.workers[status.id] = Worker(self, status, group)
             if status.id in self.workers:
                 self.workers[status.id].update(status)
         self._learn_model()
@@ -107,7 +135,13 @@ class Fleet:
         self.owner.place_waiting()
 
     def survey(self) -> None:
-        usable = [w for w in self.workers.values() if w.link.up and w.status.state == "ready"]
+        # Ranks die together, and a request must not spend its retries on one's siblings.
+        broken = {worker.group for worker in self.workers.values() if not worker.link.up}
+        usable = [
+            worker
+            for worker in self.workers.values()
+            if worker.group not in broken and worker.status.state == "ready"
+        ]
         self.decodes = [worker.load for worker in usable if worker.status.role == "decode"]
         self.prefills = [worker.load for worker in usable if worker.status.role == "prefill"]
         sources = {load.id for load in self.prefills}
@@ -116,11 +150,29 @@ class Fleet:
             for load in self.decodes
         )
         self.was_ready |= self.ready
+        self.draining = [worker for worker in self.workers.values() if worker.draining_since]
+        states = {status.state for status in self.membership.workers if status.role == "decode"}
+        self._drained_last = not self.decodes and (self._drained_last or "draining" in states)
+        self.replacing = self._drained_last and not states.isdisjoint(("draining", "starting"))
+
+    def can_serve(self, decode: Load) -> bool:
+        paired = any(prefill.id in decode.partners for prefill in self.prefills)
+        alone = self.membership.unified or not self.ready
+        return (paired or alone) and any(load is decode for load in self.decodes)
 
     def close(self) -> None:
         for worker in self.workers.values():
             worker.link.close()
         self.context.destroy(linger=0)
+
+    def _count_restarts(self) -> None:
+        """Counted here, since the workers' own figures vanish with them or their controller."""
+        known, self._restarts = self._restarts, {}
+        for status in self.membership.workers:
+            place = place_of(status.id)
+            self._restarts[place] = max(status.restarts, self._restarts.get(place, 0))
+            if status.restarts > known.get(place, status.restarts):
+                self._metrics.restarts.labels(status.role).inc(status.restarts - known.pop(place))
 
     def _learn_model(self) -> None:
         limits: dict[str, int] = {}
@@ -135,3 +187,12 @@ class Fleet:
             limit = min(self._context_limits.values())
             self.model = msgspec.structs.replace(model, max_model_len=limit)
             self.model_known.set()
+
+
+def _schedulers(membership: Membership) -> Iterator[tuple[WorkerStatus, str]]:
+    """Each with its worker's id, and its worker's state unless that is ready."""
+    for worker in membership.workers:
+        for status in worker.schedulers if worker.state != "failed" else ():
+            if worker.state not in ("ready", status.state):
+                status = msgspec.structs.replace(status, state=worker.state)
+            yield status, worker.id

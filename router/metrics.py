@@ -1,8 +1,42 @@
-"""The router's Prometheus series. None is touched per token."""
+"""The router's Prometheus series."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from protocol.cluster import ROLES
+from protocol.requests import Prefilled
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
+_CAUSES = ("worker_lost", "handoff", "overloaded", "stalled")
+_STAGES = ("queue", "prefill", "transfer", "first_step")
+
+
+class InterTokenTime(Collector):
+    """The one series that is touched per token, so it does without the library's locks."""
+
+    _BOUNDS = tuple(scale / 10**power for power in (3, 2, 1, 0) for scale in (1, 1.5, 2.5, 4, 6))
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(self._BOUNDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(self._BOUNDS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        bounds = [*map(str, map(float, self._BOUNDS)), "+Inf"]
+        yield HistogramMetricFamily(
+            "kvferry_router_inter_token_latency_seconds",
+            "Time between two arrivals of a prompt's tokens",
+            buckets=list(zip(bounds, accumulate(self._counts), strict=True)),
+            sum_value=self._sum,
+        )
 
 
 class Metrics:
@@ -15,8 +49,18 @@ class Metrics:
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that nobody computed")
         self.generation_tokens = self._counter("generation_tokens", "Answer tokens, as in usage")
         self.retries = self._counter("retries", "Prompts that were placed again", "cause")
-        for cause in ("worker_lost", "handoff", "overloaded", "stalled"):
+        self.migrations = self._counter(
+            "migrations", "Answers that had begun, and were placed again", "cause"
+        )
+        for cause in _CAUSES:
             self.retries.labels(cause)
+        for cause in (*_CAUSES, "drained"):
+            self.migrations.labels(cause)
+        self.restarts = self._counter(
+            "worker_restarts", "Failed workers that were replaced", "role"
+        )
+        for role in ROLES:
+            self.restarts.labels(role)
         self.fallbacks = self._counter(
             "fallbacks", "Prompts left to a decode worker because no prefill worker was healthy"
         )
@@ -25,6 +69,10 @@ class Metrics:
             "request_prefill_time", "From placement until the decode worker has the prompt"
         )
         self.time_to_first_token = self._histogram("time_to_first_token", "Counted from arrival")
+        stages = self._histogram("first_token_stage", "Parts of the time to first token", "stage")
+        self.stages = {stage: stages.labels(stage) for stage in _STAGES}
+        self.inter_token = InterTokenTime()
+        self.registry.register(self.inter_token)
         self.time_per_output_token = self._histogram(
             "request_time_per_output_token", "A request's mean time between tokens"
         )
@@ -36,6 +84,20 @@ class Metrics:
         self.charged_tokens = self._gauge(
             "charged_tokens", "Tokens that this router counts against workers", "role"
         )
+        self.cluster_workers = self._gauge(
+            "cluster_workers", "Workers, as the controller last listed them", "role", "state"
+        )
+        self.membership_age = self._gauge(
+            "membership_age_seconds", "Time since the controller was last heard"
+        )
+
+    def prompt_arrived(self, event: Prefilled, placed_s: float, total_s: float) -> None:
+        """All that was neither computing nor moving the prompt was waiting, wherever it waited."""
+        prefill_s = placed_s if event.prefill_s is None else event.prefill_s
+        transfer_s = event.transfer_s or 0.0
+        self.stages["queue"].observe(max(0.0, total_s - prefill_s - transfer_s))
+        self.stages["prefill"].observe(prefill_s)
+        self.stages["transfer"].observe(transfer_s)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvferry_router_{name}", meaning, labels, registry=self.registry)
@@ -43,7 +105,11 @@ class Metrics:
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"kvferry_router_{name}", meaning, labels, registry=self.registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
         return Histogram(
-            f"kvferry_router_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry
+            f"kvferry_router_{name}_seconds",
+            meaning,
+            labels,
+            buckets=_SECONDS,
+            registry=self.registry,
         )

@@ -1,23 +1,19 @@
 """The routes for probes and for Prometheus. None needs a key."""
 
-import re
+import time
+from typing import get_args
 
 import prometheus_client
 from aiohttp import web
 
 from protocol.cluster import ROLES
+from protocol.status import WorkerState
 from router.dispatcher import Dispatcher
 from router.errors import ApiError, shutting_down
+from router.fleet import place_of
 from router.metrics import Metrics
 from router.middleware import json_response
 from router.shutdown import Shutdown
-
-_NEW_AT_EACH_START = re.compile(r"(?<=\d)-[0-9a-f]+(?=(\.\d+)?$)")
-
-
-def place_of(worker_id: str) -> str:
-    """decode-0-7f3a.1 is decode-0.1, as its successors will be: so restarts add no series."""
-    return _NEW_AT_EACH_START.sub("", worker_id)
 
 
 class Monitoring:
@@ -55,13 +51,17 @@ class Monitoring:
         for role, loads in zip(ROLES, (fleet.prefills, fleet.decodes), strict=True):
             metrics.workers.labels(role).set(len(loads))
             metrics.charged_tokens.labels(role).set(sum(load.tokens for load in loads))
+            states = [worker.state for worker in fleet.membership.workers if worker.role == role]
+            for state in get_args(WorkerState):
+                metrics.cluster_workers.labels(role, state).set(states.count(state))
+        metrics.membership_age.set(time.monotonic() - fleet.updated_at)
         return web.Response(
             body=prometheus_client.generate_latest(metrics.registry),
             headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
         )
 
     async def targets(self, request: web.Request) -> web.Response:
-        """Prometheus's HTTP service discovery."""
+        """Prometheus's HTTP service discovery. Named by place, so that restarts add no series."""
         return json_response(
             [
                 {

@@ -9,8 +9,8 @@ from msgspec.json import Encoder
 
 from protocol.requests import Delta, Prefilled
 from router.choices import ChatChoice, Choice, CompletionChoice
-from router.dispatcher import Generation
 from router.errors import ApiError
+from router.generation import Generation
 from router.jobs import Job
 from router.metrics import Metrics
 from router.middleware import Exchange
@@ -30,7 +30,13 @@ class Reply:
         self.ended = asyncio.Event()
         self.generations = [
             Generation(
-                self, i, prompt, [[] for _ in range(body.n)], body.cache_salt, exchange.trace_id
+                self,
+                i,
+                prompt,
+                [[] for _ in range(body.n)],
+                body.cache_salt,
+                exchange.trace_id,
+                exchange.arrived_at,
             )
             for i, prompt in enumerate(job.prompts)
         ]

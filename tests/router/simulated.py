@@ -14,6 +14,7 @@ import openai
 import uvloop
 import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from protocol.prefix import PrefixHashes, short_hash
@@ -61,6 +62,7 @@ class SimulatedWorker:
     def __init__(self, cluster, name, role, **status):
         self.id, self.role, self.status = name, role, status
         self.state = "ready"
+        self.group = None  # the id of the worker that it is a data-parallel rank of
         self.max_model_len = cluster.max_model_len
         self.unhealthy = set()  # peers
         self.generates, self.cancels = [], []
@@ -187,7 +189,7 @@ class SimulatedWorker:
 class RouterUnderTest:
     """Runs router.server.serve on its own thread. `membership` is called for each update."""
 
-    def __init__(self, folder, membership, secret=SECRET, **settings):
+    def __init__(self, folder, membership, secret=SECRET, relay=None, **settings):
         config = RouterConfig(folder=folder, served_model_name=MODEL, **settings)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
@@ -207,9 +209,17 @@ class RouterUnderTest:
                 await asyncio.sleep(0.02)
 
         self._loop = LoopThread()
+        self._stopping = asyncio.Event()
         self._task = self._loop.call(
-            asyncio.create_task, serve(config, secret, listener, updates())
+            asyncio.create_task, serve(config, secret, listener, updates(), relay, self._stopping)
         )
+
+    def stop_gracefully(self):
+        self._loop.call(self._stopping.set)
+
+    @property
+    def stopped(self):
+        return self._task.done()
 
     def close(self):
         async def stop():
@@ -217,11 +227,11 @@ class RouterUnderTest:
             with contextlib.suppress(asyncio.CancelledError):
                 await self._task
 
-        if not self._task.done():
+        if not self.client.is_closed():
+            self.client.close()
             self._loop.run(stop())
             self._loop.close()
-            self.client.close()
-        assert self._task.cancelled(), self._task.exception()
+        assert self._task.cancelled() or self._stopping.is_set()
 
     def settle(self):
         """Waits until the router has seen the present membership."""
@@ -303,7 +313,7 @@ class SimulatedCluster:
         self.hold_prefill = False
         self.hold_after = None  # answer tokens
         self.failures = []  # causes, for the next requests
-        self.controller_away = False
+        self.controller_away = self.controller_is_new = False
         self.workers = {}
         self.routers = []
         self.context = zmq.asyncio.Context()
@@ -319,9 +329,10 @@ class SimulatedCluster:
         answers = [self.encode(text) for text in texts]
         self.script = lambda request, choice: answers[choice % len(answers)]
 
-    def add_worker(self, role, **status):
-        name = f"{role}-{next(self._numbers)}"
+    def add_worker(self, role, name=None, group=None, state="ready", **status):
+        name = name or f"{role}-{next(self._numbers)}"
         worker = self.call(SimulatedWorker, self, name, role, **status)
+        worker.group, worker.state = group, state
         self.workers = {**self.workers, name: worker}
         return worker
 
@@ -369,6 +380,15 @@ class SimulatedCluster:
                 worker.describe(prefills if worker.role == "decode" else [])
                 for worker in self.workers.values()
             ]
-            return Membership(workers=statuses, unified=self.unified)
+            listed = {}
+            for worker, status in zip(self.workers.values(), statuses, strict=True):
+                if worker.group:
+                    whole = WorkerStatus(id=worker.group, role=status.role, state=status.state)
+                    whole = listed.setdefault(worker.group, replace(whole, model=status.model))
+                    whole.ranks.append(replace(status, state="ready"))
+                else:
+                    listed[worker.id] = status
+            workers = [] if self.controller_is_new else list(listed.values())
+            return Membership(workers=workers, unified=self.unified)
 
         return None if self.controller_away else self.call(describe)

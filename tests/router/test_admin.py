@@ -1,0 +1,91 @@
+"""The routes that change a cluster, and a router that is told to stop."""
+
+import http.client
+
+import pytest
+
+from protocol.admin import ADMIN_HEADER, admin_token
+from protocol.errors import ConfigError, KvferryError
+from tests.router.simulated import SECRET, finish, wait_until
+from tests.router.test_failures import PATH, busy_decode
+
+LOCAL = {ADMIN_HEADER: "local"}
+KEY = {"Authorization": "Bearer key"}
+
+
+async def echo(action, command):
+    if b"refuse" in command:
+        raise ConfigError("no such worker")
+    if b"away" in command:
+        raise KvferryError("the controller does not answer")
+    return b'{"%b": %b}' % (action.encode(), command)
+
+
+def test_commands_and_their_errors_are_relayed(simulate):
+    _, router = simulate(relay=echo)
+    for action in "scale", "drain", "bundle":
+        assert router.request(f"/admin/{action}", {"a": 1}, LOCAL).json == {action: {"a": 1}}
+    for word, status, message in ("refuse", 400, "no such"), ("away", 503, "not answer"):
+        response = router.request("/admin/drain", {"worker": word}, LOCAL)
+        assert response.status == status and message in response.json["error"]["message"]
+    assert router.request("/admin/other", {}, LOCAL).status == 404
+
+
+def test_without_a_shared_secret_only_a_local_command_with_the_key_is_taken(simulate):
+    _, router = simulate(relay=echo, api_key="key")
+    for headers, status in [
+        (LOCAL | KEY, 200),
+        (LOCAL | KEY | {"Host": "localhost"}, 200),
+        (LOCAL, 401),
+        (KEY, 403),
+        (LOCAL | KEY | {"X-Forwarded-For": "192.0.2.1"}, 403),
+        (LOCAL | KEY | {"Host": "llm.example"}, 403),
+        (LOCAL | KEY | {"Host": "localhost:port"}, 403),
+    ]:
+        assert router.request("/admin/scale", {}, headers).status == status, headers
+
+
+def test_with_a_shared_secret_nothing_else_will_do(simulate):
+    _, router = simulate(relay=echo, api_key="key", control_address="127.0.0.1:7000")
+    remote = {"Host": "llm.example"}
+    for token, status in (admin_token(SECRET), 200), (admin_token("other"), 403), ("é", 403):
+        assert router.request("/admin/scale", {}, remote | {ADMIN_HEADER: token}).status == status
+    assert router.request("/admin/scale", {}, LOCAL | KEY).status == 403
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_stopping_router_finishes_its_streams_within_the_grace(simulate, in_time):
+    cluster, router = simulate(drain_grace_s=600 if in_time else 0.1)
+    cluster.hold_after = 1
+    response = router.start(PATH, {"prompt": "a", "stream": True}).getresponse()
+    cluster.routers.pop().stop_gracefully()
+    if in_time:
+        wait_until(lambda: router.request("/accepting").status == 503)
+        assert router.request("/ready").status == 503
+        assert router.request("/health").status == 200
+        assert "shutting down" in router.request(PATH, {"prompt": "a"}).text
+        cluster.hold_after = None
+    body = response.read()
+    assert (b"[DONE]" in body, b"shutting down" in body) == (in_time, not in_time)
+    wait_until(lambda: router.stopped)
+    router.close()
+    cluster.hold_after = None
+
+
+def test_an_open_connection_gets_one_last_answer(simulate):
+    cluster, router = simulate(drain_grace_s=600)
+    kept = http.client.HTTPConnection("127.0.0.1", router.port)
+    kept.request("GET", "/accepting")
+    assert kept.getresponse().read() == b'{"status":"accepting"}'
+    cluster.hold_after = 8
+    running = router.start(PATH, {"prompt": "a"})
+    busy_decode(cluster)
+    cluster.routers.pop().stop_gracefully()
+    wait_until(lambda: router.request("/accepting").status == 503)
+    kept.request("POST", PATH, '{"prompt": "a", "max_tokens": 2}')
+    last = finish(kept)
+    assert (last.status, last.headers["Connection"]) == (200, "close")
+    cluster.hold_after = None
+    assert finish(running).status == 200
+    wait_until(lambda: router.stopped)
+    router.close()
