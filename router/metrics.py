@@ -45,6 +45,10 @@ class Metrics:
         self.requests = self._counter(
             "requests", "API requests that ended; 499 if the client left", "route", "status"
         )
+        # A rate misses the first event of a series that begins with it.
+        for route in "/v1/completions", "/v1/chat/completions":
+            for status in 200, 429, 500, 503:
+                self.requests.labels(route, status)
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, as in usage")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that nobody computed")
         self.generation_tokens = self._counter("generation_tokens", "Answer tokens, as in usage")

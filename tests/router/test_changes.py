@@ -192,3 +192,22 @@ def test_a_worker_is_told_how_long_a_request_has_waited(cluster, router):
     router.complete()
     first, retried = cluster.generates
     assert 0 < first.waited_s < retried.waited_s
+
+
+def test_prometheus_is_told_of_every_rank_by_its_place(simulate):
+    cluster, router = simulate(prefill=0, decode=0, api_key="key")
+    for rank in range(2):
+        url = f"http://127.0.0.1:{rank + 1}/metrics"
+        cluster.add_worker("decode", f"decode-3-7f3a.{rank}", "decode-3-7f3a", metrics_url=url)
+    cluster.add_worker("prefill", "prefill-0-1234", state="failed", metrics_url=url)
+    router.settle()
+    assert router.request("/metrics/targets").json == [
+        {"targets": ["127.0.0.1:1"], "labels": {"instance": "decode-3.0", "role": "decode"}},
+        {"targets": ["127.0.0.1:2"], "labels": {"instance": "decode-3.1", "role": "decode"}},
+    ]
+
+
+def test_gaps_between_tokens_are_counted(cluster, router):
+    tokens = router.complete().usage.completion_tokens
+    assert router.metric("inter_token_latency_seconds_count") == tokens - 1
+    assert router.metric("first_token_stage_seconds_count") == 4

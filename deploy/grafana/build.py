@@ -1,0 +1,286 @@
+"""Writes the dashboards beside this file: `python deploy/grafana/build.py`."""
+
+from pathlib import Path
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.common import StackingMode, TooltipDisplayMode
+from grafana_foundation_sdk.models.dashboard import (
+    DashboardCursorSync,
+    DashboardLinkType,
+    DataSourceRef,
+    VariableRefresh,
+)
+
+SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
+
+
+def series(name: str, matcher: str = "") -> str:
+    return f'kvferry_{name}{{cluster="$cluster"{"," * bool(matcher)}{matcher}}}'
+
+
+def level(name: str, by: str = "", matcher: str = "", how: str = "sum") -> str:
+    return f"{how}{f' by ({by}) ' if by else ''}({series(name, matcher)})"
+
+
+def rate(name: str, by: str = "", matcher: str = "", how: str = "sum") -> str:
+    return f"{how}{f' by ({by}) ' if by else ''}(rate({series(name, matcher)}[$__rate_interval]))"
+
+
+def per_minute(name: str, by: str = "", how: str = "sum") -> str:
+    return f"60 * {rate(name, by, how=how)}"
+
+
+def quantiles(name: str) -> dict[str, str]:
+    buckets = rate(f"router_{name}_seconds_bucket", "le")
+    return {f"p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 95, 99)}
+
+
+def panel(
+    title: str, unit: str, description: str, queries: dict[str, str], stacked: bool = False
+) -> timeseries.Panel:
+    """`queries` are keyed by their legends."""
+    built = (
+        timeseries.Panel()
+        .title(title)
+        .description(description)
+        .datasource(SOURCE)
+        .unit(unit)
+        .min(0)
+        .span(8)
+        .height(8)
+        .fill_opacity(40 if stacked else 5)
+        .legend(common.VizLegendOptions().show_legend(True))
+        .tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.MULTI))
+        .stacking(
+            common.StackingConfig().mode(StackingMode.NORMAL if stacked else StackingMode.NONE)
+        )
+    )
+    for letter, (legend, query) in zip("ABCDEF", queries.items(), strict=False):
+        built.with_target(prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend))
+    return built
+
+
+def overview() -> list[timeseries.Panel]:
+    stage = "router_first_token_stage_seconds"
+    return [
+        panel(
+            "Requests",
+            "reqps",
+            "By status. With 499 the client left.",
+            {"{{status}}": rate("router_requests_total", "status", 'route=~".*completions"')},
+            stacked=True,
+        ),
+        panel(
+            "Throughput",
+            "suffix: tok/s",
+            "Prompt tokens that were found in a cache are not computed.",
+            {
+                "generated": rate("worker_tokens_generated_total"),
+                "prompt, computed": rate("worker_prompt_tokens_computed_total"),
+            },
+        ),
+        panel(
+            "Prompts in the routers",
+            "short",
+            "Prompts wait while no pair of workers has room.",
+            {
+                "waiting": level("router_num_requests_waiting"),
+                "running": level("router_num_requests_running"),
+            },
+        ),
+        panel("Time to first token", "s", "From arrival.", quantiles("time_to_first_token")),
+        panel(
+            "Time to first token, by stage",
+            "s",
+            "Means. Transfer is only the part that computing did not hide.",
+            {"{{stage}}": f"{rate(f'{stage}_sum', 'stage')} / {rate(f'{stage}_count', 'stage')}"},
+            stacked=True,
+        ),
+        panel(
+            "Inter-token time",
+            "s",
+            "The tokens of one step arrive together, and count once.",
+            quantiles("inter_token_latency"),
+        ),
+        panel("Request latency", "s", "To the last token.", quantiles("e2e_request_latency")),
+        panel(
+            "Workers",
+            "short",
+            "As the controller lists them.",
+            {"{{role}} {{state}}": level("router_cluster_workers", "role, state", how="max")},
+            stacked=True,
+        ),
+        panel(
+            "Recoveries a minute",
+            "short",
+            "Clients see none of these, except as a pause.",
+            {
+                "restarts of {{role}}": per_minute("router_worker_restarts_total", "role", "max"),
+                "retries": per_minute("router_retries_total"),
+                "migrations": per_minute("router_migrations_total"),
+                "fallbacks": per_minute("router_fallbacks_total"),
+            },
+        ),
+    ]
+
+
+def pools() -> list[timeseries.Panel]:
+    held = level("worker_pages", "instance", 'state="held"')
+    pages = [
+        panel(
+            f"Pages of the {role} pool",
+            "short",
+            "Cached pages are given up when they are needed. Held ones are not.",
+            {"{{state}}": level("worker_pages", "state", f'role="{role}"')},
+            stacked=True,
+        )
+        for role in ("prefill", "decode")
+    ]
+    cached, asked = rate("router_cached_tokens_total"), rate("router_prompt_tokens_total")
+    drafts, steps = rate("worker_accepted_drafts_total"), rate("worker_drafted_steps_total")
+    return [
+        *pages,
+        panel(
+            "Share of pages held",
+            "percentunit",
+            "By requests, transfers and quarantine. Near 100%, sequences are preempted.",
+            {"{{instance}}": f"{held} / {level('worker_pages', 'instance')}"},
+        ),
+        panel(
+            "Cache hits",
+            "percentunit",
+            "The share of prompt tokens that nobody computed.",
+            {"hits": f"{cached} / {asked}"},
+        ),
+        panel(
+            "Sequences",
+            "short",
+            "In the workers' own schedulers.",
+            {"{{role}} {{state}}": level("worker_sequences", "role, state")},
+        ),
+        panel(
+            "Busy time",
+            "percentunit",
+            "The share of time with sequences to compute.",
+            {"{{instance}}": rate("worker_busy_seconds_total", "instance")},
+        ),
+        panel(
+            "Preemptions a minute",
+            "short",
+            "Sequences that gave up their pages, and are computed again.",
+            {"{{role}}": per_minute("worker_preemptions_total", "role")},
+        ),
+        panel(
+            "Accepted length",
+            "short",
+            "Tokens from a step with drafts. Empty without --speculative-tokens.",
+            {"tokens": f"1 + {drafts} / {steps}"},
+        ),
+        panel(
+            "Tokens generated",
+            "suffix: tok/s",
+            "Uneven lines mean uneven placement.",
+            {"{{instance}}": rate("worker_tokens_generated_total", "instance", 'role="decode"')},
+        ),
+    ]
+
+
+def transport() -> list[timeseries.Panel]:
+    written = rate("worker_written_bytes_total", "transport")
+    waited, handoffs = rate("worker_transfer_seconds_total"), rate("worker_handoffs_total")
+    return [
+        panel("KV bytes written", "Bps", "Over all pairs.", {"{{transport}}": written}),
+        panel(
+            "Speed of a link",
+            "Bps",
+            "While it has a write in flight. Small writes are slower.",
+            {"{{transport}}": f"{written} / {rate('worker_write_seconds_total', 'transport')}"},
+        ),
+        panel(
+            "Wait for a transfer",
+            "s",
+            "The mean time from a prompt's last step until its pages are verified.",
+            {"mean": f"{waited} / {handoffs}"},
+        ),
+        panel("Handoffs", "ops", "Received and verified.", {"handoffs": handoffs}),
+        panel(
+            "Failures a minute",
+            "short",
+            "No token is computed from pages that failed.",
+            {
+                "handoffs": per_minute("worker_handoff_failures_total"),
+                "checksums": per_minute("worker_checksum_failures_total"),
+                "refused frames": per_minute("worker_refused_frames_total"),
+            },
+        ),
+        panel(
+            "Pairs",
+            "short",
+            "As decode workers see them. Only proven pairs carry traffic.",
+            {
+                "{{transport}}": level("worker_healthy_pairs", "transport", 'role="decode"'),
+                "down": level("worker_unhealthy_pairs", matcher='role="decode"'),
+            },
+        ),
+        panel(
+            "Registered regions",
+            "short",
+            "Of the pool, with the RDMA NIC. Other transports register none.",
+            {"{{instance}}": level("worker_transport_regions", "instance")},
+        ),
+        panel(
+            "Largest region",
+            "bytes",
+            "It must stay within the NIC's limit.",
+            {"bytes": level("worker_transport_region_bytes", how="max")},
+        ),
+        panel(
+            "KV bytes received",
+            "Bps",
+            "Verified, by each decode worker.",
+            {"{{instance}}": rate("worker_kv_bytes_received_total", "instance", 'role="decode"')},
+        ),
+    ]
+
+
+def render(name: str, title: str, panels: list[timeseries.Panel]) -> str:
+    board = (
+        dashboard.Dashboard(f"kvferry: {title}")
+        .uid(f"kvferry-{name}")
+        .tags(["kvferry"])
+        .refresh("10s")
+        .time("now-30m", "now")
+        .tooltip(DashboardCursorSync.CROSSHAIR)
+        .link(
+            dashboard.DashboardLink("kvferry")
+            .type(DashboardLinkType.DASHBOARDS)
+            .tags(["kvferry"])
+            .include_vars(True)
+            .keep_time(True)
+        )
+        .with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
+        .with_variable(
+            dashboard.QueryVariable("cluster")
+            .datasource(SOURCE)
+            .query("label_values(kvferry_router_ready, cluster)")
+            .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+        )
+    )
+    for number, each in enumerate(panels, 1):
+        board.with_panel(each.id(number))
+    return JSONEncoder(sort_keys=True, indent=2).encode(board.build()) + "\n"
+
+
+def dashboards() -> dict[str, str]:
+    """By file name."""
+    return {
+        "overview.json": render("overview", "service overview", overview()),
+        "pools.json": render("pools", "pools and cache", pools()),
+        "transport.json": render("transport", "transport", transport()),
+    }
+
+
+if __name__ == "__main__":
+    for file_name, text in dashboards().items():
+        Path(__file__).with_name(file_name).write_text(text)
