@@ -8,6 +8,7 @@ from kvferry import evaluate
 from kvferry.bench import command as bench
 from kvferry.config_schema import schema
 from kvferry.doctor import doctor
+from kvferry.matrix.command import matrix
 from kvferry.serve import router, serve
 from kvferry.status import status
 from protocol.errors import KvferryError
@@ -25,6 +26,7 @@ app.command()(router)
 app.command()(status)
 app.command()(doctor)
 app.command()(schema)
+app.command()(matrix)
 app.add_typer(bench.app, name="bench")
 app.add_typer(evaluate.app, name="eval")
 

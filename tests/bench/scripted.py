@@ -17,7 +17,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
     def do_GET(self):
-        self.reply(200, {"data": [{"id": "scripted"}]})
+        if self.path == "/v1/cluster":
+            workers = self.server.workers
+            return self.reply(*((200, {"workers": workers}) if workers else (404, {})))
+        return self.reply(200, {"data": [{"id": "scripted"}]})
 
     def do_POST(self):
         server = self.server
@@ -64,7 +67,7 @@ def scripted_server():
         server.server_bind()
         server.server_activate()
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.ids = list(range(100, 200))
+        server.ids, server.workers = list(range(100, 200)), []
         server.script = lambda number, body: answer(body)
         server.lock, server.requests, server.times = threading.Lock(), [], []
         server.in_flight = server.most_in_flight = 0

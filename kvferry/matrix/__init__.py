@@ -1,0 +1,1 @@
+"""`kvferry matrix`: accuracy and speed in each configuration that operators run."""

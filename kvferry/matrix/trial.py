@@ -1,0 +1,97 @@
+"""Measures one server, and says why it fails."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+
+from kvferry.bench.load import Bench
+from kvferry.bench.results import Load, Run, Workload
+from kvferry.client import connect
+from kvferry.gsm8k import Problem, score
+from kvferry.matrix.results import Row
+from kvferry.status import fetch_membership
+from protocol.errors import KvferryError
+from protocol.status import Membership
+
+_STATUS_AGE_S = 1.0  # /v1/cluster is at most this stale
+
+
+@dataclass(frozen=True)
+class Trial:
+    shots: list[Problem]
+    questions: list[Problem]
+    max_tokens: int
+    min_accuracy: float
+    input_len: int
+    output_len: int
+    num_prompts: int
+    max_concurrency: int
+    timeout_s: float
+
+    async def run(self, row: Row, url: str, api_key: str | None, model: str | None) -> None:
+        """Fills `row` as it goes, so that an error keeps what was measured before it."""
+        load = Load(max_concurrency=self.max_concurrency)
+        async with connect(url, api_key, model, self.timeout_s) as client:
+            row.model = row.model or client.model
+            before = await _workers(url, api_key)
+            result = await score(client, self.shots, self.questions, self.max_tokens, load)
+            row.accuracy, row.questions = result.accuracy, len(result.answers)
+            row.failures += _failed_requests("GSM8K", result.run)
+            if result.accuracy < self.min_accuracy:
+                row.failures.append(f"accuracy {row.accuracy:.3f} is below {self.min_accuracy:g}")
+            if before and (after := await _workers(url, api_key)):
+                row.accepted_length = _accepted_length(before, after)
+
+            bench = await Bench.prepare(client, self._workload())
+            await bench.warm_up(1)
+            row.benchmark = await bench.run(load)
+            row.failures += _failed_requests("benchmark", row.benchmark)
+            if before and (after := await _workers(url, api_key)):
+                row.failures += hidden_faults(before, after)
+
+    def _workload(self) -> Workload:
+        return Workload(
+            input_len=self.input_len,
+            output_len=self.output_len,
+            num_prompts=self.num_prompts,
+            seed=random.getrandbits(31),  # a deployed server may hold an earlier run's prompts
+        )
+
+
+def hidden_faults(before: Membership, after: Membership) -> list[str]:
+    """The router hides these from clients, so the answers alone would pass."""
+    faults = [f"{lost} did not stay ready" for lost in sorted(_ready(before) - _ready(after))]
+    if failures := _growth(before, after, "handoff_failures"):
+        faults.append(f"{failures} of the handoffs failed")
+    if not (after.unified or _growth(before, after, "kv_bytes_received")):
+        faults.append("no KV page crossed between the pools")
+    return faults
+
+
+def _ready(membership: Membership) -> set[str]:
+    return {worker.id for worker in membership.workers if worker.state == "ready"}
+
+
+def _accepted_length(before: Membership, after: Membership) -> float | None:
+    steps = _growth(before, after, "drafted_steps")
+    return 1 + _growth(before, after, "accepted_drafts") / steps if steps else None
+
+
+def _growth(before: Membership, after: Membership, counter: str) -> int:
+    earlier = {worker.id: getattr(worker, counter) for worker in before.workers}
+    return sum(max(0, getattr(w, counter) - earlier.get(w.id, 0)) for w in after.workers)
+
+
+def _failed_requests(part: str, run: Run) -> list[str]:
+    if not run.failed:
+        return []
+    return [f"{run.failed} of the {part} requests failed: {next(iter(run.errors))}"]
+
+
+async def _workers(url: str, api_key: str | None) -> Membership | None:
+    """None for a server other than kvferry."""
+    await asyncio.sleep(_STATUS_AGE_S)
+    try:
+        return await asyncio.to_thread(fetch_membership, url, api_key)
+    except KvferryError:
+        return None
