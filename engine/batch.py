@@ -35,6 +35,8 @@ class Batch:
     # The tokens whose final hidden states are wanted, each the last of its span. None for all.
     wanted: Tensor | None = None
     wanted_spans: Sequence[Span] = ()
+    # How many tokens each data-parallel rank has. Empty if all have as many as this one.
+    peer_tokens: Sequence[int] = ()
     # What a model leaves for its drafting head, shared by every view of this step.
     left_for_head: list[Tensor] = field(default_factory=list)
     _derived: dict[Hashable, Any] = field(default_factory=dict)

@@ -46,10 +46,18 @@ class Drafting:
         self._pages = pages
         self._sample = sample
 
-    def __call__(self, batch: Batch, following: Tensor, drawn: Tensor, runs: Tensor) -> Tensor:
+    def __call__(
+        self,
+        batch: Batch,
+        following: Tensor,
+        drawn: Tensor,
+        runs: Tensor,
+        peer_runs: Sequence[int] = (),
+    ) -> Tensor:
         """Fill the head's rows for a batch that the model has just run, and draft for each run.
 
         `drawn` are the draws of the batch's wanted tokens. Returns int32 [run, draft].
+        `peer_runs` is to runs what the batch's `peer_tokens` is to tokens.
         """
         if batch.wanted is None:
             following = drawn
@@ -57,6 +65,7 @@ class Drafting:
             following = following.index_copy(0, batch.wanted.long(), drawn)
         state = self._head.follow(batch, following, self._pages)
         if not len(drawn):
+            self._assist_chains(peer_runs)
             return drawn.new_empty(0, self._count)
 
         first, length, capacity = runs
@@ -76,6 +85,18 @@ class Drafting:
             drafts.append(self._sample(self._head.logits(state), rows, positions + step))
             if step < self._count:
                 slots = torch.where(positions + step < capacity, positions + step, PADDING)
-                chain = Batch(drafts[-1], rows, slots, batch.tables, len(rows), ())
+                chain = Batch(
+                    drafts[-1], rows, slots, batch.tables, len(rows), (), peer_tokens=peer_runs
+                )
                 state = self._head.extend(state, chain, self._pages)
         return torch.stack(drafts, dim=1)
+
+    def assist(self, peer_tokens: Sequence[int], peer_runs: Sequence[int]) -> None:
+        """On a data-parallel rank with no tokens: lend the head's experts to the others."""
+        self._head.assist(peer_tokens)
+        self._assist_chains(peer_runs)
+
+    def _assist_chains(self, peer_runs: Sequence[int]) -> None:
+        if any(peer_runs):
+            for _ in range(self._count - 1):
+                self._head.assist(peer_runs)

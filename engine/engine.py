@@ -1,30 +1,37 @@
 """The one loop behind both roles: plan a step, launch it, and read it a step later."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import torch
-
 from engine.cache import Cache
 from engine.flight import Flight
 from engine.grammar import Grammars
+from engine.lockstep import Lockstep
 from engine.logit_edits import LogitEdits
 from engine.runner import Runner
-from engine.scheduler import Progress, Scheduler
+from engine.scheduler import Progress, Scheduler, Step
 from engine.sequence import Sequence
 from engine.speculation import Speculation
+from hardware.collectives import card_id
+from protocol.errors import RankError
 from protocol.pairing import full_fingerprint
 from protocol.requests import SamplingParams
 
 
 class Engine:
     def __init__(
-        self, runner: Runner, prefix_caching: bool = True, tokenizer_file: Path | None = None
+        self,
+        runner: Runner,
+        prefix_caching: bool = True,
+        tokenizer_file: Path | None = None,
+        relay: Callable[[bytes], None] | None = None,
     ) -> None:
+        """`relay` carries each step to the `Follower` of every other tensor-parallel rank."""
         self.runner = runner
         self.fingerprint = full_fingerprint(runner.fingerprint, runner.layout)
-        self.card = _card(runner.device)
+        self.card = card_id(runner.device)
         self.cache = Cache(runner.layout, prefix_caching)
         self.scheduler = Scheduler(
             self.cache, runner.max_num_seqs, runner.max_num_batched_tokens, runner.head_drafts
@@ -34,6 +41,11 @@ class Engine:
             self.speculation = Speculation(runner.speculative_tokens, runner.info.eos_token_ids)
         self._edits = LogitEdits(runner, Grammars(tokenizer_file, runner.info))
         self._flights: deque[Flight] = deque()
+        self._relay = relay
+        mesh = runner.ranks.mesh
+        self._lockstep = Lockstep(mesh) if mesh and mesh.place.dp > 1 else None
+        # When one of these descriptors is readable, another scheduler waits for a `turn`.
+        self.wakers = self._lockstep.wakers if self._lockstep else []
 
     @property
     def newest_step(self) -> Flight | None:
@@ -44,12 +56,12 @@ class Engine:
         """Read what has finished, and launch a step if there is room. Never waits for a GPU."""
         progress = Progress()
         self._read(progress)
-        if self._has_room() and may_launch() and (step := self.scheduler.schedule(progress)):
-            self._flights.append(flight := Flight(step, self.runner, self._edits))
+        if self._has_room() and (step := self._plan(progress, may_launch)):
+            self._flights.append(flight := Flight(step, self.runner, self._edits, self._relay))
             for sequence, reason in flight.failures:
                 self.scheduler.end(sequence)
                 progress.failed.append((sequence, reason))
-            progress.stepped = progress.launched = True
+            progress.stepped, progress.launched = True, bool(step.sequences)
             self._read(progress)
         return progress
 
@@ -62,6 +74,16 @@ class Engine:
             if not self.turn().stepped and self._flights:
                 self._flights[0].wait()
         return [sequence.answer for sequence in sequences]
+
+    def _plan(self, progress: Progress, may_launch: Callable[[], bool]) -> Step | None:
+        """A step that another scheduler calls runs anyway, so this one's work may as well join."""
+        called = self._lockstep is not None and self._lockstep.called()
+        if not (called or may_launch()):
+            return None
+        step = self.scheduler.schedule(progress, even_if_empty=called)
+        if step and self._lockstep:
+            step.plan.loads = self._lockstep.agree(step.plan)
+        return step
 
     def _has_room(self) -> bool:
         """Under speculation, the next positions depend on how many drafts a step accepts."""
@@ -76,8 +98,8 @@ class Engine:
             if self.speculation:
                 self.speculation.prepare(flight.step, flight.launched.drafts())
             progress.stepped = True
-
-
-def _card(device: torch.device) -> str:
-    """The same for all workers on one GPU, whatever ordinal they know it by. Empty on a CPU."""
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+        # NCCL's own deadline does not cover a collective inside a graph.
+        if self._flights and (mesh := self.runner.ranks.mesh):
+            timeout_s = mesh.place.timeout_s
+            if time.monotonic() - self._flights[0].launched_at > timeout_s:
+                raise RankError(f"the ranks did not finish a step within {timeout_s:g} s")

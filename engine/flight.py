@@ -1,11 +1,14 @@
 """One step from its launch until it is read, with what its requests ask beyond a plain draw."""
 
-import itertools
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.batch import upload
+from engine.follower import encode_step
 from engine.logit_edits import Draw, LogitEdits, needs_edits
 from engine.logprobs import PendingLogprobs
 from engine.runner import Runner
@@ -25,10 +28,38 @@ def _draw(step: Step, index: int, sampling: SamplingParams) -> Draw:
     return Draw(index, plan.rows[entry], sequence, sampling, answered, drafts)
 
 
+class _Inspected(NamedTuple):
+    """Consecutive tokens of a prompt whose logprobs were asked for."""
+
+    sequence: Sequence
+    alternatives: int
+    first: int  # among the step's tokens
+    following: list[int]
+
+
+def _inspected(step: Step, most: int) -> list[_Inspected]:
+    """The memory budget allows for the logits of `most` tokens at a time."""
+    plan, parts = step.plan, []
+    offset = plan.decodes
+    for entry in range(plan.decodes, len(plan.rows)):
+        sequence, start, count = step.sequences[entry], plan.starts[entry], plan.counts[entry]
+        if (top := sequence.top_prompt_logprobs) is not None:
+            following = sequence.tokens[start + 1 : start + count + 1]
+            for done in range(0, count, most):
+                parts.append(
+                    _Inspected(sequence, top, offset + done, following[done : done + most])
+                )
+        offset += count
+    return parts
+
+
 class Flight:
-    def __init__(self, step: Step, runner: Runner, edits: LogitEdits) -> None:
+    def __init__(
+        self, step: Step, runner: Runner, edits: LogitEdits, relay: Callable[[bytes], None] | None
+    ) -> None:
         """Launches the step. One that asks for nothing more stays wholly inside its graphs."""
         self.step = step
+        self.launched_at = time.monotonic()
         self.failures: list[tuple[Sequence, str]] = []
         self._runner = runner
         self._edits = edits
@@ -46,12 +77,17 @@ class Flight:
                 self._edited.append(_draw(step, index, sequence.sampling))
             if sequence.sampling.logprobs is not None:
                 self._reported[index] = sequence.sampling.logprobs
-        chunks = step.sequences[plan.decodes :]
-        inspects = any(sequence.top_prompt_logprobs is not None for sequence in chunks)
+        self._inspected = _inspected(step, runner.max_num_seqs)
+        plan.inspected = [
+            (part.first, part.first + len(part.following)) for part in self._inspected
+        ]
+        plan.adjusted = bool(self._edited or self._reported)
+        if relay:
+            relay(encode_step(plan))
         self.launched = runner.launch(
             plan,
-            adjust=self._adjust if self._edited or self._reported else None,
-            inspect=self._inspect if inspects else None,
+            adjust=self._adjust if plan.adjusted else None,
+            inspect=self._inspect if plan.inspected else None,
         )
         self.event = self.launched.event
         edits.count(self.launched.token_tensor, self._edited)
@@ -86,18 +122,8 @@ class Flight:
         self.failures = self._edits.apply(logits, self._edited)
 
     def _inspect(self, hidden: Tensor) -> None:
-        plan = self.step.plan
-        offsets = itertools.accumulate(plan.counts, initial=0)
-        # The memory budget allows for one batch of logits at a time.
-        most = self._runner.max_num_seqs
-        for sequence, start, count, offset in zip(
-            self.step.sequences, plan.starts, plan.counts, offsets, strict=False
-        ):
-            if (top := sequence.top_prompt_logprobs) is None:
-                continue
-            following = upload(sequence.tokens[start + 1 : start + count + 1], hidden.device)
-            states = hidden[offset : offset + count]
-            for part, tokens in zip(states.split(most), following.split(most), strict=True):
-                logprobs = self._runner.logits(part).log_softmax(dim=1)
-                pending = PendingLogprobs(logprobs, tokens, [top] * len(part))
-                self._prompt_logprobs.append((sequence, pending))
+        for sequence, top, first, following in self._inspected:
+            logits = self._runner.logits(hidden[first : first + len(following)])
+            tokens = upload(following, hidden.device)
+            pending = PendingLogprobs(logits.log_softmax(dim=1), tokens, [top] * len(following))
+            self._prompt_logprobs.append((sequence, pending))

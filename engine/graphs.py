@@ -82,7 +82,9 @@ class DecodeGraphs:
 
     def run_model(self, plan: StepPlan) -> Bucket:
         """The bucket's tensors hold this step until the next replay of any bucket."""
-        size = self._sizes[bisect.bisect_left(self._sizes, plan.decodes)]
+        # Data-parallel ranks exchange buffers of one shape, so all take the fullest one's bucket.
+        tokens = max((load.tokens for load in plan.loads), default=plan.decodes)
+        size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
         bucket = self._buckets[size]
         bucket.inputs.copy_(self._padded(plan, size), non_blocking=True)
         bucket.model_graph.replay()

@@ -35,6 +35,14 @@ class PageCopy(NamedTuple):
     target: int
 
 
+class Load(NamedTuple):
+    """What data-parallel schedulers must know of each other's share of a step."""
+
+    tokens: int
+    runs: int  # sequences that sample
+    only_decodes: bool
+
+
 @dataclass(slots=True)
 class StepPlan:
     """Entry i computes `counts[i]` tokens of the sequence in `rows[i]`, from position `starts[i]`.
@@ -57,3 +65,12 @@ class StepPlan:
     admissions: list[Admission] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)  # by `dp_rank`; empty if all are like this one
+    # For followers: whether the leader edits logits, and the runs of tokens whose logits it reads.
+    adjusted: bool = False
+    inspected: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def load(self) -> Load:
+        runs = len({self.rows[entry] for entry in self.sampled})
+        return Load(len(self.token_ids), runs, self.decodes == len(self.rows))

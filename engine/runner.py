@@ -1,7 +1,11 @@
 """Executes the scheduler's plans in tensors, without ever waiting for the device."""
 
 import itertools
+import logging
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,15 +17,19 @@ from engine.graphs import DecodeGraphs
 from engine.kernels import Kernels
 from engine.models import Model
 from engine.models.loader import load_model
+from engine.models.sizes import check_sizes
 from engine.plan import StepPlan
 from engine.rows import RowState
 from engine.sizing import plan_pool
+from hardware.collectives import join_ranks
 from hardware.memory import allocate_pool
 from hardware.platform import Setup, resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from protocol.layout import prefix_block
 from protocol.status import ModelInfo
+
+log = logging.getLogger(__name__)
 
 Progress = Callable[[str], None]
 TensorHook = Callable[[Tensor], None]
@@ -74,6 +82,9 @@ class Runner:
         self.head_drafts = self.speculative_tokens if model.drafter else 0
         if self.speculative_tokens:
             self.kernels["drafts"] = "head" if model.drafter else "ngram"
+        self.ranks = setup.ranks
+        for group in self.ranks.groups:
+            self.kernels["collectives"] = group.backend
         self.fingerprint = model.fingerprint
         self.layout, max_model_len = plan_pool(model, setup)
         self.info = ModelInfo(
@@ -108,6 +119,12 @@ class Runner:
         if gpu is not None:
             progress("warming up")
             self._warm_up()
+        self.ranks.exchange(b"")  # none is ready before all are
+
+    def close(self) -> None:
+        """Leave the other ranks. NCCL would wait for the graphs that use it, so they go first."""
+        self._graphs = None
+        self.ranks.close()
 
     @torch.no_grad()
     def launch(
@@ -121,9 +138,10 @@ class Runner:
         self._state.update(plan)
         for stream, source, target in plan.copies:
             self._pages[stream][target].copy_(self._pages[stream][source])
-        if not plan.rows:
+        if not (plan.rows or plan.loads):
             return LaunchedStep(self._no_tokens)
-        if self._graphs is not None and plan.decodes == len(plan.rows):
+        only_decodes = plan.decodes == len(plan.rows)
+        if self._graphs and only_decodes and all(load.only_decodes for load in plan.loads):
             return self._replay(self._graphs, plan, adjust, inspect)
         return self._run_eagerly(plan, adjust, inspect)
 
@@ -153,12 +171,19 @@ class Runner:
     def _run_eagerly(
         self, plan: StepPlan, adjust: TensorHook | None, inspect: TensorHook | None
     ) -> LaunchedStep:
-        count = len(plan.token_ids)
+        peer_tokens = [load.tokens for load in plan.loads]
+        peer_runs = [load.runs for load in plan.loads]
+        if not (count := len(plan.token_ids)):
+            self._model.assist(peer_tokens)
+            if self._drafting:
+                self._drafting.assist(peer_tokens, peer_runs)
+            return LaunchedStep(self._no_tokens)
         offsets = list(itertools.accumulate(plan.counts[:-1], initial=0))
         spans = list(map(Span, plan.rows, plan.starts, plan.counts, offsets))
         positions = np.arange(count) + np.repeat(np.subtract(plan.starts, offsets), plan.counts)
         packed = pack_tokens(plan.token_ids, np.repeat(plan.rows, plan.counts), positions)
         whole = self._state.batch(upload(packed, self.device), count, plan.decodes, spans)
+        whole.peer_tokens = peer_tokens
         batch = whole.wanting([spans[entry] for entry in plan.sampled])
         if inspect is None:
             hidden = self._forward(batch)
@@ -171,7 +196,7 @@ class Runner:
             return LaunchedStep(tokens)
         runs = upload(pack_runs(plan), self.device)
         following = upload(following_tokens(plan), self.device)
-        return LaunchedStep(tokens, self._drafting(batch, following, tokens, runs))
+        return LaunchedStep(tokens, self._drafting(batch, following, tokens, runs, peer_runs))
 
     def _forward(self, batch: Batch) -> Tensor:
         return self._model.forward(batch, self._pages)
@@ -187,7 +212,12 @@ class Runner:
         return tokens
 
     def _draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        return self._ops.sample(logits, self._state.settings, rows, positions)
+        """The leader draws for its followers, so that they cannot part ways."""
+        group = self.ranks.tensor
+        if group and group.rank:
+            return group.broadcast(rows.new_empty(len(logits)))
+        tokens = self._ops.sample(logits, self._state.settings, rows, positions)
+        return group.broadcast(tokens) if group else tokens
 
     def _stream_pages(self, index: int) -> Tensor:
         pages, page_bytes = self.layout.pages[index], self.layout.streams[index].page_bytes
@@ -217,15 +247,37 @@ class Runner:
         torch.cuda.synchronize(self.device)
 
 
-def load_runner(config: EngineConfig, progress: Progress = _silent) -> Runner:
-    """Load the model and warm it up, so that nothing compiles afterwards."""
+def load_runner(
+    config: EngineConfig, progress: Progress = _silent, host: str = "127.0.0.1", secret: str = ""
+) -> Runner:
+    """Load the model and warm it up, so that nothing compiles afterwards.
+
+    All the ranks of a worker must call it at once. They meet on `host`, and need the `secret`.
+    """
     setup = resolve(config)
     if setup.platform.gpu is not None:
         torch.cuda.set_device(setup.platform.gpu)
     if config.cpu_threads is not None:
         torch.set_num_threads(config.cpu_threads)
-    try:
-        return Runner(load_model(setup, progress), setup, progress)
-    except torch.OutOfMemoryError as error:
-        cause = ". ".join(str(error).split(". ")[:3])
-        raise ConfigError(f"too little memory on {setup.platform.name}: {cause}") from error
+    with ExitStack() as on_failure:
+        if config.place.size > 1:
+            progress("joining the other ranks")
+            setup = _joined(setup, host, secret)
+            on_failure.callback(setup.ranks.close)
+        try:
+            runner = Runner(load_model(setup, progress), setup, progress)
+        except torch.OutOfMemoryError as error:
+            cause = ". ".join(str(error).split(". ")[:3])
+            raise ConfigError(f"too little memory on {setup.platform.name}: {cause}") from error
+        on_failure.pop_all()
+    return runner
+
+
+def _joined(setup: Setup, host: str, secret: str) -> Setup:
+    place = setup.config.place
+    check_sizes(Path(setup.config.folder), place.tp, place.dp)
+    ranks = join_ranks(place, setup.platform, host, secret)
+    if setup.graphs and ranks.groups[0].backend == "gloo":
+        log.warning("graphs are off: ranks that share a GPU use gloo, which they cannot replay")
+        setup = replace(setup, graphs=False)
+    return replace(setup, ranks=ranks)

@@ -93,7 +93,7 @@ class Scheduler:
         self.cache.release(sequence)
         sequence.state = State.ENDED
 
-    def schedule(self, progress: Progress) -> Step | None:
+    def schedule(self, progress: Progress, even_if_empty: bool = False) -> Step | None:
         """Plan a step. Steps must be passed to `finish` in the order of their planning."""
         self.cache.begin_step()
         # An older, long prompt must leave one token for each answer behind it.
@@ -113,7 +113,7 @@ class Scheduler:
         while not starved and (admitted := self._admit(outline.budget, progress)):
             starved = admitted.state is State.ACTIVE and not self._place(admitted, outline)
 
-        if not (outline.decodes or outline.chunks):
+        if not (outline.decodes or outline.chunks or even_if_empty):
             self.cache.cancel_step()
             return None
         self._write_decodes(outline.plan, outline.decodes)

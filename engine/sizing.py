@@ -9,6 +9,7 @@ from protocol.layout import PoolLayout, layout_for_tokens
 
 # The driver's context, loaded kernels, the libraries' workspaces and the graphs.
 GPU_RUNTIME_BYTES = 3 << 29
+COLLECTIVE_BYTES = 1 << 30  # NCCL's buffers, for each group of ranks
 CPU_POOL_BYTES = 512 << 20
 # The head's output, a float32 copy to edit, and the temporaries of editing it.
 BYTES_PER_LOGIT = 14
@@ -27,6 +28,7 @@ def context_limit(setup: Setup, max_positions: int) -> int:
 
 def spare_memory(setup: Setup, weight_bytes: int, working_bytes: int = 0) -> int:
     working_bytes += 0 if setup.platform.gpu is None else GPU_RUNTIME_BYTES
+    working_bytes += COLLECTIVE_BYTES * sum(group.backend == "nccl" for group in setup.ranks.groups)
     spare = setup.memory_bytes - weight_bytes - working_bytes
     if spare <= 0:
         raise ConfigError(
@@ -45,7 +47,8 @@ def plan_pool(model: Model, setup: Setup) -> tuple[PoolLayout, int]:
         + setup.most_draws * model.vocab_size * BYTES_PER_LOGIT
         + setup.max_num_seqs * 4 * sum(stream.pages_for(context) for stream in model.streams)
     )
-    spare = spare_memory(setup, model.weight_bytes, working_bytes)
+    # Ranks must have the same pages, so the one with least room decides.
+    spare = setup.ranks.least(spare_memory(setup, model.weight_bytes, working_bytes))
 
     def layout_for(tokens: int) -> PoolLayout:
         return layout_for_tokens(

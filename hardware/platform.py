@@ -6,13 +6,14 @@ torch is imported only where needed, so that a controller on a host without GPUs
 import logging
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import psutil
 from msgspec import structs
 
+from hardware.ranks import Ranks
 from hardware.vendor import has_triton
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
@@ -133,6 +134,7 @@ class Setup:
     memory_bytes: int
     kernels: dict[str, str]
     graphs: bool
+    ranks: Ranks = field(default_factory=Ranks)
 
     @property
     def speculative_tokens(self) -> int:

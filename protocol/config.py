@@ -22,6 +22,7 @@ class Place(Settings, frozen=True, kw_only=True):
     dp: int = 1
     rank: int = 0
     rendezvous: str = ""  # where the ranks find each other; rank 0 opens it
+    timeout_s: float = 120.0  # for the others to join, and then for each step and collective
 
     @property
     def size(self) -> int:

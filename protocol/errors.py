@@ -15,3 +15,7 @@ class WireError(KvferryError):
 
 class TransportError(KvferryError):
     """Bytes could not be moved to a peer."""
+
+
+class RankError(KvferryError):
+    """Another rank of this worker is gone or late, so the whole worker must be replaced."""

@@ -20,6 +20,9 @@ class Drafter(Protocol):
 
     def logits(self, state: Tensor) -> Tensor: ...
 
+    def assist(self, peer_tokens: Sequence[int]) -> None:
+        """As the model's, for one `follow` or `extend`."""
+
 
 class Model(Protocol):
     streams: tuple[Stream, ...]
@@ -39,3 +42,6 @@ class Model(Protocol):
         """
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def assist(self, peer_tokens: Sequence[int]) -> None:
+        """On a data-parallel rank with no tokens: lend its experts to the others' `forward`."""

@@ -1,6 +1,8 @@
 """Where weights come from: safetensors files, or a seeded generator."""
 
+import itertools
 import json
+from array import array
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,7 +12,9 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engine.models.sharding import Cut, cut_of
 from engine.models.spec import read_json
+from hardware.ranks import Ranks
 from protocol.errors import ConfigError
 
 
@@ -42,21 +46,48 @@ def tokenizer_digest(folder: Path) -> str:
     return digest(read_json(path)) if path.exists() else "none"
 
 
+class Pieces:
+    """A digest of a model's weights that is the same however they are divided among ranks."""
+
+    def __init__(self) -> None:
+        self._sums = array("Q")
+
+    def add(self, name: str, held: Tensor, cut: Cut = ()) -> None:
+        for corner in itertools.product(*(range(0, share.size, share.piece) for share in cut)):
+            places = list(zip(corner, cut, strict=True))
+            piece = held[tuple(slice(at, at + share.piece) for at, share in places)]
+            seed = seed_of(f"{name} {[share.start + at for at, share in places]}")
+            content = piece.contiguous().view(-1).view(torch.uint8).numpy().data
+            self._sums.append(xxhash.xxh3_64_intdigest(content, seed))
+
+    def digest(self, ranks: Ranks) -> str:
+        """A piece that several ranks hold counts once."""
+        sums = array("Q", b"".join(ranks.exchange(self._sums.tobytes())))
+        return xxhash.xxh3_128_hexdigest(array("Q", sorted(set(sums))).tobytes())
+
+
+def seed_of(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode())
+
+
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """On the device, in its stored dtype."""
+    def read(self, name: str, *shape: int, cut: Cut = ()) -> Tensor:
+        """This rank's cut of a tensor of `shape`: on the device, in its stored dtype."""
 
-    def finish(self) -> str:
-        """A digest of everything read."""
+    def skip(self, name: str) -> None:
+        """Leave a tensor, if there is one, to another rank."""
+
+    def finish(self, ranks: Ranks) -> str:
+        """A digest of everything that the ranks read."""
 
 
 class Checkpoint:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder = folder
         self._device = device
-        self._digest = xxhash.xxh3_128()
+        self._pieces = Pieces()
         self._unread: dict[str, Any] = {}
         for name in shard_names(folder):
             shard = open_shard(folder / name)
@@ -65,7 +96,7 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, cut: Cut = ()) -> Tensor:
         if name not in self._unread:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the tensor {name}")
         tensor = self._unread.pop(name).get_tensor(name)
@@ -74,11 +105,15 @@ class Checkpoint:
                 f"the tensor {name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, "
                 f"but config.json calls for floats of shape {list(shape)}"
             )
-        self._digest.update(tensor.view(torch.uint8).numpy().data)
+        tensor = cut_of(tensor, cut)  # of a mapped file, so the rest is never read
+        self._pieces.add(name, tensor, cut)
         # A copy, even on the host, so that the file can be unmapped.
         return tensor.to(self._device, copy=True)
 
-    def finish(self) -> str:
+    def skip(self, name: str) -> None:
+        self._unread.pop(name, None)
+
+    def finish(self, ranks: Ranks) -> str:
         # Some exporters save the rotary frequencies, which follow from the config.
         extra = [name for name in self._unread if not name.endswith("inv_freq")]
         if extra:
@@ -86,7 +121,7 @@ class Checkpoint:
                 f"the checkpoint in {self._folder} has tensors that config.json does not call "
                 f"for, such as {min(extra)}"
             )
-        return self._digest.hexdigest()
+        return self._pieces.digest(ranks)
 
 
 class DummyWeights:
@@ -95,18 +130,21 @@ class DummyWeights:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
-        self._generator = torch.Generator(device).manual_seed(0)
-        self._digest = xxhash.xxh3_128()
+        self._generator = torch.Generator(device)
+        self._pieces = Pieces()
 
     def __contains__(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, cut: Cut = ()) -> Tensor:
         tensor = torch.ones(shape, dtype=self._dtype, device=self._device)
         if "norm" not in name:
-            tensor.normal_(0, 0.02, generator=self._generator)
-        self._digest.update(str(tensor.flatten()[-8:].tolist()).encode())
-        return tensor
+            tensor.normal_(0, 0.02, generator=self._generator.manual_seed(seed_of(name)))
+        self._pieces.add(f"{name} {shape}", tensor.flatten()[-8:].cpu())
+        return cut_of(tensor, cut).clone()
 
-    def finish(self) -> str:
-        return self._digest.hexdigest()
+    def skip(self, name: str) -> None:
+        pass
+
+    def finish(self, ranks: Ranks) -> str:
+        return self._pieces.digest(ranks)

@@ -12,7 +12,9 @@ from engine.kernels.experts import ExpertKernels
 from engine.kernels.experts.operands import Experts
 from engine.kernels.operands import KVCache, Linear, Norm, Rotation
 from engine.models import Drafter
+from engine.models.sharding import embed, whole_logits
 from engine.models.spec import ModelSpec
+from hardware.collectives import Group
 from protocol.layout import Stream
 
 
@@ -26,12 +28,13 @@ class Layer:
     mlp: tuple[Linear, Linear] | Experts  # the gate and up projections, then down
 
 
-def kv_streams(spec: ModelSpec, block_size: int, dtype: torch.dtype) -> tuple[Stream, ...]:
+def kv_streams(spec: ModelSpec, block_size: int, dtype: torch.dtype, tp: int) -> tuple[Stream, ...]:
     """One stream for the layers that see everything, and one for those with a window."""
     return tuple(
         Stream(
             name="kv" if window is None else "window_kv",
-            heads=spec.num_key_value_heads,
+            heads=max(1, spec.num_key_value_heads // tp),
+            all_heads=spec.num_key_value_heads,
             layers=spec.windows.count(window),
             parts=2,
             row_bytes=spec.head_dim * dtype.itemsize,
@@ -47,6 +50,7 @@ class Decoder:
     spec: ModelSpec
     ops: Kernels
     expert_ops: ExpertKernels
+    group: Group | None  # the ranks that hold the other heads, channels and token rows
     embedding: Tensor
     layers: list[Layer]
     final_norm: Norm
@@ -66,30 +70,50 @@ class Decoder:
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         ops = self.ops
-        hidden = self.embedding.index_select(0, batch.token_ids)
+        hidden = embed(self.embedding, batch.token_ids, self.group)
         rotation = self._rotation(batch.positions)
         for layer, cache in zip(self.layers, self._caches(pages), strict=True):
             qkv = ops.project(hidden, layer.qkv, norm=layer.attention_norm)
             qkv = qkv.view(len(hidden), -1, self.spec.head_dim)
             ops.rotate_and_store(qkv, layer.head_norms, rotation, cache, batch)
-            if layer is self.layers[-1]:
+            # Data-parallel peers expect all of this rank's tokens at the last experts too.
+            if layer is self.layers[-1] and not batch.peer_tokens:
                 # No later layer reads the other tokens, so their work ends with their KV.
                 hidden, qkv, batch = batch.select(hidden), batch.select(qkv), batch.narrowed()
                 if len(hidden) == 0:
+                    if self.group:  # the leader's step must not end while a follower writes pages
+                        self.group.all_reduce(hidden.new_zeros(1))
                     return hidden
             attended = ops.attend(qkv, cache, batch)
-            ops.project(attended.flatten(1), layer.output, add_to=hidden)
+            self._add_projection(attended.flatten(1), layer.output, hidden)
             if isinstance(layer.mlp, Experts):
-                x = ops.norm(hidden, layer.mlp_norm)
-                self.expert_ops.add_experts(x, layer.mlp, batch.token_ids, add_to=hidden)
+                self._add_experts(ops.norm(hidden, layer.mlp_norm), layer.mlp, batch, hidden)
             else:
                 gate_up, down = layer.mlp
                 activated = ops.project(hidden, gate_up, norm=layer.mlp_norm, gated=True)
-                ops.project(activated, down, add_to=hidden)
-        return ops.norm(hidden, self.final_norm)
+                self._add_projection(activated, down, hidden)
+        return batch.select(ops.norm(hidden, self.final_norm))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.project(hidden, self.head)
+        return whole_logits(self.ops.project(hidden, self.head), self.vocab_size, self.group)
+
+    def assist(self, peer_tokens: Sequence[int]) -> None:
+        for layer in self.layers:
+            if isinstance(layer.mlp, Experts):
+                self.expert_ops.assist(layer.mlp, peer_tokens)
+
+    def _add_projection(self, x: Tensor, linear: Linear, hidden: Tensor) -> None:
+        if self.group is None:
+            self.ops.project(x, linear, add_to=hidden)
+        else:
+            hidden += self.group.all_reduce(self.ops.project(x, linear))
+
+    def _add_experts(self, x: Tensor, experts: Experts, batch: Batch, hidden: Tensor) -> None:
+        if self.group is None:
+            self.expert_ops.add_experts(x, experts, batch, add_to=hidden)
+        else:
+            self.expert_ops.add_experts(x, experts, batch, add_to=(own := torch.zeros_like(x)))
+            hidden += self.group.all_reduce(own)
 
     def _rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None] * self.frequencies

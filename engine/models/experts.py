@@ -1,5 +1,6 @@
 """Puts a checkpoint's tensors into packed matrices, and reads Qwen3-MoE's experts."""
 
+import itertools
 import math
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 from engine.kernels.experts.operands import BLOCK, Experts, Gate, Matrices
 from engine.kernels.twins import quantize_groups
 from engine.models.checkpoint import Weights
+from engine.models.sharding import Share, block_scales
 from engine.models.spec import ExpertsSpec
+from protocol.config import Place
 from protocol.errors import ConfigError
 
 
@@ -20,24 +23,33 @@ def write_weight(matrices: Matrices, first: int, weight: Tensor) -> None:
     matrices.write(first, weight)
 
 
-def write_scales(matrices: Matrices, first: int, outputs: int, scales: Tensor) -> None:
-    if matrices.bits == 8:
-        if scales.itemsize == 1:  # an exponent, and not the number itself
-            scales = torch.exp2(scales.view(torch.uint8) - 127.0)
-        scales = scales.repeat_interleave(BLOCK, dim=0)[:outputs]
-    matrices.write_scales(first, scales)
+def expert_values(place: Place, per_token: int, hidden: int, width: int) -> int:
+    """The activations for each of a rank's tokens, when every data-parallel peer sends as many."""
+    in_transit = 5 * hidden if place.dp > 1 else 0
+    return place.dp * (per_token * (hidden + width) + in_transit)
 
 
 def read_experts(
-    weights: Weights, prefix: str, spec: ExpertsSpec, hidden: int, dtype: torch.dtype, fp8: bool
+    weights: Weights,
+    prefix: str,
+    spec: ExpertsSpec,
+    held: range,
+    hidden: int,
+    dtype: torch.dtype,
+    fp8: bool,
 ) -> Experts:
     router = weights.read(f"{prefix}.gate.weight", spec.count, hidden).to(dtype)
 
     def stack(parts: tuple[str, ...], outputs: int, inputs: int) -> Matrices:
-        shape = spec.count, len(parts) * outputs, inputs
+        shape = len(held), len(parts) * outputs, inputs
         matrices = Matrices.empty(shape, 8 if fp8 else None, dtype, router.device)
-        names = (f"{prefix}.experts.{i}.{part}.weight" for i in range(spec.count) for part in parts)
-        for index, name in enumerate(names):
+        first = 0
+        for expert, part in itertools.product(range(spec.count), parts):
+            name = f"{prefix}.experts.{expert}.{part}.weight"
+            if expert not in held:
+                weights.skip(name)
+                weights.skip(f"{name}_scale_inv")
+                continue
             weight = weights.read(name, outputs, inputs)
             if weight.itemsize == 1:
                 if not fp8 or weight.dtype != torch.float8_e4m3fn:
@@ -45,8 +57,10 @@ def read_experts(
                 scales = weights.read(
                     f"{name}_scale_inv", -(-outputs // BLOCK), -(-inputs // BLOCK)
                 )
-                write_scales(matrices, index * outputs, outputs, scales)
-            write_weight(matrices, index * outputs, weight)
+                whole = Share.whole(outputs), Share.whole(inputs)
+                matrices.write_scales(first, block_scales(scales, *whole))
+            write_weight(matrices, first, weight)
+            first += outputs
         return matrices
 
     gate = Matrices(router[None], None, spec.count, hidden)
@@ -55,4 +69,5 @@ def read_experts(
         stack(("gate_proj", "up_proj"), spec.width, hidden),
         stack(("down_proj",), hidden, spec.width),
         limit=math.inf,
+        first=held.start,
     )

@@ -119,7 +119,13 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
     for bits in shape.weight_bits:
         gate_up = trial.matrices(count, 2 * inner, hidden, bits)
         down, grouped = (trial.matrices(groups, hidden, inner, bits) for groups in (count, 2))
-        gate = Gate(down, shape.per_token, softmax=bits is None, normalize=bool(bits), factor=1.5)
+        gate = Gate(
+            down._replace(outputs=count),
+            shape.per_token,
+            softmax=bits is None,
+            normalize=bool(bits),
+            factor=1.5,
+        )
         if bits == 8:
             gate = gate._replace(bias=trial.random(count).float())
         elif bits == 4:
@@ -132,6 +138,14 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
             yield from (chosen, weights)
             x, out = trial.random(tokens, hidden), trial.random(tokens, hidden) / 9
             ops.add_chosen(x, Experts(gate, gate_up, down, 1.5), chosen, weights, out)
+            yield out
+            # As one of several ranks, with choices both below and above the experts that it holds.
+            out, among = (
+                trial.random(tokens, hidden) / 9,
+                gate._replace(matrix=down._replace(outputs=2 * count)),
+            )
+            choices = torch.where(chosen == 0, -1, 2 * chosen - 1)
+            ops.add_chosen(x, Experts(among, gate_up, down, 1.5, first=2), choices, weights, out)
             yield out
 
 

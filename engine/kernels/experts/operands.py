@@ -111,3 +111,8 @@ class Experts(NamedTuple):
     gate_up: Matrices
     down: Matrices
     limit: float  # of both factors of the activation
+    first: int = 0  # a rank may hold only a run of those that the gate chooses among
+
+    @property
+    def held(self) -> range:
+        return range(self.first, self.first + len(self.down.values))

@@ -24,6 +24,7 @@ class Sorted(NamedTuple):
     rows: Tensor
     counts: Tensor  # for each group
     fan_out: int
+    spread: int  # over how many groups, counting those on other ranks
 
 
 def choose_tile(rows_per_group: int, outputs: int, routed: bool, platform: Platform) -> Tile:
@@ -173,10 +174,9 @@ def product(
     """As its twin, or with `order`, each row times the matrix of its group."""
     (values, scales, outputs, inputs), bits = matrices, matrices.bits
     groups, halves = len(values), 1 if limit is None else 2
-    rows, counts, fan_out = order or (None, None, 1)
+    rows, counts, fan_out, spread = order or (None, None, 1, 1)
     count = len(x) * fan_out
-    per_group = count if order is None else cdiv(count, groups)
-    tile = choose_tile(per_group, groups * outputs, order is not None, target.platform)
+    tile = choose_tile(cdiv(count, spread), groups * outputs, order is not None, target.platform)
     tile = tile._replace(outputs=min(tile.outputs, max(32, power_of_2(outputs))))
     if order is None:
         out = x.new_empty(count, groups * outputs // halves, dtype=dtype)

@@ -68,15 +68,16 @@ def route(target: Target, logits: Tensor, gate: Gate, token_ids: Tensor) -> tupl
     return chosen, weights
 
 
-@triton.jit(do_not_specialize=["count"])
-def _sort(chosen, rows, counts, count, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
-    """Each program lists the rows of one expert, after those of all lower experts."""
+@triton.jit(do_not_specialize=["count", "first_held"])
+def _sort(chosen, rows, counts, count, first_held, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
+    """Each program lists the rows of one expert, after those of all lower ones held."""
     await_inputs(DEPENDENT)
-    expert = tl.program_id(0)
+    expert = first_held + tl.program_id(0)
     lower = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
-        lower += (tl.load(chosen + at, at < count, other=expert) < expert).to(tl.int32)
+        choice = tl.load(chosen + at, at < count, other=expert)
+        lower += ((choice >= first_held) & (choice < expert)).to(tl.int32)
     rows += tl.sum(lower)
     found = 0
     for first in range(0, count, BLOCK):
@@ -84,14 +85,17 @@ def _sort(chosen, rows, counts, count, BLOCK: tl.constexpr, DEPENDENT: tl.conste
         own = (tl.load(chosen + at, at < count, other=-1) == expert).to(tl.int32)
         tl.store(rows + found + tl.cumsum(own) - 1, at, own > 0)
         found += tl.sum(own)
-    tl.store(counts + expert, found)
+    tl.store(counts + tl.program_id(0), found)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_held", "end_held"])
 def _add_weighted(
     parts,
     weights,
+    chosen,
     out,
+    first_held,
+    end_held,
     WIDTH: tl.constexpr,
     PER_TOKEN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -103,7 +107,11 @@ def _add_weighted(
     total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     for rank in tl.static_range(PER_TOKEN):
         row = token * PER_TOKEN + rank
-        part = tl.load(parts + row * WIDTH + columns, columns < WIDTH)
+        written = columns < WIDTH
+        if chosen is not None:
+            choice = tl.load(chosen + row)
+            written &= (choice >= first_held) & (choice < end_held)
+        part = tl.load(parts + row * WIDTH + columns, written, other=0.0)
         total += part.to(tl.float32) * tl.load(weights + row)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
@@ -112,11 +120,14 @@ def add_chosen(
     target: Target, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, add_to: Tensor
 ) -> None:
     (tokens, width), per_token, block = x.shape, chosen.shape[1], 1024
-    rows, counts = chosen.new_empty(chosen.numel()), chosen.new_empty(len(experts.down.values))
-    _sort[(len(counts),)](chosen, rows, counts, len(rows), block, **target.options(4))
-    order = Sorted(rows, counts, per_token)
+    held, spread = experts.held, experts.gate.matrix.outputs
+    rows, counts = chosen.new_empty(chosen.numel()), chosen.new_empty(len(held))
+    _sort[(len(counts),)](chosen, rows, counts, len(rows), held.start, block, **target.options(4))
+    order = Sorted(rows, counts, per_token, spread)
     activated = product(target, x, experts.gate_up, limit=experts.limit, order=order)
     parts = product(target, activated, experts.down, order=order._replace(fan_out=1))
     _add_weighted[(tokens, cdiv(width, block))](
-        parts, weights, add_to, width, per_token, block, **target.options(4)
+        *(parts, weights, chosen if len(held) < spread else None, add_to, held.start, held.stop),
+        *(width, per_token, block),
+        **target.options(4),
     )

@@ -43,10 +43,12 @@ def route(logits: Tensor, gate: Gate, token_ids: Tensor) -> tuple[Tensor, Tensor
 def add_chosen(
     x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, add_to: Tensor
 ) -> None:
+    """Adds the share of the experts that are held."""
     total = add_to.float()
-    for expert in chosen.unique().tolist():
+    for expert in filter(experts.held.__contains__, chosen.unique().tolist()):
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-        gate_up = F.linear(x[tokens], experts.gate_up.read(expert).to(x.dtype))
-        out = F.linear(_activation(gate_up, experts.limit), experts.down.read(expert).to(x.dtype))
+        group = expert - experts.first
+        gate_up = F.linear(x[tokens], experts.gate_up.read(group).to(x.dtype))
+        out = F.linear(_activation(gate_up, experts.limit), experts.down.read(group).to(x.dtype))
         total.index_add_(0, tokens, out * weights[tokens, ranks, None])
     add_to.copy_(total)

@@ -21,7 +21,7 @@ class V4Drafter:
     def extend(self, state: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         model, head = self.model, self.head
         norm, product = model.common_ops.norm, model.expert_ops.product
-        embedded = model.parameters.embedding.index_select(0, batch.token_ids)
+        embedded = model.embed(batch)
         streams = product(norm(state.flatten(0, 1), head.stream_norm), head.stream_projection)
         streams = streams.view(state.shape)
         streams += product(norm(embedded, head.token_norm), head.token_projection)[:, None]
@@ -32,3 +32,6 @@ class V4Drafter:
     def logits(self, state: Tensor) -> Tensor:
         hidden, _ = self.model.ops.collapse(state, self.head.final_connection, self.head.final_norm)
         return self.model.logits(hidden)
+
+    def assist(self, peer_tokens: Sequence[int]) -> None:
+        self.model.expert_ops.assist(self.head.layer.experts, peer_tokens)

@@ -17,6 +17,7 @@ from engine.models.deepseek_v4.model import DeepseekV4
 from engine.models.deepseek_v4.sources import RandomTensors, Shards, Source
 from engine.models.deepseek_v4.spec import V4Spec, read_v4_spec
 from engine.models.deepseek_v4.state import State
+from engine.models.experts import expert_values
 from engine.models.rope import rope_frequencies
 from engine.models.spec import read_generation
 from engine.sizing import context_limit, spare_memory
@@ -27,7 +28,7 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
     config, folder = setup.config, Path(setup.config.folder)
     device, dtype = torch.device(setup.platform.device), getattr(torch, setup.dtype)
     kv_dtype = getattr(torch, setup.platform.fp8) if config.kv_cache_dtype == "fp8" else dtype
-    spec = read_v4_spec(folder)
+    spec, place = read_v4_spec(folder), setup.ranks.place
     eos_token_ids, sampling_defaults = read_generation(folder)
     ropes = spec.window_rope, spec.compress_rope
     window, compress = (rope_frequencies(rope, spec.qk_rope_head_dim)[0] for rope in ropes)
@@ -43,11 +44,11 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
     else:
         source = Shards(folder, speculates)
     activation_bytes = _activation_bytes_per_token(spec, dtype, setup)
-    weight_bytes = Blueprint(spec, source, dtype, torch.device("meta"), quantize).nbytes
+    weight_bytes = Blueprint(spec, place, source, dtype, torch.device("meta"), quantize).nbytes
     spare_memory(setup, weight_bytes, activation_bytes * setup.max_num_batched_tokens)
 
-    blueprint = Blueprint(spec, source, dtype, device, quantize)
-    blueprint.fill(source.tensors(progress))
+    blueprint = Blueprint(spec, place, source, dtype, device, quantize)
+    blueprint.fill(progress)
     torch.cuda.empty_cache()  # of the tensors in passing, so that the pool can have their room
     state = State(spec, kv_dtype, source.drafts)
     settings = msgspec.to_builtins(spec)
@@ -59,6 +60,7 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
         common_ops=Kernels(setup),
         expert_ops=ExpertKernels(setup),
         ops=V4Kernels(setup),
+        group=setup.ranks.tensor,
         window_frequencies=window.to(device),
         compress_frequencies=compress.to(device),
         streams=state.streams,
@@ -67,7 +69,7 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
         eos_token_ids=eos_token_ids,
         sampling_defaults=sampling_defaults,
         fingerprint={
-            "weights": digest([source.digest, settings]),
+            "weights": digest([source.pieces.digest(setup.ranks), settings]),
             "tokenizer": tokenizer_digest(folder),
             "dtype": f"{dtype}, quantization {config.quantization}, KV {kv_dtype}",
             "rope": rope_digest,
@@ -82,10 +84,13 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
 
 def _activation_bytes_per_token(spec: V4Spec, dtype: torch.dtype, setup: Setup) -> int:
     """A layer's tensors, as if none were freed before its end."""
-    attention = 2 * spec.num_attention_heads * spec.head_dim + spec.o_groups * spec.o_lora_rank
+    place, hidden, width = setup.ranks.place, spec.hidden_size, spec.moe_intermediate_size
+    attention = (
+        2 * spec.num_attention_heads // place.tp * spec.head_dim + spec.o_groups * spec.o_lora_rank
+    )
     indexer = spec.index_n_heads * spec.index_head_dim
-    experts = (spec.num_experts_per_tok + 1) * (spec.hidden_size + spec.moe_intermediate_size)
-    residual = (spec.hc_mult + 2) * spec.hidden_size
+    experts = hidden + width + expert_values(place, spec.num_experts_per_tok, hidden, width)
+    residual = (spec.hc_mult + 2) * hidden
     words = 4 * (spec.head_dim + spec.index_head_dim) + spec.index_topk + spec.n_routed_experts
     scores = SCORES_BYTES // setup.max_num_batched_tokens
     return (attention + indexer + experts + residual) * dtype.itemsize + 4 * words + scores

@@ -16,6 +16,8 @@ from engine.kernels.operands import Linear, Norm, Rotation
 from engine.models import Drafter
 from engine.models.deepseek_v4.spec import V4Spec
 from engine.models.deepseek_v4.state import State
+from engine.models.sharding import embed, whole_logits
+from hardware.collectives import Group
 from protocol.layout import Stream
 
 
@@ -75,6 +77,7 @@ class DeepseekV4:
     common_ops: Kernels
     expert_ops: ExpertKernels
     ops: V4Kernels
+    group: Group | None  # the ranks that hold the other heads, channels and token rows
     window_frequencies: Tensor
     compress_frequencies: Tensor  # for everything in a layer that compresses, its window too
     streams: tuple[Stream, ...]
@@ -98,12 +101,19 @@ class DeepseekV4:
         return self.ops.collapse(residual, parameters.final_connection, parameters.final_norm)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.common_ops.project(hidden, self.parameters.head)
+        own = self.common_ops.project(hidden, self.parameters.head)
+        return whole_logits(own, self.vocab_size, self.group)
+
+    def assist(self, peer_tokens: Sequence[int]) -> None:
+        for layer in self.parameters.layers:
+            self.expert_ops.assist(layer.experts, peer_tokens)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return embed(self.parameters.embedding, batch.token_ids, self.group)
 
     def residual(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         """Write the batch's rows, and return [tokens, hc_mult, hidden] after the last layer."""
-        embedded = self.parameters.embedding.index_select(0, batch.token_ids)
-        residual = embedded[:, None].repeat(1, self.spec.hc_mult, 1)
+        residual = self.embed(batch)[:, None].repeat(1, self.spec.hc_mult, 1)
         for layer, planes in zip(self.parameters.layers, self.state.planes(pages), strict=False):
             self.run_layer(residual, layer, planes, batch)
         return residual
@@ -113,13 +123,18 @@ class DeepseekV4:
     ) -> None:
         ops, product = self.ops, self.expert_ops.product
         x, mixing = ops.collapse(residual, layer.attention_connection, layer.attention_norm)
-        ops.expand(residual, self._attention(x, layer.attention, planes, batch), mixing)
+        ops.expand(
+            residual, self._summed(self._attention(x, layer.attention, planes, batch)), mixing
+        )
 
         x, mixing = ops.collapse(residual, layer.experts_connection, layer.experts_norm)
         activated = product(x, layer.shared_gate_up, limit=layer.experts.limit)
         out = product(activated, layer.shared_down)
-        self.expert_ops.add_experts(x, layer.experts, batch.token_ids, add_to=out)
-        ops.expand(residual, out, mixing)
+        self.expert_ops.add_experts(x, layer.experts, batch, add_to=out)
+        ops.expand(residual, self._summed(out), mixing)
+
+    def _summed(self, own: Tensor) -> Tensor:
+        return self.group.all_reduce(own) if self.group else own
 
     def _attention(
         self, x: Tensor, attention: Attention, planes: dict[str, Plane], batch: Batch

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
-import xxhash
 from torch import Tensor
 
 from engine.kernels.experts.operands import BLOCK, FP4_GROUP
-from engine.models.checkpoint import open_shard, shard_names
+from engine.models.checkpoint import Pieces, open_shard, seed_of, shard_names
+from engine.models.sharding import Cut, cut_of
 from protocol.errors import ConfigError
 
 # Kinds of tensor, as the dtypes that safetensors may name for them.
@@ -34,7 +34,7 @@ SAVED_NAMES = {
 
 
 class Source(Protocol):
-    digest: str  # of all that `tensors` gave
+    pieces: Pieces  # of all that `tensors` gave
     drafts: bool  # whether those include a drafting head
 
     def bits(self, name: str, usual: int | None) -> int | None:
@@ -45,7 +45,10 @@ class Source(Protocol):
     def check_complete(self) -> None:
         """Every tensor must have been expected."""
 
-    def tensors(self, progress: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]: ...
+    def tensors(
+        self, cuts: dict[str, Cut], progress: Callable[[str], None]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Only the named ones, and only that cut of each."""
 
 
 class _Header(NamedTuple):
@@ -58,7 +61,7 @@ class Shards:
     """Reads only headers until `tensors` is called."""
 
     def __init__(self, folder: Path, speculates: bool = False) -> None:
-        self.digest = ""
+        self.pieces = Pieces()
         self._folder = folder
         self._headers: dict[str, _Header] = {}
         self._contents: dict[Path, list[str]] = {}
@@ -106,19 +109,22 @@ class Shards:
                 f"for, such as {self._headers[min(self._unexpected)].name}"
             )
 
-    def tensors(self, progress: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]:
-        sums: dict[str, bytes] = {}
+    def tensors(
+        self, cuts: dict[str, Cut], progress: Callable[[str], None]
+    ) -> Iterator[tuple[str, Tensor]]:
+        done = 0
         for number, (path, names) in enumerate(self._contents.items(), 1):
             with open_shard(path) as shard:
-                for name in names:
+                for name in filter(cuts.__contains__, names):
+                    done += 1
                     progress(
                         f"loading weights (shard {number}/{len(self._contents)}, "
-                        f"tensor {len(sums) + 1}/{len(self._headers)})"
+                        f"tensor {done}/{len(cuts)})"
                     )
-                    tensor = shard.get_tensor(self._headers[name].name)
-                    sums[name] = xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
+                    # The file is mapped, so what lies outside the cut is never read.
+                    tensor = cut_of(shard.get_tensor(self._headers[name].name), cuts[name])
+                    self.pieces.add(name, tensor, cuts[name])
                     yield name, tensor
-        self.digest = xxhash.xxh3_128_hexdigest(b"".join(sums[name] for name in sorted(sums)))
 
     def _header(self, name: str) -> _Header:
         if name not in self._headers:
@@ -137,11 +143,11 @@ class RandomTensors:
     """The same in every worker on one kind of device. Each matrix keeps its input's size."""
 
     def __init__(self, device: torch.device, experts: int, drafts: bool = False) -> None:
-        self.digest = ""
+        self.pieces = Pieces()
         self.drafts = drafts
         self._device = device
         self._experts = experts
-        self._generator = torch.Generator(device).manual_seed(0)
+        self._generator = torch.Generator(device)
         self._expected: dict[str, tuple[tuple[str, ...], tuple[int, ...]]] = {}
 
     def bits(self, name: str, usual: int | None) -> int | None:
@@ -153,11 +159,15 @@ class RandomTensors:
     def check_complete(self) -> None:
         pass
 
-    def tensors(self, progress: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]:
-        for number, (name, (kind, shape)) in enumerate(self._expected.items(), 1):
-            progress(f"loading weights (tensor {number}/{len(self._expected)})")
-            yield name, self._draw(name, kind, shape)
-        self.digest = str(self._empty((4,)).normal_(generator=self._generator).tolist())
+    def tensors(
+        self, cuts: dict[str, Cut], progress: Callable[[str], None]
+    ) -> Iterator[tuple[str, Tensor]]:
+        for number, (name, cut) in enumerate(cuts.items(), 1):
+            progress(f"loading weights (tensor {number}/{len(cuts)})")
+            self._generator.manual_seed(seed_of(name))
+            yield name, cut_of(self._draw(name, *self._expected[name]), cut)
+        sample = self._empty((4,)).normal_(generator=self._generator.manual_seed(0))
+        self.pieces.add("generator", sample.cpu())
 
     def _draw(self, name: str, kind: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
         generator, width = self._generator, shape[-1]

@@ -1,0 +1,234 @@
+"""A line between every two ranks of a worker, for the few bytes that their hosts must agree on.
+
+Only a holder of the cluster's secret can join, and the ports close once all ranks have.
+"""
+
+import hmac
+import logging
+import os
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import msgspec
+
+from protocol.config import Place
+from protocol.errors import ConfigError, RankError
+
+log = logging.getLogger(__name__)
+
+# For what ranks do at their own pace, such as loading weights. A rank's death ends the wait.
+START_TIMEOUT_S = 3600.0
+GREETING_TIMEOUT_S = 10.0
+MAX_FRAME_BYTES = 64 << 20
+_GREETING_BYTES, _NONCE_BYTES, _TAG_BYTES = 1024, 16, 32
+
+_held_open: dict[str, socket.socket] = {}
+
+
+def open_rendezvous(host: str) -> str:
+    """In rank 0's process: takes a free port for `Place.rendezvous`, and holds it until used."""
+    listener = _listen(host, 0)
+    address = f"{host}:{listener.getsockname()[1]}"
+    _held_open[address] = listener
+    return address
+
+
+class Mesh:
+    """For one thread. Messages between two ranks arrive in order, or a RankError is raised."""
+
+    def __init__(self, place: Place, host: str, secret: str) -> None:
+        """Waits for all the other ranks."""
+        if not secret or not place.rendezvous.rpartition(":")[2].isdigit():
+            raise ConfigError("ranks need the cluster's secret, and a rendezvous as host:port")
+        self.place = place
+        self.published: dict[str, bytes] = {}
+        self._key = f"ranks {place.rendezvous} {place.tp} {place.dp} {secret}".encode()
+        self._lines: dict[int, socket.socket] = {}
+        self._unread: list[deque[bytes]] = [deque() for _ in range(place.size)]
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._join(host)
+            on_failure.pop_all()
+
+    def send(self, rank: int, data: bytes, key: str = "") -> None:
+        try:
+            self._lines[rank].settimeout(self.place.timeout_s)
+            _write(self._lines[rank], msgspec.msgpack.encode((key, data)))
+        except OSError as error:
+            raise RankError(f"rank {rank} is gone: {error}") from error
+
+    def receive(self, rank: int, timeout_s: float) -> bytes:
+        while not self._unread[rank]:
+            if not self._take([rank], timeout_s):
+                raise RankError(f"rank {rank} did not answer within {timeout_s:g} s")
+        return self._unread[rank].popleft()
+
+    def has_message(self, ranks: list[int]) -> bool:
+        self._take(ranks, 0)
+        return any(self._unread[rank] for rank in ranks)
+
+    def descriptor(self, rank: int) -> int:
+        """Readable when that rank has sent something, or has gone."""
+        return self._lines[rank].fileno()
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        """At start-up, what every rank gave. They take turns, so no two block in writing."""
+        gathered = []
+        for rank in range(self.place.size):
+            if rank == self.place.rank:
+                for other in self._lines:
+                    self.send(other, data)
+                gathered.append(data)
+            else:
+                gathered.append(self.receive(rank, START_TIMEOUT_S))
+        return gathered
+
+    def publish(self, key: str, value: bytes) -> None:
+        self.published[key] = value
+        for rank in self._lines:
+            self.send(rank, value, key)
+
+    def look_up(self, key: str) -> bytes:
+        while key not in self.published:
+            if not self._take(self._lines, self.place.timeout_s):
+                raise RankError(f"no rank published {key} within {self.place.timeout_s:g} s")
+        return self.published[key]
+
+    def close(self) -> None:
+        for line in self._lines.values():
+            line.close()
+
+    def _take(self, ranks: Iterable[int], timeout_s: float) -> bool:
+        """Reads one frame from each of these ranks that has one. False if none had in time."""
+        by_descriptor, poller = {self.descriptor(rank): rank for rank in ranks}, select.poll()
+        for descriptor in by_descriptor:
+            poller.register(descriptor, select.POLLIN)
+        ready = [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * timeout_s)]
+        for rank in ready:
+            try:
+                frame = _read(self._lines[rank], MAX_FRAME_BYTES)
+            except OSError as error:
+                raise RankError(f"rank {rank} is gone: {error}") from error
+            key, data = msgspec.msgpack.decode(frame, type=tuple[str, bytes])
+            if key:
+                self.published[key] = data
+            else:
+                self._unread[rank].append(data)
+        return bool(ready)
+
+    def _join(self, host: str) -> None:
+        """Each rank calls those below it. Rank 0 tells them where the others listen."""
+        rank, rendezvous = self.place.rank, self.place.rendezvous
+        deadline = time.monotonic() + self.place.timeout_s
+        if rank == 0:
+            with _held_open.pop(rendezvous, None) or _listen(*_split(rendezvous)) as listener:
+                addresses = self._accept(listener, deadline)
+            for other in self._lines:
+                self.send(other, msgspec.msgpack.encode(addresses))
+            return
+        with _listen(host, 0) as listener:
+            own = f"{host}:{listener.getsockname()[1]}"
+            self._call(0, rendezvous, own, deadline)
+            directory = self.receive(0, self.place.timeout_s)
+            addresses = msgspec.msgpack.decode(directory, type=dict[int, str])
+            deadline = time.monotonic() + self.place.timeout_s
+            for lower in range(1, rank):
+                self._call(lower, addresses[lower], own, deadline)
+            self._accept(listener, deadline)
+
+    def _call(self, rank: int, address: str, own: str, deadline: float) -> None:
+        try:
+            line = self._lines[rank] = _connect(address, self.place.timeout_s, deadline)
+            nonce, greeting = os.urandom(_NONCE_BYTES), f"{self.place.rank} {own}".encode()
+            challenge = _read(line, _NONCE_BYTES)
+            _write(line, self._tag(f"call {rank}", challenge + greeting) + nonce + greeting)
+            answer = _read(line, _TAG_BYTES)
+            if not hmac.compare_digest(answer, self._tag(f"answer {rank}", nonce)):
+                raise ConnectionError("it does not hold this cluster's secret")
+        except OSError as error:
+            raise RankError(f"cannot join rank {rank} at {address}: {error}") from error
+
+    def _accept(self, listener: socket.socket, deadline: float) -> dict[int, str]:
+        """Where each higher rank listens."""
+        addresses: dict[int, str] = {}
+        higher = set(range(self.place.rank + 1, self.place.size))
+        while missing := higher - addresses.keys():
+            listener.settimeout(max(1e-3, deadline - time.monotonic()))
+            try:
+                line, caller = listener.accept()
+            except TimeoutError:
+                raise RankError(
+                    f"rank {min(missing)} did not join within {self.place.timeout_s:g} s"
+                ) from None
+            try:
+                rank, address = self._greet(line, missing)
+            except OSError as error:
+                log.warning("refused %s as a rank: %s", caller[0], error)
+                line.close()
+            else:
+                self._lines[rank], addresses[rank] = line, address
+        return addresses
+
+    def _greet(self, line: socket.socket, expected: set[int]) -> tuple[int, str]:
+        line.settimeout(GREETING_TIMEOUT_S)
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _write(line, challenge := os.urandom(_NONCE_BYTES))
+        frame, split = _read(line, _GREETING_BYTES), _TAG_BYTES + _NONCE_BYTES
+        tag, nonce, greeting = frame[:_TAG_BYTES], frame[_TAG_BYTES:split], frame[split:]
+        if not hmac.compare_digest(tag, self._tag(f"call {self.place.rank}", challenge + greeting)):
+            raise ConnectionError("it has another secret, or belongs to another worker")
+        rank, address = greeting.decode().split()
+        if int(rank) not in expected:
+            raise ConnectionError(f"rank {rank} is not awaited")
+        _write(line, self._tag(f"answer {self.place.rank}", nonce))
+        return int(rank), address
+
+    def _tag(self, purpose: str, content: bytes) -> bytes:
+        return hmac.digest(self._key, f"{purpose}:".encode() + content, "sha256")
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host, int(port)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port))
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {host}: {error}") from error
+
+
+def _connect(address: str, timeout_s: float, deadline: float) -> socket.socket:
+    while True:
+        try:
+            line = socket.create_connection(_split(address), timeout_s)
+        except ConnectionRefusedError:  # rank 0 may start last
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+        else:
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return line
+
+
+def _write(line: socket.socket, frame: bytes) -> None:
+    line.sendall(len(frame).to_bytes(4, "little") + frame)
+
+
+def _read(line: socket.socket, most: int) -> bytes:
+    def exactly(count: int) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            if not (part := line.recv(count - len(data))):
+                raise ConnectionError("it hung up")
+            data += part
+        return bytes(data)
+
+    if (size := int.from_bytes(exactly(4), "little")) > most:
+        raise ConnectionError(f"it sent a frame of {size} bytes")
+    return exactly(size)
