@@ -1,0 +1,6 @@
+apiVersion: v2
+name: kvferry
+description: Disaggregated LLM serving on KubeRay, with separate pools of prefill and decode workers
+type: application
+version: 0.1.0
+appVersion: 0.1.0

@@ -1,0 +1,32 @@
+# DeepSeek-V4-Pro, with FP4 experts and its MTP head, on two nodes of 8 MI355X joined by MORI.
+# This has never run: see docs/deployment.md. The lines marked "site" depend on your cluster.
+image:
+  repository: kvferry-rocm # site: built from deploy/Dockerfile.rocm
+config:
+  model: deepseek-ai/DeepSeek-V4-Pro
+  transport: mori
+  kv_cache_dtype: fp8
+  speculative_tokens: 2
+  startup_stall_timeout_s: 1800
+  drain_grace_s: 120
+  prefill: {workers: 1, tp: 8}
+  decode: {workers: 1, dp: 8}
+workers:
+  gpuResource: amd.com/gpu
+  resources:
+    requests: {cpu: 64, memory: 1Ti}
+    limits: {memory: 1Ti}
+  shmSize: 64Gi
+  tolerations:
+    - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+cache:
+  volume:
+    hostPath: {path: /var/cache/kvferry, type: DirectoryOrCreate} # site: with 1 TB free
+network:
+  hostNetwork: true
+rdma:
+  enabled: true
+  resources: {rdma/hca_shared_devices_a: 1} # site
+  gidIndex: 1 # site: the RoCE v2 entry that `ibv_devinfo -v` lists
+networkPolicy:
+  nodeCidrs: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16] # site: narrow these to your GPU nodes

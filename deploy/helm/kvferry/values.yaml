@@ -1,0 +1,99 @@
+# The defaults are a demo on CPUs. presets/ has the values for GPUs.
+
+image:
+  repository: kvferry # build it from deploy/Dockerfile, and push it to your registry
+  tag: "" # by default, the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names
+  rayVersion: 2.61.0 # of the Ray in the image
+
+# The cluster, as in a file for `kvferry serve --config`. Each worker gets a pod of its own.
+config:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  max_workers: 8 # the most pods that `kvferry scale` or the autoscaler may ask for in each pool
+
+secrets:
+  requireApiKey: true
+  # A Secret with the keys cluster_secret, auth_token and api_key. By default the chart makes one.
+  existing: ""
+
+# For every pod, as Kubernetes writes them: HF_TOKEN, say, or the folder of a model.
+env: []
+volumes: []
+volumeMounts: []
+
+# These three and `workers` also take env, annotations, nodeSelector, tolerations and affinity.
+head:
+  minAvailable: 1 # losing the head reloads every model, so by default it cannot be evicted
+  resources:
+    requests: {cpu: 500m, memory: 2Gi}
+controller:
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+router:
+  replicas: 2
+  minAvailable: null # by default, all but one
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+
+workers:
+  gpuResource: "" # nvidia.com/gpu or amd.com/gpu. A pod gets one for each rank: tp x dp
+  resources:
+    requests: {cpu: 2, memory: 4Gi}
+    limits: {memory: 4Gi}
+  shmSize: 1Gi # of /dev/shm, which counts as the pod's memory
+  hugePages: "" # how much memory in 2 MiB pages to mount at /dev/hugepages
+  minAvailable: null # by default, all but one of each pool
+# Any key of `workers`, for one pool.
+prefill: {}
+decode: {}
+
+# Where workers keep models and compiled kernels. By default it is lost with each pod.
+cache:
+  size: "" # makes one claim that all workers share, which outlives the release
+  storageClass: "" # of that claim. It must offer ReadWriteMany
+  volume: {} # or any volume, as in {persistentVolumeClaim: {claimName: models}}
+
+# For worker pods.
+network:
+  hostNetwork: false # needs networkPolicy.nodeCidrs, and allows one worker on each node
+  attachments: [] # Multus networks
+  interface: "" # whose address workers advertise, in place of the pod's. Every pod must reach it
+
+rdma:
+  enabled: false # workers then run as root, since no other user gets IPC_LOCK
+  resources: {} # from the NIC's device plugin, as in {rdma/hca_shared_devices_a: 1}
+  gidIndex: null
+  trafficClass: null
+  serviceLevel: null
+  hostFiles: [] # the node's verbs provider, mounted at the same paths
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  clients: [] # the peers that may reach the API. Empty means all
+  nodeCidrs: [] # the workers' addresses, if they are not on the pod network
+  # Workers' metrics ports are not fixed, so these peers may reach every port.
+  prometheus:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
+
+monitoring:
+  # Scrape targets and alert rules, each if the Prometheus Operator's kind for it is installed.
+  prometheus: true
+  labels: {} # what your Prometheus selects those by, as in {release: kube-prometheus-stack}
+  dashboards: true
+  dashboardLabels: {grafana_dashboard: "1"} # what Grafana's sidecar selects them by
