@@ -107,11 +107,12 @@ def _add_weighted(
     total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     for rank in tl.static_range(PER_TOKEN):
         row = token * PER_TOKEN + rank
-        written = columns < WIDTH
-        if chosen is not None:
+        if chosen is None:
+            part = tl.load(parts + row * WIDTH + columns, columns < WIDTH)
+        else:  # nothing was written for an expert on another rank
             choice = tl.load(chosen + row)
-            written &= (choice >= first_held) & (choice < end_held)
-        part = tl.load(parts + row * WIDTH + columns, written, other=0.0)
+            written = tl.where((choice >= first_held) & (choice < end_held), WIDTH, 0)
+            part = tl.load(parts + row * WIDTH + columns, columns < written, other=0.0)
         total += part.to(tl.float32) * tl.load(weights + row)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
