@@ -265,14 +265,15 @@ class Dispatcher:
 
     def _retry(self, attempt: Attempt, cause: str, reason: str, culprit: Worker) -> None:
         generation, limit = attempt.generation, self._config.max_retries
+        drained = any(worker and worker.draining_since for worker in (culprit, attempt.decode))
         self._withdraw(attempt)
         retries, total = attempt.retries, attempt.total_retries
         if len(attempt.emitted) - attempt.emitted_before >= PROGRESS_TOKENS:
             retries = 0
         delay = 0.0
-        if culprit.draining_since:
+        if drained:
             cause = "drained"
-            logger.info("request %s moves off %s, which drains", generation.trace_id, culprit.id)
+            logger.info("request %s moves off a draining worker", generation.trace_id)
         elif retries >= limit or total >= RETRY_ROUNDS * limit:
             status = 429 if cause == "overloaded" else 503
             message = f"gave up after {total + 1} attempts; in the last, {reason}"

@@ -167,12 +167,13 @@ class Fleet:
 
     def _count_restarts(self) -> None:
         """Counted here, since the workers' own figures vanish with them or their controller."""
-        known, self._restarts = self._restarts, {}
-        for status in self.membership.workers:
-            place = place_of(status.id)
-            self._restarts[place] = max(status.restarts, self._restarts.get(place, 0))
-            if status.restarts > known.get(place, status.restarts):
-                self._metrics.restarts.labels(status.role).inc(status.restarts - known.pop(place))
+        # A place may be listed twice, while one worker hands it to the next.
+        workers = sorted(self.membership.workers, key=lambda status: status.restarts)
+        for place, status in {place_of(status.id): status for status in workers}.items():
+            new = status.restarts - self._restarts.get(place, status.restarts)
+            self._restarts[place] = status.restarts
+            if new > 0:
+                self._metrics.restarts.labels(status.role).inc(new)
 
     def _learn_model(self) -> None:
         limits: dict[str, int] = {}

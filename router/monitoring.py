@@ -2,6 +2,7 @@
 
 import time
 from typing import get_args
+from urllib.parse import urlsplit
 
 import prometheus_client
 from aiohttp import web
@@ -62,17 +63,17 @@ class Monitoring:
 
     async def targets(self, request: web.Request) -> web.Response:
         """Prometheus's HTTP service discovery. Named by place, so that restarts add no series."""
-        return json_response(
-            [
-                {
-                    "targets": [scheduler.metrics_url.split("/")[2]],
-                    "labels": {"instance": place_of(scheduler.id), "role": worker.role},
-                }
-                for worker in self._fleet.membership.workers
-                for scheduler in worker.schedulers
-                if worker.state != "failed" and scheduler.metrics_url
-            ]
-        )
+        groups = {}
+        # While a worker hands its place to the next, only one of them may have its series.
+        for worker in sorted(self._fleet.membership.workers, key=lambda w: w.state == "ready"):
+            for scheduler in worker.schedulers:
+                if worker.state != "failed" and scheduler.metrics_url:
+                    place = place_of(scheduler.id)
+                    groups[place] = {
+                        "targets": [urlsplit(scheduler.metrics_url).netloc],
+                        "labels": {"instance": place, "role": worker.role},
+                    }
+        return json_response(list(groups.values()))
 
     def _verdict(self, holds: bool, status: str) -> web.Response:
         if self._shutdown.begun:

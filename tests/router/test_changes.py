@@ -200,11 +200,23 @@ def test_prometheus_is_told_of_every_rank_by_its_place(simulate):
         url = f"http://127.0.0.1:{rank + 1}/metrics"
         cluster.add_worker("decode", f"decode-3-7f3a.{rank}", "decode-3-7f3a", metrics_url=url)
     cluster.add_worker("prefill", "prefill-0-1234", state="failed", metrics_url=url)
+    cluster.add_worker("decode", "decode-3-0bad.0", "decode-3-0bad", "draining", metrics_url=url)
     router.settle()
     assert router.request("/metrics/targets").json == [
         {"targets": ["127.0.0.1:1"], "labels": {"instance": "decode-3.0", "role": "decode"}},
         {"targets": ["127.0.0.1:2"], "labels": {"instance": "decode-3.1", "role": "decode"}},
     ]
+
+
+def test_each_restart_is_counted_once(cluster, router):
+    for step, restarts in enumerate([2, 3, 3, 0, 1]):  # then a new controller, which counts anew
+        worker = cluster.add_worker(
+            "decode", f"decode-7-{step}a", state="starting", restarts=restarts
+        )
+        router.settle()
+        cluster.kill(worker)
+        router.settle()
+    assert router.metric("worker_restarts_total", role="decode") == 2
 
 
 def test_gaps_between_tokens_are_counted(cluster, router):
