@@ -7,7 +7,7 @@ from typing import Protocol
 
 from engine.engine import Engine
 from engine.sequence import Sequence, State
-from hardware.checksums import PendingChecksums, start_checksums
+from protocol.chores import Sum
 from protocol.config import HandoffConfig
 from protocol.handoff import (
     CHECKSUMS_DIFFER,
@@ -26,6 +26,7 @@ from protocol.handoff import (
 from protocol.layout import PageRows
 from protocol.requests import Message
 from protocol.status import Traffic
+from transport.crew import Crew, Errand
 
 
 class Owner(Protocol):
@@ -46,6 +47,7 @@ class Intake:
         self,
         pairing: str,
         engine: Engine,
+        crew: Crew,
         config: HandoffConfig,
         traffic: Traffic,
         owner: Owner,
@@ -53,12 +55,13 @@ class Intake:
     ) -> None:
         self.receiver = Receiver(pairing, config.repeat_s)
         self._engine = engine
+        self._crew = crew
         self._config = config
         self._traffic = traffic
         self._owner = owner
         self._send = send
         self._granted: dict[int, _Granted] = {}
-        self._verifying: dict[int, PendingChecksums] = {}
+        self._verifying: dict[int, Errand] = {}
 
     @property
     def verifying(self) -> bool:
@@ -100,9 +103,10 @@ class Intake:
         self.carry_out(self.receiver.receive(message, now))
 
     def poll(self, now: float) -> None:
-        for attempt, pending in list(self._verifying.items()):
-            if (checksums := pending.poll()) is not None:
+        for attempt, errand in list(self._verifying.items()):
+            if results := errand.poll():
                 del self._verifying[attempt]
+                checksums = [sums for done in results for sums in done.data]
                 self.carry_out(self.receiver.verified(attempt, checksums))
         self.carry_out(self.receiver.tick(now))
 
@@ -127,14 +131,14 @@ class Intake:
 
     def _accept(self, granted: _Granted, receipt: Receipt) -> None:
         transfer_s = max(0.0, time.monotonic() - granted.at - receipt.prefill_s)
-        self._traffic.kv_bytes_received += self._engine.runner.layout.bytes_of(granted.rows)
+        each_rank = self._engine.runner.layout.bytes_of(granted.rows)
+        self._traffic.kv_bytes_received += each_rank * len(self._crew)
         self._traffic.handoffs += 1
         self._traffic.transfer_s += transfer_s
         self._owner.handoff_accepted(granted.sequence, receipt, transfer_s)
 
     def _verify(self, attempt: int, granted: _Granted) -> None:
         if self._config.checksums:
-            runner = self._engine.runner
-            self._verifying[attempt] = start_checksums(runner.pool, runner.layout, granted.rows)
+            self._verifying[attempt] = self._crew.ask(Sum(rows=granted.rows))
         else:
             self.carry_out(self.receiver.verified(attempt, None))

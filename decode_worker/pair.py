@@ -2,15 +2,15 @@
 
 import enum
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from decode_worker.intake import Intake, Owner
 from engine.engine import Engine
+from protocol.chores import Admit, Chore, Clear, Done, Expect, Fence, Forget, Read
 from protocol.config import HandoffConfig
-from protocol.errors import KvferryError
 from protocol.handoff import Commit, Drained, Working
 from protocol.pairing import (
-    PROOF_BYTES,
     Challenge,
     Hello,
     Linked,
@@ -20,16 +20,17 @@ from protocol.pairing import (
     Parted,
     Proof,
     Welcome,
-    slot_offset,
 )
 from protocol.requests import Message
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.endpoint import Endpoint
+from transport.crew import Crew, Errand, first_error
 from transport.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
 
 LONGEST_REST_S = 30.0
+
+Sequel = Callable[[list[Done], float], None]
 
 
 @dataclass(slots=True)
@@ -39,7 +40,7 @@ class Home:
     id: str
     config: HandoffConfig
     engine: Engine
-    endpoint: Endpoint
+    crew: Crew
     mailbox: Mailbox
     traffic: Traffic
     owner: Owner
@@ -69,6 +70,9 @@ class Pair:
         self._proofs = 0
         self._parted: Parted | None = None
         self._question: PairMessage | None = None  # repeated until it is answered
+        self._errand: tuple[Errand, Sequel | None] | None = (
+            None  # what our own ranks are doing for it
+        )
         self._due = now  # when to repeat it, or else to take the next step
         self._greet(now)
 
@@ -76,14 +80,18 @@ class Pair:
     def over(self) -> bool:
         return (self.departed or self._home.retiring) and self._phase is Phase.RESTING
 
+    @property
+    def _proving(self) -> bool:
+        return bool(self._question or self._errand)
+
     def receive(self, message: PairMessage, now: float) -> None:
         match self._phase, message:
-            case Phase.GREETING, Welcome(writer=writer, pattern=pattern):
-                self._open(writer, pattern, now)
+            case Phase.GREETING, Welcome() as welcome:
+                self._open(welcome, now)
             case Phase.OPENING, Linked() as linked:
                 self._link(linked, now)
             case Phase.LINKED, Proof(number=number) if self._question and number == self._proofs:
-                self._check_proof(now)
+                self._have(Read(slot=self.slot), self._check_proof, now)
             case _, Parted() as parted:
                 self.part(parted.reason, now, parted.refused)
                 self._parted = parted
@@ -95,6 +103,7 @@ class Pair:
     def poll(self, now: float) -> None:
         config = self._home.config
         self.intake.poll(now)
+        self._follow_up(now)
         if self._phase is Phase.RESTING:
             if now >= self._due and not self.over:
                 self._greet(now)
@@ -103,8 +112,8 @@ class Pair:
             self._fence(now)
         elif now - self._unanswered_since(now) > config.peer_timeout_s:
             self.part(f"no answer for {config.peer_timeout_s:g} s", now)
-        elif self._phase is Phase.LINKED and not self._question and now >= self._due:
-            self._challenge(now)
+        elif self._phase is Phase.LINKED and now >= self._due and not self._proving:
+            self._have(Clear(slot=self.slot), self._challenge, now)
         if self._question and now >= self._due:
             self._due = now + config.repeat_s
             self._send(self._question)
@@ -116,7 +125,7 @@ class Pair:
         if reason != self.status.detail:
             log.warning("the pair with %s is down: %s", self.peer, reason)
         self.status = PairStatus(peer=self.peer, healthy=False, detail=reason, refused=refused)
-        self._phase = Phase.FENCING
+        self._phase, self._errand = Phase.FENCING, None
         self._ask(Part(pairing=self.pairing), now)
         self.intake.carry_out(self.intake.receiver.break_off(reason))
 
@@ -128,58 +137,61 @@ class Pair:
         home.generation += 1
         self.pairing = f"{home.id}/{home.generation}"
         self.intake = Intake(
-            self.pairing, home.engine, home.config, home.traffic, home.owner, self._send
+            self.pairing, home.engine, home.crew, home.config, home.traffic, home.owner, self._send
         )
         self._phase = Phase.GREETING
         self._parted = None
+        self._fencing: Errand | None = None
         self._proofs = 0
         hello = Hello(
             pairing=self.pairing,
             decode=home.id,
             generation=home.generation,
             fingerprint=home.engine.fingerprint,
+            tp=len(home.crew),
+            heads=tuple(stream.heads for stream in home.engine.cache.streams),
         )
         self._ask(hello, now)
 
-    def _open(self, writer: bytes, pattern: bytes, now: float) -> None:
-        try:
-            offers = self._home.endpoint.offer(self.pairing, writer)
-        except KvferryError as error:
-            return self.part(str(error), now)
-        self._pattern = pattern
+    def _open(self, welcome: Welcome, now: float) -> None:
+        if len(welcome.writers) != len(self._home.crew):
+            return self.part(f"it would write to {len(welcome.writers)} ranks", now)
+        self._pattern = welcome.pattern
         self._phase = Phase.OPENING
-        pages = self._home.engine.runner.layout.pages
-        return self._ask(Open(pairing=self.pairing, offers=offers, pages=pages), now)
+        return self._have(Admit(pairing=self.pairing, writers=welcome.writers), self._offer, now)
+
+    def _offer(self, results: list[Done], now: float) -> None:
+        offers, pages = [done.offers for done in results], self._home.engine.runner.layout.pages
+        self._ask(Open(pairing=self.pairing, offers=offers, pages=pages), now)
 
     def _link(self, linked: Linked, now: float) -> None:
-        try:
-            self._home.endpoint.use(self.pairing, linked.backend)
-        except KvferryError as error:
-            return self.part(str(error), now)
+        if len(linked.backends) != len(self._home.crew):
+            return self.part(f"it has linked to {len(linked.backends)} ranks", now)
         self._linked = linked
-        self._phase = Phase.LINKED
-        return self._challenge(now)
+        self._phase, self._due = Phase.LINKED, now
+        return self._have(Expect(pairing=self.pairing, backends=linked.backends), None, now)
 
-    def _challenge(self, now: float) -> None:
-        runner = self._home.engine.runner
-        runner.pool.write(slot_offset(runner.layout, self.slot), bytes(PROOF_BYTES))
+    def _challenge(self, cleared: list[Done], now: float) -> None:
         self._proofs += 1
         self._ask(Challenge(pairing=self.pairing, number=self._proofs, slot=self.slot), now)
 
-    def _check_proof(self, now: float) -> None:
-        runner, backend, why = self._home.engine.runner, self._linked.backend, self._linked.reason
-        if runner.pool.read(slot_offset(runner.layout, self.slot), PROOF_BYTES) != self._pattern:
-            self.part(f"a test transfer over {backend} arrived damaged, or not at all", now)
-            return
+    def _check_proof(self, slots: list[Done], now: float) -> None:
+        backend, why = self._linked.transport, self._linked.reason
+        for rank, slot in enumerate(slots):
+            if slot.data != [self._pattern]:
+                where = f" to rank {rank}" if len(slots) > 1 else ""
+                self.part(
+                    f"a test transfer over {backend}{where} arrived damaged, or not at all", now
+                )
+                return
         if not self.status.healthy:
             log.info("paired with %s over %s: %s", self.peer, backend, why)
             self.status = PairStatus(peer=self.peer, healthy=True, transport=backend, detail=why)
-        self._question = None
         self._due = now + self._home.config.proof_interval_s
         self._rest_s = self._home.config.repeat_s / 4
 
     def _fence(self, now: float) -> None:
-        receiver, endpoint = self.intake.receiver, self._home.endpoint
+        receiver, crew = self.intake.receiver, self._home.crew
         if self._parted:
             must_fence = not self._parted.drained
         else:
@@ -187,15 +199,30 @@ class Pair:
             # Otherwise a live peer gets time to drain first, since a fence may end its process.
             overdue = now - self._asked_at > self._home.config.drain_timeout_s
             must_fence = len(receiver) > 0 and (self.departed or overdue)
-        if must_fence and not endpoint.fence(self.pairing):
-            return
+        if must_fence:
+            self._fencing = self._fencing or crew.ask(Fence(pairing=self.pairing))
+            if not (results := self._fencing.poll()) or first_error(results):
+                return
         if must_fence or self._parted:
             self.intake.carry_out(receiver.fenced())
         if not len(receiver):
-            endpoint.forget(self.pairing)
+            crew.ask(Forget(pairing=self.pairing))
             self._phase, self._question = Phase.RESTING, None
             self._due = now + self._rest_s
             self._rest_s = min(2 * self._rest_s, LONGEST_REST_S)
+
+    def _have(self, chore: Chore, sequel: Sequel | None, now: float) -> None:
+        """Have every rank do its part, and go on once all have. The peer owes us nothing then."""
+        self._question, self._errand = None, (self._home.crew.ask(chore), sequel)
+        self._follow_up(now)
+
+    def _follow_up(self, now: float) -> None:
+        if self._errand and (results := self._errand[0].poll()):
+            sequel, self._errand = self._errand[1], None
+            if error := first_error(results):
+                self.part(error, now)
+            elif sequel:
+                sequel(results, now)
 
     def _ask(self, question: PairMessage, now: float) -> None:
         self._question, self._asked_at = question, now

@@ -16,7 +16,7 @@ from protocol.handoff import Commit, Drained, Receipt, Working
 from protocol.pairing import PROOF_SLOTS, Linked, PairMessage, Parted, Proof, Welcome
 from protocol.requests import Cancel, Delta, Failed, FailureCause, Generate, Outputs, Prefilled
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.endpoint import Endpoint
+from transport.crew import Crew
 from transport.mailbox import Address, Mailbox
 
 log = logging.getLogger(__name__)
@@ -44,12 +44,12 @@ class DecodeRole:
         id: str,
         config: HandoffConfig,
         engine: Engine,
-        endpoint: Endpoint,
+        crew: Crew,
         mailbox: Mailbox,
         traffic: Traffic,
     ) -> None:
         self._traffic = traffic
-        self._home = Home(id, config, engine, endpoint, mailbox, traffic, owner=self)
+        self._home = Home(id, config, engine, crew, mailbox, traffic, owner=self)
         self._engine = engine
         self._launched_at = 0.0
         self._pairs: dict[str, Pair] = {}
@@ -103,7 +103,7 @@ class DecodeRole:
 
     def poll(self, now: float) -> None:
         """Before the engine's turn, so that pages verified now are decoded in it."""
-        revoked = self._home.endpoint.revoked()
+        revoked = self._home.crew.revoked()
         for pair in list(self._pairs.values()):
             if pair.pairing in revoked:
                 pair.part("its access to the pool was revoked", now)

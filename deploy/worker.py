@@ -1,4 +1,4 @@
-"""Builds a worker's engine and transport, attaches its role, and runs it. Needs no Ray."""
+"""Builds one rank of a worker, with its engine, transport and role, and runs it. Needs no Ray."""
 
 import gc
 import logging
@@ -10,23 +10,30 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from msgspec.msgpack import decode, encode
 from msgspec.structs import asdict, replace
 
+from deploy.follower_loop import FollowerLoop
 from deploy.worker_loop import WorkerLoop
 from deploy.worker_metrics import serve_metrics
 from engine.engine import Engine
 from engine.runner import Runner, load_runner
+from protocol.chores import Answer
 from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import partners
 from protocol.status import WorkerStatus
+from transport.crew import Crew, Member
+from transport.dock import Dock
 from transport.endpoint import Endpoint
+from transport.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
 
 STATUS_INTERVAL_S = 0.04
 
-RunnerLoader = Callable[[EngineConfig, Callable[[str], None]], Runner]
+RunnerLoader = Callable[[EngineConfig, Callable[[str], None], str, str], Runner]
+Loop = WorkerLoop | FollowerLoop
 
 
 class Worker:
@@ -96,27 +103,44 @@ class Worker:
                     fatal=isinstance(error, ConfigError),
                 )
 
-    def build(self, stack: ExitStack) -> WorkerLoop:
+    def build(self, stack: ExitStack) -> Loop:
         """Everything that must be closed goes on `stack`."""
-        config = self._config
-        runner = self._load(config.engine, self._report_stage)
+        config, place = self._config, self._config.engine.place
+        runner = self._load(config.engine, self._report_stage, config.host, self._secret)
         stack.callback(runner.pool.close)
-        tokenizer_file = Path(config.engine.folder, "tokenizer.json")
-        engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file)
+        stack.callback(runner.close)
         self._report_stage("registering memory")
         endpoint = Endpoint(runner.pool, config.transport, config.host, self._secret)
         stack.callback(endpoint.close)
-        loop = WorkerLoop(config, self._secret, engine, endpoint)
-        stack.callback(loop.mailbox.close)
+        mailbox = Mailbox(config.host, self._secret, Answer)
+        stack.callback(mailbox.close)
+        dock = Dock(runner.pool, runner.layout, endpoint, place.tp_rank)
+        introductions = runner.ranks.exchange(
+            encode(Member(place.rank, mailbox.address, endpoint.describe()))
+        )
+        if place.tp_rank:
+            self._status = replace(
+                self._status, state="ready", detail="", device=runner.device_name
+            )
+            return FollowerLoop(runner, dock, mailbox, place.tp_rank)
+        members = [
+            decode(member, type=Member) for member in introductions[place.rank :][: place.tp]
+        ]
+        return self._lead(stack, runner, Crew(dock, mailbox, members, config.handoff), mailbox)
+
+    def _lead(self, stack: ExitStack, runner: Runner, crew: Crew, mailbox: Mailbox) -> WorkerLoop:
+        config = self._config
+        tokenizer_file = Path(config.engine.folder, "tokenizer.json")
+        relay = crew.relay if len(crew) > 1 else None
+        engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
+        loop = WorkerLoop(config, engine, crew, mailbox)
         pool_tokens = zip(runner.layout.streams, runner.layout.pages, strict=True)
         self._status = replace(
             self._status,
             state="ready",
             detail="",
             address=loop.mailbox.address,
-            metrics_url=stack.enter_context(
-                serve_metrics(config.host, self.status, endpoint.stats)
-            ),
+            metrics_url=stack.enter_context(serve_metrics(config.host, self.status, crew.stats)),
             model=runner.info,
             device=runner.device_name,
             card=engine.card,
@@ -128,9 +152,13 @@ class Worker:
         )
         return loop
 
-    def refresh(self, loop: WorkerLoop) -> None:
+    def refresh(self, loop: Loop) -> None:
         """On the loop's thread: take in the news of peers, and publish a new status."""
         config = self._config
+        if isinstance(loop, FollowerLoop):  # which does the same in either role
+            self._new_peers = queue.SimpleQueue()
+            self._status = replace(self._status, id=config.id, role=config.role, turns=loop.turns)
+            return
         if config.id != self._status.id and loop.switch(config):
             log.info("%s goes on as %s", self._status.id, config.id)
             self._status = replace(self._status, id=config.id, role=config.role, pairs=[])
@@ -156,7 +184,7 @@ class Worker:
             **asdict(loop.traffic),
         )
 
-    def _serve(self, loop: WorkerLoop) -> None:
+    def _serve(self, loop: Loop) -> None:
         wait_s = refresh_at = 0.0
         while not self._stopping.is_set():
             wait_s = 0.0 if loop.turn(wait_s) else loop.pause()

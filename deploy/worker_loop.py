@@ -1,17 +1,19 @@
 """A worker's one thread: messages in, a turn of the engine, messages out."""
 
 import time
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from decode_worker.role import DecodeRole
 from engine.cache_feed import CacheFeed
 from engine.engine import Engine
 from engine.scheduler import Progress
 from prefill_worker.role import PrefillRole
+from protocol.chores import Answer
 from protocol.config import WorkerConfig
+from protocol.group import scheduler_id
 from protocol.requests import WatchCache
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.endpoint import Endpoint
+from transport.crew import Crew
 from transport.mailbox import Address, Mailbox
 
 IDLE_WAIT_S = 0.05
@@ -21,7 +23,9 @@ HOST_WAIT_S = 1e-3
 
 
 class Role(Protocol):
-    ACCEPTS: ClassVar[Any]
+    @property
+    def ACCEPTS(self) -> Any:
+        """The union of the messages that it handles."""
 
     @property
     def awaits_device(self) -> bool:
@@ -48,19 +52,19 @@ class Role(Protocol):
 
 
 class WorkerLoop:
-    def __init__(
-        self, config: WorkerConfig, secret: str, engine: Engine, endpoint: Endpoint
-    ) -> None:
+    def __init__(self, config: WorkerConfig, engine: Engine, crew: Crew, mailbox: Mailbox) -> None:
         self.engine = engine
         self.turns = 0
         self.traffic = Traffic()
-        self.mailbox = Mailbox(config.host, secret, WatchCache)
-        self._endpoint = endpoint
+        self.mailbox = mailbox
+        self.crew = crew
         self._feed = CacheFeed(engine.cache)
         self._watchers: set[Address] = set()
         self._turned_at = time.monotonic()
         self._former: Role | None = None
         self.role = self._attach(config)
+        for descriptor in engine.wakers:
+            mailbox.wake_on(descriptor)
 
     def switch(self, config: WorkerConfig) -> bool:
         """Retire the role. Call it until it says that the new one has taken over.
@@ -73,7 +77,9 @@ class WorkerLoop:
         former, self.role = self.role, self._attach(config)
         if type(former) is not type(self.role):
             self._former = former
-        self.mailbox.accept(self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache)
+        self.mailbox.accept(
+            self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache | Answer
+        )
         return True
 
     def turn(self, wait_s: float = 0.0) -> bool:
@@ -84,6 +90,8 @@ class WorkerLoop:
             if isinstance(message, WatchCache):
                 self._watchers.add(sender)
                 self.mailbox.send(sender, self._feed.everything())
+            elif isinstance(message, Answer):
+                self.crew.receive(message)
             elif self._former and not isinstance(message, self.role.ACCEPTS):
                 # Those who have not heard yet are refused, or told again that it has drained.
                 self._former.handle(sender, message, now)
@@ -91,6 +99,7 @@ class WorkerLoop:
             else:
                 self.role.handle(sender, message, now)
         # After the messages: what came during a long step must count before any deadline does.
+        self.crew.poll(now)
         self.role.poll(now)
         active = self.engine.scheduler.active
         self._charge(len(active), now)
@@ -116,11 +125,10 @@ class WorkerLoop:
         return HOST_WAIT_S if scheduler.active or scheduler.waiting else IDLE_WAIT_S
 
     def _attach(self, config: WorkerConfig) -> Role:
-        parts = config.handoff, self.engine, self._endpoint, self.mailbox, self.traffic
-        role: Role = (
-            PrefillRole(*parts) if config.role == "prefill" else DecodeRole(config.id, *parts)
-        )
-        self.mailbox.accept(role.ACCEPTS | WatchCache)
+        name = scheduler_id(config.id, config.engine.place)
+        parts = config.handoff, self.engine, self.crew, self.mailbox, self.traffic
+        role: Role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
+        self.mailbox.accept(role.ACCEPTS | WatchCache | Answer)
         return role
 
     def _charge(self, sequences: int, now: float) -> None:

@@ -1,27 +1,25 @@
 """One granted prompt: its rows go out as soon as the step that computes them is launched."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
 
 from engine.engine import Engine
 from engine.sequence import Sequence, State
-from hardware.checksums import PendingChecksums, start_checksums
-from protocol.errors import KvferryError, TransportError
+from protocol.chores import Ship
 from protocol.handoff import Order, Receipt, rows_by_page
 from protocol.layout import PageRows, PoolLayout
+from protocol.routes import Route
 from protocol.status import ModelInfo, Traffic
-from transport.link import Link, Transfer
-from transport.spans import page_spans
+from transport.crew import Crew, Errand, first_error
 
 
 @dataclass(slots=True)
 class _Shipment:
     rows: list[list[PageRows]]  # held, since the sequence may be preempted or ended meanwhile
-    transfer: Transfer | None  # None once it is final
-    checksums: PendingChecksums | None
+    errand: Errand
 
 
 def find_fault(order: Order, model: ModelInfo, target: PoolLayout) -> str | None:
@@ -47,20 +45,27 @@ def find_fault(order: Order, model: ModelInfo, target: PoolLayout) -> str | None
 
 class Job:
     def __init__(
-        self, order: Order, engine: Engine, link: Link, target: PoolLayout, traffic: Traffic
+        self,
+        order: Order,
+        pairing: str,
+        routes: list[Route],
+        engine: Engine,
+        crew: Crew,
+        traffic: Traffic,
     ) -> None:
-        self.error: KvferryError | None = None  # then some of its writes may still land
+        self.error = ""  # then some of its writes may still land
         self._order = order
         self._engine = engine
-        self._link = link
-        self._target = target
+        self._pairing = pairing
+        self._routes = routes
+        self._crew = crew
         self._traffic = traffic
         self._shipments: deque[_Shipment] = deque()
         self._shipped = [rows.start for rows in order.targets]
         self._written = self._shipped[:]
         self._granted_at = time.monotonic()
         self._prefill_s: float | None = None
-        self._checksums = [b""] * len(order.targets)
+        self._sums = [[b""] * len(order.targets) for _ in crew.members]  # by rank and stream
         self._sequence = Sequence(
             tokens=order.tokens,
             prompt_length=len(order.tokens),
@@ -102,7 +107,7 @@ class Job:
             written=[
                 (rows.start, end) for rows, end in zip(order.targets, self._written, strict=True)
             ],
-            checksums=self._checksums if order.checksums else None,
+            checksums=self._checksums() if order.checksums else None,
             cached_tokens=sequence.cached_tokens,
             prefill_s=self._prefill_s or 0.0,
             prompt_logprobs=None if order.top_prompt_logprobs is None else sequence.prompt_logprobs,
@@ -111,7 +116,7 @@ class Job:
     def _ship(self) -> None:
         runner, sequence = self._engine.runner, self._sequence
         rows: list[list[PageRows]] = []
-        spans = []
+        target_pages: list[list[int]] = []
         for index, (stream, target) in enumerate(
             zip(runner.layout.streams, self._order.targets, strict=True)
         ):
@@ -121,44 +126,44 @@ class Job:
                 end -= end % size  # a page goes in one piece, under one checksum
             if start >= end:
                 rows.append([])
+                target_pages.append([])
                 continue
             rows.append(
                 rows_by_page(stream, start, end, sequence.tables[index].pages[start // size :])
             )
             first = start // size - target.start // size
-            target_pages = target.pages[first : first + len(rows[index])]
-            spans.append(page_spans(runner.layout, self._target, index, rows[index], target_pages))
+            target_pages.append(target.pages[first : first + len(rows[index])])
             self._shipped[index] = end
-        if not spans:
+        if not any(rows):
             return
-        step = self._engine.newest_step
-        after = step.event if step else None
-        try:
-            transfer = self._link.write(np.concatenate(spans), after)
-        except KvferryError as error:
-            self.error = error
-            return
-        checksums = None
-        if self._order.checksums:
-            checksums = start_checksums(runner.pool, runner.layout, rows, after)
+        step, checksums = self._engine.newest_step, self._order.checksums
+        ship = Ship(
+            pairing=self._pairing, rows=rows, target_pages=target_pages, checksums=checksums
+        )
         self._engine.cache.hold_rows(rows)
-        self._shipments.append(_Shipment(rows, transfer, checksums))
+        self._shipments.append(_Shipment(rows, self._crew.ask(ship, step.event if step else None)))
 
     def _has_arrived(self, shipment: _Shipment) -> bool:
-        """Whether nothing reads its pages any more."""
-        if shipment.transfer is not None:
-            try:
-                if not shipment.transfer.poll():
-                    return False
-            except TransportError as error:
-                self.error = error
-            else:
-                self._traffic.kv_bytes_sent += self._target.bytes_of(shipment.rows)
-                for index, parts in enumerate(shipment.rows):
-                    self._written[index] += sum(part.rows for part in parts)
-            shipment.transfer = None
-        if shipment.checksums is not None:
-            if (sums := shipment.checksums.poll()) is None:
-                return False
-            self._checksums = [old + new for old, new in zip(self._checksums, sums, strict=True)]
+        """Whether no rank reads its pages any more."""
+        if not (results := shipment.errand.poll()):
+            return False
+        self.error = self.error or first_error(results)
+        for index, parts in enumerate(shipment.rows):
+            self._written[index] += sum(part.rows for part in parts)
+        for sums, done in zip(self._sums, results, strict=True):
+            for index, more in enumerate(done.data):
+                sums[index] += more
+            for backend, size, seconds in done.writes:
+                self._traffic.count_write(backend, size, seconds)
         return True
+
+    def _checksums(self) -> list[bytes]:
+        """What each target rank must find in each stream, put together from its sources' sums."""
+        streams = self._engine.cache.streams
+        pieces: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
+        for route in self._routes:
+            for index, (first, _, length) in enumerate(route.heads):
+                sums = np.frombuffer(self._sums[route.source][index], np.uint64)
+                by_page = sums.reshape(-1, streams[index].heads)
+                pieces[route.target, index].append(by_page[:, first : first + length])
+        return [np.hstack(heads).tobytes() for heads in pieces.values()]

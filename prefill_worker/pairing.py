@@ -1,18 +1,18 @@
-"""One pairing as the prefill worker sees it: a link into a peer's pool, and its jobs."""
+"""One pairing as the prefill worker sees it: links into a peer's pools, and its jobs."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
+from typing import TypeVar
 
 from engine.engine import Engine
 from prefill_worker.job import Job, find_fault
+from protocol.chores import Connect, Disconnect, Done, Prove
 from protocol.config import HandoffConfig
 from protocol.errors import KvferryError, WireError
 from protocol.handoff import Abort, Duty, Effects, Grant, Order, Query, Sender, Task
 from protocol.layout import PoolLayout
 from protocol.pairing import (
-    PROOF_BYTES,
     Challenge,
     Hello,
     Linked,
@@ -23,15 +23,15 @@ from protocol.pairing import (
     Proof,
     Welcome,
     fingerprint_mismatch,
-    slot_offset,
 )
+from protocol.routes import Route, peer_streams, plan_routes
 from protocol.status import PairStatus, Traffic
-from transport.endpoint import Connecting, Endpoint, Unreachable
-from transport.link import Link, Transfer
+from transport.crew import Crew, Errand, first_error
 from transport.mailbox import Address, Mailbox
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 MAX_JOBS = 8192
 
 
@@ -41,7 +41,7 @@ class Home:
 
     config: HandoffConfig
     engine: Engine
-    endpoint: Endpoint
+    crew: Crew
     mailbox: Mailbox
     traffic: Traffic
     pattern: bytes  # in slot 0 of the scratch
@@ -59,9 +59,11 @@ class Pairing:
         self._sender = Sender(self.id)
         self._jobs: dict[int, Job] = {}
         self._target = home.engine.runner.layout  # until the peer says how many pages it has
-        self._connecting: Connecting | None = None
-        self._link: Link | None = None
-        self._proof: tuple[int, Transfer] | None = None
+        self._target_tp = hello.tp
+        self._routes: list[Route] = []
+        self._connecting: Errand | None = None
+        self._linked: Linked | None = None
+        self._proof: tuple[int, Errand] | None = None
         self._proven = False
         self._farewell: str | None = None
         self._drained = True
@@ -83,12 +85,12 @@ class Pairing:
         return any(job.computed for job in self._jobs.values())
 
     def status(self) -> PairStatus:
-        link = self._link
+        linked = self._linked
         return PairStatus(
             peer=self.decode,
             healthy=self._proven and self._farewell is None,
-            transport=link.backend if link else None,
-            detail=self._farewell or (link.reason if link else "pairing"),
+            transport=linked.transport if linked else None,
+            detail=self._farewell or (linked.reason if linked else "pairing"),
             refused=self._refused,
         )
 
@@ -104,11 +106,7 @@ class Pairing:
 
     def poll(self, now: float) -> None:
         timeout_s = self._home.config.peer_timeout_s
-        try:
-            self._poll_link()
-        except KvferryError as error:
-            self._drained = False
-            self.part(str(error), refused=not (self._link or isinstance(error, Unreachable)))
+        self._poll_link()
         sent = self._home.traffic.kv_bytes_sent
         for attempt, job in list(self._jobs.items()):
             self._poll_job(attempt, job)
@@ -136,10 +134,9 @@ class Pairing:
         self._say_farewell()
 
     def _close_link(self) -> None:
-        for opened in (self._connecting, self._link):
-            if opened is not None:
-                opened.close()
-        self._connecting = self._link = self._proof = None
+        if self._connecting or self._linked:
+            self._home.crew.ask(Disconnect(pairing=self.id))
+        self._connecting = self._linked = self._proof = None
 
     def _poll_job(self, attempt: int, job: Job) -> None:
         receipt = job.poll()
@@ -157,23 +154,17 @@ class Pairing:
             self._carry_out(self._sender.drained(attempt))
 
     def _answer(self, message: PairMessage) -> None:
-        home, link = self._home, self._link
+        crew, linked = self._home.crew, self._linked
         match message:
             case Hello():
-                writer = home.endpoint.describe()
-                self._send(Welcome(pairing=self.id, writer=writer, pattern=home.pattern))
-            case Open() if link:
-                self._send(Linked(pairing=self.id, backend=link.backend, reason=link.reason))
-            case Open(offers=offers, pages=pages) if not self._connecting:
-                if len(pages) != len(self._target.streams):
-                    raise WireError(f"the peer's pool has {len(pages)} streams")
-                self._target = PoolLayout(self._target.streams, pages)
-                self._connecting = home.endpoint.connect(offers)
-            case Challenge(number=number, slot=slot) if link and not self._proof:
-                source = slot_offset(home.engine.runner.layout, 0)
-                span = [source, slot_offset(self._target, slot), PROOF_BYTES]
-                self._proof = number, link.write(np.array([span], dtype=np.int64))
-            case Grant(order=order) if link:
+                self._welcome(message)
+            case Open() if linked:
+                self._send(linked)
+            case Open() if not self._connecting:
+                self._connect(message)
+            case Challenge(number=number, slot=slot) if linked and not self._proof:
+                self._proof = number, crew.ask(Prove(pairing=self.id, slot=slot))
+            case Grant(order=order) if linked:
                 self._carry_out(self._sender.receive(message), order)
             case Query() | Abort():
                 self._carry_out(self._sender.receive(message))
@@ -181,13 +172,54 @@ class Pairing:
                 # Closing the link would fail its queued writes, and so get this process fenced.
                 self.wind_down("the decode worker asked to")
 
+    def _welcome(self, hello: Hello) -> None:
+        crew, ours = self._home.crew, self._home.engine.cache.streams
+        if not self._routes:
+            self._target = PoolLayout(peer_streams(ours, hello.tp, hello.heads), self._target.pages)
+            self._routes = plan_routes(ours, len(crew), self._target.streams, hello.tp)
+        writers = self._by_target(lambda route: crew.members[route.source].writer)
+        self._send(Welcome(pairing=self.id, writers=writers, pattern=self._home.pattern))
+
+    def _connect(self, message: Open) -> None:
+        offers, pages = message.offers, message.pages
+        if (len(offers), len(pages)) != (self._target_tp, len(self._target.streams)):
+            raise WireError(f"the peer has {len(offers)} pools of {len(pages)} streams")
+        self._target = PoolLayout(self._target.streams, pages)
+        connect = Connect(
+            pairing=self.id,
+            routes=self._routes,
+            offers=offers,
+            target=self._target,
+            pattern=self._home.pattern,
+        )
+        self._connecting = self._home.crew.ask(connect)
+
     def _poll_link(self) -> None:
-        if self._connecting and (link := self._connecting.poll()):
-            self._connecting, self._link = None, link
-            self._send(Linked(pairing=self.id, backend=link.backend, reason=link.reason))
-        if self._proof and self._proof[1].poll():
+        if self._connecting and (ranks := self._succeeded(self._connecting)):
+            backends = self._by_target(lambda route: ranks[route.source].links[route.target][0])
+            reasons = sorted({reason for done in ranks for _, reason in done.links.values()})
+            self._linked = Linked(pairing=self.id, backends=backends, reason="; ".join(reasons))
+            self._connecting = None
+            self._send(self._linked)
+        if self._proof and self._succeeded(self._proof[1]):
             self._send(Proof(pairing=self.id, number=self._proof[0]))
             self._proof, self._proven = None, True
+
+    def _succeeded(self, errand: Errand) -> list[Done] | None:
+        """Its results once it is over, unless a rank has failed, which ends the pairing."""
+        results = errand.poll()
+        if not (results and (error := first_error(results))):
+            return results
+        self._drained = False
+        hopeless = any(done.error and not done.unreachable for done in results)
+        self.part(error, refused=hopeless and not self._linked)
+        return None
+
+    def _by_target(self, value: Callable[[Route], T]) -> list[dict[int, T]]:
+        return [
+            {route.source: value(route) for route in self._routes if route.target == target}
+            for target in range(self._target_tp)
+        ]
 
     def _carry_out(self, effects: Effects, order: Order | None = None) -> None:
         for effect in effects:
@@ -208,10 +240,11 @@ class Pairing:
             log.warning("refused request %s: %s", order.trace_id, fault)
             self._carry_out(self._sender.reject(attempt, fault))
             return
-        assert self._link is not None
         log.info("request %s is granted by %s", order.trace_id, self.decode)
         home.traffic.grants += 1
-        self._jobs[attempt] = Job(order, home.engine, self._link, self._target, home.traffic)
+        self._jobs[attempt] = Job(
+            order, self.id, self._routes, home.engine, home.crew, home.traffic
+        )
 
     def _say_farewell(self) -> None:
         """Only once the last write is final: the peer fences us if we have not drained."""

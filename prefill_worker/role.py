@@ -7,18 +7,9 @@ from engine.scheduler import Progress
 from prefill_worker.pairing import Home, Pairing
 from protocol.config import HandoffConfig
 from protocol.handoff import Abort, Grant, Query
-from protocol.pairing import (
-    PROOF_BYTES,
-    Challenge,
-    Hello,
-    Open,
-    PairMessage,
-    Part,
-    Parted,
-    slot_offset,
-)
+from protocol.pairing import PROOF_BYTES, Challenge, Hello, Open, PairMessage, Part, Parted
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.endpoint import Endpoint
+from transport.crew import Crew
 from transport.mailbox import Address, Mailbox
 
 # A pairing that is over can still tell a slow peer that it drained, and refuse its late messages.
@@ -33,13 +24,12 @@ class PrefillRole:
         self,
         config: HandoffConfig,
         engine: Engine,
-        endpoint: Endpoint,
+        crew: Crew,
         mailbox: Mailbox,
         traffic: Traffic,
     ) -> None:
         pattern = secrets.token_bytes(PROOF_BYTES)
-        engine.runner.pool.write(slot_offset(engine.runner.layout, 0), pattern)
-        self._home = Home(config, engine, endpoint, mailbox, traffic, pattern)
+        self._home = Home(config, engine, crew, mailbox, traffic, pattern)
         self._live: dict[str, Pairing] = {}
         self._over: dict[str, Pairing] = {}
         self._peers: set[str] = set()

@@ -45,7 +45,7 @@ class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a commit claims."""
 
     written: list[tuple[int, int]]  # each stream's rows, as start and end
-    checksums: list[bytes] | None = None
+    checksums: list[bytes] | None = None  # for each of the receiver's ranks, each stream's
     cached_tokens: Count = 0
     prefill_s: Seconds = 0.0  # from the grant's arrival until the last step had run
     prompt_logprobs: list[Logprobs] | None = None

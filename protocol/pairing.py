@@ -6,6 +6,8 @@ The decode worker asks, and repeats itself until it is answered:
     Open -> Linked       the prefill worker can write into the decode worker's pool
     Challenge -> Proof   it has written known bytes there; repeated for as long as the pair lives
     Part -> Parted       Parted may also be the answer to anything else
+
+The ranks that hold the schedulers do the talking, for all of their tensor-parallel ranks.
 """
 
 from typing import Annotated
@@ -20,6 +22,7 @@ from protocol.requests import Count, Message
 # writer one of the others, so that a late proof can never touch a page.
 PROOF_BYTES = 1024
 PROOF_SLOTS = SCRATCH_BYTES // PROOF_BYTES
+MAX_TP = 128  # they share a slot
 
 
 class PairMessage(Message, frozen=True, kw_only=True):
@@ -30,21 +33,29 @@ class Hello(PairMessage, frozen=True, kw_only=True):
     decode: str
     generation: int  # counts the decode worker's pairings; only the newest is accepted
     fingerprint: dict[str, str]
+    tp: Annotated[int, Meta(ge=1, le=MAX_TP)]
+    heads: tuple[Count, ...]  # that each of those ranks holds, in each stream
 
 
 class Welcome(PairMessage, frozen=True, kw_only=True):
-    writer: bytes  # the transport's description of the process, for fencing it
+    # By target rank, then by source rank: the transport's description of each process that will
+    # write there, for fencing it.
+    writers: list[dict[int, bytes]]
     pattern: bytes  # what its proofs will write
 
 
 class Open(PairMessage, frozen=True, kw_only=True):
-    offers: list[Offer]
+    offers: list[dict[int, list[Offer]]]  # by target rank, then by source rank
     pages: tuple[Count, ...]  # in each stream of the decode worker's pool
 
 
 class Linked(PairMessage, frozen=True, kw_only=True):
-    backend: str
+    backends: list[dict[int, str]]  # by target rank, then by source rank
     reason: str
+
+    @property
+    def transport(self) -> str:
+        return ",".join(sorted({name for sources in self.backends for name in sources.values()}))
 
 
 class Challenge(PairMessage, frozen=True, kw_only=True):

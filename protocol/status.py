@@ -49,6 +49,13 @@ class Traffic(Struct):
     first_tokens: int = 0  # requests whose answer began here
     first_token_s: float = 0.0  # their times to that token, from their arrival at a router
 
+    def count_write(self, transport: str, size: int, seconds: float) -> None:
+        # New dictionaries: another thread may be reading the last ones in a status.
+        sizes, times = self.bytes_by_transport, self.write_s_by_transport
+        self.kv_bytes_sent += size
+        self.bytes_by_transport = sizes | {transport: sizes.get(transport, 0) + size}
+        self.write_s_by_transport = times | {transport: times.get(transport, 0.0) + seconds}
+
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     """An entry of /v1/cluster, so fields may be added but not renamed."""

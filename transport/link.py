@@ -1,5 +1,6 @@
 """The writer's end of a pair, and what every back end provides."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +24,7 @@ MAX_QUEUED_WRITES = 1 << 16
 class Transfer:
     def __init__(self, finished: Callable[[], bool]) -> None:
         self._finished = finished
+        self.finished_at: float | None = None  # if the link knows it better than whoever polls
 
     def poll(self) -> bool:
         """Whether every byte can be read in the target's pool.
@@ -94,7 +96,9 @@ class ThreadedLink(Link):
             return Transfer.failed(self._problem)
         self._started += 1
         sent: Future[bool] = self._thread.submit(self._run, spans, after)
-        return Transfer(lambda: sent.done() and sent.result())
+        transfer = Transfer(lambda: sent.done() and sent.result())
+        sent.add_done_callback(lambda _: setattr(transfer, "finished_at", time.monotonic()))
+        return transfer
 
     def _run(self, spans: np.ndarray, after: "Event | None") -> bool:
         try:

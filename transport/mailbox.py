@@ -44,6 +44,10 @@ class Mailbox:
         """From now on, messages of this union. Any other counts as refused."""
         self._codec = Codec(self._secret, accepts)
 
+    def wake_on(self, descriptor: int) -> None:
+        """End a wait for messages once this is readable. Reading it is the caller's business."""
+        self._poller.register(descriptor, zmq.POLLIN)
+
     def dial(self, address: str) -> Address:
         line = self._open(zmq.DEALER)
         line.connect(address)
@@ -69,7 +73,7 @@ class Mailbox:
     def receive(self, timeout_s: float) -> list[tuple[Address, Any]]:
         messages = []
         for socket, _ in self._poller.poll(round(timeout_s * 1000)):
-            for _ in range(FRAMES_PER_RECEIVE):
+            for _ in range(0 if isinstance(socket, int) else FRAMES_PER_RECEIVE):
                 try:
                     frames = socket.recv_multipart(zmq.DONTWAIT)
                 except zmq.Again:

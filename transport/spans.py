@@ -7,6 +7,7 @@ import numpy as np
 from hardware.checksums import row_table
 from protocol.errors import WireError
 from protocol.layout import PageRows, PoolLayout
+from protocol.routes import Heads
 
 SOURCE, TARGET, LENGTH = range(3)
 
@@ -17,13 +18,14 @@ def page_spans(
     stream: int,
     rows: Sequence[PageRows],
     target_pages: Sequence[int],
+    heads: Heads | None = None,
 ) -> np.ndarray:
-    """The spans that put `rows[i]` into `target_pages[i]`, and touch no other row."""
+    """The spans that put `rows[i]` into `target_pages[i]`, and touch no other row or head."""
     if not 0 <= stream < min(len(source.streams), len(target.streams)):
         raise WireError(f"there is no stream {stream}")
-    shape = source.streams[stream]
-    if shape != target.streams[stream]:
-        raise WireError(f"the pools disagree on a stream: {shape} and {target.streams[stream]}")
+    shape, theirs = source.streams[stream], target.streams[stream]
+    if shape != theirs and (heads is None or shape.whole != theirs.whole):
+        raise WireError(f"the pools disagree on a stream: {shape} and {theirs}")
     if len(rows) != len(target_pages):
         raise WireError(f"{len(target_pages)} target pages were named for {len(rows)} pages")
     offsets, first_rows, counts = row_table(source, stream, rows).T
@@ -33,14 +35,18 @@ def page_spans(
                 f"target page {page} is out of range: stream {shape.name} has "
                 f"{target.pages[stream]} pages"
             )
-    targets = target.offset(stream) + np.array(target_pages, np.int64) * shape.page_bytes
-    targets += first_rows % shape.rows_per_page * shape.row_bytes
-    spans = np.stack([offsets, targets, counts * shape.row_bytes], axis=1)
+    heads = heads or Heads(0, 0, shape.heads)
+    head_bytes = shape.page_bytes // shape.heads
+    targets = target.offset(stream) + np.array(target_pages, np.int64) * theirs.page_bytes
+    targets += heads.target * head_bytes + first_rows % shape.rows_per_page * shape.row_bytes
+    sources = offsets + heads.source * head_bytes
+    spans = np.stack([sources, targets, counts * shape.row_bytes], axis=1)
 
     whole = counts == shape.rows_per_page
-    spans[whole, LENGTH] = shape.page_bytes
-    planes = np.arange(shape.planes)[:, None] * shape.rows_per_page * shape.row_bytes * [1, 1, 0]
-    return np.concatenate([spans[whole], (spans[~whole, None] + planes).reshape(-1, 3)])
+    spans[whole, LENGTH] = heads.length * head_bytes
+    planes = np.arange(heads.length * shape.layers * shape.parts)[:, None]
+    shifts = planes * shape.rows_per_page * shape.row_bytes * [1, 1, 0]
+    return np.concatenate([spans[whole], (spans[~whole, None] + shifts).reshape(-1, 3)])
 
 
 def check_bounds(spans: np.ndarray, side: int, pool_bytes: int) -> None:

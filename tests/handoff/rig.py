@@ -74,8 +74,8 @@ class Node:
     @property
     def link(self):
         """A prefill worker's link to its only peer."""
-        [pairing] = self.loop.role._live.values()
-        return pairing._link
+        [[outlet]] = self.loop.crew.dock.outlets.values()
+        return outlet.link
 
     def page_bytes(self, stream, page):
         layout = self.engine.runner.layout

@@ -93,5 +93,5 @@ class SyntheticModel:
         return torch.nn.functional.one_hot(hidden[:, 0], VOCAB_SIZE).float()
 
 
-def load_synthetic(config, progress):
+def load_synthetic(config, *_):
     return Runner(SyntheticModel(), resolve(config))

@@ -294,6 +294,8 @@ def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder)
     with Rig(folder) as rig:
         [pairing] = rig.prefill.loop.role._live.values()
         pairing._target = replace(pairing._target, pages=(1 << 20,))
+        [[outlet]] = rig.prefill.loop.crew.dock.outlets.values()
+        outlet.target = pairing._target
         targets = [Target(0, 128, list(range(10**6, 10**6 + 8)))]
         rig.decode.tamper = lambda m: [
             replace(m, order=replace(m.order, targets=targets)) if isinstance(m, Grant) else m
@@ -399,7 +401,7 @@ def test_ports_refuse_bad_frames_and_keep_serving(folder):
     frames = [
         Codec("another secret", Cancel).encode(message),
         signed[:-1],
-        b"\x02" + signed[1:],
+        b"\x01" + signed[1:],
         b"",
         np.random.default_rng(0).bytes(4096),
         Codec(SECRET, Outputs).encode(Outputs(events=[])),

@@ -23,7 +23,7 @@ GRANT = Grant(
 
 def signed(body):
     """As a peer that knows the secret but is otherwise broken would send it."""
-    return b"\x01" + CODEC._tag(body) + body
+    return b"\x02" + CODEC._tag(body) + body
 
 
 @pytest.mark.parametrize("message", [GENERATE, GRANT])
@@ -45,7 +45,7 @@ def test_the_secret_is_demanded_and_never_sent():
 
 
 def test_another_version_is_named():
-    with pytest.raises(WireError, match="protocol version 9, not 1"):
+    with pytest.raises(WireError, match="protocol version 9, not 2"):
         CODEC.decode(b"\x09" + CODEC.encode(GRANT)[1:])
 
 

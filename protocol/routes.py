@@ -1,0 +1,72 @@
+"""Which rank of a prefill worker writes which KV heads to which rank of a decode worker."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from protocol.errors import WireError
+from protocol.layout import Stream, held_heads
+
+
+class Heads(NamedTuple):
+    """Neighbouring heads of a stream, numbered within each end's own page."""
+
+    source: int
+    target: int
+    length: int
+
+
+class Route(Struct, frozen=True):
+    source: int  # a tensor-parallel rank
+    target: int
+    heads: tuple[Heads, ...]  # for each stream
+
+
+def peer_streams(streams: Sequence[Stream], tp: int, heads: Sequence[int]) -> tuple[Stream, ...]:
+    """Our streams as each of a peer's `tp` ranks holds them, with `heads` in each."""
+    totals = [stream.whole.heads for stream in streams]
+    if len(heads) != len(totals) or any(
+        own != total and (own != max(1, total // tp) or max(total, tp) % min(total, tp))
+        for own, total in zip(heads, totals, strict=True)
+    ):
+        raise WireError(f"{tp} ranks cannot hold {list(heads)} each of {totals} KV heads")
+    return tuple(
+        replace(stream, heads=own, all_heads=total)
+        for stream, own, total in zip(streams, heads, totals, strict=True)
+    )
+
+
+def plan_routes(
+    sources: Sequence[Stream], source_tp: int, targets: Sequence[Stream], target_tp: int
+) -> list[Route]:
+    """Each target rank gets each of its heads once, in order. Ranks that hold the same head share
+    the sending of it, and between equal sizes rank i writes only to rank i.
+    """
+    routes = []
+    for target in range(target_tp):
+        by_stream = [
+            _senders(ours, source_tp, _held(theirs, target_tp, target), target)
+            for ours, theirs in zip(sources, targets, strict=True)
+        ]
+        for source in sorted(set().union(*by_stream)):
+            heads = tuple(senders.get(source, Heads(0, 0, 0)) for senders in by_stream)
+            routes.append(Route(source, target, heads))
+    return routes
+
+
+def _senders(stream: Stream, tp: int, wanted: range, target: int) -> dict[int, Heads]:
+    senders: dict[int, Heads] = {}
+    for head in wanted:
+        holders = [rank for rank in range(tp) if head in _held(stream, tp, rank)]
+        source = target if target in holders else holders[target % len(holders)]
+        start = Heads(_held(stream, tp, source).index(head), wanted.index(head), 0)
+        run = senders.get(source, start)
+        senders[source] = run._replace(length=run.length + 1)
+    return senders
+
+
+def _held(stream: Stream, tp: int, rank: int) -> range:
+    total = stream.whole.heads
+    return range(total) if stream.heads == total else held_heads(total, tp, rank)

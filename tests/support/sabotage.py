@@ -1,0 +1,61 @@
+"""Faults that a test plants in one rank's process, through `Rank.call`."""
+
+from msgspec.structs import replace
+
+from protocol.pairing import PROOF_BYTES
+from transport.link import Link, Transfer
+from transport.spans import LENGTH, TARGET
+
+_write = Link.write
+_held = []
+
+
+def _tamper_with_pages(write):
+    def choose(link, spans, after=None):
+        is_proof = spans[:, LENGTH].sum() <= PROOF_BYTES
+        return (_write if is_proof else write)(link, spans, after)
+
+    Link.write = choose
+
+
+def flip_a_bit(worker):
+    """In the target's pool, after each write over shm."""
+
+    def write(link, spans, after):
+        transfer = _write(link, spans, after)
+        while not transfer.poll():
+            pass
+        link._target[spans[0, TARGET]] ^= 1
+        return transfer
+
+    _tamper_with_pages(write)
+
+
+def hold_writes(worker):
+    """They cannot be recalled, and land only when the links are mended."""
+
+    def write(link, spans, after):
+        sent = []
+        _held.append(lambda: sent.append(_write(link, spans, after)))
+        return Transfer(lambda: bool(sent) and sent[0].poll())
+
+    _tamper_with_pages(write)
+
+
+def lose_writes(worker):
+    Link.write = lambda link, spans, after=None: Transfer(lambda: True)
+
+
+def mend_links(worker):
+    Link.write = _write
+    while _held:
+        _held.pop(0)()
+
+
+def shorten_patience(worker):
+    crew = worker.loop.crew
+    crew._config = replace(crew._config, peer_timeout_s=0.5)
+
+
+def stats(worker):
+    return getattr(worker.loop, "crew", worker.loop).dock.endpoint.stats()
