@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import secrets
 import socket
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from deploy.launcher import Driver, Order, launch
 from protocol import control
+from protocol.admin import SECRET_VARIABLE, Action
 from protocol.cluster import ClusterConfig, derive
 from protocol.control import ClusterState
 from protocol.errors import ConfigError, KvferryError
@@ -21,7 +23,6 @@ from protocol.status import Membership
 from router.config import RouterConfig
 from router.server import serve
 
-SECRET_VARIABLE = "KVFERRY_SECRET"
 SHORTEST_SECRET = 16
 
 
@@ -32,7 +33,7 @@ def cluster_secret(config: ClusterConfig) -> str:
     if len(secret := os.environ.get(SECRET_VARIABLE, "")) < SHORTEST_SECRET:
         raise ConfigError(
             f"--control-address needs the variable {SECRET_VARIABLE}, with the same "
-            f"{SHORTEST_SECRET} or more characters for `kvferry serve` and each `kvferry router`"
+            f"{SHORTEST_SECRET} or more characters for the controller and each router"
         )
     return secret
 
@@ -47,18 +48,23 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
 
 
+def check_control_port(config: ClusterConfig) -> None:
+    if config.control_address:
+        host, port = config.control_endpoint
+        listen(host.strip("[]"), port, "--control-address").close()
+
+
 async def run_cluster(
     config: ClusterConfig,
     folder: Path,
     listener: socket.socket,
     on_state: Callable[[ClusterState], None],
     on_log: Callable[[str], None],
+    stopping: asyncio.Event,
 ) -> None:
-    """Serves until cancelled. `config` and `folder` are those of `download.pin_model`."""
+    """Serves until stopped. `config` and `folder` are those of `download.pin_model`."""
     secret = cluster_secret(config)
-    if config.control_address:
-        host, port = config.control_endpoint
-        listen(host.strip("[]"), port, "--control-address").close()
+    check_control_port(config)
     router_config = derive(RouterConfig, config, folder=str(folder))
     latest: asyncio.Queue[ClusterState] = asyncio.Queue(1)
 
@@ -78,19 +84,27 @@ async def run_cluster(
             on_state(state)  # only now, so that "ready" is true of the router too
 
     async with launch(Order(replace(config, api_key=None), secret), on_log) as driver:
-        await _until_one_ends(
-            driver.attend(), follow(driver), serve(router_config, secret, listener, membership())
-        )
+
+        async def relay(action: Action, command: bytes) -> bytes:
+            if not driver.control_address.done():
+                raise KvferryError("the controller has not started yet")
+            return await control.call(driver.control_address.result(), secret, action, command)
+
+        routing = serve(router_config, secret, listener, membership(), relay, stopping)
+        await _until_one_ends(driver.attend(), follow(driver), routing)
 
 
-async def run_router(config: ClusterConfig, folder: Path, listener: socket.socket) -> None:
-    """One more router for a cluster that runs elsewhere. Serves until cancelled."""
+async def run_router(
+    config: ClusterConfig, folder: Path, listener: socket.socket, stopping: asyncio.Event
+) -> None:
+    """One more router for a cluster that runs elsewhere. Serves until stopped."""
     assert config.control_address
     secret = cluster_secret(config)
     router_config = derive(RouterConfig, config, folder=str(folder))
-    states = control.watch(config.control_address, secret)
-    async with contextlib.aclosing(states):
-        await serve(router_config, secret, listener, (state.membership async for state in states))
+    relay = functools.partial(control.call, config.control_address, secret)
+    async with contextlib.aclosing(control.watch(config.control_address, secret)) as states:
+        membership = (state.membership async for state in states)
+        await serve(router_config, secret, listener, membership, relay, stopping)
 
 
 async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:

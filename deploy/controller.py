@@ -1,284 +1,228 @@
-"""The Ray actor that keeps every worker running, and tells routers about them."""
+"""Keeps every worker running, tells routers about them, and takes the operator's commands.
+
+It holds nothing that its successor cannot read back from Ray.
+"""
 
 import asyncio
 import contextlib
 import logging
-import math
-import secrets
+import platform
 import time
-from dataclasses import dataclass
+from collections.abc import Coroutine
 from typing import Any
 
+import msgspec
 import ray
-from msgspec.structs import replace
-from ray.actor import ActorHandle
-from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from deploy.actor import KEEP_GPUS_VISIBLE, STOP_TIMEOUT_S, WorkerActor
-from deploy.budgets import Budget, Site, fix_budgets
+from deploy.autoscaler import autoscale
+from deploy.bundle import Bundle, Incident, public_settings, remember, timestamp
+from deploy.keeper import POLL_S, Keeper
+from deploy.ledger import Ledger, SupersededError
 from deploy.logs import log_to_stderr
+from deploy.orders import version
+from deploy.placement import Sizes
+from deploy.pools import Nodes, Pools
+from deploy.roster import Roster, Slot
 from protocol import control
+from protocol.admin import Accepted, Action, Drain, Scale
 from protocol.cluster import ROLES, ClusterConfig
-from protocol.config import Role
 from protocol.control import ClusterState
 from protocol.errors import ConfigError, KvferryError
+from protocol.group import unproven
 from protocol.status import Membership, WorkerStatus
 
-_POLL_S = 0.2
-_FIRST_BACKOFF_S = 0.5
-_MAX_BACKOFF_S = 30.0
-_STABLE_AFTER_S = 60.0  # a worker that stays ready this long clears its slot's back-off
-_STARTUP_ATTEMPTS = 3
-# Enough to keep workers off a head that offers no CPU, and little enough for all to fit a laptop.
-_CPU_RESERVATION = 0.01
+_ADOPTION_S = 5.0
+_NODES_FRESH_S = 0.5
 
 log = logging.getLogger(__name__)
 
 
-class WorkerFailedError(KvferryError):
-    """Another start may well succeed."""
-
-
-@dataclass(eq=False)
-class Slot:
-    """One place in a pool, held by one worker after another."""
-
-    role: Role
-    index: int
-    status: WorkerStatus
-    actor: ActorHandle | None = None
-    site: Site | None = None
-    budget: Budget | None = None
-    progressed_at: float = 0.0
-    failures: int = 0
-
-
 class Controller:
-    def __init__(self, config: ClusterConfig, secret: str) -> None:
-        log_to_stderr("controller")
-        self._config, self._secret = config, secret
-        self._slots = [
-            Slot(role, index, _newcomer(role, index))
-            for role in ROLES
-            for index in range(config.pool(role).workers)
-        ]
-        self._started = False
+    def __init__(self, config: ClusterConfig, secret: str, persistent: bool = False) -> None:
+        """A persistent one never gives up on start-up: nodes may join, or be repaired."""
+        log_to_stderr("controller", config.log_format)
+        self._config, self._secret, self._persistent = config, secret, persistent
+        self._keepers: dict[Slot, Keeper] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._failure = ""
-        self._surveyed = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._unpaired_since = time.monotonic()
+        self._nodes_seen: tuple[float, Nodes] = (-_NODES_FRESH_S, {})
 
-    async def start(self) -> str:
-        """Returns the control plane's address. The first router runs on this node too."""
-        host, port = self._config.control_endpoint
-        self._server, port = await control.start_server(f"{host}:{port}", self._secret, self._state)
-        self._tasks = [asyncio.create_task(self._keep_filled(slot)) for slot in self._slots]
-        self._tasks.append(asyncio.create_task(self._await_pairs()))
-        return f"{host}:{port}"
+    async def start(self, address: str) -> str:
+        """Adopts the workers that run, and only then serves. Returns the address, with its port."""
+        self._crashed: asyncio.Future[None] = asyncio.Future()
+        self._ledger = Ledger()
+        self._roster = self._ledger.read("roster", Roster) or Roster()
+        self._incidents = self._ledger.read("incidents", list[Incident]) or []
+        self._pools = Pools(self._config, self._secret, self._roster, self._nodes)
+        self._pools.follow_settings()
+        try:
+            self._pools.check_placeable(self._roster.sizes())
+        except ConfigError as error:
+            if not (self._persistent or self._roster.started):
+                raise
+            log.warning("waiting for nodes to join. %s", error)
+        self._changed()
+        adopted = [keeper.heard.wait() for slot, keeper in self._keepers.items() if slot.group]
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*adopted), _ADOPTION_S)
+        self._server, port = await control.start_server(
+            address, self._secret, self._state, self._command
+        )
+        self._spawn(self._oversee())
+        return f"{address.rpartition(':')[0]}:{port}"
 
     async def run(self) -> None:
         """Never returns. Raises a bug of ours, which would otherwise leave a slot unattended."""
-        await asyncio.gather(*self._tasks)
-        await asyncio.Future()
+        try:
+            await self._crashed
+        except SupersededError:
+            raise KvferryError("another controller has taken over this cluster") from None
+
+    async def leave(self) -> None:
+        """The workers go on."""
+        for task in self._tasks:
+            task.cancel()
+        await self._server.stop(None)
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*map(_dismiss, self._slots))
+        await asyncio.gather(*(keeper.dismiss() for keeper in self._keepers.values()))
 
     def _state(self) -> ClusterState:
-        membership = Membership(
-            workers=[slot.status for slot in self._slots], unified=self._config.prefill.workers == 0
-        )
+        workers = [slot.status for slot in self._roster.slots]
+        membership = Membership(workers=workers, unified=self._roster.unified)
         if self._failure:
             return ClusterState(membership=membership, phase="failed", failure=self._failure)
-        return ClusterState(membership=membership, phase="ready" if self._started else "starting")
+        started = self._roster.started
+        return ClusterState(membership=membership, phase="ready" if started else "starting")
 
-    async def _keep_filled(self, slot: Slot) -> None:
-        while True:
-            try:
-                await self._run_worker(slot)
-            except KvferryError as error:
-                slot.status = replace(slot.status, state="failed", detail=str(error), pairs=[])
-                slot.failures += 1
-                if not self._started and isinstance(error, ConfigError):
-                    return self._end_startup(f"a {slot.role} worker cannot start: {error}")
-                if not self._started and slot.failures == _STARTUP_ATTEMPTS:
-                    return self._end_startup(
-                        f"a {slot.role} worker failed to start {slot.failures} times: {error}"
-                    )
-            delay = min(_FIRST_BACKOFF_S * 2 ** min(slot.failures - 1, 16), _MAX_BACKOFF_S)
-            log.warning(
-                "%s failed, and is replaced in %g s: %s", slot.status.id, delay, slot.status.detail
-            )
-            await _dismiss(slot)
-            await asyncio.sleep(delay)
-            slot.status = _newcomer(slot.role, slot.index)
-
-    async def _run_worker(self, slot: Slot) -> None:
-        """Starts a worker and relays between it and its peers, until it fails."""
-        slot.progressed_at = time.monotonic()
-        actor, shared_card = self._create_actor(slot)
-        slot.actor = actor
-        slot.site = await self._call(slot, actor.survey.remote(shared_card))
-        budget = await self._budget(slot)
-        known_peers: list[str] = []
-        turned_at = time.monotonic()
-        while True:
-            peers = self._ready("decode" if slot.role == "prefill" else "prefill")
-            peer_ids = [peer.id for peer in peers]
-            tell = slot.status.state == "ready" and peer_ids != known_peers
-            status = await self._call(slot, actor.report.remote(budget, peers if tell else None))
-            if tell:
-                known_peers = peer_ids
-            if status.state == "failed":
-                raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
-            if (status.state, status.detail) != (slot.status.state, slot.status.detail):
-                slot.progressed_at = time.monotonic()
-            if slot.status.state != "ready" or status.turns != slot.status.turns:
-                turned_at = time.monotonic()
-            elif time.monotonic() - turned_at > self._config.worker_stall_timeout_s:
-                raise self._stalled(slot)
-            slot.status = status
-            if status.state == "ready" and time.monotonic() - slot.progressed_at > _STABLE_AFTER_S:
-                slot.failures = 0
-            await asyncio.sleep(_POLL_S)
-
-    def _create_actor(self, slot: Slot) -> tuple[ActorHandle, int | None]:
-        """Also returns which card to take, where Ray does not reserve a whole one."""
-        gpus, shared_card = claim_gpu(
-            self._slots.index(slot),
-            len(self._slots),
-            [] if self._config.device == "cpu" else _gpus(),
-        )
-        if gpus and shared_card is None:
-            slot.status = replace(slot.status, detail="starting its process on a free GPU")
-        options = {
-            "name": slot.status.id,
-            "lifetime": "detached",
-            "num_cpus": _CPU_RESERVATION,
-            "num_gpus": gpus,
-            "scheduling_strategy": "DEFAULT" if gpus else "SPREAD",
-            "runtime_env": {"env_vars": KEEP_GPUS_VISIBLE | self._config.pool(slot.role).env},
-        }
-        actor_class: Any = ray.remote(WorkerActor)
-        arguments = (slot.status.id, slot.role, self._config, self._secret)
-        return actor_class.options(**options).remote(*arguments), shared_card
-
-    async def _call(self, slot: Slot, reply: ray.ObjectRef) -> Any:
-        if slot.status.state == "ready":
-            patience = self._config.worker_stall_timeout_s
-        else:
-            patience = slot.progressed_at + self._config.startup_stall_timeout_s - time.monotonic()
+    async def _command(self, action: Action, body: bytes) -> bytes:
+        if action == "bundle":
+            return msgspec.json.encode(await self._bundle())
         try:
-            return await asyncio.wait_for(reply, patience)
-        except asyncio.TimeoutError:
-            raise self._stalled(slot) from None
-        except RayTaskError as error:
-            if isinstance(error.cause, KvferryError):
-                raise error.cause from None
-            log.error("%s: %s", slot.status.id, error)
-            raise WorkerFailedError(repr(error.cause)) from None
-        except RayError as error:
-            raise WorkerFailedError(cause_of(error)) from None
+            command = msgspec.json.decode(body, type=Scale if action == "scale" else Drain)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ConfigError(f"that is no {action} command: {error}") from None
+        if isinstance(command, Scale):
+            asked = {role: n for role in ROLES if (n := getattr(command, role)) is not None}
+            answer = await self._resize(self._roster.sizes() | asked)
+            if self._config.autoscale:
+                answer.notes.append("the autoscaler is on, and may change these sizes")
+        else:
+            answer = self._pools.drain(command)
+            self._changed()
+        return msgspec.json.encode(answer)
 
-    def _stalled(self, slot: Slot) -> KvferryError:
-        if slot.status.state == "ready":
-            return WorkerFailedError(
-                f"it hung for {self._config.worker_stall_timeout_s:g} s (--worker-stall-timeout-s)"
-            )
-        return ConfigError(
-            f"it made no progress for {self._config.startup_stall_timeout_s:g} s "
-            f"(--startup-stall-timeout-s) while {slot.status.detail or slot.status.state}"
+    async def _resize(self, sizes: Sizes) -> Accepted:
+        answer = self._pools.scale({role: sizes[role] for role in ROLES})
+        self._changed()
+        return answer
+
+    async def _bundle(self) -> Bundle:
+        groups = {slot.status.id: k.group for slot, k in self._keepers.items() if k.group}
+        ranks = await asyncio.gather(*(group.inspect(doomed=False) for group in groups.values()))
+        nodes = self._nodes()
+        return Bundle(
+            time=timestamp(),
+            versions={
+                "kvferry": version(),
+                "ray": ray.__version__,
+                "python": platform.python_version(),
+            },
+            settings=public_settings(self._config),
+            cordoned=[nodes[node][0] for node in self._roster.cordoned if node in nodes],
+            workers=self._state().membership.workers,
+            ranks=dict(zip(groups, ranks, strict=True)),
+            incidents=self._incidents,
         )
 
-    async def _budget(self, slot: Slot) -> Budget:
-        """Nobody loads until all have measured. A replacement on the same device inherits."""
-        if all(other.site for other in self._slots):
-            self._surveyed.set()
-        await self._surveyed.wait()
-        slot.progressed_at = time.monotonic()
-        sites = [other.site for other in self._slots if other.site]
-        if slot.budget is None or slot.budget.device != sites[self._slots.index(slot)].device:
-            pools = [self._config.pool(other.role) for other in self._slots]
-            budgets = fix_budgets(list(zip(pools, sites, strict=True)))
-            for other, budget in zip(self._slots, budgets, strict=True):
-                if other is slot or other.budget is None:
-                    other.budget = budget
-        assert slot.budget
-        return slot.budget
-
-    async def _await_pairs(self) -> None:
-        """Start-up ends when every decode worker has verified a transfer from every prefill one."""
-        since = time.monotonic()
+    async def _oversee(self) -> None:
+        roster, scaling = self._roster, False
         while not self._failure:
-            await asyncio.sleep(_POLL_S / 2)
-            workers = [slot.status for slot in self._slots]
-            for worker in workers:
-                for pair in worker.pairs:
-                    if pair.refused:
-                        return self._end_startup(
-                            f"{worker.id} cannot work with {pair.peer}: {pair.detail}"
-                        )
-            if any(worker.state != "ready" for worker in workers):
-                since = time.monotonic()
-                continue
-            unproven = [
-                (prefill, decode)
-                for decode in self._ready("decode")
-                for prefill in self._ready("prefill")
-                if not any(pair.peer == prefill.id and pair.healthy for pair in decode.pairs)
+            self._ledger.check_owned()
+            if not roster.started:
+                self._follow_startup()
+            elif self._config.autoscale and not scaling:
+                self._spawn(autoscale(self._config, self._members, self._resize))
+                scaling = True
+            # The first prefill worker of a unified cluster is waited for only once it can be used.
+            if roster.unified and any(pair.healthy for pair in self._prefill_pairs()):
+                roster.unified = False
+                self._save()
+            fates = [slot.fate for slot in roster.slots]
+            self._pools.renew_one()
+            if fates != [slot.fate for slot in roster.slots]:
+                self._changed()
+            await asyncio.sleep(POLL_S)
+
+    def _prefill_pairs(self) -> list[Any]:
+        return [pair for slot in self._roster.pool("prefill") for pair in slot.status.pairs]
+
+    def _members(self) -> list[WorkerStatus]:
+        slots = self._roster.slots
+        return [s.status for s in slots if s.fate != "leave" or s.status.state == "draining"]
+
+    def _follow_startup(self) -> None:
+        """It ends when every decode worker has verified a transfer from every prefill one."""
+        workers = [slot.status for slot in self._roster.slots]
+        problems = [keeper.hopeless for keeper in self._keepers.values() if keeper.hopeless]
+        problems += [
+            f"{worker.id} cannot work with {pair.peer}: {pair.detail}"
+            for worker in workers
+            for pair in worker.pairs
+            if pair.refused
+        ]
+        if any(worker.state != "ready" for worker in workers):
+            self._unpaired_since = time.monotonic()
+        elif not (missing := unproven(workers, self._config.same_rail)):
+            self._roster.started = True
+            return self._save()
+        elif time.monotonic() - self._unpaired_since > self._config.startup_stall_timeout_s:
+            prefill, decode = missing[0]
+            details = [pair.detail for pair in decode.pairs if pair.peer == prefill.id]
+            problems += [
+                ": ".join([f"no transfer from {prefill.id} reached {decode.id}", *details])
             ]
-            if not unproven:
-                self._started = True
-                return None
-            if time.monotonic() - since > self._config.startup_stall_timeout_s:
-                prefill, decode = unproven[0]
-                problem = f"no transfer from {prefill.id} reached {decode.id}"
-                details = [pair.detail for pair in decode.pairs if pair.peer == prefill.id]
-                self._end_startup(": ".join([problem, *details]))
+        if problems and not self._persistent:
+            self._failure = problems[0]
         return None
 
-    def _ready(self, role: Role) -> list[WorkerStatus]:
-        statuses = (slot.status for slot in self._slots if slot.role == role)
-        return [status for status in statuses if status.state == "ready"]
+    def _changed(self) -> None:
+        self._save()
+        for slot in self._roster.slots:
+            if slot not in self._keepers:
+                self._keepers[slot] = Keeper(slot, self._pools, self._save, self._note)
+                self._spawn(self._keep(slot))
 
-    def _end_startup(self, reason: str) -> None:
-        self._failure = self._failure or reason
+    async def _keep(self, slot: Slot) -> None:
+        await self._keepers[slot].run()
+        del self._keepers[slot]
+        self._roster.slots.remove(slot)
+        self._save()
 
+    def _save(self) -> None:
+        self._ledger.write("roster", self._roster)
 
-def claim_gpu(position: int, workers: int, gpus_by_node: list[int]) -> tuple[float, int | None]:
-    """How much of a GPU to reserve, and the card to take unless Ray picks it.
+    def _note(self, incident: Incident) -> None:
+        self._incidents = remember(self._incidents, incident)
+        self._ledger.write("incidents", self._incidents)
 
-    A single host with too few cards deals them out in turn, so a replacement gets the same one.
-    """
-    if not gpus_by_node:
-        return 0, position  # torch may still find GPUs that Ray has no library to detect
-    if len(gpus_by_node) > 1 or gpus_by_node[0] >= workers:
-        return 1, None
-    sharers = math.ceil(workers / gpus_by_node[0])
-    return math.floor(1e4 / sharers) / 1e4, position % gpus_by_node[0]
+    def _nodes(self) -> Nodes:
+        if time.monotonic() - self._nodes_seen[0] > _NODES_FRESH_S:
+            alive = [node for node in ray.nodes() if node["Alive"]]
+            nodes = {n["NodeID"]: (n["NodeManagerAddress"], n["Resources"]) for n in alive}
+            self._nodes_seen = time.monotonic(), nodes
+        return self._nodes_seen[1]
 
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            error = None if task.cancelled() else task.exception()
+            if error and not self._crashed.done():
+                self._crashed.set_exception(error)
 
-def cause_of(error: RayError) -> str:
-    """Ray guesses at length why a process vanished, but knows why one never started."""
-    vanished = isinstance(error, RayActorError) and not error.actor_init_failed
-    return "its process died" if vanished else str(error)
-
-
-def _gpus() -> list[int]:
-    counts = (int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])
-    return [count for count in counts if count]
-
-
-def _newcomer(role: Role, index: int) -> WorkerStatus:
-    worker_id = f"{role}-{index}-{secrets.token_hex(4)}"
-    return WorkerStatus(id=worker_id, role=role, state="starting", detail="starting its process")
-
-
-async def _dismiss(slot: Slot) -> None:
-    if actor := slot.actor:
-        if slot.status.pid:  # or it is still importing, and holds nothing
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
-                await asyncio.wait_for(actor.stop.remote(), STOP_TIMEOUT_S + 1)
-        ray.kill(actor)
-        slot.actor = None
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(ended)

@@ -18,18 +18,24 @@ from typing import Any, NoReturn
 import msgspec
 
 from deploy.budgets import check_host_fits
+from deploy.download import fetch_small_files
 from deploy.launcher import Order, Reply, clean_up
+from deploy.logs import log_to_stderr
+from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError
 
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: only small messages pass through it
 _CONNECT_TIMEOUT_S = 5.0
 _STOP_TIMEOUT_S = 6.0
+_CONTROLLER_ATTEMPTS = 3
 QUIET_RAY = {
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the working folder
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+
+log = logging.getLogger("deploy.driver")
 
 
 def confine_ray(folder: Path) -> dict[str, str]:
@@ -82,18 +88,36 @@ def join_ray(address: str, options: dict[str, Any]) -> None:
         raise ConfigError(f"could not join the Ray cluster at {address}: {error}") from None
 
 
-def _run_controller(order: Order, replies: socket.socket, leave: threading.Event) -> None:
+def check_ranks(config: ClusterConfig) -> None:
+    """Before any rank starts, and only if there are several, since it loads torch."""
+    for role in ROLES:
+        if (pool := config.pool(role)).workers and pool.ranks > 1:
+            from engine.models.sizes import check_sizes
+
+            check_sizes(fetch_small_files(config), pool.tp, pool.dp, role)
+
+
+def remove_cluster() -> None:
+    """All that this namespace holds, and nothing of Ray's other users."""
+    from deploy.ledger import erase_ledger
+    from deploy.worker_group import remove_all_groups
+
+    erase_ledger()  # first, which ends a controller that still runs
+    remove_all_groups()
+
+
+def _run_controllers(order: Order, replies: socket.socket, leave: threading.Event) -> None:
+    """One after another, on one address. Each adopts the workers of the last."""
     import ray
-    from ray.exceptions import RayError
+    from ray.exceptions import RayActorError, RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from deploy.controller import Controller, cause_of
+    from deploy.controller import Controller
+    from deploy.worker_group import cause_of
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(Controller)
-    controller = actor_class.options(num_cpus=0, scheduling_strategy=here).remote(
-        order.config, order.secret
-    )
+    address, announced, failed_starts = "{}:{}".format(*order.config.control_endpoint), False, 0
 
     def result(call: ray.ObjectRef) -> Any:
         while not leave.is_set():
@@ -101,18 +125,26 @@ def _run_controller(order: Order, replies: socket.socket, leave: threading.Event
                 return ray.get(call)
         return None
 
-    try:
-        if address := result(controller.start.remote()):
-            _send(replies, Reply(address=address))
-            result(controller.run.remote())
-            ray.wait([controller.stop.remote()], timeout=_STOP_TIMEOUT_S)
-    except RayError as error:
-        _send(replies, Reply(failure=f"the controller failed: {cause_of(error)}"))
-    finally:
-        ray.kill(controller)
-        for name in ray.util.list_named_actors():  # the namespace is this cluster's alone
-            with contextlib.suppress(ValueError):
-                ray.kill(ray.get_actor(str(name)))
+    while not leave.is_set():
+        options = actor_class.options(num_cpus=0, scheduling_strategy=here)
+        controller = options.remote(order.config, order.secret)
+        try:
+            failed_starts += 1
+            if address := result(controller.start.remote(address)):
+                if not announced:
+                    _send(replies, Reply(address=address))
+                announced, failed_starts = True, 0
+                result(controller.run.remote())
+                ray.wait([controller.stop.remote()], timeout=_STOP_TIMEOUT_S)
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
+                raise error.cause from None
+            if not isinstance(error, RayActorError) or failed_starts == _CONTROLLER_ATTEMPTS:
+                return _send(replies, Reply(failure=f"the controller failed: {cause_of(error)}"))
+            log.warning("the controller is replaced, while serving goes on: %s", cause_of(error))
+        finally:
+            ray.kill(controller)
+    return None
 
 
 def _send(replies: socket.socket, reply: Reply) -> None:
@@ -143,14 +175,20 @@ def main() -> None:
     threading.Thread(target=await_parent).start()
     os.environ.update(QUIET_RAY)
     options = {"namespace": f"kvferry-{secrets.token_hex(8)}", "logging_level": logging.ERROR}
+    config = order.config
+    log_to_stderr("driver", config.log_format)
     try:
-        if order.config.ray_address:
-            join_ray(order.config.ray_address, options)
+        check_ranks(config)
+        if config.ray_address:
+            join_ray(config.ray_address, options)
         else:
-            check_host_fits(order.config.prefill.workers + order.config.decode.workers)
+            check_host_fits(sum(pool.workers * pool.ranks for pool in map(config.pool, ROLES)))
             _start_ray(folder, options)
         with has_actors:
-            _run_controller(order, parent, leave)
+            try:
+                _run_controllers(order, parent, leave)
+            finally:
+                remove_cluster()
     except ConfigError as error:
         _send(parent, Reply(failure=str(error)))
     except (Exception, SystemExit) as error:  # Ray turns SIGTERM into SystemExit

@@ -5,11 +5,12 @@ import sys
 import typer
 
 from kvferry import evaluate
+from kvferry.admin import drain, scale
 from kvferry.bench import command as bench
 from kvferry.config_schema import schema
 from kvferry.doctor import doctor
 from kvferry.matrix.command import matrix
-from kvferry.serve import router, serve
+from kvferry.serve import controller, router, serve
 from kvferry.status import status
 from protocol.errors import KvferryError
 
@@ -23,7 +24,10 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(router)
+app.command()(controller)
 app.command()(status)
+app.command()(scale)
+app.command()(drain)
 app.command()(doctor)
 app.command()(schema)
 app.command()(matrix)

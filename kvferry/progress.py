@@ -10,6 +10,7 @@ import time
 from rich.console import Console
 from rich.text import Text
 
+from deploy.logs import as_json_line
 from kvferry.flags import API_KEY_VARIABLE
 from protocol.cluster import ClusterConfig
 from protocol.control import ClusterState
@@ -22,8 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class StartupProgress(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, config: ClusterConfig) -> None:
         super().__init__()
+        self._json = config.log_format == "json"
         self._console = Console(stderr=True)
         self._spinner = self._console.status("finding the model")
         self._began = time.monotonic()
@@ -31,7 +33,8 @@ class StartupProgress(logging.Handler):
         self._ready = False
 
     def __enter__(self) -> "StartupProgress":
-        self._spinner.start()
+        if not self._json:
+            self._spinner.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -40,8 +43,11 @@ class StartupProgress(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self.line(self.format(record))
 
+    def relay(self, text: str) -> None:
+        self.line(as_json_line(text, "ray") if self._json else text)
+
     def line(self, text: str) -> None:
-        if self._ready:  # this is the router's thread, and rich is slow
+        if self._ready or self._json:  # this is the router's thread, and rich is slow
             print(text, file=sys.stderr)
         else:
             self._console.print(Text(text), soft_wrap=True)
@@ -58,7 +64,11 @@ class StartupProgress(logging.Handler):
         workers = state.membership.workers
         news = {worker.id: _describe(worker) for worker in workers}
         for worker_id, text in news.items():
-            if text and text != self._told.get(worker_id):
+            if not text or text == self._told.get(worker_id):
+                continue
+            if self._json:
+                log.info("%s: %s", worker_id, text)
+            else:
                 self.line(f"{time.strftime('%H:%M:%S')} INFO {worker_id}: {text}")
         self._told = news
         if self._ready:
@@ -66,7 +76,10 @@ class StartupProgress(logging.Handler):
         if state.phase == "ready":
             self._ready = True
             self._spinner.stop()
-            print(self._invitation(workers), flush=True)
+            if self._json:
+                log.info(self._invitation(workers).strip().partition(" Try:")[0])
+            else:
+                print(self._invitation(workers), flush=True)
         else:
             stages = [f"{w.id}: {w.detail}" for w in workers if w.state != "ready"]
             self._spinner.update(Text("\n  ".join(stages) or "verifying the first transfers"))
@@ -88,5 +101,7 @@ def _describe(worker: WorkerStatus) -> str:
     if worker.state == "ready":
         pool = f"a pool of {worker.kv_cache_tokens:,} tokens"
         return f"ready on {worker.device} as process {worker.pid}, with {pool}"
+    if worker.state == "draining":
+        return "draining"
     # The controller says why a worker failed, and a stage's count changes too often for a log.
     return "" if worker.state == "failed" else _COUNT.sub("", worker.detail)

@@ -1,33 +1,42 @@
 """`kvferry status`."""
 
-import http.client
-import urllib.error
-import urllib.request
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
-from kvferry.options import DEFAULT_URL, ApiKey, Url, key_header, server_root
-from protocol.errors import KvferryError
-from protocol.status import Membership, WorkerStatus
+from kvferry.options import DEFAULT_URL, ApiKey, Url
+from kvferry.remote import ControlAddress, Remote
+from protocol.errors import ConfigError, KvferryError
+from protocol.status import WorkerStatus
 
-_TIMEOUT_S = 10.0
 _COLOURS = {"starting": "yellow", "ready": "green", "draining": "yellow", "failed": "red"}
 _HEADINGS = ["worker", "state", "device", "transport", "running", "waiting", "pages held", "KV MB"]
 
 
 def status(
+    file: Annotated[Path | None, typer.Argument(help="Where --bundle goes, or stdout.")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    control_address: ControlAddress = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every field, as JSON.")] = False,
+    bundle: Annotated[
+        bool, typer.Option("--bundle", help="Export stacks, logs and past failures, as JSON.")
+    ] = False,
 ) -> None:
     """Show the workers of a running cluster."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    membership = fetch_membership(url, api_key)
+    remote = Remote(url, api_key, control_address)
+    if bundle:
+        _export(remote, file)
+        return
+    if file:
+        raise ConfigError(f"{file} would be the file of --bundle, which is not given")
+    membership = remote.membership()
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(membership)).decode())
         return
@@ -37,27 +46,28 @@ def status(
         table.add_row(Text(worker.id), state, *map(Text, _figures(worker)))
     Console(width=200).print(table)  # so that a narrow terminal cuts no worker's id short
     for worker in membership.workers:
-        if worker.state != "ready":
+        if worker.state != "ready" and worker.detail:
             print(f"{worker.id}: {worker.detail}")
+        if worker.restarts:
+            reason = "" if worker.state == "failed" else f", the last: {worker.last_failure}"
+            print(f"{worker.id}: failures in its place: {worker.restarts}{reason}")
         for pair in worker.pairs:
             if not pair.healthy:
                 print(f"{worker.id}: no verified path to {pair.peer}: {pair.detail}")
 
 
-def fetch_membership(url: str, api_key: str | None = None) -> Membership:
-    request = urllib.request.Request(f"{server_root(url)}/v1/cluster", headers=key_header(api_key))
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+def _export(remote: Remote, file: Path | None) -> None:
     try:
-        with direct.open(request, timeout=_TIMEOUT_S) as reply:
-            return msgspec.json.decode(reply.read(), type=Membership)
-    except urllib.error.HTTPError as error:
-        if error.code == 401:
-            raise KvferryError(f"{url} needs its --api-key") from None
-        raise KvferryError(f"{url} answered {error.code} to /v1/cluster: is it kvferry?") from None
+        text = msgspec.json.format(remote.send("bundle", b"{}")).decode()
+    except msgspec.DecodeError as error:
+        raise KvferryError(f"the answer is not that of a kvferry cluster: {error}") from None
+    if not file:
+        print(text)
+        return
+    try:
+        file.write_text(text + "\n", encoding="utf-8")
     except OSError as error:
-        raise KvferryError(f"nothing answers at {url}: {getattr(error, 'reason', error)}") from None
-    except (msgspec.DecodeError, http.client.HTTPException) as error:
-        raise KvferryError(f"{url} is not a kvferry router: {error}") from None
+        raise ConfigError(f"cannot write {file}: {error.strerror}") from None
 
 
 def _figures(worker: WorkerStatus) -> list[str]:

@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from protocol.config import Role
+
 SECRET_VARIABLE = "KVFERRY_SECRET"
 ADMIN_PREFIX = "/admin/"
 ADMIN_HEADER = "X-Kvferry-Admin"
@@ -27,6 +29,15 @@ class Scale(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Drain(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     worker: str | None = None  # its id
     node: str | None = None  # an address, for all of the workers there
+    undo: bool = False  # lets the node take workers again
+
+
+class Accepted(Struct, frozen=True, kw_only=True):
+    """The answer to both, which comes before the work is done."""
+
+    sizes: dict[Role, int]
+    draining: list[str] = []  # the ids of those that a Drain removes
+    notes: list[str] = []
 
 
 def admin_token(secret: str) -> str:

@@ -1,25 +1,38 @@
 """The control plane's gRPC service. Its messages are msgspec structs, so no code is generated."""
 
 import asyncio
+import contextlib
+import functools
 import hmac
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import grpc
 import msgspec
 from grpc_health.v1 import health, health_pb2_grpc
 
-from protocol.errors import WireError
+from protocol.admin import Action, Relay
+from protocol.errors import ConfigError, UnreachableError, WireError
 from protocol.status import Membership
 
 SERVICE = "kvferry.v1.Control"
 WATCH_INTERVAL_S = 0.25
 _RECONNECT_S = 0.5
+_CALL_TIMEOUT_S = 20.0  # long enough for a controller to restart
+_LOOK_TIMEOUT_S = 10.0
 _MAX_WATCHERS = 256
-_SERVER_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 64 << 10)]
+_SERVER_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", 64 << 10),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+]
 _CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
+    ("grpc.keepalive_time_ms", 10_000),  # a controller whose node is lost closes no connection
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.max_receive_message_length", 64 << 20),
 ]
@@ -36,33 +49,77 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
 
 def _authorization(secret: str) -> str:
     # It crosses in the clear, so it must not give away the key of the other planes.
-    return "Bearer " + hmac.new(secret.encode(), b"control plane", "sha256").hexdigest()
+    key = secret.encode(errors="surrogateescape")
+    return "Bearer " + hmac.new(key, b"control plane", "sha256").hexdigest()
 
 
 async def start_server(
-    address: str, secret: str, current: Callable[[], ClusterState]
+    address: str, secret: str, current: Callable[[], ClusterState], obey: Relay | None = None
 ) -> tuple[grpc.aio.Server, int]:
     """Returns the server and its port. Health alone is open to all, as probes carry no secret."""
     expected = _authorization(secret).encode()
 
-    async def stream_states(_: bytes, call: grpc.aio.ServicerContext) -> AsyncIterator[bytes]:
+    async def authenticate(call: grpc.aio.ServicerContext) -> None:
         offered = dict(call.invocation_metadata()).get("authorization", "")
         if not hmac.compare_digest(offered.encode(), expected):
             await call.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster's secret is required")
+
+    async def command(action: Action, body: bytes, call: grpc.aio.ServicerContext) -> bytes:
+        await authenticate(call)
+        assert obey
+        try:
+            return await obey(action, body)
+        except ConfigError as error:
+            return await call.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000])
+
+    async def stream_states(_: bytes, call: grpc.aio.ServicerContext) -> AsyncIterator[bytes]:
+        await authenticate(call)
         while True:
             yield msgspec.msgpack.encode(current())
             await asyncio.sleep(WATCH_INTERVAL_S)
 
     methods = {"Watch": grpc.unary_stream_rpc_method_handler(stream_states)}
+    for action in get_args(Action) if obey else ():
+        handler = functools.partial(command, action)
+        methods[action.title()] = grpc.unary_unary_rpc_method_handler(handler)
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)],
         options=_SERVER_OPTIONS,
         maximum_concurrent_rpcs=_MAX_WATCHERS,
     )
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
-    port = server.add_insecure_port(address)
+    try:
+        port = server.add_insecure_port(address)
+    except RuntimeError:
+        raise ConfigError(f"the control plane cannot listen on {address}") from None
     await server.start()
     return server, port
+
+
+async def call(address: str, secret: str, action: Action, command: bytes) -> bytes:
+    """A command's JSON, and the answer's."""
+    metadata = [("authorization", _authorization(secret))]
+    async with grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS) as channel:
+        method = channel.unary_unary(f"/{SERVICE}/{action.title()}")
+        try:
+            return await method(
+                command, metadata=metadata, timeout=_CALL_TIMEOUT_S, wait_for_ready=True
+            )
+        except grpc.aio.AioRpcError as error:
+            code, details = error.code(), error.details()
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        raise WireError(f"the controller at {address} refused the secret")
+    if code in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.RESOURCE_EXHAUSTED):
+        raise ConfigError(details)
+    raise UnreachableError(f"the controller at {address} did not answer: {details}")
+
+
+async def look(address: str, secret: str) -> ClusterState:
+    async with contextlib.aclosing(watch(address, secret)) as states:
+        try:
+            return await asyncio.wait_for(anext(states), _LOOK_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            raise UnreachableError(f"no controller answers at {address}") from None
 
 
 async def watch(address: str, secret: str) -> AsyncGenerator[ClusterState, None]:

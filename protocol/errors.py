@@ -13,6 +13,10 @@ class WireError(KvferryError):
     """A peer sent something malformed, unauthenticated or out of range."""
 
 
+class UnreachableError(KvferryError):
+    """A router or the controller gave no answer. It may be restarting."""
+
+
 class TransportError(KvferryError):
     """Bytes could not be moved to a peer."""
 

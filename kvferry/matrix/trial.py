@@ -9,7 +9,7 @@ from kvferry.bench.results import Load, Run, Workload
 from kvferry.client import connect
 from kvferry.gsm8k import Problem, score
 from kvferry.matrix.results import Row
-from kvferry.status import fetch_membership
+from kvferry.remote import Remote
 from protocol.errors import KvferryError
 from protocol.status import Membership
 
@@ -92,6 +92,6 @@ async def _workers(url: str, api_key: str | None) -> Membership | None:
     """None for a server other than kvferry."""
     await asyncio.sleep(_STATUS_AGE_S)
     try:
-        return await asyncio.to_thread(fetch_membership, url, api_key)
+        return await asyncio.to_thread(Remote(url, api_key).membership)
     except KvferryError:
         return None

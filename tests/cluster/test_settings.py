@@ -12,8 +12,7 @@ from huggingface_hub import constants
 
 from deploy import download
 from deploy.actor import reserved_gpu
-from deploy.budgets import Site, fix_budgets
-from deploy.controller import claim_gpu
+from deploy.budgets import Site, fix_budgets, warn_of_sharing
 from kvferry.flags import cluster_config
 from protocol import control
 from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
@@ -31,7 +30,9 @@ def site(gpu=None, free=1000, host="a", cores=8):
 
 def budgets(*workers):
     pools = [(PoolConfig(gpu_memory_utilization=share), where) for share, where in workers]
-    return [(budget.memory_bytes, budget.cpu_threads) for budget in fix_budgets(pools)]
+    fixed = fix_budgets(pools)
+    warn_of_sharing(fixed)
+    return [(budget.memory_bytes, budget.cpu_threads) for budget in fixed]
 
 
 def test_flags_reach_the_worker_of_their_role():
@@ -58,8 +59,8 @@ def test_no_setting_is_lost_for_want_of_a_field_of_its_name():
     parts = (EngineConfig, TransportConfig, HandoffConfig, RouterConfig)
     passed_on = {name for part in parts for name in part.__struct_fields__}
     used_here = {"model", "revision", "prefill", "decode", "host", "port", "transport"}
-    used_here |= {"control_address", "ray_address", "gpu_memory_utilization", "env"}
-    used_here |= {"startup_stall_timeout_s", "worker_stall_timeout_s", "drain_grace_s"}
+    used_here |= {"ray_address", "gpu_memory_utilization", "env"}
+    used_here |= {"startup_stall_timeout_s", "worker_stall_timeout_s"}
     used_here |= {"log_format", "ray_resource", "min_workers", "max_workers"}
     used_here |= {"autoscale", "ttft_target_s", "tpot_target_s", "autoscale_window_s"}
     assert set(ClusterConfig.__struct_fields__) - passed_on == used_here
@@ -87,7 +88,7 @@ def test_workers_split_a_devices_memory_and_a_hosts_cores(caplog):
     ]
     assert not caplog.text
     assert budgets((None, site(0, free=1200)), (None, site(0))) == [(450, 4), (450, 4)]
-    assert "2 workers share GPU 0 of a" in caplog.text
+    assert "2 workers or ranks share GPU 0 of a" in caplog.text
     assert budgets((0.25, site(0)), (None, site(0))) == [(250, 4), (650, 4)]
 
 
@@ -95,13 +96,6 @@ def test_workers_split_a_devices_memory_and_a_hosts_cores(caplog):
 def test_shares_that_do_not_fit_one_card_are_refused(shares):
     with pytest.raises(ConfigError, match="2 workers share the memory of GPU 0"):
         budgets(*((share, site(0)) for share in shares))
-
-
-def test_workers_share_cards_only_on_a_single_host_with_too_few():
-    assert [claim_gpu(i, 2, [8]) for i in range(2)] == [(1, None), (1, None)]
-    assert [claim_gpu(i, 3, [2]) for i in range(3)] == [(0.5, 0), (0.5, 1), (0.5, 0)]
-    assert 0.99 < sum(claim_gpu(i, 6, [1])[0] for i in range(6)) <= 1
-    assert claim_gpu(2, 3, [1, 1]) == (1, None)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,124 @@
+"""What a worker asks of Ray, and whether a cluster's nodes can give it. Needs no Ray."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from protocol.cluster import ROLES, ClusterConfig
+from protocol.config import Role
+from protocol.errors import ConfigError
+
+Resources = dict[str, float]
+Sizes = dict[Role, int]
+
+# Enough to keep workers off a head that offers no CPU, and little enough for all to fit a laptop.
+_CPU_RESERVATION = 0.01
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """A placement group."""
+
+    bundle: Resources  # for each rank
+    ranks: int
+    one_node: bool
+    avoid: list[str]  # the ids of cordoned nodes
+
+    @property
+    def reserves_gpus(self) -> bool:
+        return self.bundle.get("GPU") == 1
+
+
+def may_grow(config: ClusterConfig, role: Role) -> bool:
+    """Ray does not tell whether its autoscaler can add nodes, so a pool's bound says it."""
+    return bool(config.ray_address and config.pool(role).max_workers)
+
+
+def gpu_reservation(config: ClusterConfig, sizes: Sizes, nodes: Sequence[Resources]) -> float:
+    """How much of a GPU each rank reserves. Below 1, the controller deals the cards out itself."""
+    if config.device == "cpu" or not config.ray_address:
+        return 0  # a Ray of our own has no other users, and its pools may outgrow its cards
+    cards = [int(node["GPU"]) for node in nodes if node.get("GPU")]
+    ranks = sum(sizes[role] * config.pool(role).ranks for role in ROLES)
+    fixed = not any(may_grow(config, role) or config.pool(role).ray_resource for role in ROLES)
+    if fixed and len(cards) == 1 and cards[0] < ranks:
+        return math.floor(1e4 / math.ceil(ranks / cards[0])) / 1e4
+    return 1
+
+
+def request(
+    config: ClusterConfig, role: Role, gpu: float, nodes: Sequence[Resources], avoid: list[str]
+) -> Request:
+    pool = config.pool(role)
+    bundle = {"CPU": _CPU_RESERVATION}
+    # Where Ray sees no GPU, torch may still find some that Ray has no library to detect.
+    expected = config.device == "cuda" and (may_grow(config, role) or pool.ray_resource)
+    if gpu and (expected or any(node.get("GPU") for node in nodes)):
+        bundle["GPU"] = gpu
+    if pool.ray_resource:
+        bundle[pool.ray_resource] = 1
+    most = max((_room(node, bundle) for node in nodes), default=0)
+    return Request(bundle=bundle, ranks=pool.ranks, one_node=not 0 < most < pool.ranks, avoid=avoid)
+
+
+def describe(wanted: Request) -> str:
+    parts = [f"{n:g} {name}" for name, n in wanted.bundle.items() if name != "CPU"] or ["a CPU"]
+    return " and ".join(parts) + (f" for each of {wanted.ranks} ranks" if wanted.ranks > 1 else "")
+
+
+def fits(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]) -> bool:
+    left = [dict(node) for node in nodes]
+    for role in sorted(requests, key=lambda r: (-len(requests[r].bundle), -requests[r].ranks)):
+        wanted = requests[role]
+        ranks, together = sizes[role] * wanted.ranks, wanted.ranks if wanted.one_node else 1
+        for node in left:
+            placed = min(ranks, _room(node, wanted.bundle) // together * together)
+            ranks -= placed
+            for name, amount in wanted.bundle.items():
+                node[name] = node.get(name, 0) - placed * amount
+        if ranks:
+            return False
+    return True
+
+
+def check_fits(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]) -> None:
+    """Counts what the nodes have, and not what is free: others' work may end."""
+    if fits(requests, sizes, nodes):
+        return
+    needs = [f"{sizes[r]} {r} with {describe(requests[r])}" for r in requests if sizes[r]]
+    names = sorted({name for wanted in requests.values() for name in wanted.bundle})
+    has = [f"{sum(node.get(name, 0) for node in nodes):g} {name}" for name in names]
+    options = filter(None, (way(requests, sizes, nodes) for way in (_fewer_workers, _fewer_ranks)))
+    advice = ", or ".join(options)
+    raise ConfigError(
+        f"Ray cannot place the workers ({'; '.join(needs)}): its {len(nodes)} usable nodes have "
+        f"{', '.join(has)}. {f'There is room for {advice}' if advice else 'No size would fit'}. "
+        "If Ray's autoscaler can add nodes, say how far with --max-workers"
+    )
+
+
+def _fewer_workers(
+    requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]
+) -> str:
+    fewer = {
+        role: min(sizes[role], sum(_room(node, wanted.bundle) for node in nodes) // wanted.ranks)
+        for role, wanted in requests.items()
+    }
+    while not fits(requests, fewer, nodes):
+        fewer[max(fewer, key=fewer.__getitem__)] -= 1
+    return " ".join(f"--{role} {n}" for role, n in fewer.items()) if fewer.get("decode", 1) else ""
+
+
+def _fewer_ranks(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]) -> str:
+    for most in range(max(wanted.ranks for wanted in requests.values()) - 1, 0, -1):
+        smaller = {
+            role: Request(bundle=r.bundle, ranks=min(r.ranks, most), one_node=r.one_node, avoid=[])
+            for role, r in requests.items()
+        }
+        if fits(smaller, sizes, nodes):
+            return f"these workers with a TP x DP of at most {most}"
+    return ""
+
+
+def _room(node: Resources, bundle: Resources) -> int:
+    return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in bundle.items())

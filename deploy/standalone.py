@@ -1,0 +1,40 @@
+"""`kvferry controller`: a controller in this process, whose workers outlive it."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+
+from deploy.driver import QUIET_RAY, check_ranks, join_ray
+from protocol.cluster import ClusterConfig
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def ray_connection(address: str, name: str) -> Iterator[None]:
+    os.environ.update(QUIET_RAY)
+    os.chdir("/")  # Ray puts this folder first on every worker's path, so it is not the user's
+    # Ray would relay only the logs of workers that this very process started.
+    options = {"log_to_driver": False, "logging_level": logging.ERROR}
+    join_ray(address, options | {"namespace": f"kvferry-{name}"})
+    import ray
+
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+async def run_controller(config: ClusterConfig, secret: str) -> None:
+    """Until cancelled, or until another one takes over."""
+    from deploy.controller import Controller
+
+    assert config.control_address
+    check_ranks(config)
+    controller = Controller(config, secret, persistent=True)
+    log.info("listening on %s", await controller.start(config.control_address))
+    try:
+        await controller.run()
+    finally:
+        await controller.leave()

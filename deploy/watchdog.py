@@ -1,0 +1,61 @@
+"""Tells a dead or frozen worker from a busy one, by its own ranks alone and never by a peer."""
+
+import time
+from collections.abc import Sequence
+
+from deploy.orders import Sighting
+from protocol.cluster import ClusterConfig
+from protocol.errors import ConfigError, KvferryError
+
+STOPPED_S = 10.0  # a process that a signal holds is certainly not busy
+
+
+class WorkerFailedError(KvferryError):
+    """Another start may well succeed."""
+
+
+def check_alive(ranks: Sequence[Sighting], config: ClusterConfig) -> None:
+    limit = min(STOPPED_S, config.worker_stall_timeout_s)
+    for rank, seen in enumerate(ranks):
+        who = f"rank {rank}: " if len(ranks) > 1 else ""
+        if seen.ending:
+            raise WorkerFailedError(f"{who}its process died ({seen.ending})")
+        if seen.stopped_s > limit:
+            raise WorkerFailedError(f"{who}it hung for {limit:g} s, stopped by a signal")
+
+
+class Watchdog:
+    def __init__(self, config: ClusterConfig) -> None:
+        self._config = config
+        self._stage: object = None
+        self._progressed_at = time.monotonic()
+        self._turns: dict[int, tuple[int, float]] = {}  # by rank: its count, and since when
+
+    @property
+    def ready_s(self) -> float:
+        return time.monotonic() - self._progressed_at
+
+    def excuse(self) -> None:
+        """While it waits for other workers, which have deadlines of their own."""
+        self._progressed_at = time.monotonic()
+
+    def check_start(self, stage: object, detail: str) -> None:
+        if stage != self._stage:
+            self._stage, self._progressed_at = stage, time.monotonic()
+        elif time.monotonic() - self._progressed_at > self._config.startup_stall_timeout_s:
+            raise ConfigError(
+                f"it made no progress for {self._config.startup_stall_timeout_s:g} s "
+                f"(--startup-stall-timeout-s) while {detail or 'starting'}"
+            )
+
+    def check_turns(self, turns: Sequence[int]) -> None:
+        """A loop turns after every step, and while it is idle too."""
+        now, limit = time.monotonic(), self._config.worker_stall_timeout_s
+        if not self._turns:
+            self._progressed_at = now
+        for rank, count in enumerate(turns):
+            if rank not in self._turns or self._turns[rank][0] != count:
+                self._turns[rank] = count, now
+            elif now - self._turns[rank][1] > limit:
+                who = f"rank {rank}: " if len(turns) > 1 else ""
+                raise WorkerFailedError(f"{who}it hung for {limit:g} s (--worker-stall-timeout-s)")

@@ -1,0 +1,85 @@
+"""How a command reaches a running cluster: through a router, or on the control plane."""
+
+import asyncio
+import http.client
+import json
+import os
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+import typer
+
+from kvferry.options import key_header, server_root
+from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, Action, admin_headers
+from protocol.errors import ConfigError, KvferryError, UnreachableError
+from protocol.status import Membership
+
+_TIMEOUT_S = 10.0
+_COMMAND_TIMEOUT_S = 60.0
+ControlAddress = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help=f"The controller, for --url. Needs {SECRET_VARIABLE}."),
+]
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    api_key: str | None = None
+    control_address: str | None = None
+
+    def membership(self) -> Membership:
+        if self.control_address:
+            from protocol import control
+
+            return asyncio.run(control.look(self.control_address, self._secret())).membership
+        try:
+            return msgspec.json.decode(self._fetch("/v1/cluster"), type=Membership)
+        except msgspec.DecodeError as error:
+            raise KvferryError(f"{self.url} is not a kvferry router: {error}") from None
+
+    def send(self, action: Action, command: bytes) -> bytes:
+        if self.control_address:
+            from protocol import control
+
+            return asyncio.run(control.call(self.control_address, self._secret(), action, command))
+        return self._fetch(ADMIN_PREFIX + action, command)
+
+    def _secret(self) -> str:
+        host, _, port = (self.control_address or "").rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+            raise ConfigError(f"--control-address must be HOST:PORT, not {self.control_address}")
+        if not (secret := os.environ.get(SECRET_VARIABLE)):
+            raise ConfigError(f"--control-address needs the cluster's {SECRET_VARIABLE}")
+        return secret
+
+    def _fetch(self, path: str, command: bytes | None = None) -> bytes:
+        url, headers = self.url, key_header(self.api_key)
+        if command:
+            headers |= admin_headers() | {"Content-Type": "application/json"}
+        request = urllib.request.Request(server_root(url) + path, command, headers)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(request, timeout=_COMMAND_TIMEOUT_S if command else _TIMEOUT_S) as got:
+                return got.read()
+        except urllib.error.HTTPError as error:
+            if error.code == 401:
+                raise KvferryError(f"{url} needs its --api-key") from None
+            unexplained = f"{url} answered {error.code} to {path}: is it kvferry?"
+            explained = command and error.code != 404 and _message(error)
+            raise KvferryError(explained or unexplained) from None
+        except OSError as error:
+            reason = getattr(error, "reason", error)
+            raise UnreachableError(f"nothing answers at {url}: {reason}") from None
+        except http.client.HTTPException as error:
+            raise KvferryError(f"{url} is not a kvferry router: {error}") from None
+
+
+def _message(error: urllib.error.HTTPError) -> str:
+    try:
+        return str(json.load(error)["error"]["message"])
+    except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
+        return ""
