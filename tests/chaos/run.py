@@ -30,7 +30,6 @@ from tests.support.serving import alive, environment, serve
 from tests.support.tiny_models import save_tiny_model
 
 WARM_SHARE = 1 / 3  # of the run, after which memory must stay flat
-MOST_GROWTH_MIB = 32
 TOKENS_BEFORE_A_FAULT = 8
 
 
@@ -66,6 +65,7 @@ def parse(arguments=None):
     add("--decode", type=int, default=5, help="workers at first")
     add("--clients", type=int, default=96, help="requests under way at once")
     add("--longest-answer", type=int, default=64, help="in tokens")
+    add("--most-growth-mib", type=float, default=16, help="of a process that counts as flat")
     add("--log", type=Path, help="a file for the cluster's log")
     options = parser.parse_args(arguments)
     if not (options.prefill >= 1 and options.decode >= 2):
@@ -114,6 +114,7 @@ async def _storm(options, server, folder, requests, report, say):
     seats = asyncio.Semaphore(options.clients)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         saboteur = Saboteur(server, session, folder, draws)
+        founders = saboteur.workers  # a later worker may still be warming up
         watching, clients = asyncio.create_task(saboteur.watch()), []
 
         async def client(request):
@@ -122,7 +123,7 @@ async def _storm(options, server, folder, requests, report, say):
 
         for number, fault in enumerate(faults):
             if number == round(WARM_SHARE * len(faults)):
-                warm = _memory(server, saboteur.workers)
+                warm = _memory(server, founders)
             await saboteur.prepare(fault)
             batch = requests[number :: len(faults)]
             clients += [asyncio.create_task(client(request)) for request in batch]
@@ -156,11 +157,11 @@ async def _storm(options, server, folder, requests, report, say):
     report.check(not held, f"{held} pages are held at the end")
     growth = {
         name: (now - warm[name, process]) / 2**20
-        for (name, process), now in _memory(server, workers).items()
+        for (name, process), now in _memory(server, founders).items()
         if (name, process) in warm
     }
     report.check(
-        max(growth.values()) < MOST_GROWTH_MIB,
+        max(growth.values()) < options.most_growth_mib,
         "memory over the last two thirds, in MiB: "
         + ", ".join(f"{name} {mib:+.1f}" for name, mib in growth.items()),
     )
@@ -191,8 +192,8 @@ def _report_moves(log, kills, requests, report):
 
 
 def _memory(server, workers):
-    """The private memory of the router, the controller and the ready workers."""
-    names = {worker["pid"]: worker["id"] for worker in workers if worker["state"] == "ready"}
+    """The private memory of the router, the controller and those of the workers that live."""
+    names = {worker["pid"]: worker["id"] for worker in workers}
     names[server.process.pid] = "router"
     sizes = {}
     for process in alive([psutil.Process(server.process.pid), *server.descendants()]):

@@ -8,11 +8,15 @@ from tests.chaos.load import judge, make_requests
 from tests.chaos.run import parse, run
 from tests.router.test_real_workers import ask, real_cluster
 
-KINDS = ["corrupt", "kill decode", "kill prefill", "pause decode", "pause prefill"]
+KINDS = [
+    *("corrupt", "kill decode", "kill prefill", "kill controller", "pause prefill"),
+    *("freeze decode", "drain decode", "terminate prefill", "scale"),
+]
 
 
 def test_no_request_fails_and_no_token_differs_under_faults(tiny_model, tmp_path):
     sizes = ["--prefill", "2", "--decode", "2", "--requests", "250", "--clients", "24"]
+    sizes += ["--most-growth-mib", "64"]  # so short a run is all warm-up
     options = parse([*sizes, "--faults", str(len(KINDS)), "--kinds", *KINDS])
     report = run(options, tiny_model(), tmp_path)
     print(report)
