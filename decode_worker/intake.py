@@ -124,7 +124,7 @@ class Intake:
                     self._accept(granted, effect.receipt)
                 case Duty.FAIL:
                     self._traffic.handoff_failures += 1
-                    self._traffic.checksum_failures += effect.reason == CHECKSUMS_DIFFER
+                    self._traffic.checksum_failures += effect.reason.startswith(CHECKSUMS_DIFFER)
                     self._owner.handoff_failed(granted.sequence, effect.reason)
                 case Duty.RELEASE:
                     self._engine.cache.release_rows(self._granted.pop(effect.attempt).rows)

@@ -70,9 +70,7 @@ class Pair:
         self._proofs = 0
         self._parted: Parted | None = None
         self._question: PairMessage | None = None  # repeated until it is answered
-        self._errand: tuple[Errand, Sequel | None] | None = (
-            None  # what our own ranks are doing for it
-        )
+        self._errand: tuple[Errand, Sequel | None] | None = None  # our own ranks' part
         self._due = now  # when to repeat it, or else to take the next step
         self._greet(now)
 

@@ -17,7 +17,7 @@ class FollowerLoop:
     def __init__(self, runner: Runner, dock: Dock, mailbox: Mailbox, tp_rank: int) -> None:
         self.turns = 0
         self.dock = dock
-        self.mailbox = mailbox
+        self._mailbox = mailbox
         self._follower = Follower(runner)
         self._on_gpu = runner.pool.gpu is not None
         self._rank = tp_rank
@@ -28,7 +28,7 @@ class FollowerLoop:
     def turn(self, wait_s: float = 0.0) -> bool:
         """Returns whether a step was launched. Waits up to `wait_s` for a message first."""
         stepped = False
-        for sender, message in self.mailbox.receive(wait_s):
+        for sender, message in self._mailbox.receive(wait_s):
             if self._leader not in (None, sender):
                 raise RankError(LOST_LINE)  # and steps may have been lost with it
             self._leader = sender
@@ -56,5 +56,5 @@ class FollowerLoop:
                 del self._open[ticket]
                 assert self._leader is not None
                 answer = Answer(ticket=ticket, rank=self._rank, done=done)
-                if not self.mailbox.send(self._leader, answer):
+                if not self._mailbox.send(self._leader, answer):
                     raise RankError(LOST_LINE)

@@ -115,17 +115,13 @@ class Worker:
         mailbox = Mailbox(config.host, self._secret, Answer)
         stack.callback(mailbox.close)
         dock = Dock(runner.pool, runner.layout, endpoint, place.tp_rank)
-        introductions = runner.ranks.exchange(
-            encode(Member(place.rank, mailbox.address, endpoint.describe()))
-        )
+        own = Member(place.rank, mailbox.address, endpoint.describe())
+        everyone = [decode(member, type=Member) for member in runner.ranks.exchange(encode(own))]
+        self._status = replace(self._status, device=runner.device_name)
         if place.tp_rank:
-            self._status = replace(
-                self._status, state="ready", detail="", device=runner.device_name
-            )
+            self._status = replace(self._status, state="ready", detail="")
             return FollowerLoop(runner, dock, mailbox, place.tp_rank)
-        members = [
-            decode(member, type=Member) for member in introductions[place.rank :][: place.tp]
-        ]
+        members = everyone[place.rank : place.rank + place.tp]
         return self._lead(stack, runner, Crew(dock, mailbox, members, config.handoff), mailbox)
 
     def _lead(self, stack: ExitStack, runner: Runner, crew: Crew, mailbox: Mailbox) -> WorkerLoop:
@@ -142,7 +138,6 @@ class Worker:
             address=loop.mailbox.address,
             metrics_url=stack.enter_context(serve_metrics(config.host, self.status, crew.stats)),
             model=runner.info,
-            device=runner.device_name,
             card=engine.card,
             kernels=runner.kernels,
             max_num_seqs=runner.max_num_seqs,

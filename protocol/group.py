@@ -25,9 +25,8 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
     # A rank that fails on its settings takes the others with it, and only it knows why.
     worst = min(ranks, key=lambda rank: (_WORST_FIRST.index(rank.state), not rank.fatal))
     status = replace(first, pids=[rank.pid for rank in ranks], state=worst.state, fatal=worst.fatal)
-    if len(ranks) > 1 and worst.detail:
-        blamed = f"rank {ranks.index(worst)}: " if worst.state == "failed" else ""
-        status = replace(status, detail=blamed + worst.detail)
+    blames = len(ranks) > 1 and worst.state == "failed"
+    status = replace(status, detail=_failures(ranks, worst.fatal) if blames else worst.detail)
     # A worker that changes its role keeps the old identity until its last rank has changed.
     status = replace(status, id=worst.id, role=worst.role)
     if first.dp == 1:
@@ -47,6 +46,15 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
         **{name: sum(getattr(rank, name) for rank in schedulers) for name in _SUMMED},
         **{name: add_up(getattr(rank, name) for rank in schedulers) for name in _BY_TRANSPORT},
     )
+
+
+def _failures(ranks: Sequence[WorkerStatus], fatal: bool) -> str:
+    """Each reason once: nothing tells the first failure from those that it caused."""
+    reasons: dict[str, int] = {}
+    for index, rank in enumerate(ranks):
+        if (rank.state, rank.fatal) == ("failed", fatal):
+            reasons.setdefault(rank.detail, index)
+    return "; ".join(f"rank {index}: {reason}" for reason, index in reasons.items())
 
 
 def add_up(counts: Iterable[Mapping[str, Number]]) -> dict[str, Number]:

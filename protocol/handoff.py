@@ -178,7 +178,8 @@ class Receiver:
         wanted = incoming.state is Receiving.VERIFYING
         if incoming.order.checksums and checksums != incoming.receipt.checksums:
             # The commit was untrue, so it is no proof that the writes have ended either.
-            failure = Task(Duty.FAIL, attempt, CHECKSUMS_DIFFER)
+            where = _ranks_that_differ(incoming.order, incoming.receipt.checksums, checksums)
+            failure = Task(Duty.FAIL, attempt, CHECKSUMS_DIFFER + where)
             return ([failure] if wanted else []) + self._quarantine(attempt)
         acceptance = Task(Duty.ACCEPT, attempt, receipt=incoming.receipt)
         return ([acceptance] if wanted else []) + self._release(attempt)
@@ -240,6 +241,12 @@ def _gap(order: Order, receipt: Receipt) -> str | None:
     ):
         return "the commit lacks the prompt's logprobs"
     return None
+
+
+def _ranks_that_differ(order: Order, claimed: list[bytes] | None, found: list[bytes] | None) -> str:
+    pairs, streams = list(zip(claimed or (), found or (), strict=False)), len(order.targets)
+    ranks = {index // streams for index, (one, other) in enumerate(pairs) if one != other}
+    return f" on rank {', '.join(map(str, sorted(ranks)))}" if len(pairs) > streams else ""
 
 
 class Sending(enum.Enum):

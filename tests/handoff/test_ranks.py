@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 
 import psutil
@@ -17,8 +18,10 @@ from tests.support.sabotage import (
     hold_writes,
     lose_writes,
     mend_links,
+    revoke_writers,
     shorten_patience,
     stats,
+    writers,
 )
 from tests.support.serving import alive, wait_for
 from tests.support.tiny_models import SHAPE, save_tiny_model
@@ -134,7 +137,7 @@ def test_a_corrupt_part_on_one_rank_fails_the_handoff(shared, rank):
     rig, prefill, _ = shared
     prefill.ranks[rank].call(flip_a_bit)
     answer = rig.ask(PROMPT)
-    assert "checksums" in answer.failed.message and not answer.choices
+    assert answer.failed.message.endswith(f"checksums on rank {rank}") and not answer.choices
 
 
 def test_pages_stay_in_quarantine_until_the_last_rank_has_drained(shared):
@@ -155,6 +158,12 @@ def test_a_pair_is_down_if_one_pair_of_ranks_is(shared):
     prefill.ranks[1].call(lose_writes)
     wait_for(lambda: "shm to rank 1 arrived damaged" in decode.status().pairs[0].detail, "a probe")
     assert not decode.status().pairs[0].healthy
+
+
+def test_a_pair_is_made_anew_when_one_rank_revokes_its_writers(shared):
+    _, _, decode = shared
+    [revoked] = decode.ranks[1].call(revoke_writers)
+    wait_for(lambda: set(decode.ranks[1].call(writers)) - {revoked}, "a new pairing")
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
@@ -185,14 +194,40 @@ def test_an_idle_worker_fails_when_one_rank_is_lost(tiny_model, how):
         assert "rank 1 gave no answer" in leader.status().detail
 
 
+@pytest.mark.parametrize("size", [(2, 1), (1, 2)])
+def test_a_busy_worker_fails_when_one_rank_dies(tiny_model, size):
+    with running_groups(tiny_model("qwen3-moe"), (1, 1), size) as groups, Rig("", 0, 0) as rig:
+        look_at(rig, groups)
+        answer = rig.submit(PROMPT, 900)
+        rig.run_until(lambda: answer.choices)
+        rig.nodes.clear()
+        first, second = groups[1].ranks
+        second.process.kill()
+        wait_for(lambda: first.status().state == "failed", "the failure")
+        assert re.search("failed over gloo|rank 1", first.status().detail)
+        assert not first.status().fatal
+
+
+def test_windows_and_preemption_between_unlike_sizes(tiny_model):
+    folder, prompts = tiny_model("qwen2-mixed"), [random_prompt(60, seed) for seed in range(3)]
+    with ranks(folder, (4, 1), (2, 1), kv_cache_tokens=15 * PAGE) as (rig, _, decode):
+        answers = [rig.submit(prompt, 40) for prompt in prompts]
+        rig.finish(*answers)
+        wait_for(lambda: decode.status().tokens_generated == 120, "the counters")
+        assert decode.status().preemptions > 0
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(folder, prompt, answer.tokens)
+
+
 def test_workers_of_unlike_sizes_swap_roles(tiny_model):
-    with ranks(tiny_model(), (2, 1), (1, 1)) as (rig, first, second):
+    folder = tiny_model("qwen3-moe")
+    with ranks(folder, (2, 1), (1, 2)) as (rig, first, second):
         rig.ask(PROMPT)
         first.call(Worker.switch_role, "decode", "decode-1")
         second.call(Worker.switch_role, "prefill", "prefill-1")
         pair_up([first, second])
         look_at(rig, [first, second])
-        assert_greedy(tiny_model(), PROMPT * 2, rig.ask(PROMPT * 2).tokens)
+        assert_greedy(folder, PROMPT * 2, rig.ask(PROMPT * 2).tokens)
         wait_for(lambda: first.status().kv_bytes_received, "the bytes")
         assert first.status().kv_bytes_received == (167 - 5 * PAGE) * HEAD_BYTES * 2
 

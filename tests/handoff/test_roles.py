@@ -4,6 +4,7 @@ import pytest
 
 from tests.handoff.rig import Rig
 from tests.handoff.test_faults import PAGE, PROMPT, HeldWrites
+from tests.speculation.head import ModelWithHead
 from tests.support.oracle import assert_greedy, random_prompt
 
 
@@ -43,6 +44,22 @@ def test_two_workers_swap_roles_and_keep_their_caches(folder):
         # One had 8 pages cached as a decode worker, and the other 4 as a prefill worker.
         assert second.status.prompt_tokens_computed - computed == 3 * PAGE
         assert first.status.kv_bytes_received == 7 * first.page_bytes(0, 0).numel()
+
+
+def test_a_cache_with_a_drafting_head_serves_the_other_role(tmp_path):
+    folder, prompts = ModelWithHead(tmp_path).folder, [random_prompt(n) for n in (260, 261)]
+    here = {"request": {"prefill": None}}
+    with Rig(folder, speculative_tokens=2, kv_cache_tokens=4096) as rig:
+        first, second = rig.nodes
+        rig.finish(rig.submit(prompts[0], 1), rig.submit(prompts[1], 1, **here))
+        switch(rig, first, "decode")
+        switch(rig, second, "prefill")
+        rig.pair_up()
+        # Each prompt goes to the worker that computed it in its former role.
+        answers = [rig.ask(prompts[0], **here), rig.ask(prompts[1])]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert answer.prefilled.cached_tokens == 256
+        assert_greedy(folder, prompt, answer.tokens)
 
 
 @pytest.mark.parametrize(("index", "role"), [(0, "decode"), (1, "prefill")])

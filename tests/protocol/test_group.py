@@ -25,6 +25,8 @@ def test_the_rank_that_knows_why_is_quoted():
     status = combine(group)
     assert (status.state, status.detail) == ("failed", "rank 2: too little memory")
     assert status.fatal
+    group[1], group[2] = group[0], replace(group[2], fatal=False)
+    assert combine(group).detail == "rank 0: another rank left; rank 2: too little memory"
 
 
 def test_a_worker_keeps_its_identity_until_its_last_rank_has_changed_role():

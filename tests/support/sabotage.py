@@ -58,4 +58,19 @@ def shorten_patience(worker):
 
 
 def stats(worker):
-    return getattr(worker.loop, "crew", worker.loop).dock.endpoint.stats()
+    return _endpoint(worker).stats()
+
+
+def revoke_writers(worker):
+    """As MORI does when it rebuilds its engine."""
+    unreported = writers(worker)
+    _endpoint(worker).revoked = lambda: [unreported.pop() for _ in unreported[:]]
+    return writers(worker)
+
+
+def writers(worker):
+    return list(_endpoint(worker)._pairings)
+
+
+def _endpoint(worker):
+    return getattr(worker.loop, "crew", worker.loop).dock.endpoint
