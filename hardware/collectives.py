@@ -55,23 +55,23 @@ class Group:
         self.backend = backend
         self._store = _MeshStore(mesh)  # torch does not keep its Python half alive
         store = dist.PrefixStore(f"{name}{members.start}", self._store)
-        options: Any
-        if backend == "gloo":
-            build, device, options = dist.ProcessGroupGloo, "cpu", dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
-            options._threads = 1
-        else:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface(host)}")
-            build, device, options = dist.ProcessGroupNCCL, "cuda", dist.ProcessGroupNCCL.Options()  # type: ignore[assignment]
+        gloo, kinds = backend == "gloo", dist.ProcessGroup.BackendType
+        build: Any = dist.ProcessGroupGloo if gloo else dist.ProcessGroupNCCL
+        options = build._Options() if gloo else build.Options()
         options._timeout = timedelta(seconds=mesh.place.timeout_s)
-        kind = getattr(dist.ProcessGroup.BackendType, "GLOO" if backend == "gloo" else "NCCL")
-        self._group = dist.ProcessGroup(store, self.rank, self.size)
-        self._group._set_default_backend(kind)
+        if gloo:
+            options._devices, options._threads = [build.create_device(hostname=host)], 1
+        elif "NCCL_SOCKET_IFNAME" not in os.environ:
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={_interface(host)}"
         try:
             built = build(store, self.rank, self.size, options)
         except RuntimeError as error:
             raise RankError(f"{backend} could not connect the ranks: {error}") from error
-        self._group._register_backend(torch.device(device), kind, built)
+        device, kind = ("cpu", kinds.GLOO) if gloo else ("cuda", kinds.NCCL)
+        group = dist.ProcessGroup(store, self.rank, self.size)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(device), kind, built)
+        self._group: dist.ProcessGroup | None = group
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums in place."""
@@ -93,10 +93,14 @@ class Group:
         return self._run(dist.all_to_all_single, out, x, **splits)
 
     def close(self) -> None:
-        """Waits for no other rank."""
-        self._group.abort()
+        """Waits for no other rank. gloo hangs up only when its last reference goes."""
+        if self._group is not None:
+            self._group.abort()
+            self._group = None
 
     def _run(self, call: Callable[..., Any], out: Tensor, *given: Tensor, **options: Any) -> Tensor:
+        if self._group is None:
+            raise RankError("this rank has left its group")
         try:
             if self.backend == "gloo" and out.is_cuda:
                 call(host := out.cpu(), *(x.cpu() for x in given), group=self._group, **options)

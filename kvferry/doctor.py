@@ -24,14 +24,22 @@ def doctor(
     pool_bytes: Annotated[
         int, typer.Option(min=1, help="The size of KV pool that the NICs must register.")
     ] = 8 << 30,
+    ranks: Annotated[
+        int | None,
+        typer.Option(
+            min=2,
+            max=64,
+            help="Test collectives among this many ranks. By default one for each GPU, or two.",
+        ),
+    ] = None,
 ) -> None:
-    """Check this machine's GPUs, NICs and transports, and say how to fix what fails."""
+    """Check the GPUs, NICs, transports and collectives here, and say how to fix what fails."""
     from kvferry.doctor_checks import run_checks
 
     devices = tuple(filter(None, rdma_devices.split(",")))
     config = TransportConfig(backend=transport, rdma_devices=devices)
     results = []
-    for result in run_checks(config, pool_bytes, kernels, ray_address):
+    for result in run_checks(config, pool_bytes, kernels, ray_address, ranks):
         results.append(result)
         if not as_json:
             status = typer.style(f"{result.status:6}", _COLOURS[result.status])

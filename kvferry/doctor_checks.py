@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hardware.platform import detect, gpu_count
 from hardware.vendor import has_triton
+from kvferry.doctor_ranks import check_collectives
 from protocol.config import Backend, EngineConfig, TransportConfig
 from protocol.errors import KvferryError
 from transport.check import check, describe
@@ -19,6 +20,7 @@ from transport.probe import FIXES, Finding, probe
 from transport.verbs import sysfs_devices
 
 SAMPLE_BYTES = 256 << 20  # of the pools whose transfer is timed
+COLLECTIVE_BYTES = 64 << 20
 SHARED_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 
 
@@ -32,7 +34,11 @@ class Result(Struct, frozen=True, omit_defaults=True):
 
 
 def run_checks(
-    config: TransportConfig, pool_bytes: int, kernels: bool, ray_address: str | None
+    config: TransportConfig,
+    pool_bytes: int,
+    kernels: bool,
+    ray_address: str | None,
+    ranks: int | None,
 ) -> Iterator[Result]:
     gpus = gpu_count("auto")
     gpu = 0 if gpus else None
@@ -55,6 +61,8 @@ def run_checks(
     for backend in backends:
         ends = (0, gpus - 1) if gpus and backend != "shm" else (None, None)
         yield _transfer(backend, check(replace(config, backend=backend), sample_bytes, ends))
+    if ranks or config.backend == "auto":
+        yield _collectives(ranks or max(2, gpus), gpus, sample_bytes)
     if ray_address:
         yield from _nodes(ray_address, config, sample_bytes)
     if kernels:
@@ -121,6 +129,22 @@ def _transfer(name: str, report: dict[str, Any]) -> Result:
     if report["ok"]:
         return Result(name, "ok", describe(report), gb_per_s=report["gb_per_s"])
     return Result(name, "failed", report["detail"], report["fix"], report["cause"])
+
+
+def _collectives(ranks: int, gpus: int, nbytes: int) -> Result:
+    try:
+        report = check_collectives(ranks, gpus, min(nbytes, COLLECTIVE_BYTES))
+    except KvferryError as error:
+        fix = (
+            "Only workers of several ranks need them. On GPUs, set NCCL_DEBUG and NCCL_DEBUG_FILE."
+        )
+        return Result("collectives", "failed", str(error), fix)
+    backend, gb_per_s = report["backend"], report["gb_per_s"]
+    detail = f"verified among {ranks} ranks over {backend}, all-reduce at {gb_per_s} GB/s"
+    if gpus and backend == "gloo":
+        fix = "Ranks that share a GPU run slowly and without graphs. Give each its own."
+        return Result("collectives", "note", detail, fix, gb_per_s=gb_per_s)
+    return Result("collectives", "ok", detail, gb_per_s=gb_per_s)
 
 
 def _nodes(address: str, config: TransportConfig, pool_bytes: int) -> Iterator[Result]:

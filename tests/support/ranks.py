@@ -18,7 +18,7 @@ SMALL = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 2048, "max_num_
 
 
 def places(tp, dp, **settings):
-    rendezvous = open_rendezvous(HOST)
+    rendezvous = open_rendezvous(HOST) if tp * dp > 1 else ""
     return [
         Place(tp=tp, dp=dp, rank=rank, rendezvous=rendezvous, **settings) for rank in range(tp * dp)
     ]
@@ -37,13 +37,15 @@ def together(function, items):
 class Group:
     """`each` gives a rank settings of its own."""
 
-    def __init__(self, folder, tp=1, dp=1, each=lambda rank: {}, **settings):
-        def load(place):
+    def __init__(
+        self, folder, tp=1, dp=1, each=lambda rank: {}, load=load_runner, timeout_s=120, **settings
+    ):
+        def build(place):
             own = {"folder": str(folder), "place": place} | SMALL | settings | each(place.rank)
-            return load_runner(EngineConfig(**own), host=HOST, secret=SECRET)
+            return load(EngineConfig(**own), host=HOST, secret=SECRET)
 
         self._tp = tp
-        self.runners = together(load, places(tp, dp))
+        self.runners = together(build, places(tp, dp, timeout_s=timeout_s))
         self._frames = [queue.SimpleQueue() for _ in self.runners]
         self.engines = [
             Engine(runner, tokenizer_file=Path(folder, "tokenizer.json"), relay=self._relay(first))

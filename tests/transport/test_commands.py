@@ -78,6 +78,7 @@ def test_doctor_measures_transports_and_explains_failures():
     checks = doctor("--kernels", "--rdma-devices", "absent", "--ray-address", "?", env=no_gpu)
     assert {"GPU", "NIC", "memlock", "huge pages"} < set(checks)
     assert checks["shm"]["gb_per_s"] > 0 and checks["tcp"]["gb_per_s"] > 0
+    assert "2 ranks over gloo" in checks["collectives"]["detail"]
     assert checks["RDMA"]["cause"] == "no_device"
     failed = {name for name, item in checks.items() if item["status"] == "failed"}
     assert failed == {"RDMA", "Ray", "kernels"}
