@@ -1,12 +1,15 @@
 """What the chart renders, judged by Helm, a real API server, and the programs that read it."""
 
 import json
+import re
 
 import pytest
 import yaml
 
+from deploy.pod import address
 from kvferry.config_file import check_settings
 from protocol.cluster import ROLES, parse_cluster_config
+from protocol.errors import ConfigError
 from tests.helm.kubernetes import CHART, Refused, api_server, helm, pod_templates, render
 from tests.support.serving import ROOT
 
@@ -185,3 +188,19 @@ def test_an_upgrade_and_a_rollback_keep_the_secrets_and_the_pods(kubernetes):
 
     kubernetes.helm("install", "b", CHART)
     assert set(kubernetes.get("secret", "b-kvferry")["data"].values()).isdisjoint(secrets.values())
+
+
+def test_the_default_image_is_this_version():
+    [version] = re.findall(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text(), re.M)
+    images = {pod["spec"]["containers"][0]["image"] for pod in as_pods(render()).values()}
+    assert images == {f"kvferry:{version}"}
+
+
+def test_a_pod_advertises_the_interface_that_is_named(monkeypatch):
+    monkeypatch.setenv("POD_IP", "10.1.2.3")
+    assert address() == "10.1.2.3"
+    monkeypatch.setenv("KVFERRY_INTERFACE", "lo")
+    assert address() == "127.0.0.1"
+    monkeypatch.setenv("KVFERRY_INTERFACE", "net9")
+    with pytest.raises(ConfigError, match=r"net9 has no IPv4 address.* lo"):
+        address()
