@@ -1,0 +1,70 @@
+"""A peer that knows the secret but is broken: one value of each of its messages may be anything."""
+
+import random
+import time
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from protocol.requests import CacheEvents, Outputs
+from tests.handoff.rig import HANDOFF, Rig
+from tests.support.network import only_loopback
+from tests.support.oracle import assert_greedy, random_prompt
+
+QUICK = replace(HANDOFF, repeat_s=0.01, proof_interval_s=0.02)
+NUMBERS = [-1, 0, 1, 17, 1 << 20, (1 << 31) - 1, (1 << 63) - 1, -(1 << 63)]
+
+
+def mutate(value, draws):
+    """Keeps the type, so that the result gets past the decoder."""
+    match value:
+        case bool():
+            return not value
+        case int():
+            return draws.choice([*NUMBERS, value + 1, value - 1])
+        case float():
+            return draws.choice([-1.0, 0.0, 1e308, float("inf"), float("nan")])
+        case str():
+            return draws.choice(["", value + "x", "\0"])
+        case bytes():
+            flipped = bytearray(value or b"\0")
+            flipped[draws.randrange(len(flipped))] = draws.randrange(256)
+            return draws.choice([b"", value[:-1], value * 2, bytes(flipped)])
+        case dict() if value:
+            key = draws.choice([key for key in value if key != "type"])
+            return value | {key: mutate(value[key], draws)}
+        case list() | tuple() if value:
+            i, items = draws.randrange(len(value)), list(value)
+            changed = [*items[:i], mutate(items[i], draws), *items[i + 1 :]]
+            return draws.choice([[], items[:-1], items * 2, changed, changed, changed])
+    return value
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 200), marks=pytest.mark.slow)])
+def test_no_message_of_a_peer_crashes_a_worker_or_leaks_a_page(tiny_model, seeds):
+    damaged = set()
+
+    def tamper(message):
+        if isinstance(message, Outputs | CacheEvents) or draws.random() < 0.7:
+            return [message]
+        damaged.add(type(message))
+        return [mutate(msgspec.msgpack.decode(msgspec.msgpack.encode(message)), draws)]
+
+    for seed in seeds:
+        draws = random.Random(seed)
+        # A damaged offer names any address, so there must be nowhere else to connect to.
+        with only_loopback(), Rig(tiny_model(), handoff=QUICK) as rig:
+            rig.prefill.tamper = rig.decode.tamper = tamper
+            answers = [rig.submit(random_prompt(50, i), 2) for i in range(8)]
+            rig.run_for(0.1)
+            for pair in rig.decode.loop.role._pairs.values():
+                pair.part("to fuzz the pairing too", time.monotonic())
+            rig.run_for(0.1)
+            for node in rig.nodes:
+                node.worker.set_peers([])
+                node.worker.refresh(node.loop)
+            rig.finish(*answers)
+            prompt = random_prompt(50, "afterwards")
+            assert_greedy(tiny_model(), prompt, rig.ask(prompt, request={"prefill": None}).tokens)
+    assert len(damaged) >= 6
