@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from array import array
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -50,20 +49,24 @@ class Pieces:
     """A digest of a model's weights that is the same however they are divided among ranks."""
 
     def __init__(self) -> None:
-        self._sums = array("Q")
+        self._sums: list[tuple[str, int]] = []
 
     def add(self, name: str, held: Tensor, cut: Cut = ()) -> None:
         for corner in itertools.product(*(range(0, share.size, share.piece) for share in cut)):
             places = list(zip(corner, cut, strict=True))
             piece = held[tuple(slice(at, at + share.piece) for at, share in places)]
-            seed = seed_of(f"{name} {[share.start + at for at, share in places]}")
+            label = f"{name} at {[share.start + at for at, share in places]}" if cut else name
             content = piece.contiguous().view(-1).view(torch.uint8).numpy().data
-            self._sums.append(xxhash.xxh3_64_intdigest(content, seed))
+            self._sums.append((label, xxhash.xxh3_64_intdigest(content)))
 
     def digest(self, ranks: Ranks) -> str:
         """A piece that several ranks hold counts once."""
-        sums = array("Q", b"".join(ranks.exchange(self._sums.tobytes())))
-        return xxhash.xxh3_128_hexdigest(array("Q", sorted(set(sums))).tobytes())
+        sums: dict[str, int] = {}
+        for frame in ranks.exchange(msgspec.msgpack.encode(self._sums)):
+            for label, value in msgspec.msgpack.decode(frame):
+                if sums.setdefault(label, value) != value:
+                    raise ConfigError(f"the ranks read different checkpoints: {label} differs")
+        return digest(sums)
 
 
 def seed_of(name: str) -> int:

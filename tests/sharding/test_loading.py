@@ -72,6 +72,13 @@ def test_a_change_in_one_ranks_shard_changes_every_ranks_fingerprint(tiny_model,
         assert before.runners[0].fingerprint != after.runners[0].fingerprint
 
 
+def test_ranks_that_read_different_checkpoints_are_refused(tiny_model, tmp_path):
+    changed = Path(shutil.copytree(tiny_model(), tmp_path / "model"))
+    edit_weights(changed, lambda tensors: tensors["model.norm.weight"].add_(1))
+    with pytest.raises(ConfigError, match=r"different checkpoints: model\.norm\.weight differs"):
+        Group(tiny_model(), tp=2, each=lambda rank: {"folder": str(changed)} if rank else {})
+
+
 @pytest.mark.parametrize("model", ["qwen3-moe", "deepseek-v4"])
 def test_dummy_weights_are_one_model_however_they_are_divided(tiny_model, tiny_v4, model):
     folder, seen = tiny_v4("sparse-only") if model == "deepseek-v4" else tiny_model(model), []
