@@ -24,6 +24,7 @@ class Site(Struct, frozen=True, kw_only=True):
     node: str = ""  # Ray's id: two pods can have one address, and each a GPU 0 of its own
     host: str
     gpu: int | None
+    gpus: int = 1  # that it sees
     free_memory: int
     cores: int
 

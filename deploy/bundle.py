@@ -1,5 +1,7 @@
 """What `kvferry status --bundle` exports. Workers are sent token ids, and log none of them."""
 
+import re
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
@@ -10,8 +12,11 @@ from deploy.orders import Evidence
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.status import WorkerStatus
 
+HIDDEN = "[hidden]"
 MOST_INCIDENTS = 16
 _MOST_FOR_A_SLOT = 3
+_SECRET_NAME = re.compile("TOKEN|SECRET|KEY|PASSW|CREDENTIAL|PROXY", re.IGNORECASE)
+_SHORTEST_SECRET = 6
 
 
 class Incident(Struct, frozen=True, kw_only=True):
@@ -49,8 +54,19 @@ def public_settings(config: ClusterConfig) -> dict[str, Any]:
     settings = msgspec.to_builtins(config)
     del settings["api_key"]
     for section in (settings, *(settings[role] for role in ROLES)):
-        section["env"] = dict.fromkeys(section["env"], "[hidden]")
+        section["env"] = dict.fromkeys(section["env"], HIDDEN)
     return settings
+
+
+def secrets_in(environment: Mapping[str, str]) -> list[str]:
+    named = (value for name, value in environment.items() if _SECRET_NAME.search(name))
+    return [value for value in named if len(value) >= _SHORTEST_SECRET and not value.isdecimal()]
+
+
+def hide(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
 
 
 def timestamp() -> str:

@@ -148,7 +148,8 @@ class Controller:
                 self._spawn(autoscale(self._config, self._members, self._resize))
                 scaling = True
             # The first prefill worker of a unified cluster is waited for only once it can be used.
-            if roster.unified and any(pair.healthy for pair in self._prefill_pairs()):
+            pairs = (pair for slot in roster.pool("prefill") for pair in slot.status.pairs)
+            if roster.unified and any(pair.healthy for pair in pairs):
                 roster.unified = False
                 self._save()
             fates = [slot.fate for slot in roster.slots]
@@ -156,9 +157,6 @@ class Controller:
             if fates != [slot.fate for slot in roster.slots]:
                 self._changed()
             await asyncio.sleep(POLL_S)
-
-    def _prefill_pairs(self) -> list[Any]:
-        return [pair for slot in self._roster.pool("prefill") for pair in slot.status.pairs]
 
     def _members(self) -> list[WorkerStatus]:
         slots = self._roster.slots
@@ -178,6 +176,8 @@ class Controller:
             self._unpaired_since = time.monotonic()
         elif not (missing := unproven(workers, self._config.same_rail)):
             self._roster.started = True
+            if self._persistent:
+                log.info("all %d workers are ready, and paired", len(workers))
             return self._save()
         elif time.monotonic() - self._unpaired_since > self._config.startup_stall_timeout_s:
             prefill, decode = missing[0]

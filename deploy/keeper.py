@@ -83,7 +83,7 @@ class Keeper:
     async def _attend(self) -> None:
         """Returns when the worker may be removed, and raises why it must be."""
         slot = self.slot
-        if slot.group and not self._adopt():
+        if (slot.group and not self._adopt()) or slot.status.state == "failed":
             return
         while not (slot.fate and slot.status.state == "starting"):
             if self.group and self.group.started:
@@ -102,7 +102,7 @@ class Keeper:
         self.group = WorkerGroup(slot.group, slot.request)
         if self.group.adopt():
             log.info("adopted %s", slot.status.id)
-            return slot.status.state != "failed"
+            return True
         if slot.status.state in ("ready", "draining"):
             raise WorkerFailedError("its process died (with its Ray actor or node)")
         return False
@@ -262,6 +262,7 @@ class Keeper:
         self._publish(replace(failed, pairs=[], ranks=[]))
         self.heard.set()
         self._stop_measuring()
+        self.hopeless = ""
         if not pools.roster.started and fatal:
             self.hopeless = f"a {slot.role} worker cannot start: {error}"
         elif not pools.roster.started and self._failures >= _STARTUP_ATTEMPTS:
@@ -271,7 +272,7 @@ class Keeper:
         delay = min(_FIRST_BACKOFF_S * 2 ** min(self._failures - 1, 16), _MAX_BACKOFF_S)
         again_at = time.monotonic() + delay
         ranks = await self.group.inspect(doomed=True) if self.group else []
-        plan = "" if slot.fate == "leave" else f", and is replaced in {delay:g} s"
+        plan = "" if slot.fate == "leave" or self.hopeless else f", and is replaced in {delay:g} s"
         log.warning("%s failed%s: %s", slot.status.id, plan, error)
         self._on_incident(Incident.now(slot.status, ranks))
         await self.dismiss()

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from protocol.cluster import ROLES, ClusterConfig
+from protocol.cluster import ROLES, ClusterConfig, PoolConfig
 from protocol.config import Role
 from protocol.errors import ConfigError
 
@@ -46,14 +47,9 @@ def gpu_reservation(config: ClusterConfig, sizes: Sizes, nodes: Sequence[Resourc
     return 1
 
 
-def request(
-    config: ClusterConfig, role: Role, gpu: float, nodes: Sequence[Resources], avoid: list[str]
-) -> Request:
-    pool = config.pool(role)
+def request(pool: PoolConfig, gpu: float, nodes: Sequence[Resources], avoid: list[str]) -> Request:
     bundle = {"CPU": _CPU_RESERVATION}
-    # Where Ray sees no GPU, torch may still find some that Ray has no library to detect.
-    expected = config.device == "cuda" and (may_grow(config, role) or pool.ray_resource)
-    if gpu and (expected or any(node.get("GPU") for node in nodes)):
+    if gpu:
         bundle["GPU"] = gpu
     if pool.ray_resource:
         bundle[pool.ray_resource] = 1
@@ -91,9 +87,8 @@ def check_fits(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[R
     options = filter(None, (way(requests, sizes, nodes) for way in (_fewer_workers, _fewer_ranks)))
     advice = ", or ".join(options)
     raise ConfigError(
-        f"Ray cannot place the workers ({'; '.join(needs)}): its {len(nodes)} usable nodes have "
-        f"{', '.join(has)}. {f'There is room for {advice}' if advice else 'No size would fit'}. "
-        "If Ray's autoscaler can add nodes, say how far with --max-workers"
+        f"Ray cannot place the workers ({'; '.join(needs)}): its usable nodes have "
+        f"{', '.join(has)}. {f'There is room for {advice}' if advice else 'No size would fit'}"
     )
 
 
@@ -111,10 +106,7 @@ def _fewer_workers(
 
 def _fewer_ranks(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]) -> str:
     for most in range(max(wanted.ranks for wanted in requests.values()) - 1, 0, -1):
-        smaller = {
-            role: Request(bundle=r.bundle, ranks=min(r.ranks, most), one_node=r.one_node, avoid=[])
-            for role, r in requests.items()
-        }
+        smaller = {role: replace(r, ranks=min(r.ranks, most)) for role, r in requests.items()}
         if fits(smaller, sizes, nodes):
             return f"these workers with a TP x DP of at most {most}"
     return ""

@@ -13,7 +13,6 @@ from protocol.admin import Accepted, Drain
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import Role
 from protocol.errors import ConfigError
-from protocol.group import unproven
 
 # The live nodes by their ids, each with its address and resources.
 Nodes = dict[str, tuple[str, Resources]]
@@ -46,14 +45,23 @@ class Pools:
 
     def request(self, role: Role) -> Request:
         avoid = [node for node in self._nodes() if node in self.roster.cordoned]
-        gpu = self.roster.gpu_reservation
-        return placement.request(self.config, role, gpu, self._usable(), avoid)
+        # A pool that ran on GPUs waits for more. Where Ray sees none, torch may still find some.
+        had = [slot.request.bundle for slot in self.roster.slots if slot.request]
+        seen = any("GPU" in each for each in (*had, *(r for _, r in self._nodes().values())))
+        due = placement.may_grow(self.config, role) or self.config.pool(role).ray_resource
+        on_gpus = seen or (due and self.config.device == "cuda")
+        gpu = self.roster.gpu_reservation if on_gpus else 0
+        return placement.request(self.config.pool(role), gpu, self._usable(), avoid)
 
     def check_placeable(self, sizes: Sizes) -> None:
         fixed = [role for role in ROLES if not placement.may_grow(self.config, role)]
-        if fixed:
-            requests = {role: self.request(role) for role in fixed}
-            placement.check_fits(requests, sizes, self._usable())
+        try:
+            placement.check_fits(
+                {role: self.request(role) for role in fixed}, sizes, self._usable()
+            )
+        except ConfigError as error:
+            hint = ". If Ray's autoscaler can add nodes, say how far with --max-workers"
+            raise ConfigError(f"{error}{hint if self.config.ray_address else ''}") from None
 
     def scale(self, sizes: Sizes) -> Accepted:
         pools = {role: replace(getattr(self.config, role), workers=sizes[role]) for role in ROLES}
@@ -64,8 +72,8 @@ class Pools:
         added = {role: sizes[role] - before[role] - len(switching) for role in growing}
         leaving = [slot for slot in self.roster.surplus(sizes) if slot not in switching]
         if any(added.values()):
-            self.check_placeable(sizes)
             self._check_memory(added, leaving)
+            self.check_placeable(sizes)
         notes = [f"{slot.status.id} switches to {growing[0]}" for slot in switching]
         notes += [f"{slot.status.id} leaves" for slot in leaving]
         notes += [f"{n} more for {role} start" for role, n in added.items() if n]
@@ -117,16 +125,17 @@ class Pools:
         return bool(slot.group) and slot.build != self.builds[slot.named[0]]
 
     def is_relieved(self, slot: Slot) -> bool:
-        """Whether the last of a pool can wait no longer, or need not."""
+        """Whether the last of a pool has a successor, or waits for one in vain."""
         successors = self.roster.pool(slot.role)
-        ready = [other.status for other in successors if other.status.state == "ready"]
-        if self.is_outdated(slot):  # it stays for as long as the new settings do not work
-            return bool(ready) or not self.unplaced.isdisjoint(successors)
-        peers = [s.status for s in self.roster.slots if s.role != slot.role and not s.fate]
-        peers = [peer for peer in peers if peer.state == "ready"]
-        if any(not unproven([status, *peers], self.config.same_rail) for status in ready):
+        if any(other.status.state == "ready" for other in successors):
             return True
-        return any(other.restarts or other in self.unplaced for other in successors)
+        patient = placement.may_grow(self.config, slot.role)  # until a wait for a node times out
+        return all(
+            (other in self.unplaced and (other.restarts or not patient))
+            # An outdated worker stays for as long as the new settings fail.
+            or (other.status.state == "failed" and not self.is_outdated(slot))
+            for other in successors
+        )
 
     def grant_budgets(self) -> None:
         """Nobody loads until all who are starting have measured."""
@@ -169,32 +178,34 @@ class Pools:
     def _has_room_for_one_more(self, role: Role) -> bool:
         sizes = self.roster.sizes()
         sizes[role] += 1
+        if placement.may_grow(self.config, role):
+            return sizes[role] <= (self.config.pool(role).max_workers or 0)
         try:
             self.check_placeable(sizes)
             sites = self._check_memory({role: 1}, [])
         except ConfigError:
             return False
-        # A card that it shared with its predecessor would be its own afterwards, but half unused.
+        # A successor that shared a card would keep its small budget for good.
         cards = {b.site.device for s in self.roster.slots for b in s.budgets}
         return not any(site.gpu is not None and site.device in cards for site in sites)
 
     def _check_memory(self, added: Sizes, leaving: list[Slot]) -> list[Site]:
         """On a single host, where new ranks land is known before they start. Returns that."""
-        roles = [role for role, n in added.items() for _ in range(min(n, 1 << 12))]
-        pools = [self.config.pool(role) for role in roles]
-        pools = [pool for pool in pools for _ in range(pool.ranks)]
         if self.config.ray_address:
             return []
-        check_host_fits(len(pools))
+        ranks = {role: n * self.config.pool(role).ranks for role, n in added.items()}
+        check_host_fits(sum(ranks.values()))
+        pools = [self.config.pool(role) for role, n in ranks.items() for _ in range(n)]
         staying = [s for s in self.roster.slots if s not in leaving and s.fate != "leave"]
         held = [budget for slot in staying for budget in slot.budgets]
         if not held:
             return []
-        cards = int(self._usable()[0].get("GPU", 1))
         taken = {seat for slot in staying for _, seat in slot.seats}
         seats = [seat for seat in range(len(taken) + len(pools)) if seat not in taken]
         like = held[0].site
-        sites = [replace(like, gpu=None if like.gpu is None else seat % cards) for seat in seats]
+        sites = [
+            replace(like, gpu=None if like.gpu is None else seat % like.gpus) for seat in seats
+        ]
         fix_budgets(list(zip(pools, sites, strict=False)), held)
         return sites[: len(pools)]
 

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from deploy import download
 from deploy.budgets import Site
+from deploy.bundle import hide, secrets_in
 from deploy.logs import log_to_stderr
 from deploy.orders import STARTING, Assignment, Node, Order, Report, version
 from hardware.mesh import open_rendezvous
@@ -77,6 +78,9 @@ class Rank:
                 worker.set_peers(order.peers)
                 self._peers_digest = order.peers_digest
             self._status = worker.status()
+        if self._status.state == "failed":  # status and the bundle show the reason
+            secrets = [self._assignment.secret, *secrets_in(os.environ)]
+            self._status = replace(self._status, detail=hide(self._status.detail, secrets))
         return Report(
             status=self._status,
             site=self._site,
@@ -112,7 +116,12 @@ class Rank:
         if pool.ranks > 1 and assignment.rank == 0:
             self._rendezvous = open_rendezvous(node.host)
         self._site = Site(
-            node=node.id, host=node.host, gpu=gpu, free_memory=free_memory(gpu), cores=node.cores
+            node=node.id,
+            host=node.host,
+            gpu=gpu,
+            gpus=gpus,
+            free_memory=free_memory(gpu),
+            cores=node.cores,
         )
         order = self._go.result()
         assert order.budget
@@ -135,6 +144,7 @@ class Rank:
             detail = f"downloading the weights ({size:,.0f} MB so far)"
             self._status = replace(self._status, detail=detail)
             time.sleep(0.2)
+        self._status = replace(self._status, detail=STARTING)
         weights.result()
 
     def _name_the_log(self) -> None:

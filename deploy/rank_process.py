@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from deploy.bundle import hide, secrets_in
 from deploy.logs import as_json_line
 from deploy.orders import Evidence, Sighting
 from protocol.cluster import LogFormat
@@ -27,28 +27,19 @@ STOP_TIMEOUT_S = 4.0
 _ANSWER_S = 0.1
 _STACKS_S = 3.0
 _LINES, _LINE_BYTES = 200, 8 << 10
-_SECRET_NAME = re.compile("TOKEN|SECRET|KEY|PASSW|CREDENTIAL|PROXY", re.IGNORECASE)
-_SHORTEST_SECRET = 6
 # Python looks for modules in its working folder first, and the user's may hold a `deploy`.
 _ROOT = Path(__file__).resolve().parent.parent
 
 
 class RankProcess:
-    def __init__(
-        self,
-        greetings: list[bytes],
-        secret: str,
-        log_format: LogFormat,
-        module: str = "deploy.rank",
-    ) -> None:
-        named = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
-        self._secrets = [secret, *(value for value in named if len(value) >= _SHORTEST_SECRET)]
+    def __init__(self, greetings: list[bytes], secret: str, log_format: LogFormat) -> None:
+        self._secrets = [secret, *secrets_in(os.environ)]
         self._stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         near, far = socket.socketpair()
         with far:
             descriptors = [far.fileno(), self._stacks.fileno()]
             self._process = subprocess.Popen(
-                [sys.executable, "-m", module, *map(str, descriptors)],
+                [sys.executable, "-m", "deploy.rank", *map(str, descriptors)],
                 cwd=_ROOT,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -144,9 +135,7 @@ class RankProcess:
             except OSError as error:
                 print(f"cannot write to {LOG_VARIABLE}: {error}", file=sys.stderr)
         while data := self._process.stdout.readline(_LINE_BYTES):
-            line = data.decode(errors="replace").rstrip()
-            for secret in self._secrets:
-                line = line.replace(secret, "[hidden]")
+            line = hide(data.decode(errors="replace").rstrip(), self._secrets)
             if line:
                 self._output.append(line)
                 line = as_json_line(line, "worker") if log_format == "json" else line

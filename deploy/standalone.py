@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from deploy.driver import QUIET_RAY, check_ranks, join_ray
 from protocol.cluster import ClusterConfig
+from protocol.errors import KvferryError
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,9 @@ def ray_connection(address: str, name: str) -> Iterator[None]:
 
     try:
         yield
+    except ray.exceptions.RayError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise KvferryError(f"Ray's head was lost, and the workers with it: {reason}") from None
     finally:
         ray.shutdown()
 

@@ -7,6 +7,7 @@ from deploy.orders import Sighting
 from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError, KvferryError
 
+_BLIND_S = 5.0
 STOPPED_S = 10.0  # a process that a signal holds is certainly not busy
 
 
@@ -28,7 +29,7 @@ class Watchdog:
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
         self._stage: object = None
-        self._progressed_at = time.monotonic()
+        self._progressed_at = self._looked_at = time.monotonic()
         self._turns: dict[int, tuple[int, float]] = {}  # by rank: its count, and since when
 
     @property
@@ -51,11 +52,14 @@ class Watchdog:
     def check_turns(self, turns: Sequence[int]) -> None:
         """A loop turns after every step, and while it is idle too."""
         now, limit = time.monotonic(), self._config.worker_stall_timeout_s
+        if now - self._looked_at > _BLIND_S:  # the controller was held up, and has old news
+            self._turns.clear()
+        self._looked_at = now
         if not self._turns:
             self._progressed_at = now
         for rank, count in enumerate(turns):
             if rank not in self._turns or self._turns[rank][0] != count:
                 self._turns[rank] = count, now
             elif now - self._turns[rank][1] > limit:
-                who = f"rank {rank}: " if len(turns) > 1 else ""
-                raise WorkerFailedError(f"{who}it hung for {limit:g} s (--worker-stall-timeout-s)")
+                # No rank is blamed: the others stop too, and only the stacks show who began.
+                raise WorkerFailedError(f"it hung for {limit:g} s (--worker-stall-timeout-s)")

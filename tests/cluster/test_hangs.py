@@ -1,46 +1,112 @@
-"""A ready worker that stops working, and does not die, is replaced."""
+"""A worker that hangs, freezes or crashes is replaced, and leaves evidence. A busy one is not."""
 
+import json
 import os
+import re
+import signal
 
 import psutil
+import pytest
 
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import Server, alive, environment, wait_for
+from tests.support.serving import alive, environment, kvferry, serve, wait_for
 
-# A sitecustomize.py that makes a worker's loop stick, as in a GPU's driver, once a file names it.
-STICKY_LOOP = """
-import os, pathlib, time, zmq
+# A sitecustomize.py for the ranks, switched on by files beside it.
+FAULTS = """
+import ctypes, os, pathlib, sys, time, zmq
+
+here = pathlib.Path(__file__).parent
+if "deploy.rank" in sys.orig_argv and (here / "crash").exists():
+    print("noise\\n" * 9000 + "the token " + os.environ["HUB_TOKEN"] + " has expired", flush=True)
+    os._exit(3)
+
+def in_the_driver():
+    ctypes.PyDLL(None).sleep(600)  # which keeps the interpreter's lock
 
 def poll(*arguments, real=zmq.Poller.poll, **options):
-    while pathlib.Path(__file__).with_name(f"stuck-{os.getpid()}").exists():
-        time.sleep(0.1)
+    while (here / f"stuck-{os.getpid()}").exists():
+        in_the_driver()
+    if (here / f"slow-{os.getpid()}").exists():
+        time.sleep(2)
     return real(*arguments, **options)
 
 zmq.Poller.poll = poll
 """
+TOKEN = "a-token-of-the-hub"
 
 
-def ready_worker(server, other_than=None):
-    def find():
-        [worker] = server.workers()
-        return worker["state"] == "ready" and worker["id"] != other_than and worker
+@pytest.fixture(scope="module")
+def switches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    (folder / "sitecustomize.py").write_text(FAULTS)
+    return folder
 
-    return wait_for(find, "a ready worker")
 
-
-def test_a_stuck_loop_and_a_frozen_process_are_both_replaced(tiny_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(STICKY_LOOP)
+@pytest.fixture(scope="module")
+def server(tiny_model, switches):
     flags = ("--prefill", 0, "--device", "cpu", "--worker-stall-timeout-s", 8)
-    env = environment()
-    env["PYTHONPATH"] += f"{os.pathsep}{tmp_path}"
-    with Server(tiny_model(), *flags, env=env) as server:
-        server.wait_until_ready()
-        worker = ready_worker(server)
-        for hang in (lambda p: (tmp_path / f"stuck-{p.pid}").touch(), psutil.Process.suspend):
-            process = psutil.Process(worker["pid"])
-            hang(process)
-            server.wait_for_log(f"{worker['id']} failed.*it hung for 8 s")
-            wait_for(lambda process=process: not alive([process]), "its memory to be freed")
-            worker = ready_worker(server, other_than=worker["id"])
-        prompt = random_prompt(20)
-        assert_greedy(tiny_model(), prompt, server.complete(prompt))
+    env = environment(KVFERRY_WORKER_LOG=str(switches / "pod.log"))
+    env["PYTHONPATH"] += f"{os.pathsep}{switches}"
+    with serve(tiny_model(), *flags, "--env", f"HUB_TOKEN={TOKEN}", env=env) as server:
+        yield server
+
+
+def ready_worker(server):
+    return wait_for(lambda: (w := server.workers()[0])["state"] == "ready" and w, "a ready worker")
+
+
+def bundle(server):
+    return kvferry("status", "--bundle", "--url", server.url, check=True).stdout
+
+
+def evidence_of(server, worker, reason):
+    processes = [p for p in server.descendants() if p.pid == worker["pid"]]
+    server.wait_for_log(f"{worker['id']} failed.*{reason}")
+    wait_for(lambda: not alive(processes), "its memory to be freed")
+    incidents = json.loads(bundle(server))["incidents"]
+    [[rank]] = [each["ranks"] for each in incidents if each["worker"]["id"] == worker["id"]]
+    return rank
+
+
+def test_a_busy_worker_is_left_alone_and_one_stuck_in_c_is_not(server, switches):
+    worker = ready_worker(server)
+    (switches / f"slow-{worker['pid']}").touch()
+    for _ in range(6):  # steps, which together take longer than the limit
+        turns = server.total("turns")
+        wait_for(lambda turns=turns: server.total("turns") != turns, "a slow step")
+    assert ready_worker(server)["id"] == worker["id"]
+    [[rank]] = json.loads(bundle(server))["ranks"].values()
+    assert rank["pid"] == worker["pid"] and "worker_loop.py" in rank["stacks"]
+
+    (switches / f"stuck-{worker['pid']}").touch()
+    assert "in_the_driver" in evidence_of(server, worker, "it hung for 8 s")["stacks"]
+
+
+def test_a_frozen_process_shows_its_stacks_and_last_output(server, switches):
+    worker, prompt = ready_worker(server), random_prompt(20)
+    server.complete(prompt)
+    psutil.Process(worker["pid"]).suspend()
+    rank = evidence_of(server, worker, "it hung for 8 s")
+    assert rank["process"] == "stopped" and "worker_loop.py" in rank["stacks"]
+    last_line = rank["output"].splitlines()[-1]
+    assert "has 20 prompt tokens" in last_line and last_line in (switches / "pod.log").read_text()
+    assert not re.search(r"\W+".join(map(str, prompt[:4])), bundle(server))
+
+
+def test_a_crash_loop_backs_off_and_shows_its_reason_without_secrets(server, switches, tiny_model):
+    worker = ready_worker(server)
+    (switches / "crash").touch()
+    os.kill(worker["pid"], signal.SIGKILL)
+    server.wait_for_log(rf"{worker['id']} failed.*died \(SIGKILL\)")
+    server.wait_for_log("exit status 3")
+    (switches / "crash").unlink()
+    delays = [float(delay) for delay in re.findall(r"is replaced in ([\d.]+) s", server.log)]
+    assert delays[-1] == 2 * delays[-2]
+
+    reason = "exit status 3: the token [hidden] has expired"
+    assert reason in kvferry("status", "--url", server.url).stdout
+    exported = bundle(server)
+    assert reason in exported and TOKEN not in exported and len(exported) < 100_000
+    assert ready_worker(server)["restarts"] == len(delays)
+    prompt = random_prompt(20)
+    assert_greedy(tiny_model(), prompt, server.complete(prompt))

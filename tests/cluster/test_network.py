@@ -1,6 +1,5 @@
 """What a cluster binds and connects to, seen inside a network that has only loopback."""
 
-import contextlib
 import ipaddress
 import os
 import re
@@ -9,17 +8,14 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
-from deploy.driver import confine_ray
-from deploy.launcher import clean_up, make_ray_folder
 from tests.support.network import only_loopback
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import COMMAND, alive, environment, names, serve, wait_for
+from tests.support.ray_nodes import RAY_ADDRESS, ray_nodes
+from tests.support.serving import COMMAND, alive, names, serve, wait_for
 
 NODES = ["127.0.0.2", "127.0.0.3"]
-RAY_ADDRESS = f"{NODES[0]}:6379"
 BYSTANDER = """
 import ray
 ray.init("auto", namespace="another-tenant")
@@ -63,43 +59,13 @@ def test_an_embedded_cluster_listens_on_and_connects_to_loopback_alone(tiny_mode
     assert not [(port, host) for port, host in targets if port == "53" or not is_loopback(host)]
 
 
-@contextlib.contextmanager
-def ray_cluster():
-    """Two nodes of one CPU each. Gives the environment to join them, and their processes."""
-    folder = make_ray_folder()
-    env = environment(**confine_ray(folder), RAY_TMPDIR=str(folder))
-    del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # which allows a single node only
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-    start += ['--resources={"TPU": 0}', "--object-store-memory=80000000"]
-    roles = [["--head", "--include-dashboard=false"], [f"--address={RAY_ADDRESS}"]]
-    nodes, log = [], folder / "log"
-    try:
-        for address, role in zip(NODES, roles, strict=True):
-            with log.open("w") as output:
-                command = [*start, *role, f"--node-ip-address={address}"]
-                node = subprocess.Popen(
-                    command,
-                    env=env,
-                    cwd=folder,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
-            nodes.append(psutil.Process(node.pid))
-            wait_for(lambda: "--block" in log.read_text() or not alive(nodes[-1:]), "a Ray node")
-            assert alive(nodes) == nodes, log.read_text()
-        yield env, nodes
-    finally:
-        for node in nodes:
-            clean_up(node.pid, folder)
-
-
 def test_joining_a_ray_cluster_uses_its_nodes_and_leaves_it_as_it_was(tiny_model):
     def actors():
         found = names(process for node in nodes for process in node.children(recursive=True))
         return sorted(name[5:11] for name in found if re.match("ray::(Bys|Con|Wor)", name))
 
-    with only_loopback(), ray_cluster() as (env, nodes):
+    with ray_nodes() as cluster:
+        env, nodes = cluster.env, [cluster.add(address) for address in NODES]
         subprocess.run([sys.executable, "-c", BYSTANDER], env=env, check=True, timeout=300)
         with serve(
             tiny_model(), "--ray-address", RAY_ADDRESS, "--device", "cpu", env=env
@@ -112,4 +78,5 @@ def test_joining_a_ray_cluster_uses_its_nodes_and_leaves_it_as_it_was(tiny_model
             assert actors() == ["Bystan", "Contro", "Worker", "Worker"]
             os.kill(server.process.pid, signal.SIGKILL)
             wait_for(lambda: actors() == ["Bystan"], "our actors to be removed")
+        wait_for(lambda: cluster.leftovers() == "[]", "our groups and records to be removed")
         assert alive(nodes) == nodes

@@ -1,0 +1,171 @@
+"""`kvferry controller` on a Ray cluster that outlives it, with a router of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.support.ray_nodes import HEAD, RAY_ADDRESS, ray_nodes
+from tests.support.serving import COMMAND, Server, alive, kvferry, the_one_error, wait_for
+from tests.support.streams import under_load
+
+CONTROL = ("--control-address", "127.0.0.1:7000")
+SECRET = {"KVFERRY_SECRET": "sixteen letters!"}
+SECOND = "127.0.0.3"
+# A sitecustomize.py that gives a node four cards, and its ranks a Worker that names its own.
+FAKE_GPUS = """
+import os, sys, types
+
+if "HIP_VISIBLE_DEVICES" in os.environ:  # how Ray finds out that they are AMD's
+    smi = sys.modules["ray._private.thirdparty.pyamdsmi"] = types.ModuleType("smi")
+    smi.smi_initialize = smi.smi_shutdown = lambda: None
+    smi.smi_get_device_count = lambda: 4
+
+if "deploy.rank" in sys.orig_argv and "FAKE" in os.environ:
+    from hardware import platform
+    from protocol.status import WorkerStatus
+
+    platform.gpu_count, platform.free_memory = lambda device: 4, lambda gpu: 1000
+
+    class Worker:
+        def __init__(self, config, secret):
+            self.config = config
+            visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ["CUDA_VISIBLE_DEVICES"]
+            print(f"took card {visible.split(',')[config.engine.gpu]} of {visible}", flush=True)
+        def status(self):
+            return WorkerStatus(id=self.config.id, role=self.config.role, state="ready")
+        run = set_peers = stop = lambda *_: None
+
+    sys.modules["deploy.worker"] = types.SimpleNamespace(Worker=Worker)
+"""
+CARDS = {HEAD: ("CUDA_VISIBLE_DEVICES", "7,5,3,1"), SECOND: ("HIP_VISIBLE_DEVICES", "2,4,6,0")}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    site = tmp_path_factory.mktemp("gpus")
+    (site / "sitecustomize.py").write_text(FAKE_GPUS)
+    with ray_nodes() as cluster:
+        cluster.env |= SECRET
+        path = {"PYTHONPATH": f"{cluster.env['PYTHONPATH']}{os.pathsep}{site}"}
+        for address, (variable, cards) in CARDS.items():
+            cluster.add(address, "--num-gpus=4", env=path | {variable: cards})
+        yield cluster
+
+
+class Program(Server):
+    def __init__(self, cluster, *arguments):
+        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*COMMAND, *map(str, arguments)],
+            env=cluster.env,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+        )
+
+
+@pytest.fixture
+def controller(cluster, tiny_model):
+    common = ("controller", tiny_model(), "--ray-address", RAY_ADDRESS)
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, control=CONTROL):
+            program = stack.enter_context(Program(cluster, *common, *control, *flags))
+            program.wait_for_log("listening on")
+            return program
+
+        yield start
+    kvferry(*common, "--remove-workers", env=cluster.env, check=True)
+
+
+def ask(cluster, *arguments):
+    return kvferry(*arguments, *CONTROL, env=cluster.env)
+
+
+def told(cluster, *arguments):
+    result = ask(cluster, *arguments)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_successors_adopt_and_renew_the_workers_and_a_node_is_drained(
+    cluster, controller, tiny_model
+):
+    def ready(count):
+        workers = router.workers()
+        return [w["state"] for w in workers] == ["ready"] * count and workers
+
+    flags = ("--prefill", 0, "--device", "cpu")
+    first = controller(*flags)
+    with Program(cluster, "router", tiny_model(), *CONTROL, "--port", 8000) as router:
+        router.model, router.url = str(tiny_model()), "http://127.0.0.1:8000"
+        told(cluster, "scale", "--decode", 2)
+        before = wait_for(lambda: ready(2), "the router to hear of both")
+        assert {worker["node"] for worker in before} == {HEAD, SECOND}
+        with under_load(router, tiny_model()):
+            first.stop(signal.SIGKILL)
+        with under_load(router, tiny_model()):
+            second = controller(*flags)
+            turns = router.total("turns")
+            wait_for(lambda: router.total("turns") > turns, "the router to reconnect")
+            assert [w["pid"] for w in ready(2)] == [w["pid"] for w in before]
+
+            assert "has drained" in told(cluster, "drain", "--node", SECOND)
+            assert [w["node"] for w in wait_for(lambda: ready(2), "its successor")] == [HEAD] * 2
+            assert second.stop(signal.SIGTERM) == 0
+
+            controller(*flags, "--max-num-seqs", 5)
+
+            def renewed():
+                workers = router.workers()
+                assert any(worker["state"] == "ready" for worker in workers)
+                return all(w["state"] == "ready" and w["max_num_seqs"] == 5 for w in workers)
+
+            wait_for(renewed, "both to be renewed, one at a time")
+        assert [(w["node"], w["restarts"]) for w in router.workers()] == [(HEAD, 0)] * 2
+
+
+def test_each_rank_takes_the_gpu_that_ray_reserved_and_more_are_asked_of_ray(cluster, controller):
+    flags = ("--prefill", 0, "--decode", 4, "--decode-tp", 2, "--device", "cuda", "--env", "FAKE=1")
+    first = controller(*flags)
+    first.wait_for_log("all 4 workers are ready")
+    groups = json.loads(told(cluster, "status", "--bundle"))["ranks"].values()
+    assert all(len({rank["host"] for rank in group}) == 1 for group in groups)
+    taken = sorted((rank["host"], rank["output"]) for group in groups for rank in group)
+    assert taken == sorted(
+        (address, f"took card {card} of {cards}")
+        for address, (_, cards) in CARDS.items()
+        for card in cards.split(",")
+    )
+    refusal = the_one_error(ask(cluster, "scale", "--decode", 5))
+    assert "have 2 CPU, 8 GPU" in refusal and "room for --prefill 0 --decode 4" in refusal
+
+    elsewhere = ("--control-address", "127.0.0.1:7001")
+    controller(*flags, "--max-workers", 5, control=elsewhere)
+    assert first.process.wait(60) == 1 and "another controller has taken over" in first.log
+    waited = kvferry("scale", "--decode", 5, "--timeout", 6, *elsewhere, env=cluster.env)
+    assert "waiting for Ray to find or add a node with 1 GPU for each of 2" in the_one_error(waited)
+    assert cluster.leftovers().count("/decode-") == 5
+
+
+def test_a_pool_waits_for_its_own_node_to_join(cluster, controller):
+    flags = ("--prefill", 0, "--device", "cuda", "--env", "FAKE=1", "--ray-resource", "pod")
+    waiting = controller(*flags)
+    waiting.wait_for_log("waiting for nodes to join.*0 pod")
+    env = cluster.processes[0].environ()
+    node = cluster.add("127.0.0.4", "--num-gpus=4", resources={"pod": 1}, env=env)
+    waiting.wait_for_log("all 1 workers are ready")
+    [worker] = json.loads(told(cluster, "status", "--json"))["workers"]
+    assert worker["node"] == "127.0.0.4"
+
+    ranks = [p for p in node.children(recursive=True) if "deploy.rank" in p.cmdline()]
+    kvferry("controller", "m", "--ray-address", RAY_ADDRESS, "--remove-workers", env=cluster.env)
+    assert len(ranks) == 1
+    wait_for(lambda: not alive(ranks), "its worker to end")
+    assert waiting.process.wait(60) == 1
+    assert cluster.leftovers() == "[]"

@@ -1,0 +1,246 @@
+"""What the controller makes of commands and settings, on nodes that exist only as numbers."""
+
+import asyncio
+import json
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from deploy.budgets import Site, fix_budgets
+from deploy.bundle import MOST_INCIDENTS, Incident, public_settings, remember
+from deploy.placement import gpu_reservation
+from deploy.pools import Pools
+from deploy.roster import Roster, newcomer
+from protocol import control
+from protocol.admin import Drain
+from protocol.cluster import PoolConfig, parse_cluster_config
+from protocol.errors import ConfigError, WireError
+from protocol.status import Membership
+
+JOINED = {"ray_address": "auto"}
+
+
+def running(gpus=(0,), roster=None, **settings):
+    """Pools whose workers are ready, on nodes with so many GPUs each."""
+    config = parse_cluster_config({"model": "m"} | settings)
+    nodes = {
+        f"n{i}": (f"10.0.0.{i}", {"CPU": 8} | ({"GPU": n} if n else {})) for i, n in enumerate(gpus)
+    }
+    pools = Pools(config, "secret", roster or Roster(), lambda: nodes)
+    pools.follow_settings()
+    for slot in [] if roster else pools.roster.slots:
+        pools.roster.seat(slot, ["n0"] * config.pool(slot.role).ranks)
+        pools.measured[slot] = [
+            site(s % gpus[0] if gpus[0] else None, gpus[0]) for _, s in slot.seats
+        ]
+        make_ready(pools, slot)
+    pools.grant_budgets()
+    return pools
+
+
+def site(gpu=None, gpus=1, free=1000):
+    return Site(host="a", gpu=gpu, gpus=gpus, free_memory=free, cores=8)
+
+
+def make_ready(pools, slot):
+    slot.status = replace(slot.status, state="ready")
+    slot.group, slot.build = slot.status.id, pools.builds[slot.role]
+    slot.request = pools.request(slot.role)
+
+
+def successor(pools, **settings):
+    stored = msgspec.msgpack.decode(msgspec.msgpack.encode(pools.roster), type=Roster)
+    return running(roster=stored, **settings)
+
+
+def fates(pools):
+    return [(slot.role[0] + str(slot.index), slot.fate) for slot in pools.roster.slots]
+
+
+def sizes(prefill, decode):
+    return {"prefill": prefill, "decode": decode}
+
+
+def test_roles_switch_only_between_pools_of_equal_settings():
+    pools = running(decode={"workers": 3})
+    pools.scale(sizes(2, 1))
+    assert set(fates(pools)) == {("p0", None), ("p1", "switch"), ("d0", None), ("d1", "leave")}
+    for different in ({"tp": 2}, {"max_num_seqs": 7}, {"env": {"A": "b"}}):
+        pools = running(decode={"workers": 2} | different)
+        assert "settings differ" in pools.scale(sizes(2, 1)).notes[-1]
+        assert fates(pools) == [("p0", None), ("p1", None), ("d0", None), ("d1", "leave")]
+
+
+def test_a_pool_shrinks_by_those_that_are_not_ready():
+    pools = running(decode={"workers": 3})
+    pools.roster.slots[1].status = newcomer("decode", 0)
+    pools.scale(sizes(1, 2))
+    assert fates(pools)[1:] == [("d0", "leave"), ("d1", None), ("d2", None)]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "decode", "reason"),
+    [
+        ([0], {"min_workers": 1, "max_workers": 2}, 3, "above max_workers, 2"),
+        ([0], {}, 10**12, "too little memory for"),
+        ([0], {"gpu_memory_utilization": 0.4}, 2, "is given away"),
+        ([2], {}, 2, "the memory of GPU 0 of a is given away"),
+        ([2, 1], JOINED, 3, "room for --prefill 1 --decode 2"),
+    ],
+)
+def test_a_size_that_cannot_be_had_is_refused_and_changes_nothing(gpus, settings, decode, reason):
+    pools = running(gpus, **settings)
+    with pytest.raises(ConfigError, match=reason):
+        pools.scale(sizes(1, decode))
+    assert fates(pools) == [("p0", None), ("d0", None)]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings"),
+    [
+        ([3], {}),
+        ([1], {"kv_cache_tokens": 4096}),
+        ([1], {"gpu_memory_utilization": 0.3}),
+        ([1, 1], JOINED | {"max_workers": 2}),
+    ],
+)
+def test_a_pool_grows_where_there_is_room_or_ray_may_add_some(gpus, settings):
+    assert running(gpus, **settings).scale(sizes(1, 2)).sizes == sizes(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "advice"),
+    [
+        ([8, 4], "--prefill 0 --decode 1, or these workers with a TP x DP of at most 4"),
+        ([4, 2], "room for these workers with a TP x DP of at most 3"),
+    ],
+)
+def test_groups_that_cannot_be_placed_are_refused_with_sizes_that_can(gpus, advice):
+    pools = running(gpus, prefill={"dp": 8}, decode={"tp": 8}, **JOINED)
+    with pytest.raises(ConfigError, match=advice):
+        pools.check_placeable(sizes(1, 1))
+
+
+def test_a_group_spans_nodes_only_if_none_can_hold_it():
+    assert running([8, 4], decode={"tp": 8}, **JOINED).request("decode").one_node
+    assert not running([4, 4, 1], decode={"tp": 8}, **JOINED).request("decode").one_node
+
+
+def test_ranks_share_cards_only_on_a_single_host_with_too_few():
+    def reserved(ranks, gpus, **settings):
+        config = parse_cluster_config({"model": "m", "decode": {"tp": ranks}} | JOINED | settings)
+        return gpu_reservation(config, sizes(0, 1), [{"GPU": n} for n in gpus])
+
+    assert reserved(2, [8]) == reserved(3, [1, 1]) == reserved(3, [2], ray_resource="pod") == 1
+    assert reserved(3, [2]) == 0.5
+    assert 0.99 < 6 * reserved(6, [1]) <= 1
+
+
+def test_cards_are_dealt_in_turn_with_a_warning(caplog):
+    pools = running([2], decode={"tp": 2})
+    assert [b.site.gpu for slot in pools.roster.slots for b in slot.budgets] == [0, 1, 0]
+    assert "2 workers or ranks share GPU 0" in caplog.text
+
+
+def test_a_pool_whose_gpus_are_all_cordoned_does_not_move_to_a_cpu():
+    pools = running([2, 0], **JOINED)
+    assert len(pools.drain(Drain(node="10.0.0.0")).draining) == 2
+    assert pools.request("decode").bundle["GPU"] == 1 and pools.request("decode").avoid == ["n0"]
+    assert pools.roster.sizes() == sizes(1, 1)
+    pools.drain(Drain(node="10.0.0.0", undo=True))
+    assert not pools.request("decode").avoid
+
+
+def test_a_latecomer_takes_nothing_from_the_budgets_that_are_fixed():
+    pool = PoolConfig()
+    first, second = fix_budgets([(pool, site(0))] * 2)
+    assert fix_budgets([(pool, site(0, free=550))], [first]) == [second]
+    on_the_host = fix_budgets([(pool, site())] * 2)
+    assert fix_budgets([(pool, site(free=300))], on_the_host)[0].memory_bytes == 150
+
+
+def test_the_last_of_a_pool_waits_for_a_successor_only_if_there_is_a_card_for_one():
+    for cards, expected in ((3, [("d0", "leave"), ("d1", None)]), (2, [("d0", "replace")])):
+        pools = running([cards], kv_cache_tokens=4096)
+        pools.drain(Drain(worker=pools.roster.slots[1].status.id))
+        assert fates(pools)[1:] == expected
+
+
+def test_a_successor_keeps_sizes_and_budgets_until_the_settings_name_others():
+    pools = running()
+    pools.scale(sizes(2, 3))
+    after = successor(pools, policy="round-robin")
+    assert after.roster.sizes() == sizes(2, 3)
+    assert [s.budgets for s in after.roster.slots] == [s.budgets for s in pools.roster.slots]
+    assert not any(map(after.is_outdated, after.roster.slots))
+    assert successor(pools, decode={"workers": 2}).roster.sizes() == sizes(2, 2)
+    assert successor(pools, max_workers=1).roster.sizes() == sizes(1, 1)
+
+
+def test_a_new_version_renews_one_worker_at_a_time(monkeypatch):
+    pools = running(prefill={"workers": 2})
+    monkeypatch.setattr("deploy.roster.version", lambda: "the next")
+    after = successor(pools, prefill={"workers": 2})
+    for _ in range(3):
+        after.renew_one()
+    assert fates(after) == [("p0", "replace"), ("p1", None), ("d0", None)]
+
+
+def test_the_last_worker_stays_while_new_settings_fail():
+    after = successor(running(prefill={"workers": 0}), prefill={"workers": 0}, dtype="float16")
+    after.renew_one()
+    old, new = after.roster.slots
+    new.status = replace(new.status, state="failed")
+    assert old.awaits_successor and not after.is_relieved(old)
+    make_ready(after, new)
+    assert after.is_relieved(old)
+
+
+def test_the_last_worker_waits_for_a_new_node_only_within_the_pools_bound():
+    for most, waits in ((1, False), (2, True)):
+        pools = running([2], max_workers=most, **JOINED)
+        last = pools.roster.slots[1]
+        pools.drain(Drain(worker=last.status.id))
+        pools.unplaced.update(pools.roster.slots[2:])
+        assert (last.awaits_successor and not pools.is_relieved(last)) == waits
+
+
+def test_incidents_are_bounded_and_a_crash_loop_crowds_none_out():
+    def incidents(*indices):
+        kept, all_of_them = [], [Incident.now(newcomer("decode", i), []) for i in indices]
+        for incident in all_of_them:
+            kept = remember(kept, incident)
+        return [all_of_them.index(incident) for incident in kept]
+
+    assert incidents(1, *[0] * 50) == [0, 1, 49, 50]
+    assert len(incidents(*range(50))) == MOST_INCIDENTS
+
+
+def test_exported_settings_hold_no_key_and_no_variables_value():
+    settings = {"api_key": "hush", "env": {"A": "hush"}, "decode": {"env": {"B": "hush"}}}
+    exported = json.dumps(public_settings(parse_cluster_config({"model": "m"} | settings)))
+    assert "hush" not in exported and '"B"' in exported
+
+
+@pytest.mark.parametrize("action", ["scale", "drain", "bundle"])
+def test_commands_demand_the_secret_and_a_small_size(action):
+    obeyed = []
+
+    async def obey(*command):
+        obeyed.append(command)
+        return b"done"
+
+    async def scenario():
+        state = control.ClusterState(membership=Membership(workers=[]))
+        server, port = await control.start_server("127.0.0.1:0", "secret", lambda: state, obey)
+        address = f"127.0.0.1:{port}"
+        with pytest.raises(WireError, match="refused the secret"):
+            await control.call(address, "wrong", action, b"{}")
+        with pytest.raises(ConfigError, match="larger than max"):
+            await control.call(address, "secret", action, b" " * (1 << 20))
+        assert await control.call(address, "secret", action, b"{}") == b"done"
+        await server.stop(None)
+
+    asyncio.run(asyncio.wait_for(scenario(), 120))
+    assert obeyed == [(action, b"{}")]

@@ -1,0 +1,53 @@
+"""Workers of several ranks under Ray."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.serving import alive, kvferry, serve, the_one_error, wait_for
+from tests.support.streams import under_load
+
+
+def assert_the_group_is_replaced(server, folder, how, reason):
+    [worker] = server.workers("decode")
+    ranks = [psutil.Process(pid) for pid in worker["pids"]]
+    with under_load(server, folder):
+        os.kill(worker["pids"][1], how)
+        server.wait_for_log(f"{worker['id']} failed.*{reason}")
+        wait_for(lambda: not alive(ranks), "every rank to end")
+    incident = json.loads(kvferry("status", "--bundle", "--url", server.url).stdout)["incidents"][
+        -1
+    ]
+    assert [rank["pid"] for rank in incident["ranks"]] == worker["pids"]
+    assert incident["ranks"][1]["process"] == {signal.SIGSTOP: "stopped"}.get(how, how.name)
+
+
+def test_a_group_serves_and_is_replaced_whole_when_a_rank_dies(tiny_model):
+    with serve(tiny_model(), "--decode-tp", 2, "--device", "cpu") as server:
+        assert [len(set(worker["pids"])) for worker in server.workers()] == [1, 2]
+        prompt = random_prompt(70)
+        assert_greedy(tiny_model(), prompt, server.complete(prompt))
+        wait_for(lambda: server.total("kv_bytes_received"), "bytes to cross")
+        assert_the_group_is_replaced(server, tiny_model(), signal.SIGKILL, "rank 1: .*SIGKILL")
+
+
+@pytest.mark.slow
+def test_groups_of_schedulers_switch_roles_and_are_replaced_when_a_rank_hangs(tiny_model):
+    folder = tiny_model("qwen3-moe")
+    with serve(folder, "--prefill-dp", 2, "--decode-dp", 2, "--device", "cpu") as server:
+        before = [worker["pids"] for worker in server.workers()]
+        with under_load(server, folder):
+            for prefill in (0, 1):
+                sizes = ("--prefill", prefill, "--decode", 2 - prefill)
+                kvferry("scale", *sizes, "--url", server.url, check=True)
+        assert [worker["pids"] for worker in server.workers()] == before
+        assert_the_group_is_replaced(server, folder, signal.SIGSTOP, "rank 1: it hung for 10 s")
+
+
+def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tiny_model):
+    refusal = the_one_error(kvferry("serve", tiny_model(), "--port", 0, "--decode-tp", 3))
+    assert "--decode-tp can be 1, 2 or 4" in refusal
