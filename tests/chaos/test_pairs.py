@@ -1,7 +1,10 @@
 """Faults of pairs under pressure, and second lives of an address or a request id."""
 
+import shutil
+
 import pytest
 import zmq
+from tokenizers import Tokenizer
 
 from tests.handoff.rig import Rig
 from tests.handoff.test_faults import PAGE, PROMPT, HeldWrites
@@ -80,3 +83,15 @@ def test_a_request_that_is_cancelled_while_preempted_frees_its_pages(tiny_model)
     assert 0 < len(youngest.tokens) < 60
     for prompt, answer in zip(prompts, [*others, youngest], strict=True):
         assert_greedy(tiny_model(), prompt, answer.tokens)
+
+
+def test_another_tokenizer_is_refused_by_name(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|new|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with Rig(tiny_model(), prefill=0) as rig:
+        rig.add("prefill", folder=str(folder))
+        rig.announce()
+        rig.run_until(lambda: rig.decode.status.pairs[0].refused)
+        assert "differ in tokenizer" in rig.decode.status.pairs[0].detail
