@@ -142,10 +142,10 @@ def test_a_corrupt_part_on_one_rank_fails_the_handoff(shared, rank):
 
 def test_pages_stay_in_quarantine_until_the_last_rank_has_drained(shared):
     rig, prefill, decode = shared
-    grants = prefill.status().grants
+    computed = prefill.status().prompt_tokens_computed + len(PROMPT) - 1
     prefill.ranks[1].call(hold_writes)
-    answer = rig.submit(PROMPT)
-    rig.run_until(lambda: prefill.status().grants > grants and prefill.status().pages.held == 6)
+    answer = rig.submit(PROMPT, request={"cache_salt": "cached nowhere"})
+    rig.run_until(lambda: prefill.status().prompt_tokens_computed == computed)
     rig.cancel(answer)
     rig.run_until(lambda: not decode.status().running)
     rig.run_for(0.5)
