@@ -12,7 +12,7 @@ import gc
 import random
 import tempfile
 import time
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 
 import torch
@@ -24,6 +24,7 @@ from engine.models.deepseek_v4.model import DeepseekV4
 from engine.runner import Runner
 from engine.sequence import Sequence
 from hardware.platform import resolve
+from hardware.ranks import Ranks
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.published import FLASH, FP4
@@ -53,8 +54,9 @@ class Load:
 class Subject:
     """One engine, and the experts that its last full decode step chose in each layer."""
 
-    def __init__(self, load: Load, folder: str) -> None:
+    def __init__(self, load: Load, folder: str, ranks: Ranks | None = None) -> None:
         setup = resolve(EngineConfig(folder=folder, **load.settings()))
+        setup = replace(setup, ranks=ranks or Ranks())
         self.model = load_deepseek_v4(setup, lambda stage: None)
         self.chosen: dict[int, torch.Tensor] = {}
         route = self.model.expert_ops.route
@@ -104,7 +106,7 @@ def step_bytes(model: DeepseekV4, experts_used: list[int], context: int) -> int:
     """The weights and cached rows that a step of the full batch cannot avoid reading."""
     spec, total = model.spec, size_of(model.parameters.head)
     for layer, used in zip(model.parameters.layers, experts_used, strict=True):
-        gate, gate_up, down, _ = layer.experts
+        gate, gate_up, down, *_ = layer.experts
         unused = size_of((gate_up, down)) * (1 - used / spec.n_routed_experts)
         total += size_of(layer) - int(unused) - size_of(gate.by_token_id)
     for stream in model.streams:

@@ -241,6 +241,8 @@ class Runner:
             entries = list(range(len(counts)))
             plan = StepPlan(entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries)
             self.launch(plan)
+            if counts is shapes[0]:  # prompt logprobs take every token through the last layer
+                self.launch(plan, inspect=lambda hidden: None)
             if counts[0] == 1:
                 plan.decodes = len(entries)
                 self.launch(plan, adjust=lambda logits: None)
