@@ -110,6 +110,8 @@ class DecodeRole:
             pair.poll(now)
             if pair.over:
                 self._pairs.pop(pair.peer).close()
+        while self._events:  # a router should hear of a handoff now, and not after the step
+            self._flush(next(iter(self._events)))
 
     def may_launch(self, now: float) -> bool:
         """Two processes on one GPU take turns, so each step here delays the prompts there."""

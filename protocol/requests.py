@@ -95,7 +95,7 @@ class Failed(Message, frozen=True, kw_only=True):
 
 
 class Outputs(Message, frozen=True, kw_only=True):
-    """All that one turn of a decode worker's loop has for one router, in order."""
+    """What a decode worker has for one router after a step or a handoff, in order."""
 
     events: list[Prefilled | Delta | Failed]
 
