@@ -14,7 +14,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 
@@ -75,8 +74,7 @@ async def check_ready(control_address: str) -> None:
             state = await asyncio.wait_for(anext(states), _ANSWER_TIMEOUT_S)
     except asyncio.TimeoutError:
         raise KvferryError(f"no controller answers at {control_address}") from None
-    ready = [worker for worker in state.membership.workers if worker.state == "ready"]
-    if address() not in {urlsplit(worker.address).hostname for worker in ready}:
+    if address() not in {w.node for w in state.membership.workers if w.state == "ready"}:
         raise KvferryError("no worker is ready on this pod")
 
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def read_records(path: Path, kind: type[T]) -> list[T]:
-    records, checked = [], set()
+    records, checked = [], set[str]()
     for place, value in _values(path):
         # Data sets have keys of their own, so an unknown one is no error.
         for key in sorted(value.keys() - checked) if isinstance(value, dict) else []:

@@ -79,12 +79,13 @@ class Release:
             return json.load(reply)
 
     def workers_on(self, pod):
-        return [w for w in self.get("/v1/cluster")["workers"] if f"//{pod.ip}:" in w["address"]]
+        return [w for w in self.get("/v1/cluster")["workers"] if w["node"] == pod.ip]
 
 
 def values(model, **settings):
     return {
-        "config": {"model": "/srv/model", "served_model_name": "tiny"} | settings,
+        "config": {"model": "/srv/model", "served_model_name": "tiny", "prefill": {"tp": 2}}
+        | settings,
         "volumes": [{"name": "model", "hostPath": {"path": str(model)}}],
         "volumeMounts": [{"name": "model", "mountPath": "/srv/model"}],
         "network": {"interface": "eth0"},
@@ -131,7 +132,10 @@ def test_every_probe_passes_and_a_chat_is_answered(release):
         assert (worker["role"], worker["transport"]) == (role, "tcp")
         assert worker["id"] in release.pods[role].log
     targets = [target for group in release.get("/metrics/targets") for target in group["targets"]]
-    assert len(targets) == 2
+    assert {target.partition(":")[0] for target in targets} == {
+        release.pods["prefill"].ip,
+        decode.ip,
+    }
     for target in targets:
         with urllib.request.urlopen(f"http://{target}/metrics") as reply:
             assert b"kvferry_worker_" in reply.read()

@@ -10,7 +10,9 @@ kind: PodDisruptionBudget
 metadata: {{- include "kvferry.metadata" (list $ $component) | nindent 2 }}
 spec:
   minAvailable: {{ kindIs "invalid" $values.minAvailable | ternary (sub $size 1 | max 0) $values.minAvailable }}
+  {{- if not (hasKey $config $component) }} {{- /* Workers look unready while the controller is away. */}}
   unhealthyPodEvictionPolicy: AlwaysAllow
+  {{- end }}
   selector:
     matchLabels: {{- include "kvferry.podLabels" (list $ $component) | nindent 6 }}
 {{- end }}
