@@ -1,0 +1,25 @@
+"""docs/reliability.md names only tests that exist, and that CI runs."""
+
+import ast
+import re
+
+from tests.support.serving import ROOT
+
+PAGE = (ROOT / "docs/reliability.md").read_text()
+NAMED = re.compile(r"`(\w+/test_\w+\.py)::(\w+)`")
+
+
+def test_every_named_test_exists_and_is_neither_slow_nor_for_a_gpu():
+    named = NAMED.findall(PAGE)
+    assert len(named) == PAGE.count("::") > 0
+    for file, name in named:
+        module = ast.parse((ROOT / "tests" / file).read_text())
+        tests = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
+        assert name in tests, f"tests/{file} has no {name}"
+        marks = {ast.unparse(mark) for mark in tests[name].decorator_list}
+        assert not marks & {"pytest.mark.slow", "pytest.mark.gpu"}, f"CI does not run {name}"
+
+
+def test_every_kind_of_fault_has_a_test():
+    sections = re.findall(r"^### F(\d+) (.*?)(?=^#|\Z)", PAGE, re.MULTILINE | re.DOTALL)
+    assert [int(number) for number, text in sections if NAMED.search(text)] == list(range(1, 19))
