@@ -248,7 +248,8 @@ class DecodeRole:
         self._events[request.caller].append(prefilled)
 
     def _fail(self, request: Request, cause: FailureCause, reason: str) -> None:
-        log.warning("request %s failed: %s", request.message.trace_id, reason)
+        logged = "it is invalid" if cause == "invalid" else reason  # which may quote the request
+        log.warning("request %s failed: %s", request.message.trace_id, logged)
         failed = Failed(request_id=request.message.request_id, cause=cause, message=reason)
         self._events[request.caller].append(failed)
         self._end(request)

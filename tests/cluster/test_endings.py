@@ -66,6 +66,17 @@ def test_a_unified_cluster_serves_and_even_sigkill_ends_it(tiny_model):
         assert_leaves_nothing(server, signal.SIGKILL, -signal.SIGKILL)
 
 
+@pytest.mark.slow
+def test_the_loss_of_rays_head_ends_it_with_one_message(tiny_model):
+    with Server(tiny_model(), "--prefill", 0, "--device", "cpu") as server:
+        processes = server.wait_until_ready().descendants()
+        [head] = [process for process in alive(processes) if process.name() == "gcs_server"]
+        head.kill()
+        assert server.process.wait(300) == 1
+        assert server.log.splitlines()[-1].startswith("Error: ")
+        assert not alive(processes)
+
+
 @pytest.mark.parametrize(
     ("how", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)], ids=str
 )

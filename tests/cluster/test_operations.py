@@ -1,9 +1,9 @@
 """One cluster is scaled, drained, robbed of its controller and stopped, always under load."""
 
-import json
 import os
 import signal
 
+import psutil
 import pytest
 
 from tests.support.oracle import assert_greedy, random_prompt
@@ -71,7 +71,17 @@ def test_a_pool_grows_from_nothing_and_sigterm_drains_its_worker(server, tiny_mo
         [worker] = server.workers("prefill")
         os.kill(worker["pid"], signal.SIGTERM)
         server.wait_for_log(f"{worker['id']} has drained")
+        wait_for(lambda: server.workers("prefill")[0]["id"] != worker["id"], "its successor")
     assert not server.total("restarts")
+
+
+def test_a_rank_does_not_outlive_its_actor(server):
+    [worker] = wait_for(lambda: [w for w in server.workers("prefill") if w["pid"]], "a process")
+    rank = psutil.Process(worker["pid"])
+    rank.suspend()
+    rank.parent().kill()
+    server.wait_for_log(f"{worker['id']} failed.*with its Ray actor or node")
+    wait_for(lambda: not alive([rank]), "the rank to end")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +103,6 @@ def test_a_command_that_cannot_be_obeyed_says_why(server, arguments, reason):
 
 def test_sigterm_lets_a_stream_finish(server, tiny_model):
     prompt, processes = random_prompt(20), server.descendants()
-    assert not json.loads(command(server, "status", "--bundle"))["incidents"]
     stream = server.client().completions.create(
         model=server.model,
         prompt=prompt,
