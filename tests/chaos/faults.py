@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import signal
 import time
 from collections import Counter
@@ -80,10 +81,10 @@ class Saboteur:
 
         sources = ready("prefill")
         paired = [
-            (decode, sources[pair["peer"]])
+            (decode, sources[peer])
             for decode in ready("decode").values()
             for pair in decode["pairs"]
-            if pair["healthy"] and pair["peer"] in sources
+            if pair["healthy"] and (peer := pair["peer"].partition(".")[0]) in sources
         ]
         return list({w["id"]: w for pair in paired for w in pair if w["role"] == role}.values())
 
@@ -109,12 +110,13 @@ class Saboteur:
         await self.prepare(fault)
         fit = self.fit(role)
         candidates = [worker for worker in fit if worker["pid"] not in self._spared] or fit
-        victim = self._draws.choice([w for w in candidates if w["running"]] or candidates)
+        victim = random.choice([w for w in candidates if w["running"]] or candidates)
+        rank = random.choice(victim["pids"] or [victim["pid"]])
         if verb != "pause":
             self._harmed.add(victim["id"])
         # A scale-down or a fence may have got there first.
         with contextlib.suppress(psutil.NoSuchProcess):
-            await getattr(self, f"_{verb}")(victim, psutil.Process(victim["pid"]))
+            await getattr(self, f"_{verb}")(victim, psutil.Process(rank))
         return victim["id"]
 
     def _pool(self, role):

@@ -63,6 +63,8 @@ def parse(arguments=None):
     add("--kinds", nargs="+", choices=list(DECK), default=list(DECK), metavar="KIND", help="faults")
     add("--prefill", type=int, default=4, help="workers at first")
     add("--decode", type=int, default=5, help="workers at first")
+    add("--tp", type=int, default=1, help="of every worker")
+    add("--dp", type=int, default=1, help="of every worker; above 1, the model has experts")
     add("--clients", type=int, default=96, help="requests under way at once")
     add("--longest-answer", type=int, default=64, help="in tokens")
     add("--most-growth-mib", type=float, default=16, help="of a process that counts as flat")
@@ -76,10 +78,13 @@ def parse(arguments=None):
 
 
 def run(options, model, folder, say=print):
+    ranks = options.tp * options.dp * (options.prefill + options.decode + 4)
     flags = [
         *("--prefill", options.prefill, "--decode", options.decode, "--device", options.device),
         *("--transport", options.transport, "--dtype", "float32", "--cpu-threads", 1),
-        *("--gpu-memory-utilization", round(0.8 / (options.prefill + options.decode + 4), 3)),
+        *("--gpu-memory-utilization", round(0.8 / ranks, 3)),
+        *("--prefill-tp", options.tp, "--decode-tp", options.tp),
+        *("--prefill-dp", options.dp, "--decode-dp", options.dp),
         *("--kv-cache-tokens", 8192, "--max-num-seqs", 32, "--max-num-batched-tokens", 128),
         *("--shared-gpu-step-interval-s", 0, "--drain-grace-s", 0.2),
     ]
@@ -180,7 +185,7 @@ async def _until_each_advances(streams):
 
 def _report_moves(log, kills, requests, report):
     by_id = {request.id: request for request in requests}
-    moves = re.findall(r"(chaos-\d+) is placed again: (\S+)", log)
+    moves = re.findall(r"(chaos-\d+) is placed again: ([\w-]+)", log)
     report.note(f"a request was placed again {len(moves):,} times")
     killed_at = dict(kills)
     pauses = [longest_pause(by_id[r], killed_at[w]) for r, w in moves if w in killed_at]
@@ -211,7 +216,8 @@ def main():
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(min(8, len(os.sched_getaffinity(0))))
     with tempfile.TemporaryDirectory() as folder:
-        report = run(options, save_tiny_model(Path(folder, "model")), Path(folder))
+        model = save_tiny_model(Path(folder, "model"), "qwen3-moe" if options.dp > 1 else "llama")
+        report = run(options, model, Path(folder))
     print(report)
     return bool(report.problems)
 
