@@ -93,6 +93,7 @@ def told(cluster, *arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_successors_adopt_and_renew_the_workers_and_a_node_is_drained(
     cluster, controller, tiny_model
 ):
@@ -153,6 +154,7 @@ def test_each_rank_takes_the_gpu_that_ray_reserved_and_more_are_asked_of_ray(clu
     assert cluster.leftovers().count("/decode-") == 5
 
 
+@pytest.mark.slow
 def test_a_pool_waits_for_its_own_node_to_join(cluster, controller):
     flags = ("--prefill", 0, "--device", "cuda", "--env", "FAKE=1", "--ray-resource", "pod")
     waiting = controller(*flags)
