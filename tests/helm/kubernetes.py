@@ -128,7 +128,8 @@ def api_server(folder):
     }
     api = [tool("kube-apiserver"), *(f"--{name}={value}" for name, value in flags.items())]
     with only_loopback(), contextlib.ExitStack() as stack, open(folder / "log", "w") as log:
-        run("ip", "link", "add", "pods", "up", "type", "bridge")
+        # Without an address of its own it borrows a pod's, and is cut off for a while by its end.
+        run("ip", "link", "add", "pods", "address", "02:00:00:00:00:01", "up", "type", "bridge")
         run("ip", "address", "add", f"{HOST}/24", "dev", "pods")
         for command in (etcd, api):
             process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))

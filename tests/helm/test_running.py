@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from protocol.cluster import ROLES
 from tests.helm.kubernetes import CHART, api_server
 from tests.helm.pods import Node
 from tests.support.oracle import assert_greedy, random_prompt
@@ -105,8 +106,8 @@ def release(tmp_path_factory, tiny_model):
                 pods[name].wait_until_ready()
             wait_for(lambda: pods["router"].passes("startup"), "the router to start")
             assert not pods["router"].passes("readiness")
-            pods |= {role: node.start(role) for role in ("prefill", "decode")}
-            for role in ("prefill", "decode"):
+            pods |= {role: node.start(role) for role in ROLES}
+            for role in ROLES:
                 wait_for(lambda role=role: pods[role].passes("startup"), "a Ray node")
             wait_for(lambda: pods["router"].passes("readiness"), "the router")
             yield release
@@ -127,7 +128,7 @@ def test_every_probe_passes_and_a_chat_is_answered(release):
     release.assert_answers(random_prompt(70))
     decode = release.pods["decode"]
     wait_for(lambda: release.workers_on(decode)[0]["kv_bytes_received"], "bytes to cross")
-    for role in ("prefill", "decode"):
+    for role in ROLES:
         [worker] = release.workers_on(release.pods[role])
         assert (worker["role"], worker["transport"]) == (role, "tcp")
         assert worker["id"] in release.pods[role].log
@@ -176,7 +177,11 @@ def test_new_settings_reach_the_workers_while_they_serve(release):
     with release.traffic():
         assert pods["controller"].delete() == 0
         pods["controller"] = node.start("controller")
+        old = [pods[role] for role in ROLES]
+        pods |= {role: node.start(role) for role in ROLES}  # the last of a pool awaits its successor
         wait_for(renewed, "every worker to have the new pool")
+    for pod in old:
+        pod.kill()
 
 
 @pytest.mark.slow
