@@ -44,8 +44,8 @@ class AbsentPeers:
         return x.expand(RANKS, *x.shape)
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        if x.dtype == torch.uint8:  # tokens on their way out, followed by choices and weights
-            words = x.view(torch.int32).unflatten(0, (RANKS, -1))
+        if x.dtype == torch.int32:  # tokens on their way out, followed by choices and weights
+            words = x.unflatten(0, (RANKS, -1))
             shifts = torch.arange(0, self._experts, self._experts // RANKS, device=x.device)
             chosen = words[:, :, -2 * self._per_token : -self._per_token]
             chosen.add_(shifts[:, None, None]).remainder_(self._experts)

@@ -43,8 +43,8 @@ class ExpertKernels:
     def assist(self, experts: Experts, peer_tokens: Sequence[int]) -> None:
         """The same on a rank that has no tokens of its own."""
         assert self._peers is not None
-        shape = 0, sum(self._parcel_bytes(experts))
-        parcels = experts.down.values.new_empty(shape, dtype=torch.uint8)
+        shape = 0, sum(self._parcel_words(experts))
+        parcels = experts.down.values.new_empty(shape, dtype=torch.int32)
         self._exchange(self._peers, parcels, experts, peer_tokens)
 
     def _exchange(
@@ -57,7 +57,7 @@ class ExpertKernels:
         """
         own = [len(parcels)] * peers.size
         arrived = peers.all_to_all(parcels.repeat(peers.size, 1), own, counts)
-        parts = arrived.split(self._parcel_bytes(experts), dim=1)
+        parts = arrived.split(self._parcel_words(experts), dim=1)
         x, chosen, weights = (
             part.clone(memory_format=torch.contiguous_format).view(dtype)
             for part, dtype in zip(parts, (self._dtype, torch.int32, torch.float32), strict=True)
@@ -66,11 +66,11 @@ class ExpertKernels:
         self.add_chosen(x, experts, chosen, weights, sums)
         return peers.all_to_all(sums, counts, own).view(peers.size, len(parcels), x.shape[1])
 
-    def _parcel_bytes(self, experts: Experts) -> list[int]:
-        choices = 4 * experts.gate.per_token
-        return [experts.gate_up.inputs * self._dtype.itemsize, choices, choices]
+    def _parcel_words(self, experts: Experts) -> list[int]:
+        choices = experts.gate.per_token
+        return [experts.gate_up.inputs * self._dtype.itemsize // 4, choices, choices]
 
 
 def _pack(*parts: Tensor) -> Tensor:
-    """A token travels with its routing, since a second collective costs more than the copy."""
-    return torch.cat([part.view(torch.uint8) for part in parts], dim=1)
+    """A token travels with its routing, to save a collective. Words copy faster than bytes."""
+    return torch.cat([part.view(torch.int32) for part in parts], dim=1)
