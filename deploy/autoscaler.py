@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from statistics import fmean
 
-from deploy.autoscaler_policy import Goals, Memory, PoolLoad, Sizes, Window, decide
+from deploy.autoscaler_policy import Goals, Memory, PoolLoad, Sizes, Window, decide, smaller_steps
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import Role
 from protocol.errors import KvferryError
@@ -23,7 +24,7 @@ async def autoscale(
     resize: Callable[[Sizes], Awaitable[object]],
 ) -> None:
     """Runs until cancelled. `workers` lists every place in the pools, whatever its state."""
-    goals, memory = goals_of(config), Memory()
+    goals, memory, refused = goals_of(config), Memory(), False
     while True:
         before, began = list(workers()), time.monotonic()
         await asyncio.sleep(config.autoscale_window_s)
@@ -32,13 +33,23 @@ async def autoscale(
             continue  # it may be leaving, or on its way to the other pool
         sizes = {role: sum(worker.role == role for worker in after) for role in ROLES}
         window = measure(before, after, time.monotonic() - began)
+        window = replace(window, no_room=window.no_room or refused)
         wanted, memory = decide(goals, sizes, window, memory)
-        if wanted != sizes:
-            log.info("autoscaling %s", _explain(sizes, wanted, window))
+        refusals = []
+        for step in smaller_steps(sizes, wanted):
             try:
-                await resize(wanted)
+                await resize(step)
             except KvferryError as error:
-                log.warning("the autoscaler could not resize the pools: %s", error)
+                refusals.append(error)
+            else:
+                log.info("autoscaling %s", _explain(sizes, step, window))
+                break
+        if refusals:
+            log.warning(
+                "the autoscaler wanted %s: %s", _explain(sizes, wanted, window), refusals[0]
+            )
+        if wanted != sizes:
+            refused = bool(refusals)
 
 
 def goals_of(config: ClusterConfig) -> Goals:
@@ -50,6 +61,7 @@ def goals_of(config: ClusterConfig) -> Goals:
         tpot_s=config.tpot_target_s,
         least={role: pool.workers and (pool.min_workers or 1) for role, pool in pools.items()},
         most={role: pool.workers and (pool.max_workers or 1) for role, pool in pools.items()},
+        share_nodes=pools["prefill"].ray_resource == pools["decode"].ray_resource,
     )
 
 

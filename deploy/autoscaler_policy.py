@@ -5,7 +5,7 @@ to each worker's load. A pool grows above 1, and shrinks only if it would stay b
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from protocol.config import Role
@@ -32,6 +32,7 @@ class Goals:
     tpot_s: float
     least: Sizes
     most: Sizes
+    share_nodes: bool = True  # then what one pool gives up is of use to the other
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Window:
     ttft_s: float  # the mean, or 0 if no answer began
     tpot_s: float
     pools: Mapping[Role, PoolLoad]
-    no_room: bool = False  # throughout, Ray had no place for some worker
+    no_room: bool = False  # a worker that was asked for could not be placed
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,17 @@ def decide(goals: Goals, sizes: Sizes, window: Window, memory: Memory) -> tuple[
         if wanted[role] > sizes[role] and pressure(goals, window, role) > 1
     }
     return wanted, Memory(ceilings={**memory.ceilings, **ceilings})
+
+
+def smaller_steps(sizes: Sizes, wanted: Sizes) -> Iterator[Sizes]:
+    """What to ask for as each is refused: half as many new workers, and at last only switches."""
+    while wanted != sizes:
+        yield wanted
+        if (added := sum(wanted.values()) - sum(sizes.values())) <= 0:
+            return
+        wanted = dict(wanted)
+        for _ in range(added - added // 2):
+            wanted[max(wanted, key=lambda role: wanted[role] - sizes[role])] -= 1
 
 
 def pressure(goals: Goals, window: Window, role: Role) -> float:
@@ -122,7 +134,9 @@ def _resized(goals: Goals, sizes: Sizes, memory: Memory) -> Sizes:
         surplus = 0 if needed[role] or enough is None else sizes[role] - enough
         return surplus if surplus >= LEAST_SHRINKAGE * sizes[role] else 0
 
-    if lacking:
+    if lacking and not goals.share_nodes and any(needed[role] > sizes[role] for role in sizes):
+        return {role: max(size, needed[role]) for role, size in sizes.items()}
+    if lacking and goals.share_nodes:
         # What one pool gives up goes to the other: by a switch of roles, or by freeing a GPU.
         return {
             role: max(size, needed[role]) - min(spare(role, recent), lacking)
@@ -152,7 +166,7 @@ def _enough(
     """The size that the pool may shrink to, or None if its ready workers are hard pressed."""
     ready = windows[-1].pools[role].ready
     # A pool behind a bottleneck is about to get more work, if there is room to widen that.
-    overload = 1.0 if windows[-1].no_room else _overload(goals, windows)
+    overload = 1.0 if windows[-1].no_room and goals.share_nodes else _overload(goals, windows)
     most = overload * max(pressure(goals, window, role) for window in windows)
     if most > SHRINK_TO:
         return None

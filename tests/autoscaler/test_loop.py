@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from deploy.autoscaler import autoscale, goals_of, measure
-from protocol.cluster import parse_cluster_config
+from deploy.autoscaler_policy import PoolLoad, Window
+from protocol.cluster import ROLES, parse_cluster_config
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerStatus
 
@@ -34,6 +36,8 @@ def test_a_pool_never_empties_and_a_unified_cluster_stays_unified():
     assert (goals.least, goals.most) == ({"prefill": 1, "decode": 1}, {"prefill": 4, "decode": 9})
     goals = goals_of(config(max_workers=4, prefill={"workers": 0}))
     assert goals.least["prefill"] == goals.most["prefill"] == 0
+    assert goals.share_nodes
+    assert not goals_of(config(max_workers=4, decode={"ray_resource": "big"})).share_nodes
 
 
 def test_a_window_counts_each_scheduler_of_the_workers_that_served_throughout():
@@ -71,3 +75,24 @@ def test_it_waits_for_a_drain_and_asks_again_after_a_refusal():
         asyncio.run(autoscale(config(max_workers=2, autoscale_window_s=0.001), workers, resize))
     assert [sizes for _, sizes in asked] == [{"prefill": 2, "decode": 1}] * 2
     assert asked[0][0] > 20
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(8, (6, 2)), (9, (7, 2))])
+def test_a_refused_size_still_gives_the_switches_and_workers_that_fit(monkeypatch, gpus, expected):
+    swamped = PoolLoad(ready=4, busy=1, tokens_per_s=1000)
+    window = Window(30, 0.0, 0.0, {"prefill": swamped, "decode": PoolLoad(ready=4)})
+    windows = (replace(window, ttft_s=5 + 20 * n) for n in itertools.count())
+    monkeypatch.setattr("deploy.autoscaler.measure", lambda *_: next(windows))
+    workers = [worker(f"{role}-{n}", role) for role in ROLES for n in range(4)]
+    granted = []
+
+    async def resize(sizes):
+        if sum(sizes.values()) > gpus:
+            raise ConfigError("too few GPUs")
+        granted.append(tuple(sizes.values()))
+        raise asyncio.CancelledError
+
+    settings = config(max_workers=16, autoscale_window_s=0.001)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(autoscale(settings, lambda: workers, resize))
+    assert granted == [expected]

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -59,6 +60,13 @@ def test_it_switches_roles_before_it_asks_for_workers():
     assert first.switched > 0 and first.started == 0
     assert sum(c.switched for c in simulation.changes) > sum(c.started for c in simulation.changes)
     assert not missed(simulation.minutes[-5:])
+
+
+def test_pools_on_their_own_nodes_give_up_nothing_for_each_other():
+    simulation = Simulation(replace(goals(), share_nodes=False), {"prefill": 200, "decode": 56})
+    simulation.run(HOUR // 2, Mix(FULL_RATE, *LONG_ANSWERS))
+    assert not any(change.switched for change in simulation.changes)
+    assert simulation.sizes["prefill"] < 100 and not missed(simulation.minutes[-5:])
 
 
 def test_it_asks_for_workers_when_no_pool_has_any_to_spare():
