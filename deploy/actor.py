@@ -21,7 +21,9 @@ KEEP_GPUS_VISIBLE = {
 class WorkerActor:
     """Messages are those of deploy.orders, encoded."""
 
-    def __init__(self, assignment: bytes, secret: str, log_format: LogFormat) -> None:
+    def __init__(
+        self, assignment: bytes, secret: str, log_format: LogFormat, env: dict[str, str]
+    ) -> None:
         self._node = Node(
             id=ray.get_runtime_context().get_node_id(),
             host=ray.util.get_node_ip_address(),
@@ -29,7 +31,7 @@ class WorkerActor:
             reserved_gpu=reserved_gpu(),
         )
         greetings = [assignment, msgspec.msgpack.encode(self._node)]
-        self._process = RankProcess(greetings, secret, log_format)
+        self._process = RankProcess(greetings, secret, log_format, env)
 
     def tell(self, order: bytes) -> bytes:
         return msgspec.msgpack.encode(self._process.tell(order))

@@ -28,6 +28,7 @@ _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: only small messages pass 
 _CONNECT_TIMEOUT_S = 5.0
 _STOP_TIMEOUT_S = 6.0
 _CONTROLLER_ATTEMPTS = 3
+_CRASH_PAUSE_S = 1.0
 QUIET_RAY = {
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
@@ -137,11 +138,15 @@ def _run_controllers(order: Order, replies: socket.socket, leave: threading.Even
                 result(controller.run.remote())
                 ray.wait([controller.stop.remote()], timeout=_STOP_TIMEOUT_S)
         except RayError as error:
-            if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
-                raise error.cause from None
-            if not isinstance(error, RayActorError) or failed_starts == _CONTROLLER_ATTEMPTS:
+            cause = error.cause if isinstance(error, RayTaskError) else None
+            if isinstance(cause, ConfigError) and not announced:
+                raise cause from None
+            # Once it serves, a controller's bug or a failed call of Ray must not end the workers.
+            replaceable = announced or isinstance(error, RayActorError)
+            if not replaceable or failed_starts == _CONTROLLER_ATTEMPTS:
                 return _send(replies, Reply(failure=f"the controller failed: {cause_of(error)}"))
             log.warning("the controller is replaced, while serving goes on: %s", cause_of(error))
+            leave.wait(0 if isinstance(error, RayActorError) else _CRASH_PAUSE_S)
         finally:
             ray.kill(controller)
     return None

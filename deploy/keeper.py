@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from deploy import placement
 from deploy.bundle import Incident
-from deploy.orders import STARTING, Assignment, Order, Report, version
+from deploy.orders import STARTING, Assignment, Order, Peer, Report, version
 from deploy.pools import Pools
 from deploy.roster import Slot, newcomer, other
 from deploy.watchdog import Watchdog, WorkerFailedError, check_alive
@@ -21,6 +21,7 @@ from protocol.group import combine
 from protocol.status import WorkerStatus
 
 POLL_S = 0.2
+_PENDING_POLL_S = 1.5
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 30.0
 _STABLE_AFTER_S = 60.0  # a worker that stays ready this long clears its slot's back-off
@@ -94,7 +95,8 @@ class Keeper:
             else:
                 await self._place()
             self.heard.set()
-            await asyncio.sleep(POLL_S)
+            # Each look at a pending group is a call of Ray's head, which holds the whole loop up.
+            await asyncio.sleep(_PENDING_POLL_S if slot in self._pools.unplaced else POLL_S)
 
     def _adopt(self) -> bool:
         slot = self.slot
@@ -169,7 +171,8 @@ class Keeper:
         if status.state == "failed":
             raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
         if status.state == "starting":
-            self._watchdog.check_start([rank.detail for rank in ranks], status.detail)
+            stages = [rank.detail for rank in ranks]  # those that are done wait for the slowest
+            self._watchdog.check_start(stages, " or ".join(filter(None, dict.fromkeys(stages))))
         else:
             self._watchdog.check_turns([rank.turns for rank in ranks])
             if self._watchdog.ready_s > _STABLE_AFTER_S:
@@ -192,12 +195,14 @@ class Keeper:
         if not self._reports:
             return [order] * slot.request.ranks
         funded = all(report.site for report in self._reports) and slot.budgets
+        behind = settled and any(report.peers_digest != digest for report in self._reports)
+        news = [Peer.of(peer) for peer in peers] if behind else None
         return [
             replace(
                 order,
                 budget=slot.budgets[rank] if funded else None,
                 rendezvous=self._reports[0].rendezvous,
-                peers=peers if settled and report.peers_digest != digest else None,
+                peers=news if report.peers_digest != digest else None,
                 peers_digest=digest,
             )
             for rank, report in enumerate(self._reports)
@@ -212,7 +217,7 @@ class Keeper:
         pools.measuring.discard(slot)
         if [budget.site.device for budget in slot.budgets] != [site.device for site in sites]:
             slot.budgets, pools.measured[slot] = [], sites
-            pools.grant_budgets()
+            pools.grant_budgets(slot)
             if slot.budgets:
                 self._save()
             else:

@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from protocol.admin import API_KEY_VARIABLE, SECRET_VARIABLE
 from protocol.cluster import ClusterConfig
 from protocol.errors import KvferryError
 
@@ -73,7 +74,7 @@ async def launch(order: Order, on_log: Callable[[str], None]) -> AsyncIterator[D
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "deploy.driver"),
                 cwd=folder,  # Ray puts it first on every worker's path, so it is not the user's
-                env=os.environ | {"PYTHONPATH": _python_path()},
+                env=_environment(),
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
@@ -118,6 +119,13 @@ def _members(session: int) -> list[psutil.Process]:
             if ours and process.status() != psutil.STATUS_ZOMBIE:
                 members.append(process)
     return members
+
+
+def _environment() -> dict[str, str]:
+    """Ray's daemons and the workers inherit it, and none of them needs these two."""
+    withheld = API_KEY_VARIABLE, SECRET_VARIABLE
+    kept = {name: value for name, value in os.environ.items() if name not in withheld}
+    return kept | {"PYTHONPATH": _python_path()}
 
 
 def _python_path() -> str:

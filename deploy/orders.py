@@ -34,6 +34,16 @@ class Node(Struct, frozen=True, kw_only=True):
     reserved_gpu: int | None
 
 
+class Peer(WorkerStatus, frozen=True, omit_defaults=True):
+    """What pairing needs. With each peer's own pairs, orders would grow as a cluster's cube."""
+
+    @classmethod
+    def of(cls, status: WorkerStatus) -> WorkerStatus:
+        names = "id", "role", "state", "address", "card", "dp_rank"
+        ranks = [cls.of(rank) for rank in status.ranks]
+        return cls(ranks=ranks, **{name: getattr(status, name) for name in names})
+
+
 class Order(Struct, frozen=True, kw_only=True):
     """Says how things should be, so that it may be repeated or skipped."""
 

@@ -53,8 +53,9 @@ def request(pool: PoolConfig, gpu: float, nodes: Sequence[Resources], avoid: lis
         bundle["GPU"] = gpu
     if pool.ray_resource:
         bundle[pool.ray_resource] = 1
-    most = max((_room(node, bundle) for node in nodes), default=0)
-    return Request(bundle=bundle, ranks=pool.ranks, one_node=not 0 < most < pool.ranks, avoid=avoid)
+    one_node = any(_room(node, bundle) >= pool.ranks for node in nodes)
+    one_node = one_node or not any(_room(node, bundle) for node in nodes)  # one may yet join
+    return Request(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
 
 
 def describe(wanted: Request) -> str:

@@ -46,8 +46,9 @@ class Pools:
     def request(self, role: Role) -> Request:
         avoid = [node for node in self._nodes() if node in self.roster.cordoned]
         # A pool that ran on GPUs waits for more. Where Ray sees none, torch may still find some.
-        had = [slot.request.bundle for slot in self.roster.slots if slot.request]
-        seen = any("GPU" in each for each in (*had, *(r for _, r in self._nodes().values())))
+        seen = any("GPU" in resources for _, resources in self._nodes().values()) or any(
+            "GPU" in slot.request.bundle for slot in self.roster.slots if slot.request
+        )
         due = placement.may_grow(self.config, role) or self.config.pool(role).ray_resource
         on_gpus = seen or (due and self.config.device == "cuda")
         gpu = self.roster.gpu_reservation if on_gpus else 0
@@ -100,7 +101,7 @@ class Pools:
         self.roster.cordoned = others if command.undo else others + nodes
         note = f"{command.node} takes {'workers again' if command.undo else 'no more workers'}"
         log.info(note)
-        there = [s for s in self.roster.slots if any(node in nodes for node, _ in s.seats)]
+        there = [s for s in self.roster.slots if s.nodes.intersection(nodes)]
         there = [slot for slot in there if slot.group and slot not in self.unplaced]
         for slot in [] if command.undo else there:
             slot.awaits_successor = False  # its node may be about to end
@@ -137,21 +138,27 @@ class Pools:
             for other in successors
         )
 
-    def grant_budgets(self) -> None:
-        """Nobody loads until all who are starting have measured."""
-        if self.measuring:
+    def grant_budgets(self, asker: Slot) -> None:
+        """Nobody loads until all who are starting on its nodes, or may land there, have measured.
+
+        A slow download on one node thus holds up no other.
+        """
+        near = [s for s in self.measured if s.nodes & asker.nodes]
+        nodes = {node for slot in near for node in slot.nodes}
+        if any(s.nodes & nodes or not s.seats for s in self.measuring):
             return
-        ranks = [
-            (self.config.pool(slot.role), site)
-            for slot, sites in self.measured.items()
-            for site in sites
-        ]
+        ranks = [(self.config.pool(s.role), site) for s in near for site in self.measured[s]]
+        # Ray gives a whole GPU to one rank, so another's budget there is that of a dead worker.
+        cards = {site.device for s in near if s.reserves_gpus for site in self.measured[s]}
+        for slot in self.roster.slots:
+            if slot.reserves_gpus and any(b.site.device in cards for b in slot.budgets):
+                slot.budgets = []
         held = [budget for slot in self.roster.slots for budget in slot.budgets]
         budgets = fix_budgets(ranks, held)
         warn_of_sharing(budgets, held)
-        for slot, sites in self.measured.items():
-            slot.budgets, budgets = budgets[: len(sites)], budgets[len(sites) :]
-        self.measured.clear()
+        for slot in near:
+            count = len(self.measured.pop(slot))
+            slot.budgets, budgets = budgets[:count], budgets[count:]
 
     def _drain_worker(self, command: Drain) -> Accepted:
         if command.undo:

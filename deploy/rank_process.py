@@ -24,6 +24,7 @@ from protocol.cluster import LogFormat
 LOG_VARIABLE = "KVFERRY_WORKER_LOG"
 EVIDENCE_BYTES = 16 << 10  # of the stacks, and of the output
 STOP_TIMEOUT_S = 4.0
+EXIT_TIMEOUT_S = 30.0  # after SIGKILL, for a driver to take back a whole card's pinned memory
 _ANSWER_S = 0.1
 _STACKS_S = 3.0
 _LINES, _LINE_BYTES = 200, 8 << 10
@@ -32,8 +33,11 @@ _ROOT = Path(__file__).resolve().parent.parent
 
 
 class RankProcess:
-    def __init__(self, greetings: list[bytes], secret: str, log_format: LogFormat) -> None:
-        self._secrets = [secret, *secrets_in(os.environ)]
+    def __init__(
+        self, greetings: list[bytes], secret: str, log_format: LogFormat, env: dict[str, str]
+    ) -> None:
+        self._env = os.environ | {name: os.path.expandvars(value) for name, value in env.items()}
+        self._secrets = [secret, *secrets_in(self._env)]
         self._stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         near, far = socket.socketpair()
         with far:
@@ -41,6 +45,7 @@ class RankProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "deploy.rank", *map(str, descriptors)],
                 cwd=_ROOT,
+                env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -53,7 +58,7 @@ class RankProcess:
         self._line = ThreadPoolExecutor(1)
         self._asking: Future[None] = self._line.submit(self._greet, greetings)
         self._report = b""
-        self._running_at = time.monotonic()
+        self._stopped_at: float | None = None
 
     def tell(self, order: bytes) -> Sighting:
         """Never waits long. A rank that has yet to answer an earlier order misses this one."""
@@ -62,9 +67,10 @@ class RankProcess:
         wait([self._asking], _ANSWER_S)
         if self._process.poll() is not None:
             return Sighting(report=self._report, ending=self._ending())
-        if self._state() != psutil.STATUS_STOPPED:
-            self._running_at = time.monotonic()
-        return Sighting(report=self._report, stopped_s=time.monotonic() - self._running_at)
+        now, stopped = time.monotonic(), self._state() == psutil.STATUS_STOPPED
+        # From when it was first seen so: no controller may have looked for a long time before.
+        self._stopped_at = (self._stopped_at or now) if stopped else None
+        return Sighting(report=self._report, stopped_s=now - (self._stopped_at or now))
 
     def inspect(self, doomed: bool) -> Evidence:
         """Only a doomed rank gets the signal: that dump, which takes no lock, can crash it."""
@@ -92,9 +98,9 @@ class RankProcess:
         """Returns once the process is gone, and with it its memory."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        for _ in range(2):
+        for patience in (STOP_TIMEOUT_S, EXIT_TIMEOUT_S):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_TIMEOUT_S)
+                self._process.wait(patience)
             self._process.kill()
 
     def _greet(self, greetings: list[bytes]) -> None:
@@ -129,7 +135,7 @@ class RankProcess:
     def _relay_output(self, log_format: LogFormat) -> None:
         assert self._process.stdout
         outputs = [sys.stderr]
-        if path := os.environ.get(LOG_VARIABLE):
+        if path := self._env.get(LOG_VARIABLE):
             try:
                 outputs.append(open(path, "a"))  # noqa: SIM115
             except OSError as error:

@@ -40,6 +40,14 @@ class Slot(Struct, eq=False, kw_only=True):
         status = newcomer(role, index)
         return cls(role=role, index=index, status=status, named=(role, status.id))
 
+    @property
+    def nodes(self) -> set[str]:
+        return {node for node, _ in self.seats}
+
+    @property
+    def reserves_gpus(self) -> bool:
+        return bool(self.request and self.request.reserves_gpus)
+
 
 class Roster(Struct, kw_only=True):
     slots: list[Slot] = []

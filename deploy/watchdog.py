@@ -7,7 +7,7 @@ from deploy.orders import Sighting
 from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError, KvferryError
 
-_BLIND_S = 5.0
+_LONGEST_LOOK_S = 2.0  # a poll takes less, unless the controller itself was held up
 STOPPED_S = 10.0  # a process that a signal holds is certainly not busy
 
 
@@ -26,24 +26,29 @@ def check_alive(ranks: Sequence[Sighting], config: ClusterConfig) -> None:
 
 
 class Watchdog:
+    """Its clock runs only while it watches, so a stall of the controller or of Ray's head, after
+    which the news is old, does not count against a worker."""
+
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
         self._stage: object = None
-        self._progressed_at = self._looked_at = time.monotonic()
+        self._looked_at = time.monotonic()
+        self._now = self._progressed_at = 0.0
         self._turns: dict[int, tuple[int, float]] = {}  # by rank: its count, and since when
 
     @property
     def ready_s(self) -> float:
-        return time.monotonic() - self._progressed_at
+        return self._now - self._progressed_at
 
     def excuse(self) -> None:
         """While it waits for other workers, which have deadlines of their own."""
-        self._progressed_at = time.monotonic()
+        self._progressed_at = self._now
 
     def check_start(self, stage: object, detail: str) -> None:
+        now = self._look()
         if stage != self._stage:
-            self._stage, self._progressed_at = stage, time.monotonic()
-        elif time.monotonic() - self._progressed_at > self._config.startup_stall_timeout_s:
+            self._stage, self._progressed_at = stage, now
+        elif now - self._progressed_at > self._config.startup_stall_timeout_s:
             raise ConfigError(
                 f"it made no progress for {self._config.startup_stall_timeout_s:g} s "
                 f"(--startup-stall-timeout-s) while {detail or 'starting'}"
@@ -51,10 +56,7 @@ class Watchdog:
 
     def check_turns(self, turns: Sequence[int]) -> None:
         """A loop turns after every step, and while it is idle too."""
-        now, limit = time.monotonic(), self._config.worker_stall_timeout_s
-        if now - self._looked_at > _BLIND_S:  # the controller was held up, and has old news
-            self._turns.clear()
-        self._looked_at = now
+        now, limit = self._look(), self._config.worker_stall_timeout_s
         if not self._turns:
             self._progressed_at = now
         for rank, count in enumerate(turns):
@@ -63,3 +65,8 @@ class Watchdog:
             elif now - self._turns[rank][1] > limit:
                 # No rank is blamed: the others stop too, and only the stacks show who began.
                 raise WorkerFailedError(f"it hung for {limit:g} s (--worker-stall-timeout-s)")
+
+    def _look(self) -> float:
+        before, self._looked_at = self._looked_at, time.monotonic()
+        self._now += min(self._looked_at - before, _LONGEST_LOOK_S)
+        return self._now

@@ -17,10 +17,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
 from deploy.orders import Assignment, Evidence, Order, Sighting
 from deploy.placement import Request
-from deploy.rank_process import STOP_TIMEOUT_S
+from deploy.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
 
 _PATIENCE_S = 1.0
 _INSPECT_TIMEOUT_S = 8.0
+_ACTOR_CLASS: Any = ray.remote(WorkerActor)  # once, since Ray's head keeps each copy for good
 
 
 class WorkerGroup:
@@ -54,26 +55,27 @@ class WorkerGroup:
         return [table["bundles_to_node_id"][rank] for rank in range(self._request.ranks)]
 
     def start(self, assignments: list[Assignment], env: dict[str, str]) -> None:
-        actor_class: Any = ray.remote(WorkerActor)
+        # Ray shows a runtime_env in `ps` and in its listings, and the actor needs only to import.
+        path = {name: value for name, value in env.items() if name == "PYTHONPATH"}
         resources = dict(self._request.bundle)
         options = {
             "lifetime": "detached",
             "num_cpus": resources.pop("CPU"),
             "num_gpus": resources.pop("GPU", 0),
             "resources": resources,
-            "runtime_env": {"env_vars": KEEP_GPUS_VISIBLE | env},
+            "runtime_env": {"env_vars": KEEP_GPUS_VISIBLE | path},
         }
         group = self._group()
         assert group
         for rank, assignment in enumerate(assignments):
-            actor = actor_class.options(
+            actor = _ACTOR_CLASS.options(
                 name=f"{self._name}/{rank}",
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
                 **options,
             )
             encoded = msgspec.msgpack.encode(assignment)
             self._actors.append(
-                actor.remote(encoded, assignment.secret, assignment.config.log_format)
+                actor.remote(encoded, assignment.secret, assignment.config.log_format, env)
             )
 
     def adopt(self) -> bool:
@@ -120,7 +122,7 @@ class WorkerGroup:
             stops = (actor.stop.remote() for actor in self._actors)
             with contextlib.suppress(asyncio.TimeoutError):
                 ended = asyncio.gather(*stops, return_exceptions=True)
-                await asyncio.wait_for(ended, 2 * STOP_TIMEOUT_S + 1)
+                await asyncio.wait_for(ended, STOP_TIMEOUT_S + EXIT_TIMEOUT_S + 1)
         for actor in self._actors:
             ray.kill(actor)
         self._actors = []

@@ -117,8 +117,7 @@ class Runner:
                     progress,
                 )
         if gpu is not None:
-            progress("warming up")
-            self._warm_up()
+            self._warm_up(progress)
         self.ranks.exchange(b"")  # none is ready before all are
 
     def close(self) -> None:
@@ -224,7 +223,7 @@ class Runner:
         start = self.layout.offset(index)
         return self.pool.tensor[start : start + pages * page_bytes].view(pages, page_bytes)
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, progress: Progress) -> None:
         """Meet every variant of every kernel. The tables are still zero: only page 0 is written."""
         budget, rows = self.max_num_batched_tokens, self.max_num_seqs
         longest = min(budget, self.info.max_model_len)
@@ -235,7 +234,8 @@ class Runner:
         powers = [1 << bit for bit in range(9)]
         shapes = [prompts(size) for size in (budget, *self._ops.planned_lengths, *powers)]
         shapes += [[1] * min(count, rows, budget) for count in (*powers, rows)]
-        for counts in shapes:
+        for number, counts in enumerate(shapes, 1):
+            progress(f"warming up {number}/{len(shapes)}")  # each may compile for a long time
             if sum(counts) > budget:
                 continue
             entries = list(range(len(counts)))

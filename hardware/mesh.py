@@ -54,9 +54,9 @@ class Mesh:
             self._join(host)
             on_failure.pop_all()
 
-    def send(self, rank: int, data: bytes, key: str = "") -> None:
+    def send(self, rank: int, data: bytes, key: str = "", timeout_s: float | None = None) -> None:
         try:
-            self._lines[rank].settimeout(self.place.timeout_s)
+            self._lines[rank].settimeout(timeout_s or self.place.timeout_s)
             _write(self._lines[rank], msgspec.msgpack.encode((key, data)))
         except OSError as error:
             raise RankError(f"rank {rank} is gone: {error}") from error
@@ -80,8 +80,8 @@ class Mesh:
         gathered = []
         for rank in range(self.place.size):
             if rank == self.place.rank:
-                for other in self._lines:
-                    self.send(other, data)
+                for other in self._lines:  # one that is still loading reads nothing yet
+                    self.send(other, data, timeout_s=START_TIMEOUT_S)
                 gathered.append(data)
             else:
                 gathered.append(self.receive(rank, START_TIMEOUT_S))

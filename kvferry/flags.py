@@ -10,6 +10,7 @@ import msgspec.inspect as types
 import typer
 
 from kvferry.config_file import overlay, parse_number, read_config
+from protocol.admin import API_KEY_VARIABLE
 from protocol.cluster import (
     ROLES,
     ClusterConfig,
@@ -20,7 +21,6 @@ from protocol.cluster import (
 )
 from protocol.errors import ConfigError
 
-API_KEY_VARIABLE = "KVFERRY_API_KEY"
 _VARIABLES: dict[tuple[str, ...], str] = {
     ("api_key",): API_KEY_VARIABLE,
     ("cpu_threads",): "OMP_NUM_THREADS",

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from kvferry.flags import API_KEY_VARIABLE
+from protocol.admin import API_KEY_VARIABLE
 from protocol.errors import ConfigError
 
 DEFAULT_URL = "http://127.0.0.1:8000"

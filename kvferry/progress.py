@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from deploy.logs import as_json_line
-from kvferry.flags import API_KEY_VARIABLE
+from protocol.admin import API_KEY_VARIABLE
 from protocol.cluster import ClusterConfig
 from protocol.control import ClusterState
 from protocol.status import WorkerStatus

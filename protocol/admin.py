@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from protocol.config import Role
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
+API_KEY_VARIABLE = "KVFERRY_API_KEY"
 ADMIN_PREFIX = "/admin/"
 ADMIN_HEADER = "X-Kvferry-Admin"
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hmac
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Literal, get_args
 
@@ -72,11 +73,16 @@ async def start_server(
         except ConfigError as error:
             return await call.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000])
 
+    @functools.lru_cache(1)
+    def encoded(_interval: int) -> bytes:
+        """Once for all watchers: with hundreds of workers it is megabytes."""
+        return msgspec.msgpack.encode(current())
+
     async def stream_states(_: bytes, call: grpc.aio.ServicerContext) -> AsyncIterator[bytes]:
         await authenticate(call)
         while True:
-            yield msgspec.msgpack.encode(current())
-            await asyncio.sleep(WATCH_INTERVAL_S)
+            yield encoded(int(time.monotonic() / WATCH_INTERVAL_S))
+            await asyncio.sleep(WATCH_INTERVAL_S - time.monotonic() % WATCH_INTERVAL_S)
 
     methods = {"Watch": grpc.unary_stream_rpc_method_handler(stream_states)}
     for action in get_args(Action) if obey else ():

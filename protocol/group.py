@@ -85,11 +85,11 @@ def unproven(
     workers: Sequence[WorkerStatus], same_rail: bool
 ) -> list[tuple[WorkerStatus, WorkerStatus]]:
     """The prefill and decode schedulers that should have verified a transfer, and have not."""
+    decodes = [each for worker in workers if worker.role == "decode" for each in worker.schedulers]
+    proven = {(pair.peer, each.id) for each in decodes for pair in each.pairs if pair.healthy}
     return [
         (prefill, decode)
-        for worker in workers
-        if worker.role == "decode"
-        for decode in worker.schedulers
+        for decode in decodes
         for prefill in partners(decode, workers, same_rail)
-        if not any(pair.peer == prefill.id and pair.healthy for pair in decode.pairs)
+        if (prefill.id, decode.id) not in proven
     ]

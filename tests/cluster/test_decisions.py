@@ -35,7 +35,8 @@ def running(gpus=(0,), roster=None, **settings):
             site(s % gpus[0] if gpus[0] else None, gpus[0]) for _, s in slot.seats
         ]
         make_ready(pools, slot)
-    pools.grant_budgets()
+    if not roster:
+        pools.grant_budgets(slot)
     return pools
 
 

@@ -87,6 +87,13 @@ def test_a_request_for_the_former_role_is_refused(folder):
         assert rig.ask(PROMPT, decode=former).failed.cause == "overloaded"
 
 
+def test_a_refusal_that_quotes_the_request_stays_out_of_the_log(folder, caplog):
+    with Rig(folder, prefill=0) as rig:
+        failed = rig.ask([5], grammar="start: my_diagnosis", request={"prefill": None}).failed
+    assert "my_diagnosis" in failed.message
+    assert "failed" in caplog.text and "my_diagnosis" not in caplog.text
+
+
 def test_work_and_waiting_are_counted(folder):
     with Rig(folder) as rig:
         rig.run_for(0.05)

@@ -1,7 +1,9 @@
 """Who can join the ranks, and what happens when one is idle, late or gone."""
 
+import contextlib
 import os
 import select
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -42,6 +44,19 @@ def test_only_a_rank_of_this_worker_with_the_secret_can_join():
     assert together(lambda mesh: mesh.exchange(large) == [large] * 2, meshes) == [True, True]
     for mesh in meshes:
         mesh.close()
+
+
+def test_a_rank_that_loads_longer_than_a_step_may_take_is_waited_for():
+    meshes = together(lambda place: Mesh(place, HOST, SECRET), places(2, 1))
+    digests = bytes(16 << 20)  # more than the sockets can buffer
+
+    def finish_loading(mesh):
+        mesh.place = replace(mesh.place, timeout_s=0.1)
+        time.sleep(0.5 * mesh.place.rank)
+        with contextlib.closing(mesh):
+            return mesh.exchange(b"" if mesh.place.rank else digests) == [digests, b""]
+
+    assert together(finish_loading, meshes) == [True, True]
 
 
 def test_ranks_listen_only_on_their_host_and_close_the_rendezvous():
