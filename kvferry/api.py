@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -100,7 +101,8 @@ class Cluster:
     def _stop(self) -> int:
         process, self._process, self._url = self._process, None, ""
         assert process and process.stdin
-        process.stdin.close()
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write("\n")  # closing is not enough: the caller's forks hold it open
         try:
             process.wait(self._config.drain_grace_s + _CLEAN_UP_S)
         except subprocess.TimeoutExpired:
@@ -115,11 +117,13 @@ class Cluster:
                     print(line, end="", file=self._log or sys.stderr, flush=True)
                 if settled.is_set():
                     continue
-                if self._failure or line.startswith("Error: "):
-                    self._failure = f"{self._failure}\n{line.removeprefix('Error: ')}".strip()
-                elif ready := _READY.search(line):
+                if ready := _READY.search(line):
                     self._url = ready[1]
                     settled.set()
+                elif line.startswith("Error: "):  # the last is ours: a library may print one too
+                    self._failure = line.removeprefix("Error: ").strip()
+                elif self._failure:
+                    self._failure += f"\n{line.rstrip()}"
         settled.set()
 
 
@@ -133,11 +137,12 @@ def _child_environment() -> dict[str, str]:
 
 
 def follow_parent() -> None:
-    """Ends the child of a Cluster when its input closes, as it does if the parent is killed."""
+    """Ends the child of a Cluster when its input has a line or closes, or its parent is gone."""
 
-    def wait() -> None:
-        os.read(0, 1)
+    def wait(parent: int) -> None:
+        while os.getppid() == parent and not select.select([0], [], [], 1)[0]:
+            pass
         os.kill(os.getpid(), signal.SIGTERM)
 
     if os.environ.pop(_CHILD_VARIABLE, None):
-        threading.Thread(target=wait, daemon=True).start()
+        threading.Thread(target=wait, args=[os.getppid()], daemon=True).start()

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from kvferry.config_file import read_config
 from kvferry.matrix.results import Matrix, Row, print_table
 from kvferry.options import ApiKey, Model, ResultFile, Timeout
 from protocol.errors import ConfigError, KvferryError
@@ -50,7 +51,12 @@ def matrix(
     """Check GSM8K accuracy and speed: of checkpoints in each configuration, or of one server."""
     if bool(checkpoints) == bool(url):
         raise ConfigError("give either checkpoints to start, or the --url of a running server")
+    if url and config:
+        raise ConfigError("--config is for checkpoints to start, and a --url is checked as it is")
     names = _chosen(configurations)
+    if config:
+        stored = read_config(config)  # now, or its mistake would fail every row
+        api_key = api_key or stored.get("api_key")
 
     import uvloop
 
@@ -101,7 +107,7 @@ def matrix(
                 chosen = settings(name, ranks, speculative_tokens)
                 with (
                     recorded(Row(model=checkpoint, configuration=name)) as row,
-                    Cluster(checkpoint, config=config, **chosen) as cluster,
+                    Cluster(checkpoint, config=config, api_key=api_key, **chosen) as cluster,
                 ):
                     uvloop.run(trial.run(row, cluster.url, api_key, None))
     finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 from dataclasses import dataclass
 
 from kvferry.bench.load import Bench
@@ -33,21 +34,25 @@ class Trial:
         load = Load(max_concurrency=self.max_concurrency)
         async with connect(url, api_key, model, self.timeout_s) as client:
             row.model = row.model or client.model
-            before = await _workers(url, api_key)
+            try:
+                before = await _workers(url, api_key)
+            except KvferryError as error:  # it need not be kvferry
+                print(f"The workers are not checked: {error}", file=sys.stderr)
+                before = None
             result = await score(client, self.shots, self.questions, self.max_tokens, load)
             row.accuracy, row.questions = result.accuracy, len(result.answers)
             row.failures += _failed_requests("GSM8K", result.run)
             if result.accuracy < self.min_accuracy:
                 row.failures.append(f"accuracy {row.accuracy:.3f} is below {self.min_accuracy:g}")
-            if before and (after := await _workers(url, api_key)):
-                row.accepted_length = _accepted_length(before, after)
+            if before:
+                row.accepted_length = _accepted_length(before, await _workers(url, api_key))
 
             bench = await Bench.prepare(client, self._workload())
             await bench.warm_up(1)
             row.benchmark = await bench.run(load)
             row.failures += _failed_requests("benchmark", row.benchmark)
-            if before and (after := await _workers(url, api_key)):
-                row.failures += hidden_faults(before, after)
+            if before:
+                row.failures += hidden_faults(before, await _workers(url, api_key))
 
     def _workload(self) -> Workload:
         return Workload(
@@ -88,10 +93,6 @@ def _failed_requests(part: str, run: Run) -> list[str]:
     return [f"{run.failed} of the {part} requests failed: {next(iter(run.errors))}"]
 
 
-async def _workers(url: str, api_key: str | None) -> Membership | None:
-    """None for a server other than kvferry."""
+async def _workers(url: str, api_key: str | None) -> Membership:
     await asyncio.sleep(_STATUS_AGE_S)
-    try:
-        return await asyncio.to_thread(Remote(url, api_key).membership)
-    except KvferryError:
-        return None
+    return await asyncio.to_thread(Remote(url, api_key).membership)

@@ -70,6 +70,16 @@ def test_faults_that_the_router_hid_fail_the_row(scripted, matrix):
     assert the_one_error(result) == "1 of 1 failed" and row.failures[0] in result.stdout
 
 
+def test_a_cluster_that_stops_reporting_its_workers_does_not_pass(scripted, matrix):
+    def script(number, body):
+        scripted.workers = ["unreadable"]
+        return adding(number, body)
+
+    scripted.workers, scripted.script = [{"id": "d", "role": "decode", "state": "ready"}], script
+    (row,), result = matrix("--url", scripted.url, "--min-accuracy", 0)
+    assert result.returncode == 1 and "is not a kvferry router" in row.failures[0]
+
+
 def test_the_configurations_are_those_of_the_docs():
     configs = [parse_cluster_config({"model": "m"} | settings(n, 8, 3)) for n in CONFIGURATIONS]
     assert all(config.prefill == config.decode for config in configs)
@@ -81,7 +91,7 @@ def test_a_checkpoint_that_cannot_start_does_not_stop_the_next(matrix, tmp_path)
     (tmp_path / "v4").mkdir()
     folder = save_servable(tmp_path / "v4", "fp4", head=True)
     (tmp_path / "config.yaml").write_text(
-        "device: cpu\nmax_model_len: 512\ndecode: {max_num_seqs: 4}"
+        "device: cpu\napi_key: key\nmax_model_len: 512\ndecode: {max_num_seqs: 4}"
     )
     flags = ("--ranks", 2, "--configurations", "dp-ep-mtp", "--config", tmp_path / "config.yaml")
     (absent, v4), result = matrix(
@@ -89,7 +99,7 @@ def test_a_checkpoint_that_cannot_start_does_not_stop_the_next(matrix, tmp_path)
     )
     assert "absent" in absent.failures[0] and absent.accuracy is None
     assert not v4.failures and v4.benchmark.completed == 8 and v4.accepted_length >= 1
-    assert the_one_error(result) == "1 of 2 failed"
+    assert result.returncode == 1 and result.stderr.endswith("Error: 1 of 2 failed\n")
 
 
 @pytest.mark.parametrize(
@@ -98,6 +108,8 @@ def test_a_checkpoint_that_cannot_start_does_not_stop_the_next(matrix, tmp_path)
         ((), "give either"),
         (("m", "--url", "u"), "give either"),
         (("m", "--configurations", "tp"), "'tp'"),
+        (("m", "--config", "absent.yaml"), "cannot read absent.yaml"),
+        (("--url", "u", "--config", "c"), "--config is for checkpoints"),
     ],
 )
 def test_bad_input_is_named(flags, cause):

@@ -6,6 +6,7 @@ import shutil
 import site
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 from deploy.logs import PACKAGES
@@ -13,11 +14,12 @@ from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.serving import ROOT, serve, wait_for
 
 WITH_A_CLUSTER = """
-import json, sys
+import json, multiprocessing, sys, time
 from urllib.request import urlopen
 import kvferry, psutil
 
-with kvferry.Cluster(config="cluster.yaml", prefill=0, served_model_name="mine") as cluster:
+settings = {"prefill": 0, "served_model_name": "mine", "drain_grace_s": "1h"}
+with kvferry.Cluster(config="cluster.yaml", **settings) as cluster:
     body = {"model": cluster.model, "prompt": json.loads(sys.argv[1]), "max_tokens": 8}
     body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
     with urlopen(f"{cluster.url}/v1/completions", json.dumps(body).encode()) as reply:
@@ -25,6 +27,7 @@ with kvferry.Cluster(config="cluster.yaml", prefill=0, served_model_name="mine")
     with urlopen(f"{cluster.url}/v1/cluster") as reply:
         assert [worker["role"] for worker in json.load(reply)["workers"]] == ["decode"]
     processes = psutil.Process().children(recursive=True)
+    multiprocessing.get_context("fork").Process(target=time.sleep, args=[600], daemon=True).start()
 assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 assert not {"torch", "ray"} & set(sys.modules)
 """
@@ -39,6 +42,10 @@ def run(*command, **options):
 def from_a_wheel(source):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # by way of the sdist
     [wheel] = (source / "dist").glob("*.whl")
+    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    modules = {path for name in PACKAGES for path in (ROOT / name).rglob("*.py")}
+    modules.remove(ROOT / "deploy/grafana/build.py")
+    assert shipped == {str(path.relative_to(ROOT)) for path in modules}
     return str(wheel)
 
 
@@ -76,16 +83,16 @@ def install(package, tmp_path):
     return venv / "bin", {"env": env, "cwd": home}
 
 
-def test_the_command_serves_from_a_wheel(tiny_model, tmp_path):
-    programs, user = install(from_a_wheel, tmp_path)
+def test_the_command_serves_from_git(tiny_model, tmp_path):
+    programs, user = install(from_git, tmp_path)
     with serve(tiny_model(), "--device", "cpu", command=[programs / "kvferry"], **user) as server:
         prompt = random_prompt(40)
         assert_greedy(tiny_model(), prompt, server.complete(prompt))
         wait_for(lambda: server.total("grants", "decode") == 1, "the counters")
 
 
-def test_the_python_api_serves_from_git(tiny_model, tmp_path):
-    programs, user = install(from_git, tmp_path)
+def test_the_python_api_serves_from_a_wheel(tiny_model, tmp_path):
+    programs, user = install(from_a_wheel, tmp_path)
     (user["cwd"] / "cluster.yaml").write_text(f"model: {tiny_model()}\ndevice: cpu\nprefill: 5")
     prompt = random_prompt(40)
     output = run(programs / "python", "-I", "-c", WITH_A_CLUSTER, json.dumps(prompt), **user)
