@@ -76,6 +76,7 @@ class Pod:
     def __init__(self, node, component, number):
         self._node, self.component = node, component
         self.name, self.ip = f"{component}-{number}", f"{SUBNET}.{number}"
+        self.second_ip = f"{SUBNET}.{100 + number}"  # as Multus would add
         template = node.templates[component]
         self.labels, self.spec = template["metadata"]["labels"], template["spec"]
         [self.container] = self.spec["containers"]
@@ -105,6 +106,7 @@ class Pod:
             "ip link set lo up",
             "ip link set eth0 up",
             f"ip address add {self.ip}/24 dev eth0",
+            f"ip address add {self.second_ip}/24 dev eth0 label eth0:1",
             f"ip route add default via {HOST}",
             f"hostname {self.name}",
             f"mount --bind {self._node.hosts} /etc/hosts",

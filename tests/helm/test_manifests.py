@@ -18,13 +18,15 @@ OPERATOR_KINDS = ["v1/PodMonitor", "v1/PrometheusRule", "v1alpha1/ScrapeConfig"]
 EVERYTHING = yaml.safe_load("""
 image: {tag: "1.0", pullSecrets: [registry]}
 config: {prefill: 0, decode: {workers: 3, tp: 2}, drain_grace_s: 0.5, max_body_bytes: 1MiB}
-secrets: {existing: mine, requireApiKey: false}
-env: [{name: HF_HOME, value: /models}]
+secrets: {existing: "123", requireApiKey: false}
+env: [{name: HOME, value: /models}, {name: HF_HOME, value: $(HOME)/hub}]
 volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
 volumeMounts: [{name: models, mountPath: /models}]
 head: {minAvailable: 0, nodeSelector: {pool: small}, annotations: {a: b}}
 router: {replicas: 3, tolerations: [{operator: Exists}]}
-workers: {gpuResource: amd.com/gpu, hugePages: 1Gi}
+workers:
+  {gpuResource: amd.com/gpu, hugePages: 1Gi, supplementalGroups: [110], env: [{name: BOTH}]}
+prefill:
 decode: {shmSize: 2Gi, env: [{name: ONLY, value: decode}], resources: {requests: {cpu: 5}}}
 cache: {size: 1Ti, storageClass: shared}
 network: {attachments: [rail0, other/rail1], interface: net1}
@@ -91,6 +93,12 @@ def test_rays_autoscaler_sees_room_for_one_worker_in_each_pod(preset):
         assert kinds[role]["max_workers"] == pool.max_workers > pool.workers
 
 
+@pytest.mark.parametrize("preset", [name for name in sorted(PRESETS) if "mi355x" in name])
+def test_deepseek_runs_as_dp8ep8_in_both_pools(preset):
+    config = cluster_config(render(*PRESETS[preset]))
+    assert [(config.pool(role).tp, config.pool(role).dp) for role in ROLES] == [(1, 8), (1, 8)]
+
+
 def test_a_wrong_manifest_is_refused(kubernetes):
     cluster = render()["RayCluster", "kvferry"]
     cluster["spec"]["workerGroupSpecs"][0]["maxReplica"] = 1
@@ -111,7 +119,19 @@ def test_a_wrong_manifest_is_refused(kubernetes):
         ("config: {transport: rdma}", "config.transport takes auto, "),
         ("config: {decode: two}", "takes a number, not two"),
         ("config: {decode: 9}", "raise config.max_workers"),
+        ("config: {decode: 0}", "config.decode must be at least 1"),
+        ("config: {decode: {tp: 0}}", "config.decode.tp must be at least 1, not 0"),
+        ("config: {decode: {tp: 1.5}}", "must be a whole number, not 1.5"),
+        ("config: {gpu_memory_utilization: '90'}", "must be at most 1, not 90"),
+        ("config: {queue_timeout_s: 0}", "must be above 0"),
+        ("config: {served_model_name: 1.10}", "served_model_name must be in quotes"),
+        ("config: {kernels: {sparse_prefill: on}}", "kernels.sparse_prefill must be in quotes"),
+        ("config: {transport: shm}", "cannot cross between pods"),
+        ("config: {autoscale: true}", "needs config.ttft_target_s"),
         ("config: {api_key: x}", "set by the chart"),
+        ("config: {decode: {ray_resource: x}}", "set by the chart"),
+        ("networkPolicy:", "missing property 'networkPolicy'"),
+        ("workers: {resources: {requests: {cpu: null}}}", "missing property 'cpu'"),
         ("config: {device: cuda}", "gpuResource"),
         ("config: {drain_grace_s: 2m}", "plain seconds"),
         ("network: {hostNetwork: true}", "nodeCidrs"),
@@ -128,10 +148,13 @@ def test_values_reach_the_pods_that_they_are_for():
     pods = as_pods(manifests)
     containers = {name: pod["spec"]["containers"][0] for name, pod in pods.items()}
     env = {name: {e["name"]: e.get("value") for e in c["env"]} for name, c in containers.items()}
-    wanted = {"HF_HOME": "/models", "KVFERRY_INTERFACE": "net1"}
+    wanted = {"HOME": "/models", "HF_HOME": "$(HOME)/hub", "KVFERRY_INTERFACE": "net1"}
     wanted |= {"MORI_IB_GID_INDEX": "0", "MORI_IO_TC": "104"}
     assert wanted.items() <= env["prefill"].items()
     assert [name for name in env if "ONLY" in env[name]] == ["decode"]
+    names = [entry["name"] for entry in containers["decode"]["env"]]
+    assert len(names) == len(set(names)) and names[-2:] == ["BOTH", "ONLY"]
+    assert pods["decode"]["spec"]["securityContext"]["supplementalGroups"] == [110]
     assert containers["decode"]["resources"] == {
         "requests": {"cpu": 5, "memory": "4Gi"},
         "limits": {"memory": "4Gi", "amd.com/gpu": 2, "rdma/a": 1, "hugepages-2Mi": "1Gi"},

@@ -80,7 +80,7 @@ class Release:
             return json.load(reply)
 
     def workers_on(self, pod):
-        return [w for w in self.get("/v1/cluster")["workers"] if w["node"] == pod.ip]
+        return [w for w in self.get("/v1/cluster")["workers"] if w["node"] == pod.second_ip]
 
 
 def values(model, **settings):
@@ -89,7 +89,7 @@ def values(model, **settings):
         | settings,
         "volumes": [{"name": "model", "hostPath": {"path": str(model)}}],
         "volumeMounts": [{"name": "model", "mountPath": "/srv/model"}],
-        "network": {"interface": "eth0"},
+        "network": {"interface": "eth0:1"},
     }
 
 
@@ -134,8 +134,8 @@ def test_every_probe_passes_and_a_chat_is_answered(release):
         assert worker["id"] in release.pods[role].log
     targets = [target for group in release.get("/metrics/targets") for target in group["targets"]]
     assert {target.partition(":")[0] for target in targets} == {
-        release.pods["prefill"].ip,
-        decode.ip,
+        release.pods["prefill"].second_ip,
+        decode.second_ip,
     }
     for target in targets:
         with urllib.request.urlopen(f"http://{target}/metrics") as reply:
@@ -178,7 +178,9 @@ def test_new_settings_reach_the_workers_while_they_serve(release):
         assert pods["controller"].delete() == 0
         pods["controller"] = node.start("controller")
         old = [pods[role] for role in ROLES]
-        pods |= {role: node.start(role) for role in ROLES}  # the last of a pool awaits its successor
+        pods |= {
+            role: node.start(role) for role in ROLES
+        }  # the last of a pool awaits its successor
         wait_for(renewed, "every worker to have the new pool")
     for pod in old:
         pod.kill()

@@ -44,7 +44,8 @@ workers:
   shmSize: 1Gi # of /dev/shm, which counts as the pod's memory
   hugePages: "" # how much memory in 2 MiB pages to mount at /dev/hugepages
   minAvailable: null # by default, all but one of each pool
-# Any key of `workers`, for one pool.
+  supplementalGroups: [] # without rdma.enabled, AMD GPUs need the id of the nodes' group `render`
+# Any key of `workers`, for one pool. Its env adds to that of `workers`.
 prefill: {}
 decode: {}
 

@@ -8,8 +8,9 @@ config:
   kv_cache_dtype: fp8
   startup_stall_timeout_s: 1800
   drain_grace_s: 120
-  prefill: {workers: 1, tp: 8}
+  prefill: {workers: 1, dp: 8}
   decode: {workers: 1, dp: 8}
+  same_rail: false # site: true if a NIC reaches only those of its own rail
 workers:
   gpuResource: amd.com/gpu
   resources:

@@ -6,11 +6,12 @@ config:
   model: deepseek-ai/DeepSeek-V4-Pro
   transport: mori
   kv_cache_dtype: fp8
-  speculative_tokens: 2
+  speculative_tokens: 3
   startup_stall_timeout_s: 1800
   drain_grace_s: 120
-  prefill: {workers: 1, tp: 8}
+  prefill: {workers: 1, dp: 8}
   decode: {workers: 1, dp: 8}
+  same_rail: false # site: true if a NIC reaches only those of its own rail
 workers:
   gpuResource: amd.com/gpu
   resources:

@@ -15,6 +15,9 @@
   {{- $pool = include "kvferry.given" $pool | fromYaml }}
   {{- $known := index $schema "$defs" "pool" "properties" }}
   {{- include "kvferry.checkSection" (list (print "config." $role) $pool $known) }}
+  {{- if hasKey $pool "ray_resource" }}
+    {{- fail (printf "config.%s.ray_resource is set by the chart: leave it out" $role) }}
+  {{- end }}
   {{- range list "workers" "tp" "dp" }}{{ $_ := set $pool . (dig . 1 $pool | int) }}{{ end }}
   {{- $most := $pool.max_workers | default $config.max_workers | default (max 1 $pool.workers) | int }}
   {{- if gt $pool.workers $most }}
@@ -25,12 +28,21 @@
   {{- $_ = set $config $role $pool }}
   {{- $gpus = append $gpus (include "kvferry.pool" (list $ $role) | fromYaml).gpuResource }}
 {{- end }}
+{{- if lt $config.decode.workers 1 }}
+  {{- fail "config.decode must be at least 1: decode workers own the requests" }}
+{{- end }}
+{{- if has $config.transport (list "ipc" "shm") }}
+  {{- fail (printf "config.transport %s cannot cross between pods: use tcp or mori" $config.transport) }}
+{{- end }}
+{{- if and $config.autoscale (not (and $config.ttft_target_s $config.tpot_target_s)) }}
+  {{- fail "config.autoscale needs config.ttft_target_s and config.tpot_target_s" }}
+{{- end }}
 {{- $device := compact $gpus | empty | ternary "cpu" "cuda" }}
 {{- if or (eq (len (compact $gpus)) 1) (not (has ($config.device | default "auto") (list "auto" $device))) }}
   {{- fail "workers.gpuResource must be set for both pools or for neither, and agree with config.device" }}
 {{- end }}
 {{- $_ := set $config "device" $device }}
-{{- if not (regexMatch "^[0-9.]+$" (dig "drain_grace_s" 0 $config | toString)) }}
+{{- if not (regexMatch "^[0-9.]+$" (dig "drain_grace_s" 0 $config | toJson | trimAll "\"")) }}
   {{- fail "config.drain_grace_s must be plain seconds here, since the pods' grace periods follow it" }}
 {{- end }}
 {{- $_ = set $config "drain_grace_s" (dig "drain_grace_s" $schema.properties.drain_grace_s.default $config | float64) }}
@@ -66,11 +78,44 @@
   {{- if and $rule.pattern (not (regexMatch $rule.pattern (toString $value))) }}
     {{- fail (printf "%s.%s takes a number, not %v" $path $name $value) }}
   {{- end }}
+  {{- if and $rule.pattern (regexMatch "^-?[0-9.]+$" (toJson $value | trimAll "\"")) }}
+    {{- include "kvferry.checkNumber" (list (print $path "." $name) (float64 $value) $rule) }}
+  {{- end }}
+  {{- /* Helm has read `1.10` as 1.1 and `on` as true by now, where a config file keeps the text. */}}
+  {{- if and $rule.minLength (not (kindIs "string" $value)) }}
+    {{- fail (printf "%s.%s must be in quotes: Helm has read it as %v" $path $name $value) }}
+  {{- end }}
+  {{- if and $rule.propertyNames (kindIs "map" $value) }}
+    {{- range $key, $entry := $value }}
+      {{- if not (kindIs "string" $entry) }}
+        {{- fail (printf "%s.%s.%s must be in quotes: Helm has read it as %v" $path $name $key $entry) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
-{{/* Takes the root and a role. Gives `workers`, with that role's values laid over it. */}}
+{{/* Takes a setting's path, its value and its schema. */}}
+{{- define "kvferry.checkNumber" -}}
+{{- $number := index . 1 }}
+{{- $rule := last . }}
+{{- $fault := "" }}
+{{- if and (has "integer" $rule.type) (ne $number (floor $number)) }}
+  {{- $fault = "a whole number" }}
+{{- else if and (hasKey $rule "minimum") (lt $number $rule.minimum) }}
+  {{- $fault = print "at least " $rule.minimum }}
+{{- else if and (hasKey $rule "exclusiveMinimum") (le $number $rule.exclusiveMinimum) }}
+  {{- $fault = print "above " $rule.exclusiveMinimum }}
+{{- else if and (hasKey $rule "maximum") (gt $number $rule.maximum) }}
+  {{- $fault = print "at most " $rule.maximum }}
+{{- end }}
+{{- with $fault }}{{ fail (printf "%s must be %s, not %v" (first $) . $number) }}{{ end }}
+{{- end }}
+
+{{/* Takes the root and a role. Gives `workers`, with that role's values laid over it, and its env added. */}}
 {{- define "kvferry.pool" -}}
 {{- $values := (first .).Values }}
-{{- toYaml (mergeOverwrite (deepCopy $values.workers) (get $values (last .))) }}
+{{- $own := get $values (last .) | default dict }}
+{{- $env := concat ($values.workers.env | default list) ($own.env | default list) }}
+{{- toYaml (mergeOverwrite (deepCopy $values.workers) $own (dict "env" $env)) }}
 {{- end }}

@@ -36,13 +36,34 @@ allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}
 {{- end }}
 
+{{/* The variables that a pod starts from. Takes `root` and `component`. */}}
+{{- define "kvferry.env" -}}
+{{- $secret := include "kvferry.secret" .root | quote }}
+- {name: HOME, value: /srv/home}
+- name: KVFERRY_SECRET
+  valueFrom: {secretKeyRef: {name: {{ $secret }}, key: cluster_secret}}
+{{- if ne .component "router" }}
+- name: POD_IP
+  valueFrom: {fieldRef: {fieldPath: status.podIP}}
+- {name: RAY_AUTH_MODE, value: token}
+- name: RAY_AUTH_TOKEN
+  valueFrom: {secretKeyRef: {name: {{ $secret }}, key: auth_token}}
+- {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+- {name: RAY_USAGE_STATS_REPORT_URL, value: "http://127.0.0.1:0"}
+- {name: RAY_enable_worker_prestart, value: "0"}
+- {name: RAY_prestart_worker_first_driver, value: "0"}
+{{- else if .root.Values.secrets.requireApiKey }}
+- name: KVFERRY_API_KEY
+  valueFrom: {secretKeyRef: {name: {{ $secret }}, key: api_key}}
+{{- end }}
+{{- end }}
+
 {{/*
 A pod's template. Takes `root`, `component`, its `values`, and what is particular to it:
 `container`, `spec`, `annotations`, `env`, `volumes` and `mounts`.
 */}}
 {{- define "kvferry.pod" -}}
 {{- $all := .root.Values }}
-{{- $secret := include "kvferry.secret" .root }}
 metadata:
   labels: {{- include "kvferry.podLabels" (list .root .component) | nindent 4 }}
   annotations: {{ merge dict (.annotations | default dict) (.values.annotations | default dict) | toJson }}
@@ -59,6 +80,9 @@ spec:
   {{- end }}
   securityContext:
     seccompProfile: {type: RuntimeDefault}
+    {{- with .values.supplementalGroups }}
+    supplementalGroups: {{ toJson . }}
+    {{- end }}
     {{- if .asRoot }}
     runAsUser: 0
     runAsGroup: 0
@@ -74,7 +98,7 @@ spec:
       image: {{ printf "%s:%s" $all.image.repository ($all.image.tag | default .root.Chart.AppVersion) | quote }}
       imagePullPolicy: {{ $all.image.pullPolicy }}
       {{- toYaml .container | nindent 6 }}
-      resources: {{ toJson .values.resources }}
+      resources: {{ .values.resources | default dict | toJson }}
       securityContext:
         {{- if .asRoot }}
         allowPrivilegeEscalation: false
@@ -83,39 +107,25 @@ spec:
         {{- include "kvferry.unprivileged" . | nindent 8 }}
         {{- end }}
       env:
-        - {name: HOME, value: /srv/home}
-        - name: KVFERRY_SECRET
-          valueFrom: {secretKeyRef: {name: {{ $secret }}, key: cluster_secret}}
-        {{- if ne .component "router" }}
-        - name: POD_IP
-          valueFrom: {fieldRef: {fieldPath: status.podIP}}
-        - {name: RAY_AUTH_MODE, value: token}
-        - name: RAY_AUTH_TOKEN
-          valueFrom: {secretKeyRef: {name: {{ $secret }}, key: auth_token}}
-        - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-        - {name: RAY_USAGE_STATS_REPORT_URL, value: "http://127.0.0.1:0"}
-        - {name: RAY_enable_worker_prestart, value: "0"}
-        - {name: RAY_prestart_worker_first_driver, value: "0"}
-        {{- else if $all.secrets.requireApiKey }}
-        - name: KVFERRY_API_KEY
-          valueFrom: {secretKeyRef: {name: {{ $secret }}, key: api_key}}
+        {{- /* The last of a name wins, in the place of the first: server-side apply refuses
+        duplicates, and $(NAME) sees only those before it. */}}
+        {{- $names := list }}
+        {{- $entries := dict }}
+        {{- range concat (include "kvferry.env" . | fromYamlArray) (.env | default list) ($all.env | default list) (.values.env | default list) }}
+          {{- $names = append $names .name }}
+          {{- $_ := set $entries .name . }}
         {{- end }}
-        {{- /* Of two with one name, the later wins: server-side apply refuses duplicates. */}}
-        {{- $extra := dict }}
-        {{- range concat (.env | default list) $all.env (.values.env | default list) }}
-          {{- $_ := set $extra .name . }}
-        {{- end }}
-        {{- range $extra }}
-        - {{ toJson . }}
+        {{- range uniq $names }}
+        - {{ get $entries . | toJson }}
         {{- end }}
       volumeMounts:
         - {name: home, mountPath: /srv/home}
-        {{- range concat (.mounts | default list) $all.volumeMounts }}
+        {{- range concat (.mounts | default list) ($all.volumeMounts | default list) }}
         - {{ toJson . }}
         {{- end }}
   volumes:
     - {name: home, emptyDir: {}}
-    {{- range concat (.volumes | default list) $all.volumes }}
+    {{- range concat (.volumes | default list) ($all.volumes | default list) }}
     - {{ toJson . }}
     {{- end }}
 {{- end }}

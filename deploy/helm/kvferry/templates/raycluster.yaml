@@ -63,9 +63,7 @@ env:
   - {name: HF_HOME, value: /srv/cache/huggingface}
   - {name: TRITON_CACHE_DIR, value: /srv/cache/triton}
   {{- with $all.network.interface }}
-  {{- range $name := list "KVFERRY_INTERFACE" "NCCL_SOCKET_IFNAME" "GLOO_SOCKET_IFNAME" }}
-  - {name: {{ $name }}, value: {{ quote $all.network.interface }}}
-  {{- end }}
+  - {name: KVFERRY_INTERFACE, value: {{ quote . }}}
   {{- end }}
   {{- range $name, $value := dict "MORI_IB_GID_INDEX" $all.rdma.gidIndex "MORI_IO_TC" $all.rdma.trafficClass "MORI_IO_SL" $all.rdma.serviceLevel }}
   {{- if not (kindIs "invalid" $value) }}
@@ -88,7 +86,7 @@ volumes:
     {{- else }}
     {{- $all.cache.volume | default (dict "emptyDir" dict) | toYaml | nindent 4 }}
     {{- end }}
-  - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .values.shmSize }}}}
+  - {name: shm, emptyDir: {medium: Memory, {{ with .values.shmSize }}sizeLimit: {{ . }}{{ end }}}}
   {{- if .values.hugePages }}
   - {name: huge-pages, emptyDir: {medium: HugePages}}
   {{- end }}
@@ -112,7 +110,7 @@ metadata:
     ray.io/overwrite-container-cmd: "true" # so rayStartParams only inform Ray's autoscaler
 spec:
   rayVersion: {{ quote .Values.image.rayVersion }}
-  authOptions: {mode: token, secretName: {{ include "kvferry.secret" . }}}
+  authOptions: {mode: token, secretName: {{ include "kvferry.secret" . | quote }}}
   upgradeStrategy: {type: Recreate} # nodes of two Ray versions cannot mix
   # It adds a pod when the controller asks for a worker that has no room, and removes idle pods.
   enableInTreeAutoscaling: true
@@ -129,7 +127,7 @@ spec:
     {{- $pool := get $config $role }}
     {{- $ranks := mul $pool.tp $pool.dp }}
     {{- $values := include "kvferry.pool" (list $ $role) | fromYaml }}
-    {{- $devices := $.Values.rdma.enabled | ternary (deepCopy $.Values.rdma.resources) dict }}
+    {{- $devices := $.Values.rdma.enabled | ternary ($.Values.rdma.resources | default dict | deepCopy) dict }}
     {{- with $values.gpuResource }}{{ $_ := set $devices . $ranks }}{{ end }}
     {{- with $values.hugePages }}{{ $_ := set $devices "hugepages-2Mi" . }}{{ end }}
     {{- $_ := mergeOverwrite $values.resources (dict "limits" $devices) }}

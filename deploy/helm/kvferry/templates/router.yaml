@@ -43,7 +43,7 @@ apiVersion: v1
 kind: Service
 metadata:
   {{- include "kvferry.metadata" (list . "") | nindent 2 }}
-  annotations: {{ toJson .Values.service.annotations }}
+  annotations: {{ .Values.service.annotations | default dict | toJson }}
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "kvferry.podLabels" (list . "router") | nindent 4 }}
