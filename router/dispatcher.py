@@ -5,7 +5,6 @@ import itertools
 import logging
 import time
 from collections import OrderedDict
-from dataclasses import replace
 
 import msgspec
 
@@ -15,7 +14,8 @@ from router.errors import ApiError, internal_error, invalid, shutting_down
 from router.fleet import Fleet, Worker
 from router.generation import Attempt, Generation
 from router.metrics import Metrics
-from router.policy import POLICIES, Demand, Leg, Load, place
+from router.policy import POLICIES, Demand, Leg, place
+from router.suspects import Suspects
 
 logger = logging.getLogger(__name__)
 
@@ -24,17 +24,15 @@ TICK_S = 0.1
 BACKOFF_S = 0.25
 # Past work counts half after each prefill worker has had about this many more prompts.
 RECENT_PROMPTS = 16
-# A request that has gone on for this many tokens is not what broke its last worker. Even so, it
-# has only a few rounds of retries.
-PROGRESS_TOKENS = 16
-RETRY_ROUNDS = 3
 
 
 class Dispatcher:
     def __init__(self, config: RouterConfig, secret: str, metrics: Metrics) -> None:
-        self.fleet = Fleet(secret, config.policy == "cache-aware", self, metrics)
+        self.fleet = Fleet(secret, self, metrics)
         self.waiting: OrderedDict[Attempt, None] = OrderedDict()
+        self.aside: dict[Attempt, float] = {}  # each until it goes to the front of the queue
         self.running: dict[int, Attempt] = {}
+        self._suspects = Suspects(self.fleet, config.max_retries)
         self._config = config
         self._metrics = metrics
         self._policy = POLICIES[config.policy]
@@ -64,7 +62,7 @@ class Dispatcher:
             asyncio.get_running_loop().call_soon(self.place_waiting)
 
     def shut_down(self) -> None:
-        for attempt in [*self.waiting, *self.running.values()]:
+        for attempt in [*self.waiting, *self.aside, *self.running.values()]:
             self._give_up(attempt.generation, shutting_down())
 
     async def keep_time(self) -> None:
@@ -76,6 +74,7 @@ class Dispatcher:
             if self.fleet.ready or not self.fleet.decodes:
                 self._no_fallback_at = now
             self._move_off_drained(now)
+            self._recall(now)
             self.place_waiting()
             self._expire(now)
 
@@ -88,16 +87,21 @@ class Dispatcher:
             falls_back = not fleet.ready
             if falls_back and not self._may_fall_back(attempt):
                 return
+            with_prefill = not (falls_back or fleet.membership.unified)
+            candidates = self._suspects.candidates(attempt, with_prefill)
+            if candidates is None:
+                del self.waiting[attempt]
+                self.aside[attempt] = 0.0
+                continue
             prompt = attempt.generation.prompt
             demand = Demand(
                 len(prompt.token_ids) + len(attempt.emitted),
                 len(attempt.choices),
-                prompt.hashes,
+                prompt.hashes if self._config.policy == "cache-aware" else (),
                 fleet.model.prefix_block,
                 attempt.avoid,
             )
-            prefills = None if falls_back or fleet.membership.unified else fleet.prefills
-            legs = place(self._policy, demand, self._decodes_for(attempt), prefills)
+            legs = place(self._policy, demand, *candidates)
             if legs is None:
                 return
             del self.waiting[attempt]
@@ -109,6 +113,8 @@ class Dispatcher:
                     legs[0].worker,
                 )
             self._start(attempt, *legs)
+            attempt.note_caches(demand)
+            self._suspects.placed(attempt)
 
     def handle(self, worker: Worker, outputs: Outputs) -> None:
         now = time.monotonic()
@@ -135,16 +141,6 @@ class Dispatcher:
             if worker in (attempt.decode, attempt.prefill):
                 self._retry(attempt, "worker_lost", f"{worker.id} went away", worker)
 
-    def _decodes_for(self, attempt: Attempt) -> list[Load]:
-        """Retried choices stay together, or one poisonous request could reach every worker."""
-        fleet = self.fleet
-        if attempt.total_retries:
-            for sibling in attempt.generation.attempts:
-                load = sibling.decode.load if sibling.decode else None
-                if load and load.id != attempt.avoid and fleet.can_serve(load):
-                    return [replace(load, sequences=0)]  # it has room, as they were one request
-        return fleet.decodes
-
     def _may_fall_back(self, attempt: Attempt) -> bool:
         waited = time.monotonic() - self._no_fallback_at
         return self.fleet.was_ready and (attempt.moved or waited >= self._config.fallback_grace_s)
@@ -156,13 +152,20 @@ class Dispatcher:
             if worker.load.sequences and now - worker.draining_since >= grace_s:
                 self.worker_lost(worker)
 
+    def _recall(self, now: float) -> None:
+        for attempt in [a for a, until in reversed(self.aside.items()) if until <= now]:
+            self._jump_queue(attempt)
+
     def _expire(self, now: float) -> None:
         config = self._config
         unavailable = self.unavailable
         limit = config.unavailable_timeout_s if unavailable else config.queue_timeout_s
-        for attempt in [attempt for attempt in self.waiting if now - attempt.since > limit]:
+        for attempt in [a for a in (*self.waiting, *self.aside) if now - a.since > limit]:
             if unavailable:
                 error = no_worker_ready(limit)
+            elif attempt in self.aside:
+                message = f"workers failed under this request, and none was spare for {limit:g} s"
+                error = ApiError(503, message, code="worker_lost")
             else:
                 error = ApiError(429, f"no worker had room for {limit:g} s", code="overloaded")
             self._give_up(attempt.generation, error)
@@ -178,7 +181,6 @@ class Dispatcher:
         now = time.monotonic()
         self._metrics.queue_time.observe(now - attempt.since)
         attempt.since = now
-        attempt.emitted_before = len(attempt.emitted)
         attempt.decode = self.fleet.workers[decode.worker]
         attempt.decode_tokens = decode.uncached_tokens
         attempt.decode.charge(decode.uncached_tokens, len(attempt.choices))
@@ -190,8 +192,6 @@ class Dispatcher:
             attempt.prefill.load.last_chosen = attempt.request_id
             attempt.prefill.load.recent_tokens += prefill.uncached_tokens
             self._decay_recent_work()
-        if self.fleet.watches_caches and not generation.prefilled:
-            attempt.cached_limit = generation.note_visit(decode, prefill)
         sampling = generation.prompt.sampling
         if generation.prefilled:
             sampling = msgspec.structs.replace(sampling, prompt_logprobs=None)
@@ -259,22 +259,18 @@ class Dispatcher:
             self._give_up(attempt.generation, error)
         else:
             culprit = attempt.source if event.cause == "handoff" and attempt.source else worker
-            if event.cause == "overloaded" and not attempt.moved:  # so nothing was computed
-                attempt.generation.cached_before.clear()
             self._retry(attempt, event.cause, f"{worker.id} said: {event.message}", culprit)
 
     def _retry(self, attempt: Attempt, cause: str, reason: str, culprit: Worker) -> None:
-        generation, limit = attempt.generation, self._config.max_retries
+        generation = attempt.generation
         drained = any(worker and worker.draining_since for worker in (culprit, attempt.decode))
         self._withdraw(attempt)
-        retries, total = attempt.retries, attempt.total_retries
-        if len(attempt.emitted) - attempt.emitted_before >= PROGRESS_TOKENS:
-            retries = 0
+        retries, total = attempt.retries_spent, attempt.total_retries
         delay = 0.0
         if drained:
             cause = "drained"
             logger.info("request %s moves off a draining worker", generation.trace_id)
-        elif retries >= limit or total >= RETRY_ROUNDS * limit:
+        elif attempt.is_last_chance(self._config.max_retries):
             status = 429 if cause == "overloaded" else 503
             message = f"gave up after {total + 1} attempts; in the last, {reason}"
             self._give_up(generation, ApiError(status, message, code=cause))
@@ -284,22 +280,25 @@ class Dispatcher:
             logger.warning("request %s is placed again: %s", generation.trace_id, reason)
             delay = 0.0 if cause == "worker_lost" else BACKOFF_S * 2**retries
             retries, total = retries + 1, total + 1
+            if cause != "overloaded":
+                generation.blamed.add(culprit.group)
         begun = {choice for choice in attempt.choices if generation.emitted[choice]}
         if begun:
             self._metrics.migrations.labels(cause).inc()
         for choices in filter(None, [attempt.choices - begun, *({choice} for choice in begun)]):
             retry = Attempt(generation, choices, retries, total, moved=True, avoid=culprit.id)
+            retry.emitted_before = len(retry.emitted)
             generation.attempts.add(retry)
             if delay:
-                asyncio.get_running_loop().call_later(delay, self._jump_queue, retry)
+                self.aside[retry] = retry.since + delay
             else:
                 self._jump_queue(retry)
+                asyncio.get_running_loop().call_soon(self.place_waiting)
 
     def _jump_queue(self, attempt: Attempt) -> None:
-        if attempt in attempt.generation.attempts:
-            self.waiting[attempt] = None
-            self.waiting.move_to_end(attempt, last=False)
-            asyncio.get_running_loop().call_soon(self.place_waiting)
+        self.aside.pop(attempt, None)
+        self.waiting[attempt] = None
+        self.waiting.move_to_end(attempt, last=False)
 
     def _give_up(self, generation: Generation, error: ApiError) -> None:
         self.cancel(generation)
@@ -313,9 +312,11 @@ class Dispatcher:
     def _release(self, attempt: Attempt) -> None:
         attempt.generation.attempts.discard(attempt)
         self.waiting.pop(attempt, None)
+        self.aside.pop(attempt, None)
         self._release_prefill(attempt)
         if attempt.decode:
             del self.running[attempt.request_id]
+            self._suspects.released(attempt)
             self._refund(attempt.decode, attempt.decode_tokens, len(attempt.choices))
             attempt.decode = None
 

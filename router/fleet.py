@@ -67,8 +67,7 @@ class Worker:
         self._peaks[-1] = max(self._peaks[-1], self.load.sequences)
 
     def connected(self) -> None:
-        if self._fleet.watches_caches:
-            self.link.send(WatchCache())
+        self.link.send(WatchCache())
         self._fleet.survey()
         self._fleet.owner.place_waiting()
 
@@ -89,13 +88,10 @@ class Worker:
 
 
 class Fleet:
-    def __init__(
-        self, secret: str, watches_caches: bool, owner: FleetOwner, metrics: Metrics
-    ) -> None:
+    def __init__(self, secret: str, owner: FleetOwner, metrics: Metrics) -> None:
         self.context: zmq.Context = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 1 << 14)
         self.codec = Codec(secret, Outputs | CacheEvents)
-        self.watches_caches = watches_caches
         self.owner = owner
         self.membership = Membership(workers=[])
         self.updated_at = time.monotonic()

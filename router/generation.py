@@ -8,7 +8,12 @@ from protocol.requests import Delta, Prefilled
 from router.errors import ApiError
 from router.fleet import Worker
 from router.jobs import Prompt
-from router.policy import Leg
+from router.policy import Demand, uncached_tokens
+
+# A request that has gone on for this many tokens is not what broke its last worker. Even so, it
+# has only a few rounds of retries.
+PROGRESS_TOKENS = 16
+RETRY_ROUNDS = 3
 
 
 class Listener(Protocol):
@@ -35,20 +40,10 @@ class Generation:
     prefilled: bool = False
     prefilled_at: float = 0.0  # until its first token
     advanced_at: float = 0.0
-    # For each worker that was asked to compute the prompt, the tokens it had cached before that.
+    # For each worker that has had the prompt, the tokens of it that were cached there before.
     cached_before: dict[str, int] = field(default_factory=dict)
+    blamed: set[str] = field(default_factory=set)  # the workers that have failed under it
     attempts: set["Attempt"] = field(default_factory=set)
-
-    def note_visit(self, decode: Leg, prefill: Leg | None) -> int | None:
-        """The most that may count as cached, if an earlier attempt may have warmed these caches."""
-        legs = filter(None, (decode, prefill))
-        hits = {leg.worker: len(self.prompt.token_ids) - leg.uncached_tokens for leg in legs}
-        limit = None
-        if not hits.keys().isdisjoint(self.cached_before):
-            limit = max(self.cached_before.get(worker, hit) for worker, hit in hits.items())
-        computer = (prefill or decode).worker
-        self.cached_before.setdefault(computer, hits[computer])
-        return limit
 
 
 @dataclass(eq=False, slots=True)
@@ -67,10 +62,32 @@ class Attempt:
     decode: Worker | None = None
     prefill: Worker | None = None  # until the prompt has crossed
     source: Worker | None = None  # the same for good, as a preempted sequence goes back to it
-    cached_limit: int | None = None
+    cached_limit: int | None = None  # the rest of a hit may be the work of an earlier attempt
     decode_tokens: int = 0
     prefill_tokens: int = 0
 
     @property
     def emitted(self) -> list[int]:
         return self.generation.emitted[min(self.choices)]
+
+    @property
+    def retries_spent(self) -> int:
+        return self.retries if len(self.emitted) - self.emitted_before < PROGRESS_TOKENS else 0
+
+    def is_last_chance(self, max_retries: int) -> bool:
+        """Whether a failure now would end the request."""
+        return self.retries_spent >= max_retries or self.total_retries >= RETRY_ROUNDS * max_retries
+
+    def note_caches(self, demand: Demand) -> None:
+        """Called once it is placed. A short prompt is computed by the decode worker itself."""
+        generation = self.generation
+        if generation.prefilled:
+            return
+        before, demand = generation.cached_before, demand._replace(hashes=generation.prompt.hashes)
+        loads = [worker.load for worker in (self.decode, self.prefill) if worker]
+        returned = any(load.id in before for load in loads)
+        hits = [
+            before.setdefault(load.id, demand.tokens - uncached_tokens(load, demand))
+            for load in loads
+        ]
+        self.cached_limit = max(hits) if returned else None

@@ -83,7 +83,6 @@ class JobBuilder:
     def __init__(self, config: RouterConfig) -> None:
         self.tokenizer = Tokenizer(config.folder)
         self._template = ChatTemplate(config.folder, config.chat_template)
-        self._hashes_wanted = config.policy == "cache-aware"
         source = self._template.source
         self._tool_format = TOOL_FORMATS.get(config.tool_call_parser) or detect_tool_format(source)
         self._reasons = config.reasoning_parser == "think" or (
@@ -137,10 +136,9 @@ class JobBuilder:
         prompt = Prompt(token_ids, _sampling(body, model, max_tokens, form.grammar), [])
         if form.grammar:
             prompt.grammar_field = "tools" if form.tool_format else "response_format"
-        if self._hashes_wanted:
-            hashes = PrefixHashes(model.prefix_block, body.cache_salt)
-            hashes.extend(token_ids, len(token_ids) - 1)
-            prompt.hashes = [short_hash(digest) for digest in hashes.digests]
+        hashes = PrefixHashes(model.prefix_block, body.cache_salt)
+        hashes.extend(token_ids, len(token_ids) - 1)
+        prompt.hashes = [short_hash(digest) for digest in hashes.digests]
         if isinstance(body, CompletionBody) and body.echo:
             prompt.echo = given if isinstance(given, str) else self.tokenizer.decode(given)
         return prompt

@@ -123,6 +123,9 @@ def _error_response(error: ApiError) -> web.Response:
     response = json_response(error.body(), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    if error.code in ("worker_lost", "handoff", "stalled"):
+        # OpenAI's clients would send it twice more, and it may be what broke those workers.
+        response.headers["X-Should-Retry"] = "false"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -40,13 +40,15 @@ class Monitoring:
         return self._verdict(self._fleet.ready, "ready")
 
     async def accepting(self, request: web.Request) -> web.Response:
-        """Holds through a fallback or a replacement, which requests outlast."""
-        accepting = self._fleet.was_ready and not self._dispatcher.unavailable
-        return self._verdict(self._fleet.ready or accepting, "accepting")
+        """Holds while the whole cluster lacks workers: no other router would do better."""
+        fleet = self._fleet
+        listed = any(w.role == "decode" and w.state == "ready" for w in fleet.membership.workers)
+        cut_off = listed and not fleet.decodes and self._dispatcher.unavailable
+        return self._verdict(fleet.was_ready and not cut_off, "accepting")
 
     async def metrics(self, request: web.Request) -> web.Response:
         metrics, fleet = self._metrics, self._fleet
-        metrics.waiting.set(len(self._dispatcher.waiting))
+        metrics.waiting.set(len(self._dispatcher.waiting) + len(self._dispatcher.aside))
         metrics.running.set(len(self._dispatcher.running))
         metrics.ready.set(fleet.ready and not self._shutdown.begun)
         for role, loads in zip(ROLES, (fleet.prefills, fleet.decodes), strict=True):

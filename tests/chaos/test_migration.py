@@ -71,7 +71,7 @@ def test_an_answer_is_the_same_after_two_crashes(tiny_model, crash_when, kind):
         answered = len(sequence.tokens) - sequence.prompt_length
         return fatal_lengths and answered >= fatal_lengths[0] and fatal_lengths.pop(0)
 
-    with real_cluster(tiny_model(), decode=3) as router:
+    with real_cluster(tiny_model(), decode=4) as router:  # a pool's last one would be spared
         expected = streamed_chat(router, REQUESTS[kind])
         crash_when(is_fatal)
         assert streamed_chat(router, REQUESTS[kind]) == expected
@@ -101,6 +101,8 @@ def test_decode_workers_compute_prompts_visibly_when_no_prefill_worker_is_left(t
     prompt = random_prompt(90)
     with real_cluster(tiny_model()) as router:
         router.workers.pop(0).stop()
+        # With no controller to say that it has left, pages granted to it would stay held.
+        wait_until(lambda: router.metric("workers") == 1)
         assert_greedy(tiny_model(), prompt, ask(router, prompt).choices[0].token_ids)
         assert router.metric("fallbacks_total") == 1
         assert (router.request("/health").status, router.request("/ready").status) == (200, 503)

@@ -138,13 +138,15 @@ class SimulatedWorker:
     async def _generate(self, router, request):
         cluster, sampling = self._cluster, request.sampling
         choices = self.active[router, request.request_id]
+        source = cluster.workers.get(request.prefill, self)
         while cluster.hold_prefill and choices:
             await asyncio.sleep(0.002)
         if choices and cluster.failures:
             cause = cluster.failures.pop(0)
+            if cluster.computes_in_vain:
+                (self if cluster.computes_in_vain == "decode" else source).remember(request)
             self._emit(router, Failed(request_id=request.request_id, cause=cause, message="ouch"))
         elif choices:
-            source = cluster.workers.get(request.prefill, self)
             cached = max(source.remember(request), 0 if source is self else self.remember(request))
             scores = [logprobs_of(t, sampling.prompt_logprobs) for t in request.prompt[1:]]
             prefilled = Prefilled(
@@ -313,6 +315,7 @@ class SimulatedCluster:
         self.hold_prefill = False
         self.hold_after = None  # answer tokens
         self.failures = []  # causes, for the next requests
+        self.computes_in_vain = None  # the role that caches a prompt before it fails
         self.controller_away = self.controller_is_new = False
         self.workers = {}
         self.routers = []

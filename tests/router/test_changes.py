@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.dispatcher import PROGRESS_TOKENS
+from router.generation import PROGRESS_TOKENS
 from tests.router.simulated import finish, wait_until
 from tests.router.test_failures import PATH, busy_decode
 
@@ -88,7 +88,15 @@ def test_a_replacement_that_fails_ends_the_wait(simulate):
     router.settle()
     decode.state = "failed"
     assert router.request(PATH, {"prompt": "a"}).status == 503
-    assert router.request("/accepting").status == 503
+    assert router.request("/accepting").status == 200  # an answer beats a refused connection
+
+
+def test_only_a_router_that_cannot_reach_ready_workers_stops_accepting(simulate):
+    cluster, router = simulate(unavailable_timeout_s=0.1)
+    cluster.kill(cluster.role("decode")[0], unlist=False)
+    wait_until(lambda: router.request("/accepting").status == 503)
+    cluster.role("decode")[0].state = "starting"
+    wait_until(lambda: router.request("/accepting").status == 200)
 
 
 def test_a_worker_switches_role_at_the_same_address(simulate):
@@ -156,25 +164,21 @@ def test_progress_earns_retries_back_but_not_for_ever(simulate, stride, kills):
     assert f"gave up after {kills} attempts" in finish(connection).json["error"]["message"]
 
 
-def test_the_choices_of_a_retried_request_reach_one_worker(simulate):
-    cluster, router = simulate(decode=5, policy="round-robin")
-    cluster.hold_after = 2
-    connection = router.start(PATH, {"prompt": "a", "n": 4})
-    wait_for_tokens(router, 8)
-    cluster.kill(busy_decode(cluster))
-    wait_until(lambda: len(cluster.generates) == 4)
-    cluster.hold_after = None
-    assert [choice["text"] for choice in finish(connection).json["choices"]] == [HELLO] * 4
-    assert sorted(len(worker.generates) for worker in cluster.role("decode")) == [0, 0, 0, 4]
-
-
 @pytest.mark.parametrize("policy", ["cache-aware", "least-loaded", "round-robin"])
-@pytest.mark.parametrize("cause", ["handoff", "overloaded"])
-def test_an_early_retry_keeps_the_cache_hit(simulate, policy, cause):
+def test_an_early_retry_counts_the_hit_but_not_its_own_work(simulate, policy, monkeypatch):
+    monkeypatch.setattr("router.dispatcher.BACKOFF_S", 0.01)
     cluster, router = simulate(policy=policy)
-    router.complete("x" * 40)
-    cluster.failures = [cause]
-    assert router.complete("x" * 40).usage.prompt_tokens_details.cached_tokens == 32
+    for cause, role, salt in ("handoff", "prefill", "a"), ("overloaded", "decode", "b"):
+        router.complete("x" * 40, extra_body={"cache_salt": salt})
+        cluster.failures, cluster.computes_in_vain = [cause], role
+        usage = router.complete("x" * 100, extra_body={"cache_salt": salt}).usage
+        assert usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_a_decode_workers_own_work_is_no_hit_beside_another_prefill_worker(simulate):
+    cluster, router = simulate(prefill=2)
+    cluster.failures, cluster.computes_in_vain = ["handoff"], "decode"
+    assert router.complete("x" * 100).usage.prompt_tokens_details.cached_tokens == 0
 
 
 def test_an_early_retry_counts_a_hit_that_only_the_decode_worker_has(simulate):

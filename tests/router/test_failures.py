@@ -153,7 +153,7 @@ def test_stopping_the_router_ends_streams_with_an_error(cluster):
 
 def test_before_any_worker_is_ready(simulate):
     cluster, router = simulate(prefill=1, decode=0, unavailable_timeout_s=0.2)
-    assert router.request("/ready").status == 503
+    assert router.request("/ready").status == router.request("/accepting").status == 503
     response = router.request(PATH, {"prompt": "a"})
     assert (response.status, response.headers["Retry-After"]) == (503, "1")
     decode = cluster.add_worker("decode")
