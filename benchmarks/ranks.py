@@ -54,6 +54,8 @@ class AbsentPeers:
     def close(self) -> None:
         pass
 
+    settle = close
+
 
 def cases(config: dict) -> Iterator[tuple[str, Ranks]]:
     yield "One rank", Ranks()

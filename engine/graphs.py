@@ -11,6 +11,7 @@ from engine.batch import PADDING, Batch, pack_tokens, staged, upload
 from engine.drafting import Drafting, pack_runs
 from engine.plan import StepPlan
 from engine.rows import RowState
+from hardware.collectives import Group
 
 
 def bucket_sizes(largest: int) -> list[int]:
@@ -44,6 +45,7 @@ class DecodeGraphs:
         forward: Callable[[Batch], Tensor],
         sample: Callable[[Tensor, Batch], Tensor],
         drafting: Drafting | None,
+        groups: list[Group],
         progress: Callable[[str], None],
     ) -> None:
         self._state = state
@@ -66,6 +68,8 @@ class DecodeGraphs:
                 tokens = sample(forward(batch), batch)
                 if drafting:
                     drafting(batch, tokens, tokens, runs)
+            for group in groups:
+                group.settle()
             model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
             with capture(model_graph):
                 batch = state.batch(inputs, size, size, ())

@@ -114,6 +114,7 @@ class Runner:
                     self._forward,
                     self._sample,
                     self._drafting,
+                    self.ranks.groups,
                     progress,
                 )
         if gpu is not None:

@@ -92,6 +92,13 @@ class Group:
         splits = {"output_split_sizes": list(received), "input_split_sizes": list(sent)}
         return self._run(dist.all_to_all_single, out, x, **splits)
 
+    def settle(self) -> None:
+        """Call before a capture. Until then a thread of torch's polls the events of past calls,
+        and on ROCm a poll during a capture aborts the process.
+        """
+        if self._group is not None and self.backend == "nccl":
+            self._group._wait_for_pending_works()
+
     def close(self) -> None:
         """Waits for no other rank. gloo hangs up only when its last reference goes."""
         if self._group is not None:

@@ -91,6 +91,7 @@ def prove_replay(group: "Group") -> None:
     import torch
 
     each, given = [1] * group.size, torch.zeros(group.size, device="cuda")
+    group.settle()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         sums = group.all_reduce(group.all_to_all(given, each, each))
     for value in (1, 2):

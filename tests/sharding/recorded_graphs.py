@@ -2,7 +2,7 @@
 
 A capture records torch's operations, Triton's launches and the collectives, with their very
 buffers and arguments, and refuses whatever would read a value on the host. A replay runs no code
-of the model.
+of the model. As on ROCm, a capture also fails while earlier collectives are still being watched.
 """
 
 import threading
@@ -26,6 +26,19 @@ class HostRead(AssertionError):
 
 def capturing():
     return getattr(_thread, "graph", None)
+
+
+def _watched():
+    return vars(_thread).setdefault("watched", set())
+
+
+def _watching(run):
+    def call(group, *arguments, **options):
+        if not capturing():
+            _watched().add(group)
+        return run(group, *arguments, **options)
+
+    return call
 
 
 class Graph:
@@ -69,6 +82,7 @@ class _HostReads(TorchFunctionMode):
 
 @contextmanager
 def capture(graph, *_, **__):
+    assert not _watched(), "torch's watchdog would poll an event during this capture"
     with _Operations(), _HostReads():
         _thread.graph = graph
         try:
@@ -108,4 +122,6 @@ def recorded_graphs():
             stack.enter_context(
                 mock.patch.object(owner, name, _recorded(getattr(owner, name), lock))
             )
+        watchdog = {"_run": _watching(Group._run), "settle": lambda own: _watched().discard(own)}
+        stack.enter_context(mock.patch.multiple(Group, **watchdog))
         yield
