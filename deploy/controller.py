@@ -21,7 +21,7 @@ from deploy.ledger import Ledger, SupersededError
 from deploy.logs import log_to_stderr
 from deploy.orders import version
 from deploy.placement import Sizes
-from deploy.pools import Nodes, Pools
+from deploy.pools import Nodes, Pools, why_no_switch
 from deploy.roster import Roster, Slot
 from protocol import control
 from protocol.admin import Accepted, Action, Drain, Scale
@@ -62,6 +62,8 @@ class Controller:
             if not (self._persistent or self._roster.started):
                 raise
             log.warning("waiting for nodes to join. %s", error)
+        if self._config.expects_switches and (why_not := why_no_switch(self._config)):
+            log.warning(why_not)
         self._changed()
         adopted = [keeper.heard.wait() for slot, keeper in self._keepers.items() if slot.group]
         with contextlib.suppress(asyncio.TimeoutError):

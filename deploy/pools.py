@@ -11,13 +11,22 @@ from deploy.placement import Request, Resources, Sizes
 from deploy.roster import Roster, Slot, build_of
 from protocol.admin import Accepted, Drain
 from protocol.cluster import ROLES, ClusterConfig
-from protocol.config import Role
+from protocol.config import BatchLimits, Role
 from protocol.errors import ConfigError
 
 # The live nodes by their ids, each with its address and resources.
 Nodes = dict[str, tuple[str, Resources]]
 
 log = logging.getLogger(__name__)
+
+
+def why_no_switch(config: ClusterConfig) -> str:
+    if not (obstacles := config.obstacles_to_switching()):
+        return ""
+    hint = (
+        ". --switchable would allow it" if {*obstacles} <= {*BatchLimits.__struct_fields__} else ""
+    )
+    return f"no worker can switch roles, since the pools differ in {', '.join(obstacles)}{hint}"
 
 
 class Pools:
@@ -78,8 +87,8 @@ class Pools:
         notes = [f"{slot.status.id} switches to {growing[0]}" for slot in switching]
         notes += [f"{slot.status.id} leaves" for slot in leaving]
         notes += [f"{n} more for {role} start" for role, n in added.items() if n]
-        if leaving and any(added.values()) and self.builds["prefill"] != self.builds["decode"]:
-            notes.append("no worker can switch roles, since the two pools' settings differ")
+        if leaving and any(added.values()) and (why_not := why_no_switch(self.config)):
+            notes.append(why_not)
         self.roster.resize(sizes, self.builds)
         for note in notes:
             log.info("scaling to %d prefill and %d decode: %s", *sizes.values(), note)

@@ -13,7 +13,7 @@ from deploy.budgets import Budget
 from deploy.orders import STARTING, version
 from deploy.placement import Request, Sizes
 from protocol.cluster import ROLES, ClusterConfig
-from protocol.config import Role
+from protocol.config import BatchLimits, Role
 from protocol.status import WorkerStatus
 
 
@@ -99,6 +99,7 @@ class Roster(Struct, kw_only=True):
         for role in ROLES:
             for _ in range(sizes[role] - len(self.pool(role))):
                 self.add(role)
+        self._sort()
         if not sizes["prefill"]:
             self.unified = True
             for slot in self.slots:
@@ -106,7 +107,7 @@ class Roster(Struct, kw_only=True):
 
     def add(self, role: Role) -> None:
         self.slots.append(Slot.new(role, self._free_index(role)))
-        self.slots.sort(key=lambda slot: (ROLES.index(slot.role), slot.index))
+        self._sort()
 
     def seat(self, slot: Slot, nodes: list[str]) -> None:
         """A replacement on the same node gets the same cards."""
@@ -116,6 +117,9 @@ class Roster(Struct, kw_only=True):
         for node in nodes:
             taken = {seat for each in self.slots for seat in each.seats}
             slot.seats.append(next((node, n) for n in itertools.count() if (node, n) not in taken))
+
+    def _sort(self) -> None:
+        self.slots.sort(key=lambda slot: (ROLES.index(slot.role), slot.index))
 
     def _free_index(self, role: Role) -> int:
         taken = {slot.index for slot in self.slots if slot.role == role}
@@ -135,5 +139,8 @@ def build_of(config: ClusterConfig, role: Role, secret: str) -> str:
     """A digest of all that a worker is started with, except its role."""
     pool = replace(config.pool(role), workers=0, min_workers=None, max_workers=None)
     worker = replace(config.worker("", role, "", folder=config.model), role="decode")
+    if worker.limits_by_role:  # those of both roles stand for its own
+        own = dict.fromkeys(BatchLimits.__struct_fields__)
+        pool, worker = replace(pool, **own), replace(worker, engine=replace(worker.engine, **own))
     settings = [pool, worker, config.revision, config.log_format, secret, version()]
     return hashlib.sha256(msgspec.json.encode(settings, order="deterministic")).hexdigest()

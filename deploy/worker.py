@@ -18,6 +18,7 @@ from deploy.worker_loop import WorkerLoop
 from deploy.worker_metrics import serve_metrics
 from engine.engine import Engine
 from engine.runner import Runner, load_runner
+from hardware.platform import defaults, detect
 from protocol.chores import Answer
 from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
@@ -58,6 +59,7 @@ class Worker:
         self._draining: str | None = None  # the identity that was told to
         self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
         self._stopping = threading.Event()
+        self._limits: dict[Role, dict[str, int]] = {}
 
     def status(self) -> WorkerStatus:
         """Of this rank alone. `protocol.group.combine` gives that of a worker of several."""
@@ -106,7 +108,12 @@ class Worker:
     def build(self, stack: ExitStack) -> Loop:
         """Everything that must be closed goes on `stack`."""
         config, place = self._config, self._config.engine.place
-        runner = self._load(config.engine, self._report_stage, config.host, self._secret)
+        self._limits = _limits_by_role(config)
+        both = self._limits.values()
+        most = {name: max(each[name] for each in both) for limits in both for name in limits}
+        runner = self._load(
+            replace(config.engine, **most), self._report_stage, config.host, self._secret
+        )
         stack.callback(runner.pool.close)
         stack.callback(runner.close)
         self._report_stage("registering memory")
@@ -145,7 +152,13 @@ class Worker:
             kv_cache_tokens=max(stream.page_tokens * pages for stream, pages in pool_tokens),
             pages=engine.cache.counts(),
         )
+        self._keep_limits(config.role, engine)
         return loop
+
+    def _keep_limits(self, role: Role, engine: Engine) -> None:
+        if limits := self._limits.get(role):
+            engine.scheduler.limit(**limits)
+            self._status = replace(self._status, **limits)
 
     def refresh(self, loop: Loop) -> None:
         """On the loop's thread: take in the news of peers, and publish a new status."""
@@ -156,6 +169,7 @@ class Worker:
             return
         if config.id != self._status.id and loop.switch(config):
             log.info("%s goes on as %s", self._status.id, config.id)
+            self._keep_limits(config.role, loop.engine)
             self._status = replace(self._status, id=config.id, role=config.role, pairs=[])
         while not self._new_peers.empty():
             peers = partners(self._status, self._new_peers.get(), config.handoff.same_rail)
@@ -189,3 +203,14 @@ class Worker:
 
     def _report_stage(self, stage: str) -> None:
         self._status = replace(self._status, detail=stage)
+
+
+def _limits_by_role(config: WorkerConfig) -> dict[Role, dict[str, int]]:
+    """With the platform's defaults filled in."""
+    if not config.limits_by_role:
+        return {}
+    table = defaults(detect(config.engine.device, config.engine.gpu))
+    return {
+        role: {name: value or table[name].value for name, value in asdict(limits).items()}
+        for role, limits in config.limits_by_role.items()
+    }

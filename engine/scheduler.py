@@ -60,6 +60,11 @@ class Scheduler:
         self.drafted_steps = 0  # for each sequence, the steps in which it had drafts
         self.accepted_drafts = 0
         self._head_drafts = head_drafts
+        self.limit(max_num_seqs, max_num_batched_tokens)
+
+    def limit(self, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+        """To at most what the runner was built for, and only while no sequence holds a row."""
+        assert not self.active
         self._max_num_seqs = max_num_seqs
         self._max_tokens = max_num_batched_tokens
         self._free_rows = list(reversed(range(max_num_seqs)))

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from protocol.config import (
     Backend,
+    BatchLimits,
     Device,
     Dtype,
     EngineConfig,
@@ -199,6 +200,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=1e9)],
         about("How long requests may go on in a draining worker or router."),
     ] = 30.0
+    switchable: Annotated[
+        bool, about("Build each worker for both pools' batch limits, so that it can switch roles.")
+    ] = False
     autoscale: Annotated[bool, about("Resize the pools to hold the two targets.")] = False
     ttft_target_s: Annotated[
         Seconds | None, about("The autoscaler's target for the mean time to first token.")
@@ -253,8 +257,23 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         own: PoolConfig = getattr(self, role)
         return derive(PoolConfig, self, own, env=self.env | own.env)
 
+    @property
+    def expects_switches(self) -> bool:
+        return self.switchable or (self.autoscale and self.prefill.workers > 0)
+
+    def obstacles_to_switching(self) -> list[str]:
+        """The settings in which the pools differ, and which a running worker cannot change."""
+        free = {"workers", "min_workers", "max_workers"}
+        if self.expects_switches:
+            free.update(BatchLimits.__struct_fields__)
+        prefill, decode = (asdict(self.pool(role)) for role in ROLES)
+        return [name for name in prefill if name not in free and prefill[name] != decode[name]]
+
     def worker(self, worker_id: str, role: Role, host: str, **engine: Any) -> WorkerConfig:
         """`engine` has what only the worker's node can tell: its folder, GPU and budget."""
+        limits = {each: derive(BatchLimits, self.pool(each)) for each in ROLES}
+        if self.obstacles_to_switching() or limits["prefill"] == limits["decode"]:
+            limits = {}
         return WorkerConfig(
             id=worker_id,
             role=role,
@@ -262,6 +281,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             engine=derive(EngineConfig, self, self.pool(role), **engine),
             transport=derive(TransportConfig, self, backend=self.transport),
             handoff=derive(HandoffConfig, self),
+            limits_by_role=limits,
         )
 
 

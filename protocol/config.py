@@ -87,10 +87,17 @@ class HandoffConfig(Settings, frozen=True, kw_only=True):
     proof_interval_s: float = 10.0
 
 
+class BatchLimits(Settings, frozen=True, kw_only=True):
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+
+
 class WorkerConfig(Settings, frozen=True, kw_only=True):
     id: str  # new at each start
     role: Role
     engine: EngineConfig
     transport: TransportConfig = TransportConfig()
     handoff: HandoffConfig = HandoffConfig()
+    # If given, the engine is built for the larger of each limit, and keeps to those of its role.
+    limits_by_role: dict[Role, BatchLimits] = {}
     host: str = "127.0.0.1"  # the address that its ports bind and advertise

@@ -69,8 +69,23 @@ def test_roles_switch_only_between_pools_of_equal_settings():
     assert set(fates(pools)) == {("p0", None), ("p1", "switch"), ("d0", None), ("d1", "leave")}
     for different in ({"tp": 2}, {"max_num_seqs": 7}, {"env": {"A": "b"}}):
         pools = running(decode={"workers": 2} | different)
-        assert "settings differ" in pools.scale(sizes(2, 1)).notes[-1]
+        assert f"pools differ in {next(iter(different))}" in pools.scale(sizes(2, 1)).notes[-1]
         assert fates(pools) == [("p0", None), ("p1", None), ("d0", None), ("d1", "leave")]
+
+
+AUTOSCALE = {"autoscale": True, "ttft_target_s": 1, "tpot_target_s": 1, "max_workers": 2}
+
+
+@pytest.mark.parametrize("asked", [{"switchable": True}, AUTOSCALE])
+def test_workers_are_built_for_both_pools_batch_limits_only_if_that_lets_them_switch(asked):
+    decode = {"workers": 2, "max_num_seqs": 7}
+    assert "--switchable" in running(decode=decode).scale(sizes(2, 1)).notes[-1]
+    pools = running(decode=decode, **asked)
+    assert "switches to prefill" in pools.scale(sizes(2, 1)).notes[0]
+    after = successor(pools, decode=decode | {"max_num_seqs": 8}, **asked)
+    assert all(map(after.is_outdated, after.roster.slots))
+    apart = running(decode=decode | {"tp": 2}, **asked).config
+    assert not apart.worker("w", "decode", "h", folder="f").limits_by_role
 
 
 def test_a_pool_shrinks_by_those_that_are_not_ready():

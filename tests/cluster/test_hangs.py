@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import time
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from tests.support.serving import alive, environment, kvferry, serve, wait_for
 
 # A sitecustomize.py for the ranks, switched on by files beside it.
 FAULTS = """
-import ctypes, os, pathlib, sys, time, zmq
+import asyncio, ctypes, os, pathlib, sys, time, zmq
 
 here = pathlib.Path(__file__).parent
 if "deploy.rank" in sys.orig_argv and (here / "crash").exists():
@@ -30,7 +31,13 @@ def poll(*arguments, real=zmq.Poller.poll, **options):
         time.sleep(2)
     return real(*arguments, **options)
 
-zmq.Poller.poll = poll
+def sleep(*arguments, real=asyncio.sleep):
+    if sys._getframe(1).f_code.co_name == "_oversee" and (here / "bug").exists():
+        (here / "bug").unlink()
+        raise TimeoutError("the head is slow")
+    return real(*arguments)
+
+zmq.Poller.poll, asyncio.sleep = poll, sleep
 """
 TOKEN = "a-token-of-the-hub"
 
@@ -76,18 +83,44 @@ def test_a_busy_worker_is_left_alone_and_one_stuck_in_c_is_not(server, switches)
         wait_for(lambda turns=turns: server.total("turns") != turns, "a slow step")
     assert ready_worker(server)["id"] == worker["id"]
     [[rank]] = json.loads(bundle(server))["ranks"].values()
-    assert rank["pid"] == worker["pid"] and "worker_loop.py" in rank["stacks"]
+    assert rank["pid"] == worker["pid"] and "in _serve" in rank["stacks"]
 
     (switches / f"stuck-{worker['pid']}").touch()
     assert "in_the_driver" in evidence_of(server, worker, "it hung for 8 s")["stacks"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gcs_server", "Controller"])
+def test_a_stall_of_rays_head_or_of_the_controller_costs_no_worker(server, name):
+    worker = ready_worker(server)
+    [process] = [p for p in alive(server.descendants()) if name in p.name()]
+    process.suspend()
+    try:
+        time.sleep(12)  # longer than a worker may hang
+        assert server.complete(random_prompt(20))
+    finally:
+        process.resume()
+    for _ in range(5):
+        turns = server.total("turns")
+        wait_for(lambda turns=turns: server.total("turns") != turns, "fresh news")
+    assert ready_worker(server)["id"] == worker["id"]
+
+
+def test_an_error_in_the_controller_ends_no_worker(server, switches):
+    worker = ready_worker(server)
+    (switches / "bug").touch()
+    server.wait_for_log(f"(?s)the head is slow.*adopted {worker['id']}")
+    assert server.complete(random_prompt(20))
+
+
 def test_a_frozen_process_shows_its_stacks_and_last_output(server, switches):
     worker, prompt = ready_worker(server), random_prompt(20)
     server.complete(prompt)
+    assert not [p for p in alive(server.descendants()) if TOKEN in str(p.cmdline())]
+    assert "HUB_TOKEN" not in psutil.Process(worker["pid"]).parent().environ()  # as Ray's would be
     psutil.Process(worker["pid"]).suspend()
     rank = evidence_of(server, worker, "it hung for 8 s")
-    assert rank["process"] == "stopped" and "worker_loop.py" in rank["stacks"]
+    assert rank["process"] == "stopped" and "in _serve" in rank["stacks"]
     last_line = rank["output"].splitlines()[-1]
     assert "has 20 prompt tokens" in last_line and last_line in (switches / "pod.log").read_text()
     assert not re.search(r"\W+".join(map(str, prompt[:4])), bundle(server))

@@ -11,6 +11,7 @@ from tests.support.serving import alive, kvferry, serve, the_one_error, wait_for
 from tests.support.streams import under_load
 
 FLAGS = ("--prefill", 1, "--decode", 2, "--max-workers", 3, "--device", "cpu")
+FLAGS += ("--switchable", "--prefill-max-num-seqs", 2, "--decode-max-num-batched-tokens", 32)
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,8 @@ def test_scaling_switches_a_role_in_the_same_process(server, tiny_model):
         assert "switches to prefill" in said and said.endswith("2 prefill and 1 decode ready\n")
         wait_for(lambda: all(w["kv_bytes_sent"] for w in server.workers("prefill")), "its work")
     assert pids(server) == before and len(pids(server, "prefill")) == 2
+    limits = [(w["max_num_seqs"], w["max_num_batched_tokens"]) for w in server.workers()]
+    assert limits == [(2, 512), (2, 512), (64, 32)]
 
 
 def test_a_killed_controller_is_followed_by_one_that_adopts_and_goes_on(server, tiny_model):

@@ -1,11 +1,15 @@
 """A worker drains, changes its role with its weights and cache in place, and counts its work."""
 
 import pytest
+from msgspec.structs import replace
 
-from tests.handoff.rig import Rig
+from engine.runner import load_runner
+from protocol.config import BatchLimits
+from tests.handoff.rig import Node, Rig
 from tests.handoff.test_faults import PAGE, PROMPT, HeldWrites
 from tests.speculation.head import ModelWithHead
 from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.workers import worker_config
 
 
 @pytest.fixture
@@ -44,6 +48,28 @@ def test_two_workers_swap_roles_and_keep_their_caches(folder):
         # One had 8 pages cached as a decode worker, and the other 4 as a prefill worker.
         assert second.status.prompt_tokens_computed - computed == 3 * PAGE
         assert first.status.kv_bytes_received == 7 * first.page_bytes(0, 0).numel()
+
+
+def test_a_switch_brings_the_batch_limits_of_the_new_role(folder):
+    limits = {
+        "prefill": BatchLimits(max_num_seqs=1, max_num_batched_tokens=48),
+        "decode": BatchLimits(max_num_seqs=3, max_num_batched_tokens=16),
+    }
+    with Rig(folder, prefill=0, decode=0) as rig:
+        config = replace(worker_config("prefill-0", folder), limits_by_role=limits)
+        rig.nodes.append(node := Node(rig._stack, config, load_runner))
+        runner, plans = node.engine.runner, []
+        assert (runner.max_num_seqs, runner.max_num_batched_tokens) == (3, 48)
+        launch = runner.launch
+        runner.launch = lambda plan, **hooks: plans.append(plan) or launch(plan, **hooks)
+        switch(rig, node, "decode")
+        prompts = [random_prompt(n) for n in range(20, 25)]
+        answers = [rig.submit(prompt, request={"prefill": None}) for prompt in prompts]
+        rig.finish(*answers)
+    assert max(len(plan.token_ids) for plan in plans) == 16
+    assert max(len(plan.rows) for plan in plans) == 3
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(folder, prompt, answer.tokens)
 
 
 def test_a_cache_with_a_drafting_head_serves_the_other_role(tmp_path):
