@@ -99,6 +99,9 @@ class Pair:
                 self.intake.receive(answer, now)
 
     def poll(self, now: float) -> None:
+        idle = self._phase is Phase.LINKED and not (self._proving or self.intake.receiver)
+        if idle and now < self._due:
+            return  # most pairs, in most turns: there is one for each prefill scheduler
         config = self._home.config
         self.intake.poll(now)
         self._follow_up(now)
@@ -127,6 +130,13 @@ class Pair:
         self._ask(Part(pairing=self.pairing), now)
         self.intake.carry_out(self.intake.receiver.break_off(reason))
 
+    def revoke(self, now: float) -> None:
+        """One rank has shut the writers out. The others must follow now, if at all: on mori, a
+        later fence would cut the pairs that had recovered, and each of those would do the same.
+        """
+        self._revoked = True
+        self.part("its access to the pool was revoked", now)
+
     def close(self) -> None:
         self._home.mailbox.hang_up(self._line)
 
@@ -139,6 +149,7 @@ class Pair:
         )
         self._phase = Phase.GREETING
         self._parted = None
+        self._revoked = False
         self._fencing: Errand | None = None
         self._proofs = 0
         hello = Hello(
@@ -191,12 +202,13 @@ class Pair:
     def _fence(self, now: float) -> None:
         receiver, crew = self.intake.receiver, self._home.crew
         if self._parted:
-            must_fence = not self._parted.drained
+            given_up = not self._parted.drained
         else:
-            # With no attempt open, a stray write can only be a proof, which lands in the scratch.
-            # Otherwise a live peer gets time to drain first, since a fence may end its process.
+            # A live peer gets time to drain first, since a fence may end its process.
             overdue = now - self._asked_at > self._home.config.drain_timeout_s
-            must_fence = len(receiver) > 0 and (self.departed or overdue)
+            given_up = self.departed or self._revoked or overdue
+        # With no attempt open, a stray write can only be a proof, which lands in the scratch.
+        must_fence = given_up and len(receiver) > 0
         if must_fence:
             self._fencing = self._fencing or crew.ask(Fence(pairing=self.pairing))
             if not (results := self._fencing.poll()) or first_error(results):

@@ -79,9 +79,11 @@ class DecodeRole:
             return
         taken = {pair.slot for pair in self._pairs.values()}
         slots = (slot for slot in range(1, PROOF_SLOTS) if slot not in taken)
-        newcomers = [peer for peer in peers if peer.id not in self._pairs]
-        for peer, slot in zip(newcomers, slots, strict=False):
-            self._pairs[peer.id] = Pair(self._home, peer, slot, now)
+        for peer in [peer for peer in peers if peer.id not in self._pairs]:
+            if slot := next(slots, None):
+                self._pairs[peer.id] = Pair(self._home, peer, slot, now)
+            else:
+                log.error("cannot pair with %s: %d pairs are the limit", peer.id, PROOF_SLOTS - 1)
 
     def retire(self, now: float) -> None:
         self._home.retiring = True
@@ -106,7 +108,7 @@ class DecodeRole:
         revoked = self._home.crew.revoked()
         for pair in list(self._pairs.values()):
             if pair.pairing in revoked:
-                pair.part("its access to the pool was revoked", now)
+                pair.revoke(now)
             pair.poll(now)
             if pair.over:
                 self._pairs.pop(pair.peer).close()

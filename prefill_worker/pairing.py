@@ -55,7 +55,7 @@ class Pairing:
         self._home = home
         self._caller = caller
         self._heard_at = now
-        self._moved_at = now  # when the link last completed a write of pages, or had none
+        self._stuck_since: float | None = None  # since when no write of pages has completed
         self._sender = Sender(self.id)
         self._jobs: dict[int, Job] = {}
         self._target = home.engine.runner.layout  # until the peer says how many pages it has
@@ -108,12 +108,15 @@ class Pairing:
         timeout_s = self._home.config.peer_timeout_s
         self._poll_link()
         sent = self._home.traffic.kv_bytes_sent
+        # A write begun after a step is timed from the next turn: `now` is from before that step.
+        waiting = any(job.writing for job in self._jobs.values())
         for attempt, job in list(self._jobs.items()):
             self._poll_job(attempt, job)
-        writing = any(job.writing for job in self._jobs.values())
-        if not writing or self._home.traffic.kv_bytes_sent > sent:
-            self._moved_at = now
-        elif now - self._moved_at > timeout_s:
+        if not waiting or self._home.traffic.kv_bytes_sent > sent:
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = now
+        elif now - self._stuck_since > timeout_s:
             self.part(f"no write completed in {timeout_s:g} s")
         if now - self._heard_at > timeout_s + self._home.config.proof_interval_s:
             self.part("the decode worker fell silent")

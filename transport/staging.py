@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch.cuda import Event
 
 BATCH_BYTES = 8 << 20
+_BUFFERS = 2
 Send = Callable[[np.ndarray, list[memoryview]], None]
 Fill = Callable[[list[memoryview]], None]
 
@@ -37,29 +38,28 @@ class InPlace:
 
 
 class Pinned:
-    """Two buffers in turn: the GPU works on one while the socket works on the other."""
+    """Two buffers at a time: the GPU works on one while the socket works on the other.
+
+    They are borrowed from torch's cache of pinned memory, so an idle connection holds none.
+    """
 
     def __init__(self, pool: GpuPool) -> None:
-        import torch
-
         self._pool = pool
-        with torch.cuda.device(pool.gpu):
-            buffers = torch.empty((2, BATCH_BYTES), dtype=torch.uint8, pin_memory=True)
-        self._buffers = deque(buffers.numpy())
-        self._copies: deque[Event] = deque()
+        self._copies: deque[tuple[Event, memoryview]] = deque()  # each keeps its buffer alive
 
     def read(self, batches: Iterable[np.ndarray], after: "Event | None", send: Send) -> None:
         def send_oldest() -> None:
-            self._copies.popleft().synchronize()
-            send(*gathered.popleft())
+            view = self._finish_oldest()
+            send(gathered.popleft(), [view])
 
-        gathered: deque[tuple[np.ndarray, list[memoryview]]] = deque()
+        gathered: deque[np.ndarray] = deque()
         try:
             for batch in batches:
                 view, address, spans = self._next_buffer(batch, TARGET)
-                self._copy(self._pool.address, address, spans, after)
-                gathered.append((batch, [view]))
-                if len(gathered) == len(self._buffers):
+                copy = copy_on_gpu(self._pool, self._pool.address, address, spans, after)
+                self._copies.append((copy, view))
+                gathered.append(batch)
+                if len(gathered) == _BUFFERS:
                     send_oldest()
             while gathered:
                 send_oldest()
@@ -67,26 +67,32 @@ class Pinned:
             self.settle()
 
     def write(self, batch: np.ndarray, fill: Fill) -> None:
-        if len(self._copies) == len(self._buffers):
-            self._copies.popleft().synchronize()
+        if len(self._copies) == _BUFFERS:
+            self._finish_oldest()
         view, address, spans = self._next_buffer(batch, SOURCE)
         fill([view])
-        self._copy(address, self._pool.address, spans, None)
+        copy = copy_on_gpu(self._pool, address, self._pool.address, spans, None)
+        self._copies.append((copy, view))
 
     def settle(self) -> None:
         """Wait until the GPU is done with the pool and the buffers."""
         while self._copies:
-            self._copies.popleft().synchronize()
+            self._finish_oldest()
 
     def _next_buffer(self, batch: np.ndarray, side: int) -> tuple[memoryview, int, np.ndarray]:
         """The buffer, its address, and the batch with `side` pointing into it."""
-        self._buffers.rotate()
-        buffer, spans = self._buffers[0], batch.copy()
-        spans[:, side] = packed_offsets(batch)
-        return buffer.data[: batch[:, LENGTH].sum()], buffer.ctypes.data, spans
+        import torch
 
-    def _copy(self, source: int, target: int, spans: np.ndarray, after: "Event | None") -> None:
-        self._copies.append(copy_on_gpu(self._pool, source, target, spans, after))
+        nbytes, spans = int(batch[:, LENGTH].sum()), batch.copy()
+        with torch.cuda.device(self._pool.gpu):
+            buffer = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
+        spans[:, side] = packed_offsets(batch)
+        return buffer.data, buffer.ctypes.data, spans
+
+    def _finish_oldest(self) -> memoryview:
+        copy, view = self._copies.popleft()
+        copy.synchronize()
+        return view
 
 
 def staging_for(pool: Pool) -> InPlace | Pinned:

@@ -17,6 +17,7 @@ from protocol.requests import Cancel, Outputs
 from protocol.wire import Codec
 from tests.handoff.rig import HANDOFF, Rig
 from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.sabotage import revoke_writers
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 from tests.support.workers import SECRET
 from transport.link import Transfer
@@ -290,6 +291,28 @@ def test_writes_time_out_on_a_stuck_link_but_not_on_a_slow_one(folder, clock, mo
         assert "no write completed in 600 s" in answer.failed.message
 
 
+def test_a_write_is_not_blamed_for_the_step_before_it(folder, clock):
+    """On a CPU, or in lockstep with other schedulers, a turn can take any time."""
+    with Rig(folder, handoff=replace(HANDOFF, proof_interval_s=1e6)) as rig:
+        link, runner = rig.prefill.link, rig.prefill.engine.runner
+        writes, launch = HeldWrites(link), runner.launch
+
+        def slowly(*arguments, **hooks):
+            clock.ahead += HANDOFF.peer_timeout_s + 1
+            return launch(*arguments, **hooks)
+
+        runner.launch = slowly
+        answer = rig.submit(PROMPT)
+        rig.run_until(lambda: rig.decode.status.grants)
+        rig.decode.frozen = True
+        rig.run_until(lambda: writes.held)
+        rig.turn()
+        rig.decode.frozen = False
+        writes.release()
+        rig.finish(answer)
+    assert_greedy(folder, PROMPT, answer.tokens)
+
+
 def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder):
     with Rig(folder) as rig:
         [pairing] = rig.prefill.loop.role._live.values()
@@ -305,11 +328,38 @@ def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder)
         assert_still_serves(rig, folder)
 
 
-def test_a_pair_is_used_again_after_a_failed_write(folder):
-    with Rig(folder) as rig:
-        rig.prefill.link.write = lambda spans, after=None: Transfer.failed("cable pulled")
-        assert "cable pulled" in rig.ask(PROMPT).failed.message
+@pytest.mark.parametrize("granted", [True, False])
+def test_a_failed_write_gets_its_writer_fenced_only_if_it_was_granted_pages(folder, granted):
+    """A fence kills the writer, or on mori cuts every other pair."""
+    with Rig(folder, handoff=replace(HANDOFF, proof_interval_s=1e6 if granted else 0.05)) as rig:
+        link, endpoint, fenced = rig.prefill.link, rig.decode.loop.crew.dock.endpoint, []
+        endpoint.fence = lambda writer, fence=endpoint.fence: fenced.append(writer) or fence(writer)
+        link.write = lambda spans, after=None: Transfer.failed("cable pulled")
+        if granted:
+            assert "cable pulled" in rig.ask(PROMPT).failed.message
+        else:
+            rig.run_until(lambda: "cable pulled" in rig.decode.status.pairs[0].detail)
         assert_still_serves(rig, folder)
+        assert bool(fenced) == granted
+
+
+def test_a_revoked_writer_is_fenced_without_waiting_for_it(folder):
+    """Later, the fence would rebuild another rank's MORI engine under pairs that had recovered."""
+    with Rig(folder) as rig:
+        rig.prefill.frozen = True
+        answer = rig.submit(PROMPT)
+        rig.run_until(lambda: rig.decode.status.grants)
+        revoke_writers(rig.decode)
+        rig.run_until(lambda: answer.failed and not rig.decode.status.pages.held)
+        assert "revoked" in answer.failed.message
+        rig.prefill.frozen = False
+        assert_still_serves(rig, folder)
+
+
+def test_a_peer_for_which_no_proof_slot_is_left_is_named(folder, monkeypatch, caplog):
+    monkeypatch.setattr("decode_worker.role.PROOF_SLOTS", 2)
+    with Rig(folder, prefill=2):
+        assert "cannot pair with prefill-1" in caplog.text
 
 
 def test_a_departed_peer_is_let_go_on_both_sides(folder):
