@@ -54,7 +54,7 @@ class Controller:
         self._ledger = Ledger()
         self._roster = self._ledger.read("roster", Roster) or Roster()
         self._incidents = self._ledger.read("incidents", list[Incident]) or []
-        self._pools = Pools(self._config, self._secret, self._roster, self._nodes)
+        self._pools = Pools(self._config, self._secret, self._roster, self._nodes, self._persistent)
         self._pools.follow_settings()
         try:
             self._pools.check_placeable(self._roster.sizes())

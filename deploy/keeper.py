@@ -127,7 +127,7 @@ class Keeper:
             slot.group, slot.request, slot.build = slot.status.id, request, pools.builds[slot.role]
             self._save()  # first, so that Ray holds nothing that a successor would not know of
             self.group, self._reserved_at = WorkerGroup(slot.group, request), time.monotonic()
-            self.group.reserve()
+            self.group.reserve(pools.persistent)
         if nodes := self.group.nodes():
             self._start(self.group, nodes, dealt=not request.reserves_gpus)
         elif time.monotonic() - self._reserved_at > _PLACEMENT_S:

@@ -31,8 +31,14 @@ def why_no_switch(config: ClusterConfig) -> str:
 
 class Pools:
     def __init__(
-        self, config: ClusterConfig, secret: str, roster: Roster, nodes: Callable[[], Nodes]
+        self,
+        config: ClusterConfig,
+        secret: str,
+        roster: Roster,
+        nodes: Callable[[], Nodes],
+        persistent: bool = False,
     ) -> None:
+        self.persistent = persistent  # whether the workers outlive the command that started them
         self.config, self.secret, self.roster, self._nodes = config, secret, roster, nodes
         self.builds = {role: build_of(config, role, secret) for role in ROLES}
         self.measuring: set[Slot] = set()

@@ -1,6 +1,6 @@
 """One worker as Ray holds it: a placement group, and an actor for each rank.
 
-Both are detached and named, so they outlive a controller, and the next one finds them.
+Both are named and outlive a controller, so the next one finds them.
 """
 
 import asyncio
@@ -35,15 +35,18 @@ class WorkerGroup:
     def started(self) -> bool:
         return bool(self._actors)
 
-    def reserve(self) -> None:
-        """While the group is pending, Ray's autoscaler sees it as a demand for nodes."""
+    def reserve(self, persistent: bool) -> None:
+        """While the group is pending, Ray's autoscaler sees it as a demand for nodes.
+
+        Unless it is persistent, Ray removes it and its actors when the driver ends in any way.
+        """
         request = self._request
         elsewhere = {"ray.io/node-id": f"!in({','.join(request.avoid)})"}
         ray.util.placement_group(
             [request.bundle] * request.ranks,
             strategy="STRICT_PACK" if request.one_node else "PACK",
             name=self._name,
-            lifetime="detached",
+            lifetime="detached" if persistent else None,
             bundle_label_selector=[elsewhere] * request.ranks if request.avoid else None,  # type: ignore[arg-type]
         )
 

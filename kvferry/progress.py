@@ -17,7 +17,7 @@ from protocol.control import ClusterState
 from protocol.status import WorkerStatus
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_COUNT = re.compile(r" \(?\d.*")
+_COUNT = re.compile(r" [(\d].*")
 
 log = logging.getLogger(__name__)
 

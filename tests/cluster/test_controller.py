@@ -171,3 +171,34 @@ def test_a_pool_waits_for_its_own_node_to_join(cluster, controller):
     wait_for(lambda: not alive(ranks), "its worker to end")
     assert waiting.process.wait(60) == 1
     assert cluster.leftovers() == "[]"
+
+
+def test_kvferry_serve_leaves_no_worker_on_ray_even_if_it_cannot_clean_up(cluster, tiny_model):
+    """As when its machine is lost."""
+    flags = ("--ray-address", RAY_ADDRESS, "--prefill", 0, "--device", "cuda", "--env", "FAKE=1")
+    with Program(cluster, "serve", tiny_model(), "--port", 0, *flags) as server:
+        server.wait_for_log("took card")
+        ranks = [
+            process
+            for node in cluster.processes
+            for process in alive(node.children(recursive=True))
+            if "deploy.rank" in process.cmdline()
+        ]
+        [driver] = [p for p in alive(server.descendants()) if "deploy.driver" in p.cmdline()]
+        driver.kill()
+        assert len(ranks) == 1
+        wait_for(lambda: not alive(ranks), "its worker to end")
+    assert "/decode-" not in cluster.leftovers()
+
+
+@pytest.mark.slow
+def test_the_loss_of_rays_head_ends_it_with_one_message(cluster, tiny_model):
+    """The last test here, since it takes the cluster with it."""
+    flags = ("--ray-address", RAY_ADDRESS, "--prefill", 0, "--device", "cuda", "--env", "FAKE=1")
+    with Program(cluster, "controller", tiny_model(), *CONTROL, *flags) as controller:
+        controller.wait_for_log("all 1 workers are ready")
+        [head] = [p for p in cluster.processes[0].children() if p.name() == "gcs_server"]
+        head.kill()
+        assert controller.process.wait(300) == 1
+        assert "Failed to connect to GCS" in controller.log.splitlines()[-1]  # Ray's own words
+        assert "Traceback" not in controller.log
