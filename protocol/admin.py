@@ -1,8 +1,12 @@
 """Commands that change or inspect a cluster. They travel as JSON, directly or through a router."""
 
+import contextlib
 import hmac
 import os
+import secrets
+import tempfile
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -13,6 +17,9 @@ SECRET_VARIABLE = "KVFERRY_SECRET"
 API_KEY_VARIABLE = "KVFERRY_API_KEY"
 ADMIN_PREFIX = "/admin/"
 ADMIN_HEADER = "X-Kvferry-Admin"
+USER_HEADER = "X-Kvferry-User"
+# Found now, since `kvferry serve` goes on to give Ray another HOME.
+USER_TOKEN_FILE = Path(os.path.expanduser("~/.cache/kvferry/admin_token"))
 
 Action = Literal["scale", "drain", "bundle"]
 # Takes a command's JSON to the controller, and brings back the answer's. It raises ConfigError
@@ -46,7 +53,21 @@ def admin_token(secret: str) -> str:
     return hmac.new(secret.encode(errors="surrogateescape"), b"admin routes", "sha256").hexdigest()
 
 
+def user_token() -> str:
+    """Shows that a command is this user's. Loopback does not: proxies and browsers use it too."""
+    try:
+        return USER_TOKEN_FILE.read_bytes().hex()
+    except OSError:
+        return ""
+
+
 def admin_headers() -> dict[str, str]:
-    """Sent even without a secret, since a web page cannot make a browser add the header."""
+    """Each proof that can be had. A router that lacks the one it needs says so."""
+    if not user_token():
+        with contextlib.suppress(OSError):
+            USER_TOKEN_FILE.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=USER_TOKEN_FILE.parent, buffering=0) as private:
+                private.write(secrets.token_bytes(32))
+                os.link(private.name, USER_TOKEN_FILE)  # of two commands at once, the first wins
     secret = os.environ.get(SECRET_VARIABLE)
-    return {ADMIN_HEADER: admin_token(secret) if secret else "local"}
+    return {USER_HEADER: user_token(), ADMIN_HEADER: admin_token(secret) if secret else ""}

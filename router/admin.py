@@ -8,15 +8,22 @@ from typing import get_args
 
 from aiohttp import web
 
-from protocol.admin import ADMIN_HEADER, ADMIN_PREFIX, SECRET_VARIABLE, Action, Relay, admin_token
+from protocol.admin import (
+    ADMIN_HEADER,
+    ADMIN_PREFIX,
+    SECRET_VARIABLE,
+    USER_HEADER,
+    Action,
+    Relay,
+    admin_token,
+    user_token,
+)
 from protocol.errors import ConfigError, KvferryError
 from router.config import RouterConfig
 from router.errors import ApiError
 from router.middleware import check_key, read_body
 
 logger = logging.getLogger(__name__)
-
-_SIGNS_OF_A_GO_BETWEEN = ("Forwarded", "Via", "X-Forwarded-For", "X-Real-IP", "Origin")
 
 
 def admin_routes(config: RouterConfig, secret: str, relay: Relay) -> list[web.RouteDef]:
@@ -34,31 +41,25 @@ def admin_routes(config: RouterConfig, secret: str, relay: Relay) -> list[web.Ro
 
 
 def _authorize(request: web.Request, config: RouterConfig, secret: str) -> None:
-    given = request.headers.get(ADMIN_HEADER, "").encode(errors="surrogateescape")
     if config.control_address:  # then the operator chose the secret
-        if not hmac.compare_digest(given, admin_token(secret).encode()):
+        if not _shows(request, ADMIN_HEADER, admin_token(secret)):
             message = f"this needs the variable {SECRET_VARIABLE}, with the cluster's value"
             raise ApiError(403, message, code="forbidden")
-    elif given and _is_direct_and_local(request):
+    elif _is_local(request) and _shows(request, USER_HEADER, user_token()):
         check_key(request, config.api_key)
     else:
         message = (
-            "this router takes commands only from kvferry on its own machine, over loopback; "
+            "this router takes commands only over loopback, from the user that started it, who "
+            "must be able to write ~/.cache/kvferry/admin_token; "
             f"to allow others, start it with --control-address and {SECRET_VARIABLE}"
         )
         raise ApiError(403, message, code="forbidden")
 
 
-def _is_direct_and_local(request: web.Request) -> bool:
-    """A proxy or a browser on this machine also calls from loopback, but for someone else."""
-    if any(name in request.headers for name in _SIGNS_OF_A_GO_BETWEEN):
-        return False
-    try:
-        caller = ipaddress.ip_address(request.remote or "")
-        named = request.url.host or ""
-        if named == "localhost":
-            return caller.is_loopback
-        host = ipaddress.ip_address(named)
-    except ValueError:
-        return False
-    return caller.is_loopback and (host.is_loopback or host.is_unspecified)
+def _shows(request: web.Request, header: str, token: str) -> bool:
+    given = request.headers.get(header, "").encode(errors="surrogateescape")
+    return bool(token) and hmac.compare_digest(given, token.encode())
+
+
+def _is_local(request: web.Request) -> bool:
+    return request.remote is not None and ipaddress.ip_address(request.remote).is_loopback

@@ -4,13 +4,18 @@ import http.client
 
 import pytest
 
-from protocol.admin import ADMIN_HEADER, admin_token
+from protocol.admin import ADMIN_HEADER, USER_HEADER, admin_headers, admin_token
 from protocol.errors import ConfigError, KvferryError
 from tests.router.simulated import SECRET, finish, wait_until
 from tests.router.test_failures import PATH, busy_decode
 
-LOCAL = {ADMIN_HEADER: "local"}
 KEY = {"Authorization": "Bearer key"}
+
+
+@pytest.fixture(autouse=True)
+def token_file(monkeypatch, tmp_path):
+    monkeypatch.setattr("protocol.admin.USER_TOKEN_FILE", path := tmp_path / "cache/token")
+    return path
 
 
 async def echo(action, command):
@@ -24,25 +29,34 @@ async def echo(action, command):
 def test_commands_and_their_errors_are_relayed(simulate):
     _, router = simulate(relay=echo)
     for action in "scale", "drain", "bundle":
-        assert router.request(f"/admin/{action}", {"a": 1}, LOCAL).json == {action: {"a": 1}}
+        assert router.request(f"/admin/{action}", {"a": 1}, admin_headers()).json == {
+            action: {"a": 1}
+        }
     for word, status, message in ("refuse", 400, "no such"), ("away", 503, "not answer"):
-        response = router.request("/admin/drain", {"worker": word}, LOCAL)
+        response = router.request("/admin/drain", {"worker": word}, admin_headers())
         assert response.status == status and message in response.json["error"]["message"]
-    assert router.request("/admin/other", {}, LOCAL).status == 404
+    assert router.request("/admin/other", {}, admin_headers()).status == 404
 
 
-def test_without_a_shared_secret_only_a_local_command_with_the_key_is_taken(simulate):
+def test_without_a_shared_secret_only_its_own_users_command_is_taken(simulate, token_file):
     _, router = simulate(relay=echo, api_key="key")
-    for headers, status in [
-        (LOCAL | KEY, 200),
-        (LOCAL | KEY | {"Host": "localhost"}, 200),
-        (LOCAL, 401),
+    # A bare proxy or a browser on this machine sends just this, over loopback.
+    assert router.request("/admin/scale", {}, KEY).status == 403
+    own = admin_headers()
+    assert own == admin_headers() and token_file.stat().st_mode & 0o077 == 0
+    for headers, status in (
+        (own | KEY, 200),
+        (own, 401),
         (KEY, 403),
-        (LOCAL | KEY | {"X-Forwarded-For": "192.0.2.1"}, 403),
-        (LOCAL | KEY | {"Host": "llm.example"}, 403),
-        (LOCAL | KEY | {"Host": "localhost:port"}, 403),
-    ]:
+        (KEY | {USER_HEADER: "é"}, 403),
+    ):
         assert router.request("/admin/scale", {}, headers).status == status, headers
+
+
+def test_a_home_that_cannot_be_written_leaves_the_secret(token_file, monkeypatch):
+    token_file.parent.touch()
+    monkeypatch.setenv("KVFERRY_SECRET", SECRET)
+    assert admin_headers() == {USER_HEADER: "", ADMIN_HEADER: admin_token(SECRET)}
 
 
 def test_with_a_shared_secret_nothing_else_will_do(simulate):
@@ -50,7 +64,7 @@ def test_with_a_shared_secret_nothing_else_will_do(simulate):
     remote = {"Host": "llm.example"}
     for token, status in (admin_token(SECRET), 200), (admin_token("other"), 403), ("é", 403):
         assert router.request("/admin/scale", {}, remote | {ADMIN_HEADER: token}).status == status
-    assert router.request("/admin/scale", {}, LOCAL | KEY).status == 403
+    assert router.request("/admin/scale", {}, admin_headers() | KEY).status == 403
 
 
 @pytest.mark.parametrize("in_time", [True, False])
