@@ -208,13 +208,18 @@ def test_a_busy_worker_fails_when_one_rank_dies(tiny_model, size):
         assert not first.status().fatal
 
 
-def test_windows_and_preemption_between_unlike_sizes(tiny_model):
+def test_windows_preemption_and_prefix_hits_between_unlike_sizes(tiny_model):
     folder, prompts = tiny_model("qwen2-mixed"), [random_prompt(60, seed) for seed in range(3)]
     with ranks(folder, (4, 1), (2, 1), kv_cache_tokens=15 * PAGE) as (rig, _, decode):
         answers = [rig.submit(prompt, 40) for prompt in prompts]
         rig.finish(*answers)
         wait_for(lambda: decode.status().tokens_generated == 120, "the counters")
         assert decode.status().preemptions > 0
+        # Each finds pages of the one before: some whole, some received without their first rows.
+        for length in (67, 61, 83, 70):
+            prompts.append(PROMPT[:length])
+            answers.append(rig.ask(prompts[-1], 3))
+        assert [answer.prefilled.cached_tokens for answer in answers[3:]] == [0, 48, 64, 64]
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(folder, prompt, answer.tokens)
 
