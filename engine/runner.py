@@ -1,6 +1,7 @@
 """Executes the scheduler's plans in tensors, without ever waiting for the device."""
 
 import itertools
+import json
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -233,7 +234,9 @@ class Runner:
             return [min(longest, left) for left in range(tokens, 0, -longest)][:rows]
 
         powers = [1 << bit for bit in range(9)]
-        shapes = [prompts(size) for size in (budget, *self._ops.planned_lengths, *powers)]
+        # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
+        halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
+        shapes = [prompts(size) for size in (*halves, *self._ops.planned_lengths, *powers)]
         shapes += [[1] * min(count, rows, budget) for count in (*powers, rows)]
         for number, counts in enumerate(shapes, 1):
             progress(f"warming up {number}/{len(shapes)}")  # each may compile for a long time
@@ -267,6 +270,7 @@ def load_runner(
             progress("joining the other ranks")
             setup = _joined(setup, host, secret)
             on_failure.callback(setup.ranks.close)
+            _check_alike(setup)
         try:
             runner = Runner(load_model(setup, progress), setup, progress)
         except torch.OutOfMemoryError as error:
@@ -284,3 +288,16 @@ def _joined(setup: Setup, host: str, secret: str) -> Setup:
         log.warning("graphs are off: ranks that share a GPU use gloo, which they cannot replay")
         setup = replace(setup, graphs=False)
     return replace(setup, ranks=ranks)
+
+
+def _check_alike(setup: Setup) -> None:
+    """Defaults follow each rank's own machine. With others, it would call other collectives."""
+    own = setup.kernels | {"dtype": setup.dtype, "fp8": setup.platform.fp8, "graphs": setup.graphs}
+    first, *others = map(json.loads, setup.ranks.exchange(json.dumps(own).encode()))
+    for rank, settings in enumerate(others, 1):
+        for name, value in settings.items():
+            if value != first[name]:
+                raise ConfigError(
+                    f"a worker's ranks must be alike, but {name} is {first[name]} on rank 0 and "
+                    f"{value} on rank {rank}: give them one kind of GPU, and the same packages"
+                )

@@ -42,8 +42,10 @@ def spare_memory(setup: Setup, weight_bytes: int, working_bytes: int = 0) -> int
 def plan_pool(model: Model, setup: Setup) -> tuple[PoolLayout, int]:
     """The pool's layout, and the longest sequence that the worker can take."""
     context = context_limit(setup, model.max_positions)
+    # Graphs keep activations of their own, which with the peers' tokens outgrow their allowance.
+    in_graphs = setup.most_draws if setup.graphs and setup.ranks.data else 0
     working_bytes = (  # activations, logits and page tables
-        setup.max_num_batched_tokens * model.activation_bytes_per_token
+        (setup.max_num_batched_tokens + in_graphs) * model.activation_bytes_per_token
         + setup.most_draws * model.vocab_size * BYTES_PER_LOGIT
         + setup.max_num_seqs * 4 * sum(stream.pages_for(context) for stream in model.streams)
     )

@@ -153,13 +153,14 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
     platform = platform or detect(config.device, config.gpu)
     table = defaults(platform, config.dtype)
     explicit = structs.asdict(config) | config.kernels
+    for name in table:
+        if explicit.get(name) not in (None, "auto"):
+            table[name] = Default(explicit[name], "set explicitly")
     if config.memory_bytes is None:
         share = int(MEMORY_SHARE * free_memory(platform.gpu))
         table["memory_bytes"] = Default(share, f"{MEMORY_SHARE:.0%} of what is free")
-
-    for name in (*table, "memory_bytes"):
-        if explicit.get(name) not in (None, "auto"):
-            table[name] = Default(explicit[name], "set explicitly")
+    else:
+        table["memory_bytes"] = Default(config.memory_bytes, "this rank's share of the memory")
     for choice in dict.fromkeys(table.values()):
         names = ", ".join(name for name in table if table[name] == choice)
         log.info("%s: %s = %s (%s)", platform.name, names, *choice)

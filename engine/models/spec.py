@@ -106,9 +106,10 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def _normalized(raw: dict[str, Any]) -> dict[str, Any]:
+    if not (raw.get("architectures") or raw.get("model_type")):
+        raise KeyError("architectures")
     kind = str(raw.get("model_type")).title().replace("_", "")
-    named = raw.get("architectures") or [f"{kind}ForCausalLM"]
-    family = named[0]
+    family = (raw.get("architectures") or [f"{kind}ForCausalLM"])[0]
     if family not in FAMILIES:
         known = ", ".join([*FAMILIES, DEEPSEEK_V4])
         raise ConfigError(f"architecture {family} is not supported; use {known}")

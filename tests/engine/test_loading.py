@@ -48,6 +48,7 @@ def folder(tiny_model, tmp_path):
     ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ({"architectures": None, "model_type": None}, "config.json lacks 'architectures'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "does not divide"),

@@ -36,6 +36,13 @@ def test_an_explicit_kernel_beats_the_table(operation, caplog):
         assert f"{operation} = {choice} (set explicitly)" in caplog.text
 
 
+def test_a_budget_from_the_controller_is_not_logged_as_the_users_setting(caplog):
+    with caplog.at_level(logging.INFO):
+        setup_on(CPU)
+    assert "(this rank's share of the memory)" in caplog.text
+    assert "set explicitly" not in caplog.text
+
+
 def test_rocm_gets_only_portable_kernels():
     assert set(setup_on(MI300).kernels.values()) == {"triton", "off"}
 

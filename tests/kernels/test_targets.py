@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,12 +20,11 @@ PLATFORMS = {
 }
 
 
-def compile_kernels(
-    platform, shape, operations=tuple(TRIALS), dtype="bfloat16", trials=TRIALS, trial=Trial
-):
-    """Run the trials with launches that only compile. Gives (name, shared memory) for each."""
+@contextmanager
+def compiling_for(platform):
+    """Launches only compile. Gives a list that gains (name, shared memory) for each variant."""
     triton, _ = triton_modules()
-    cuda, hopper = platform.kind == "cuda", platform.capability == 90
+    cuda = platform.kind == "cuda"
     card = ("cuda", platform.capability, 32) if cuda else ("hip", platform.arch, 64)
     driver = SimpleNamespace(
         get_current_device=lambda: platform.arch,
@@ -32,19 +32,30 @@ def compile_kernels(
         get_current_target=lambda: triton.backends.compiler.GPUTarget(*card),
     )
     triton.runtime.driver.set_active(driver)
-    built, launch = [], triton.JITFunction.run
+    built, met, launch = [], set(), triton.JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):
         binary = launch(kernel, *arguments, warmup=True, **options)
         assert binary.asm["cubin" if cuda else "hsaco"]
-        built.append((kernel.__name__, binary.metadata.shared))
+        if binary.hash not in met:
+            met.add(binary.hash)
+            built.append((kernel.__name__, binary.metadata.shared))
 
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield built
+
+
+def compile_kernels(
+    platform, shape, operations=tuple(TRIALS), dtype="bfloat16", trials=TRIALS, trial=Trial
+):
+    """What the trials launch."""
+    hopper = platform.capability == 90
     switches = {"dependent_launch": "on" if hopper else "off", "sparse_prefill": "on"}
     kernels = dict.fromkeys(KERNEL_CHOICES, "triton") | switches
     kernels["linear"] = "tma" if hopper else "triton"
     setup = Setup(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
     with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        compiling_for(platform) as built,
         mock.patch("torch.nn.functional.one_hot"),  # of tokens that were never written
     ):
         for operation in operations:

@@ -79,6 +79,12 @@ def test_ranks_that_read_different_checkpoints_are_refused(tiny_model, tmp_path)
         Group(tiny_model(), tp=2, each=lambda rank: {"folder": str(changed)} if rank else {})
 
 
+def test_ranks_that_would_compute_differently_are_refused(tiny_model):
+    with pytest.raises(ConfigError, match="dtype is float32 on rank 0 and bfloat16 on rank 1"):
+        settings = {"kernels": {"linear": "torch"}, "timeout_s": 10}
+        Group(tiny_model(), 2, each=lambda rank: {"dtype": "bfloat16"} if rank else {}, **settings)
+
+
 @pytest.mark.parametrize("model", ["qwen3-moe", "deepseek-v4"])
 def test_dummy_weights_are_one_model_however_they_are_divided(tiny_model, tiny_v4, model):
     folder, seen = tiny_v4("sparse-only") if model == "deepseek-v4" else tiny_model(model), []
