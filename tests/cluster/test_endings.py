@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import Server, alive, names, wait_for
+from tests.support.serving import Server, alive, environment, names, wait_for
 
 KEY = "a-key-that-only-the-router-sees"
 
@@ -40,7 +40,8 @@ def shared_memory_of(process):
 
 
 def test_ctrl_c_ends_a_pair_in_mid_stream(tiny_model):
-    with Server(tiny_model(), "--device", "cpu", "--api-key", KEY) as server:
+    env = environment(KVFERRY_API_KEY=KEY)
+    with Server(tiny_model(), "--device", "cpu", "--api-key", KEY, env=env) as server:
         server.wait_until_ready()
         stream = server.client(api_key=KEY).completions.create(
             model=server.model,
@@ -51,7 +52,7 @@ def test_ctrl_c_ends_a_pair_in_mid_stream(tiny_model):
         )
         next(stream)
         assert KEY not in server.log
-        assert not [process for process in server.descendants() if KEY in str(process.cmdline())]
+        assert not [p for p in alive(server.descendants()) if KEY in f"{p.cmdline()}{p.environ()}"]
         assert_leaves_nothing(server, signal.SIGINT, 0)
 
 

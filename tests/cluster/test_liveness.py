@@ -3,13 +3,14 @@
 import msgspec
 import pytest
 from msgspec.structs import replace
+from ray.exceptions import AuthenticationError
 
-from deploy import watchdog
+from deploy import standalone, watchdog
 from deploy.keeper import Keeper
 from deploy.orders import Order, Report
 from deploy.watchdog import Watchdog, WorkerFailedError
 from protocol.cluster import parse_cluster_config
-from protocol.errors import ConfigError
+from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine, partners
 from protocol.status import PairStatus
 from tests.cluster.test_decisions import JOINED, running, site
@@ -55,6 +56,15 @@ def test_a_stalled_controller_blames_no_worker_and_still_finds_one_that_hangs(cl
     with pytest.raises(ConfigError if starting else WorkerFailedError):
         for _ in range(400):
             look_after(6)
+
+
+def test_a_head_that_was_replaced_ends_the_controller_with_one_line(monkeypatch):
+    monkeypatch.chdir(".")
+    monkeypatch.setattr(standalone, "QUIET_RAY", {})
+    monkeypatch.setattr(standalone, "join_ray", lambda *_: None)
+    lost = pytest.raises(KvferryError, match=r"^Ray's head was lost.*WrongClusterID[^\n]*$")
+    with lost, standalone.ray_connection("auto", "default"):
+        raise AuthenticationError("WrongClusterID\nand a page of advice")
 
 
 def measure(pools, slot, node, gpu):
