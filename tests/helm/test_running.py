@@ -167,6 +167,10 @@ def test_scaling_adds_a_pod_and_deleting_one_loses_no_request(release):
 def test_new_settings_reach_the_workers_while_they_serve(release):
     node, pods = release.node, release.pods
 
+    def has_successor(role):
+        workers = release.get("/v1/cluster")["workers"]
+        return (role, "starting") in {(w["role"], w["state"]) for w in workers}
+
     def renewed():
         workers = release.get("/v1/cluster")["workers"]
         return {(w["state"], w["kv_cache_tokens"]) for w in workers} == {("ready", 2048)}
@@ -178,9 +182,9 @@ def test_new_settings_reach_the_workers_while_they_serve(release):
         assert pods["controller"].delete() == 0
         pods["controller"] = node.start("controller")
         old = [pods[role] for role in ROLES]
-        pods |= {
-            role: node.start(role) for role in ROLES
-        }  # the last of a pool awaits its successor
+        for role in ROLES:  # no sooner, or Ray's autoscaler may remove the pod as idle
+            wait_for(lambda role=role: has_successor(role), f"a new {role} worker to be wanted")
+            pods[role] = node.start(role)
         wait_for(renewed, "every worker to have the new pool")
     for pod in old:
         pod.kill()
