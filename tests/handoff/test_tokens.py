@@ -1,5 +1,7 @@
 """Greedy tokens through a real pair equal transformers', however the work is cut up."""
 
+import itertools
+
 import pytest
 from msgspec.structs import replace
 
@@ -167,10 +169,13 @@ def test_graphs_and_overlapped_steps_give_the_same_tokens(tiny_model, variant):
     settings = {"kv_cache_tokens": 24 * PAGE, "max_num_batched_tokens": CHUNK, "max_num_seqs": 8}
     prompts = [random_prompt(length) for length in EDGES] * 2
     with Rig(folder, device="cuda", **settings) as rig:
-        answers = [rig.submit(prompt, 70) for prompt in prompts]
-        rig.finish(*answers)
+        answers = []
+        # On a busy card, prompts may arrive too slowly for their answers to crowd the pool.
+        while len(answers) < 5 * len(prompts) and not (answers and rig.decode.status.preemptions):
+            answers += [rig.submit(prompt, 70) for prompt in prompts]
+            rig.finish(*answers)
         status = rig.decode.status
-    for prompt, answer in zip(prompts, answers, strict=True):
+    for prompt, answer in zip(itertools.cycle(prompts), answers):
         assert_greedy(folder, prompt, answer.tokens)
     assert status.kernels["graphs"] == "on" and status.preemptions > 0
-    assert status.prompt_tokens_computed == len(prompts) + status.preemptions
+    assert status.prompt_tokens_computed == len(answers) + status.preemptions

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from protocol.errors import TransportError
-from tests.cluster.test_network import NODES, RAY_ADDRESS, ray_cluster
-from tests.support.network import only_loopback
+from tests.cluster.test_network import NODES
+from tests.support.ray_nodes import RAY_ADDRESS, ray_nodes
 from tests.support.serving import environment, kvferry
 from transport.peer import Peer, measure
 
@@ -91,8 +91,10 @@ def test_doctor_prints_a_line_for_each_check():
 
 
 def test_doctor_tests_transfers_between_nodes():
-    with only_loopback(), ray_cluster() as (env, _):
-        checks = doctor("--ray-address", RAY_ADDRESS, "--transport", "tcp", env=env)
+    with ray_nodes() as cluster:
+        for address in NODES:
+            cluster.add(address)
+        checks = doctor("--ray-address", RAY_ADDRESS, "--transport", "tcp", env=cluster.env)
     for writer, target in NODES, NODES[::-1]:
         assert checks[f"{writer} -> {target}"]["gb_per_s"] > 0
 
