@@ -95,7 +95,7 @@ def test_doctor_names_the_nics_in_use_when_some_cannot_be_opened(monkeypatch, ot
     monkeypatch.setattr(probe, "open_nics", lambda _: [FakeNic()])
     finding = probe._Prober().ask_nics(["nic0", *others], MIB, None, GIB)
     monkeypatch.setattr(doctor_checks, "probe", lambda *_: finding)
-    checks = doctor_checks.run_checks(TransportConfig(backend="mori"), MIB, False, None)
+    checks = doctor_checks.run_checks(TransportConfig(backend="mori"), MIB, False, None, None)
     before = itertools.takewhile(lambda result: result.name != "RDMA", checks)
     notes = [result.detail for result in before if result.name == "verbs"]
     assert notes == ["the kernel lists nic0, nic1, but libibverbs opens only nic0"] * len(others)
