@@ -73,7 +73,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     dp_rank: int = 0
     # With dp above 1, its schedulers: each has an id, an address, pairs and a cache of its own,
     # and this entry holds their sums.
-    ranks: list["WorkerStatus"] = []
+    ranks: "list[WorkerStatus]" = []
     restarts: int = 0  # how many workers have failed in its place
     last_failure: str = ""  # why the last of those failed
     address: str = ""  # of its request-plane port, as tcp://host:port

@@ -1,3 +1,4 @@
+import ast
 import subprocess
 import sys
 
@@ -32,3 +33,22 @@ def test_every_module_imports_with_the_vendor_packages_absent():
 def test_the_command_line_starts_without_heavy_imports():
     loaded = run_python("import sys, kvferry.cli; print(*sys.modules)")
     assert not {"torch", "ray", "grpc", "aiohttp", "huggingface_hub", "numpy"} & set(loaded)
+
+
+def test_no_struct_quotes_a_name_inside_a_builtin_container():
+    """Python 3.10 leaves such a name a string, and msgspec then cannot decode the struct."""
+    quoted = [
+        f"{path.name}: {ast.unparse(part)}"
+        for package in PACKAGES
+        for path in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef) and node.bases
+        for field in node.body
+        if isinstance(field, ast.AnnAssign)
+        for part in ast.walk(field.annotation)
+        if isinstance(part, ast.Subscript)
+        and ast.unparse(part.value) in ("list", "dict", "set", "frozenset", "tuple")
+        for item in getattr(part.slice, "elts", [part.slice])
+        if isinstance(item, ast.Constant) and isinstance(item.value, str)
+    ]
+    assert quoted == []
