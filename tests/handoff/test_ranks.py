@@ -1,6 +1,5 @@
 """The handoff between workers of several ranks, each rank a process of its own."""
 
-import contextlib
 import os
 import re
 import signal
@@ -10,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from deploy.worker import Worker
+from tests.handoff.ranks import look_at, ranks
 from tests.handoff.rig import HANDOFF, Rig
 from tests.support.groups import pair_up, running_groups
 from tests.support.oracle import assert_greedy, random_prompt
@@ -30,36 +30,6 @@ PAGE = 16
 PROMPT = random_prompt(5 * PAGE + 4)
 # Keys and values of one token and head, in float32.
 HEAD_BYTES = SHAPE["num_hidden_layers"] * 2 * 16 * 4
-
-
-class Scheduler:
-    """Gives the rig a scheduler in another process."""
-
-    frozen = True  # the rig need not turn it
-
-    def __init__(self, rank, name):
-        self._rank, self.id = rank, name
-
-    @property
-    def status(self):
-        return self._rank.status()
-
-
-def look_at(rig, groups):
-    rig.nodes = [
-        Scheduler(group.ranks[status.dp_rank * status.tp], status.id)
-        for group in groups
-        for status in group.status().schedulers
-    ]
-
-
-@contextlib.contextmanager
-def ranks(folder, prefill, decode, **settings):
-    """Gives a rig that plays the router, and the two workers. Each one's size is (tp, dp)."""
-    settings = {"handoff": HANDOFF, "max_num_batched_tokens": 40, **settings}
-    with running_groups(folder, prefill, decode, **settings) as groups, Rig(folder, 0, 0) as rig:
-        look_at(rig, groups)
-        yield rig, *groups
 
 
 def wait_for_bytes(prefill, decode, expected):

@@ -56,11 +56,15 @@ def test_the_pool_of_the_incident_moves_under_its_limit(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(7300)
-def test_two_workers_give_the_oracles_tokens_over_mori(tiny_model):
+@pytest.mark.parametrize("decode_tp", [1, 2])
+def test_two_workers_give_the_oracles_tokens_over_mori(tiny_model, decode_tp):
     prompts = [random_prompt(length) for length in (2, 17, 101)]
     arguments = ["-m", "tests.softroce.guest_workers", tiny_model(), json.dumps(prompts)]
+    arguments.append(str(decode_tp))
     small_regions = ["FAULT_MAX_MR_BYTES=20480"]  # so that pages straddle their edges
-    report = json.loads(in_guest("engine-env", arguments, 7200, small_regions))
+    report = json.loads(
+        in_guest("engine-env", arguments, 7200, [*small_regions, "TEST_PATIENCE_S=3600"])
+    )
     for prompt, answer in zip(prompts, report["answers"], strict=True):
         assert_greedy(tiny_model(), prompt, answer)
     decode = report["decode"]

@@ -17,7 +17,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = (sys.executable, "-m", "kvferry")
-PATIENCE_S = 300
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 300))  # an emulated machine needs more
 # An old status may wait in the worker, in the controller and on its way to the router.
 STATUS_HOPS = 3
 
