@@ -22,7 +22,8 @@ def mutate(value, draws):
         case bool():
             return not value
         case int():
-            return draws.choice([*NUMBERS, value + 1, value - 1])
+            # A peer may echo a damaged number, and its neighbour must still fit on the wire.
+            return draws.choice([*NUMBERS, value + 1, max(value - 1, min(NUMBERS))])
         case float():
             return draws.choice([-1.0, 0.0, 1e308, float("inf"), float("nan")])
         case str():
