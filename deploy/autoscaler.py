@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from deploy.autoscaler_policy import Goals, Memory, PoolLoad, Sizes, Window, decide, smaller_steps
+from deploy.autoscaler_policy import Goals, Memory, PoolLoad, Window, decide, smaller_steps
+from deploy.placement import Sizes
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import Role
 from protocol.errors import KvferryError

@@ -8,9 +8,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from deploy.placement import Sizes
 from protocol.config import Role
-
-Sizes = dict[Role, int]
 
 HEADROOM = 0.9  # of a target or a capacity, at which the pressure is 1
 GROW_TO = 0.85

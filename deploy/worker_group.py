@@ -149,13 +149,15 @@ def remove_all_groups() -> None:
 
 def cause_of(error: RayError) -> str:
     """Ray guesses at length why a process vanished, but knows why one never started."""
-    vanished = isinstance(error, RayActorError) and not error.actor_init_failed
-    return "its process died" if vanished else str(error)
+    return "its process died" if _vanished(error) else str(error)
 
 
 def _loss(error: RayError) -> str:
-    vanished = isinstance(error, RayActorError) and not error.actor_init_failed
-    return "with its Ray actor or node" if vanished else str(error).strip().splitlines()[-1]
+    return "with its Ray actor or node" if _vanished(error) else str(error).strip().splitlines()[-1]
+
+
+def _vanished(error: RayError) -> bool:
+    return isinstance(error, RayActorError) and not error.actor_init_failed
 
 
 def _qualified(name: str) -> str:
