@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from deploy import placement
 from deploy.bundle import Incident
-from deploy.orders import STARTING, Assignment, Order, Peer, Report, version
+from deploy.orders import STARTING, VANISHED, Assignment, Order, Peer, Report, version
 from deploy.pools import Pools
 from deploy.roster import Slot, newcomer, other
-from deploy.watchdog import Watchdog, WorkerFailedError, check_alive
+from deploy.watchdog import Watchdog, WorkerFailedError, WorkerLostError, check_alive
 from deploy.worker_group import WorkerGroup
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine
@@ -106,7 +106,7 @@ class Keeper:
             log.info("adopted %s", slot.status.id)
             return True
         if slot.status.state in ("ready", "draining"):
-            raise WorkerFailedError("its process died (with its Ray actor or node)")
+            raise WorkerLostError(f"its process died ({VANISHED})")
         return False
 
     async def _place(self) -> None:
@@ -263,6 +263,8 @@ class Keeper:
         slot, pools, fatal = self.slot, self._pools, isinstance(error, ConfigError)
         self._failures += 1
         slot.restarts, slot.last_failure = slot.restarts + 1, str(error)
+        if slot.status.state != "starting":  # or it had no requests
+            slot.last_crashed = "" if isinstance(error, WorkerLostError) else slot.status.id
         failed = replace(slot.status, state="failed", detail=str(error), fatal=fatal)
         self._publish(replace(failed, pairs=[], ranks=[]))
         self.heard.set()
@@ -297,9 +299,8 @@ class Keeper:
         slot = self.slot
         site = self._reports[0].site if self._reports else None
         node = site.host if site else status.node
-        slot.status = replace(
-            status, node=node, restarts=slot.restarts, last_failure=slot.last_failure
-        )
+        past = {name: getattr(slot, name) for name in ("restarts", "last_failure", "last_crashed")}
+        slot.status = replace(status, node=node, **past)
 
 
 def _is_idle(status: WorkerStatus) -> bool:

@@ -13,6 +13,7 @@ from protocol.config import Role
 from protocol.status import WorkerStatus
 
 STARTING = "starting its process"
+VANISHED = "with its Ray actor or node"
 
 
 class Assignment(Struct, frozen=True, kw_only=True):

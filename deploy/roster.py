@@ -34,6 +34,7 @@ class Slot(Struct, eq=False, kw_only=True):
     budgets: list[Budget] = []
     restarts: int = 0
     last_failure: str = ""
+    last_crashed: str = ""
 
     @classmethod
     def new(cls, role: Role, index: int) -> "Slot":

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from deploy.orders import Sighting
+from deploy.orders import VANISHED, Sighting
 from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError, KvferryError
 
@@ -15,14 +15,21 @@ class WorkerFailedError(KvferryError):
     """Another start may well succeed."""
 
 
+class WorkerLostError(WorkerFailedError):
+    """Something outside ended it, so its requests are not to blame."""
+
+
 def check_alive(ranks: Sequence[Sighting], config: ClusterConfig) -> None:
     limit = min(STOPPED_S, config.worker_stall_timeout_s)
+    # A rank that is killed may make the others crash.
+    killed = any(seen.ending in ("SIGKILL", VANISHED) for seen in ranks)
     for rank, seen in enumerate(ranks):
         who = f"rank {rank}: " if len(ranks) > 1 else ""
         if seen.ending:
-            raise WorkerFailedError(f"{who}its process died ({seen.ending})")
+            kind = WorkerLostError if killed else WorkerFailedError
+            raise kind(f"{who}its process died ({seen.ending})")
         if seen.stopped_s > limit:
-            raise WorkerFailedError(f"{who}it hung for {limit:g} s, stopped by a signal")
+            raise WorkerLostError(f"{who}it hung for {limit:g} s, stopped by a signal")
 
 
 class Watchdog:

@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
-from deploy.orders import Assignment, Evidence, Order, Sighting
+from deploy.orders import VANISHED, Assignment, Evidence, Order, Sighting
 from deploy.placement import Request
 from deploy.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
 
@@ -153,7 +153,7 @@ def cause_of(error: RayError) -> str:
 
 
 def _loss(error: RayError) -> str:
-    return "with its Ray actor or node" if _vanished(error) else str(error).strip().splitlines()[-1]
+    return VANISHED if _vanished(error) else str(error).strip().splitlines()[-1]
 
 
 def _vanished(error: RayError) -> bool:

@@ -76,6 +76,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     ranks: "list[WorkerStatus]" = []
     restarts: int = 0  # how many workers have failed in its place
     last_failure: str = ""  # why the last of those failed
+    last_crashed: str = ""  # the id of the last that had served, unless it was ended from outside
     address: str = ""  # of its request-plane port, as tcp://host:port
     metrics_url: str = ""
     model: ModelInfo | None = None

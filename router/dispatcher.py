@@ -282,6 +282,7 @@ class Dispatcher:
             retries, total = retries + 1, total + 1
             if cause != "overloaded":
                 generation.blamed.add(culprit.group)
+                generation.new_on = "" if attempt.progressed else culprit.group
         begun = {choice for choice in attempt.choices if generation.emitted[choice]}
         if begun:
             self._metrics.migrations.labels(cause).inc()

@@ -100,6 +100,7 @@ class Fleet:
         self.decodes: list[Load] = []
         self.prefills: list[Load] = []
         self.draining: list[Worker] = []
+        self.broken: set[str] = set()  # groups that are listed as serving, but are not connected
         self.replacing = False  # the last decode worker was drained, and another is on its way
         self.ready = False
         self.was_ready = False
@@ -132,11 +133,11 @@ class Fleet:
 
     def survey(self) -> None:
         # Ranks die together, and a request must not spend its retries on one's siblings.
-        broken = {worker.group for worker in self.workers.values() if not worker.link.up}
+        self.broken = {worker.group for worker in self.workers.values() if not worker.link.up}
         usable = [
             worker
             for worker in self.workers.values()
-            if worker.group not in broken and worker.status.state == "ready"
+            if worker.group not in self.broken and worker.status.state == "ready"
         ]
         self.decodes = [worker.load for worker in usable if worker.status.role == "decode"]
         self.prefills = [worker.load for worker in usable if worker.status.role == "prefill"]

@@ -43,6 +43,7 @@ class Generation:
     # For each worker that has had the prompt, the tokens of it that were cached there before.
     cached_before: dict[str, int] = field(default_factory=dict)
     blamed: set[str] = field(default_factory=set)  # the workers that have failed under it
+    new_on: str = ""  # the last of those, if it failed before this had made progress there
     attempts: set["Attempt"] = field(default_factory=set)
 
 
@@ -71,8 +72,12 @@ class Attempt:
         return self.generation.emitted[min(self.choices)]
 
     @property
+    def progressed(self) -> bool:
+        return len(self.emitted) - self.emitted_before >= PROGRESS_TOKENS
+
+    @property
     def retries_spent(self) -> int:
-        return self.retries if len(self.emitted) - self.emitted_before < PROGRESS_TOKENS else 0
+        return 0 if self.progressed else self.retries
 
     def is_last_chance(self, max_retries: int) -> bool:
         """Whether a failure now would end the request."""

@@ -9,8 +9,11 @@ from router.fleet import Fleet
 from router.generation import Attempt
 from router.policy import Load
 
-# One failure says nothing, as every request on that worker shares it.
+# One failure says little, as every request on that worker shares it.
 SUSPECT_AFTER = 2
+# For the controller to say how a worker ended. A process with a GPU can take seconds to exit,
+# for which an answer that has begun does not pause.
+VERDICT_S, VERDICT_MID_ANSWER_S = 10.0, 1.5
 # Longer than the controller's back-off. If no worker has begun to load by then, none is coming.
 REPLACEMENT_S = 60.0
 
@@ -30,11 +33,11 @@ class Suspects:
         if not attempt.moved:
             return decodes, prefills
         decodes, prefills = self._with_siblings(attempt, decodes, prefills)
-        if len(attempt.generation.blamed) < SUSPECT_AFTER:
-            return decodes, prefills
-        spare = {role: self._must_spare(role, attempt.since) for role in ROLES}
-        if spare["decode"] or (with_prefill and spare["prefill"]):
+        repeated = len(attempt.generation.blamed) >= SUSPECT_AFTER
+        if (repeated or self._may_have_crashed(attempt)) and self._must_wait(attempt, with_prefill):
             return None
+        if not repeated:
+            return decodes, prefills
         if attempt.is_last_chance(self._max_retries):
             taken = self._taken_by_others(attempt)
             decodes = [load for load in decodes if load.id not in taken]
@@ -62,19 +65,40 @@ class Suspects:
                 return [replace(load, sequences=0)], sources or prefills
         return decodes, prefills
 
-    def _must_spare(self, role: Role, waiting_since: float) -> bool:
-        """Whether the pool is down to one worker, while others are on their way."""
-        fleet, now = self._fleet, time.monotonic()
-        pool = [status for status in fleet.membership.workers if status.role == role]
+    def _may_have_crashed(self, attempt: Attempt) -> bool:
+        """Whether it was new on a worker that crashed, or that is gone for a reason yet unknown."""
+        group = attempt.generation.new_on
+        if not group:
+            return False
+        if any(status.last_crashed == group for status in self._fleet.membership.workers):
+            return True
+        patience = VERDICT_MID_ANSWER_S if attempt.emitted else VERDICT_S
+        return group in self._fleet.broken and time.monotonic() - attempt.since < patience
+
+    def _must_wait(self, attempt: Attempt, with_prefill: bool) -> bool:
+        """Whether it would get a pool's last worker, although it can wait for another."""
+        fleet, since = self._fleet, attempt.since
+        decodes = list(filter(fleet.can_serve, fleet.decodes))
+        if self._is_one_worker(decodes):
+            falls_back = not (with_prefill or fleet.membership.unified)
+            if self._expects("decode", 2, since) or (
+                falls_back and self._expects("prefill", 1, since)
+            ):
+                return True
+        prefills = [p for p in fleet.prefills if any(p.id in d.partners for d in fleet.decodes)]
+        return with_prefill and self._is_one_worker(prefills) and self._expects("prefill", 2, since)
+
+    def _is_one_worker(self, loads: list[Load]) -> bool:
+        return len({self._fleet.workers[load.id].group for load in loads}) < 2
+
+    def _expects(self, role: Role, workers: int, waiting_since: float) -> bool:
+        """Whether a pool has that many places, and its empty ones are being filled."""
+        now = time.monotonic()
+        pool = [status for status in self._fleet.membership.workers if status.role == role]
         if any(status.state == "starting" and status.pid for status in pool):
             self._loading_at[role] = now
-        if len(pool) < 2 or now - max(waiting_since, self._loading_at[role]) > REPLACEMENT_S:
-            return False
-        if role == "decode":
-            serving = list(filter(fleet.can_serve, fleet.decodes))
-        else:
-            serving = [p for p in fleet.prefills if any(p.id in d.partners for d in fleet.decodes)]
-        return len({fleet.workers[load.id].group for load in serving}) < 2
+        waited = now - max(waiting_since, self._loading_at[role])
+        return len(pool) >= workers and waited <= REPLACEMENT_S
 
     def _taken_by_others(self, attempt: Attempt) -> set[str]:
         """The ranks that would die with another request that has no retry left."""

@@ -3,6 +3,7 @@
 import openai
 import pytest
 
+from router.generation import PROGRESS_TOKENS
 from tests.router.simulated import finish, wait_until
 from tests.router.test_changes import HELLO, text_of, wait_for_tokens
 from tests.router.test_failures import PATH, busy_decode
@@ -10,8 +11,8 @@ from tests.router.test_failures import PATH, busy_decode
 POISON = {"X-Request-Id": "poison"}
 
 
-def crash_under_the_poison(cluster, role="decode"):
-    """Returns the successor, which is loading."""
+def crash_under_the_poison(cluster, role="decode", by_itself=False):
+    """Returns the successor, which is loading. Unless `by_itself`, the signal was SIGKILL."""
 
     def victims():
         for decode in cluster.role("decode"):
@@ -23,8 +24,49 @@ def crash_under_the_poison(cluster, role="decode"):
     victim = wait_until(lambda: next(filter(None, victims()), None))
     successor = cluster.add_worker(role, state="starting", pid=1)
     cluster.routers[0].settle()
-    cluster.kill(victim)
+    if by_itself:  # the router sees the connection close before the controller says why
+        cluster.kill(victim, unlist=False)
+        cluster.routers[0].settle()
+        successor.status["last_crashed"] = victim.id
+        cluster.unlist(victim)
+    else:
+        cluster.kill(victim)
     return successor
+
+
+@pytest.mark.parametrize(
+    ("role", "prefill", "decode"), [("decode", 1, 2), ("prefill", 2, 2), ("prefill", 1, 1)]
+)
+def test_a_request_that_crashes_a_worker_at_once_never_gets_the_last(
+    simulate, role, prefill, decode
+):
+    cluster, router = simulate(prefill, decode, fallback_grace_s=0.01)
+    cluster.hold_prefill = True
+    poison = router.start(PATH, {"prompt": "a"}, POISON)
+    for _ in range(3):
+        successor = crash_under_the_poison(cluster, role, by_itself=True)
+        cluster.hold_prefill = False
+        assert router.complete().choices[0].text == HELLO
+        assert router.metric("num_requests_waiting") == 1
+        cluster.hold_prefill, successor.state = True, "ready"
+    crash_under_the_poison(cluster, role, by_itself=True)
+    assert "gave up after 4 attempts" in finish(poison).json["error"]["message"]
+
+
+@pytest.mark.parametrize("reason", ["it had gone on", "killed", "no verdict"])
+def test_others_get_the_last_worker_without_waiting_for_a_replacement(simulate, reason):
+    cluster, router = simulate(decode=2)
+    cluster.say(answer := HELLO * 8)
+    cluster.hold_after = tokens = PROGRESS_TOKENS if reason == "it had gone on" else 1
+    request = router.start(PATH, {"prompt": "a", "max_tokens": 200}, POISON)
+    wait_for_tokens(router, tokens)
+    if reason == "no verdict":
+        cluster.controller_away = True
+        cluster.kill(busy_decode(cluster))
+    else:
+        crash_under_the_poison(cluster, by_itself=reason != "killed")
+    cluster.hold_after = None
+    assert text_of(request) == answer
 
 
 @pytest.mark.parametrize("role", ["decode", "prefill"])
