@@ -8,12 +8,14 @@ import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import msgspec
 import typer
 
 from kvferry.options import key_header, server_root
-from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, Action, admin_headers
+from protocol.addresses import is_loopback, split_address
+from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, Action, admin_headers
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.status import Membership
 
@@ -49,9 +51,7 @@ class Remote:
         return self._fetch(ADMIN_PREFIX + action, command)
 
     def _secret(self) -> str:
-        host, _, port = (self.control_address or "").rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
-            raise ConfigError(f"--control-address must be HOST:PORT, not {self.control_address}")
+        split_address(self.control_address or "", "--control-address")
         if not (secret := os.environ.get(SECRET_VARIABLE)):
             raise ConfigError(f"--control-address needs the cluster's {SECRET_VARIABLE}")
         return secret
@@ -60,6 +60,9 @@ class Remote:
         url, headers = self.url, key_header(self.api_key)
         if command:
             headers |= admin_headers() | {"Content-Type": "application/json"}
+            host = urlsplit(server_root(url)).hostname or ""
+            if not (host in ("0.0.0.0", "::") or is_loopback(host)):
+                del headers[USER_HEADER]  # it is of no use there, and opens this machine's routers
         request = urllib.request.Request(server_root(url) + path, command, headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:

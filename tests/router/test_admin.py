@@ -4,6 +4,8 @@ import http.client
 
 import pytest
 
+from kvferry.remote import Remote
+from protocol.addresses import is_loopback
 from protocol.admin import ADMIN_HEADER, USER_HEADER, admin_headers, admin_token
 from protocol.errors import ConfigError, KvferryError
 from tests.router.simulated import SECRET, finish, wait_until
@@ -57,6 +59,19 @@ def test_a_home_that_cannot_be_written_leaves_the_secret(token_file, monkeypatch
     token_file.parent.touch()
     monkeypatch.setenv("KVFERRY_SECRET", SECRET)
     assert admin_headers() == {USER_HEADER: "", ADMIN_HEADER: admin_token(SECRET)}
+
+
+@pytest.mark.parametrize("loopback", [True, False])
+def test_the_users_token_stays_on_this_machine(simulate, monkeypatch, loopback):
+    _, router = simulate(relay=echo)
+    remote = Remote(f"localhost:{router.port}")
+    if loopback:
+        assert remote.send("scale", b"{}") == b'{"scale": {}}'
+        return
+    assert not is_loopback("192.0.2.1")
+    monkeypatch.setattr("kvferry.remote.is_loopback", lambda host: False)
+    with pytest.raises(KvferryError, match="only over loopback"):
+        remote.send("scale", b"{}")
 
 
 def test_with_a_shared_secret_nothing_else_will_do(simulate):

@@ -1,0 +1,22 @@
+"""Addresses as users write them."""
+
+import ipaddress
+import socket
+
+from protocol.errors import ConfigError
+
+
+def split_address(address: str, flag: str, expected: str = "HOST:PORT") -> tuple[str, int]:
+    """The host, without the brackets of an IPv6 one, and the port."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise ConfigError(f"{flag} must be {expected}, not {address}")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
