@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from deploy.launcher import Driver, Order, launch
 from protocol import control
+from protocol.addresses import split_address
 from protocol.admin import SECRET_VARIABLE, Action
 from protocol.cluster import ClusterConfig, derive
 from protocol.control import ClusterState
@@ -50,8 +51,8 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
 
 def check_control_port(config: ClusterConfig) -> None:
     if config.control_address:
-        host, port = config.control_endpoint
-        listen(host.strip("[]"), port, "--control-address").close()
+        flag = "--control-address"
+        listen(*split_address(config.control_address, flag), flag).close()
 
 
 async def run_cluster(

@@ -125,10 +125,10 @@ def _environment() -> dict[str, str]:
     """Ray's daemons and the workers inherit it, and none of them needs these two."""
     withheld = API_KEY_VARIABLE, SECRET_VARIABLE
     kept = {name: value for name, value in os.environ.items() if name not in withheld}
-    return kept | {"PYTHONPATH": _python_path()}
+    return kept | {"PYTHONPATH": python_path()}
 
 
-def _python_path() -> str:
+def python_path() -> str:
     """Lets other processes, in another folder, import this very copy of our packages."""
     root = Path(__file__).resolve().parent.parent
     installed = root == Path(sysconfig.get_path("purelib")).resolve()

@@ -6,7 +6,6 @@ ready CONTROL_ADDRESS          succeed if a worker is ready on this pod
 """
 
 import asyncio
-import contextlib
 import os
 import resource
 import socket
@@ -18,6 +17,8 @@ from pathlib import Path
 import psutil
 
 from protocol import control
+from protocol.addresses import split_address
+from protocol.admin import SECRET_VARIABLE
 from protocol.errors import ConfigError, KvferryError
 
 _HEAD_TIMEOUT_S = 600.0
@@ -54,12 +55,12 @@ def start(flags: list[str], command: list[str]) -> None:
 
 def _await_head(head: str) -> None:
     """Ray gives up sooner than a head's image is pulled, and each restart of a pod waits longer."""
-    host, _, port = head.rpartition(":")
+    endpoint = split_address(head, "--address")
     deadline = time.monotonic() + _HEAD_TIMEOUT_S
     print(f"waiting for the Ray head at {head}", flush=True)
     while True:
         try:
-            return socket.create_connection((host, int(port)), _ANSWER_TIMEOUT_S).close()
+            return socket.create_connection(endpoint, _ANSWER_TIMEOUT_S).close()
         except OSError as error:
             if time.monotonic() > deadline:
                 raise KvferryError(f"no Ray head answers at {head}: {error}") from None
@@ -68,12 +69,7 @@ def _await_head(head: str) -> None:
 
 async def check_ready(control_address: str) -> None:
     """So that a disruption budget counts loaded models, and not merely started pods."""
-    watch = control.watch(control_address, os.environ["KVFERRY_SECRET"])
-    try:
-        async with contextlib.aclosing(watch) as states:
-            state = await asyncio.wait_for(anext(states), _ANSWER_TIMEOUT_S)
-    except asyncio.TimeoutError:
-        raise KvferryError(f"no controller answers at {control_address}") from None
+    state = await control.look(control_address, os.environ[SECRET_VARIABLE])
     if address() not in {w.node for w in state.membership.workers if w.state == "ready"}:
         raise KvferryError("no worker is ready on this pod")
 

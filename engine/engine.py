@@ -10,7 +10,7 @@ from engine.flight import Flight
 from engine.grammar import Grammars
 from engine.lockstep import Lockstep
 from engine.logit_edits import LogitEdits
-from engine.runner import Runner
+from engine.runner import LaunchedStep, Runner
 from engine.scheduler import Progress, Scheduler, Step
 from engine.sequence import Sequence
 from engine.speculation import Speculation
@@ -48,9 +48,9 @@ class Engine:
         self.wakers = self._lockstep.wakers if self._lockstep else []
 
     @property
-    def newest_step(self) -> Flight | None:
+    def newest_step(self) -> LaunchedStep | None:
         """Once it is done, every token counted as computed really is."""
-        return self._flights[-1] if self._flights else None
+        return self._flights[-1].launched if self._flights else None
 
     def turn(self, may_launch: Callable[[], bool] = lambda: True) -> Progress:
         """Read what has finished, and launch a step if there is room. Never waits for a GPU."""
@@ -72,7 +72,7 @@ class Engine:
             self.scheduler.add(sequence)
         while self.scheduler.waiting or self.scheduler.active or self._flights:
             if not self.turn().stepped and self._flights:
-                self._flights[0].wait()
+                self._flights[0].launched.wait()
         return [sequence.answer for sequence in sequences]
 
     def _plan(self, progress: Progress, may_launch: Callable[[], bool]) -> Step | None:
@@ -92,7 +92,7 @@ class Engine:
         return len(self._flights) < self.runner.depth
 
     def _read(self, progress: Progress) -> None:
-        while self._flights and self._flights[0].done():
+        while self._flights and self._flights[0].launched.done():
             flight = self._flights.popleft()
             self.scheduler.finish(flight.step, *flight.read(), progress)
             if self.speculation:

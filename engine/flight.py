@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from engine.batch import upload
@@ -89,23 +88,13 @@ class Flight:
             adjust=self._adjust if plan.adjusted else None,
             inspect=self._inspect if plan.inspected else None,
         )
-        self.event = self.launched.event
         edits.count(self.launched.token_tensor, self._edited)
         if self._reported:
             tokens = self.launched.token_tensor[self._reported_rows]
             alternatives = list(self._reported.values())
             self._answer_logprobs = PendingLogprobs(self._unedited, tokens, alternatives)
             del self._unedited
-            if self.event is not None:
-                self.event = torch.cuda.Event()
-                self.event.record()
-
-    def done(self) -> bool:
-        return self.event is None or self.event.query()
-
-    def wait(self) -> None:
-        if self.event is not None:
-            self.event.synchronize()
+            self.launched.mark_end()
 
     def read(self) -> tuple[list[int], dict[int, Logprobs]]:
         """Once done: the sampled tokens, and their logprobs by entry of the plan."""

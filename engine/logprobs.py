@@ -2,10 +2,7 @@
 
 from torch import Tensor
 
-from protocol.requests import Logprobs
-
-# Stands in for minus infinity and NaN, which JSON cannot carry.
-LOWEST = -9999.0
+from protocol.requests import LOWEST_LOGPROB, Logprobs
 
 
 class PendingLogprobs:
@@ -16,8 +13,8 @@ class PendingLogprobs:
         self._alternatives = alternatives
         chosen = logprobs.gather(1, tokens.long()[:, None])[:, 0]
         top, ids = logprobs.topk(min(max(alternatives), logprobs.shape[1]), dim=1)
-        parts = (chosen.nan_to_num(LOWEST, 0, LOWEST), ids, top.nan_to_num(LOWEST, 0, LOWEST))
-        self._parts = [part.to("cpu", non_blocking=True) for part in parts]
+        chosen, top = (each.nan_to_num(LOWEST_LOGPROB, 0, LOWEST_LOGPROB) for each in (chosen, top))
+        self._parts = [part.to("cpu", non_blocking=True) for part in (chosen, ids, top)]
 
     def read(self) -> list[Logprobs]:
         chosen, ids, top = (part.tolist() for part in self._parts)

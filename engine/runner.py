@@ -47,7 +47,11 @@ class LaunchedStep:
         self._host = token_tensor.to("cpu", non_blocking=True)
         self._drafts = None if drafts is None else drafts.to("cpu", non_blocking=True)
         self.event: torch.cuda.Event | None = None
-        if token_tensor.is_cuda:
+        self.mark_end()
+
+    def mark_end(self) -> None:
+        """The step is done once all that has been queued so far is."""
+        if self.token_tensor.is_cuda:
             self.event = torch.cuda.Event()
             self.event.record()
 

@@ -1,1 +1,1 @@
-"""Internal: platform detection and defaults, vendor imports, pool memory, copies and checksums."""
+"""Internal: the platform, vendor imports, pool memory, copies, checksums and collectives."""

@@ -7,7 +7,6 @@ import select
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any, TextIO
 
 import yaml
 
+from deploy.launcher import python_path
 from kvferry.config_file import check_settings, overlay, read_config
 from protocol.cluster import parse_cluster_config
 from protocol.errors import ConfigError, KvferryError
@@ -74,7 +74,7 @@ class Cluster:
             file.flush()
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "kvferry", "serve", "--config", file.name],
-                env=_child_environment(),
+                env=os.environ | {_CHILD_VARIABLE: "1", "PYTHONPATH": python_path()},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -125,15 +125,6 @@ class Cluster:
                 elif self._failure:
                     self._failure += f"\n{line.rstrip()}"
         settled.set()
-
-
-def _child_environment() -> dict[str, str]:
-    variables = os.environ | {_CHILD_VARIABLE: "1"}
-    root = Path(__file__).resolve().parent.parent
-    if root != Path(sysconfig.get_path("purelib")).resolve():  # the caller may have edited its path
-        paths = [str(root), variables.get("PYTHONPATH")]
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return variables
 
 
 def follow_parent() -> None:

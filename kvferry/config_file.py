@@ -19,7 +19,7 @@ import yaml
 from yaml.representer import SafeRepresenter
 
 from kvferry.text_file import read_text
-from protocol.cluster import ROLES, ClusterConfig, PoolConfig
+from protocol.cluster import ROLES, ClusterConfig, PoolConfig, problem_in
 from protocol.errors import ConfigError
 
 # A file without `version` has version 1. Raise this when a setting is renamed or changes its
@@ -138,8 +138,7 @@ def _setting(node: yaml.Node, annotation: Any, name: str) -> Any:
         value = _value(node, types.type_info(annotation), name)
         msgspec.convert(value, annotation)
     except msgspec.ValidationError as error:
-        problem = str(error).partition(" - at ")[0].replace("`", "")
-        raise _Misread(node, f"{name}: {problem[0].lower()}{problem[1:]}") from None
+        raise _Misread(node, f"{name}: {problem_in(error)}") from None
     except ValueError as error:
         raise _Misread(node, f"{name} {error}") from None
     return value

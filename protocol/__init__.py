@@ -1,1 +1,1 @@
-"""Internal: config, wire messages, errors and the handoff state machines. No I/O, no torch."""
+"""Internal: settings, messages, errors, the control plane and the handoff's state machines."""

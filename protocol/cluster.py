@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, field
 from msgspec.structs import asdict
 
+from protocol.addresses import split_address
 from protocol.config import (
     Backend,
     BatchLimits,
@@ -218,8 +219,8 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.decode.workers == 0:
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
-        if self.control_address and not 0 < self.control_endpoint[1] < 1 << 16:
-            raise ConfigError(f"--control-address must be HOST:PORT, not {self.control_address}")
+        if self.control_address:
+            split_address(self.control_address, "--control-address")
         if self.autoscale and not (self.ttft_target_s and self.tpot_target_s):
             raise ConfigError("--autoscale needs --ttft-target-s and --tpot-target-s")
         for role in ROLES:
@@ -301,7 +302,12 @@ def parse_cluster_config(settings: dict[str, Any]) -> ClusterConfig:
     try:
         return msgspec.convert(settings, ClusterConfig)
     except msgspec.ValidationError as error:
-        problem = str(error).partition(" - at ")[0].replace("`", "")
         where = re.search(r"`\$\.([\w.]+)", str(error))
         subject = flag_name(*where[1].split(".")) if where else "the settings"
-        raise ConfigError(f"{subject}: {problem[0].lower()}{problem[1:]}") from None
+        raise ConfigError(f"{subject}: {problem_in(error)}") from None
+
+
+def problem_in(error: msgspec.ValidationError) -> str:
+    """Without its place, which a user knows by another name."""
+    problem = str(error).partition(" - at ")[0].replace("`", "")
+    return problem[0].lower() + problem[1:]

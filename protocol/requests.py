@@ -9,6 +9,7 @@ Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 FinishReason = Literal["stop", "length"]
 FailureCause = Literal["invalid", "overloaded", "handoff"]
 MAX_LOGPROBS = 20
+LOWEST_LOGPROB = -9999.0  # JSON has neither infinity nor NaN
 MAX_CHOICES = 128
 
 

@@ -4,14 +4,12 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from protocol.requests import Delta, Logprobs
+from protocol.requests import LOWEST_LOGPROB, Delta, Logprobs
 from router.detokenizer import Detokenizer
 from router.jobs import Job, Prompt
 from router.parsers import ReasoningParser, ToolParser
 from router.schema import ChatBody, JsonObject
 from router.tokenizer import Pieces
-
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Choice:

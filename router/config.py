@@ -4,10 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from protocol.cluster import PolicyName, Positive, ReasoningParser, ToolCallParser
+from protocol.cluster import Count, PolicyName, Positive, ReasoningParser, Seconds, ToolCallParser
 from protocol.config import Settings
-
-Seconds = Annotated[float, Meta(gt=0)]
 
 
 class RouterConfig(Settings, frozen=True, kw_only=True):
@@ -31,7 +29,7 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     # A placed request of which its worker says nothing for this long is placed again.
     stall_timeout_s: Seconds = 600.0
     # How often a request is placed again after a worker failed it.
-    max_retries: Annotated[int, Meta(ge=0)] = 3
+    max_retries: Count = 3
     # How long a client may take to send its body, and to read a reply that is complete.
     client_timeout_s: Seconds = 60.0
     # How long requests may go on in a draining worker, or in this router once it is stopping.

@@ -10,12 +10,13 @@ from typing import Any
 
 from router.parsers import END_THINK, THINK
 from router.schema import JsonObject
+from router.tool_formats import DSML
 
 log = logging.getLogger(__name__)
 
 # ruff: noqa: RUF001
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-USER, ASSISTANT, DSML = "<｜User｜>", "<｜Assistant｜>", "｜DSML｜"
+USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 # The checkpoint's own encoder. It is never run: only its fixed texts are read.
 ENCODER = "encoding/encoding_dsv4.py"
 PLAIN_TOOL_INSTRUCTIONS = """## Tools

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 PYTHON_TAG = "<|python_tag|>"
-_DSML = "\uff5cDSML\uff5c"
-_INVOKE = re.compile(rf'\s*<{_DSML}invoke name="([^"]*)">')
+DSML = "\uff5cDSML\uff5c"
+_INVOKE = re.compile(rf'\s*<{DSML}invoke name="([^"]*)">')
 _PARAMETER = re.compile(
-    rf'\s*<{_DSML}parameter name="([^"]*)" string="(true|false)">(.*?)</{_DSML}parameter>', re.S
+    rf'\s*<{DSML}parameter name="([^"]*)" string="(true|false)">(.*?)</{DSML}parameter>', re.S
 )
-_END_OF_INVOKE = re.compile(rf"\s*</{_DSML}invoke>\s*")
+_END_OF_INVOKE = re.compile(rf"\s*</{DSML}invoke>\s*")
 
 
 class ToolCall(NamedTuple):
@@ -81,14 +81,14 @@ def _read_list(block: str) -> list[ToolCall]:
 TOOL_FORMATS = {
     "hermes": ToolFormat(("<tool_call>",), "</tool_call>", _read_hermes),
     "llama3_json": ToolFormat((PYTHON_TAG, "{"), None, _read_llama),
-    "deepseek_v4": ToolFormat((f"<{_DSML}tool_calls>",), f"</{_DSML}tool_calls>", _read_deepseek),
+    "deepseek_v4": ToolFormat((f"<{DSML}tool_calls>",), f"</{DSML}tool_calls>", _read_deepseek),
 }
 # What any model is made to write when tool_choice demands a call.
 FORCED_FORMAT = ToolFormat(("[",), None, _read_list)
 
 
 def detect_tool_format(template: str) -> ToolFormat | None:
-    for sign, name in (_DSML, "deepseek_v4"), ("<tool_call>", "hermes"), ("ipython", "llama3_json"):
+    for sign, name in (DSML, "deepseek_v4"), ("<tool_call>", "hermes"), ("ipython", "llama3_json"):
         if sign in template:
             return TOOL_FORMATS[name]
     return None

@@ -1,11 +1,11 @@
 """Which back ends a worker opens, and when one that cannot work stops it from starting."""
 
-import ipaddress
 import logging
 import mmap
 from collections.abc import Callable
 
 from hardware.memory import Pool
+from protocol.addresses import is_loopback
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError
 from transport.link import Backend
@@ -50,7 +50,7 @@ def open_backends(
         return backends | {"tcp": openers["tcp"]()}
     # On loopback every peer is on this host, and a pair can still work without the NIC.
     if isinstance(backends["mori"], str) and (
-        isinstance(backends[mapped], str) or not _local(host)
+        isinstance(backends[mapped], str) or not is_loopback(host)
     ):
         raise ConfigError(f"{backends['mori']} Or do without it: {NO_FALLBACK}.")
     return backends | {"tcp": NO_FALLBACK}
@@ -67,10 +67,3 @@ def check_settings(config: TransportConfig, pool_bytes: int) -> None:
         raise ConfigError(f"rdma_queue_pairs must be from 1 to 64, not {config.rdma_queue_pairs}")
     if not 0.001 <= config.timeout_s <= 86400:
         raise ConfigError(f"timeout_s must be from 0.001 to 86400, not {config.timeout_s}")
-
-
-def _local(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -10,7 +10,7 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from engine.flight import Flight
+from engine.runner import LaunchedStep
 from protocol.handoff import Abort, Commit, Drained, Grant, Query, Target
 from protocol.pairing import Challenge, Hello, Linked, Open, Part, Parted, Proof, Welcome
 from protocol.requests import Cancel, Outputs
@@ -493,10 +493,10 @@ def test_a_commit_goes_before_the_next_launch_while_the_device_has_work(folder, 
         engine.runner.depth = 2
         writes = HeldWrites(rig.prefill.link)
         with monkeypatch.context() as late:
-            late.setattr(Flight, "done", lambda flight: flight in finished)
+            late.setattr(LaunchedStep, "done", lambda step: step in finished)
             answers = [rig.submit(prompt) for prompt in prompts]
             rig.run_until(lambda: rig.prefill.status.grants == 3 and len(engine._flights) == 2)
-            finished.add(engine._flights[0])
+            finished.add(engine._flights[0].launched)
             rig.run_for(0.1)
             assert rig.prefill.status.prompt_tokens_computed == 80
             writes.release()
