@@ -123,10 +123,11 @@ class Cache:
         for stream, pages, table in zip(self.streams, self.pages, sequence.tables, strict=True):
             full = tokens // stream.page_tokens
             if self._prefix_caching and full > table.published:
+                size, keeps_all = stream.page_tokens, stream.keep_tokens is None
                 for entry in range(table.published, full):
-                    end = (entry + 1) * stream.page_tokens
+                    end = (entry + 1) * size
                     # A page that no hit can need would only push out those that one can.
-                    if entry >= stream.first_live_page(end + -end % self._hit_stride):
+                    if keeps_all or entry >= stream.first_live_page(end + -end % self._hit_stride):
                         pages.publish(table.pages[entry], self._name(stream, sequence, end))
                 table.published = full
             first = stream.first_live_page(tokens)

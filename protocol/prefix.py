@@ -20,9 +20,10 @@ class PrefixHashes:
         """Cover every whole block of `token_ids[:upto]`."""
         done = len(self.digests) * self.block
         packed = array("I", token_ids[done : upto - upto % self.block])
+        data, size = packed.tobytes(), self.block * packed.itemsize
         digest = self.digests[-1] if self.digests else self._root
-        for start in range(0, len(packed), self.block):
-            digest = sha256(digest + packed[start : start + self.block].tobytes()).digest()
+        for start in range(0, len(data), size):
+            digest = sha256(digest + data[start : start + size]).digest()
             self.digests.append(digest)
 
     def ending_at(self, token_ids: Sequence[int], tokens: int) -> bytes:

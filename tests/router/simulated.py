@@ -8,7 +8,6 @@ import json
 import socket
 import threading
 import time
-import warnings
 
 import openai
 import uvloop
@@ -241,9 +240,7 @@ class RouterUnderTest:
         wait_until(lambda: self.updates > seen + 1)
 
     def complete(self, prompt="Hello", **options):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            return self.client.completions.create(model=MODEL, prompt=prompt, **options)
+        return self.client.completions.create(model=MODEL, prompt=prompt, **options)
 
     def chat(self, messages=HELLO, **options):
         return self.client.chat.completions.create(model=MODEL, messages=messages, **options)
