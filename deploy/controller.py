@@ -81,6 +81,9 @@ class Controller:
         except SupersededError:
             raise KvferryError("another controller has taken over this cluster") from None
 
+    async def ping(self) -> None:
+        """Returns if the event loop turns."""
+
     async def leave(self) -> None:
         """The workers go on."""
         for task in self._tasks:

@@ -21,6 +21,7 @@ from deploy.budgets import check_host_fits
 from deploy.download import fetch_small_files
 from deploy.launcher import Order, Reply, clean_up
 from deploy.logs import log_to_stderr
+from protocol.addresses import split_address
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError
 
@@ -29,6 +30,10 @@ _CONNECT_TIMEOUT_S = 5.0
 _STOP_TIMEOUT_S = 6.0
 _CONTROLLER_ATTEMPTS = 3
 _CRASH_PAUSE_S = 1.0
+_LOOK_S = 0.2
+_FROZEN_S = 30.0
+_FROZEN_AT_START_S = 180.0  # its process must start first
+_REPLACED = "the controller is replaced, while serving goes on: %s"
 QUIET_RAY = {
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
@@ -37,6 +42,10 @@ QUIET_RAY = {
 }
 
 log = logging.getLogger("deploy.driver")
+
+
+class FrozenError(Exception):
+    """The controller's event loop does not turn."""
 
 
 def confine_ray(folder: Path) -> dict[str, str]:
@@ -74,11 +83,9 @@ def _start_ray(folder: Path, options: dict[str, Any]) -> None:
 
 def join_ray(address: str, options: dict[str, Any]) -> None:
     if address != "auto":
-        host, _, port = address.rpartition(":")
-        if "://" in address or not (host and port.isdecimal() and int(port) < 1 << 16):
-            raise ConfigError(f"--ray-address must be HOST:PORT or auto, not {address}")
+        head = split_address(address, "--ray-address", "HOST:PORT or auto")
         try:  # Ray itself would retry for minutes
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+            socket.create_connection(head, _CONNECT_TIMEOUT_S).close()
         except OSError as error:
             raise ConfigError(f"no Ray cluster answers at {address}: {error}") from None
     import ray
@@ -118,12 +125,20 @@ def _run_controllers(order: Order, replies: socket.socket, leave: threading.Even
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(Controller)
-    address, announced, failed_starts = "{}:{}".format(*order.config.control_endpoint), False, 0
+    address, announced, failed_starts = order.config.control_address or "127.0.0.1:0", False, 0
 
-    def result(call: ray.ObjectRef) -> Any:
+    def result(call: ray.ObjectRef, patience_s: float) -> Any:
+        """Counts looks and not time: a stall of the head, or of this machine, costs only one."""
+        ping, looks = controller.ping.remote(), 0
         while not leave.is_set():
-            if ray.wait([call], timeout=0.2)[0]:
+            if ray.wait([call], timeout=_LOOK_S)[0]:
                 return ray.get(call)
+            if ray.wait([ping], timeout=0)[0]:
+                ping, looks = controller.ping.remote(), 0
+            elif (looks := looks + 1) * _LOOK_S > patience_s:
+                raise FrozenError(f"it was frozen for {patience_s:g} s")
+            else:
+                ray.nodes()  # waits for the head, as the controller may be doing
         return None
 
     while not leave.is_set():
@@ -131,25 +146,36 @@ def _run_controllers(order: Order, replies: socket.socket, leave: threading.Even
         controller = options.remote(order.config, order.secret)
         try:
             failed_starts += 1
-            if address := result(controller.start.remote(address)):
+            if address := result(controller.start.remote(address), _FROZEN_AT_START_S):
                 if not announced:
                     _send(replies, Reply(address=address))
                 announced, failed_starts = True, 0
-                result(controller.run.remote())
+                result(controller.run.remote(), _FROZEN_S)
                 ray.wait([controller.stop.remote()], timeout=_STOP_TIMEOUT_S)
+        except FrozenError as error:
+            log.warning(_REPLACED, error)
+            ray.kill(controller)
+            _await_closing(address, leave)  # Ray asks first, and sends SIGKILL seconds later
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else None
             if isinstance(cause, ConfigError) and not announced:
                 raise cause from None
             # Once it serves, a controller's bug or a failed call of Ray must not end the workers.
             replaceable = announced or isinstance(error, RayActorError)
-            if not replaceable or failed_starts == _CONTROLLER_ATTEMPTS:
+            if not replaceable or failed_starts >= _CONTROLLER_ATTEMPTS:
                 return _send(replies, Reply(failure=f"the controller failed: {cause_of(error)}"))
-            log.warning("the controller is replaced, while serving goes on: %s", cause_of(error))
+            log.warning(_REPLACED, cause_of(error))
             leave.wait(0 if isinstance(error, RayActorError) else _CRASH_PAUSE_S)
         finally:
             ray.kill(controller)
     return None
+
+
+def _await_closing(address: str, leave: threading.Event) -> None:
+    with contextlib.suppress(OSError, ConfigError):  # the latter if it has yet to take a port
+        endpoint = split_address(address, "--control-address")
+        while not leave.wait(_LOOK_S):
+            socket.create_connection(endpoint, _CONNECT_TIMEOUT_S).close()
 
 
 def _send(replies: socket.socket, reply: Reply) -> None:

@@ -247,12 +247,6 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         if pool.workers < (pool.min_workers or 0):
             raise ConfigError(f"--{role} {pool.workers} is below min_workers, {pool.min_workers}")
 
-    @property
-    def control_endpoint(self) -> tuple[str, int]:
-        """By default a free port on loopback."""
-        host, _, port = (self.control_address or "127.0.0.1:0").rpartition(":")
-        return host, int(port) if host and port.isdecimal() else 0
-
     def pool(self, role: Role) -> PoolConfig:
         """A role's settings, with the cluster's filled in."""
         own: PoolConfig = getattr(self, role)
