@@ -221,6 +221,8 @@ class Dispatcher:
         placed_s, attempt.since = now - attempt.since, now
         self._metrics.prefill_time.observe(placed_s)
         generation = attempt.generation
+        if attempt.source and generation.blamed:
+            generation.clear_of_prefill_failures()
         if not generation.prefilled:
             generation.prefilled, generation.prefilled_at = True, now
             self._metrics.prompt_arrived(event, placed_s, now - generation.arrived_at)
@@ -281,7 +283,7 @@ class Dispatcher:
             delay = 0.0 if cause == "worker_lost" else BACKOFF_S * 2**retries
             retries, total = retries + 1, total + 1
             if cause != "overloaded":
-                generation.blamed.add(culprit.group)
+                generation.blamed[culprit.group] = culprit.status.role
                 generation.new_on = "" if attempt.progressed else culprit.group
         begun = {choice for choice in attempt.choices if generation.emitted[choice]}
         if begun:

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from protocol.config import Role
 from protocol.requests import Delta, Prefilled
 from router.errors import ApiError
 from router.fleet import Worker
@@ -42,9 +43,14 @@ class Generation:
     advanced_at: float = 0.0
     # For each worker that has had the prompt, the tokens of it that were cached there before.
     cached_before: dict[str, int] = field(default_factory=dict)
-    blamed: set[str] = field(default_factory=set)  # the workers that have failed under it
+    blamed: dict[str, Role] = field(default_factory=dict)  # the workers that have failed under it
     new_on: str = ""  # the last of those, if it failed before this had made progress there
     attempts: set["Attempt"] = field(default_factory=set)
+
+    def clear_of_prefill_failures(self) -> None:
+        """Once a prefill worker has computed it, it is not what broke the earlier ones."""
+        self.blamed = {group: role for group, role in self.blamed.items() if role != "prefill"}
+        self.new_on = self.new_on if self.new_on in self.blamed else ""
 
 
 @dataclass(eq=False, slots=True)

@@ -85,8 +85,10 @@ class Suspects:
                 falls_back and self._expects("prefill", 1, since)
             ):
                 return True
+        if not with_prefill or "prefill" not in attempt.generation.blamed.values():
+            return False
         prefills = [p for p in fleet.prefills if any(p.id in d.partners for d in fleet.decodes)]
-        return with_prefill and self._is_one_worker(prefills) and self._expects("prefill", 2, since)
+        return self._is_one_worker(prefills) and self._expects("prefill", 2, since)
 
     def _is_one_worker(self, loads: list[Load]) -> bool:
         return len({self._fleet.workers[load.id].group for load in loads}) < 2

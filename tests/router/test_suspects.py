@@ -69,6 +69,22 @@ def test_others_get_the_last_worker_without_waiting_for_a_replacement(simulate, 
     assert text_of(request) == answer
 
 
+@pytest.mark.parametrize(("first", "decode"), [("prefill", 2), ("decode", 4)])
+def test_an_unlucky_stream_is_not_kept_from_the_last_prefill_worker(simulate, first, decode):
+    cluster, router = simulate(2 if first == "prefill" else 1, decode)
+    if first == "decode":
+        cluster.add_worker("prefill", state="starting", pid=1)
+    cluster.say(answer := HELLO * 8)
+    cluster.hold_prefill, cluster.hold_after = True, 1
+    request = router.start(PATH, {"prompt": "a", "max_tokens": 200}, POISON)
+    crash_under_the_poison(cluster, first)
+    cluster.hold_prefill = False
+    wait_for_tokens(router, 1)
+    crash_under_the_poison(cluster)
+    cluster.hold_after = None
+    assert text_of(request) == answer
+
+
 @pytest.mark.parametrize("role", ["decode", "prefill"])
 def test_a_poisonous_request_leaves_a_pool_of_three_one_worker(simulate, role, monkeypatch):
     monkeypatch.setattr("router.suspects.REPLACEMENT_S", 0.15)
