@@ -17,7 +17,13 @@ PRESETS = {"cpu": []} | {path.stem: ["--values", path] for path in CHART.glob("p
 OPERATOR_KINDS = ["v1/PodMonitor", "v1/PrometheusRule", "v1alpha1/ScrapeConfig"]
 EVERYTHING = yaml.safe_load("""
 image: {tag: "1.0", pullSecrets: [registry]}
-config: {prefill: 0, decode: {workers: 3, tp: 2}, drain_grace_s: 0.5, max_body_bytes: 1MiB}
+config:
+  prefill: {workers: 0, min_workers: 0}
+  decode: {workers: 3, tp: 2}
+  min_workers: 2
+  autoscale: "false"
+  drain_grace_s: 0.5
+  max_body_bytes: 1MiB
 secrets: {existing: "123", requireApiKey: false}
 env: [{name: HOME, value: /models}, {name: HF_HOME, value: $(HOME)/hub}]
 volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
@@ -119,6 +125,7 @@ def test_a_wrong_manifest_is_refused(kubernetes):
         ("config: {transport: rdma}", "config.transport takes auto, "),
         ("config: {decode: two}", "takes a number, not two"),
         ("config: {decode: 9}", "raise config.max_workers"),
+        ("config: {min_workers: 2}", "config.prefill.workers is 1, which is below its min_workers"),
         ("config: {decode: 0}", "config.decode must be at least 1"),
         ("config: {decode: {tp: 0}}", "config.decode.tp must be at least 1, not 0"),
         ("config: {decode: {tp: 1.5}}", "must be a whole number, not 1.5"),

@@ -23,6 +23,10 @@
   {{- if gt $pool.workers $most }}
     {{- fail (printf "config.%s.workers is %d: raise config.max_workers, which is %d" $role $pool.workers $most) }}
   {{- end }}
+  {{- $least := dig "min_workers" (dig "min_workers" 0 $config) $pool | int }}
+  {{- if lt $pool.workers $least }}
+    {{- fail (printf "config.%s.workers is %d, which is below its min_workers, %d" $role $pool.workers $least) }}
+  {{- end }}
   {{- $_ := set $pool "max_workers" $most }}
   {{- $_ = set $pool "ray_resource" (print "kvferry-" $role) }}
   {{- $_ = set $config $role $pool }}
@@ -34,7 +38,8 @@
 {{- if has $config.transport (list "ipc" "shm") }}
   {{- fail (printf "config.transport %s cannot cross between pods: use tcp or mori" $config.transport) }}
 {{- end }}
-{{- if and $config.autoscale (not (and $config.ttft_target_s $config.tpot_target_s)) }}
+{{- $autoscale := has (toString $config.autoscale | lower) (list "true" "yes" "on") }}
+{{- if and $autoscale (not (and $config.ttft_target_s $config.tpot_target_s)) }}
   {{- fail "config.autoscale needs config.ttft_target_s and config.tpot_target_s" }}
 {{- end }}
 {{- $device := compact $gpus | empty | ternary "cpu" "cuda" }}
