@@ -10,7 +10,9 @@ BIN := $(VENV)/bin
 run: $(VENV)/.has-kvferry
 	$(BIN)/kvferry serve $(MODEL) $(ARGS)
 
+# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile anew.
 test: $(VENV)/.has-dev-tools
+	$(BIN)/python -m compileall -q */
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.has-dev-tools

@@ -1,8 +1,9 @@
 """A worker's Prometheus series, read from its last status so that a scrape never slows the loop."""
 
+import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, start_http_server
@@ -103,5 +104,7 @@ def serve_metrics(
     try:
         yield f"http://{host}:{server.server_port}/metrics"
     finally:
+        with suppress(OSError):  # wakes its thread, which would sleep for half a second more
+            server.socket.shutdown(socket.SHUT_RDWR)
         server.shutdown()
         server.server_close()

@@ -1,5 +1,7 @@
 import functools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -11,6 +13,11 @@ def has_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that no process is left to run one alone at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("chaos", "cluster", "softroce"))
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +48,46 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_v4(tmp_path_factory):
+    from tests.deepseek_v4.tiny import VARIANTS, save_tiny_v4
+
+    @functools.cache
+    def folder(variant="flash"):
+        return save_tiny_v4(tmp_path_factory.mktemp(variant), VARIANTS[variant])
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def with_head(tmp_path_factory):
+    from tests.speculation.head import ModelWithHead
+
+    return ModelWithHead(tmp_path_factory.mktemp("drafting"))
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     from huggingface_hub import snapshot_download
 
     return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.jinja"])
+
+
+def child_process(interpret):
+    """Triton decides at import whether to interpret, so each mode needs a process of its own."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, set_interpreter, (interpret,)) as child:
+        yield lambda function, *arguments: child.submit(function, *arguments).result()
+
+
+def set_interpreter(value):
+    os.environ["TRITON_INTERPRET"] = value
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    yield from child_process("1")
+
+
+@pytest.fixture(scope="module")
+def compiling():
+    yield from child_process("0")

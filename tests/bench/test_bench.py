@@ -7,11 +7,8 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from kvferry.bench.prompts import Turn
 from kvferry.bench.results import Latency, Load, summarise
 from kvferry.client import Event, Exchange
-from kvferry.jsonl import read_records
-from protocol.errors import ConfigError
 from tests.bench.scripted import answer
 from tests.support.serving import ROOT, kvferry, the_one_error
 
@@ -133,42 +130,6 @@ def test_a_file_of_prompts_is_sent_as_it_is(scripted, bench, tmp_path):
         (r["prompt"], r["max_tokens"], r["top_k"], "ignore_eos" in r) for r in scripted.requests
     ]
     assert sent == [("one", 2, 4, False), ([5, 6], 3, 4, False)]
-
-
-RECORDS = [{"prompt": "caf\u00e9 \u2028 x", "output_tokens": 5}, {"prompt": "b"}]
-LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        "\r\n".join(["", LINES[0], "  ", LINES[1]]).encode("utf-8-sig"),
-        "\r\n".join(LINES).encode("utf-16"),
-        b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
-        "\n".join(LINES).replace("5", '"5"').encode(),
-        "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
-        json.dumps(RECORDS, indent=2).encode(),
-    ],
-    ids=["notepad", "powershell", "joined", "quoted number", "pretty", "array"],
-)
-def test_files_read_the_same_however_they_were_saved(tmp_path, data):
-    (tmp_path / "file").write_bytes(data)
-    assert read_records(tmp_path / "file", Turn) == [Turn(**record) for record in RECORDS]
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: not JSON"),
-        (b'{"prompt": "a"}\n{"text": "b"}\n', "line 2: a record needs either `prompt`"),
-        ('{"prompt": "caf\u00e9"}'.encode("cp1252"), "is not UTF-8"),
-        (b"\n", "holds no records"),
-    ],
-)
-def test_a_broken_file_is_refused_with_its_line(tmp_path, data, message):
-    (tmp_path / "file").write_bytes(data)
-    with pytest.raises(ConfigError, match=message):
-        read_records(tmp_path / "file", Turn)
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,8 @@ def test_a_saved_result_of_version_1_opens_whole():
     def within(old, new):
         if isinstance(old, dict):
             return all(within(value, new[key]) for key, value in old.items())
-        return all(map(within, old, new)) if isinstance(old, list) and old else old == new
+        if isinstance(old, list):
+            return len(old) == len(new) and all(map(within, old, new))
+        return old == new
 
     assert within(json.loads(saved), opened)

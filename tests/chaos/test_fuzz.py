@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 
 import msgspec
 import pytest
@@ -13,6 +14,7 @@ from tests.support.network import only_loopback
 from tests.support.oracle import assert_greedy, random_prompt
 
 QUICK = replace(HANDOFF, repeat_s=0.01, proof_interval_s=0.02)
+TURNS = 80  # in each phase, however slow the machine
 NUMBERS = [-1, 0, 1, 17, 1 << 20, (1 << 31) - 1, (1 << 63) - 1, -(1 << 63)]
 
 
@@ -42,26 +44,36 @@ def mutate(value, draws):
     return value
 
 
+def tampering(seed, damaged):
+    """Repeats depend on the clock, so each kind of message has its own series of draws."""
+    sent = Counter()
+
+    def tamper(message):
+        kind = type(message).__name__
+        sent[kind] += 1
+        draws = random.Random(f"{seed}/{kind}/{sent[kind]}")
+        if isinstance(message, Outputs | CacheEvents) or draws.random() < 0.7:
+            return [message]
+        damaged.add(kind)
+        return [mutate(msgspec.msgpack.decode(msgspec.msgpack.encode(message)), draws)]
+
+    return tamper
+
+
 @pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 200), marks=pytest.mark.slow)])
 def test_no_message_of_a_peer_crashes_a_worker_or_leaks_a_page(tiny_model, seeds):
     damaged = set()
-
-    def tamper(message):
-        if isinstance(message, Outputs | CacheEvents) or draws.random() < 0.7:
-            return [message]
-        damaged.add(type(message))
-        return [mutate(msgspec.msgpack.decode(msgspec.msgpack.encode(message)), draws)]
-
     for seed in seeds:
-        draws = random.Random(seed)
         # A damaged offer names any address, so there must be nowhere else to connect to.
         with only_loopback(), Rig(tiny_model(), handoff=QUICK) as rig:
-            rig.prefill.tamper = rig.decode.tamper = tamper
+            rig.prefill.tamper = rig.decode.tamper = tampering(seed, damaged)
             answers = [rig.submit(random_prompt(50, i), 2) for i in range(8)]
-            rig.run_for(0.1)
+            for _ in range(TURNS):
+                rig.turn()
             for pair in rig.decode.loop.role._pairs.values():
                 pair.part("to fuzz the pairing too", time.monotonic())
-            rig.run_for(0.1)
+            for _ in range(TURNS):
+                rig.turn()
             for node in rig.nodes:
                 node.worker.set_peers([])
                 node.worker.refresh(node.loop)

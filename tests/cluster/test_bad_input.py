@@ -122,3 +122,18 @@ def test_status_without_a_server():
         from_a_file = ("--url", url, "--api-key", "key\r")
         assert "--api-key must be printable" in the_one_error(kvferry("status", *from_a_file))
     assert "--url must look like" in the_one_error(kvferry("status", "--url", "ftp://"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ((), "--control-address must name"),
+        (("--control-address", "7000"), "must be HOST:PORT"),
+        (("--control-address", "127.0.0.1:7000"), "needs the variable KVFERRY_SECRET"),
+    ],
+)
+def test_a_router_that_cannot_join_says_why(tiny_model, flags, complaint):
+    no_secret = environment(KVFERRY_SECRET="")
+    assert complaint in the_one_error(
+        kvferry("router", tiny_model(), "--port", 0, *flags, env=no_secret)
+    )

@@ -12,27 +12,32 @@ from tests.support.serving import alive, kvferry, serve, the_one_error, wait_for
 from tests.support.streams import under_load
 
 
-def assert_the_group_is_replaced(server, folder, how, reason):
-    [worker] = server.workers("decode")
+def assert_the_group_is_replaced(server, folder, how, reason, role="decode"):
+    [worker] = server.workers(role)
     ranks = [psutil.Process(pid) for pid in worker["pids"]]
     with under_load(server, folder):
         os.kill(worker["pids"][1], how)
         server.wait_for_log(f"{worker['id']} failed.*{reason}")
         wait_for(lambda: not alive(ranks), "every rank to end")
-    incident = json.loads(kvferry("status", "--bundle", "--url", server.url).stdout)["incidents"][
-        -1
-    ]
+    bundle = json.loads(kvferry("status", "--bundle", "--url", server.url).stdout)
+    incident = bundle["incidents"][-1]
     assert [rank["pid"] for rank in incident["ranks"]] == worker["pids"]
     assert incident["ranks"][1]["process"] == {signal.SIGSTOP: "stopped"}.get(how, how.name)
 
 
 def test_a_group_serves_and_is_replaced_whole_when_a_rank_dies(tiny_model):
-    with serve(tiny_model(), "--decode-tp", 2, "--device", "cpu") as server:
-        assert [len(set(worker["pids"])) for worker in server.workers()] == [1, 2]
-        prompt = random_prompt(70)
-        assert_greedy(tiny_model(), prompt, server.complete(prompt))
-        wait_for(lambda: server.total("kv_bytes_received"), "bytes to cross")
-        assert_the_group_is_replaced(server, tiny_model(), signal.SIGKILL, "rank 1: .*SIGKILL")
+    folder, prompts = tiny_model("qwen3-moe"), [random_prompt(length) for length in (40, 9)]
+    flags = ("--prefill-tp", 2, "--decode-dp", 2, "--policy", "round-robin")
+    with serve(folder, *flags, "--device", "cpu", "--kv-cache-tokens", 2048) as server:
+        for prompt in prompts:
+            assert_greedy(folder, prompt, server.complete(prompt))
+        server.wait_until_idle()
+        prefill, decode = server.workers()
+        assert len({*prefill["pids"], *decode["pids"]}) == 4
+        assert [rank["handoffs"] for rank in decode["ranks"]] == [1, 1]
+        assert prefill["kv_bytes_sent"] == decode["kv_bytes_received"] == (39 + 8) * 768
+        for role in "decode", "prefill":
+            assert_the_group_is_replaced(server, folder, signal.SIGKILL, "rank 1: .*SIGKILL", role)
 
 
 @pytest.mark.slow

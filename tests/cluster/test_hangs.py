@@ -28,7 +28,7 @@ def poll(*arguments, real=zmq.Poller.poll, **options):
     while (here / f"stuck-{os.getpid()}").exists():
         in_the_driver()
     if (here / f"slow-{os.getpid()}").exists():
-        time.sleep(2)
+        time.sleep(1)
     return real(*arguments, **options)
 
 def sleep(*arguments, real=asyncio.sleep):
@@ -51,7 +51,7 @@ def switches(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, switches):
-    flags = ("--prefill", 0, "--device", "cpu", "--worker-stall-timeout-s", 8)
+    flags = ("--prefill", 0, "--device", "cpu", "--worker-stall-timeout-s", 5)
     env = environment(KVFERRY_WORKER_LOG=str(switches / "pod.log"))
     env["PYTHONPATH"] += f"{os.pathsep}{switches}"
     with serve(tiny_model(), *flags, "--env", f"HUB_TOKEN={TOKEN}", env=env) as server:
@@ -78,7 +78,7 @@ def evidence_of(server, worker, reason):
 def test_a_busy_worker_is_left_alone_and_one_stuck_in_c_is_not(server, switches):
     worker = ready_worker(server)
     (switches / f"slow-{worker['pid']}").touch()
-    for _ in range(6):  # steps, which together take longer than the limit
+    for _ in range(7):  # steps, which together take longer than the limit
         turns = server.total("turns")
         wait_for(lambda turns=turns: server.total("turns") != turns, "a slow step")
     assert ready_worker(server)["id"] == worker["id"]
@@ -86,7 +86,7 @@ def test_a_busy_worker_is_left_alone_and_one_stuck_in_c_is_not(server, switches)
     assert rank["pid"] == worker["pid"] and "in _serve" in rank["stacks"]
 
     (switches / f"stuck-{worker['pid']}").touch()
-    assert "in_the_driver" in evidence_of(server, worker, "it hung for 8 s")["stacks"]
+    assert "in_the_driver" in evidence_of(server, worker, "it hung for 5 s")["stacks"]
 
 
 @pytest.mark.slow
@@ -119,7 +119,7 @@ def test_a_frozen_process_shows_its_stacks_and_last_output(server, switches):
     assert not [p for p in alive(server.descendants()) if TOKEN in str(p.cmdline())]
     assert "HUB_TOKEN" not in psutil.Process(worker["pid"]).parent().environ()  # as Ray's would be
     psutil.Process(worker["pid"]).suspend()
-    rank = evidence_of(server, worker, "it hung for 8 s")
+    rank = evidence_of(server, worker, "it hung for 5 s")
     assert rank["process"] == "stopped" and "in _serve" in rank["stacks"]
     last_line = rank["output"].splitlines()[-1]
     assert "has 20 prompt tokens" in last_line and last_line in (switches / "pod.log").read_text()

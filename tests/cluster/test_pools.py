@@ -1,9 +1,13 @@
 """Two workers of each role, started from a folder whose files are named like our packages."""
 
+import contextlib
+import copy
 import json
 import os
 import re
 import signal
+import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -11,7 +15,7 @@ import pytest
 
 from deploy.logs import PACKAGES
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import kvferry, serve, wait_for
+from tests.support.serving import COMMAND, environment, kvferry, serve, the_one_error, wait_for
 
 FLAGS = [
     *("--prefill", 2, "--decode", 2, "--device", "cpu", "--policy", "round-robin"),
@@ -19,17 +23,24 @@ FLAGS = [
     *("--prefill-max-num-batched-tokens", 32, "--decode-max-num-seqs", 7),
     *("--env", "FOR_BOTH=yes", "--env", "ROLE=any", "--decode-env", "ROLE=decode"),
 ]
+SECRET = {"KVFERRY_SECRET": "sixteen letters!"}
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tmp_path_factory):
+def control():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return "--control-address", f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, control, tmp_path_factory):
     home = tmp_path_factory.mktemp("users-folder")
     shadows = [home / name / "__init__.py" for name in set(PACKAGES) - {"kvferry", "router"}]
     for path in [home / "router.py", *shadows]:
         path.parent.mkdir(exist_ok=True)
         path.write_text("raise SystemExit('shadowed by a file of the user')")
     (home / "model").symlink_to(tiny_model())
-    with serve("model", *FLAGS, cwd=home) as server:
+    with serve("model", *FLAGS, *control, cwd=home, env=environment(**SECRET)) as server:
         yield server
 
 
@@ -59,15 +70,15 @@ def test_all_four_workers_serve(server, tiny_model):
 
 def test_each_role_gets_its_own_settings(server):
     for worker in server.workers():
-        environment = psutil.Process(worker["pid"]).environ()
+        variables = psutil.Process(worker["pid"]).environ()
         if worker["role"] == "prefill":
             assert (worker["kv_cache_tokens"], worker["max_num_batched_tokens"]) == (2048, 32)
-            assert environment["ROLE"] == "any"
+            assert variables["ROLE"] == "any"
         else:
             assert (worker["kv_cache_tokens"], worker["max_num_seqs"]) == (4096, 7)
-            assert environment["ROLE"] == "decode"
-        assert environment["FOR_BOTH"] == "yes"
-        assert environment["HOME"] == os.path.expanduser("~")
+            assert variables["ROLE"] == "decode"
+        assert variables["FOR_BOTH"] == "yes"
+        assert variables["HOME"] == os.path.expanduser("~")
 
 
 def test_a_client_that_disconnects_frees_its_pages_on_both_sides(server):
@@ -125,3 +136,42 @@ def test_bench_gets_the_lengths_that_it_asks_for(server, tmp_path, endpoint):
     [run] = json.loads(saved.read_text())["runs"]
     assert (run["completed"], run["output_tokens"]) == (6, 54)
     assert run["input_tokens"] == 120 or "chat" in endpoint
+
+
+@contextlib.contextmanager
+def second_router(*arguments):
+    command = [*COMMAND, "router", *arguments, "--port", "0"]
+    options = {"env": environment(**SECRET), "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            port = re.search(r"port (\d+)", process.stderr.readline())[1]
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert process.returncode == 0
+
+
+def test_two_routers_serve_one_cluster(server, control, tiny_model):
+    folder, prompts = tiny_model(), [random_prompt(40, seed) for seed in range(8)]
+    second = copy.copy(server)
+    with second_router(folder, *control, "--served-model-name", server.model) as second.url:
+        with ThreadPoolExecutor(8) as pool:
+            answers = pool.map(lambda via, p: via.complete(p, 30), [server, second] * 4, prompts)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            assert_greedy(folder, prompt, answer)
+        second.wait_until_idle()
+        assert [w["id"] for w in second.workers()] == [w["id"] for w in server.workers()]
+
+
+@pytest.mark.parametrize(
+    ("command", "variables", "complaint"),
+    [
+        ("router", {"KVFERRY_SECRET": "another long secret"}, "refused the secret"),
+        ("serve", SECRET, "choose another --control-address"),
+    ],
+)
+def test_the_control_address_is_not_for_strangers(
+    server, control, tiny_model, command, variables, complaint
+):
+    result = kvferry(command, tiny_model(), *control, "--port", 0, env=environment(**variables))
+    assert complaint in the_one_error(result)

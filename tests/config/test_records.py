@@ -1,4 +1,6 @@
-"""More on JSONL files is in tests/bench, through the commands that read them."""
+"""The JSONL files of `bench` and `eval`."""
+
+import json
 
 import pytest
 
@@ -6,14 +8,33 @@ from kvferry.bench.prompts import Turn
 from kvferry.jsonl import read_records
 from protocol.errors import ConfigError
 
+RECORDS = [{"prompt": "caf\u00e9 \u2028 x", "output_tokens": 5}, {"prompt": "b"}]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text):
-        (tmp_path / "prompts.jsonl").write_text(text)
-        return read_records(tmp_path / "prompts.jsonl", Turn)
+    def read(content):
+        path = tmp_path / "prompts.jsonl"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_records(path, Turn)
 
     return read
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\r\n".join(["", LINES[0], "  ", LINES[1]]).encode("utf-8-sig"),
+        "\r\n".join(LINES).encode("utf-16"),
+        b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+        json.dumps(RECORDS, indent=2).encode(),
+    ],
+    ids=["notepad", "powershell", "joined", "pretty", "array"],
+)
+def test_files_read_the_same_however_they_were_saved(read, data):
+    assert read(data) == [Turn(**record) for record in RECORDS]
 
 
 def test_quoted_numbers_tabs_and_keys_of_the_data_set_make_no_difference(read, caplog):
@@ -34,8 +55,12 @@ def test_a_misspelt_key_gets_one_suggestion(read, caplog):
         ('{"prompt": "a"}\n{"prompt": "a", "prompt": "b"}', "line 2: prompt is set twice"),
         ('```json\n{"prompt": "a"}', "line 1: not JSON.* at '```json'"),
         ("[" * 100_000, "line 1: .*recursion"),
+        ('{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: not JSON"),
+        ('{"prompt": "a"}\n{"text": "b"}\n', "line 2: a record needs either `prompt`"),
+        ('{"prompt": "caf\u00e9"}'.encode("cp1252"), "is not UTF-8"),
+        ("\n", "holds no records"),
     ],
-    ids=["repeated key", "fence", "nesting"],
+    ids=["repeated key", "fence", "nesting", "cut short", "no prompt", "cp1252", "empty"],
 )
 def test_a_bad_file_is_told_why(read, text, message):
     with pytest.raises(ConfigError, match=message):

@@ -7,7 +7,6 @@ import struct
 
 import pytest
 import torch
-import transformers
 
 from engine.models.deepseek_v4.spec import read_v4_spec
 from engine.models.deepseek_v4.state import State
@@ -19,7 +18,7 @@ from tests.deepseek_v4.official import FORMATS, SMALL, random_tensor, save_index
 from tests.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO, official_tensors
 from tests.engine.driver import Driver, small_runner
 from tests.handoff.rig import Rig
-from tests.support.oracle import random_prompt
+from tests.support.oracle import oracle_logits, random_prompt
 
 BYTES = {"I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}
 
@@ -37,12 +36,7 @@ def load(folder, progress=lambda stage: None, **settings):
 def test_logits_equal_transformers_dequantized_load(tmp_path, form):
     drafter = {"mtp.0.norm.weight": torch.ones(3)}
     folder, prompt = save_official(tmp_path, SMALL | FORMATS[form], drafter), random_prompt(140)
-    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, **(options if FORMATS[form] else {})
-    )
-    with torch.inference_mode():
-        expected = oracle(torch.tensor([prompt]), use_cache=False).logits[0]
+    expected = oracle_logits(folder, prompt)
     torch.testing.assert_close(our_logits(folder, prompt), expected, atol=1e-4, rtol=0)
 
 

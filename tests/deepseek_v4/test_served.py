@@ -3,11 +3,10 @@
 import json
 
 import pytest
-import torch
-import transformers
 
 from tests.deepseek_v4.official import save_servable
 from tests.router.test_real_workers import AS_SCHEMA, ask, outcome, real_cluster, total
+from tests.support.oracle import oracle_logits
 
 # Long enough for a group of 128 to cross.
 QUESTION = [{"role": "user", "content": "When does the ferry leave? " * 3}]
@@ -17,11 +16,6 @@ PROMPT = "<｜begin▁of▁sentence｜><｜User｜>{content}<｜Assistant｜></t
 @pytest.mark.parametrize("form", ["fp8", "fp4"])
 def test_answers_are_transformers_with_and_without_the_head(tmp_path, form):
     folder, shaped = save_servable(tmp_path, form, head=True), []
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        quantization_config=transformers.FineGrainedFP8Config(dequantize=True),
-    )
     for drafts in (None, 2):
         with real_cluster(folder, speculative_tokens=drafts) as router:
             prompt = router.request("/tokenize", {"prompt": PROMPT.format(**QUESTION[0])})
@@ -30,9 +24,8 @@ def test_answers_are_transformers_with_and_without_the_head(tmp_path, form):
             (choice,) = router.chat(
                 QUESTION, **greedy, extra_body={"return_token_ids": True}
             ).choices
-            with torch.inference_mode():
-                logits = oracle(torch.tensor([prompt + choice.token_ids]), use_cache=False).logits
-            best = logits[0, len(prompt) - 1 : -1].log_softmax(dim=1).max(dim=1)
+            logits = oracle_logits(folder, prompt + choice.token_ids[:-1])
+            best = logits[len(prompt) - 1 :].log_softmax(dim=1).max(dim=1)
             assert choice.token_ids == best.indices.tolist()
             reported = [entry.logprob for entry in choice.logprobs.content]
             assert reported == pytest.approx(best.values.tolist(), abs=1e-4)

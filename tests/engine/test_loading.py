@@ -17,6 +17,7 @@ from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import oracle_logits, random_prompt
+from tests.support.serving import ROOT
 from tests.support.tiny_models import EOS, VOCAB_SIZE, save_tiny_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -216,5 +217,4 @@ def test_a_worker_on_a_cpu_imports_neither_transformers_nor_triton(tiny_model):
         f"Driver(small_runner({tiny_model()!r})).generate([[1, 2]], 2)\n"
         "print(sorted({'transformers', 'triton'} & set(sys.modules)))"
     )
-    root = Path(__file__).parents[2]
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "[]\n"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"

@@ -4,8 +4,6 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-import transformers
 
 from protocol.status import Membership
 from tests.deepseek_v4.official import save_servable
@@ -13,7 +11,7 @@ from tests.handoff.rig import HANDOFF
 from tests.router.simulated import RouterUnderTest
 from tests.router.test_real_workers import ask
 from tests.support.groups import running_groups
-from tests.support.oracle import random_prompt
+from tests.support.oracle import oracle_logits, random_prompt
 from tests.support.serving import wait_for
 from tests.support.workers import SECRET
 
@@ -22,31 +20,20 @@ PROMPTS = [random_prompt(length) for length in (135, 21, 6)]
 TOKENS = 5
 
 
-class Checkpoint:
-    def __init__(self, folder, form):
-        self.folder = save_servable(folder, form, head=True)
-        self._oracle = transformers.AutoModelForCausalLM.from_pretrained(
-            self.folder,
-            dtype=torch.float32,
-            quantization_config=transformers.FineGrainedFP8Config(dequantize=True),
-        )
-
-    @torch.inference_mode()
-    def assert_exact(self, prompt, choice):
-        logits = self._oracle(torch.tensor([prompt + choice.token_ids]), use_cache=False).logits
-        best = logits[0, len(prompt) - 1 : -1].log_softmax(dim=1).max(dim=1)
-        assert choice.token_ids == best.indices.tolist() and len(choice.token_ids) == TOKENS
-        assert choice.logprobs.token_logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
+def assert_exact(folder, prompt, choice):
+    logits = oracle_logits(folder, prompt + choice.token_ids[:-1])
+    best = logits[len(prompt) - 1 :].log_softmax(dim=1).max(dim=1)
+    assert choice.token_ids == best.indices.tolist() and len(choice.token_ids) == TOKENS
+    assert choice.logprobs.token_logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
 
 
 @pytest.fixture(scope="module", params=["fp8", "fp4"])
-def checkpoint(request, tmp_path_factory):
-    return Checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+def folder(request, tmp_path_factory):
+    return save_servable(tmp_path_factory.mktemp(request.param), request.param, head=True)
 
 
-def check(checkpoint, prefill_size, decode_size, drafts, prompts=PROMPTS):
+def check(folder, prefill_size, decode_size, drafts, prompts=PROMPTS):
     """Gives the decode worker's last status. A size is (tp, dp)."""
-    folder = checkpoint.folder
     settings = {"speculative_tokens": drafts, "kv_cache_tokens": 4096, "handoff": HANDOFF}
     with running_groups(folder, prefill_size, decode_size, **settings) as groups:
 
@@ -67,7 +54,7 @@ def check(checkpoint, prefill_size, decode_size, drafts, prompts=PROMPTS):
             choices = list(clients.map(complete, prompts))
             prefill, decode = wait_for(settled, "every page to be released")
     for prompt, choice in zip(prompts, choices, strict=True):
-        checkpoint.assert_exact(prompt, choice)
+        assert_exact(folder, prompt, choice)
     assert (decode.handoffs, decode.handoff_failures) == (len(prompts), 0)
     assert prefill.kv_bytes_sent == decode.kv_bytes_received > 0
     assert decode.prompt_tokens_computed == len(prompts)
@@ -81,14 +68,14 @@ def check(checkpoint, prefill_size, decode_size, drafts, prompts=PROMPTS):
     [((2, 1), None), ((2, 1), 2), ((1, 2), None), ((1, 2), 2)],
     ids=["base", "mtp", "dp-ep", "dp-ep-mtp"],
 )
-def test_at_two_ranks(checkpoint, size, drafts):
-    decode = check(checkpoint, size, size, drafts)
+def test_at_two_ranks(folder, size, drafts):
+    decode = check(folder, size, size, drafts)
     assert all(scheduler.handoffs for scheduler in decode.schedulers)
 
 
 def test_replicated_state_crosses_once_for_each_decode_rank(tmp_path):
-    checkpoint, prompts = Checkpoint(tmp_path, "fp8"), PROMPTS[1:2]
-    decode = check(checkpoint, (2, 1), (1, 2), None, prompts)
+    folder, prompts = save_servable(tmp_path, "fp8", head=True), PROMPTS[1:2]
+    decode = check(folder, (2, 1), (1, 2), None, prompts)
     entries, raw, window = 20 // 4 * (32 + 16), 4 * 4 * (32 + 16) + 20 * 2 * 32, 3 * 15 * 32
     assert decode.kv_bytes_received == 4 * (entries + raw + window)
 
@@ -97,5 +84,5 @@ def test_replicated_state_crosses_once_for_each_decode_rank(tmp_path):
 @pytest.mark.timeout(1800)
 def test_dp8ep8(tmp_path):
     prompts = PROMPTS + [random_prompt(length) for length in range(7, 14)]
-    decode = check(Checkpoint(tmp_path, "fp4"), (1, 8), (1, 8), 2, prompts)
+    decode = check(save_servable(tmp_path, "fp4", head=True), (1, 8), (1, 8), 2, prompts)
     assert len(decode.pairs) == 64 and all(scheduler.handoffs for scheduler in decode.ranks)

@@ -7,7 +7,6 @@ from engine.runner import load_runner
 from protocol.config import BatchLimits
 from tests.handoff.rig import Node, Rig
 from tests.handoff.test_faults import PAGE, PROMPT, HeldWrites
-from tests.speculation.head import ModelWithHead
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.workers import worker_config
 
@@ -72,8 +71,8 @@ def test_a_switch_brings_the_batch_limits_of_the_new_role(folder):
         assert_greedy(folder, prompt, answer.tokens)
 
 
-def test_a_cache_with_a_drafting_head_serves_the_other_role(tmp_path):
-    folder, prompts = ModelWithHead(tmp_path).folder, [random_prompt(n) for n in (260, 261)]
+def test_a_cache_with_a_drafting_head_serves_the_other_role(with_head):
+    folder, prompts = with_head.folder, [random_prompt(n) for n in (260, 261)]
     here = {"request": {"prefill": None}}
     with Rig(folder, speculative_tokens=2, kv_cache_tokens=4096) as rig:
         first, second = rig.nodes

@@ -26,31 +26,38 @@ def folder(request, tiny_model):
     return tiny_model(request.param)
 
 
-def test_alone_batched_and_on_prefix_hits(folder):
+@pytest.fixture
+def is_tiny(request):
+    """The real model takes twenty times as long, so it gets less of the same."""
+    return request.node.callspec.params["folder"] in VARIANTS
+
+
+def test_alone_batched_and_on_prefix_hits(folder, is_tiny):
+    edges = EDGES if is_tiny else [1, 2, PAGE, PAGE + 1, CHUNK + 1, CHUNK + 2, 4 * PAGE + 1]
     with Rig(folder, backend="shm", max_num_batched_tokens=CHUNK) as rig:
-        for length in EDGES:
+        for length in edges:
             prompt = random_prompt(length)
             assert_greedy(folder, prompt, rig.ask(prompt, 4).tokens)
         # A one-token prompt leaves the prefill worker nothing to compute, so it gets no grant.
-        assert rig.decode.status.grants == rig.prefill.status.grants == len(EDGES) - 1
-        assert rig.decode.status.prompt_tokens_computed == len(EDGES)
-        assert rig.prefill.status.prompt_tokens_computed == sum(EDGES) - len(EDGES)
+        assert rig.decode.status.grants == rig.prefill.status.grants == len(edges) - 1
+        assert rig.decode.status.prompt_tokens_computed == len(edges)
+        assert rig.prefill.status.prompt_tokens_computed == sum(edges) - len(edges)
         assert rig.prefill.status.tokens_generated == 0
         assert rig.decode.status.kv_bytes_received == rig.prefill.status.kv_bytes_sent > 0
 
-        cold = [random_prompt(length, seed=1) for length in EDGES]
-        warm = [random_prompt(length) + random_prompt(9) for length in EDGES]
+        cold = [random_prompt(length, seed=1) for length in edges]
+        warm = [random_prompt(length) + random_prompt(9) for length in edges]
         answers = [rig.submit(prompt, 20) for prompt in cold + warm]
         rig.finish(*answers)
         for prompt, answer in zip(cold + warm, answers, strict=True):
             assert_greedy(folder, prompt, answer.tokens)
         assert {answer.prefilled.cached_tokens for answer in answers[: len(cold)]} == {0}
-        assert answers[-1].prefilled.cached_tokens == 300 // PAGE * PAGE
-        assert rig.decode.status.prompt_tokens_computed == 3 * len(EDGES)
+        assert answers[-1].prefilled.cached_tokens == (edges[-1] - 1) // PAGE * PAGE
+        assert rig.decode.status.prompt_tokens_computed == 3 * len(edges)
 
 
-def test_preempted_requests_resume_through_new_grants(folder):
-    prompts = [random_prompt(10 + seed, seed) for seed in range(8)]
+def test_preempted_requests_resume_through_new_grants(folder, is_tiny):
+    prompts = [random_prompt(10 + seed, seed) for seed in range(8 if is_tiny else 3)]
     with Rig(folder, kv_cache_tokens=7 * PAGE, max_num_batched_tokens=CHUNK) as rig:
         answers = [rig.submit(prompt, 45) for prompt in prompts]
         rig.finish(*answers)

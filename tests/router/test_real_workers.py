@@ -170,10 +170,12 @@ def test_choices_share_one_prefill(split):
 
 def test_leaving_midway_frees_every_page(split):
     prompts = [random_prompt(70, seed) for seed in ("c", "d")]
+    before = total(split, "tokens_generated")
     with ask_streamed(split, prompts, n=3, max_tokens=900, ignore_eos=True) as stream:
         next(stream)
         wait_until(lambda: split.workers[-1].status().pages.held)
     wait_until_nothing_is_held(split)
+    assert total(split, "tokens_generated") - before < 6 * 900  # it did not merely finish
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])

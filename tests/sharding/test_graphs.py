@@ -19,15 +19,17 @@ from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.ranks import Group
 
 ONE_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4], "num_hash_layers": 0}
+# Triton's interpreter takes its time for each tile of a product's outputs.
+NARROW = {"hidden_size": 32, "num_attention_heads": 2, "index_n_heads": 2, "hc_sinkhorn_iters": 2}
 SETTINGS = {"speculative_tokens": 2, "max_num_seqs": 1, "max_model_len": 64}
 PROMPTS = [random_prompt(3), random_prompt(2)]
 
 
 def load_with_graphs(config, host, secret):
     setup = resolve(config)
-    setup = replace(
-        setup, graphs=True, ranks=join_ranks(config.place, setup.platform, host, secret)
-    )
+    platform = replace(setup.platform, cores=1)  # for fewer and wider tiles
+    ranks = join_ranks(config.place, platform, host, secret)
+    setup = replace(setup, platform=platform, graphs=True, ranks=ranks)
     return Runner(load_model(setup, lambda stage: None), setup)
 
 
@@ -57,7 +59,7 @@ def replayed_answers(folder, tp):
 
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_replayed_steps_of_busy_and_idle_ranks_equal_eager_ones(interpreted, tmp_path, tp):
-    folder = save_official(tmp_path, FLASH | FLASH_LIKE | ONE_LAYER | HEAD)
+    folder = save_official(tmp_path, FLASH | FLASH_LIKE | ONE_LAYER | NARROW | HEAD)
     (answers, drafts), buckets = interpreted(replayed_answers, folder, tp)
     with Group(folder, dp=2, **SETTINGS) as eager:
         assert (answers, drafts) == uneven_answers(eager)

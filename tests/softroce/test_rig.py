@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.serving import ROOT
 
-ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("SOFTROCE_CACHE", Path.home() / ".cache/kvferry/softroce"))
 INCIDENT_POOL_BYTES = 7_345_537_024
 

@@ -1,8 +1,10 @@
 """transformers, in float32 and without a cache, as the judge of every token."""
 
 import functools
+import json
 import random
 import warnings
+from pathlib import Path
 
 import torch
 import transformers
@@ -12,7 +14,10 @@ NEAR_TIE = 1e-4
 
 @functools.lru_cache(maxsize=8)
 def load_oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    options = {"dtype": torch.float32}
+    if json.loads(Path(folder, "config.json").read_text()).get("quantization_config"):
+        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 
 @torch.inference_mode()

@@ -19,7 +19,6 @@ from hardware.selfcheck import (
 )
 from hardware.vendor import triton_modules
 from protocol.layout import PageRows, PoolLayout
-from tests.kernels.conftest import compiling, interpreted  # noqa: F401
 from transport.peer import wait_for
 
 
@@ -49,7 +48,7 @@ def run_kernels(most_programs=1 << 17):
 
 
 @pytest.mark.parametrize("most_programs", [1 << 17, 7])
-def test_kernels_equal_their_twins(interpreted, most_programs):  # noqa: F811
+def test_kernels_equal_their_twins(interpreted, most_programs):
     sums, copied = interpreted(run_kernels, most_programs)
     pool = random_pool()
     assert sums == wait_for_checksums(pool)
@@ -87,7 +86,7 @@ def assembly_for(card):
     ],
     ids=["gfx942", "gfx950", "sm_90"],
 )
-def test_kernels_compile_with_16_byte_loads(compiling, card, wide_load):  # noqa: F811
+def test_kernels_compile_with_16_byte_loads(compiling, card, wide_load):
     built = compiling(assembly_for, card)
     assert len(built) == 4
     assert wide_load in built["copy_kernel", 16]
