@@ -5,7 +5,7 @@ import sys
 from deploy.logs import PACKAGES
 from tests.support.serving import ROOT, environment
 
-VENDOR_PACKAGES = ("triton", "mori")
+NOT_REQUIRED = ("triton", "mori", "transformers")
 
 
 def run_python(script):
@@ -25,7 +25,7 @@ def test_every_module_imports_with_the_vendor_packages_absent():
     ]
     assert len(modules) > 50
     run_python(
-        f"import importlib, sys; sys.modules.update(dict.fromkeys({VENDOR_PACKAGES}))\n"
+        f"import importlib, sys; sys.modules.update(dict.fromkeys({NOT_REQUIRED}))\n"
         f"for module in {modules}: importlib.import_module(module)"
     )
 

@@ -1,4 +1,4 @@
-"""kvferry serves when installed outside the checkout, in an environment with no Triton."""
+"""kvferry serves when installed outside the checkout, with neither Triton nor transformers."""
 
 import json
 import os
@@ -70,7 +70,8 @@ def install(package, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     [packages] = venv.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    (packages / "no_triton.pth").write_text("import sys; sys.modules['triton'] = None")
+    hide = "import sys; sys.modules.update(triton=None, transformers=None)"
+    (packages / "hidden.pth").write_text(hide)
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
     run(venv / "bin/python", "-m", "pip", "install", *options, package(source), cwd=tmp_path)
     shutil.rmtree(source)
