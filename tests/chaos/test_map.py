@@ -17,6 +17,9 @@ def test_every_named_test_exists_and_is_neither_slow_nor_for_a_gpu():
         tests = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
         assert name in tests, f"tests/{file} has no {name}"
         marks = {ast.unparse(mark) for mark in tests[name].decorator_list}
+        for node in module.body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "pytestmark":
+                marks |= set(re.findall(r"pytest\.mark\.\w+", ast.unparse(node.value)))
         assert not marks & {"pytest.mark.slow", "pytest.mark.gpu"}, f"CI does not run {name}"
 
 

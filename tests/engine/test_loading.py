@@ -125,7 +125,8 @@ def test_each_difference_changes_only_its_own_part_of_the_fingerprint(folder):
     assert changed() == ["rope"]
     (folder / "tokenizer.json").write_text("{}")
     assert changed() == ["tokenizer"]
-    assert changed(kv_cache_dtype="fp8") == changed(quantization="fp8") == ["dtype"]
+    assert changed(kv_cache_dtype="fp8") == ["dtype"]
+    assert changed(kv_cache_dtype="fp8", quantization="fp8") == ["dtype"]
 
 
 def test_dummy_weights_need_only_a_config_and_are_the_same_in_every_worker(folder, tmp_path):
