@@ -7,15 +7,13 @@ import contextlib
 import os
 import shutil
 import subprocess
-import sys
 
-import msgspec
 import pytest
 
-from deploy.driver import confine_ray
 from deploy.launcher import clean_up, make_ray_folder
 from tests.support.network import only_loopback
-from tests.support.serving import environment, wait_for
+from tests.support.ray_nodes import RayNode, ray_environment
+from tests.support.serving import wait_for
 
 HEAD = "192.0.2.1"
 RAY_ADDRESS = f"{HEAD}:6379"
@@ -25,35 +23,13 @@ def ip(arguments, inside=()):
     subprocess.run([*inside, "ip", *arguments.split()], check=True)
 
 
-class Node:
+class Node(RayNode):
     def __init__(self, folder, env, address, resources):
         self.address, self._folder = address, folder
         self._inside, self._holder = (), None
-        role = ["--head", "--include-dashboard=false"]
         if address != HEAD:
             self._plug_in()
-            role = [f"--address={RAY_ADDRESS}"]
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role]
-        command += [f"--node-ip-address={address}", "--num-cpus=1"]
-        command += ["--object-store-memory=80000000"]
-        command += ["--resources", msgspec.json.encode({"TPU": 0} | resources)]
-        self._log = folder / f"{address}.log"
-        with self._log.open("w") as log:
-            self._ray = subprocess.Popen(
-                [*self._inside, *command],
-                env=env,
-                cwd=folder,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    def wait_until_up(self):
-        def has_ended():
-            return self._ray.poll() is not None
-
-        wait_for(lambda: "--block" in self._log.read_text() or has_ended(), "a Ray node")
-        assert not has_ended(), self._log.read_text()
+        super().__init__(folder, env, address, HEAD, resources, prefix=self._inside)
 
     @contextlib.contextmanager
     def cut_from(self, other):
@@ -77,9 +53,9 @@ class Node:
             self._holder.kill()
             self._holder.wait()
             self._holder = None
-        if self._ray.returncode is None:
-            clean_up(self._ray.pid, self._folder / "nothing")
-            self._ray.wait()
+        if self.process.returncode is None:
+            clean_up(self.process.pid, self._folder / "nothing")
+            self.process.wait()
 
     def _plug_in(self):
         self._holder = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
@@ -110,8 +86,7 @@ def ray_nodes():
         ip("link set switch up")
         folder = make_ray_folder()
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        env = environment(**confine_ray(folder), RAY_TMPDIR=str(folder))
-        del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # which allows a single node only
+        env = ray_environment(folder)
 
         def add(address, **resources):
             node = Node(folder, env, address, resources)

@@ -77,7 +77,7 @@ def parse(arguments=None):
     return options
 
 
-def run(options, model, folder, say=print):
+def run(options, model, folder):
     ranks = options.tp * options.dp * (options.prefill + options.decode + 4)
     flags = [
         *("--prefill", options.prefill, "--decode", options.decode, "--device", options.device),
@@ -88,15 +88,14 @@ def run(options, model, folder, say=print):
         *("--kv-cache-tokens", 8192, "--max-num-seqs", 32, "--max-num-batched-tokens", 128),
         *("--shared-gpu-step-interval-s", 0, "--drain-grace-s", 0.2),
     ]
-    env = environment(CHAOS_FOLDER=str(folder))
-    env["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).with_name('site')}"
+    env = environment(Path(__file__).with_name("site"), CHAOS_FOLDER=str(folder))
     requests = list(
         make_requests(random.Random(options.seed), options.requests, options.longest_answer)
     )
     report = Report()
     with serve(model, *flags, env=env) as server:
         try:
-            asyncio.run(_storm(options, server, folder, requests, report, say))
+            asyncio.run(_storm(options, server, folder, requests, report))
         finally:
             if options.log:
                 options.log.write_text(server.log)
@@ -113,7 +112,7 @@ def run(options, model, folder, say=print):
     return report
 
 
-async def _storm(options, server, folder, requests, report, say):
+async def _storm(options, server, folder, requests, report):
     draws, began = random.Random(f"faults {options.seed}"), time.monotonic()
     faults = deal(draws, options.faults, options.kinds)
     seats = asyncio.Semaphore(options.clients)
@@ -137,7 +136,7 @@ async def _storm(options, server, folder, requests, report, say):
             await until(lambda batch=batch: _is_under_way(batch), "answers to begin")
             if fault != "corrupt":
                 outcome = await saboteur.inflict(fault)
-            say(f"{time.monotonic() - began:6.1f} s  {number + 1:3}. {fault} {outcome or ''}")
+            print(f"{time.monotonic() - began:6.1f} s  {number + 1:3}. {fault} {outcome or ''}")
             if fault == "kill decode":  # so that the next fault is not timed with it
                 await _until_each_advances([r for r in requests if r.heard_at and not r.ended])
         await asyncio.gather(*clients)

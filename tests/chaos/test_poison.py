@@ -1,6 +1,5 @@
 """A request that crashes the process of every worker that takes it, under the real controller."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -48,8 +47,7 @@ def test_a_crash_is_told_from_an_end_from_outside(ranks, verdict):
 @pytest.mark.parametrize(("role", "decode"), [("decode", 2), ("prefill", 1)])
 def test_one_decode_worker_serves_throughout(tiny_model, tmp_path, role, decode):
     (tmp_path / "sitecustomize.py").write_text(FAULT.format(in_decode=role == "decode"))
-    env = environment()
-    env["PYTHONPATH"] += f"{os.pathsep}{tmp_path}"
+    env = environment(tmp_path)
     with (
         serve(tiny_model(), "--device", "cpu", "--decode", decode, env=env) as server,
         ThreadPoolExecutor(1) as thread,

@@ -2,15 +2,12 @@
 
 import contextlib
 import json
-import os
 import signal
-import subprocess
-import tempfile
 
 import pytest
 
 from tests.support.ray_nodes import HEAD, RAY_ADDRESS, ray_nodes
-from tests.support.serving import COMMAND, Server, alive, kvferry, the_one_error, wait_for
+from tests.support.serving import Server, alive, environment, kvferry, the_one_error, wait_for
 from tests.support.streams import under_load
 
 CONTROL = ("--control-address", "127.0.0.1:7000")
@@ -51,7 +48,7 @@ def cluster(tmp_path_factory):
     (site / "sitecustomize.py").write_text(FAKE_GPUS)
     with ray_nodes() as cluster:
         cluster.env |= SECRET
-        path = {"PYTHONPATH": f"{cluster.env['PYTHONPATH']}{os.pathsep}{site}"}
+        path = {"PYTHONPATH": environment(site)["PYTHONPATH"]}
         for address, (variable, cards) in CARDS.items():
             cluster.add(address, "--num-gpus=4", env=path | {variable: cards})
         yield cluster
@@ -59,14 +56,7 @@ def cluster(tmp_path_factory):
 
 class Program(Server):
     def __init__(self, cluster, *arguments):
-        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*COMMAND, *map(str, arguments)],
-            env=cluster.env,
-            stdout=self._log,
-            stderr=self._log,
-            start_new_session=True,
-        )
+        self._start(*arguments, env=cluster.env)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """`kvferry serve` replaces a controller that is frozen, but not one that is only held up."""
 
-import os
 import time
 
 import pytest
@@ -36,9 +35,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, site):
-    env = environment()
-    env["PYTHONPATH"] += f"{os.pathsep}{site}"
-    with serve(tiny_model(), "--prefill", 0, "--device", "cpu", env=env) as server:
+    with serve(tiny_model(), "--prefill", 0, "--device", "cpu", env=environment(site)) as server:
         yield server
 
 

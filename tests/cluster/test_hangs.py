@@ -52,8 +52,7 @@ def switches(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny_model, switches):
     flags = ("--prefill", 0, "--device", "cpu", "--worker-stall-timeout-s", 5)
-    env = environment(KVFERRY_WORKER_LOG=str(switches / "pod.log"))
-    env["PYTHONPATH"] += f"{os.pathsep}{switches}"
+    env = environment(switches, KVFERRY_WORKER_LOG=str(switches / "pod.log"))
     with serve(tiny_model(), *flags, "--env", f"HUB_TOKEN={TOKEN}", env=env) as server:
         yield server
 

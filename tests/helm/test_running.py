@@ -93,28 +93,33 @@ def values(model, **settings):
     }
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory, tiny_model):
-    folder, model = tmp_path_factory.mktemp("release"), tiny_model()
+@contextlib.contextmanager
+def installed(folder, model, **settings):
+    """Gives a Release without workers' pods. Afterwards a failed test shows every pod's log."""
     with api_server(folder) as kubernetes:
-        kubernetes.helm("install", "kvferry", CHART, values=values(model))
+        kubernetes.helm("install", "kvferry", CHART, values=values(model, **settings))
         node = Node(kubernetes, folder)
         try:
-            release = Release(node, model)
-            pods = release.pods
-            for name in ("head", "controller"):
-                pods[name].wait_until_ready()
-            wait_for(lambda: pods["router"].passes("startup"), "the router to start")
-            assert not pods["router"].passes("readiness")
-            pods |= {role: node.start(role) for role in ROLES}
-            for role in ROLES:
-                wait_for(lambda role=role: pods[role].passes("startup"), "a Ray node")
-            wait_for(lambda: pods["router"].passes("readiness"), "the router")
-            yield release
+            yield Release(node, model)
         finally:
             for pod in node.pods:
                 pod.kill()
                 print(f"--- {pod.name}\n{pod.log}")
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory, tiny_model):
+    with installed(tmp_path_factory.mktemp("release"), tiny_model()) as release:
+        pods = release.pods
+        for name in ("head", "controller"):
+            pods[name].wait_until_ready()
+        wait_for(lambda: pods["router"].passes("startup"), "the router to start")
+        assert not pods["router"].passes("readiness")
+        pods |= {role: release.node.start(role) for role in ROLES}
+        for role in ROLES:
+            wait_for(lambda role=role: pods[role].passes("startup"), "a Ray node")
+        wait_for(lambda: pods["router"].passes("readiness"), "the router")
+        yield release
 
 
 def test_every_probe_passes_and_a_chat_is_answered(release):

@@ -21,8 +21,8 @@ PLATFORMS = {
 
 
 @contextmanager
-def compiling_for(platform):
-    """Launches only compile. Gives a list that gains (name, shared memory) for each variant."""
+def launches_only_compile(platform, note):
+    """Calls `note` with each kernel's name, its options and its binary."""
     triton, _ = triton_modules()
     cuda = platform.kind == "cuda"
     card = ("cuda", platform.capability, 32) if cuda else ("hip", platform.arch, 64)
@@ -32,16 +32,28 @@ def compiling_for(platform):
         get_current_target=lambda: triton.backends.compiler.GPUTarget(*card),
     )
     triton.runtime.driver.set_active(driver)
-    built, met, launch = [], set(), triton.JITFunction.run
+    launch = triton.JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):
         binary = launch(kernel, *arguments, warmup=True, **options)
         assert binary.asm["cubin" if cuda else "hsaco"]
-        if binary.hash not in met:
-            met.add(binary.hash)
-            built.append((kernel.__name__, binary.metadata.shared))
+        note(kernel.__name__, options, binary)
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield
+
+
+@contextmanager
+def compiling_for(platform):
+    """Gives a list that gains (name, shared memory) for each variant that is launched."""
+    built, met = [], set()
+
+    def note(name, _, binary):
+        if binary.hash not in met:
+            met.add(binary.hash)
+            built.append((name, binary.metadata.shared))
+
+    with launches_only_compile(platform, note):
         yield built
 
 

@@ -13,8 +13,7 @@ from router.schema import CompletionBody
 from router.server import THREADS
 from router.tokenizer import Tokenizer
 from tests.router.simulated import finish, wait_until
-
-PATH = "/v1/completions"
+from tests.router.test_failures import PATH
 
 
 def test_a_full_queue_answers_429_and_the_probes_still_answer(simulate):

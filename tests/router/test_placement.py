@@ -8,8 +8,8 @@ import pytest
 from protocol.status import PageCounts
 from router.policy import POLICIES, Demand, Leg, Load, place
 from tests.router.simulated import finish, wait_until
+from tests.router.test_failures import PATH
 
-PATH = "/v1/completions"
 PROMPT = Demand(1001, hashes=range(100), block=10)
 
 
@@ -21,8 +21,8 @@ def decode(name, partners=("a", "b"), **load):
     return Load(name, max_sequences=100, pool_tokens=100_000, partners=partners, **load)
 
 
-def chosen_prefill(policy, *prefills, demand=PROMPT):
-    legs = place(POLICIES[policy], demand, [decode("d")], prefills)
+def chosen_prefill(policy, *prefills):
+    legs = place(POLICIES[policy], PROMPT, [decode("d")], prefills)
     return legs and legs[1]
 
 

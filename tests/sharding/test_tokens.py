@@ -17,10 +17,10 @@ GREEDY = SamplingParams(max_tokens=6)
 PROMPTS = [random_prompt(length) for length in (70, 1, 33)]
 
 
-def assert_answers(folder, group, batches, sampling=GREEDY):
-    for prompts, answers in zip(batches, group.generate(batches, sampling), strict=True):
+def assert_answers(folder, group, batches):
+    for prompts, answers in zip(batches, group.generate(batches, GREEDY), strict=True):
         for prompt, answer in zip(prompts, answers, strict=True):
-            assert len(answer) == sampling.max_tokens
+            assert len(answer) == GREEDY.max_tokens
             assert_greedy(folder, prompt, answer)
 
 

@@ -12,7 +12,7 @@ from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.serving import ROOT
 
 CACHE = Path(os.environ.get("SOFTROCE_CACHE", Path.home() / ".cache/kvferry/softroce"))
-INCIDENT_POOL_BYTES = 7_345_537_024
+LARGE_POOL_BYTES = 7_345_537_024
 
 
 def in_guest(env, arguments, timeout_s, variables=(), **settings):
@@ -40,8 +40,8 @@ def test_mori():
 
 @pytest.mark.slow
 @pytest.mark.timeout(7300)
-def test_the_pool_of_the_incident_moves_under_its_limit(tmp_path):
-    check = ["-m", "transport.check", "--backend=mori", f"--pool-bytes={INCIDENT_POOL_BYTES}"]
+def test_a_pool_beyond_the_nics_region_limit_moves(tmp_path):
+    check = ["-m", "transport.check", "--backend=mori", f"--pool-bytes={LARGE_POOL_BYTES}"]
     last_line = in_guest(
         "env",
         [*check, "--json"],

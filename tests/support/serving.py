@@ -46,9 +46,9 @@ def names(processes):
             yield process.name()
 
 
-def environment(**extra):
-    """Lets a subprocess import this checkout, installed or not."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+def environment(site="", **extra):
+    """Lets a subprocess import this checkout, installed or not, and `site`'s sitecustomize.py."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH"), str(site)]))
     return os.environ | {"PYTHONPATH": path} | extra
 
 
@@ -74,10 +74,13 @@ def the_one_error(result):
 class Server:
     """Starts at once, on a free port. Leaving a `with` block stops it."""
 
-    def __init__(self, model, *flags, command=COMMAND, env=None, cwd=None):
+    def __init__(self, model, *flags, **options):
+        self._start("serve", model, "--port", 0, *flags, **options)
+
+    def _start(self, *arguments, command=COMMAND, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command, "serve", str(model), "--port", "0", *map(str, flags)],
+            [*command, *map(str, arguments)],
             env=env or environment(),
             cwd=cwd,
             stdin=subprocess.DEVNULL,

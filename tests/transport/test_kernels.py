@@ -1,6 +1,5 @@
 """The copy and checksum kernels: interpreted, compiled for other cards, and on a GPU."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -17,8 +16,8 @@ from hardware.selfcheck import (
     check_pool_kernels,
     wait_for_checksums,
 )
-from hardware.vendor import triton_modules
 from protocol.layout import PageRows, PoolLayout
+from tests.kernels.test_targets import PLATFORMS, launches_only_compile
 from transport.peer import wait_for
 
 
@@ -56,38 +55,22 @@ def test_kernels_equal_their_twins(interpreted, most_programs):
     assert copied == pool.read(0, pool.nbytes)
 
 
-def assembly_for(card):
-    triton, _ = triton_modules()
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: card[1],
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: triton.backends.compiler.GPUTarget(*card),
-        )
-    )
-    built, launch = {}, triton.JITFunction.run
+def assembly_for(platform):
+    built = {}
 
-    def compile_only(kernel, *arguments, warmup, **options):
-        code = launch(kernel, *arguments, warmup=True, **options).asm
-        assert code.get("hsaco") or code.get("cubin")
-        built[kernel.__name__, options["ALIGN"]] = code.get("amdgcn") or code["ptx"]
+    def note(name, options, binary):
+        built[name, options["ALIGN"]] = binary.asm.get("amdgcn") or binary.asm["ptx"]
 
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
+    with launches_only_compile(platform, note):
         run_kernels()
     return built
 
 
-@pytest.mark.parametrize(
-    ("card", "wide_load"),
-    [
-        (("hip", "gfx942", 64), "global_load_dwordx4"),
-        (("hip", "gfx950", 64), "global_load_dwordx4"),
-        (("cuda", 90, 32), "ld.global.v4"),
-    ],
-    ids=["gfx942", "gfx950", "sm_90"],
-)
-def test_kernels_compile_with_16_byte_loads(compiling, card, wide_load):
-    built = compiling(assembly_for, card)
+@pytest.mark.parametrize("arch", PLATFORMS)
+def test_kernels_compile_with_16_byte_loads(compiling, arch):
+    platform = PLATFORMS[arch]
+    wide_load = "ld.global.v4" if platform.kind == "cuda" else "global_load_dwordx4"
+    built = compiling(assembly_for, platform)
     assert len(built) == 4
     assert wide_load in built["copy_kernel", 16]
     assert wide_load in built["checksum_kernel", 16]

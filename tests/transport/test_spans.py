@@ -78,7 +78,7 @@ def test_batches_keep_their_limits_and_every_byte(seed):
         assert byte_pairs(np.concatenate([spans[:0], *parts])) == byte_pairs(spans)
 
 
-def test_the_pool_of_the_incident_becomes_seven_regions():
+def test_a_pool_of_nearly_7_gib_becomes_seven_regions():
     edges = region_edges(0x7F00_0000_0000, 7_345_537_024, GIB)
     assert np.diff(edges).tolist() == [GIB] * 6 + [7_345_537_024 - 6 * GIB]
 
