@@ -22,9 +22,9 @@ def goals(least=1, most=256):
     return Goals(TTFT_S, TPOT_S, dict.fromkeys(ROLES, least), dict.fromkeys(ROLES, most))
 
 
-def sized_for(mix, limits=None, **options):
+def sized_for(mix, **options):
     sizes = {role: math.ceil(1.25 * n) for role, n in fewest_workers(mix, TPOT_S).items()}
-    return Simulation(limits or goals(), sizes, **options)
+    return Simulation(goals(), sizes, **options)
 
 
 def missed(minutes):
