@@ -24,7 +24,7 @@ from deploy.placement import Sizes
 from deploy.pools import Nodes, Pools, why_no_switch
 from deploy.roster import Roster, Slot
 from protocol import control
-from protocol.admin import Accepted, Action, Drain, Scale
+from protocol.admin import Accepted, Action, Scale, parse_command
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.control import ClusterState
 from protocol.errors import ConfigError, KvferryError
@@ -106,10 +106,7 @@ class Controller:
     async def _command(self, action: Action, body: bytes) -> bytes:
         if action == "bundle":
             return msgspec.json.encode(await self._bundle())
-        try:
-            command = msgspec.json.decode(body, type=Scale if action == "scale" else Drain)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise ConfigError(f"that is no {action} command: {error}") from None
+        command = parse_command(action, body)
         if isinstance(command, Scale):
             asked = {role: n for role in ROLES if (n := getattr(command, role)) is not None}
             answer = await self._resize(self._roster.sizes() | asked)

@@ -9,9 +9,10 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct, json
 
 from protocol.config import Role
+from protocol.errors import ConfigError
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
 API_KEY_VARIABLE = "KVFERRY_API_KEY"
@@ -46,6 +47,13 @@ class Accepted(Struct, frozen=True, kw_only=True):
     sizes: dict[Role, int]
     draining: list[str] = []  # the ids of those that a Drain removes
     notes: list[str] = []
+
+
+def parse_command(action: Action, body: bytes) -> Scale | Drain:
+    try:
+        return json.decode(body, type=Scale) if action == "scale" else json.decode(body, type=Drain)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise ConfigError(f"that is no {action} command: {error}") from None
 
 
 def admin_token(secret: str) -> str:

@@ -42,7 +42,7 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     """Of one position, from the model's own distribution: before penalties and temperature."""
 
     logprob: float
-    top_ids: list[int] = []
+    top_ids: list[Count] = []
     top_logprobs: list[float] = []
 
 
@@ -72,7 +72,7 @@ class Prefilled(Message, frozen=True, kw_only=True):
     """The prompt is in the decode worker's pool. Comes once, before the first Delta."""
 
     request_id: int
-    cached_tokens: int  # prompt tokens that nobody computed for this request
+    cached_tokens: Count  # prompt tokens that nobody computed for this request
     prompt_logprobs: list[Logprobs] | None = None  # for every prompt token but the first
     # After a handoff: from the grant to the prefill worker's last step, and from then until now.
     prefill_s: float | None = None
@@ -82,7 +82,7 @@ class Prefilled(Message, frozen=True, kw_only=True):
 class Delta(Message, frozen=True, kw_only=True):
     request_id: int
     choice: int = 0
-    token_ids: list[int]  # a stop token is included
+    token_ids: list[Count]  # a stop token is included
     logprobs: list[Logprobs] | None = None
     finish_reason: FinishReason | None = None
 

@@ -136,7 +136,7 @@ class StreamedReply(Reply):
 
     @property
     def has_output(self) -> bool:
-        return bool(self._first_token_at)
+        return bool(self._early)
 
     async def send(self, request: web.Request, response: web.StreamResponse) -> None:
         """Returns once the last event is written, though the client may not have read it."""

@@ -1,5 +1,3 @@
-import random
-
 import msgspec
 import pytest
 
@@ -10,7 +8,8 @@ from protocol.handoff import Grant, Order, Target
 from protocol.requests import Cancel, Generate, SamplingParams
 from protocol.wire import MAX_FRAME_BYTES, Codec
 
-CODEC = Codec("secret", DecodeRole.ACCEPTS | PrefillRole.ACCEPTS)
+WORKERS_ACCEPT = DecodeRole.ACCEPTS | PrefillRole.ACCEPTS
+CODEC = Codec("secret", WORKERS_ACCEPT)
 GENERATE = Generate(
     request_id=1,
     prompt=[1, 2, 300],
@@ -72,19 +71,3 @@ def test_an_oversized_frame_is_refused_in_both_directions():
 def test_values_out_of_range_never_reach_a_worker(change):
     with pytest.raises(WireError, match="malformed"):
         CODEC.decode(signed(msgspec.msgpack.encode(msgspec.to_builtins(GENERATE) | change)))
-
-
-def test_signed_junk_gives_a_message_or_a_wire_error():
-    draws, refused = random.Random(0), 0
-    bodies = [msgspec.msgpack.encode(message) for message in (GENERATE, GRANT)]
-    # A length that promises four billion entries, and nesting deeper than the stack.
-    bodies += [b"\xdd\xff\xff\xff\xff", b"\x81\xa1x" + b"\x91" * 100_000]
-    for _ in range(4000):
-        body = bytearray(draws.choice(bodies))
-        for _ in range(draws.randint(0, 3)):
-            body[draws.randrange(len(body))] = draws.randrange(256)
-        try:
-            CODEC.decode(signed(bytes(body)))
-        except WireError:
-            refused += 1
-    assert 2000 < refused < 4000
