@@ -14,7 +14,7 @@ import msgspec
 import typer
 
 from kvferry.options import key_header, server_root
-from protocol.addresses import is_loopback, split_address
+from protocol.addresses import check_control_address, is_loopback
 from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, Action, admin_headers
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.status import Membership
@@ -51,7 +51,7 @@ class Remote:
         return self._fetch(ADMIN_PREFIX + action, command)
 
     def _secret(self) -> str:
-        split_address(self.control_address or "", "--control-address")
+        check_control_address(self.control_address or "")
         if not (secret := os.environ.get(SECRET_VARIABLE)):
             raise ConfigError(f"--control-address needs the cluster's {SECRET_VARIABLE}")
         return secret

@@ -14,6 +14,11 @@ def split_address(address: str, flag: str, expected: str = "HOST:PORT") -> tuple
     return host.strip("[]"), int(port)
 
 
+def check_control_address(address: str) -> None:
+    """A client's goes to gRPC, which also takes the name of a resolver, as in dns:///HOST:PORT."""
+    split_address(address.rpartition("///")[2], "--control-address")
+
+
 def is_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host, None)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, field
 from msgspec.structs import asdict
 
-from protocol.addresses import split_address
+from protocol.addresses import check_control_address
 from protocol.config import (
     Backend,
     BatchLimits,
@@ -110,6 +110,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     max_body_bytes: Annotated[Positive | None, about("The largest request.")] = None
     max_retries: Annotated[
         Count | None, about("How often a request is placed again after a worker failed it.")
+    ] = None
+    suspect_wait_s: Annotated[
+        Annotated[float, Meta(ge=0, le=1e9)] | None,
+        about("How long a request that may have crashed a worker waits for a spare one."),
     ] = None
     queue_timeout_s: Annotated[
         Seconds | None, about("How long a request may wait for a worker with room.")
@@ -220,7 +224,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         if self.decode.workers == 0:
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
         if self.control_address:
-            split_address(self.control_address, "--control-address")
+            check_control_address(self.control_address)
         if self.autoscale and not (self.ttft_target_s and self.tpot_target_s):
             raise ConfigError("--autoscale needs --ttft-target-s and --tpot-target-s")
         for role in ROLES:

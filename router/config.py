@@ -30,6 +30,8 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     stall_timeout_s: Seconds = 600.0
     # How often a request is placed again after a worker failed it.
     max_retries: Count = 3
+    # How long a request that was new on a worker that crashed is kept off a pool's last one.
+    suspect_wait_s: Annotated[float, Meta(ge=0)] = 60.0
     # How long a client may take to send its body, and to read a reply that is complete.
     client_timeout_s: Seconds = 60.0
     # How long requests may go on in a draining worker, or in this router once it is stopping.

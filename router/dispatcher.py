@@ -32,7 +32,7 @@ class Dispatcher:
         self.waiting: OrderedDict[Attempt, None] = OrderedDict()
         self.aside: dict[Attempt, float] = {}  # each until it goes to the front of the queue
         self.running: dict[int, Attempt] = {}
-        self._suspects = Suspects(self.fleet, config.max_retries)
+        self._suspects = Suspects(self.fleet, config)
         self._config = config
         self._metrics = metrics
         self._policy = POLICIES[config.policy]
@@ -161,6 +161,8 @@ class Dispatcher:
         unavailable = self.unavailable
         limit = config.unavailable_timeout_s if unavailable else config.queue_timeout_s
         for attempt in [a for a in (*self.waiting, *self.aside) if now - a.since > limit]:
+            if not unavailable and now - attempt.since <= limit + self._suspects.wait_s(attempt):
+                continue
             if unavailable:
                 error = no_worker_ready(limit)
             elif attempt in self.aside:
@@ -269,6 +271,8 @@ class Dispatcher:
         self._withdraw(attempt)
         retries, total = attempt.retries_spent, attempt.total_retries
         delay = 0.0
+        if attempt.progressed:
+            generation.new_on = ""
         if drained:
             cause = "drained"
             logger.info("request %s moves off a draining worker", generation.trace_id)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from protocol.cluster import ROLES
 from protocol.config import Role
+from router.config import RouterConfig
 from router.fleet import Fleet
 from router.generation import Attempt
 from router.policy import Load
@@ -21,9 +22,9 @@ Candidates = tuple[list[Load], list[Load] | None]  # decode workers, and prefill
 
 
 class Suspects:
-    def __init__(self, fleet: Fleet, max_retries: int) -> None:
+    def __init__(self, fleet: Fleet, config: RouterConfig) -> None:
         self._fleet = fleet
-        self._max_retries = max_retries
+        self._max_retries, self._wait_s = config.max_retries, config.suspect_wait_s
         self._running: set[Attempt] = set()
         self._loading_at = dict.fromkeys(ROLES, 0.0)  # when a worker was last seen to
 
@@ -43,6 +44,11 @@ class Suspects:
             decodes = [load for load in decodes if load.id not in taken]
             prefills = prefills and [load for load in prefills if load.id not in taken]
         return (decodes, prefills) if decodes and prefills != [] else None
+
+    def wait_s(self, attempt: Attempt) -> float:
+        """How long one crash may hold it. Most are innocent, so they go ahead after that."""
+        generation = attempt.generation
+        return self._wait_s if generation.new_on and len(generation.blamed) < SUSPECT_AFTER else 0.0
 
     def placed(self, attempt: Attempt) -> None:
         if len(attempt.generation.blamed) >= SUSPECT_AFTER:
@@ -67,25 +73,24 @@ class Suspects:
 
     def _may_have_crashed(self, attempt: Attempt) -> bool:
         """Whether it was new on a worker that crashed, or that is gone for a reason yet unknown."""
-        group = attempt.generation.new_on
-        if not group:
+        group, waited = attempt.generation.new_on, time.monotonic() - attempt.since
+        if waited >= self.wait_s(attempt):
             return False
         if any(status.last_crashed == group for status in self._fleet.membership.workers):
             return True
         patience = VERDICT_MID_ANSWER_S if attempt.emitted else VERDICT_S
-        return group in self._fleet.broken and time.monotonic() - attempt.since < patience
+        return group in self._fleet.broken and waited < patience
 
     def _must_wait(self, attempt: Attempt, with_prefill: bool) -> bool:
-        """Whether it would get a pool's last worker, although it can wait for another."""
-        fleet, since = self._fleet, attempt.since
-        decodes = list(filter(fleet.can_serve, fleet.decodes))
-        if self._is_one_worker(decodes):
-            falls_back = not (with_prefill or fleet.membership.unified)
-            if self._expects("decode", 2, since) or (
-                falls_back and self._expects("prefill", 1, since)
-            ):
+        """Whether it would endanger a pool's last worker, although it can wait for another."""
+        fleet, since, harmed = self._fleet, attempt.since, attempt.generation.blamed.values()
+        falls_back = not (with_prefill or fleet.membership.unified)
+        if self._is_one_worker(list(filter(fleet.can_serve, fleet.decodes))):
+            if (falls_back or "decode" in harmed) and self._expects("decode", 2, since):
                 return True
-        if not with_prefill or "prefill" not in attempt.generation.blamed.values():
+            if falls_back and self._expects("prefill", 1, since):
+                return True
+        if not with_prefill or "prefill" not in harmed:
             return False
         prefills = [p for p in fleet.prefills if any(p.id in d.partners for d in fleet.decodes)]
         return self._is_one_worker(prefills) and self._expects("prefill", 2, since)

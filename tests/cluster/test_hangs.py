@@ -86,6 +86,7 @@ def test_a_busy_worker_is_left_alone_and_one_stuck_in_c_is_not(server, switches)
 
     (switches / f"stuck-{worker['pid']}").touch()
     assert "in_the_driver" in evidence_of(server, worker, "it hung for 5 s")["stacks"]
+    assert ready_worker(server)["last_crashed"] == worker["id"]
 
 
 @pytest.mark.slow

@@ -117,6 +117,7 @@ def test_a_killed_worker_is_replaced_and_serving_goes_on(server, tiny_model, rol
 
     server.wait_for_log(f"{victim['id']} failed.*its process died")
     wait_for(lambda: server.workers(role)[0]["id"] != victim["id"], "a new identity")
+    assert not server.workers(role)[0]["last_crashed"]  # or its requests would be suspects
     wait_for(lambda: all_paired(server), "the replacement to pair")
     assert_serves_the_oracles_tokens(server, tiny_model(), seed=f"with a new {role} worker")
     wait_for(lambda: server.workers(role)[0]["grants"], "work for the replacement")

@@ -101,7 +101,8 @@ class SimulatedWorker:
         self._socket.close(linger=0)
 
     def send_frame(self, router, frame):
-        self._socket.send_multipart([router, frame])
+        if not self._socket.closed:  # a decode worker may still name a killed one as its source
+            self._socket.send_multipart([router, frame])
 
     def remember(self, request):
         """Caches the prompt, and returns how many of its tokens were cached before."""

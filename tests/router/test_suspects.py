@@ -53,9 +53,44 @@ def test_a_request_that_crashes_a_worker_at_once_never_gets_the_last(
     assert "gave up after 4 attempts" in finish(poison).json["error"]["message"]
 
 
+@pytest.mark.parametrize(("role", "decode"), [("decode", 2), ("prefill", 1)])
+def test_one_crash_fails_no_request_however_long_the_replacement_loads(simulate, role, decode):
+    cluster, router = simulate(1, decode, suspect_wait_s=0.6, queue_timeout_s=0.3)
+    cluster.hold_prefill = True
+    request = router.start(PATH, {"prompt": "a"}, POISON)
+    crash_under_the_poison(cluster, role, by_itself=True)
+    cluster.hold_prefill = False
+    assert text_of(request) == HELLO
+
+
+def test_a_prefill_crash_does_not_keep_a_prompt_from_the_only_decode_worker(simulate):
+    cluster, router = simulate(3, 1, suspect_wait_s=600)
+    cluster.add_worker("decode", state="starting", pid=1)
+    cluster.hold_prefill = True
+    request = router.start(PATH, {"prompt": "a"}, POISON)
+    crash_under_the_poison(cluster, "prefill", by_itself=True)
+    cluster.hold_prefill = False
+    assert text_of(request) == HELLO
+
+
+def test_a_stream_that_has_gone_on_since_a_crash_moves_off_a_draining_worker(simulate):
+    cluster, router = simulate(decode=3, suspect_wait_s=600, drain_grace_s=0)
+    cluster.say(answer := HELLO * 8)
+    cluster.hold_after = 1
+    request = router.start(PATH, {"prompt": "a", "max_tokens": 200}, POISON)
+    wait_for_tokens(router, 1)
+    crash_under_the_poison(cluster, by_itself=True)
+    cluster.hold_after = 1 + PROGRESS_TOKENS
+    wait_for_tokens(router, 1 + PROGRESS_TOKENS)
+    busy_decode(cluster).state = "draining"
+    wait_until(lambda: len(cluster.generates) == 2)
+    cluster.hold_after = None
+    assert text_of(request) == answer
+
+
 @pytest.mark.parametrize("reason", ["it had gone on", "killed", "no verdict"])
 def test_others_get_the_last_worker_without_waiting_for_a_replacement(simulate, reason):
-    cluster, router = simulate(decode=2)
+    cluster, router = simulate(decode=2, suspect_wait_s=600)
     cluster.say(answer := HELLO * 8)
     cluster.hold_after = tokens = PROGRESS_TOKENS if reason == "it had gone on" else 1
     request = router.start(PATH, {"prompt": "a", "max_tokens": 200}, POISON)
@@ -71,7 +106,7 @@ def test_others_get_the_last_worker_without_waiting_for_a_replacement(simulate, 
 
 @pytest.mark.parametrize(("first", "decode"), [("prefill", 2), ("decode", 4)])
 def test_an_unlucky_stream_is_not_kept_from_the_last_prefill_worker(simulate, first, decode):
-    cluster, router = simulate(2 if first == "prefill" else 1, decode)
+    cluster, router = simulate(2 if first == "prefill" else 1, decode, suspect_wait_s=600)
     if first == "decode":
         cluster.add_worker("prefill", state="starting", pid=1)
     cluster.say(answer := HELLO * 8)
