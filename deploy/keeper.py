@@ -169,6 +169,9 @@ class Keeper:
         ranks = [report.status for report in self._reports]
         status = combine(ranks)
         if status.state == "failed":
+            states = [rank.state for rank in ranks]
+            if not status.fatal and self._watchdog.awaits_cause(sightings, states):
+                return None
             raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
         if status.state == "starting":
             stages = [rank.detail for rank in ranks]  # those that are done wait for the slowest

@@ -68,6 +68,7 @@ class Sighting(Struct, frozen=True, kw_only=True):
     """A rank as its actor sees it."""
 
     report: bytes = b""  # the last that it gave
+    silent: bool = False  # it has not answered the last order
     stopped_s: float = 0.0  # for how long a signal has held it
     ending: str = ""  # how its process ended
 

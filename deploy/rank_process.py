@@ -70,7 +70,11 @@ class RankProcess:
         now, stopped = time.monotonic(), self._state() == psutil.STATUS_STOPPED
         # From when it was first seen so: no controller may have looked for a long time before.
         self._stopped_at = (self._stopped_at or now) if stopped else None
-        return Sighting(report=self._report, stopped_s=now - (self._stopped_at or now))
+        return Sighting(
+            silent=not self._asking.done() or self._asking.exception() is not None,
+            report=self._report,
+            stopped_s=now - (self._stopped_at or now),
+        )
 
     def inspect(self, doomed: bool) -> Evidence:
         """Only a doomed rank gets the signal: that dump, which takes no lock, can crash it."""

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from deploy.orders import VANISHED, Sighting
 from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError, KvferryError
+from protocol.status import WorkerState
 
 _LONGEST_LOOK_S = 2.0  # a poll takes less, unless the controller itself was held up
 STOPPED_S = 10.0  # a process that a signal holds is certainly not busy
+_EXIT_S = 10.0  # a process with a GPU hangs up on its peers seconds before it has ended
 
 
 class WorkerFailedError(KvferryError):
@@ -42,6 +44,7 @@ class Watchdog:
         self._looked_at = time.monotonic()
         self._now = self._progressed_at = 0.0
         self._turns: dict[int, tuple[int, float]] = {}  # by rank: its count, and since when
+        self._failed_at: float | None = None
 
     @property
     def ready_s(self) -> float:
@@ -72,6 +75,13 @@ class Watchdog:
             elif now - self._turns[rank][1] > limit:
                 # No rank is blamed: the others stop too, and only the stacks show who began.
                 raise WorkerFailedError(f"it hung for {limit:g} s (--worker-stall-timeout-s)")
+
+    def awaits_cause(self, ranks: Sequence[Sighting], states: Sequence[WorkerState]) -> bool:
+        """Whether those that report a failure may only have lost one that has yet to exit."""
+        now = self._look()
+        self._failed_at = now if self._failed_at is None else self._failed_at
+        others = (seen for seen, state in zip(ranks, states, strict=True) if state != "failed")
+        return any(seen.silent for seen in others) and now - self._failed_at < _EXIT_S
 
     def _look(self) -> float:
         before, self._looked_at = self._looked_at, time.monotonic()

@@ -1,8 +1,12 @@
 """Workers of several ranks under Ray."""
 
+import contextlib
+import ctypes
 import json
 import os
+import re
 import signal
+import time
 
 import psutil
 import pytest
@@ -11,18 +15,31 @@ from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.serving import alive, kvferry, serve, the_one_error, wait_for
 from tests.support.streams import under_load
 
+PTRACE_SEIZE = 0x4206
+
+
+@contextlib.contextmanager
+def slow_to_exit(pid):
+    """As with a GPU. A parent hears of a traced child's end only after the tracer has."""
+    assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, pid, None, None) == 0
+    yield
+    time.sleep(2)
+    os.waitpid(pid, 0)
+
 
 def assert_the_group_is_replaced(server, folder, how, reason, role="decode"):
     [worker] = server.workers(role)
     ranks = [psutil.Process(pid) for pid in worker["pids"]]
     with under_load(server, folder):
-        os.kill(worker["pids"][1], how)
-        server.wait_for_log(f"{worker['id']} failed.*{reason}")
+        with slow_to_exit(ranks[1].pid) if how == signal.SIGKILL else contextlib.nullcontext():
+            ranks[1].send_signal(how)
+        assert re.search(reason, server.wait_for_log(f"{worker['id']} failed.*\n")[0])
         wait_for(lambda: not alive(ranks), "every rank to end")
     bundle = json.loads(kvferry("status", "--bundle", "--url", server.url).stdout)
     incident = bundle["incidents"][-1]
     assert [rank["pid"] for rank in incident["ranks"]] == worker["pids"]
     assert incident["ranks"][1]["process"] == {signal.SIGSTOP: "stopped"}.get(how, how.name)
+    assert not server.workers(role)[0]["last_crashed"]
 
 
 def test_a_group_serves_and_is_replaced_whole_when_a_rank_dies(tiny_model):

@@ -7,7 +7,7 @@ from ray.exceptions import AuthenticationError
 
 from deploy import standalone, watchdog
 from deploy.keeper import Keeper
-from deploy.orders import Order, Report
+from deploy.orders import Order, Report, Sighting
 from deploy.watchdog import Watchdog, WorkerFailedError
 from protocol.cluster import parse_cluster_config
 from protocol.errors import ConfigError, KvferryError
@@ -56,6 +56,15 @@ def test_a_stalled_controller_blames_no_worker_and_still_finds_one_that_hangs(cl
     with pytest.raises(ConfigError if starting else WorkerFailedError):
         for _ in range(400):
             look_after(6)
+
+
+def test_a_failure_waits_a_while_for_the_end_of_a_rank_that_is_silent(clock, dog):
+    ranks = [Sighting(), Sighting(silent=True)]
+    assert not dog.awaits_cause(ranks, ["ready", "failed"])
+    clock.poll(9, lambda: dog.awaits_cause(ranks, ["failed", "ready"]))
+    assert dog.awaits_cause(ranks, ["failed", "ready"])
+    clock.now += 1
+    assert not dog.awaits_cause(ranks, ["failed", "ready"])
 
 
 def test_a_head_that_was_replaced_ends_the_controller_with_one_line(monkeypatch):
