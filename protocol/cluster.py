@@ -32,6 +32,7 @@ Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+SecondsOrZero = Annotated[float, Meta(ge=0, le=1e9)]
 Share = Annotated[float, Meta(gt=0, le=1)]
 S = TypeVar("S", bound=Settings)
 
@@ -112,7 +113,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         Count | None, about("How often a request is placed again after a worker failed it.")
     ] = None
     suspect_wait_s: Annotated[
-        Annotated[float, Meta(ge=0, le=1e9)] | None,
+        SecondsOrZero | None,
         about("How long a request that may have crashed a worker waits for a spare one."),
     ] = None
     queue_timeout_s: Annotated[
@@ -202,7 +203,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         Seconds, about("How long a ready worker may hang, or spend on one step, until replaced.")
     ] = 300.0
     drain_grace_s: Annotated[
-        Annotated[float, Meta(ge=0, le=1e9)],
+        SecondsOrZero,
         about("How long requests may go on in a draining worker or router."),
     ] = 30.0
     switchable: Annotated[

@@ -1,10 +1,14 @@
 """What a router is told at start-up."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
-from protocol.cluster import Count, PolicyName, Positive, ReasoningParser, Seconds, ToolCallParser
+from protocol.cluster import (
+    Count,
+    PolicyName,
+    Positive,
+    ReasoningParser,
+    Seconds,
+    SecondsOrZero,
+    ToolCallParser,
+)
 from protocol.config import Settings
 
 
@@ -31,8 +35,8 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     # How often a request is placed again after a worker failed it.
     max_retries: Count = 3
     # How long a request that was new on a worker that crashed is kept off a pool's last one.
-    suspect_wait_s: Annotated[float, Meta(ge=0)] = 60.0
+    suspect_wait_s: SecondsOrZero = 60.0
     # How long a client may take to send its body, and to read a reply that is complete.
     client_timeout_s: Seconds = 60.0
     # How long requests may go on in a draining worker, or in this router once it is stopping.
-    drain_grace_s: Annotated[float, Meta(ge=0)] = 30.0
+    drain_grace_s: SecondsOrZero = 30.0

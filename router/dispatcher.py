@@ -288,7 +288,8 @@ class Dispatcher:
             retries, total = retries + 1, total + 1
             if cause != "overloaded":
                 generation.blamed[culprit.group] = culprit.status.role
-                generation.new_on = "" if attempt.progressed else culprit.group
+                if not attempt.progressed:
+                    generation.new_on = culprit.group
         begun = {choice for choice in attempt.choices if generation.emitted[choice]}
         if begun:
             self._metrics.migrations.labels(cause).inc()
