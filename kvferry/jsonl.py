@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def read_records(path: Path, kind: type[T]) -> list[T]:
     records, checked = [], set[str]()
-    for place, value in _values(path):
+    for place, value in json_values(str(path), read_text(path)):
         # Data sets have keys of their own, so an unknown one is no error.
         for key in sorted(value.keys() - checked) if isinstance(value, dict) else []:
             checked.add(key)
@@ -37,8 +37,8 @@ def read_records(path: Path, kind: type[T]) -> list[T]:
     return records
 
 
-def _values(path: Path) -> Iterator[tuple[str, Any]]:
-    text = read_text(path)
+def json_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    """Gives each record with its place, such as "line 3". `name` is the file's, for errors."""
     decoder, line, previous, end = json.JSONDecoder(object_pairs_hook=_object), 1, 0, 0
     while start := _VALUE_START.search(text, end):
         line += text.count("\n", previous, start.start())
@@ -48,9 +48,9 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             found = text[error.pos : error.pos + 20].partition("\n")[0]
             where = f"line {error.lineno}, column {error.colno}, at {found!r}"
-            raise ConfigError(f"{path}, line {line}: not JSON: {error.msg} ({where})") from None
+            raise ConfigError(f"{name}, line {line}: not JSON: {error.msg} ({where})") from None
         except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{path}, line {line}: {error}") from None
+            raise ConfigError(f"{name}, line {line}: {error}") from None
         if isinstance(value, list):
             yield from ((f"record {i}", item) for i, item in enumerate(value, 1))
         else:
