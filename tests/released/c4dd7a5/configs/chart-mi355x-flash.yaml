@@ -1,0 +1,21 @@
+decode:
+  dp: 8
+  max_workers: 8
+  ray_resource: kvferry-decode
+  tp: 1
+  workers: 1
+device: cuda
+drain_grace_s: 120
+kv_cache_dtype: fp8
+max_workers: 8
+model: deepseek-ai/DeepSeek-V4-Flash
+prefill:
+  dp: 8
+  max_workers: 8
+  ray_resource: kvferry-prefill
+  tp: 1
+  workers: 1
+same_rail: false
+startup_stall_timeout_s: 1800
+transport: mori
+version: 1

@@ -1,0 +1,93 @@
+allow_tcp_fallback: true
+api_key: api_key-42
+autoscale: true
+autoscale_window_s: 73.5
+block_size: 1055
+chat_template: chat_template-43
+checksums: false
+client_timeout_s: 51.5
+control_address: 127.0.0.1:7000
+cpu_threads: 1006
+decode:
+  cpu_threads: 1030
+  dp: 1025
+  env:
+    env-34: env-35
+  gpu_memory_utilization: 0.02587890625
+  kv_cache_tokens: 1027
+  max_num_batched_tokens: 1029
+  max_num_seqs: 1028
+  max_workers: 2033
+  min_workers: 32
+  ray_resource: ray_resource-31
+  tp: 1024
+  workers: 1036
+device: cuda
+drain_grace_s: 70.5
+drain_timeout_s: 65.5
+dtype: float32
+enable_prefix_caching: false
+enforce_eager: true
+env:
+  env-10: env-11
+fallback_grace_s: 52.5
+gpu_memory_utilization: 0.00244140625
+host: host-39
+kernels:
+  kernels-57: kernels-58
+kv_cache_dtype: fp8
+kv_cache_tokens: 1003
+load_format: dummy
+log_format: json
+max_body_bytes: 1045
+max_model_len: 1054
+max_num_batched_tokens: 1005
+max_num_seqs: 1004
+max_queued_requests: 1044
+max_retries: 1046
+max_workers: 2009
+min_remote_tokens: 1062
+min_workers: 8
+model: model-12
+peer_timeout_s: 64.5
+policy: round-robin
+port: 1040
+prefill:
+  cpu_threads: 1017
+  dp: 1025
+  env:
+    env-21: env-22
+  gpu_memory_utilization: 0.01318359375
+  kv_cache_tokens: 1014
+  max_num_batched_tokens: 1016
+  max_num_seqs: 1015
+  max_workers: 2020
+  min_workers: 19
+  ray_resource: ray_resource-18
+  tp: 1024
+  workers: 1023
+quantization: fp8
+queue_timeout_s: 48.5
+ray_address: ray_address-67
+ray_resource: ray_resource-7
+rdma_devices:
+- rdma_devices-59
+rdma_queue_pairs: 1060
+rdma_region_bytes: 1061
+reasoning_parser: think
+revision: revision-53
+same_rail: true
+served_model_name: served_model_name-41
+shared_gpu_step_interval_s: 0.06201171875
+speculative_tokens: 16
+stall_timeout_s: 50.5
+startup_stall_timeout_s: 68.5
+suspect_wait_s: 47.5
+switchable: true
+tool_call_parser: llama3_json
+tpot_target_s: 72.5
+transport: tcp
+ttft_target_s: 71.5
+unavailable_timeout_s: 49.5
+version: 1
+worker_stall_timeout_s: 69.5

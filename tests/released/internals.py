@@ -1,0 +1,102 @@
+"""The only file of this folder that imports kvferry's internal modules.
+
+When a name moves or changes, mend its line here. The fixtures refer to the keys below, so those
+stay as they are.
+"""
+
+import contextlib
+
+from deploy.bundle import Incident
+from deploy.ledger import Ledger
+from deploy.orders import Evidence, Order, Report, Sighting
+from deploy.roster import Roster
+from deploy.worker_group import WorkerActor
+from deploy.worker_metrics import serve_metrics
+from hardware.memory import HostPool
+from kvferry.bench.results import Results, load_results
+from kvferry.cli import app
+from kvferry.config_file import read_config
+from kvferry.gsm8k import Score
+from kvferry.matrix.results import Matrix
+from kvferry.report import save_json
+from protocol import handoff, pairing, requests
+from protocol.admin import Drain, Scale, admin_token
+from protocol.cluster import ClusterConfig, parse_cluster_config
+from protocol.config import TransportConfig
+from protocol.control import ClusterState, _authorization
+from protocol.status import WorkerStatus
+from protocol.wire import PROTOCOL_VERSION, Codec
+from router.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from transport.endpoint import Endpoint
+from transport.mapped import IpcOffer, ShmOffer
+from transport.mori_engine import MoriOffer
+from transport.process import Process
+from transport.tcp import TcpOffer
+
+__all__ = [
+    "PROTOCOL_VERSION",
+    "ClusterConfig",
+    "Codec",
+    "Ledger",
+    "WorkerActor",
+    "WorkerStatus",
+    "app",
+    "load_results",
+    "parse_cluster_config",
+    "read_config",
+    "save_json",
+]
+
+REQUEST_BODIES = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/admin/scale": Scale,
+    "/admin/drain": Drain,
+}
+RESULTS = {"bench": Results, "matrix": Matrix, "gsm8k": Score}
+# A controller keeps these in Ray, or exchanges them with actors and routers.
+RECORDS = {
+    "roster": Roster,
+    "incidents": list[Incident],
+    "order": Order,
+    "sighting": Sighting,
+    "report": Report,
+    "evidence": Evidence,
+    "cluster state": ClusterState,
+}
+# These travel between workers as plain bytes inside the pairing messages.
+PAYLOADS = {
+    "writer": Process,
+    "tcp offer": TcpOffer,
+    "shm offer": ShmOffer,
+    "ipc offer": IpcOffer,
+    "mori offer": MoriOffer,
+}
+# These pass between routers and workers, by tag. The ranks of one worker always share a version.
+MESSAGES = {
+    kind.__struct_config__.tag: kind
+    for module in (requests, pairing, handoff)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, requests.Message) and not kind.__subclasses__()
+}
+
+
+def credentials(secret):
+    return {"admin": admin_token(secret), "control": _authorization(secret)}
+
+
+def min_remote_tokens_of_a_worker(config):
+    return config.worker("decode-0", "decode", "127.0.0.1", folder="").handoff.min_remote_tokens
+
+
+@contextlib.contextmanager
+def worker_metrics_url(status):
+    """Serves the metrics of a worker that has this status and a tcp endpoint."""
+    endpoint = Endpoint(HostPool(1 << 20), TransportConfig(backend="tcp"), "127.0.0.1", "secret")
+    with (
+        contextlib.closing(endpoint),
+        serve_metrics("127.0.0.1", lambda: status, endpoint.stats) as url,
+    ):
+        yield url
