@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 import aiohttp
 import msgspec
@@ -13,8 +13,8 @@ import msgspec
 from kvferry.options import key_header, server_root
 from protocol.errors import KvferryError
 
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
+COMPLETIONS: Final = "/v1/completions"
+CHAT: Final = "/v1/chat/completions"
 _LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _FAILURES = (
     aiohttp.ClientError,
@@ -48,6 +48,7 @@ class Event(msgspec.Struct):
 
 class _Model(msgspec.Struct):
     id: str
+    max_model_len: Any = None  # Not every server has it, and OpenAI's API does not define it.
 
 
 class _Models(msgspec.Struct):
@@ -73,8 +74,15 @@ class Exchange:
     output_tokens: int = 0
     cached_tokens: int = 0
     has_usage: bool = False
+    has_cached_tokens: bool = False
     finished: bool = False
     error: str | None = None
+
+    @property
+    def beyond_context(self) -> bool:
+        """kvferry, vLLM and SGLang have no common code for this refusal, but the same words."""
+        error = self.error or ""
+        return error.startswith("HTTP 400") and "context length" in error
 
     def receive(self, event: Event, now: float) -> None:
         if event.error:
@@ -91,7 +99,8 @@ class Exchange:
         if usage := event.usage:
             self.has_usage = True
             self.input_tokens, self.output_tokens = usage.prompt_tokens, usage.completion_tokens
-            self.cached_tokens = (usage.prompt_tokens_details or _UsageDetails()).cached_tokens or 0
+            cached = (usage.prompt_tokens_details or _UsageDetails()).cached_tokens
+            self.cached_tokens, self.has_cached_tokens = cached or 0, cached is not None
         elif not self.has_usage:
             self.output_tokens = len(self.arrivals)
 
@@ -129,6 +138,16 @@ class Client:
             async with self.session.post(url, json=body, timeout=_LOOKUP_TIMEOUT) as reply:
                 return msgspec.json.decode(await reply.read(), type=_Tokens).tokens
         return []
+
+    async def max_model_len(self) -> int | None:
+        """None if the server does not state its context."""
+        url = f"{self.root}/v1/models"
+        with contextlib.suppress(*_FAILURES, msgspec.DecodeError):
+            async with self.session.get(url, timeout=_LOOKUP_TIMEOUT) as reply:
+                for model in msgspec.json.decode(await reply.read(), type=_Models).data:
+                    if model.id == self.model and isinstance(model.max_model_len, int):
+                        return model.max_model_len
+        return None
 
 
 @contextlib.asynccontextmanager

@@ -9,14 +9,14 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
-from kvferry.bench.results import Run
+from kvferry.bench.results import Run, TurnGroup
 from protocol.errors import ConfigError
 
 _ERRORS_SHOWN = 5
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[bool], None]]:
+def progress_bar(title: str, total: int | None) -> Iterator[Callable[[bool], None]]:
     """Gives a function to call for each request that ends, with whether it failed."""
     columns = (
         *Progress.get_default_columns(),
@@ -46,6 +46,8 @@ def print_run(run: Run) -> None:
     print(f"\n{run.load}: {run.completed} completed, {run.failed} failed, {run.duration_s:.1f} s")
     for error, count in list(run.errors.items())[:_ERRORS_SHOWN]:
         print(f"  {count} x {error}")
+    if run.turns_too_long:
+        print(f"  {run.turns_too_long} turns were left out: the server refused them as too long")
     if not run.completed:
         return
     print(
@@ -55,18 +57,73 @@ def print_run(run: Run) -> None:
         f"{run.output_throughput:,.1f} output tokens/s, "
         f"{run.total_token_throughput:,.1f} total tokens/s"
     )
+    if run.by_turn:
+        _print_replay(run)
     if run.request_goodput is not None:
         share = run.request_goodput * run.duration_s / (run.completed + run.failed)
         print(f"goodput     {run.request_goodput:,.2f} requests/s ({share:.0%} of those sent)")
     if not run.usage_reported:
         print("The server reports no usage: input is uncounted, and each event counts as a token.")
     headings = ("mean", "p50", "p90", "p95", "p99", "max")
-    table = Table("ms", *(Column(h, justify="right") for h in headings), box=None, pad_edge=False)
+    table = _table("ms", *headings)
     latencies = {"TTFT": run.ttft_ms, "TPOT": run.tpot_ms, "ITL": run.itl_ms, "E2EL": run.e2el_ms}
+    latencies["Send lag"] = run.send_lag_ms
     for name, latency in latencies.items():
         if latency:
             table.add_row(name, *(f"{getattr(latency, heading):,.2f}" for heading in headings))
     Console(width=120).print(table)
+    if run.by_turn:
+        _print_turns(run.by_turn)
+
+
+def print_sweep(runs: list[Run]) -> None:
+    """What the server gains in throughput as the load grows, and what each user loses."""
+    speeds = ("output tokens/s", "total tokens/s", "tokens/s per user")
+    table = _table("load", *speeds, "hit rate", "best possible", "TTFT p50, ms")
+    for run in runs:
+        table.add_row(
+            str(run.load),
+            *map(_number, (run.output_throughput, run.total_token_throughput, run.user_throughput)),
+            *map(_percent, (run.hit_rate, run.best_hit_rate)),
+            _number(run.ttft_ms.p50 if run.ttft_ms else None),
+        )
+    print()
+    Console(width=120).print(table)
+
+
+def _print_replay(run: Run) -> None:
+    hits = "not reported by the server" if run.hit_rate is None else _percent(run.hit_rate)
+    print(
+        f"per user    {_number(run.user_throughput)} output tokens/s\n"
+        f"hit rate    {hits} (best possible {_percent(run.best_hit_rate)}), "
+        f"in {run.conversations:,} conversations"
+    )
+
+
+def _print_turns(groups: list[TurnGroup]) -> None:
+    ttft = ("TTFT p50, ms", "p90", "p99")
+    table = _table("turn", "requests", "mean input", "hit rate", "best possible", *ttft)
+    for group in groups:
+        table.add_row(
+            str(group),
+            f"{group.completed:,}",
+            f"{group.input_tokens // group.completed:,}",
+            *map(_percent, (group.hit_rate, group.best_hit_rate)),
+            *map(_number, (group.ttft_ms.p50, group.ttft_ms.p90, group.ttft_ms.p99)),
+        )
+    Console(width=120).print(table)
+
+
+def _table(label: str, *headings: str) -> Table:
+    return Table(label, *(Column(h, justify="right") for h in headings), box=None, pad_edge=False)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}"
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
 
 
 def check_writable(path: Path | None) -> None:

@@ -1,6 +1,7 @@
 """`kvferry bench`. Flags are named as in `vllm bench serve`, where it has them."""
 
 import json
+import logging
 import math
 import random
 import re
@@ -33,7 +34,24 @@ _OUTPUT_LEN = (
     "--prefix-repetition-output-len",
     "--custom-output-len",
 )
+_CHAT: Endpoint = "/v1/chat/completions"
+_REPLAYS = ("trace", "sharegpt")
+# These flags mean something only for the data sets beside them.
+_DATASETS_OF_FLAG = {
+    "dataset_path": ("custom", *_REPLAYS),
+    "length_scale": _REPLAYS,
+    "output_scale": _REPLAYS,
+    "time_scale": _REPLAYS,
+    "max_pause": _REPLAYS,
+    "max_turns": _REPLAYS,
+    "duration": _REPLAYS,
+    "max_model_len": _REPLAYS,
+    "start_range": ("trace",),
+    "timed_trace_chunk_hash_size": ("trace",),
+    "sharegpt_output_len": ("sharegpt",),
+}
 
+log = logging.getLogger(__name__)
 app = typer.Typer()
 
 
@@ -43,11 +61,15 @@ def bench(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     model: Model = None,
-    endpoint: Annotated[Endpoint, Option(help="The route to load.")] = _DEFAULT.endpoint,
+    endpoint: Annotated[
+        Endpoint | None, Option(help="The route to load: /v1/completions, or chat for sharegpt.")
+    ] = None,
     dataset_name: Annotated[
         Dataset | None, Option(help="The prompts: random, or custom with --dataset-path.")
     ] = None,
-    dataset_path: Annotated[Path | None, Option(help="A JSONL file of prompts.")] = None,
+    dataset_path: Annotated[
+        Path | None, Option(help="For custom, sharegpt or trace. A trace may be a folder or a tar.")
+    ] = None,
     num_prompts: Annotated[
         int | None, Option(min=1, help="Prompts or conversations a run: 100, or the whole file.")
     ] = None,
@@ -69,8 +91,38 @@ def bench(
     num_turns: Annotated[
         int, Option(min=1, help="Requests in each multi_turn conversation.")
     ] = _DEFAULT.num_turns,
+    length_scale: Annotated[
+        float, Option(min=1e-6, max=1, help="Shortens a replay's prompts and answers.")
+    ] = _DEFAULT.length_scale,
+    output_scale: Annotated[
+        float | None, Option(min=1e-6, max=1, help="For its answers, in place of --length-scale.")
+    ] = None,
+    time_scale: Annotated[
+        float, Option(min=0, max=1000, help="Multiplies a trace's pauses and timestamps.")
+    ] = _DEFAULT.time_scale,
+    max_pause: Annotated[
+        float | None, Option(min=0, help="The longest pause in seconds, before --time-scale.")
+    ] = _DEFAULT.max_pause_s,
+    start_range: Annotated[
+        str, Option(help="How far through a trace's conversations start, such as 0.25,0.75.")
+    ] = "0",
+    max_turns: Annotated[
+        int | None, Option(min=1, help="The most turns to replay of each conversation.")
+    ] = None,
+    duration: Annotated[
+        float | None, Option(min=0.001, max=1e9, help="Seconds until a replay stops sending.")
+    ] = None,
+    max_model_len: Annotated[
+        int | None, Option(min=2, help="A replay's context. By default, the server's.")
+    ] = None,
+    timed_trace_chunk_hash_size: Annotated[
+        int, Option(min=1, max=1 << 24, help="Tokens for each of Mooncake's hash_ids.")
+    ] = _DEFAULT.hash_block_size,
+    sharegpt_output_len: Annotated[
+        int | None, Option(min=1, help="Tokens in each answer, in place of the recorded length.")
+    ] = None,
     max_concurrency: Annotated[
-        str, Option(help="The most requests in flight. A list such as 1,4,16 is a sweep.")
+        str, Option(help="The most requests, or conversations, at once. 1,4,16 is a sweep.")
     ] = "inf",
     request_rate: Annotated[
         str, Option(help="Poisson arrivals a second. A list such as 1,2,4 is a sweep.")
@@ -79,7 +131,7 @@ def bench(
         list[str] | None, Option(help="Latency limits in ms, such as ttft:500,tpot:50,e2el:9000.")
     ] = None,
     ignore_eos: Annotated[
-        bool | None, Option(help="Ask for answers of full length. On, except with a file.")
+        bool | None, Option(help="Ask for answers of full length. On, except with custom.")
     ] = None,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = _DEFAULT.temperature,
     extra_body: Annotated[str, Option(help="A JSON object to merge into each request.")] = "{}",
@@ -96,12 +148,13 @@ def bench(
     if context.invoked_subcommand:
         return
     dataset_name = dataset_name or ("custom" if dataset_path else "random")
-    if (dataset_name == "custom") != bool(dataset_path):
-        raise ConfigError("--dataset-name custom and --dataset-path go together")
+    _check_dataset_flags(context, dataset_name)
+    if dataset_name == "sharegpt" and endpoint not in (None, _CHAT):
+        raise ConfigError(f"--dataset-name sharegpt is a chat, so it needs --endpoint {_CHAT}")
     workload = Workload(
         dataset_name=dataset_name,
         dataset_path=str(dataset_path) if dataset_path else None,
-        endpoint=endpoint,
+        endpoint=endpoint or (_CHAT if dataset_name == "sharegpt" else _DEFAULT.endpoint),
         num_prompts=num_prompts,
         input_len=input_len,
         output_len=output_len,
@@ -109,11 +162,21 @@ def bench(
         prefix_len=prefix_repetition_prefix_len,
         num_prefixes=prefix_repetition_num_prefixes,
         num_turns=num_turns,
-        ignore_eos=not dataset_path if ignore_eos is None else ignore_eos,
+        ignore_eos=dataset_name != "custom" if ignore_eos is None else ignore_eos,
         temperature=temperature,
         extra_body=_json_object(extra_body),
         seed=random.getrandbits(31) if seed is None else seed,
         goodput_ms=_latency_limits(goodput or []),
+        length_scale=length_scale,
+        output_scale=output_scale,
+        time_scale=time_scale,
+        max_pause_s=None if max_pause == math.inf else max_pause,
+        start_range=_shares("--start-range", start_range),
+        max_turns=max_turns,
+        duration_s=duration,
+        max_model_len=max_model_len,
+        hash_block_size=timed_trace_chunk_hash_size,
+        sharegpt_output_len=sharegpt_output_len,
     )
     loads = [
         Load(max_concurrency=concurrency, request_rate=rate)
@@ -125,12 +188,17 @@ def bench(
 
     from kvferry.bench.load import Bench
     from kvferry.bench.plot import check_plottable, draw
+    from kvferry.bench.replay import Replay, read_dataset
     from kvferry.client import connect
-    from kvferry.report import check_writable, print_run, save_json
+    from kvferry.report import check_writable, print_run, print_sweep, save_json
 
     async def measure() -> Results:
         async with connect(url, api_key, model, timeout) as client:
-            runner = await Bench.prepare(client, workload)
+            runner: Bench | Replay = await (
+                Replay.prepare(client, workload, recorded)
+                if recorded
+                else Bench.prepare(client, workload)
+            )
             results = Results(
                 label=label or (result_filename.stem if result_filename else client.model),
                 date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -142,7 +210,10 @@ def bench(
             )
             form = "token ids" if runner.token_ids else "words, about one token each"
             prompts = dataset_path or f"{dataset_name} {form}"
+            prompts = f"{prompts} as {form}" if dataset_name == "trace" else prompts
             print(f"{client.model} at {client.root}; prompts: {prompts}; seed {workload.seed}")
+            if isinstance(runner, Replay):
+                print(runner.fit)
             await runner.warm_up(num_warmups)
             for load in loads:
                 results.runs.append(await runner.run(load))
@@ -154,7 +225,10 @@ def bench(
     check_writable(result_filename)
     if plot:
         check_plottable(plot)
+    recorded = read_dataset(workload) if dataset_name in _REPLAYS else None
     results = uvloop.run(measure())
+    if recorded and len(loads) > 1:
+        print_sweep(results.runs)
     if plot:
         draw([results], plot)
     if failed := sum(run.failed for run in results.runs):
@@ -173,6 +247,39 @@ def compare(
 
     draw([load_results(path) for path in results], output)
     print(f"wrote {output}")
+
+
+def _check_dataset_flags(context: typer.Context, dataset_name: Dataset) -> None:
+    """A flag that would do nothing is named, so that nobody trusts a figure it never shaped."""
+
+    def given(name: str) -> bool:
+        source = context.get_parameter_source(name)
+        return bool(source and source.name == "COMMANDLINE")
+
+    if dataset_name in _DATASETS_OF_FLAG["dataset_path"] and not given("dataset_path"):
+        raise ConfigError(f"--dataset-name {dataset_name} needs --dataset-path")
+    for name, datasets in _DATASETS_OF_FLAG.items():
+        flag, value = f"--{name.replace('_', '-')}", context.params[name]
+        if given(name) and dataset_name not in datasets:
+            raise ConfigError(f"{flag} needs --dataset-name {' or '.join(datasets)}")
+        if isinstance(value, float) and math.isnan(value):  # It passes every check of a range.
+            raise ConfigError(f"{flag} takes a number, not nan")
+    if dataset_name in _REPLAYS and any(map(given, ("input_len", "output_len", "num_turns"))):
+        log.warning(
+            "a replay ignores --input-len, --output-len and --num-turns: "
+            "see --length-scale, --output-scale and --max-turns"
+        )
+
+
+def _shares(flag: str, text: str) -> tuple[float, float]:
+    low, comma, high = text.partition(",")
+    try:
+        shares = float(low), float(high if comma else low)
+        if 0 <= shares[0] <= shares[1] <= 1:
+            return shares
+    except ValueError:
+        pass
+    raise ConfigError(f"{flag} takes shares from 0 to 1, such as 0.25,0.75, not {text!r}")
 
 
 def _positive(flag: str, text: str, parse: Callable[[str], Number]) -> Number:

@@ -12,7 +12,7 @@ from kvferry.client import COMPLETIONS, Client, Exchange
 from kvferry.report import progress_bar
 from protocol.errors import KvferryError
 
-_WARM_UP_TOKENS = 16
+WARM_UP_TOKENS = 16
 
 
 class Bench:
@@ -36,8 +36,8 @@ class Bench:
             dataset_name="random",
             dataset_path=None,
             num_prompts=1,
-            input_len=_WARM_UP_TOKENS if self.workload.dataset_path else self.workload.input_len,
-            output_len=min(self.workload.output_len, _WARM_UP_TOKENS),
+            input_len=WARM_UP_TOKENS if self.workload.dataset_path else self.workload.input_len,
+            output_len=min(self.workload.output_len, WARM_UP_TOKENS),
         )
         for _ in range(requests):
             [[turn]] = conversations(brief, self.token_ids, self._draws)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
-Dataset = Literal["random", "prefix_repetition", "multi_turn", "custom"]
+Dataset = Literal["random", "prefix_repetition", "multi_turn", "custom", "trace", "sharegpt"]
 Endpoint = Literal["/v1/completions", "/v1/chat/completions"]
 
 
@@ -35,6 +35,17 @@ class Workload(Struct, frozen=True, kw_only=True):
     extra_body: dict[str, Any] = msgspec.field(default_factory=dict)
     seed: int = 0
     goodput_ms: dict[str, float] = msgspec.field(default_factory=dict)
+    # The rest is for replays of a trace or of ShareGPT.
+    length_scale: float = 1.0
+    output_scale: float | None = None  # None follows length_scale
+    time_scale: float = 1.0
+    max_pause_s: float | None = 300.0  # before time_scale; None keeps pauses of days
+    start_range: tuple[float, float] = (0.0, 0.0)
+    max_turns: int | None = None
+    duration_s: float | None = None
+    max_model_len: int | None = None  # None asks the server
+    hash_block_size: int = 512
+    sharegpt_output_len: int | None = None
 
 
 class Load(Struct, frozen=True, kw_only=True):
@@ -60,6 +71,21 @@ class Latency(Struct, frozen=True):
     max: float
 
 
+class TurnGroup(Struct, frozen=True, kw_only=True):
+    """The completed requests that were turn `first` to `last` of their conversations."""
+
+    first: int
+    last: int
+    completed: int
+    input_tokens: int
+    hit_rate: float | None
+    best_hit_rate: float | None
+    ttft_ms: Latency
+
+    def __str__(self) -> str:
+        return str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
+
+
 class Run(Struct, frozen=True, kw_only=True):
     """Failed requests add to the duration, and to no token count or latency."""
 
@@ -80,6 +106,15 @@ class Run(Struct, frozen=True, kw_only=True):
     tpot_ms: Latency | None
     itl_ms: Latency | None
     e2el_ms: Latency | None
+    hit_rate: float | None = None  # None if the server does not report cached tokens
+    user_throughput: float | None = None  # output tokens/s of one stream, at the median TPOT
+    # The rest is for replays.
+    best_hit_rate: float | None = None
+    by_turn: list[TurnGroup] = msgspec.field(default_factory=list)
+    conversations: int | None = None
+    turns_left_out: int = 0  # of the data set, since they do not fit in the stated context
+    turns_too_long: int = 0  # refused by the server for their length, or following such a turn
+    send_lag_ms: Latency | None = None
 
 
 class Results(Struct, kw_only=True, tag_field="format", tag="kvferry-bench"):
@@ -99,6 +134,7 @@ def summarise(exchanges: list["Exchange"], load: Load, goodput_ms: dict[str, flo
     timings = [_timings(e) for e in done]
     good = sum(all(t.get(name, 0) <= ms for name, ms in goodput_ms.items()) for t in timings)
     inputs, outputs = sum(e.input_tokens for e in done), sum(e.output_tokens for e in done)
+    tpot = latency([t["tpot"] for t in timings if "tpot" in t])
     return Run(
         load=load,
         duration_s=duration,
@@ -113,11 +149,23 @@ def summarise(exchanges: list["Exchange"], load: Load, goodput_ms: dict[str, flo
         output_throughput=outputs / duration,
         total_token_throughput=(inputs + outputs) / duration,
         request_goodput=good / duration if goodput_ms else None,
-        ttft_ms=_latency([t["ttft"] for t in timings]),
-        tpot_ms=_latency([t["tpot"] for t in timings if "tpot" in t]),
-        itl_ms=_latency([1e3 * (b - a) for e in done for a, b in pairwise(e.arrivals)]),
-        e2el_ms=_latency([t["e2el"] for t in timings]),
+        ttft_ms=latency([t["ttft"] for t in timings]),
+        tpot_ms=tpot,
+        itl_ms=latency([1e3 * (b - a) for e in done for a, b in pairwise(e.arrivals)]),
+        e2el_ms=latency([t["e2el"] for t in timings]),
+        hit_rate=hit_rate(done),
+        user_throughput=tokens_per_user(tpot),
     )
+
+
+def hit_rate(exchanges: list["Exchange"]) -> float | None:
+    inputs = sum(e.input_tokens for e in exchanges)
+    reported = inputs and any(e.has_cached_tokens for e in exchanges)
+    return sum(e.cached_tokens for e in exchanges) / inputs if reported else None
+
+
+def tokens_per_user(tpot_ms: Latency | None) -> float | None:
+    return 1e3 / tpot_ms.p50 if tpot_ms and tpot_ms.p50 else None
 
 
 def _timings(exchange: "Exchange") -> dict[str, float]:
@@ -127,7 +175,7 @@ def _timings(exchange: "Exchange") -> dict[str, float]:
     return {"ttft": first, "e2el": last} | tpot
 
 
-def _latency(samples: list[float]) -> Latency | None:
+def latency(samples: list[float]) -> Latency | None:
     import numpy
 
     if not samples:

@@ -20,7 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/cluster":
             workers = self.server.workers
             return self.reply(*((200, {"workers": workers}) if workers else (404, {})))
-        return self.reply(200, {"data": [{"id": "scripted"}]})
+        model = {"id": "scripted", "max_model_len": self.server.max_model_len}
+        return self.reply(200, {"data": [model]})
 
     def do_POST(self):
         server = self.server
@@ -37,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.in_flight -= 1
         if isinstance(script, int):
-            return self.reply(script, {"error": {"message": "as scripted"}})
+            return self.reply(script, {"error": {"message": server.refusal}})
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -68,6 +69,7 @@ def scripted_server():
         server.server_activate()
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.ids, server.workers = list(range(100, 200)), []
+        server.max_model_len, server.refusal = None, "as scripted"
         server.script = lambda number, body: answer(body)
         server.lock, server.requests, server.times = threading.Lock(), [], []
         server.in_flight = server.most_in_flight = 0

@@ -64,6 +64,17 @@ class Conversation:
         first, *rest = self.turns[min(int(share * len(self.turns)), len(self.turns) - 1) :]
         return replace(self, turns=(replace(first, pause_s=0.0), *rest))
 
+    def first_turns(self, limit: int) -> "Conversation":
+        """At most that many of its own turns, and of each subagent's."""
+
+        def cut(turn: Turn) -> Turn:
+            subagents = (
+                replace(s, conversation=s.conversation.first_turns(limit)) for s in turn.subagents
+            )
+            return replace(turn, subagents=tuple(subagents))
+
+        return replace(self, turns=tuple(map(cut, self.turns[:limit])))
+
     def while_turns(self, keep: Callable[[Turn], bool]) -> "Conversation":
         """Ends it, and each of its subagents, before the first turn that is not kept."""
 
