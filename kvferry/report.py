@@ -43,7 +43,7 @@ def progress_bar(title: str, total: int | None) -> Iterator[Callable[[bool], Non
 
 
 def print_run(run: Run) -> None:
-    print(f"\n{run.load}: {run.completed} completed, {run.failed} failed, {run.duration_s:.1f} s")
+    print(f"\n{run.title}: {run.completed} completed, {run.failed} failed, {run.duration_s:.1f} s")
     for error, count in list(run.errors.items())[:_ERRORS_SHOWN]:
         print(f"  {count} x {error}")
     if run.turns_too_long:
@@ -82,7 +82,7 @@ def print_sweep(runs: list[Run]) -> None:
     table = _table("load", *speeds, "hit rate", "best possible", "TTFT p50, ms")
     for run in runs:
         table.add_row(
-            str(run.load),
+            run.title,
             *map(_number, (run.output_throughput, run.total_token_throughput, run.user_throughput)),
             *map(_percent, (run.hit_rate, run.best_hit_rate)),
             _number(run.ttft_ms.p50 if run.ttft_ms else None),
@@ -93,10 +93,11 @@ def print_sweep(runs: list[Run]) -> None:
 
 def _print_replay(run: Run) -> None:
     hits = "not reported by the server" if run.hit_rate is None else _percent(run.hit_rate)
+    if not run.self_timed:
+        print(f"started     {run.conversations:,} conversations")
     print(
         f"per user    {_number(run.user_throughput)} output tokens/s\n"
-        f"hit rate    {hits} (best possible {_percent(run.best_hit_rate)}), "
-        f"in {run.conversations:,} conversations"
+        f"hit rate    {hits} (best possible {_percent(run.best_hit_rate)})"
     )
 
 

@@ -96,6 +96,6 @@ def _labelled(axes: "Axes", points: list[tuple[Run, float, float]], color: str) 
 
 
 def _label(axes: "Axes", run: Run, point: tuple[float, float]) -> None:
-    note = str(run.load).replace("concurrency ", "")
+    note = run.title.replace("concurrency ", "")
     note += f" ({run.failed} failed)" if run.failed else ""
     axes.annotate(note, point, (4, 4), textcoords="offset points", fontsize=7)

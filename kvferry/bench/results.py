@@ -55,7 +55,11 @@ class Load(Struct, frozen=True, kw_only=True):
     request_rate: float | None = None
 
     def __str__(self) -> str:
+        return self.describe(self_timed=False)
+
+    def describe(self, self_timed: bool) -> str:
         limits = [
+            "by timestamps" if self_timed else "",
             f"concurrency {self.max_concurrency}" if self.max_concurrency else "",
             f"{self.request_rate:g} a second" if self.request_rate else "",
         ]
@@ -115,6 +119,11 @@ class Run(Struct, frozen=True, kw_only=True):
     turns_left_out: int = 0  # of the data set, since they do not fit in the stated context
     turns_too_long: int = 0  # refused by the server for their length, or following such a turn
     send_lag_ms: Latency | None = None
+    self_timed: bool = False  # the trace's timestamps set the arrivals
+
+    @property
+    def title(self) -> str:
+        return self.load.describe(self.self_timed)
 
 
 class Results(Struct, kw_only=True, tag_field="format", tag="kvferry-bench"):

@@ -120,7 +120,7 @@ def test_mooncake_follows_its_clock_and_waits_for_no_answer(scripted, play):
     run = play(*lines, num_prompts=3, time_scale=0.002, length_scale=0.125, output_scale=0.1)
     assert [(len(r["prompt"]), r["max_tokens"]) for r in scripted.requests] == [(128, 4)] * 3
     assert run.duration_s + run.send_lag_ms.max / 1e3 >= 0.4
-    assert run.best_hit_rate == 1 / 3
+    assert (run.title, run.best_hit_rate) == ("by timestamps", 1 / 3)
     with pytest.raises(ConfigError, match="use --time-scale, not --request-rate"):
         play(*lines, rate=1)
 

@@ -80,7 +80,7 @@ class Replay:
         if count:
             plan = list(islice(plan, count))
             total = sum(planned.turns for planned in plan)
-        with progress_bar(str(load), total) as advance:
+        with progress_bar(load.describe(self._source.timed), total) as advance:
             sender = Sender(self._synthetic.client, workload, advance)
             started = await self._start_all(plan, sender, load, live, endless=not count)
         if not sender.turns:
@@ -92,6 +92,7 @@ class Replay:
         return replace(
             summarise_turns(sender.turns, load, workload.goodput_ms),
             conversations=started,
+            self_timed=self._source.timed,
             turns_left_out=self.fit.turns - self.fit.kept,
             turns_too_long=sender.refused_as_too_long,
         )
