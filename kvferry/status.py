@@ -12,7 +12,7 @@ from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerStatus
 
 _COLOURS = {"starting": "yellow", "ready": "green", "draining": "yellow", "failed": "red"}
-_HEADINGS = ["worker", "state", "device", "transport", "running", "waiting", "pages held", "KV MB"]
+_FIGURES = ["device", "transport", "running", "waiting", "pages held", "KV MB", "hit rate"]
 
 
 def status(
@@ -40,7 +40,7 @@ def status(
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(membership)).decode())
         return
-    table = Table(*_HEADINGS, box=None, pad_edge=False)
+    table = Table("worker", "state", *_FIGURES, box=None, pad_edge=False)
     for worker in membership.workers:
         state = Text(worker.state, _COLOURS[worker.state])
         table.add_row(Text(worker.id), state, *map(Text, _figures(worker)))
@@ -78,4 +78,5 @@ def _figures(worker: WorkerStatus) -> list[str]:
         str(worker.waiting),
         f"{worker.pages.held}/{worker.pages.total}",
         f"{(worker.kv_bytes_sent + worker.kv_bytes_received) / 1e6:,.1f}",
+        f"{worker.cached_tokens / worker.prompt_tokens:.1%}" if worker.prompt_tokens else "-",
     ]

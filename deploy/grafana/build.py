@@ -1,5 +1,6 @@
 """Writes the dashboards beside this file: `python deploy/grafana/build.py`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, timeseries
@@ -137,7 +138,6 @@ def pools() -> list[timeseries.Panel]:
         )
         for role in ("prefill", "decode")
     ]
-    cached, asked = rate("router_cached_tokens_total"), rate("router_prompt_tokens_total")
     drafts, steps = rate("worker_accepted_drafts_total"), rate("worker_drafted_steps_total")
     return [
         *pages,
@@ -146,12 +146,6 @@ def pools() -> list[timeseries.Panel]:
             "percentunit",
             "By requests, transfers and quarantine. Near 100%, sequences are preempted.",
             {"{{instance}}": f"{held} / {level('worker_pages', 'instance')}"},
-        ),
-        panel(
-            "Cache hits",
-            "percentunit",
-            "The share of prompt tokens that nobody computed.",
-            {"hits": f"{cached} / {asked}"},
         ),
         panel(
             "Sequences",
@@ -186,6 +180,45 @@ def pools() -> list[timeseries.Panel]:
     ]
 
 
+def prefix_cache() -> list[timeseries.Panel]:
+    cached, asked = rate("router_cached_tokens_total"), rate("router_prompt_tokens_total")
+    computed = "router_computed_tokens_total"
+    again = rate(computed, matcher='reason!="new"')
+    found, served = (rate(f"worker_{n}_tokens_total", "instance") for n in ("cached", "prompt"))
+    panels = [
+        panel(
+            "Hit rate",
+            "percentunit",
+            "Shares of all prompt tokens. What is computed again could have been a hit.",
+            {
+                "hits": f"{cached} / {asked}",
+                "computed again": f"{again} / ({cached} + {rate(computed)})",
+            },
+        ),
+        panel(
+            "Computed tokens, by reason",
+            "suffix: tok/s",
+            "Why no cache served them. All but the new ones had been computed before.",
+            {"{{reason}}": rate(computed, "reason")},
+            stacked=True,
+        ),
+        panel(
+            "Hit rate, by worker",
+            "percentunit",
+            "A decode worker counts all of its prompts, and a prefill worker those sent to it.",
+            {"{{instance}}": f"{found} / {served}"},
+        ),
+        panel(
+            "Where prompts are computed",
+            "reqps",
+            "Without --min-remote-tokens, a decode worker computes those that cost less there.",
+            {"{{role}}": rate("router_computed_prompts_total", "role")},
+            stacked=True,
+        ),
+    ]
+    return [each.span(6) for each in panels]
+
+
 def transport() -> list[timeseries.Panel]:
     written = rate("worker_written_bytes_total", "transport")
     waited, handoffs = rate("worker_transfer_seconds_total"), rate("worker_handoffs_total")
@@ -194,16 +227,21 @@ def transport() -> list[timeseries.Panel]:
         panel(
             "Speed of a link",
             "Bps",
-            "While it has a write in flight. Small writes are slower.",
+            "While it has a write in flight, so empty without handoffs. Small writes are slower.",
             {"{{transport}}": f"{written} / {rate('worker_write_seconds_total', 'transport')}"},
         ),
         panel(
             "Wait for a transfer",
             "s",
-            "The mean time from a prompt's last step until its pages are verified.",
+            "From a prompt's last step until its pages are verified. Empty without handoffs.",
             {"mean": f"{waited} / {handoffs}"},
         ),
-        panel("Handoffs", "ops", "Received and verified.", {"handoffs": handoffs}),
+        panel(
+            "Handoffs",
+            "ops",
+            "Received and verified. A prompt that its decode worker computes needs none.",
+            {"handoffs": handoffs},
+        ),
         panel(
             "Failures a minute",
             "short",
@@ -244,7 +282,7 @@ def transport() -> list[timeseries.Panel]:
     ]
 
 
-def render(name: str, title: str, panels: list[timeseries.Panel]) -> str:
+def render(name: str, title: str, panels: Sequence[timeseries.Panel | dashboard.Row]) -> str:
     board = (
         dashboard.Dashboard(f"kvferry: {title}")
         .uid(f"kvferry-{name}")
@@ -268,15 +306,19 @@ def render(name: str, title: str, panels: list[timeseries.Panel]) -> str:
         )
     )
     for number, each in enumerate(panels, 1):
-        board.with_panel(each.id(number))
+        if isinstance(each, dashboard.Row):
+            board.with_row(each.id(number))
+        else:
+            board.with_panel(each.id(number))
     return JSONEncoder(sort_keys=True, indent=2).encode(board.build()) + "\n"
 
 
 def dashboards() -> dict[str, str]:
     """By file name."""
+    cache_row = dashboard.Row("Prefix cache")
     return {
         "overview.json": render("overview", "service overview", overview()),
-        "pools.json": render("pools", "pools and cache", pools()),
+        "pools.json": render("pools", "pools and cache", [*pools(), cache_row, *prefix_cache()]),
         "transport.json": render("transport", "transport", transport()),
     }
 

@@ -80,6 +80,18 @@ groups:
         annotations:
           summary: A worker's KV pool is too small for its load.
           runbook: docs/monitoring.md#kvferrypreempting
+      - alert: KvferryHitRateCollapsed
+        # New tokens are no loss, so a load without reuse is silent. The floors leave out a trickle.
+        expr: |-
+          sum by (cluster) (rate(kvferry_router_computed_tokens_total{reason!="new"}[5m])) > 1000
+            > 0.25 * (sum by (cluster) (rate(kvferry_router_computed_tokens_total[5m]))
+              + sum by (cluster) (rate(kvferry_router_cached_tokens_total[5m])))
+          and 60 * sum by (cluster) (rate(kvferry_router_computed_prompts_total[5m])) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 25% of prompt tokens had been cached, and are computed again.
+          runbook: docs/monitoring.md#kvferryhitratecollapsed
       - alert: KvferryWorkerUnscraped
         expr: max by (cluster, instance) (up{job="kvferry-workers"}) == 0
         for: 5m

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from tests.support.serving import ROOT, serve, wait_for
+from tests.support.serving import ROOT, kvferry, serve, wait_for
 
 RULES = ROOT / "deploy/prometheus/alerts.yml"
 VARIABLES = {"$cluster": "local", "$__rate_interval": "10m"}
@@ -70,6 +70,7 @@ def run_prometheus(folder, router_url):
 @pytest.fixture(scope="module")
 def watched(promtool, tiny_model, tmp_path_factory):
     flags = "--speculative-tokens", 2, "--kv-cache-tokens", 4096, "--api-key", "key"
+    flags += "--min-remote-tokens", 0  # The transport's panels need handoffs.
     with (
         serve(tiny_model(), *flags, "--device", "cpu", "--log-format", "json") as server,
         run_prometheus(tmp_path_factory.mktemp("prometheus"), server.url) as prometheus,
@@ -112,7 +113,7 @@ def watched(promtool, tiny_model, tmp_path_factory):
 def test_every_dashboard_query_returns_data(watched):
     for path in ROOT.glob("deploy/grafana/*.json"):
         for panel in json.loads(path.read_text())["panels"]:
-            for target in panel["targets"]:
+            for target in [] if panel["type"] == "row" else panel["targets"]:
                 query = re.sub(r"\$\w+", lambda name: VARIABLES[name[0]], target["expr"])
                 assert watched.prometheus.values(query), f"{panel['title']}: {query}"
     clusters = watched.prometheus.ask("label/cluster/values", **{"match[]": "kvferry_router_ready"})
@@ -134,6 +135,26 @@ def test_the_stages_add_up_to_the_time_to_first_token(watched):
     (whole,) = watched.prometheus.values("kvferry_router_time_to_first_token_seconds_sum")
     assert len(stages) == 4 and min(stages) > 0
     assert sum(stages) == pytest.approx(whole, rel=0.05)
+
+
+def test_the_reasons_add_up_to_the_tokens_that_no_cache_served(watched):
+    values = watched.prometheus.values
+    reasons = values("kvferry_router_computed_tokens_total")
+    (asked,) = values("kvferry_router_prompt_tokens_total")
+    (cached,) = values("kvferry_router_cached_tokens_total")
+    assert len(reasons) == 4 and 0 < cached < asked
+    assert sum(reasons) == asked - cached
+
+
+def test_status_has_the_hit_rates_that_prometheus_has(watched):
+    table = kvferry("status", "--url", watched.server.url, "--api-key", "key", check=True).stdout
+    for place in "prefill-0", "decode-0":
+        (share,) = watched.prometheus.values(
+            f'kvferry_worker_cached_tokens_total{{instance="{place}"}}'
+            " / kvferry_worker_prompt_tokens_total"
+        )
+        assert 0 < share < 1
+        assert re.search(rf"^{place}-\w+ +ready .* {share:.1%} *$", table, re.MULTILINE), table
 
 
 def test_the_alerts_read_series_that_exist(watched):
