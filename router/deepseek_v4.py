@@ -33,6 +33,7 @@ Write a string as it is. Write any other value as JSON, with string="false". The
 
 {tool_schemas}
 """
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class DeepseekV4Format:
@@ -74,17 +75,18 @@ class DeepseekV4Format:
         last_question = max(
             (i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0
         )
+        parts = [text]  # joined once, since adding to a long text may copy all of it
         for index, turn in enumerate(turns):
             if turn["role"] != "assistant":
-                text += (USER if turn["role"] == "user" else "") + turn["content"]
+                parts += USER if turn["role"] == "user" else "", turn["content"]
                 continue
             # Without tools, a new question drops the reasoning before it.
             keeps_reasoning = thinking and (tools or index >= last_question)
             reasoning = THINK + turn.get("reasoning_content", "") if keeps_reasoning else ""
-            text += ASSISTANT + reasoning + END_THINK + turn["content"] + _calls(turn) + END
+            parts += ASSISTANT, reasoning, END_THINK, turn["content"], _calls(turn), END
         if variables["add_generation_prompt"]:
-            text += ASSISTANT + (THINK if thinking else END_THINK)
-        return text
+            parts += ASSISTANT, THINK if thinking else END_THINK
+        return "".join(parts)
 
 
 def _turns(messages: list[JsonObject]) -> list[JsonObject]:
@@ -112,7 +114,7 @@ def _turns(messages: list[JsonObject]) -> list[JsonObject]:
 def _calls(turn: JsonObject) -> str:
     def parameter(name: str, value: Any) -> str:
         is_string = isinstance(value, str)
-        opening = f'<{DSML}parameter name="{name}" string="{_to_json(is_string)}">'
+        opening = f'<{DSML}parameter name="{name}" string="{str(is_string).lower()}">'
         return f"{opening}{value if is_string else _to_json(value)}</{DSML}parameter>"
 
     invokes = ""
@@ -120,10 +122,6 @@ def _calls(turn: JsonObject) -> str:
         parameters = "\n".join(itertools.starmap(parameter, function["arguments"].items()))
         invokes += f'<{DSML}invoke name="{function["name"]}">\n{parameters}\n</{DSML}invoke>\n'
     return invokes and f"\n\n<{DSML}tool_calls>\n{invokes}</{DSML}tool_calls>"
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _literals(path: Path) -> JsonObject:

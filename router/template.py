@@ -13,7 +13,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from protocol.errors import ConfigError
 from router.deepseek_v4 import DeepseekV4Format
 from router.errors import invalid
-from router.schema import ChatBody, JsonObject, Message, PastCall, TokenizeBody, check_nesting
+from router.schema import (
+    MAX_NESTING,
+    ChatBody,
+    JsonObject,
+    Message,
+    PastCall,
+    TokenizeBody,
+    check_nesting,
+)
 
 _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
 
@@ -122,11 +130,13 @@ def _past_call(call: PastCall, field: str) -> JsonObject:
     """The API carries arguments as a string, but templates expect an object."""
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
+        brackets = arguments.count("[") + arguments.count("{")
         try:
             arguments = msgspec.json.decode(arguments, type=dict)
         except (ValueError, RecursionError):
             raise invalid(field, "must hold a JSON object") from None
-        check_nesting(arguments, field)
+        if brackets >= MAX_NESTING:
+            check_nesting(arguments, field)
     function = {"name": call.function.name, "arguments": arguments}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
