@@ -1,16 +1,18 @@
 """Checks a request against the model, and resolves it into all that workers and replies need."""
 
 import secrets
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import SamplingParams
 from protocol.status import ModelInfo
-from router import grammar
+from router import collector, grammar
 from router.config import RouterConfig
 from router.errors import ApiError, invalid
 from router.parsers import END_THINK, THINK
@@ -25,6 +27,7 @@ from router.schema import (
     convert,
 )
 from router.template import ChatTemplate
+from router.token_cache import TokenCache
 from router.tokenizer import Pieces, Tokenizer
 from router.tool_formats import FORCED_FORMAT, TOOL_FORMATS, ToolFormat, detect_tool_format
 
@@ -82,6 +85,7 @@ class JobBuilder:
 
     def __init__(self, config: RouterConfig) -> None:
         self.tokenizer = Tokenizer(config.folder)
+        self._token_cache = TokenCache(self.tokenizer)
         self._template = ChatTemplate(config.folder, config.chat_template)
         source = self._template.source
         self._tool_format = TOOL_FORMATS.get(config.tool_call_parser) or detect_tool_format(source)
@@ -113,7 +117,10 @@ class JobBuilder:
             problem = f"is over the limit of {MAX_TOKENIZE_LENGTH} characters"
             raise invalid("messages" if is_chat else "prompt", problem)
         special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
-        return self.tokenizer.encode(text, special)
+        # A client that salts its prompts may send no salt here, and its text must not be shared.
+        keep = body.cache_salt is not None
+        packed = self._token_cache.encode(text, special, body.cache_salt or "", keep)
+        return self.tokenizer.as_list(packed)
 
     def _prompt(
         self,
@@ -125,15 +132,16 @@ class JobBuilder:
         name = "messages" if isinstance(body, ChatBody) else "prompt"
         if not given:
             raise invalid(name, "is empty")
+        token_ids: Sequence[int]  # packed where possible, which is quicker to hash
         if isinstance(given, list):
-            token_ids = given
-        elif self.tokenizer.surely_longer(given, model.max_model_len):
-            raise _too_long(name, model, f"the prompt has more, in {len(given)} characters")
-        elif not (token_ids := self.tokenizer.encode(given, body.add_special_tokens)):
-            raise invalid(name, "has no tokens")
-        check_vocabulary(token_ids, model.vocab_size, name)
+            token_ids = listed = given
+            check_vocabulary(token_ids, model.vocab_size, name)
+        else:
+            token_ids = self._encode(given, body, model, name)
+            listed = self.tokenizer.as_list(token_ids)
+        collector.skip_tokens(listed)
         max_tokens = _max_tokens(body, len(token_ids), model, name)
-        prompt = Prompt(token_ids, _sampling(body, model, max_tokens, form.grammar), [])
+        prompt = Prompt(listed, _sampling(body, model, max_tokens, form.grammar), [])
         if form.grammar:
             prompt.grammar_field = "tools" if form.tool_format else "response_format"
         hashes = PrefixHashes(model.prefix_block, body.cache_salt)
@@ -142,6 +150,17 @@ class JobBuilder:
         if isinstance(body, CompletionBody) and body.echo:
             prompt.echo = given if isinstance(given, str) else self.tokenizer.decode(given)
         return prompt
+
+    def _encode(
+        self, text: str, body: CompletionBody | ChatBody, model: ModelInfo, name: str
+    ) -> "array[int]":
+        if self._token_cache.surely_longer(text, model.max_model_len, body.cache_salt):
+            raise _too_long(name, model, f"the prompt has more, in {len(text)} characters")
+        tokens = self._token_cache.encode(text, body.add_special_tokens, body.cache_salt)
+        if not tokens:
+            raise invalid(name, "has no tokens")
+        check_vocabulary([int(np.max(tokens))], model.vocab_size, name)
+        return tokens
 
     def _chat_form(self, body: ChatBody, prompt: str) -> AnswerForm:
         ending = prompt.rstrip()

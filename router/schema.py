@@ -41,6 +41,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 FunctionName = Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}\Z")]
+Salt = Annotated[str, Meta(max_length=1024)]
 JsonObject = dict[str, Any]
 
 
@@ -135,7 +136,7 @@ class GenerationBody(Body, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    cache_salt: Salt = ""
     user: str = ""
 
 
@@ -178,6 +179,7 @@ class TokenizeBody(Body, kw_only=True):
     chat_template_kwargs: JsonObject = {}
     tools: Tools = []
     return_token_strs: bool = False
+    cache_salt: Salt | None = None
 
 
 class DetokenizeBody(Body, kw_only=True):
@@ -191,7 +193,7 @@ Shape = TypeVar("Shape")
 def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
     # Parsing holds the interpreter, and with it every stream, for a time that grows with these.
     brackets = raw.count(b"[") + raw.count(b"{")
-    if brackets > MAX_BRACKETS or raw.count(b",") > MAX_COMMAS:
+    if brackets > MAX_BRACKETS or (len(raw) > MAX_COMMAS and raw.count(b",") > MAX_COMMAS):
         raise ApiError(413, f"the body has over {MAX_BRACKETS} brackets or {MAX_COMMAS} commas")
     try:
         fields = msgspec.json.decode(raw)

@@ -2,18 +2,22 @@
 
 import json
 import re
+from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 from protocol.errors import ConfigError
+from router.text_cuts import TextCuts
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
 _CUT_TOKENS = 64  # more than cutting a word in two can add
+CHARACTERS_PER_TOKEN = 8  # few texts have more
 
 
 def _byte_level_piece(token: str) -> bytes:
@@ -42,6 +46,8 @@ class Pieces(dict[int, bytes]):
 
 
 class Tokenizer:
+    """A model's tokenizer.json. Safe to call from several threads."""
+
     def __init__(self, folder: str) -> None:
         path = Path(folder, "tokenizer.json")
         if not path.is_file():
@@ -57,15 +63,25 @@ class Tokenizer:
         self._views: dict[tuple[str, ...], Pieces] = {}
         self.size = self._backend.get_vocab_size()
         self.pieces = Pieces(self._piece)
+        self.cuts = TextCuts(self._backend)
+        self.frame = self._frame()
+        self._integers = np.arange(self.size).astype(object)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode(), the batch call lets other threads run.
         batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return batch[0].ids
 
+    def as_list(self, packed: "array[int]") -> list[int]:
+        """Prompts share one object for each id, which saves time and 32 of 40 bytes a token."""
+        try:
+            return self._integers.take(packed).tolist()
+        except IndexError:  # the vocabulary's ids have gaps
+            return packed.tolist()
+
     def surely_longer(self, text: str, tokens: int) -> bool:
         """Judges by ever longer openings, since encoding takes some 100 bytes a character."""
-        length = 8 * tokens
+        length = CHARACTERS_PER_TOKEN * tokens
         while length < len(text):
             if len(self.encode(text[:length], False)) > tokens + _CUT_TOKENS:
                 return True
@@ -96,6 +112,15 @@ class Tokenizer:
     def _piece(self, token_id: int) -> bytes:
         token = self.token(token_id)
         return token.encode() if token_id in self._added else self._spell(token)
+
+    def _frame(self) -> tuple[list[int], list[int]] | None:
+        """The special tokens that go before and after any text, if that is all that is added."""
+        plain = self._backend.encode("a b", add_special_tokens=False)
+        framed = self._backend.post_process(plain)
+        own = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
+        if not own or framed.ids[own[0] : own[-1] + 1] != plain.ids:
+            return None
+        return framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
 
     def _spelling(self, path: Path) -> Callable[[str], bytes]:
         decoder = self._backend.decoder
