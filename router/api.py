@@ -27,9 +27,12 @@ from router.schema import (
     TokenizeBody,
     parse_body,
 )
+from router.turnstile import Turnstile
 
 # Smaller bodies are handled sooner than a thread could be woken.
 INLINE_BYTES = 8 << 10
+# Larger ones hold the interpreter for milliseconds, which must not add up.
+HEAVY_BYTES = 128 << 10
 Result = TypeVar("Result")
 
 
@@ -49,6 +52,7 @@ class Api:
         self._fleet = dispatcher.fleet
         self._metrics = metrics
         self._threads = threads
+        self._turnstile = Turnstile(threads)
         self._grammar_threads = grammar_threads
         self._started = int(time.time())
         self._preparing = 0
@@ -73,15 +77,15 @@ class Api:
 
     async def tokenize(self, request: web.Request) -> web.Response:
         with self._admitted():
-            body, large = await self._body(request, TokenizeBody)
-            tokens = await self._run(large, self._builder.tokenize, body)
+            body, size = await self._body(request, TokenizeBody)
+            tokens = await self._prepare(size, self._builder.tokenize, body)
         names = map(self._builder.tokenizer.token, tokens)
         return json_response(
             {
                 "count": len(tokens),
                 "max_model_len": self._max_model_len(),
                 "tokens": tokens,
-                "token_strs": await self._run(large, list, names)
+                "token_strs": await self._prepare(size, list, names)
                 if body.return_token_strs
                 else None,
             }
@@ -90,10 +94,11 @@ class Api:
     async def detokenize(self, request: web.Request) -> web.Response:
         tokenizer, model = self._builder.tokenizer, self._fleet.model
         with self._admitted():
-            body, large = await self._body(request, DetokenizeBody)
-            size = max(tokenizer.size, model.vocab_size if model else 0)
-            check_vocabulary(body.tokens, size, "tokens")
-            return json_response({"prompt": await self._run(large, tokenizer.decode, body.tokens)})
+            body, size = await self._body(request, DetokenizeBody)
+            vocab_size = max(tokenizer.size, model.vocab_size if model else 0)
+            check_vocabulary(body.tokens, vocab_size, "tokens")
+            text = await self._prepare(size, tokenizer.decode, body.tokens)
+            return json_response({"prompt": text})
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._model_card()]})
@@ -107,13 +112,13 @@ class Api:
 
     async def _job(self, request: web.Request, shape: type[CompletionBody | ChatBody]) -> Job:
         with self._admitted():
-            body, large = await self._body(request, shape)
+            body, size = await self._body(request, shape)
             model = await self._known_model()
             build = functools.partial(self._builder.build, body, model)
             if needs_grammar(body):
                 job = await asyncio.wrap_future(self._grammar_threads.submit(build))
             else:
-                job = await self._run(large, build)
+                job = await self._prepare(size, build)
         if len(job.prompts) > self._config.max_queued_requests:
             raise invalid("prompt", "holds more prompts than the router's queue can")
         self._check_queue(len(job.prompts))
@@ -172,14 +177,19 @@ class Api:
         if self._preparing + len(self._dispatcher.waiting) + prompts > limit:
             raise ApiError(429, f"the router's queue of {limit} prompts is full", code="overloaded")
 
-    async def _body(self, request: web.Request, shape: type[AnyBody]) -> tuple[AnyBody, bool]:
-        """Also tells whether the body is large enough for a thread."""
+    async def _body(self, request: web.Request, shape: type[AnyBody]) -> tuple[AnyBody, int]:
+        """Also gives the body's size in bytes."""
         raw = await read_body(request, self._config)
-        large = len(raw) > INLINE_BYTES
-        body = await self._run(large, parse_body, raw, shape)
+        body = await self._prepare(len(raw), parse_body, raw, shape)
         if body.model:
             self._check_model(body.model)
-        return body, large
+        return body, len(raw)
+
+    async def _prepare(self, size: int, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs work whose cost grows with a body of `size` bytes."""
+        if size > HEAVY_BYTES:
+            return await self._turnstile.run(work, *arguments)
+        return await self._run(size > INLINE_BYTES, work, *arguments)
 
     async def _run(self, slow: bool, work: Callable[..., Result], *arguments: Any) -> Result:
         if slow:
