@@ -21,7 +21,8 @@ from protocol.handoff import (
     Target,
     Task,
     Working,
-    rows_by_page,
+    granted_entries,
+    granted_rows,
 )
 from protocol.layout import PageRows
 from protocol.requests import Message
@@ -73,13 +74,13 @@ class Intake:
 
     def grant(self, sequence: Sequence, trace_id: str, now: float) -> None:
         """Ask for the rows that a RECEIVING sequence lacks."""
+        cache, tokens = self._engine.cache, sequence.computed
         targets, rows = [], []
-        for stream, table in zip(self._engine.cache.streams, sequence.tables, strict=True):
-            live = stream.live_rows(sequence.computed)
-            start = max(live.start, table.found * stream.rows_per_page)
-            pages = table.pages[start // stream.rows_per_page :]
-            rows.append(rows_by_page(stream, start, live.stop, pages))
-            targets.append(Target(start, live.stop, [part.page for part in rows[-1]]))
+        for stream, table in zip(cache.streams, sequence.tables, strict=True):
+            start, end = table.found * stream.rows_per_page, stream.live_rows(tokens).stop
+            entries = granted_entries(stream, start, tokens, cache.block)
+            targets.append(Target(start, end, [table.pages[entry] for entry in entries]))
+            rows.append(granted_rows(stream, targets[-1], entries))
         order = Order(
             tokens=sequence.tokens[:],
             targets=targets,
@@ -89,7 +90,7 @@ class Intake:
             trace_id=trace_id,
         )
         grant = self.receiver.grant(order, now)
-        self._engine.cache.hold_rows(rows)
+        cache.hold_rows(rows)
         self._granted[grant.attempt] = _Granted(sequence, rows, time.monotonic())
         self._traffic.grants += 1
         self._send(grant)

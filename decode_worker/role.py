@@ -184,14 +184,15 @@ class DecodeRole:
             self._engine.scheduler.add(sequence)
 
     def _new_sequence(self, request: Request, choice: int | None) -> Sequence:
-        message = request.message
+        message, configured = request.message, self._home.config.min_remote_tokens
+        threshold = message.min_remote_tokens if configured is None else configured
         sequence = Sequence(
-            tokens=message.prompt + message.emitted,
+            tokens=[*message.prompt, *message.emitted],
             prompt_length=len(message.prompt),
             sampling=None if choice is None else message.sampling,
             choice=choice or 0,
             cache_salt=message.cache_salt,
-            min_remote_tokens=self._home.config.min_remote_tokens if message.prefill else None,
+            min_remote_tokens=threshold if message.prefill else None,
         )
         request.sequences.append(sequence)
         self._request_of[sequence] = request
@@ -247,6 +248,8 @@ class DecodeRole:
             prefill_s=prefill_s,
             transfer_s=transfer_s,
         )
+        self._traffic.prompt_tokens += sequence.prompt_length
+        self._traffic.cached_tokens += prefilled.cached_tokens
         self._events[request.caller].append(prefilled)
 
     def _fail(self, request: Request, cause: FailureCause, reason: str) -> None:

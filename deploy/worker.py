@@ -150,6 +150,8 @@ class Worker:
             max_num_seqs=runner.max_num_seqs,
             max_num_batched_tokens=runner.max_num_batched_tokens,
             kv_cache_tokens=max(stream.page_tokens * pages for stream, pages in pool_tokens),
+            prefix_caching=config.engine.enable_prefix_caching,
+            min_remote_tokens=config.handoff.min_remote_tokens,
             pages=engine.cache.counts(),
         )
         self._keep_limits(config.role, engine)

@@ -58,7 +58,7 @@ class WorkerLoop:
         self.traffic = Traffic()
         self.mailbox = mailbox
         self.crew = crew
-        self._feed = CacheFeed(engine.cache)
+        self._feed = CacheFeed(engine.cache.prefixes)
         self._watchers: set[Address] = set()
         self._turned_at = time.monotonic()
         self._former: Role | None = None

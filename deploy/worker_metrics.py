@@ -15,6 +15,8 @@ from protocol.status import WorkerStatus
 PREFIX = "kvferry_worker_"
 COUNTERS = {
     "prompt_tokens_computed": "Prompt tokens computed here, also after a preemption",
+    "prompt_tokens": "Tokens of the prompts served here, wherever they were computed",
+    "cached_tokens": "Of those, the tokens that nobody computed",
     "tokens_generated": "Tokens sampled",
     "preemptions": "Sequences that gave up their pages to an older one",
     "drafted_steps": "Steps of a sequence in which drafts were verified",

@@ -1,29 +1,40 @@
-"""Tells routers which prefixes are cached here, so that they can send like prompts after them."""
+"""Tells routers which blocks are cached here, so that they can send like prompts after them."""
 
-from engine.cache import Cache
+from engine.prefix_cache import PrefixCache
 from protocol.prefix import short_hash
 from protocol.requests import CacheEvents
 
 
 class CacheFeed:
-    def __init__(self, cache: Cache) -> None:
-        # A stream that keeps everything has whole prefixes, where a window has only their ends.
-        lead = min(
-            range(len(cache.streams)), key=lambda i: cache.streams[i].keep_tokens is not None
-        )
-        self._pages = cache.pages[lead]
-        self._changes: dict[bytes, bool] = {}
-        self._pages.watcher = self._changes.__setitem__
+    """Gathers the prefix cache's changes between two messages."""
+
+    def __init__(self, cache: PrefixCache) -> None:
+        self._cache = cache
+        self._blocks: dict[bytes, bool] = {}
+        self._windows: dict[bytes, bool] = {}
+        cache.full.watchers.append(self._blocks.__setitem__)
+        cache.windows.watchers.append(self._windows.__setitem__)
 
     def everything(self) -> CacheEvents:
-        return CacheEvents(reset=True, stored=[short_hash(key) for key in self._pages.prefixes()])
+        return CacheEvents(
+            reset=True,
+            stored=list(map(short_hash, self._cache.full.pages_of)),
+            stored_windows=list(map(short_hash, self._cache.windows.pages_of)),
+        )
 
     def news(self) -> CacheEvents | None:
-        if not self._changes:
+        if not (self._blocks or self._windows):
             return None
         news = CacheEvents(
-            evicted=[short_hash(key) for key, stored in self._changes.items() if not stored],
-            stored=[short_hash(key) for key, stored in self._changes.items() if stored],
+            evicted=_changed(self._blocks, False),
+            stored=_changed(self._blocks, True),
+            evicted_windows=_changed(self._windows, False),
+            stored_windows=_changed(self._windows, True),
         )
-        self._changes.clear()
+        self._blocks.clear()
+        self._windows.clear()
         return news
+
+
+def _changed(changes: dict[bytes, bool], to: bool) -> list[int]:
+    return [short_hash(block_hash) for block_hash, stored in changes.items() if stored is to]

@@ -11,9 +11,10 @@ from engine.grammar import Grammars
 from engine.lockstep import Lockstep
 from engine.logit_edits import LogitEdits
 from engine.runner import LaunchedStep, Runner
-from engine.scheduler import Progress, Scheduler, Step
+from engine.scheduler import Progress, Scheduler
 from engine.sequence import Sequence
 from engine.speculation import Speculation
+from engine.step import Step
 from hardware.collectives import card_id
 from protocol.errors import RankError
 from protocol.pairing import full_fingerprint

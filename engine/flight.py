@@ -11,8 +11,8 @@ from engine.follower import encode_step
 from engine.logit_edits import Draw, LogitEdits, needs_edits
 from engine.logprobs import PendingLogprobs
 from engine.runner import Runner
-from engine.scheduler import Step
 from engine.sequence import Sequence
+from engine.step import Step
 from protocol.requests import Logprobs, SamplingParams
 
 

@@ -1,38 +1,43 @@
 """Who holds each page of one stream, and which unheld pages still cache a prefix."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
+from engine.eviction import EvictionQueue
 from protocol.status import PageCounts
 
 
 class Pages:
-    """A page is free, held (by one or more), or cached: unheld, and evicted oldest first."""
+    """A page is free, held (by one or more), or cached: unheld, and kept until room is needed."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, evict: Callable[[bytes], None]) -> None:
+        """`evict` must `uncache` every page of the block with that hash."""
         self.total = total
-        # Told of each prefix that becomes findable (True) or is evicted (False).
-        self.watcher: Callable[[bytes, bool], None] | None = None
+        self._evict = evict
         self._free = list(reversed(range(total)))
         self._holders = [0] * total
-        self._cached: OrderedDict[int, None] = OrderedDict()
-        self._page_of: dict[bytes, int] = {}
-        self._prefix_of: dict[int, bytes] = {}
+        self._evictable = EvictionQueue()
+        self._hash_of: dict[int, bytes] = {}
+        self._value_of: dict[int, int] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return len(self._free) + len(self._evictable)
 
     def counts(self) -> PageCounts:
-        free, cached = len(self._free), len(self._cached)
+        free, cached = len(self._free), len(self._evictable)
         return PageCounts(self.total, free, cached, held=self.total - free - cached)
 
     def holders(self, page: int) -> int:
         return self._holders[page]
 
+    def count_unheld(self, pages: Iterable[int]) -> int:
+        return [self._holders[page] for page in pages].count(0)
+
     def allocate(self, count: int) -> list[int]:
         """The caller has checked that `count` pages are available."""
-        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        while len(self._free) < count:
+            self._evict(self._hash_of[self._evictable.next_victim()])
+        pages = [self._free.pop() for _ in range(count)]
         for page in pages:
             self._holders[page] = 1
         return pages
@@ -40,7 +45,7 @@ class Pages:
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
             if not self._holders[page]:
-                del self._cached[page]
+                self._evictable.remove(page)
             self._holders[page] += 1
 
     def release(self, pages: list[int]) -> None:
@@ -51,30 +56,25 @@ class Pages:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
-            if page in self._prefix_of:
-                self._cached[page] = None
+            if page in self._hash_of:
+                self._evictable.add(page, self._value_of.get(page, 0))
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, prefix: bytes) -> None:
-        """Make a full, held page findable. The first page published for a prefix stays."""
-        if prefix in self._page_of:
-            return
-        self._page_of[prefix] = page
-        self._prefix_of[page] = prefix
-        if self.watcher:
-            self.watcher(prefix, True)
+    def cache(self, page: int, block_hash: bytes) -> None:
+        """Keep a full, held page after its release, as part of a cached block."""
+        self._hash_of[page] = block_hash
 
-    def find(self, prefix: bytes) -> int | None:
-        return self._page_of.get(prefix)
+    def uncache(self, page: int) -> None:
+        del self._hash_of[page]
+        self._value_of.pop(page, None)
+        if not self._holders[page]:
+            self._evictable.remove(page)
+            self._free.append(page)
 
-    def prefixes(self) -> Iterable[bytes]:
-        return self._page_of.keys()
-
-    def _evict(self) -> int:
-        page, _ = self._cached.popitem(last=False)
-        prefix = self._prefix_of.pop(page)
-        del self._page_of[prefix]
-        if self.watcher:
-            self.watcher(prefix, False)
-        return page
+    def set_value(self, page: int, value: int) -> None:
+        """Say what a cached page is worth to the eviction queue. This counts as a use."""
+        self._value_of[page] = value
+        if not self._holders[page]:
+            self._evictable.remove(page)
+            self._evictable.add(page, value)

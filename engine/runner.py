@@ -27,7 +27,7 @@ from hardware.memory import allocate_pool
 from hardware.platform import Setup, resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
-from protocol.layout import prefix_block
+from protocol.layout import prefix_block, prefix_rule
 from protocol.status import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -98,6 +98,7 @@ class Runner:
             eos_token_ids=model.eos_token_ids,
             sampling_defaults=model.sampling_defaults,
             prefix_block=prefix_block(model.streams),
+            prefix_rule=prefix_rule(model.streams),
         )
         progress("allocating the KV cache")
         twins = [operation for operation, choice in setup.kernels.items() if choice == "torch"]

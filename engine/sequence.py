@@ -25,14 +25,18 @@ class PageTable:
 
     pages: list[int]
     first: int  # earlier entries are behind the window, and are not held
-    published: int  # earlier entries are not ours to put in the prefix cache
     found: int = 0  # earlier entries came from the prefix cache
     uploaded: int = 0  # the runner's copy of the table is right up to here
     forked: bool = False  # the last page is partly filled, and siblings may hold it too
+    pinned: range = range(0)  # these entries are held although the window has passed them
 
     @property
     def held(self) -> list[int]:
-        return self.pages[self.first :]
+        pinned = self.pages[self.pinned.start : min(self.pinned.stop, self.first)]
+        return pinned + self.pages[self.first :]
+
+    def holds(self, entry: int) -> bool:
+        return entry >= self.first or entry in self.pinned
 
 
 @dataclass(eq=False)
@@ -60,8 +64,21 @@ class Sequence:
     row: int | None = None
     tables: list[PageTable] = field(default_factory=list)
     capacity: int = 0  # it can compute this many tokens with no change to its tables
-    hashes: PrefixHashes | None = None
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    hashes: PrefixHashes | None = None
+    matched_blocks: int = 0  # leading blocks that other sequences cached before it
+    published_blocks: int = 0  # leading blocks that it has no more to put in the prefix cache
+    uncached: int | None = None  # tokens that it had to compute at its last lookup
+    pages_needed: list[int] | None = None  # by stream, if it was last refused for lack of them
+    refusals: int = 0  # how often it has been refused for lack of pages
+
+    overtaken: int = 0  # tokens of younger prompts that have gone before it
+    overtakes: bool = False  # it was admitted ahead of an older prompt
+    # One choice of a request counts as the request. The others are extra: they come after every
+    # request, so that a large `n` holds nobody up.
+    extra: bool = False
+    siblings: "list[Sequence]" = field(default_factory=list)  # its request's unfinished choices
 
     @property
     def goal(self) -> int:

@@ -4,8 +4,8 @@ from array import array
 from weakref import WeakKeyDictionary
 
 from engine.logit_edits import is_penalised
-from engine.scheduler import Step
 from engine.sequence import Sequence, State
+from engine.step import Step
 
 NGRAM_SIZES = (4, 3, 2)
 SEARCHED_TOKENS = 1 << 15  # keeps the host's time for a step independent of the context

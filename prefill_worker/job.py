@@ -1,6 +1,7 @@
 """One granted prompt: its rows go out as soon as the step that computes them is launched."""
 
 import time
+from bisect import bisect_right
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
@@ -9,8 +10,8 @@ import numpy as np
 from engine.engine import Engine
 from engine.sequence import Sequence, State
 from protocol.chores import Ship
-from protocol.handoff import Order, Receipt, rows_by_page
-from protocol.layout import PageRows, PoolLayout
+from protocol.handoff import Order, Receipt, granted_entries, granted_rows
+from protocol.layout import PageRows, PoolLayout, prefix_block
 from protocol.routes import Route
 from protocol.status import ModelInfo, Traffic
 from transport.crew import Crew, Errand, first_error
@@ -30,17 +31,22 @@ def find_fault(order: Order, model: ModelInfo, target: PoolLayout) -> str | None
         return f"token id {max(order.tokens)} is outside the vocabulary"
     if len(order.targets) != len(target.streams):
         return f"the grant names {len(order.targets)} streams, not {len(target.streams)}"
+    block = prefix_block(target.streams)
     for stream, total, rows in zip(target.streams, target.pages, order.targets, strict=True):
-        live = stream.live_rows(length - 1)
-        if not live.start <= rows.start <= rows.end == live.stop:
+        if rows.start % stream.rows_per_page:
+            return f"row {rows.start} does not begin a page of stream {stream.name}"
+        if not rows.start <= rows.end == stream.live_rows(length - 1).stop:
             return f"rows {rows.start} to {rows.end} are not the end of stream {stream.name}"
-        size = stream.rows_per_page
-        needed = (rows.end - 1) // size - rows.start // size + 1 if rows.start < rows.end else 0
+        needed = len(granted_entries(stream, rows.start, length - 1, block))
         if len(set(rows.pages)) != needed or len(rows.pages) != needed:
             return f"stream {stream.name} needs {needed} distinct pages"
         if max(rows.pages, default=-1) >= total:
             return f"page {max(rows.pages)} is outside the {total} pages of stream {stream.name}"
     return None
+
+
+def _end_row(part: PageRows) -> int:
+    return part.first_row + part.rows
 
 
 class Job:
@@ -61,8 +67,13 @@ class Job:
         self._crew = crew
         self._traffic = traffic
         self._shipments: deque[_Shipment] = deque()
-        self._shipped = [rows.start for rows in order.targets]
-        self._written = self._shipped[:]
+        # For each stream, the granted rows that are still to be sent, in the receiver's pages.
+        self._unsent: list[list[PageRows]] = []
+        for stream, target in zip(engine.cache.streams, order.targets, strict=True):
+            tokens, block = len(order.tokens) - 1, engine.cache.block
+            entries = granted_entries(stream, target.start, tokens, block)
+            self._unsent.append(granted_rows(stream, target, entries))
+        self._written = [rows.start for rows in order.targets]
         self._granted_at = time.monotonic()
         self._prefill_s: float | None = None
         self._sums = [[b""] * len(order.targets) for _ in crew.members]  # by rank and stream
@@ -103,6 +114,8 @@ class Job:
             return None
         self.stop()
         order = self._order
+        self._traffic.prompt_tokens += len(order.tokens)
+        self._traffic.cached_tokens += sequence.cached_tokens
         return Receipt(
             written=[
                 (rows.start, end) for rows, end in zip(order.targets, self._written, strict=True)
@@ -114,26 +127,18 @@ class Job:
         )
 
     def _ship(self) -> None:
-        runner, sequence = self._engine.runner, self._sequence
+        sequence = self._sequence
         rows: list[list[PageRows]] = []
         target_pages: list[list[int]] = []
-        for index, (stream, target) in enumerate(
-            zip(runner.layout.streams, self._order.targets, strict=True)
+        for stream, table, unsent in zip(
+            self._engine.cache.streams, sequence.tables, self._unsent, strict=True
         ):
-            size = stream.rows_per_page
-            start, end = self._shipped[index], sequence.computed // stream.tokens_per_row
-            if sequence.computed < sequence.goal:
-                end -= end % size  # a page goes in one piece, under one checksum
-            if start >= end:
-                rows.append([])
-                target_pages.append([])
-                continue
-            rows.append(
-                rows_by_page(stream, start, end, sequence.tables[index].pages[start // size :])
-            )
-            first = start // size - target.start // size
-            target_pages.append(target.pages[first : first + len(rows[index])])
-            self._shipped[index] = end
+            # A page goes in one piece, under one checksum.
+            ready = bisect_right(unsent, sequence.computed // stream.tokens_per_row, key=_end_row)
+            parts, size = unsent[:ready], stream.rows_per_page
+            rows.append([PageRows(table.pages[first // size], first, n) for _, first, n in parts])
+            target_pages.append([part.page for part in parts])
+            del unsent[:ready]
         if not any(rows):
             return
         step, checksums = self._engine.newest_step, self._order.checksums
@@ -149,7 +154,7 @@ class Job:
             return False
         self.error = self.error or first_error(results)
         for index, parts in enumerate(shipment.rows):
-            self._written[index] += sum(part.rows for part in parts)
+            self._written[index] = _end_row(parts[-1]) if parts else self._written[index]
         for sums, done in zip(self._sums, results, strict=True):
             for index, more in enumerate(done.data):
                 sums[index] += more

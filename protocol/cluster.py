@@ -170,8 +170,12 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         bool, about("Let rank i send only to rank i, for fabrics whose rails are isolated.")
     ] = False
     min_remote_tokens: Annotated[
-        Count, about("A decode worker computes a prompt with fewer uncached tokens itself.")
-    ] = 0
+        Count | None,
+        about(
+            "A decode worker computes a prompt with fewer uncached tokens itself. By default the "
+            "router chooses the cheaper place for each prompt."
+        ),
+    ] = None
     shared_gpu_step_interval_s: Annotated[
         Annotated[float, Meta(ge=0, le=10)] | None,
         about(

@@ -72,7 +72,7 @@ class TransportConfig(Settings, frozen=True, kw_only=True):
 
 
 class HandoffConfig(Settings, frozen=True, kw_only=True):
-    min_remote_tokens: int = 0
+    min_remote_tokens: int | None = None  # None takes the one that comes with each request
     checksums: bool = True
     same_rail: bool = False  # a scheduler pairs only with those of its own dp_rank
     # Seconds between decode steps while a prefill worker on the same GPU computes a prompt.

@@ -23,7 +23,10 @@ CHECKSUMS_DIFFER = "the received pages failed their checksums"
 
 
 class Target(Struct, frozen=True):
-    """A stream's rows from `start` to `end`, and the receiver's pages for them, in order."""
+    """A stream's rows from `start` to `end`, and the receiver's pages for them, in order.
+
+    Of a sliding window, only the pages that `granted_entries` lists are meant.
+    """
 
     start: Count
     end: Count
@@ -101,15 +104,25 @@ class Task(NamedTuple):
 Effects = list[AttemptMessage | Task]
 
 
-def rows_by_page(stream: Stream, start: int, end: int, pages: list[int]) -> list[PageRows]:
-    """Cut a run of rows at the page edges. `pages` begins with the page that holds `start`."""
+def granted_entries(stream: Stream, start: int, tokens: int, block: int) -> list[int]:
+    """The page-table entries that cross for `tokens` tokens, if the rows before `start` do not.
+
+    They hold the rows that the next token reads, and those of the last resume point.
+    """
+    size, end = stream.rows_per_page, stream.live_rows(tokens).stop
     if start >= end:
         return []
+    first = start // size
+    behind = [entry for entry in stream.resume_pages(tokens, block) if entry >= first]
+    return [*behind, *range(max(first, stream.first_live_page(tokens)), -(-end // size))]
+
+
+def granted_rows(stream: Stream, target: Target, entries: list[int]) -> list[PageRows]:
+    """A target's rows in the receiver's pool, cut at the page edges."""
     size = stream.rows_per_page
-    edges = [start, *range(start - start % size + size, end, size), end]
     return [
-        PageRows(page, first, last - first)
-        for page, first, last in zip(pages, edges, edges[1:], strict=False)
+        PageRows(page, entry * size, min(size, target.end - entry * size))
+        for page, entry in zip(target.pages, entries, strict=True)
     ]
 
 

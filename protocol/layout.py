@@ -10,11 +10,24 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from protocol.prefix import PrefixRule
+
 STREAM_ALIGNMENT = 4096
 # Every pool ends with this much scratch, through which pairs prove their data path.
 SCRATCH_BYTES = 1 << 20
 TOKENS_PER_WINDOW = 2048
 LEAST_WINDOWS = 16
+# A small pool holds short conversations, so its first resume points come at this closer spacing.
+SMALL_POOL_POINTS, SMALL_POOL_TOKENS_PER_POINT = 256, 512
+
+
+class Retention(Struct, frozen=True):
+    """How much of a sliding window's past the prefix cache keeps, so that prompts can resume."""
+
+    # Beside the ends of turns and the places where prefixes part, it is kept at this interval.
+    interval: int = 8192
+    # The pool has room for one cached window for each run of this many tokens.
+    tokens_per_window: int = 8192
 
 
 class Stream(Struct, frozen=True, kw_only=True):
@@ -31,7 +44,9 @@ class Stream(Struct, frozen=True, kw_only=True):
     keep_tokens: int | None = None
     # A window slides by this many tokens at once, for rows that are read a whole group at a time.
     slide_tokens: int = 1
-    # Each row depends on the following token too, so that token is part of a page's name.
+    # Only a window has a use for this. A stream that keeps all rows is cached whole.
+    retention: Retention = Retention()
+    # Each row depends on the following token too, so that token is part of a block's hash.
     looks_ahead: bool = False
     # The model's heads, where tensor parallelism may leave this rank only `heads` of them.
     all_heads: int | None = None
@@ -71,6 +86,19 @@ class Stream(Struct, frozen=True, kw_only=True):
     def pages_for(self, tokens: int) -> int:
         """The length of a page table that covers `tokens` tokens."""
         return -(-tokens // self.page_tokens)
+
+    def resume_pages(self, tokens: int, block: int) -> range:
+        """The pages behind the window after `tokens` tokens that the last whole block's has.
+
+        They cross with a handoff, so that the receiver can later resume from that block.
+        """
+        point = tokens - tokens % block
+        end = min(point // self.page_tokens, self.first_live_page(tokens))
+        return range(self.first_live_page(point), end)
+
+    def cached_pages_per_block(self, block: int) -> int:
+        """How many of a block's pages, counted from its last, a prefix hit can need."""
+        return block // self.page_tokens - self.first_live_page(block)
 
 
 class PageRows(NamedTuple):
@@ -129,22 +157,41 @@ def layout_for_tokens(
 ) -> PoolLayout:
     """Size every stream for `tokens` tokens.
 
-    Beside a stream that keeps everything, a windowed one gets only what a full batch can use,
-    doubled to leave room for cached tails and for pages that a step in flight still reads. In a
-    small pool that batch is smaller too, or its windows would leave no room for a long context.
+    Beside a stream that keeps everything, a windowed one gets what a full batch and two steps of
+    prompt tokens can use, and room for its cached windows. In a small pool that batch is smaller
+    too, or its windows would leave no room for a long context.
     """
     sequences = min(max_num_seqs, max(LEAST_WINDOWS, tokens // TOKENS_PER_WINDOW))
-    keeps_all = any(stream.keep_tokens is None for stream in streams)
+    rule, block = prefix_rule(streams), prefix_block(streams)
     pages = []
     for stream in streams:
         count = stream.pages_for(tokens)
-        if keeps_all and stream.keep_tokens is not None:
-            windows = sequences * stream.window_pages
-            count = min(count, 2 * (windows + stream.pages_for(max_num_batched_tokens)))
+        if rule.full_attention and stream.keep_tokens is not None:
+            in_use = sequences * stream.window_pages + 2 * stream.pages_for(max_num_batched_tokens)
+            # During a handoff, each sequence also holds the window of its last resume point.
+            points = sequences + resume_points(stream, tokens)
+            per_point = rule.window_blocks * stream.cached_pages_per_block(block)
+            count = min(count, in_use + points * per_point)
         pages.append(count)
     return PoolLayout(tuple(streams), tuple(pages))
 
 
+def resume_points(stream: Stream, tokens: int) -> int:
+    """How many cached windows a pool of `tokens` tokens has room for beside a full batch."""
+    # Long windows would take a small pool's whole memory at the closer spacing.
+    spacing = max(SMALL_POOL_TOKENS_PER_POINT, 4 * (stream.keep_tokens or 0))
+    return tokens // stream.retention.tokens_per_window + min(SMALL_POOL_POINTS, tokens // spacing)
+
+
 def prefix_block(streams: Sequence[Stream]) -> int:
     """The tokens under one prefix hash: each multiple of it ends a page in every stream."""
-    return math.lcm(*(stream.page_tokens for stream in streams))
+    return math.lcm(*(math.lcm(stream.page_tokens, stream.slide_tokens) for stream in streams))
+
+
+def prefix_rule(streams: Sequence[Stream]) -> PrefixRule:
+    windows = [stream.keep_tokens for stream in streams if stream.keep_tokens is not None]
+    return PrefixRule(
+        lookahead=int(any(stream.looks_ahead for stream in streams)),
+        window_blocks=-(-max(windows, default=0) // prefix_block(streams)),
+        full_attention=len(windows) < len(streams),
+    )

@@ -1,8 +1,19 @@
-"""Names for token prefixes, shared by the workers' caches and the router's placement."""
+"""Block hashes, and the one rule that says how much of a prompt a cache can reuse.
+
+Workers apply the rule to their caches, and the router applies it to what they have told it. So the
+router expects a hit exactly where a worker finds one.
+"""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from copy import copy
 from hashlib import sha256
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
+
+Hash = TypeVar("Hash", bytes, int)
 
 
 class PrefixHashes:
@@ -11,28 +22,61 @@ class PrefixHashes:
     The hash is cryptographic because a forged collision would read another tenant's cache.
     """
 
-    def __init__(self, block: int, salt: str = "") -> None:
+    def __init__(self, block: int, salt: str = "", lookahead: int = 0) -> None:
+        """Each hash also covers the `lookahead` tokens that follow its block."""
         self.block = block
         self.digests: list[bytes] = []
+        self._lookahead = lookahead
         self._root = sha256(b"salt" + sha256(salt.encode()).digest()).digest()
 
     def extend(self, token_ids: Sequence[int], upto: int) -> None:
         """Cover every whole block of `token_ids[:upto]`."""
-        done = len(self.digests) * self.block
-        packed = array("I", token_ids[done : upto - upto % self.block])
-        data, size = packed.tobytes(), self.block * packed.itemsize
-        digest = self.digests[-1] if self.digests else self._root
-        for start in range(0, len(data), size):
+        done, blocks = len(self.digests), min(upto, len(token_ids) - self._lookahead) // self.block
+        if blocks <= done:
+            return
+        packed = array("I", token_ids[done * self.block : blocks * self.block + self._lookahead])
+        data, stride = packed.tobytes(), self.block * packed.itemsize
+        size = stride + self._lookahead * packed.itemsize
+        digest = self.digests[-1] if done else self._root
+        for start in range(0, (blocks - done) * stride, stride):
             digest = sha256(digest + data[start : start + size]).digest()
             self.digests.append(digest)
 
-    def ending_at(self, token_ids: Sequence[int], tokens: int) -> bytes:
-        """The name of `token_ids[:tokens]`, whose whole blocks must have been covered."""
-        blocks, rest = divmod(tokens, self.block)
-        digest = self.digests[blocks - 1] if blocks else self._root
-        if not rest:
-            return digest
-        return sha256(digest + array("I", token_ids[tokens - rest : tokens]).tobytes()).digest()
+    def fork(self) -> "PrefixHashes":
+        """Return a copy that can go on with other tokens."""
+        forked = copy(self)
+        forked.digests = self.digests[:]
+        return forked
+
+
+class Match(NamedTuple):
+    """How much of a prompt is in a cache, counted in blocks."""
+
+    blocks: int  # The full-attention state of this many leading blocks is cached.
+    hit: int  # After this many the sliding windows are cached too, so computing can resume.
+
+
+class PrefixRule(Struct, frozen=True):
+    """What a cache must hold, beyond a matching hash, for a model to resume after a block."""
+
+    lookahead: int = 0  # A block's state also depends on this many of the following tokens.
+    window_blocks: int = 0  # The sliding windows reach back over this many blocks.
+    full_attention: bool = True  # It is false if every layer has a sliding window.
+
+    def match(
+        self, hashes: Sequence[Hash], blocks: Container[Hash], windows: Container[Hash]
+    ) -> Match:
+        """Look at each hash at most once in each of the two parts of a cache."""
+        matched = len(hashes)
+        if self.full_attention:
+            matched = len(list(takewhile(blocks.__contains__, hashes)))
+        hit = matched
+        for index in reversed(range(matched)):
+            if hit - index > self.window_blocks:
+                break
+            if hashes[index] not in windows:
+                hit = index
+        return Match(matched if self.full_attention else hit, hit)
 
 
 def short_hash(digest: bytes) -> int:

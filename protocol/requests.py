@@ -1,5 +1,6 @@
 """Messages between the router and the workers."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -50,12 +51,15 @@ class Generate(Message, frozen=True, kw_only=True):
     """Hands a request to a decode worker, its only owner."""
 
     request_id: int  # unique among this sender's requests, and new at each retry
-    prompt: list[Count]
+    prompt: Sequence[Count]
     sampling: SamplingParams
     choices: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_CHOICES)] = (0,)
     # What a single choice has already answered elsewhere. It counts towards max_tokens.
     emitted: list[Count] = []
     prefill: str | None = None  # a worker's id; None has the decode worker compute the prompt
+    # With fewer tokens uncached than this, the decode worker computes them, unless it has a
+    # setting of its own.
+    min_remote_tokens: Count = 0
     cache_salt: str = ""
     trace_id: str = ""  # for logs
     waited_s: Seconds = 0.0  # since it arrived at the router
@@ -106,8 +110,13 @@ class WatchCache(Message, frozen=True, kw_only=True):
 
 
 class CacheEvents(Message, frozen=True, kw_only=True):
-    """Short prefix hashes. Apply `reset`, then `evicted`, then `stored`."""
+    """Short hashes of blocks whose full-attention state or sliding windows came or went.
+
+    Apply `reset` first. No hash is in both lists of one kind.
+    """
 
     reset: bool = False
     evicted: list[int] = []
     stored: list[int] = []
+    evicted_windows: list[int] = []
+    stored_windows: list[int] = []

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from protocol.config import Role
+from protocol.prefix import PrefixRule
 
 WorkerState = Literal["starting", "ready", "draining", "failed"]
 
@@ -15,6 +16,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float] = {}  # from the generation config, by SamplingParams name
     prefix_block: int
+    prefix_rule: PrefixRule = PrefixRule()
 
 
 class PageCounts(Struct, frozen=True):
@@ -46,6 +48,8 @@ class Traffic(Struct):
     checksum_failures: int = 0
     busy_s: float = 0.0  # spent with sequences to compute
     sequence_s: float = 0.0  # the same, once for each of those sequences
+    prompt_tokens: int = 0  # of the prompts that it served, wherever they were computed
+    cached_tokens: int = 0  # of those, the ones that nobody computed
     first_tokens: int = 0  # requests whose answer began here
     first_token_s: float = 0.0  # their times to that token, from their arrival at a router
 
@@ -88,6 +92,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
     kv_cache_tokens: int = 0
+    prefix_caching: bool = True
+    min_remote_tokens: int | None = None  # None leaves it to the router, request by request
     turns: int = 0  # of its loop, also while idle: this stops only if it or its GPU hangs
     running: int = 0
     waiting: int = 0
@@ -107,6 +113,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     checksum_failures: int = 0
     busy_s: float = 0.0
     sequence_s: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
     first_tokens: int = 0
     first_token_s: float = 0.0
     refused_frames: int = 0

@@ -9,7 +9,7 @@ import msgspec
 from protocol.errors import WireError
 from protocol.requests import Message
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_FRAME_BYTES = 64 << 20
 _TAG_BYTES = 16
 _HEADER_BYTES = 1 + _TAG_BYTES

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from protocol.status import ModelInfo
-from router import collector
 from router.config import RouterConfig
 from router.dispatcher import Dispatcher, no_worker_ready
 from router.errors import ApiError, invalid
@@ -56,7 +55,6 @@ class Api:
         self._grammar_threads = grammar_threads
         self._started = int(time.time())
         self._preparing = 0
-        collector.skip_start_up_objects()
 
     def routes(self) -> list[web.RouteDef]:
         return [

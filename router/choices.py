@@ -1,7 +1,7 @@
 """One choice of a reply, in the shapes of OpenAI's completions and chat."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from protocol.requests import LOWEST_LOGPROB, Delta, Logprobs
@@ -105,7 +105,7 @@ class CompletionChoice(Choice):
         entries: list[Logprobs | None] = list(generated)
         offsets = []
         if self.untouched and self._prompt.sampling.prompt_logprobs is not None:
-            token_ids = self._prompt.token_ids + token_ids
+            token_ids = [*self._prompt.token_ids, *token_ids]
             entries = [None, *(self.prompt_logprobs or ()), *entries]
             offsets = list(self._offsets(self._prompt.token_ids, self._pieces))
             # The tokenizer may have put tokens in front that the echoed text does not show.
@@ -120,7 +120,7 @@ class CompletionChoice(Choice):
             "text_offset": [*offsets, *self._offsets(self._token_ids, self._job.pieces)],
         }
 
-    def _offsets(self, token_ids: list[int], pieces: Pieces) -> Iterator[int]:
+    def _offsets(self, token_ids: Sequence[int], pieces: Pieces) -> Iterator[int]:
         for token_id in token_ids:
             yield self._offset
             self._offset += sum(byte & 0xC0 != 0x80 for byte in pieces[token_id])

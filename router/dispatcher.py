@@ -5,17 +5,23 @@ import itertools
 import logging
 import time
 from collections import OrderedDict
+from dataclasses import replace
 
 import msgspec
 
+from protocol.config import Role
 from protocol.requests import Cancel, Delta, Failed, Generate, Outputs, Prefilled
 from router.config import RouterConfig
 from router.errors import ApiError, internal_error, invalid, shutting_down
 from router.fleet import Fleet, Worker
 from router.generation import Attempt, Generation
+from router.link import Connect
+from router.load import Demand
 from router.metrics import Metrics
-from router.policy import POLICIES, Demand, Leg, place
+from router.misses import SeenPrefixes
+from router.policy import POLICIES, Placement, Wait, place
 from router.suspects import Suspects
+from router.working_set import WorkingSets
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +33,8 @@ RECENT_PROMPTS = 16
 
 
 class Dispatcher:
-    def __init__(self, config: RouterConfig, secret: str, metrics: Metrics) -> None:
-        self.fleet = Fleet(secret, self, metrics)
+    def __init__(self, config: RouterConfig, connect: Connect, metrics: Metrics) -> None:
+        self.fleet = Fleet(connect, self, metrics)
         self.waiting: OrderedDict[Attempt, None] = OrderedDict()
         self.aside: dict[Attempt, float] = {}  # each until it goes to the front of the queue
         self.running: dict[int, Attempt] = {}
@@ -39,6 +45,9 @@ class Dispatcher:
         self._request_ids = itertools.count(1)
         self._prompts_since_decay = 0
         self._room_was_made = False
+        self._only_cold_wait = False  # Then a newcomer may overtake the whole queue.
+        self._seen = SeenPrefixes()
+        self._working_sets = WorkingSets()
         # When each was last seen to hold.
         self._could_serve_at = self._no_fallback_at = time.monotonic()
 
@@ -52,6 +61,8 @@ class Dispatcher:
         self.waiting[attempt] = None
         if len(self.waiting) == 1:
             self.place_waiting()
+        elif self._only_cold_wait:
+            self._only_cold_wait = self._place(attempt, overtaking=True) is not Wait.FULL
 
     def cancel(self, generation: Generation) -> None:
         """Does nothing to a generation that has ended."""
@@ -79,42 +90,18 @@ class Dispatcher:
             self._expire(now)
 
     def place_waiting(self) -> None:
-        """First come, first served, so that no large request starves."""
-        fleet = self.fleet
-        self._room_was_made = False
-        while self.waiting and fleet.model:
-            attempt = next(iter(self.waiting))
-            falls_back = not fleet.ready
-            if falls_back and not self._may_fall_back(attempt):
+        """First come, first served, except that short turns pass cold prompts that must wait."""
+        self._room_was_made = self._only_cold_wait = False
+        wait = None
+        while self.waiting and wait is None:
+            wait = self._place(next(iter(self.waiting)), overtaking=False)
+        if wait is not Wait.COLD:
+            return
+        # Looking again at those that were cold would take a lookup on every worker for each.
+        for attempt in [attempt for attempt in self.waiting if not attempt.cold]:
+            if self._place(attempt, overtaking=True) is Wait.FULL:
                 return
-            with_prefill = not (falls_back or fleet.membership.unified)
-            candidates = self._suspects.candidates(attempt, with_prefill)
-            if candidates is None:
-                del self.waiting[attempt]
-                self.aside[attempt] = 0.0
-                continue
-            prompt = attempt.generation.prompt
-            demand = Demand(
-                len(prompt.token_ids) + len(attempt.emitted),
-                len(attempt.choices),
-                prompt.hashes if self._config.policy == "cache-aware" else (),
-                fleet.model.prefix_block,
-                attempt.avoid,
-            )
-            legs = place(self._policy, demand, *candidates)
-            if legs is None:
-                return
-            del self.waiting[attempt]
-            if falls_back:
-                self._metrics.fallbacks.inc()
-                logger.warning(
-                    "request %s: no prefill worker is healthy, so %s computes the prompt",
-                    attempt.generation.trace_id,
-                    legs[0].worker,
-                )
-            self._start(attempt, *legs)
-            attempt.note_caches(demand)
-            self._suspects.placed(attempt)
+        self._only_cold_wait = True
 
     def handle(self, worker: Worker, outputs: Outputs) -> None:
         now = time.monotonic()
@@ -176,24 +163,83 @@ class Dispatcher:
             if worker := attempt.decode:
                 self._retry(attempt, "stalled", f"{worker.id} was silent for {limit:g} s", worker)
 
-    def _start(self, attempt: Attempt, decode: Leg, prefill: Leg | None) -> None:
-        generation = attempt.generation
+    def _place(self, attempt: Attempt, overtaking: bool) -> Wait | None:
+        """Take an attempt out of the queue, to start it or to set it aside, or say why it stays."""
+        fleet, prompt = self.fleet, attempt.generation.prompt
+        falls_back = not fleet.ready
+        if not fleet.model or (falls_back and not self._may_fall_back(attempt)):
+            return Wait.FULL
+        with_prefill = not (falls_back or fleet.membership.unified)
+        candidates = self._suspects.candidates(attempt, with_prefill)
+        if candidates is None:
+            del self.waiting[attempt]
+            self.aside[attempt] = 0.0
+            return None
+        demand = Demand(
+            len(prompt.token_ids) + len(attempt.emitted),
+            # The logprobs of a prompt need every token of it computed.
+            prompt.hashes if prompt.sampling.prompt_logprobs is None else (),
+            fleet.model.prefix_block,
+            fleet.model.prefix_rule,
+            attempt.avoid,
+            needs_prefill=attempt.moved,  # It may be what broke its last worker.
+        )
+        weighed = demand if self._config.policy == "cache-aware" else replace(demand, hashes=())
+        placement = place(self._policy, weighed, *candidates, overtaking)
+        if isinstance(placement, Wait):
+            attempt.cold = placement is Wait.COLD
+            return placement
+        del self.waiting[attempt]
+        if falls_back:
+            self._metrics.fallbacks.inc()
+            logger.warning(
+                "request %s: no prefill worker is healthy, so %s computes the prompt",
+                attempt.generation.trace_id,
+                placement.decode.worker,
+            )
         attempt.request_id = next(self._request_ids)
-        self.running[attempt.request_id] = attempt
-        now = time.monotonic()
-        self._metrics.queue_time.observe(now - attempt.since)
-        attempt.since = now
+        self._charge(attempt, placement, weighed)
+        self._note_caches(attempt, demand)
+        self._start(attempt)
+        self._suspects.placed(attempt)
+        return None
+
+    def _charge(self, attempt: Attempt, placement: Placement, demand: Demand) -> None:
+        decode, prefill, attempt.local_tokens = placement
         attempt.decode = self.fleet.workers[decode.worker]
         attempt.decode_tokens = decode.uncached_tokens
-        attempt.decode.charge(decode.uncached_tokens, len(attempt.choices))
+        attempt.decode.charge(decode.uncached_tokens, len(attempt.choices), requests=1)
+        attempt.decode.load.local_tokens += attempt.local_tokens
         attempt.decode.load.last_chosen = attempt.request_id
-        if prefill:
-            attempt.prefill = attempt.source = self.fleet.workers[prefill.worker]
+        attempt.source = self.fleet.workers[prefill.worker] if prefill else None
+        if prefill and attempt.source and not attempt.local_tokens:
+            attempt.prefill, load = attempt.source, attempt.source.load
             attempt.prefill_tokens = prefill.uncached_tokens
+            attempt.cold_tokens = prefill.uncached_tokens if demand.is_cold(load) else 0
             attempt.prefill.charge(prefill.uncached_tokens, 1)
-            attempt.prefill.load.last_chosen = attempt.request_id
-            attempt.prefill.load.recent_tokens += prefill.uncached_tokens
+            load.cold_tokens += attempt.cold_tokens
+            load.last_chosen = attempt.request_id
+            load.recent_tokens += prefill.uncached_tokens
             self._decay_recent_work()
+        computing = (attempt.prefill or attempt.decode).load
+        if (point := demand.resume_point(computing)) is not None:
+            computing.resumed[point] += 1
+        if attempt.prefill or not prefill:
+            pool = self.fleet.prefills if prefill else self.fleet.decodes
+            self._working_sets.add(demand, computing, sum(load.pool_tokens for load in pool))
+
+    def _note_caches(self, attempt: Attempt, demand: Demand) -> None:
+        attempt.note_caches(demand)
+        everyone = (*self.fleet.prefills, *self.fleet.decodes)
+        for worker in filter(None, (attempt.decode, attempt.source)):
+            attempt.reach[worker.status.role] = self._seen.reach(demand, worker.load, everyone)
+
+    def _start(self, attempt: Attempt) -> None:
+        assert attempt.decode is not None
+        generation, now = attempt.generation, time.monotonic()
+        self.running[attempt.request_id] = attempt
+        self._metrics.queue_time.observe(now - attempt.since)
+        attempt.since = now
         sampling = generation.prompt.sampling
         if generation.prefilled:
             sampling = msgspec.structs.replace(sampling, prompt_logprobs=None)
@@ -204,7 +250,9 @@ class Dispatcher:
                 sampling=sampling,
                 choices=tuple(sorted(attempt.choices)),
                 emitted=attempt.emitted,
-                prefill=prefill.worker if prefill else None,
+                prefill=attempt.source.id if attempt.source else None,
+                # If the decode worker finds far more uncached than we expect, it hands it off.
+                min_remote_tokens=2 * attempt.local_tokens,
                 cache_salt=generation.cache_salt,
                 trace_id=generation.trace_id,
                 waited_s=now - generation.arrived_at,
@@ -231,7 +279,17 @@ class Dispatcher:
             if attempt.cached_limit is not None:
                 cached = min(event.cached_tokens, attempt.cached_limit)
                 event = msgspec.structs.replace(event, cached_tokens=cached)
+            self._explain_misses(attempt, event)
             generation.listener.prefilled(generation, event)
+
+    def _explain_misses(self, attempt: Attempt, event: Prefilled) -> None:
+        role: Role = "prefill" if attempt.source and event.prefill_s is not None else "decode"
+        prompt, cached = attempt.generation.prompt, event.cached_tokens
+        self._metrics.computed_prompts.labels(role).inc()
+        for reason, tokens in attempt.reach[role].explain(cached, len(prompt.token_ids)).items():
+            self._metrics.computed_tokens.labels(reason).inc(tokens)
+        if self.fleet.model and attempt.decode and attempt.decode.status.prefix_caching:
+            self._seen.add(prompt.hashes, cached // self.fleet.model.prefix_block)
 
     def _advance(self, attempt: Attempt, worker: Worker, delta: Delta, now: float) -> None:
         if delta.choice not in attempt.choices:
@@ -325,16 +383,20 @@ class Dispatcher:
         if attempt.decode:
             del self.running[attempt.request_id]
             self._suspects.released(attempt)
-            self._refund(attempt.decode, attempt.decode_tokens, len(attempt.choices))
+            self._refund(attempt.decode, attempt.decode_tokens, len(attempt.choices), requests=1)
             attempt.decode = None
 
     def _release_prefill(self, attempt: Attempt) -> None:
+        if attempt.decode:
+            attempt.decode.load.local_tokens -= attempt.local_tokens
+            attempt.local_tokens = 0
         if attempt.prefill:
             self._refund(attempt.prefill, attempt.prefill_tokens, 1)
+            attempt.prefill.load.cold_tokens -= attempt.cold_tokens
             attempt.prefill = None
 
-    def _refund(self, worker: Worker, tokens: int, sequences: int) -> None:
-        worker.charge(-tokens, -sequences)
+    def _refund(self, worker: Worker, tokens: int, sequences: int, requests: int = 0) -> None:
+        worker.charge(-tokens, -sequences, -requests)
         self._room_was_made = True
 
 

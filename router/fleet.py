@@ -9,14 +9,12 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import msgspec
-import zmq
 
 from protocol.requests import CacheEvents, Outputs, WatchCache
 from protocol.status import Membership, ModelInfo, WorkerStatus
-from protocol.wire import Codec
-from router.link import Link
+from router.link import Connect
+from router.load import Load
 from router.metrics import Metrics
-from router.policy import Load
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +42,10 @@ class Worker:
         self.group = group
         self.draining_since = 0.0
         self.status = status
-        self.load = Load(status.id)
+        self.load = Load(status.id, group)
         self._fleet = fleet
         self._peaks = deque([0], maxlen=_STALE_UPDATES)  # of this router's own sequences
-        self.link = Link(fleet.context, fleet.codec, status.address, self)
+        self.link = fleet.connect(status.address, self)
 
     def update(self, status: WorkerStatus) -> None:
         self.status, load = status, self.load
@@ -57,11 +55,13 @@ class Worker:
         load.max_sequences = max(1, status.max_num_seqs)
         load.pool_tokens = max(1, status.kv_cache_tokens)
         load.pool_is_tight = status.pages.held > TIGHT_POOL * status.pages.total
+        load.min_remote_tokens = status.min_remote_tokens
         load.partners = {pair.peer for pair in status.pairs if pair.healthy}
         load.foreign_sequences = max(0, status.running + status.waiting - max(self._peaks))
         self._peaks.append(load.sequences)
 
-    def charge(self, tokens: int, sequences: int) -> None:
+    def charge(self, tokens: int, sequences: int, requests: int = 0) -> None:
+        self.load.requests += requests
         self.load.tokens += tokens
         self.load.sequences += sequences
         self._peaks[-1] = max(self._peaks[-1], self.load.sequences)
@@ -73,25 +73,20 @@ class Worker:
 
     def disconnected(self) -> None:
         logger.info("lost the connection to %s", self.id)
-        self.load.cached.clear()
+        self.load.apply(CacheEvents(reset=True))
         self._fleet.survey()
         self._fleet.owner.worker_lost(self)
 
     def received(self, message: Outputs | CacheEvents) -> None:
         if isinstance(message, Outputs):
             self._fleet.owner.handle(self, message)
-            return
-        if message.reset:
-            self.load.cached.clear()
-        self.load.cached.difference_update(message.evicted)
-        self.load.cached.update(message.stored)
+        else:
+            self.load.apply(message)
 
 
 class Fleet:
-    def __init__(self, secret: str, owner: FleetOwner, metrics: Metrics) -> None:
-        self.context: zmq.Context = zmq.Context()
-        self.context.set(zmq.MAX_SOCKETS, 1 << 14)
-        self.codec = Codec(secret, Outputs | CacheEvents)
+    def __init__(self, connect: Connect, owner: FleetOwner, metrics: Metrics) -> None:
+        self.connect = connect
         self.owner = owner
         self.membership = Membership(workers=[])
         self.updated_at = time.monotonic()
@@ -160,7 +155,6 @@ class Fleet:
     def close(self) -> None:
         for worker in self.workers.values():
             worker.link.close()
-        self.context.destroy(linger=0)
 
     def _count_restarts(self) -> None:
         """Counted here, since the workers' own figures vanish with them or their controller."""

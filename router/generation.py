@@ -9,7 +9,8 @@ from protocol.requests import Delta, Prefilled
 from router.errors import ApiError
 from router.fleet import Worker
 from router.jobs import Prompt
-from router.policy import Demand, uncached_tokens
+from router.load import Demand
+from router.misses import Reach
 
 # A request that has gone on for this many tokens is not what broke its last worker. Even so, it
 # has only a few rounds of retries.
@@ -65,6 +66,7 @@ class Attempt:
     emitted_before: int = 0
     avoid: str | None = None
     since: float = field(default_factory=time.monotonic)  # of its last progress
+    cold: bool = False  # it last had to wait for other cold prompts
     request_id: int = 0
     decode: Worker | None = None
     prefill: Worker | None = None  # until the prompt has crossed
@@ -72,6 +74,9 @@ class Attempt:
     cached_limit: int | None = None  # the rest of a hit may be the work of an earlier attempt
     decode_tokens: int = 0
     prefill_tokens: int = 0
+    cold_tokens: int = 0
+    local_tokens: int = 0
+    reach: dict[Role, Reach] = field(default_factory=dict)  # by the role that may compute it
 
     @property
     def emitted(self) -> list[int]:
@@ -94,11 +99,8 @@ class Attempt:
         generation = self.generation
         if generation.prefilled:
             return
-        before, demand = generation.cached_before, demand._replace(hashes=generation.prompt.hashes)
-        loads = [worker.load for worker in (self.decode, self.prefill) if worker]
+        before = generation.cached_before
+        loads = [worker.load for worker in (self.decode, self.source) if worker]
         returned = any(load.id in before for load in loads)
-        hits = [
-            before.setdefault(load.id, demand.tokens - uncached_tokens(load, demand))
-            for load in loads
-        ]
+        hits = [before.setdefault(load.id, demand.cached(load)) for load in loads]
         self.cached_limit = max(hits) if returned else None

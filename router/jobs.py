@@ -12,7 +12,7 @@ import numpy as np
 from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import SamplingParams
 from protocol.status import ModelInfo
-from router import collector, grammar
+from router import grammar
 from router.config import RouterConfig
 from router.errors import ApiError, invalid
 from router.parsers import END_THINK, THINK
@@ -47,7 +47,8 @@ _SAMPLING_DEFAULTS = {
 
 @dataclass
 class Prompt:
-    token_ids: list[int]
+    # The garbage collector visits a tuple of integers once, and a list in every full collection.
+    token_ids: tuple[int, ...]
     sampling: SamplingParams
     hashes: list[int]  # of its prefixes, if placement wants them
     echo: str = ""
@@ -139,12 +140,11 @@ class JobBuilder:
         else:
             token_ids = self._encode(given, body, model, name)
             listed = self.tokenizer.as_list(token_ids)
-        collector.skip_tokens(listed)
         max_tokens = _max_tokens(body, len(token_ids), model, name)
-        prompt = Prompt(listed, _sampling(body, model, max_tokens, form.grammar), [])
+        prompt = Prompt(tuple(listed), _sampling(body, model, max_tokens, form.grammar), [])
         if form.grammar:
             prompt.grammar_field = "tools" if form.tool_format else "response_format"
-        hashes = PrefixHashes(model.prefix_block, body.cache_salt)
+        hashes = PrefixHashes(model.prefix_block, body.cache_salt, model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
         prompt.hashes = [short_hash(digest) for digest in hashes.digests]
         if isinstance(body, CompletionBody) and body.echo:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 import zmq
@@ -32,6 +34,29 @@ class LinkOwner(Protocol):
     def connected(self) -> None: ...
     def disconnected(self) -> None: ...
     def received(self, message: Outputs | CacheEvents) -> None: ...
+
+
+class Connection(Protocol):
+    """What the router needs of its way to a worker. A simulator has its own kind."""
+
+    up: bool
+
+    def send(self, message: Message) -> None: ...
+    def close(self) -> None: ...
+
+
+Connect = Callable[[str, LinkOwner], Connection]  # It takes the worker's address.
+
+
+@contextmanager
+def open_links(secret: str) -> Iterator[Connect]:
+    """Give a function that opens links. Their sockets are closed at the end."""
+    context: zmq.Context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 1 << 14)
+    try:
+        yield partial(Link, context, Codec(secret, Outputs | CacheEvents))
+    finally:
+        context.destroy(linger=0)
 
 
 class Link:

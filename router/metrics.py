@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from protocol.cluster import ROLES
 from protocol.requests import Prefilled
+from router.misses import MissReason
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _CAUSES = ("worker_lost", "handoff", "overloaded", "stalled")
@@ -51,6 +53,16 @@ class Metrics:
                 self.requests.labels(route, status)
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, as in usage")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that nobody computed")
+        self.computed_tokens = self._counter(
+            "computed_tokens", "Prompt tokens that were computed, by why no cache served", "reason"
+        )
+        for reason in get_args(MissReason):
+            self.computed_tokens.labels(reason)
+        self.computed_prompts = self._counter(
+            "computed_prompts", "Prompts, by the role of the worker that computed them", "role"
+        )
+        for role in ROLES:
+            self.computed_prompts.labels(role)
         self.generation_tokens = self._counter("generation_tokens", "Answer tokens, as in usage")
         self.retries = self._counter("retries", "Prompts that were placed again", "cause")
         self.migrations = self._counter(

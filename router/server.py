@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import socket
@@ -17,6 +18,7 @@ from router.api import Api
 from router.config import RouterConfig
 from router.dispatcher import Dispatcher
 from router.jobs import JobBuilder
+from router.link import open_links
 from router.metrics import Metrics
 from router.middleware import front_door, without_request_bytes
 from router.monitoring import Monitoring
@@ -45,13 +47,14 @@ async def serve(
     """
     builder = await asyncio.to_thread(JobBuilder, config)
     _allow_many_connections()
+    gc.freeze()  # A full collection over the modules would stall every stream for 50 ms.
     async with contextlib.AsyncExitStack() as cleanup:
         # A new schema can take seconds, for which no other prompt should wait.
         threads, grammar_threads = (ThreadPoolExecutor(THREADS, n) for n in ("router", "grammar"))
         for pool in threads, grammar_threads:
             cleanup.callback(pool.shutdown, wait=False, cancel_futures=True)
         metrics = Metrics()
-        dispatcher = Dispatcher(config, secret, metrics)
+        dispatcher = Dispatcher(config, cleanup.enter_context(open_links(secret)), metrics)
         cleanup.callback(dispatcher.fleet.close)
 
         shutdown = Shutdown()

@@ -8,7 +8,7 @@ from protocol.config import Role
 from router.config import RouterConfig
 from router.fleet import Fleet
 from router.generation import Attempt
-from router.policy import Load
+from router.load import Load
 
 # One failure says little, as every request on that worker shares it.
 SUSPECT_AFTER = 2
@@ -67,8 +67,8 @@ class Suspects:
                 used = {other.source.id for other in siblings if other.source} - {attempt.avoid}
                 same = [p for p in prefills or () if p.id in used and p.id in load.partners]
                 # They have room, as they were one request.
-                sources = [replace(p, tokens=0) for p in same]
-                return [replace(load, sequences=0)], sources or prefills
+                sources = [replace(p, tokens=0, cold_tokens=0) for p in same]
+                return [replace(load, requests=0)], sources or prefills
         return decodes, prefills
 
     def _may_have_crashed(self, attempt: Attempt) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvferry.bench.load import Bench
 from kvferry.bench.results import Load, Run, Workload
-from kvferry.client import connect
+from kvferry.client import Client, connect
 from kvferry.gsm8k import Problem, score
 from kvferry.matrix.results import Row
 from kvferry.remote import Remote
@@ -47,18 +47,29 @@ class Trial:
             if before:
                 row.accepted_length = _accepted_length(before, await _workers(url, api_key))
 
-            bench = await Bench.prepare(client, self._workload())
+            bench = await Bench.prepare(client, self._workload(self.num_prompts))
             await bench.warm_up(1)
             row.benchmark = await bench.run(load)
             row.failures += _failed_requests("benchmark", row.benchmark)
             if before:
-                row.failures += hidden_faults(before, await _workers(url, api_key))
+                after = await _workers(url, api_key)
+                if _no_handoff(before, after):
+                    await self._crowd_decode_workers(client, after)
+                    after = await _workers(url, api_key)
+                row.failures += hidden_faults(before, after)
 
-    def _workload(self) -> Workload:
+    async def _crowd_decode_workers(self, client: Client, membership: Membership) -> None:
+        """An idle decode worker computes short prompts itself, and a busy one hands them off."""
+        decodes = [worker for worker in membership.workers if worker.role == "decode"]
+        prompts = 4 * sum(len(worker.schedulers) for worker in decodes)
+        bench = await Bench.prepare(client, self._workload(prompts))
+        await bench.run(Load(max_concurrency=prompts))
+
+    def _workload(self, num_prompts: int) -> Workload:
         return Workload(
             input_len=self.input_len,
             output_len=self.output_len,
-            num_prompts=self.num_prompts,
+            num_prompts=num_prompts,
             seed=random.getrandbits(31),  # a deployed server may hold an earlier run's prompts
         )
 
@@ -68,9 +79,13 @@ def hidden_faults(before: Membership, after: Membership) -> list[str]:
     faults = [f"{lost} did not stay ready" for lost in sorted(_ready(before) - _ready(after))]
     if failures := _growth(before, after, "handoff_failures"):
         faults.append(f"{failures} of the handoffs failed")
-    if not (after.unified or _growth(before, after, "kv_bytes_received")):
+    if _no_handoff(before, after):
         faults.append("no KV page crossed between the pools")
     return faults
+
+
+def _no_handoff(before: Membership, after: Membership) -> bool:
+    return not (after.unified or _growth(before, after, "kv_bytes_received"))
 
 
 def _ready(membership: Membership) -> set[str]:

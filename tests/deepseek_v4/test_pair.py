@@ -95,14 +95,18 @@ def test_forks_go_their_own_ways_within_an_open_group(folder):
         assert_exact(folder, prompt, answer, choice)
 
 
-@pytest.mark.parametrize("tokens", [3, 128, 135])
-def test_only_live_rows_cross(tiny_v4, tokens):
+@pytest.mark.parametrize(
+    ("tokens", "window_rows", "raw_rows"),
+    # From 256 tokens on, the last page before that resume point crosses too.
+    [(3, 3, 3), (128, 32, 8), (135, 39, 7), (399, 32 + 15, 8 + 7)],
+)
+def test_only_the_pages_to_go_on_and_to_resume_cross(tiny_v4, tokens, window_rows, raw_rows):
     with Rig(tiny_v4()) as rig:
         rig.ask(random_prompt(tokens + 1), 1)
         received = rig.decode.status.kv_bytes_received
     entries = 2 * (tokens // 4 * (32 + 16) + tokens // 128 * 32)
-    raw = 2 * (min(tokens, 4 + tokens % 4) * 4 * (32 + 16) + tokens % 128 * 2 * 32)
-    assert received == 4 * (entries + raw + 5 * min(tokens, 15) * 32)
+    raw = 2 * (raw_rows * 4 * (32 + 16) + tokens % 128 * 2 * 32)
+    assert received == 4 * (entries + raw + 5 * window_rows * 32)
 
 
 def test_routers_hear_of_prefixes_under_the_names_that_they_compute(tiny_v4):
@@ -113,5 +117,6 @@ def test_routers_hear_of_prefixes_under_the_names_that_they_compute(tiny_v4):
         rig.run_until(lambda: rig.cache_events)
         hashes = PrefixHashes(rig.prefill.status.model.prefix_block)
     hashes.extend(prompt, len(prompt))
-    assert rig.cache_events[0].stored == list(map(short_hash, hashes.digests))
+    (events,) = rig.cache_events
+    assert events.stored == events.stored_windows == list(map(short_hash, hashes.digests))
     assert len(hashes.digests) == 2

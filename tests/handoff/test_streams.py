@@ -15,8 +15,8 @@ def test_three_unlike_streams_cross_the_pair(tmp_path):
         answer = rig.ask(longer, 7, request={"choices": (0, 1)})
         assert answer.choices[0] == answer.choices[1] == expected_answer(longer, 7)
         assert answer.prefilled.cached_tokens == 48
-        # Groups 12 to 16 follow the hit. Of the other streams, only the last 11 and 3 rows live.
-        assert rig.decode.status.kv_bytes_received - before == 5 * 16 + 11 * 16 + 3 * 36
+        # Groups 12 to 16 follow the hit. The windows cross from their pages for resuming at 64.
+        assert rig.decode.status.kv_bytes_received - before == 5 * 16 + 22 * 16 + 8 * 36
 
 
 def test_they_survive_preemption(tmp_path):

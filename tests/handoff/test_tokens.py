@@ -97,21 +97,23 @@ def test_a_cold_decode_worker_is_served_from_the_prefill_workers_cache(tiny_mode
     assert_greedy(folder, prompt, second.tokens)
 
 
-def test_a_window_sends_and_holds_only_its_live_rows(tiny_model):
+def test_a_window_sends_and_holds_only_its_live_pages(tiny_model):
     folder, prompt = tiny_model("mistral"), random_prompt(500)
     with Rig(folder, kv_cache_tokens=4 * PAGE, max_num_batched_tokens=CHUNK) as rig:
         assert_greedy(folder, prompt, rig.ask(prompt, 100).tokens)
-        assert rig.decode.status.kv_bytes_received == 23 * token_bytes(rig.decode)
+        # The window of the last whole block begins at row 473, in the page from row 464 on.
+        assert rig.decode.status.kv_bytes_received == (499 - 464) * token_bytes(rig.decode)
 
 
-def test_a_page_received_without_its_first_rows_is_no_prefix_hit(tiny_model):
-    # Rows 76 to 98 arrive. A hit at 96 would read from row 73 on.
+def test_a_handoff_brings_the_window_of_the_last_block_and_no_earlier_one(tiny_model):
+    # Rows 64 to 98 arrive. A hit at 96 reads from row 73 on, and one at 80 from row 57.
     folder, prompt = tiny_model("mistral"), random_prompt(100)
     with Rig(folder) as rig:
         rig.ask(prompt, 1)
-        again = rig.ask(prompt[:97], request={"prefill": None})
-    assert again.prefilled.cached_tokens == 0
-    assert_greedy(folder, prompt[:97], again.tokens)
+        for length, cached in (97, 96), (81, 0):
+            again = rig.ask(prompt[:length], request={"prefill": None})
+            assert again.prefilled.cached_tokens == cached
+            assert_greedy(folder, prompt[:length], again.tokens)
 
 
 def test_pages_go_out_while_the_prompt_is_still_computed(tiny_model):

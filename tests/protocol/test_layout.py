@@ -9,11 +9,14 @@ def pages(streams, tokens):
     return layout_for_tokens(streams, tokens, max_num_seqs=256, max_num_batched_tokens=160).pages
 
 
-def test_windows_take_a_share_that_grows_with_the_pool_up_to_a_full_batch():
+def test_windows_take_no_more_pages_than_the_tokens_have():
     assert pages([EVERYTHING, WINDOW], 1024) == (64, 64)
-    assert pages([EVERYTHING, WINDOW], 8 * 2048) == (1024, 2 * (16 * 4 + 10))
-    assert pages([EVERYTHING, WINDOW], 64 * 2048) == (8192, 2 * (64 * 4 + 10))
-    assert pages([EVERYTHING, WINDOW], 1024 * 2048) == (131072, 2 * (256 * 4 + 10))
+
+
+def test_the_room_for_windows_keeps_growing_with_a_large_pool_but_stays_a_small_share():
+    (_, small), (everything, large) = (pages([EVERYTHING, WINDOW], n << 20) for n in (8, 16))
+    assert large - small == 2048  # A window of two pages for every 8,192 tokens.
+    assert large < everything / 100
 
 
 def test_a_model_with_only_windows_gives_them_the_whole_pool():

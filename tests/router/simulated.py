@@ -84,6 +84,7 @@ class SimulatedWorker:
             prefix_block=BLOCK,
         )
         sizes = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "kv_cache_tokens": 1 << 20}
+        sizes["min_remote_tokens"] = 0
         return WorkerStatus(
             id=self.id,
             role=self.role,

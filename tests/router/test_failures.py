@@ -18,7 +18,7 @@ def busy_decode(cluster):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("state", ["queued", "prefilling", "decoding"])
 def test_a_client_that_leaves_cancels(simulate, state, stream):
-    cluster, router = simulate(status={"max_num_seqs": 2})
+    cluster, router = simulate(status={"max_num_seqs": 1})
     cluster.hold_prefill, cluster.hold_after = state != "decoding", 3
     connection = router.start(PATH, {"prompt": ["a", "b"], "n": 2, "stream": stream})
     wait_until(lambda: cluster.generates)

@@ -5,36 +5,59 @@ from collections import Counter
 
 import pytest
 
+from protocol.prefix import PrefixRule
 from protocol.status import PageCounts
-from router.policy import POLICIES, Demand, Leg, Load, place
+from router.load import Demand, Load
+from router.policy import POLICIES, Leg, Placement, Wait, place
 from tests.router.simulated import finish, wait_until
 from tests.router.test_failures import PATH
 
-PROMPT = Demand(1001, hashes=range(100), block=10)
+WINDOWED = PrefixRule(window_blocks=1)
+SHARED = Counter(dict.fromkeys(range(100), 100))  # Many prompts have resumed from these.
+
+
+def prompt(tokens=1001, **more):
+    return Demand(tokens, hashes=range((tokens - 1) // 10), block=10, **more)
 
 
 def prefill(name, **load):
     return Load(name, step_tokens=2048, **load)
 
 
-def decode(name, partners=("a", "b"), **load):
-    return Load(name, max_sequences=100, pool_tokens=100_000, partners=partners, **load)
+def decode(name, partners=("a", "b"), min_remote_tokens=0, group=None, **load):
+    sizes = {"max_sequences": 100, "pool_tokens": 100_000, "step_tokens": 2048}
+    load |= {"partners": partners, "min_remote_tokens": min_remote_tokens}
+    return Load(name, group or name, **sizes | load)
 
 
-def chosen_prefill(policy, *prefills):
-    legs = place(POLICIES[policy], PROMPT, [decode("d")], prefills)
-    return legs and legs[1]
+def chosen_prefill(policy, *prefills, demand=None, overtaking=False):
+    placed = place(POLICIES[policy], demand or prompt(), [decode("d")], prefills, overtaking)
+    return placed if isinstance(placed, Wait) else placed.prefill
 
 
-def chosen_decode(policy, *decodes, demand=PROMPT):
-    legs = place(POLICIES[policy], demand, decodes, None)
-    return legs and legs[0].worker
+def chosen_decode(policy, *decodes):
+    placed = place(POLICIES[policy], prompt(), decodes, [prefill("a")])
+    return placed if isinstance(placed, Wait) else placed.decode.worker
 
 
 @pytest.mark.parametrize(("queued", "expected"), [(700, Leg("a", 201)), (900, Leg("b", 1001))])
-def test_affinity_is_worth_the_tokens_that_it_saves(queued, expected):
-    warm = prefill("a", cached=set(range(80)), tokens=queued)
+def test_a_shared_prefix_is_worth_the_tokens_that_it_saves(queued, expected):
+    warm = prefill("a", cached=set(range(80)), resumed=SHARED, tokens=queued)
     assert chosen_prefill("cache-aware", warm, prefill("b")) == expected
+
+
+def test_a_conversation_stays_with_its_history_behind_a_cold_prompt():
+    busy = {"tokens": 300_000, "cold_tokens": 300_000, "recent_tokens": 600_000}
+    warm = prefill("a", cached=set(range(10_000)), **busy)
+    turn = prompt(101_001)
+    assert chosen_prefill("cache-aware", warm, prefill("b"), demand=turn) == Leg("a", 1001)
+
+
+def test_a_prefix_whose_window_is_gone_draws_no_prompt():
+    gone = prefill("a", cached=set(range(100)))
+    shorter = prefill("b", cached=set(range(50)), windows={29, 70})
+    placed = chosen_prefill("cache-aware", gone, shorter, demand=prompt(rule=WINDOWED))
+    assert placed == Leg("b", 701)
 
 
 def test_prefill_load_is_tokens_and_not_requests():
@@ -62,16 +85,70 @@ def test_decode_affinity_yields_to_load(sequences, expected):
     assert chosen_decode("cache-aware", decode("cold"), warm) == expected
 
 
+def test_without_prefill_workers_a_history_outweighs_more_load():
+    warm = decode("warm", cached=set(range(100)), sequences=30)
+    placed = place(POLICIES["cache-aware"], prompt(), [decode("cold"), warm], None)
+    assert placed == Placement(Leg("warm", 1), local_tokens=1)
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_policy_places_without_room_or_a_proven_pair(policy):
-    assert chosen_prefill(policy, prefill("a", tokens=4095))
-    assert not chosen_prefill(policy, prefill("a", tokens=4096), prefill("stranger"))
-    assert not chosen_decode(policy, decode("d", sequences=100))
-    assert not chosen_decode(policy, decode("d", sequences=1, tokens=99_500, pool_is_tight=True))
-    assert chosen_decode(policy, decode("d"), demand=Demand(10, sequences=128))
+    assert chosen_prefill(policy, prefill("a", tokens=4095)) == Leg("a", 1001)
+    assert chosen_prefill(policy, prefill("a", tokens=4096), prefill("stranger")) is Wait.FULL
+    assert chosen_decode(policy, decode("d", requests=100)) is Wait.FULL
+    tight = decode("d", requests=1, tokens=99_500, pool_is_tight=True)
+    assert chosen_decode(policy, tight) is Wait.FULL
+    assert chosen_decode(policy, decode("d", requests=1, sequences=128)) == "d"
     decodes = [decode("idle", partners=()), decode("busy", partners=("b",), sequences=50)]
-    legs = place(POLICIES[policy], PROMPT, decodes, [prefill("a"), prefill("b", tokens=99)])
-    assert [leg.worker for leg in legs] == ["busy", "b"]
+    placed = place(POLICIES[policy], prompt(), decodes, [prefill("a"), prefill("b", tokens=99)])
+    assert (placed.decode.worker, placed.prefill.worker) == ("busy", "b")
+
+
+def test_cold_prompts_and_short_turns_do_not_take_each_other_s_room():
+    reading, cold = prefill("a", tokens=9000, cold_tokens=9000), prompt(5001)
+    assert chosen_prefill("cache-aware", reading, demand=cold) is Wait.COLD
+    assert chosen_prefill("cache-aware", reading, overtaking=True) == Leg("a", 1001)
+    assert chosen_prefill("cache-aware", prefill("a", tokens=9000), demand=cold) == Leg("a", 5001)
+    assert chosen_prefill("cache-aware", prefill("a"), demand=cold, overtaking=True) is Wait.COLD
+
+
+HISTORY = set(range(10_000))
+
+
+@pytest.mark.parametrize(
+    ("here", "there", "new_tokens", "local"),
+    [
+        ({}, {}, 1001, True),
+        ({"sequences": 1}, {}, 1001, False),
+        ({"sequences": 1}, {"tokens": 3000}, 1001, True),
+        ({"sequences": 8}, {"tokens": 3000}, 1001, False),
+        ({"sequences": 8}, {"cached": set()}, 1001, True),
+        ({"local_tokens": 2000}, {}, 1001, False),
+        ({"windows": set()}, {}, 1001, False),
+        ({}, {"cached": set()}, 3001, False),
+        ({"min_remote_tokens": 0}, {}, 1001, False),
+    ],
+    ids=[
+        *("idle", "an answer runs", "the prefill worker has a queue", "many answers run"),
+        *("the prefill worker lacks the history", "a prompt waits here", "its window is gone"),
+        *("more than a step", "the setting decides"),
+    ],
+)
+def test_cost_decides_where_a_turn_is_computed(here, there, new_tokens, local):
+    warm = {"cached": HISTORY, "windows": HISTORY}
+    decodes = [decode("d", **warm | {"min_remote_tokens": None} | here)]
+    turn = prompt(100_000 + new_tokens, rule=WINDOWED)
+    placed = place(POLICIES["cache-aware"], turn, decodes, [prefill("a", **warm | there)])
+    assert placed.local_tokens == (new_tokens if local else 0)
+    assert placed.prefill.worker == "a"
+
+
+def test_answers_on_the_other_ranks_of_a_worker_count_against_computing_there():
+    idle = decode("d.0", min_remote_tokens=None, group="d")
+    for group, local_tokens in ("d", 0), ("e", 1001):
+        decodes = [idle, decode("busy", min_remote_tokens=None, group=group, sequences=5)]
+        placed = place(POLICIES["cache-aware"], prompt(), decodes, [prefill("a")])
+        assert (placed.decode.worker, placed.local_tokens) == ("d.0", local_tokens)
 
 
 def shares(cluster, since=0):
@@ -143,6 +220,39 @@ def test_each_leg_is_released_when_it_ends(cluster, router):
     wait_until(lambda: router.metric("charged_tokens", role="decode") == 102)
     assert router.metric("charged_tokens", role="prefill") == 0
     cluster.hold_after = None
+    assert finish(connection).status == 200
+
+
+def test_a_short_turn_passes_the_cold_prompts_that_wait_in_the_router(simulate):
+    cluster, router = simulate(status={"max_num_batched_tokens": 100})
+    cluster.hold_prefill = True
+    cold = router.start(PATH, {"prompt": [random_tokens(1000, seed) for seed in range(3)]})
+    wait_until(lambda: router.metric("num_requests_waiting") == 2)
+    short = router.start(PATH, {"prompt": "x" * 50})
+    wait_until(lambda: len(cluster.generates) == 2)
+    assert [len(request.prompt) for request in cluster.generates] == [1000, 50]
+    cluster.hold_prefill = False
+    assert finish(cold).status == finish(short).status == 200
+
+
+def test_many_choices_neither_wait_for_an_empty_batch_nor_fill_one(simulate):
+    cluster, router = simulate(status={"max_num_seqs": 64})
+    cluster.hold_after, connections = 1, []
+    for n in 1, 64, 1:
+        connections.append(router.start(PATH, {"prompt": "x", "n": n}))
+        wait_until(lambda: len(cluster.generates) == len(connections))
+    cluster.hold_after = None
+    assert [len(finish(c).json["choices"]) for c in connections] == [1, 64, 1]
+
+
+def test_a_prompt_left_to_the_decode_worker_is_not_charged_to_the_prefill_worker(simulate):
+    cluster, router = simulate(status={"min_remote_tokens": None})
+    cluster.hold_prefill = True
+    connection = router.start(PATH, {"prompt": ["x" * 100, "y" * 300]})
+    wait_until(lambda: len(cluster.generates) == 2)
+    assert [request.min_remote_tokens for request in cluster.generates] == [200, 0]
+    assert router.metric("charged_tokens", role="prefill") == 300
+    cluster.hold_prefill = False
     assert finish(connection).status == 200
 
 

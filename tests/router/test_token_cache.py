@@ -64,9 +64,13 @@ def builder(folder):
     return JobBuilder(RouterConfig(folder=folder, served_model_name="model"))
 
 
-def tokens_of(jobs, model=MODEL, **fields):
+def job_of(jobs, model=MODEL, **fields):
     body = msgspec.convert(fields, ChatBody if "messages" in fields else CompletionBody)
-    return jobs.build(body, model).prompts[0].token_ids
+    return jobs.build(body, model)
+
+
+def tokens_of(jobs, model=MODEL, **fields):
+    return list(job_of(jobs, model, **fields).prompts[0].token_ids)
 
 
 def compare_with_whole(folder, oracle, fragments, draws, texts):
@@ -258,7 +262,9 @@ def test_a_vocabulary_may_have_gaps(folder, tmp_path):
 
 @pytest.mark.parametrize("prompt", ["text", [1, 2, 3]])
 def test_the_cycle_collector_does_not_walk_prompts(folder, prompt):
-    assert not gc.is_tracked(tokens_of(builder(folder), prompt=prompt))
+    (prepared,) = job_of(builder(folder), prompt=prompt).prompts
+    gc.collect(0)
+    assert not gc.is_tracked(prepared.token_ids)
 
 
 def test_the_cycle_collector_does_not_walk_what_a_router_started_with(simulate):

@@ -8,13 +8,18 @@ import random
 from collections import deque
 
 import pytest
+from msgspec.structs import replace
 
 from engine.cache import Cache
+from engine.cache_feed import CacheFeed
 from engine.plan import PENDING_TOKEN
 from engine.scheduler import Progress, Scheduler
 from engine.sequence import Sequence, State
-from protocol.layout import PoolLayout, Stream
+from protocol.handoff import granted_entries
+from protocol.layout import PoolLayout, Stream, prefix_block, prefix_rule
+from protocol.prefix import short_hash
 from protocol.requests import SamplingParams
+from router.load import Demand, Load
 
 STOP = 0
 
@@ -31,6 +36,11 @@ LAYOUTS = {
     "window": PoolLayout((stream(4, keep_tokens=6),), (4,)),
     "mixed": PoolLayout(
         (stream(2, tokens_per_row=4), stream(4, keep_tokens=6), stream(2, keep_tokens=3)), (7, 9, 6)
+    ),
+    # Its blocks are longer than its windows, as DeepSeek-V4's are.
+    "sparse": PoolLayout(
+        (stream(3, tokens_per_row=4), stream(2, keep_tokens=3), stream(1, keep_tokens=0)),
+        (5, 14, 9),
     ),
 }
 
@@ -87,10 +97,12 @@ class Device:
         rows[at % kind.rows_per_page] = tokens[: (at + 1) * kind.tokens_per_row]
 
     def receive(self, sequence):
+        tokens, block = sequence.computed, prefix_block(self.streams)
         for index, (kind, table) in enumerate(zip(self.streams, sequence.tables, strict=True)):
-            for at in kind.live_rows(sequence.computed):
-                if at >= table.found * kind.rows_per_page:
-                    self.write(index, table.pages[at // kind.rows_per_page], at, sequence.tokens)
+            size, end = kind.rows_per_page, kind.live_rows(tokens).stop
+            for entry in granted_entries(kind, table.found * size, tokens, block):
+                for at in range(entry * size, min((entry + 1) * size, end)):
+                    self.write(index, table.pages[entry], at, sequence.tokens)
 
 
 def wipe_on_allocation(cache, device):
@@ -104,11 +116,24 @@ def wipe_on_allocation(cache, device):
         pages.allocate = allocate
 
 
+def assert_router_expects_the_real_hit(told, cache, tokens):
+    """The hit is also checked against the pages: those that the next token reads are all cached."""
+    probe = Sequence(tokens, len(tokens), None)
+    match = cache.look_up(probe)
+    hashes = list(map(short_hash, probe.hashes.digests))
+    assert Demand(len(tokens), hashes, cache.block, prefix_rule(cache.streams)).match(told) == match
+    hit = match.hit * cache.block
+    for index, kind in enumerate(cache.streams):
+        live = kind.pages_for(hit) - kind.first_live_page(hit)
+        assert len(cache._cached_pages(index, probe, match, hit)) >= live
+
+
 def simulate(layout, depth, seed):
     draws = random.Random(seed)
     cache, device = Cache(layout), Device(layout)
     wipe_on_allocation(cache, device)
     scheduler = Scheduler(cache, max_num_seqs=4, max_num_batched_tokens=draws.choice([1, 3, 9]))
+    feed, told = CacheFeed(cache.prefixes), Load("worker")
     common = [draws.randrange(23) for _ in range(24)]
     in_flight, choices, forks, arrivals = deque(), [], {}, 25
 
@@ -149,6 +174,10 @@ def simulate(layout, depth, seed):
             in_flight.append(step)
         for parent in progress.prefilled:
             fork(parent)
+        if news := feed.news():
+            told.apply(news)
+            for sequence in choices[-4:]:
+                assert_router_expects_the_real_hit(told, cache, sequence.tokens)
         if not (
             arrivals or in_flight or scheduler.waiting or scheduler.active or scheduler.receiving
         ):
@@ -180,6 +209,16 @@ def test_reusing_a_page_under_a_step_in_flight_would_be_caught(monkeypatch):
     with pytest.raises((AssertionError, KeyError)):
         for seed in range(40):
             simulate(LAYOUTS["plain"], 2, seed)
+
+
+def test_telling_the_router_of_a_window_that_is_gone_would_be_caught(monkeypatch):
+    news = CacheFeed.news
+    monkeypatch.setattr(
+        CacheFeed, "news", lambda feed: (told := news(feed)) and replace(told, evicted_windows=[])
+    )
+    with pytest.raises(AssertionError, match="Match"):
+        for seed in range(40):
+            simulate(LAYOUTS["mixed"], 1, seed)
 
 
 def test_a_long_prompt_does_not_stall_younger_answers():

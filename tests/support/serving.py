@@ -74,8 +74,10 @@ def the_one_error(result):
 class Server:
     """Starts at once, on a free port. Leaving a `with` block stops it."""
 
-    def __init__(self, model, *flags, **options):
-        self._start("serve", model, "--port", 0, *flags, **options)
+    def __init__(self, model, *flags, always_hand_off=True, **options):
+        """Left to itself, a quiet cluster would compute short prompts without a handoff."""
+        placement = ("--min-remote-tokens", 0) if always_hand_off else ()
+        self._start("serve", model, "--port", 0, *placement, *flags, **options)
 
     def _start(self, *arguments, command=COMMAND, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115

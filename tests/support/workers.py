@@ -18,7 +18,7 @@ def worker_config(name, folder, backend="tcp", handoff=None, **engine):
         role=name.split("-")[0],
         engine=EngineConfig(folder=folder, **engine),
         transport=TransportConfig(backend=backend),
-        handoff=handoff or HandoffConfig(),
+        handoff=handoff or HandoffConfig(min_remote_tokens=0),
     )
 
 

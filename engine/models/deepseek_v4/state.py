@@ -9,11 +9,13 @@ from torch import Tensor
 
 from engine.kernels.deepseek_v4.operands import Plane, RowFormat
 from engine.models.deepseek_v4.spec import CSA, HCA, V4Spec
-from protocol.layout import Stream
+from protocol.layout import Retention, Stream
 
 # Under one page of entries. Prefix hits end on multiples of it.
 PAGE_TOKENS = 256
 DRAFTING_STREAM = "drafting_window"
+# Conversations are long, and few turns rewind them, so a wide interval costs little.
+RETENTION = Retention(interval=32768, tokens_per_window=8192)
 
 
 class State:
@@ -57,5 +59,6 @@ class State:
         layers = [layer for layer, own in enumerate(self._ratios) if ratio in (None, own)]
         if layers:
             settings |= {"row_bytes": form.row_bytes, "rows_per_page": page_rows}
+            settings |= {"retention": RETENTION} if "keep_tokens" in settings else {}
             stream = Stream(name=name, heads=1, layers=len(layers), parts=1, **settings)
             self._declared.append((stream, form, layers))

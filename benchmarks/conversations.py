@@ -1,0 +1,122 @@
+"""The prefix cache's hit rate on recorded conversations of coding agents, in the simulator.
+
+    python -m benchmarks.conversations [TRACES] [--conversations 8 16 64] [--ranks 1 8]
+
+The model is DeepSeek-V4-Flash with the presets' FP8 cache, on one prefill and one decode worker.
+A first run in an endless pool finds the pool that holds the conversations: the most tokens that
+they ever come to, counting those that ended within the longest pause. The other runs get shares of
+that, divided evenly among the ranks of each worker.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.simulator.cluster import ClusterShape
+from benchmarks.simulator.replay import Result, replay
+from benchmarks.simulator.workers import RankConfig
+from engine.models.deepseek_v4.spec import read_v4_spec
+from engine.models.deepseek_v4.state import State
+from kvferry.bench.traces import Trace, read_trace
+from protocol.errors import ConfigError
+from protocol.layout import Stream
+from tests.deepseek_v4.published import FLASH
+
+TRACES = Path(__file__).parents[2] / "shared/data/traces/coding-agents.tar.xz"
+ENDLESS_TOKENS_PER_CONVERSATION = 1 << 20
+MOST_POINTS_BELOW_BEST = 2.0
+HEADER = """\
+                                                  computed because                first token, s
+ranks  each   pool/rank  share     hit    best     new evicted  window   other     p50     p90"""
+
+
+class Row(NamedTuple):
+    ranks: int
+    conversations: int
+    pool_tokens: int
+    share: float
+    rates: list[float]  # The hit rate, the best possible one, and each reason for a miss.
+    first_token_s: np.ndarray
+
+    @property
+    def misses_target(self) -> bool:
+        return self.share >= 1 and 100 * (self.rates[1] - self.rates[0]) > MOST_POINTS_BELOW_BEST
+
+    def __str__(self) -> str:
+        sizes = f"{self.ranks:5} {self.conversations:5} {self.pool_tokens:11,} {self.share:6.2f}"
+        rates = "".join(f"{rate:8.1%}" for rate in self.rates)
+        return sizes + rates + "".join(f"{seconds:8.2f}" for seconds in self.first_token_s)
+
+
+def flash_streams(mtp: bool = False) -> tuple[Stream, ...]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(FLASH))
+        return State(read_v4_spec(Path(folder)), torch.float8_e4m3fn, drafts=mtp).streams
+
+
+def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) -> list[Row]:
+    """Run one number of ranks and of conversations in each size of pool."""
+    (ranks, each), streams = size, flash_streams(options.mtp)
+    longest = max(turn.prompt_len + turn.output_len for turn in trace.all_turns())
+
+    def run(pool_tokens: int) -> Result:
+        rank = RankConfig(streams, pool_tokens, min_remote_tokens=options.min_remote_tokens)
+        shape = ClusterShape(rank, prefill=options.prefill, dp=ranks)
+        return replay(trace, shape, ranks * each, ranks * each * options.turns, options.seed)
+
+    live_tokens = run(each * ENDLESS_TOKENS_PER_CONVERSATION).peak_live_tokens
+    rows = []
+    for share in options.shares:
+        # No pool is smaller than the longest request, which it would have to refuse.
+        pool_tokens = max(longest, math.ceil(share * live_tokens / ranks))
+        result = run(pool_tokens)
+        waits = [outcome.first_token_at - outcome.sent_at for outcome in result.outcomes]
+        computed = [n / result.best.prompt_tokens for n in result.computed_tokens.values()]
+        rates = [result.hit_rate, result.best.rate, *computed]
+        share = pool_tokens * ranks / live_tokens
+        rows.append(Row(ranks, each, pool_tokens, share, rates, np.percentile(waits, (50, 90))))
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("traces", nargs="?", type=Path, default=TRACES, help="kv-cache-tester's traces")
+    add("--conversations", type=int, nargs="+", default=[8, 16, 64], help="for each rank")
+    add("--ranks", type=int, nargs="+", default=[1, 8], help="of each worker")
+    add("--shares", type=float, nargs="+", default=[1.0, 0.5], help="sizes of the pool")
+    add("--turns", type=int, default=30, help="for each conversation that runs at a time")
+    add("--prefill", type=int, choices=[0, 1], default=1, help="0 leaves prompts to decode ranks")
+    add("--min-remote-tokens", type=int)
+    add("--mtp", action="store_true", help="cache the MTP module's window too")
+    add("--jobs", type=int, help="processes; by default one for each core")
+    add("--seed", type=int, default=0)
+    options = parser.parse_args()
+    try:
+        trace = read_trace(options.traces)
+    except ConfigError as error:
+        parser.error(str(error))
+    trace = trace.within(FLASH["max_position_embeddings"])
+    print(HEADER, flush=True)
+    sizes, missed = itertools.product(options.ranks, options.conversations), False
+    with ProcessPoolExecutor(options.jobs) as processes:
+        for row in itertools.chain.from_iterable(
+            processes.map(partial(measure, trace, options), sizes)
+        ):
+            print(row, flush=True)
+            missed |= row.misses_target
+    target = f"Within {MOST_POINTS_BELOW_BEST:g} points of the best in a pool that holds them"
+    print(f"{target}: {'MISSED' if missed else 'met'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""How long a simulated step or transfer takes."""
+
+from dataclasses import dataclass
+
+from engine.plan import StepPlan
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A linear model. The defaults stand for one of eight DP ranks of DeepSeek-V4-Flash.
+
+    They are the H100 figures for its first 8 layers in docs/performance.md, scaled to all 43.
+    The network's rate is that of one 400 Gbit/s NIC, and was not measured.
+    """
+
+    step_s: float = 0.014
+    decode_token_s: float = 0.24e-3
+    prompt_token_s: float = 90e-6
+    context_token_s: float = 0.33e-9  # Each prompt token pays this for each token before it.
+    transfer_s: float = 2e-3
+    bytes_per_s: float = 40e9
+
+    def step(self, plan: StepPlan) -> float:
+        chunks = zip(plan.starts[plan.decodes :], plan.counts[plan.decodes :], strict=True)
+        prompts = sum(
+            count * (self.prompt_token_s + self.context_token_s * (start + count / 2))
+            for start, count in chunks
+        )
+        return self.step_s + plan.decodes * self.decode_token_s + prompts
+
+    def transfer(self, nbytes: int) -> float:
+        return self.transfer_s + nbytes / self.bytes_per_s

@@ -1,0 +1,89 @@
+"""What placement weighs: each worker's load and cache, and what a request asks for."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from protocol.prefix import Match, PrefixRule
+from protocol.requests import CacheEvents
+
+
+@dataclass(slots=True)
+class Load:
+    """What a router knows about one worker."""
+
+    id: str
+    group: str = ""  # Data-parallel ranks of one worker share this, and take their steps together.
+    step_tokens: int = 1
+    max_sequences: int = 1
+    pool_tokens: int = 1
+    pool_is_tight: bool = False  # by its own report, which counts shared pages once
+    min_remote_tokens: int | None = None  # A decode worker with its own setting follows that.
+    partners: Collection[str] = ()  # the prefill workers that a decode worker has proven
+
+    # These mirror its prefix cache: the blocks' full-attention state, and their sliding windows.
+    cached: set[int] = field(default_factory=set)
+    windows: set[int] = field(default_factory=set)
+    resumed: Counter[int] = field(default_factory=Counter)  # Prompts by the last block of the hit.
+
+    # These are charged at selection, and released when the leg ends.
+    tokens: int = 0
+    cold_tokens: int = 0  # Of a prefill worker's tokens, these belong to cold prompts.
+    local_tokens: int = 0  # A decode worker has yet to compute these prompt tokens itself.
+    requests: int = 0
+    sequences: int = 0
+
+    foreign_sequences: int = 0  # those of other routers
+    live_tokens: int = 0  # The conversations that it computes come to this many.
+    recent_tokens: float = 0.0
+    last_chosen: int = 0
+
+    def apply(self, events: CacheEvents) -> None:
+        if events.reset:
+            self.cached.clear()
+            self.windows.clear()
+            self.resumed.clear()
+        self.cached.difference_update(events.evicted)
+        self.cached.update(events.stored)
+        self.windows.difference_update(events.evicted_windows)
+        self.windows.update(events.stored_windows)
+        for block_hash in self.resumed.keys() & (events.evicted + events.evicted_windows):
+            del self.resumed[block_hash]
+
+
+@dataclass(slots=True)
+class Demand:
+    """One request at one moment. It remembers its lookups, so it must not outlive that moment."""
+
+    tokens: int
+    hashes: Sequence[int] = ()
+    block: int = 1
+    rule: PrefixRule = field(default_factory=PrefixRule)
+    avoid: str | None = None  # a worker that has just failed this request
+    needs_prefill: bool = False  # A decode worker must not compute it while a prefill worker can.
+    _matches: dict[str, Match] = field(default_factory=dict, init=False)
+
+    def match(self, load: Load) -> Match:
+        if load.id not in self._matches:
+            self._matches[load.id] = self.rule.match(self.hashes, load.cached, load.windows)
+        return self._matches[load.id]
+
+    def cached(self, load: Load) -> int:
+        """Return the tokens that the worker need not compute."""
+        return self.match(load).hit * self.block
+
+    def uncached(self, load: Load) -> int:
+        return self.tokens - self.cached(load)
+
+    def to_fetch(self, load: Load) -> int:
+        """Return the tokens that a handoff must bring. It always brings the sliding windows."""
+        return self.tokens - self.match(load).blocks * self.block
+
+    def resume_point(self, load: Load) -> int | None:
+        """Return the hash of the last block that the worker can reuse."""
+        hit = self.match(load).hit
+        return self.hashes[hit - 1] if hit else None
+
+    def is_cold(self, load: Load) -> bool:
+        """Whether it is mostly uncached there, and takes more than one step."""
+        return self.uncached(load) > max(load.step_tokens, self.cached(load))

@@ -1,0 +1,57 @@
+"""A scheduler and its cache with no device: each step ends as soon as it is planned."""
+
+import functools
+import random
+
+from benchmarks.conversations import flash_streams
+from engine.cache import Cache
+from engine.scheduler import Progress, Scheduler
+from engine.sequence import Sequence, State
+from protocol.layout import layout_for_tokens
+from protocol.requests import SamplingParams
+
+streams_of_flash = functools.cache(flash_streams)
+
+
+def text(length, seed):
+    return list(random.Random(seed).randbytes(length))
+
+
+class Bare:
+    def __init__(self, tokens, max_num_seqs=4, step_tokens=8192, mtp=False, streams=None):
+        streams = streams or streams_of_flash(mtp)
+        self.cache = Cache(layout_for_tokens(streams, tokens, max_num_seqs, step_tokens))
+        self.scheduler = Scheduler(self.cache, max_num_seqs, step_tokens)
+        self.steps = 0
+
+    def add(self, prompt, max_tokens=None, **fields):
+        """Without `max_tokens`, the prompt is computed as on a prefill worker."""
+        sampling = max_tokens and SamplingParams(max_tokens=max_tokens)
+        sequence = Sequence(prompt[:], len(prompt), sampling, **fields)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        """Returns the sequences that took part. A peer's pages arrive at once."""
+        self.steps += 1
+        step = self.scheduler.schedule(progress := Progress())
+        if step:
+            self.scheduler.finish(step, [self.steps % 7] * len(step.plan.sampled), {}, progress)
+        for sequence in progress.reserved:
+            self.scheduler.received(sequence)
+        return step.sequences if step else []
+
+    def finish(self, *sequences):
+        for sequence in sequences:
+            while sequence.state not in (State.PREFILLED, State.ENDED):
+                assert self.steps < 100_000, "the scheduler is stuck"
+                self.step()
+            self.scheduler.end(sequence)
+
+    def run(self, prompt, max_tokens=None, **fields):
+        self.finish(sequence := self.add(prompt, max_tokens, **fields))
+        return sequence
+
+    def hit(self, prompt):
+        """The tokens that this prompt would find cached. Looking changes nothing."""
+        return self.cache.look_up(Sequence(prompt, len(prompt), None)).hit * self.cache.block
