@@ -1,0 +1,74 @@
+"""The host's time to look a prompt up in the prefix cache, and for a step while a request waits.
+
+    python -m benchmarks.lookup
+
+The streams are DeepSeek-V4-Flash's. There are no tensors, so it needs no GPU.
+"""
+
+import random
+import statistics
+import time
+
+from benchmarks.conversations import flash_streams
+from engine.cache import Cache
+from engine.scheduler import Progress, Scheduler
+from engine.sequence import Sequence, State
+from protocol.layout import layout_for_tokens
+
+LENGTHS = (1 << 17, 1 << 19, 1 << 20)
+WAITING_STEPS = 2048
+
+
+def prompt(token_ids: list[int]) -> Sequence:
+    return Sequence(token_ids, len(token_ids), sampling=None)
+
+
+def compute(scheduler: Scheduler, sequence: Sequence) -> None:
+    scheduler.add(sequence)
+    while sequence.state is not State.PREFILLED:
+        if step := scheduler.schedule(progress := Progress()):
+            scheduler.finish(step, [], {}, progress)
+
+
+def measure(length: int) -> tuple[float, float]:
+    """Return the milliseconds of a lookup, with its hashing, and of a step while it waits."""
+    cache = Cache(layout_for_tokens(flash_streams(), 2 * length, 256, 8192))
+    scheduler = Scheduler(cache, 256, 8192)
+    document = random.Random(0).choices(range(129_280), k=length)
+    compute(scheduler, first := prompt(document))
+    scheduler.end(first)
+    # The worst case is a match of every block with no window, so that all of them are searched.
+    for block_hash in list(cache.prefixes.windows.pages_of):
+        cache.prefixes.windows.evict(block_hash)
+    lookups = []
+    for _ in range(5):
+        question, started = prompt(document), time.perf_counter()
+        cache.look_up(question)
+        lookups.append(time.perf_counter() - started)
+
+    compute(scheduler, first := prompt(document))
+    scheduler.end(first)
+    compute(scheduler, prompt([0] * length))  # It keeps its pages, so the next has too few.
+    scheduler.add(waiting := prompt(document + document[:4096]))
+    scheduler.schedule(Progress())
+    started = time.perf_counter()
+    for _ in range(WAITING_STEPS):
+        scheduler.schedule(Progress())
+    step_s = (time.perf_counter() - started) / WAITING_STEPS
+    if waiting.state is not State.WAITING or waiting.uncached > length // 2:
+        raise RuntimeError("the request was meant to wait, with its prefix cached")
+    return 1000 * statistics.median(lookups), 1000 * step_s
+
+
+def main() -> None:
+    for length in LENGTHS:
+        lookup_ms, step_ms = measure(length)
+        print(
+            f"{length:9,} tokens: a lookup takes {lookup_ms:5.1f} ms (at most 50), "
+            f"and a step while it waits {step_ms:.3f} ms (under 0.1)",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
