@@ -18,13 +18,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.workloads import seconds
+from engine.core.sequence import Sequence
 from engine.engine import Engine
 from engine.models.deepseek_v4.loader import load_deepseek_v4
 from engine.models.deepseek_v4.model import DeepseekV4
-from engine.runner import Runner
-from engine.sequence import Sequence
+from engine.runner.model_runner import Runner
+from hardware.distributed.parallel_state import Ranks
 from hardware.platform import resolve
-from hardware.ranks import Ranks
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.published import FLASH, FP4

@@ -11,8 +11,8 @@ import time
 import torch
 
 from benchmarks.workloads import MODELS, build_engine
+from engine.core.sequence import Sequence
 from engine.engine import Engine
-from engine.sequence import Sequence
 from protocol.requests import SamplingParams
 
 SIZES = [(256, 1024), (2560, 1024), (256, 10240)]

@@ -10,9 +10,9 @@ import statistics
 import time
 
 from benchmarks.conversations import flash_streams
-from engine.cache import Cache
-from engine.scheduler import Progress, Scheduler
-from engine.sequence import Sequence, State
+from engine.core.kv_cache_manager import Cache
+from engine.core.scheduler import Progress, Scheduler
+from engine.core.sequence import Sequence, State
 from protocol.layout import layout_for_tokens
 
 LENGTHS = (1 << 17, 1 << 19, 1 << 20)

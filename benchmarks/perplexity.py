@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from engine.plan import StepPlan, TableWrite
-from engine.runner import Runner, load_runner
+from engine.core.scheduler_output import StepPlan, TableWrite
+from engine.runner.model_runner import Runner, load_runner
 from protocol.config import EngineConfig
 
 WINDOW = 512

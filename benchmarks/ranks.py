@@ -17,9 +17,9 @@ from torch import Tensor
 
 from benchmarks.deepseek_v4 import BATCH, Load, Subject, release_memory
 from benchmarks.stack import save_model
-from hardware.collectives import Group, prove
-from hardware.mesh import Mesh, open_rendezvous
-from hardware.ranks import Ranks
+from hardware.distributed.collectives import Group, prove
+from hardware.distributed.mesh import Mesh, open_rendezvous
+from hardware.distributed.parallel_state import Ranks
 from protocol.config import Place
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.published import FLASH, FP4

@@ -32,9 +32,9 @@ from protocol.requests import Generate, Outputs, SamplingParams
 from protocol.status import Membership
 from protocol.wire import Codec
 from router.config import RouterConfig
-from router.policy import POLICIES, Demand, Load, place
+from router.routing.policy import POLICIES, Demand, Load, place
 from router.server import serve
-from router.tokenizer import Tokenizer
+from router.text.tokenizer import Tokenizer
 
 TEXT = "The ferry leaves at 7:45, weather permitting; 渡し船は朝に出ます。 Bring a coat.\n"
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks import workloads
 from benchmarks.clients import measure
 from engine.engine import Engine
-from engine.runner import load_runner
+from engine.runner.model_runner import load_runner
 from kvferry.bench.results import Workload
 from kvferry.report import print_run
 from protocol.config import EngineConfig

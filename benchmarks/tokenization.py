@@ -31,7 +31,7 @@ from benchmarks.router_workers import MODEL, SECRET, DecodeWorker
 from protocol.requests import Cancel, Generate, WatchCache
 from protocol.wire import Codec
 from router.config import RouterConfig
-from router.tokenizer import Tokenizer
+from router.text.tokenizer import Tokenizer
 
 TURN_TOKENS = 1000
 TURNS = 20

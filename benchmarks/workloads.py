@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from engine.engine import Engine
-from engine.runner import load_runner
+from engine.runner.model_runner import load_runner
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 

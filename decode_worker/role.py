@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from decode_worker.pair import Home, Pair
+from decode_worker.peer_session import Home, Pair
 from decode_worker.validation import find_fault
+from engine.core.scheduler import Progress
+from engine.core.sequence import Sequence, State
 from engine.engine import Engine
-from engine.scheduler import Progress
-from engine.sequence import Sequence, State
 from protocol.config import HandoffConfig
-from protocol.handoff import Commit, Drained, Receipt, Working
-from protocol.pairing import PROOF_SLOTS, Linked, PairMessage, Parted, Proof, Welcome
+from protocol.kv_transfer.handoff import Commit, Drained, Receipt, Working
+from protocol.kv_transfer.pairing import PROOF_SLOTS, Linked, PairMessage, Parted, Proof, Welcome
 from protocol.requests import Cancel, Delta, Failed, FailureCause, Generate, Outputs, Prefilled
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.crew import Crew
-from transport.mailbox import Address, Mailbox
+from transport.channel import Address, Mailbox
+from transport.ranks.rank_group import Crew
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import psutil
 import ray
 from msgspec.structs import replace
 
-from deploy.orders import Node
-from deploy.rank_process import RankProcess
+from deploy.runtime.messages import Node
+from deploy.runtime.rank_process import RankProcess
 from protocol.cluster import LogFormat
 
 # Ray still reserves GPUs, but hides none: a rank can map a peer's pool only if it sees that GPU.
@@ -19,7 +19,7 @@ KEEP_GPUS_VISIBLE = {
 
 
 class WorkerActor:
-    """Messages are those of deploy.orders, encoded."""
+    """Messages are those of deploy.runtime.messages, encoded."""
 
     def __init__(
         self, assignment: bytes, secret: str, log_format: LogFormat, env: dict[str, str]

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from deploy.launcher import Driver, Order, launch
+from deploy.runtime.launcher import Driver, Order, launch
 from protocol import control
 from protocol.addresses import split_address
 from protocol.admin import SECRET_VARIABLE, Action

@@ -17,6 +17,7 @@ PACKAGES = (
     "protocol",
     "router",
     "transport",
+    "worker",
 )
 
 

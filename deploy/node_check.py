@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from deploy.driver import QUIET_RAY, join_ray
+from deploy.runtime.driver import QUIET_RAY, join_ray
 from protocol.config import TransportConfig
 from protocol.errors import KvferryError, TransportError
 from transport.check import failure

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 
-from deploy.driver import QUIET_RAY, check_ranks, join_ray
+from deploy.runtime.driver import QUIET_RAY, check_ranks, join_ray
 from protocol.cluster import ClusterConfig
 from protocol.errors import KvferryError
 
@@ -32,7 +32,7 @@ def ray_connection(address: str, name: str) -> Iterator[None]:
 
 async def run_controller(config: ClusterConfig, secret: str) -> None:
     """Until cancelled, or until another one takes over."""
-    from deploy.controller import Controller
+    from deploy.controller.controller import Controller
 
     assert config.control_address
     check_ranks(config)

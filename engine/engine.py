@@ -5,19 +5,19 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from engine.cache import Cache
-from engine.flight import Flight
-from engine.grammar import Grammars
-from engine.lockstep import Lockstep
-from engine.logit_edits import LogitEdits
-from engine.runner import LaunchedStep, Runner
-from engine.scheduler import Progress, Scheduler
-from engine.sequence import Sequence
-from engine.speculation import Speculation
-from engine.step import Step
-from hardware.collectives import card_id
+from engine.core.kv_cache_manager import Cache
+from engine.core.scheduler import Progress, Scheduler
+from engine.core.sequence import Sequence
+from engine.core.step_builder import Step
+from engine.runner.dp_coordinator import Lockstep
+from engine.runner.in_flight_step import Flight
+from engine.runner.model_runner import LaunchedStep, Runner
+from engine.sample.grammar import Grammars
+from engine.sample.logits_processor import LogitEdits
+from engine.spec_decode.drafts import Speculation
+from hardware.distributed.collectives import card_id
 from protocol.errors import RankError
-from protocol.pairing import full_fingerprint
+from protocol.kv_transfer.pairing import full_fingerprint
 from protocol.requests import SamplingParams
 
 

@@ -10,11 +10,11 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from engine.core.scheduler_output import Admission, StepPlan, TableWrite
 from engine.kernels.checks import TOLERANCES, TRIALS, Check, Shape, check_kernel, relative_error
 from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
 from engine.models.loader import load_model
-from engine.plan import Admission, StepPlan, TableWrite
-from engine.runner import Runner
+from engine.runner.model_runner import Runner
 from hardware.platform import Setup, resolve
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams

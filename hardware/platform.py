@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import psutil
 from msgspec import structs
 
-from hardware.ranks import Ranks
+from hardware.distributed.parallel_state import Ranks
 from hardware.vendor import has_triton
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 import yaml
 
-from deploy.launcher import python_path
+from deploy.runtime.launcher import python_path
 from kvferry.config_file import check_settings, overlay, read_config
 from protocol.cluster import parse_cluster_config
 from protocol.errors import ConfigError, KvferryError

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 import typer
 
-from kvferry.options import key_header, server_root
+from kvferry.cli.options import key_header, server_root
 from protocol.addresses import check_control_address, is_loopback
 from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, Action, admin_headers
 from protocol.errors import ConfigError, KvferryError, UnreachableError

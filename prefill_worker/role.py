@@ -2,15 +2,23 @@
 
 import secrets
 
+from engine.core.scheduler import Progress
 from engine.engine import Engine
-from engine.scheduler import Progress
-from prefill_worker.pairing import Home, Pairing
+from prefill_worker.peer_session import Home, Pairing
 from protocol.config import HandoffConfig
-from protocol.handoff import Abort, Grant, Query
-from protocol.pairing import PROOF_BYTES, Challenge, Hello, Open, PairMessage, Part, Parted
+from protocol.kv_transfer.handoff import Abort, Grant, Query
+from protocol.kv_transfer.pairing import (
+    PROOF_BYTES,
+    Challenge,
+    Hello,
+    Open,
+    PairMessage,
+    Part,
+    Parted,
+)
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.crew import Crew
-from transport.mailbox import Address, Mailbox
+from transport.channel import Address, Mailbox
+from transport.ranks.rank_group import Crew
 
 # A pairing that is over can still tell a slow peer that it drained, and refuse its late messages.
 REMEMBERED_PAIRINGS = 1024

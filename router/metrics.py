@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from protocol.cluster import ROLES
 from protocol.requests import Prefilled
-from router.misses import MissReason
+from router.routing.misses import MissReason
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _CAUSES = ("worker_lost", "handoff", "overloaded", "stalled")

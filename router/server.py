@@ -13,15 +13,15 @@ from aiohttp import web
 
 from protocol.admin import Relay
 from protocol.status import Membership
-from router.admin import admin_routes
-from router.api import Api
+from router.api.admin import admin_routes
+from router.api.middleware import front_door, without_request_bytes
+from router.api.monitoring import Monitoring
+from router.api.preprocessor import JobBuilder
+from router.api.routes import Api
 from router.config import RouterConfig
-from router.dispatcher import Dispatcher
-from router.jobs import JobBuilder
-from router.link import open_links
 from router.metrics import Metrics
-from router.middleware import front_door, without_request_bytes
-from router.monitoring import Monitoring
+from router.routing.dispatcher import Dispatcher
+from router.routing.link import open_links
 from router.shutdown import Shutdown
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from typing import Any, get_args
 
 from protocol.config import Backend, TransportConfig
 from protocol.errors import ConfigError, KvferryError
-from transport.backends import MOST_BYTES, check_settings
+from transport.backends.selection import MOST_BYTES, check_settings
 from transport.child import Child
 from transport.peer import TIMEOUT_S, measure
-from transport.probe import FIXES
+from transport.rdma.probe import FIXES
 
 
 def check(

@@ -16,8 +16,8 @@ from hardware.copies import warm_up_copies
 from hardware.memory import GpuPool, Pool
 from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
-from protocol.links import Offer
-from transport.backends import open_backends
+from protocol.kv_transfer.offer import Offer
+from transport.backends.selection import open_backends
 from transport.link import Backend, Link, decode
 from transport.process import Process
 

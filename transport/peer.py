@@ -12,7 +12,7 @@ import xxhash
 from hardware.memory import allocate_pool
 from protocol.config import TransportConfig
 from protocol.errors import TransportError
-from protocol.links import Offer
+from protocol.kv_transfer.offer import Offer
 from transport.child import serve
 from transport.endpoint import Endpoint
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from hardware.checksums import row_table
 from protocol.errors import WireError
+from protocol.kv_transfer.head_mapping import Heads
 from protocol.layout import PageRows, PoolLayout
-from protocol.routes import Heads
 
 SOURCE, TARGET, LENGTH = range(3)
 

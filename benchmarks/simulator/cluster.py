@@ -12,14 +12,14 @@ from protocol.cluster import PolicyName
 from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import Delta, Prefilled, SamplingParams
 from protocol.status import Membership
+from router.api.preprocessor import Prompt
 from router.config import RouterConfig
-from router.dispatcher import Dispatcher
 from router.errors import ApiError
-from router.generation import Generation
-from router.jobs import Prompt
-from router.link import LinkOwner
 from router.metrics import Metrics
-from router.misses import MissReason
+from router.routing.dispatcher import Dispatcher
+from router.routing.generation import Generation
+from router.routing.link import LinkOwner
+from router.routing.misses import MissReason
 
 MEMBERSHIP_INTERVAL_S = 0.5
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from benchmarks.simulator import clock
 from benchmarks.simulator.cluster import Cluster, ClusterShape, Outcome
 from benchmarks.simulator.workers import VOCAB_SIZE
 from kvferry.bench.traces import BestHit, Conversation, Subagent, Trace, prompt_tokens
-from router.misses import MissReason
+from router.routing.misses import MissReason
 
 # As in the public benchmarks of this load, each conversation starts part of the way through,
 # and pauses are cut short.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.plan import StepPlan
+from engine.core.scheduler_output import StepPlan
 
 
 @dataclass(frozen=True)

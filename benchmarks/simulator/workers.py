@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from benchmarks.simulator.clock import now
 from benchmarks.simulator.timing import Timing
-from engine.cache import Cache
-from engine.cache_feed import CacheFeed
-from engine.scheduler import Progress, Scheduler
-from engine.sequence import Sequence
+from engine.core.kv_cache_manager import Cache
+from engine.core.kv_events import CacheFeed
+from engine.core.scheduler import Progress, Scheduler
+from engine.core.sequence import Sequence
 from protocol.config import Role
-from protocol.handoff import granted_entries
+from protocol.kv_transfer.handoff import granted_entries
 from protocol.layout import PoolLayout, Stream, layout_for_tokens, prefix_block, prefix_rule
 from protocol.requests import Delta, Failed, Generate, Message, Outputs, Prefilled, WatchCache
 from protocol.status import ModelInfo, PairStatus, WorkerStatus
-from router.link import LinkOwner
+from router.routing.link import LinkOwner
 
 VOCAB_SIZE = 256  # Python shares the objects of small integers, which keeps long prompts cheap.
 ANSWER_TOKEN = 0

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.kernels import onednn, twins
 from engine.kernels.operands import KVCache, Linear, Norm
+from engine.runner.batch import Batch
 from hardware.platform import Setup
 
 

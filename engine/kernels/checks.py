@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, Span, pack_tokens, upload
 from engine.kernels import Kernels, twins
 from engine.kernels.operands import FP8_GROUP, KVCache, Linear, Norm, Rotation
-from engine.rows import SETTINGS
+from engine.runner.batch import Batch, Span, pack_tokens, upload
+from engine.runner.request_state import SETTINGS
 from hardware.platform import KERNEL_CHOICES, Setup
 
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}

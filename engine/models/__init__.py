@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.runner.batch import Batch
 from protocol.layout import Stream
 
 

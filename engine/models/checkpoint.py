@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.models.sharding import Cut, cut_of
 from engine.models.spec import read_json
-from hardware.ranks import Ranks
+from hardware.distributed.parallel_state import Ranks
 from protocol.errors import ConfigError
 
 

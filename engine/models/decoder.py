@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.kernels import Kernels
 from engine.kernels.experts import ExpertKernels
 from engine.kernels.experts.operands import Experts
@@ -14,7 +13,8 @@ from engine.kernels.operands import KVCache, Linear, Norm, Rotation
 from engine.models import Drafter
 from engine.models.sharding import embed, whole_logits
 from engine.models.spec import ModelSpec
-from hardware.collectives import Group
+from engine.runner.batch import Batch
+from hardware.distributed.collectives import Group
 from protocol.layout import Stream
 
 

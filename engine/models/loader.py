@@ -30,7 +30,7 @@ from engine.models.sharding import (
     vocabulary_share,
 )
 from engine.models.spec import ModelSpec, read_generation, read_spec
-from engine.sizing import context_limit, spare_memory
+from engine.runner.memory import context_limit, spare_memory
 from hardware.platform import Setup, require_fp8
 from protocol.config import Place
 from protocol.errors import ConfigError

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.operands import FP8_GROUP
-from hardware.collectives import Group
+from hardware.distributed.collectives import Group
 from protocol.config import Place
 from protocol.errors import ConfigError
 from protocol.layout import held_heads

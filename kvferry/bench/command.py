@@ -22,7 +22,7 @@ from kvferry.bench.results import (
     Workload,
     load_results,
 )
-from kvferry.options import DEFAULT_URL, ApiKey, Model, ResultFile, Timeout, Url
+from kvferry.cli.options import DEFAULT_URL, ApiKey, Model, ResultFile, Timeout, Url
 from protocol.errors import ConfigError, KvferryError
 
 Number = TypeVar("Number", int, float)

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from kvferry.cli.options import ApiKey, Model, ResultFile, Timeout
 from kvferry.config_file import read_config
 from kvferry.matrix.results import Matrix, Row, print_table
-from kvferry.options import ApiKey, Model, ResultFile, Timeout
 from protocol.errors import ConfigError, KvferryError
 
 CONFIGURATIONS = ("base", "mtp", "dp-ep", "dp-ep-mtp")
@@ -61,7 +61,7 @@ def matrix(
     import uvloop
 
     from kvferry import Cluster
-    from kvferry.gsm8k import load_problems
+    from kvferry.eval.gsm8k import load_problems
     from kvferry.matrix.trial import Trial
     from kvferry.report import check_writable, save_json
 

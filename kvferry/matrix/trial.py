@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kvferry.bench.load import Bench
 from kvferry.bench.results import Load, Run, Workload
 from kvferry.client import Client, connect
-from kvferry.gsm8k import Problem, score
+from kvferry.eval.gsm8k import Problem, score
 from kvferry.matrix.results import Row
 from kvferry.remote import Remote
 from protocol.errors import KvferryError

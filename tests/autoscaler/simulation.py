@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deploy.autoscaler import measure
-from deploy.autoscaler_policy import Memory, decide
+from deploy.controller.autoscaler import measure
+from deploy.controller.autoscaler_policy import Memory, decide
 from protocol.cluster import ROLES
 from protocol.status import WorkerStatus
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from deploy.autoscaler import autoscale, goals_of, measure
-from deploy.autoscaler_policy import PoolLoad, Window
+from deploy.controller.autoscaler import autoscale, goals_of, measure
+from deploy.controller.autoscaler_policy import PoolLoad, Window
 from protocol.cluster import ROLES, parse_cluster_config
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerStatus
@@ -82,7 +82,7 @@ def test_a_refused_size_still_gives_the_switches_and_workers_that_fit(monkeypatc
     swamped = PoolLoad(ready=4, busy=1, tokens_per_s=1000)
     window = Window(30, 0.0, 0.0, {"prefill": swamped, "decode": PoolLoad(ready=4)})
     windows = (replace(window, ttft_s=5 + 20 * n) for n in itertools.count())
-    monkeypatch.setattr("deploy.autoscaler.measure", lambda *_: next(windows))
+    monkeypatch.setattr("deploy.controller.autoscaler.measure", lambda *_: next(windows))
     workers = [worker(f"{role}-{n}", role) for role in ROLES for n in range(4)]
     granted = []
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from deploy.autoscaler_policy import Goals, Memory, PoolLoad, Window, decide
+from deploy.controller.autoscaler_policy import Goals, Memory, PoolLoad, Window, decide
 from protocol.cluster import ROLES
 from tests.autoscaler.simulation import Mix, Simulation, fewest_workers
 

@@ -4,7 +4,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from kvferry.gsm8k import final_number, load_problems
+from kvferry.eval.gsm8k import final_number, load_problems
 from tests.bench.scripted import answer
 from tests.support.serving import ROOT, environment, kvferry, serve, the_one_error
 

@@ -9,8 +9,8 @@ import aiohttp
 import numpy as np
 import torch
 
+from engine.core.sequence import draw_key
 from engine.kernels.twins import _gumbel
-from engine.sequence import draw_key
 from tests.support.oracle import NEAR_TIE, load_oracle
 from tests.support.tiny_models import VOCAB_SIZE
 

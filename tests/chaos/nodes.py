@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from deploy.launcher import clean_up, make_ray_folder
+from deploy.runtime.launcher import clean_up, make_ray_folder
 from tests.support.network import only_loopback
 from tests.support.ray_nodes import RayNode, ray_environment
 from tests.support.serving import wait_for

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from deploy.orders import VANISHED, Sighting
-from deploy.watchdog import WorkerFailedError, WorkerLostError, check_alive
+from deploy.controller.watchdog import WorkerFailedError, WorkerLostError, check_alive
+from deploy.runtime.messages import VANISHED, Sighting
 from protocol.cluster import ClusterConfig
 from tests.support.serving import environment, serve, wait_for
 from tests.support.streams import under_load
@@ -15,8 +15,8 @@ from tests.support.streams import under_load
 FAULT = """
 import ctypes, sys
 
-if "deploy.rank" in sys.orig_argv:
-    from engine.scheduler import Scheduler
+if "deploy.runtime.rank" in sys.orig_argv:
+    from engine.core.scheduler import Scheduler
 
     def add(scheduler, sequence, real=Scheduler.add):
         if sequence.cache_salt == "poison" and bool(sequence.sampling) == {in_decode}:

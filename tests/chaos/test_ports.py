@@ -10,7 +10,7 @@ from typing import get_args
 import psutil
 import pytest
 
-from hardware.mesh import Mesh, open_rendezvous
+from hardware.distributed.mesh import Mesh, open_rendezvous
 from protocol import control
 from protocol.admin import Action
 from protocol.config import Place

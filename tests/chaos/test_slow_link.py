@@ -2,7 +2,7 @@ import time
 
 from tests.router.test_real_workers import ask, real_cluster, wait_until_nothing_is_held
 from tests.support.oracle import random_prompt
-from transport.tcp import TcpLink
+from transport.backends.tcp import TcpLink
 
 DELAY_S = 1.0
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from deploy.budgets import check_host_fits
+from deploy.controller.budgets import check_host_fits
 from protocol.errors import ConfigError
 from tests.support.serving import environment, kvferry, the_one_error
 from tests.support.tiny_models import save_tiny_model

@@ -22,7 +22,7 @@ if "HIP_VISIBLE_DEVICES" in os.environ:  # how Ray finds out that they are AMD's
     smi.smi_initialize = smi.smi_shutdown = lambda: None
     smi.smi_get_device_count = lambda: 4
 
-if "deploy.rank" in sys.orig_argv and "FAKE" in os.environ:
+if "deploy.runtime.rank" in sys.orig_argv and "FAKE" in os.environ:
     from hardware import platform
     from protocol.status import WorkerStatus
 
@@ -37,7 +37,7 @@ if "deploy.rank" in sys.orig_argv and "FAKE" in os.environ:
             return WorkerStatus(id=self.config.id, role=self.config.role, state="ready")
         run = set_peers = stop = lambda *_: None
 
-    sys.modules["deploy.worker"] = types.SimpleNamespace(Worker=Worker)
+    sys.modules["worker.worker"] = types.SimpleNamespace(Worker=Worker)
 """
 CARDS = {HEAD: ("CUDA_VISIBLE_DEVICES", "7,5,3,1"), SECOND: ("HIP_VISIBLE_DEVICES", "2,4,6,0")}
 
@@ -155,7 +155,7 @@ def test_a_pool_waits_for_its_own_node_to_join(cluster, controller):
     [worker] = json.loads(told(cluster, "status", "--json"))["workers"]
     assert worker["node"] == "127.0.0.4"
 
-    ranks = [p for p in node.children(recursive=True) if "deploy.rank" in p.cmdline()]
+    ranks = [p for p in node.children(recursive=True) if "deploy.runtime.rank" in p.cmdline()]
     kvferry("controller", "m", "--ray-address", RAY_ADDRESS, "--remove-workers", env=cluster.env)
     assert len(ranks) == 1
     wait_for(lambda: not alive(ranks), "its worker to end")
@@ -172,9 +172,11 @@ def test_kvferry_serve_leaves_no_worker_on_ray_even_if_it_cannot_clean_up(cluste
             process
             for node in cluster.processes
             for process in alive(node.children(recursive=True))
-            if "deploy.rank" in process.cmdline()
+            if "deploy.runtime.rank" in process.cmdline()
         ]
-        [driver] = [p for p in alive(server.descendants()) if "deploy.driver" in p.cmdline()]
+        [driver] = [
+            p for p in alive(server.descendants()) if "deploy.runtime.driver" in p.cmdline()
+        ]
         driver.kill()
         assert len(ranks) == 1
         wait_for(lambda: not alive(ranks), "its worker to end")

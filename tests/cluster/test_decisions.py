@@ -7,11 +7,11 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from deploy.budgets import Site, fix_budgets
-from deploy.bundle import MOST_INCIDENTS, Incident, public_settings, remember
-from deploy.placement import gpu_reservation
-from deploy.pools import Pools
-from deploy.roster import Roster, newcomer
+from deploy.controller.budgets import Site, fix_budgets
+from deploy.controller.bundle import MOST_INCIDENTS, Incident, public_settings, remember
+from deploy.controller.placement import gpu_reservation
+from deploy.controller.pool_state import Roster, newcomer
+from deploy.controller.pools import Pools
 from protocol import control
 from protocol.admin import Drain
 from protocol.cluster import PoolConfig, parse_cluster_config
@@ -196,7 +196,7 @@ def test_a_successor_keeps_sizes_and_budgets_until_the_settings_name_others():
 
 def test_a_new_version_renews_one_worker_at_a_time(monkeypatch):
     pools = running(prefill={"workers": 2})
-    monkeypatch.setattr("deploy.roster.version", lambda: "the next")
+    monkeypatch.setattr("deploy.controller.pool_state.version", lambda: "the next")
     after = successor(pools, prefill={"workers": 2})
     for _ in range(3):
         after.renew_one()

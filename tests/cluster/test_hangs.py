@@ -17,7 +17,7 @@ FAULTS = """
 import asyncio, ctypes, os, pathlib, sys, time, zmq
 
 here = pathlib.Path(__file__).parent
-if "deploy.rank" in sys.orig_argv and (here / "crash").exists():
+if "deploy.runtime.rank" in sys.orig_argv and (here / "crash").exists():
     print("noise\\n" * 9000 + "the token " + os.environ["HUB_TOKEN"] + " has expired", flush=True)
     os._exit(3)
 

@@ -5,10 +5,11 @@ import pytest
 from msgspec.structs import replace
 from ray.exceptions import AuthenticationError
 
-from deploy import standalone, watchdog
-from deploy.keeper import Keeper
-from deploy.orders import Order, Report, Sighting
-from deploy.watchdog import Watchdog, WorkerFailedError
+from deploy import standalone
+from deploy.controller import watchdog
+from deploy.controller.supervisor import Keeper
+from deploy.controller.watchdog import Watchdog, WorkerFailedError
+from deploy.runtime.messages import Order, Report, Sighting
 from protocol.cluster import parse_cluster_config
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine, partners

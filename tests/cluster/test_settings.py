@@ -12,8 +12,8 @@ from huggingface_hub import constants
 
 from deploy import download
 from deploy.actor import reserved_gpu
-from deploy.budgets import Site, fix_budgets, warn_of_sharing
-from kvferry.flags import cluster_config
+from deploy.controller.budgets import Site, fix_budgets, warn_of_sharing
+from kvferry.cli.flags import cluster_config
 from protocol import control
 from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
 from protocol.config import EngineConfig, HandoffConfig, TransportConfig

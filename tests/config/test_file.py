@@ -7,8 +7,8 @@ import typer
 import yaml
 from msgspec.structs import replace
 
-from kvferry.config_schema import config_schema
-from kvferry.flags import cluster_config, cluster_signature
+from kvferry.cli.config_schema import config_schema
+from kvferry.cli.flags import cluster_config, cluster_signature
 from protocol.cluster import ClusterConfig, PoolConfig
 from protocol.errors import ConfigError
 from tests.support.serving import ROOT, kvferry, the_one_error

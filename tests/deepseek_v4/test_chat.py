@@ -4,12 +4,12 @@ import msgspec
 import pytest
 
 from protocol.status import ModelInfo
+from router.api.preprocessor import JobBuilder
+from router.api.schema import ChatBody
 from router.config import RouterConfig
 from router.errors import ApiError
-from router.jobs import JobBuilder
-from router.schema import ChatBody
-from router.template import ChatTemplate
-from router.tool_formats import TOOL_FORMATS
+from router.text.template import ChatTemplate
+from router.text.tool_formats import TOOL_FORMATS
 from tests.support.tiny_models import save_byte_tokenizer
 
 # ruff: noqa: RUF001

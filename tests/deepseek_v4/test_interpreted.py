@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from engine.batch import PADDING
 from engine.kernels.checks import relative_error
 from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, V4Trial, check_v4_kernel
 from engine.kernels.deepseek_v4.operands import Compressor, Memory, RowFormat
+from engine.runner.batch import PADDING
 from hardware.platform import Platform, resolve
 from protocol.config import EngineConfig
 from tests.deepseek_v4.tiny import VARIANTS, save_tiny_v4

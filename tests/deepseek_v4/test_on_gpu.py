@@ -8,7 +8,7 @@ import torch
 from engine.kernels.checks import relative_error
 from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
 from engine.models.loader import load_model
-from engine.runner import Runner
+from engine.runner.model_runner import Runner
 from hardware.platform import resolve
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig

@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from engine.plan import PENDING_TOKEN, Admission, StepPlan, TableWrite
-from engine.runner import load_runner
+from engine.core.scheduler_output import PENDING_TOKEN, Admission, StepPlan, TableWrite
+from engine.runner.model_runner import load_runner
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from engine.core.scheduler_output import PageCopy, StepPlan
 from engine.kernels import twins
-from engine.plan import PageCopy, StepPlan
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import VARIANTS

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from engine.kernels import twins
-from engine.rows import SETTINGS
+from engine.runner.request_state import SETTINGS
 from protocol.requests import SamplingParams
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import random_prompt

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from deploy.worker import Worker
-from engine.runner import load_runner
+from engine.runner.model_runner import load_runner
 from protocol.config import HandoffConfig
 from protocol.requests import (
     CacheEvents,
@@ -22,7 +21,8 @@ from protocol.requests import (
     SamplingParams,
 )
 from tests.support.workers import SECRET, worker_config
-from transport.mailbox import Mailbox
+from transport.channel import Mailbox
+from worker.worker import Worker
 
 # Quick to repeat itself, and too patient for a slow machine to trip.
 HANDOFF = HandoffConfig(repeat_s=0.05, peer_timeout_s=600, drain_timeout_s=600)

@@ -2,7 +2,7 @@
 
 import torch
 
-from engine.runner import Runner
+from engine.runner.model_runner import Runner
 from hardware.platform import resolve
 from protocol.layout import Stream
 

@@ -10,9 +10,18 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from engine.runner import LaunchedStep
-from protocol.handoff import Abort, Commit, Drained, Grant, Query, Target
-from protocol.pairing import Challenge, Hello, Linked, Open, Part, Parted, Proof, Welcome
+from engine.runner.model_runner import LaunchedStep
+from protocol.kv_transfer.handoff import Abort, Commit, Drained, Grant, Query, Target
+from protocol.kv_transfer.pairing import (
+    Challenge,
+    Hello,
+    Linked,
+    Open,
+    Part,
+    Parted,
+    Proof,
+    Welcome,
+)
 from protocol.requests import Cancel, Outputs
 from protocol.wire import Codec
 from tests.handoff.rig import HANDOFF, Rig
@@ -67,7 +76,7 @@ class HeldWrites:
 def clock(monkeypatch):
     """Add to `.ahead`, and that many seconds have passed for every worker's loop."""
     clock = SimpleNamespace(ahead=0.0, monotonic=lambda: time.monotonic() + clock.ahead)
-    monkeypatch.setattr("deploy.worker_loop.time", clock)
+    monkeypatch.setattr("worker.loop.time", clock)
     return clock
 
 

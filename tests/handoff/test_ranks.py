@@ -8,7 +8,6 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from deploy.worker import Worker
 from tests.handoff.ranks import look_at, ranks
 from tests.handoff.rig import HANDOFF, Rig
 from tests.support.groups import pair_up, running_groups
@@ -25,6 +24,7 @@ from tests.support.sabotage import (
 )
 from tests.support.serving import alive, wait_for
 from tests.support.tiny_models import SHAPE, save_tiny_model
+from worker.worker import Worker
 
 PAGE = 16
 PROMPT = random_prompt(5 * PAGE + 4)

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from engine.runner import load_runner
+from engine.runner.model_runner import load_runner
 from protocol.config import BatchLimits
 from tests.handoff.rig import Node, Rig
 from tests.handoff.test_faults import PAGE, PROMPT, HeldWrites

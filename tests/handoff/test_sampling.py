@@ -164,7 +164,7 @@ def test_choices_share_one_compiled_grammar_but_not_its_state(folder, alone, mon
     expected = {
         c: alone.ask(PROMPT, 100, request={"choices": (c,)}, **asked).choices[c] for c in choices
     }
-    monkeypatch.setattr("engine.grammar.LLMatcher", compiler := Mock(wraps=LLMatcher))
+    monkeypatch.setattr("engine.sample.grammar.LLMatcher", compiler := Mock(wraps=LLMatcher))
     with Rig(folder) as rig:
         assert rig.ask(PROMPT, 100, request={"choices": choices}, **asked).choices == expected
     assert len({tuple(tokens) for tokens in expected.values()}) > 1

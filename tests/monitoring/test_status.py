@@ -1,7 +1,7 @@
 """The table of `kvferry status`, with no cluster."""
 
+from kvferry.cli.status import status
 from kvferry.remote import Remote
-from kvferry.status import status
 from protocol.status import Membership, WorkerStatus
 
 

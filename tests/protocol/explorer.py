@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from protocol.handoff import (
+from protocol.kv_transfer.handoff import (
     Abort,
     Commit,
     Drained,

@@ -12,11 +12,11 @@ from protocol.errors import ConfigError, WireError
 from protocol.requests import CacheEvents, Delta, Outputs, Prefilled
 from protocol.wire import Codec
 from tests.protocol.test_wire import CODEC, WORKERS_ACCEPT, signed
+from transport.backends.mapped import IpcOffer, ShmOffer
+from transport.backends.mori_engine import MoriOffer
+from transport.backends.tcp import TcpOffer
 from transport.link import decode
-from transport.mapped import IpcOffer, ShmOffer
-from transport.mori_engine import MoriOffer
 from transport.process import Process
-from transport.tcp import TcpOffer
 
 ROUTERS_ACCEPT = Outputs | CacheEvents
 ROUTERS_CODEC = Codec("secret", ROUTERS_ACCEPT)

@@ -1,6 +1,6 @@
 import pytest
 
-from protocol.handoff import Abort, Duty, Grant, Receiver, Sender, Task
+from protocol.kv_transfer.handoff import Abort, Duty, Grant, Receiver, Sender, Task
 from tests.protocol.explorer import Violation, explore
 
 

@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from protocol.errors import WireError
+from protocol.kv_transfer.head_mapping import peer_streams, plan_routes
 from protocol.layout import Stream, held_heads
-from protocol.routes import peer_streams, plan_routes
 
 SIZES = (1, 2, 4, 8, 16)
 

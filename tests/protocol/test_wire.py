@@ -4,7 +4,7 @@ import pytest
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole
 from protocol.errors import WireError
-from protocol.handoff import Grant, Order, Target
+from protocol.kv_transfer.handoff import Grant, Order, Target
 from protocol.requests import Cancel, Generate, SamplingParams
 from protocol.wire import MAX_FRAME_BYTES, Codec
 

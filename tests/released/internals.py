@@ -6,32 +6,33 @@ stay as they are.
 
 import contextlib
 
-from deploy.bundle import Incident
-from deploy.ledger import Ledger
-from deploy.orders import Evidence, Order, Report, Sighting
-from deploy.roster import Roster
-from deploy.worker_group import WorkerActor
-from deploy.worker_metrics import serve_metrics
+from deploy.controller.bundle import Incident
+from deploy.controller.pool_state import Roster
+from deploy.controller.state_store import Ledger
+from deploy.runtime.messages import Evidence, Order, Report, Sighting
+from deploy.runtime.worker_group import WorkerActor
 from hardware.memory import HostPool
 from kvferry.bench.results import Results, load_results
-from kvferry.cli import app
+from kvferry.cli.app import app
 from kvferry.config_file import read_config
-from kvferry.gsm8k import Score
+from kvferry.eval.gsm8k import Score
 from kvferry.matrix.results import Matrix
 from kvferry.report import save_json
-from protocol import handoff, pairing, requests
+from protocol import requests
 from protocol.admin import Drain, Scale, admin_token
 from protocol.cluster import ClusterConfig, parse_cluster_config
 from protocol.config import TransportConfig
 from protocol.control import ClusterState, _authorization
+from protocol.kv_transfer import handoff, pairing
 from protocol.status import WorkerStatus
 from protocol.wire import PROTOCOL_VERSION, Codec
-from router.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from router.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from transport.backends.mapped import IpcOffer, ShmOffer
+from transport.backends.mori_engine import MoriOffer
+from transport.backends.tcp import TcpOffer
 from transport.endpoint import Endpoint
-from transport.mapped import IpcOffer, ShmOffer
-from transport.mori_engine import MoriOffer
 from transport.process import Process
-from transport.tcp import TcpOffer
+from worker.metrics import serve_metrics
 
 __all__ = [
     "PROTOCOL_VERSION",

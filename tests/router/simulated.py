@@ -32,7 +32,7 @@ from protocol.status import Membership, ModelInfo, PairStatus, WorkerStatus
 from protocol.wire import Codec
 from router.config import RouterConfig
 from router.server import serve
-from router.tokenizer import Tokenizer
+from router.text.tokenizer import Tokenizer
 
 SECRET = "the cluster's secret"
 MODEL = "model"

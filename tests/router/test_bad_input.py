@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from protocol.errors import ConfigError
+from router.api.preprocessor import JobBuilder
 from router.config import RouterConfig
-from router.jobs import JobBuilder
 from tests.router.simulated import HELLO, SimulatedCluster
 
 COMPLETION, CHAT = "/v1/completions", "/v1/chat/completions"

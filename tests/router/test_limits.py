@@ -8,10 +8,10 @@ import threading
 import openai
 import pytest
 
-from router import grammar
-from router.schema import CompletionBody
+from router.api.schema import CompletionBody
 from router.server import THREADS
-from router.tokenizer import Tokenizer
+from router.text import grammar
+from router.text.tokenizer import Tokenizer
 from tests.router.simulated import finish, wait_until
 from tests.router.test_failures import PATH
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from router.parsers import ReasoningParser, ToolParser
-from router.tool_formats import TOOL_FORMATS
+from router.text.parsers import ReasoningParser, ToolParser
+from router.text.tool_formats import TOOL_FORMATS
 
 DSML = "\uff5cDSML\uff5c"
 NAMES = ["f", "get_weather"]

@@ -7,8 +7,8 @@ import pytest
 
 from protocol.prefix import PrefixRule
 from protocol.status import PageCounts
-from router.load import Demand, Load
-from router.policy import POLICIES, Leg, Placement, Wait, place
+from router.routing.load import Demand, Load
+from router.routing.policy import POLICIES, Leg, Placement, Wait, place
 from tests.router.simulated import finish, wait_until
 from tests.router.test_failures import PATH
 

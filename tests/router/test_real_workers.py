@@ -6,7 +6,7 @@ import logging
 
 import pytest
 
-from protocol.handoff import Receiver
+from protocol.kv_transfer.handoff import Receiver
 from protocol.status import Membership
 from tests.router.simulated import RouterUnderTest, wait_until
 from tests.router.test_tools import TOOLS

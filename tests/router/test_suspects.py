@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from router.generation import PROGRESS_TOKENS
+from router.routing.generation import PROGRESS_TOKENS
 from tests.router.simulated import finish, wait_until
 from tests.router.test_changes import HELLO, text_of, wait_for_tokens
 from tests.router.test_failures import PATH, busy_decode
@@ -122,7 +122,7 @@ def test_an_unlucky_stream_is_not_kept_from_the_last_prefill_worker(simulate, fi
 
 @pytest.mark.parametrize("role", ["decode", "prefill"])
 def test_a_poisonous_request_leaves_a_pool_of_three_one_worker(simulate, role, monkeypatch):
-    monkeypatch.setattr("router.suspects.REPLACEMENT_S", 0.15)
+    monkeypatch.setattr("router.routing.poison_guard.REPLACEMENT_S", 0.15)
     cluster, router = simulate(3, 3)
     cluster.hold_prefill = True
     poison = router.start(PATH, {"prompt": "a"}, POISON)
@@ -135,7 +135,7 @@ def test_a_poisonous_request_leaves_a_pool_of_three_one_worker(simulate, role, m
         assert router.complete().choices[0].text == HELLO
         assert (router.metric("num_requests_waiting"), router.metric("workers")) == (1, 4)
         cluster.hold_prefill = True
-        monkeypatch.setattr("router.suspects.REPLACEMENT_S", 60)
+        monkeypatch.setattr("router.routing.poison_guard.REPLACEMENT_S", 60)
         loading.pop().state = "ready"
         loading.append(crash_under_the_poison(cluster, role))
     assert "gave up after 4 attempts" in finish(poison).json["error"]["message"]
@@ -144,7 +144,7 @@ def test_a_poisonous_request_leaves_a_pool_of_three_one_worker(simulate, role, m
 
 @pytest.mark.parametrize("loads", [False, True])
 def test_the_wait_for_a_spare_worker_ends(simulate, loads, monkeypatch):
-    monkeypatch.setattr("router.suspects.REPLACEMENT_S", 0.3)
+    monkeypatch.setattr("router.routing.poison_guard.REPLACEMENT_S", 0.3)
     cluster, router = simulate(decode=3, queue_timeout_s=0.6 if loads else 600)
     cluster.hold_prefill = True
     suspect = router.start(PATH, {"prompt": "a"}, POISON)

@@ -9,11 +9,11 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers
 
-from router.detokenizer import Detokenizer
+from router.api.schema import ChatBody, parse_body
 from router.errors import ApiError
-from router.schema import ChatBody, parse_body
-from router.template import ChatTemplate
-from router.tokenizer import Tokenizer
+from router.text.detokenizer import Detokenizer
+from router.text.template import ChatTemplate
+from router.text.tokenizer import Tokenizer
 
 FRAGMENTS = ["the", " ferry", " ", "\n", "渡", "船", "🛳️", "é", "ab", "a", "b", ".", "\ufffd"]
 # Uses what real templates use: white space control, loop controls, namespaces and filters.

@@ -14,12 +14,12 @@ import pytest
 import tokenizers
 
 from protocol.status import ModelInfo
+from router.api.preprocessor import JobBuilder
+from router.api.schema import ChatBody, CompletionBody, TokenizeBody
 from router.config import RouterConfig
 from router.errors import ApiError
-from router.jobs import JobBuilder
-from router.schema import ChatBody, CompletionBody, TokenizeBody
-from router.token_cache import SEGMENT_LENGTH, TokenCache
-from router.tokenizer import Tokenizer
+from router.text.token_cache import SEGMENT_LENGTH, TokenCache
+from router.text.tokenizer import Tokenizer
 from tests.router import tokenizer_zoo as zoo
 
 V4_TOKENIZER = Path(__file__).parents[3] / "shared/data/deepseek-v4/tokenizer.json.gz"

@@ -6,8 +6,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from openai.types.chat import ChatCompletion
 
-from router import grammar
-from router.tokenizer import Tokenizer
+from router.text import grammar
+from router.text.tokenizer import Tokenizer
 from tests.router.simulated import EOS, HELLO, MODEL
 from tests.router.test_parsers import WRITERS
 

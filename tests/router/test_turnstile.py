@@ -5,7 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from router.turnstile import Turnstile
+from router.api.turnstile import Turnstile
 
 
 def run_together(head_start_s, work, count):

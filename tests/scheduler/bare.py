@@ -4,9 +4,9 @@ import functools
 import random
 
 from benchmarks.conversations import flash_streams
-from engine.cache import Cache
-from engine.scheduler import Progress, Scheduler
-from engine.sequence import Sequence, State
+from engine.core.kv_cache_manager import Cache
+from engine.core.scheduler import Progress, Scheduler
+from engine.core.sequence import Sequence, State
 from protocol.layout import layout_for_tokens
 from protocol.requests import SamplingParams
 

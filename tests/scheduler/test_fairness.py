@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.sequence import Sequence, State
+from engine.core.sequence import Sequence, State
 from protocol.requests import SamplingParams
 from tests.scheduler.bare import Bare, text
 

@@ -10,16 +10,16 @@ from collections import deque
 import pytest
 from msgspec.structs import replace
 
-from engine.cache import Cache
-from engine.cache_feed import CacheFeed
-from engine.plan import PENDING_TOKEN
-from engine.scheduler import Progress, Scheduler
-from engine.sequence import Sequence, State
-from protocol.handoff import granted_entries
+from engine.core.kv_cache_manager import Cache
+from engine.core.kv_events import CacheFeed
+from engine.core.scheduler import Progress, Scheduler
+from engine.core.scheduler_output import PENDING_TOKEN
+from engine.core.sequence import Sequence, State
+from protocol.kv_transfer.handoff import granted_entries
 from protocol.layout import PoolLayout, Stream, prefix_block, prefix_rule
 from protocol.prefix import short_hash
 from protocol.requests import SamplingParams
-from router.load import Demand, Load
+from router.routing.load import Demand, Load
 
 STOP = 0
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.eviction import EvictionQueue
+from engine.core.eviction import EvictionQueue
 from protocol.prefix import Match, PrefixRule
 from tests.scheduler.bare import Bare, text
 

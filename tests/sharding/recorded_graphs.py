@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hardware.collectives import Group
+from hardware.distributed.collectives import Group
 
 _thread = threading.local()
 _interpreter = threading.Lock()  # it keeps its grid in a global

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from engine.models.loader import load_model
-from engine.runner import Runner
-from hardware.collectives import join_ranks
+from engine.runner.model_runner import Runner
+from hardware.distributed.collectives import join_ranks
 from hardware.platform import GRAPH_KERNELS, resolve
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.official import save_official

@@ -11,9 +11,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from engine.sequence import Sequence
-from hardware.collectives import join_ranks, prove
-from hardware.mesh import Mesh
+from engine.core.sequence import Sequence
+from hardware.distributed.collectives import join_ranks, prove
+from hardware.distributed.mesh import Mesh
 from hardware.platform import Platform
 from protocol.errors import ConfigError, RankError
 from protocol.requests import SamplingParams

@@ -15,8 +15,8 @@ from unittest import mock
 import pytest
 
 from engine.engine import Engine
-from engine.follower import Follower
-from engine.runner import load_runner
+from engine.runner.model_runner import load_runner
+from engine.runner.tp_follower import Follower
 from protocol.config import EngineConfig, Place
 from protocol.errors import RankError
 from protocol.requests import SamplingParams
@@ -33,7 +33,7 @@ ANSWERS = [20, 6]
 def run_rank(config):
     place = config.place
     os.environ |= {"NCCL_HOSTID": f"host-{place.rank}", "NCCL_NET": "Socket"}
-    with mock.patch("hardware.collectives.card_id", return_value=f"card-{place.rank}"):
+    with mock.patch("hardware.distributed.collectives.card_id", return_value=f"card-{place.rank}"):
         runner = load_runner(config, host=HOST, secret=SECRET)
     mesh, answers = runner.ranks.mesh, []
     with closing(runner):

@@ -8,13 +8,13 @@ import torch
 
 from engine.engine import Engine
 from engine.models.loader import load_model
-from engine.runner import Runner
-from hardware import collectives
-from hardware.mesh import Mesh, open_rendezvous
+from engine.runner.model_runner import Runner
+from hardware.distributed import collectives
+from hardware.distributed.mesh import Mesh, open_rendezvous
+from hardware.distributed.parallel_state import Ranks
 from hardware.platform import resolve
-from hardware.ranks import Ranks
 from hardware.vendor import triton_modules
-from kvferry.doctor_ranks import check_collectives, prove_replay
+from kvferry.doctor.ranks import check_collectives, prove_replay
 from protocol.config import EngineConfig, Place
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.published import FLASH, FP4

@@ -12,12 +12,12 @@ from unittest import mock
 import pytest
 import torch
 
+from engine.core.scheduler_output import Load, StepPlan
 from engine.models.deepseek_v4.blueprint import Blueprint
 from engine.models.loader import load_model
-from engine.plan import Load, StepPlan
-from engine.runner import Runner
+from engine.runner.model_runner import Runner
+from hardware.distributed.parallel_state import Ranks
 from hardware.platform import Platform, resolve
-from hardware.ranks import Ranks
 from protocol.config import EngineConfig, Place
 from tests.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO
 from tests.kernels.test_targets import PLATFORMS, compiling_for
@@ -71,9 +71,9 @@ def compile_rank(folder, platform, tp, dp):
         mock.patch.object(Blueprint, "fill"),
         mock.patch("torch.Generator"),
         mock.patch("torch.cuda.synchronize"),
-        mock.patch("engine.batch.staged", lambda values, device: torch.tensor(values).int()),
-        mock.patch("engine.runner.allocate_pool", empty_pool),
-        mock.patch("engine.runner.LaunchedStep"),
+        mock.patch("engine.runner.batch.staged", lambda values, device: torch.tensor(values).int()),
+        mock.patch("engine.runner.model_runner.allocate_pool", empty_pool),
+        mock.patch("engine.runner.model_runner.LaunchedStep"),
     ):
         runner = Runner(load_model(setup, lambda stage: None), setup)
         runner._warm_up(lambda stage: None)

@@ -4,7 +4,7 @@ import llguidance
 import pytest
 import torch
 
-from engine.sequence import Sequence
+from engine.core.sequence import Sequence
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.official import FORMATS, SMALL, save_official
 from tests.engine.test_fp8 import BLOCKS, quantize_in_blocks

@@ -15,14 +15,14 @@ import pytest
 from hardware.vendor import mori_io
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError, TransportError
-from protocol.links import Offer
+from protocol.kv_transfer.offer import Offer
 from tests.transport import test_contract
 from tests.transport.peers import SECRET, Remote, eventually
+from transport.backends.mori_engine import MoriOffer
 from transport.child import ChildDied
-from transport.mori_engine import MoriOffer
 from transport.peer import pair
-from transport.probe import probe
 from transport.process import Process
+from transport.rdma.probe import probe
 
 MIB = 1 << 20
 POOL_BYTES = 9 * MIB + 3  # more than soft-RoCE's longest message
@@ -127,7 +127,7 @@ def test_a_total_limit():
 
 def probe_under(*prefix):
     script = (
-        "from transport.probe import *;"
+        "from transport.rdma.probe import *;"
         f"print(probe({POOL_BYTES}, None, TransportConfig(), '127.0.0.1').cause)"
     )
     return subprocess.check_output([*prefix, sys.executable, "-c", script], text=True).strip()

@@ -5,8 +5,8 @@ import urllib.request
 
 import pytest
 
-from engine.sequence import Sequence
-from engine.speculation import Speculation
+from engine.core.sequence import Sequence
+from engine.spec_decode.drafts import Speculation
 from tests.handoff.rig import Rig
 from tests.handoff.test_sampling import GRAMMAR
 from tests.speculation.injection import inject_answers

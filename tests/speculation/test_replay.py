@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
+from engine.core.sequence import Sequence
 from engine.engine import Engine
-from engine.runner import load_runner
-from engine.sequence import Sequence
+from engine.runner.model_runner import load_runner
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 from tests.speculation.injection import spoil

@@ -6,12 +6,12 @@ import threading
 
 from msgspec.structs import replace
 
-from deploy.worker import Worker
-from hardware.mesh import open_rendezvous
+from hardware.distributed.mesh import open_rendezvous
 from protocol.config import Place
 from protocol.group import combine, unproven
 from tests.support.serving import PATIENCE_S, wait_for
 from tests.support.workers import SECRET, worker_config
+from worker.worker import Worker
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload([__name__])

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from engine.engine import Engine
-from engine.follower import Follower
-from engine.runner import load_runner
-from hardware.mesh import open_rendezvous
+from engine.runner.model_runner import load_runner
+from engine.runner.tp_follower import Follower
+from hardware.distributed.mesh import open_rendezvous
 from protocol.config import EngineConfig, Place
 from protocol.errors import RankError
 

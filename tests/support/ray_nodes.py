@@ -7,8 +7,8 @@ import sys
 
 import psutil
 
-from deploy.driver import confine_ray
-from deploy.launcher import clean_up, make_ray_folder
+from deploy.runtime.driver import confine_ray
+from deploy.runtime.launcher import clean_up, make_ray_folder
 from tests.support.network import only_loopback
 from tests.support.serving import PATIENCE_S, environment, wait_for
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from protocol.pairing import PROOF_BYTES
+from protocol.kv_transfer.pairing import PROOF_BYTES
 from transport.link import Link, Transfer
 from transport.spans import LENGTH, TARGET
 

@@ -4,8 +4,8 @@ import threading
 import time
 from contextlib import contextmanager
 
-from deploy.worker import Worker
 from protocol.config import EngineConfig, HandoffConfig, TransportConfig, WorkerConfig
+from worker.worker import Worker
 
 SECRET = "the tests' secret"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from transport import verbs
+from transport.rdma import verbs
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from hardware.checksums import start_checksums
 from hardware.memory import allocate_pool
 from protocol.config import TransportConfig
 from protocol.errors import TransportError
+from protocol.kv_transfer.offer import Offer
 from protocol.layout import PageRows, PoolLayout
-from protocol.links import Offer
+from transport.backends.mori_engine import MoriEngine
 from transport.child import Child, serve
-from transport.mori_engine import MoriEngine
 from transport.peer import Peer, wait_for
 
 SECRET = "the tests' secret"

@@ -8,8 +8,8 @@ import pytest
 
 from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
+from protocol.kv_transfer.offer import Offer
 from protocol.layout import PageRows, PoolLayout, Stream
-from protocol.links import Offer
 from tests.transport.peers import Ends, eventually
 from transport.peer import pair
 from transport.spans import page_spans

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from hardware.memory import allocate_pool
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError, TransportError, WireError
-from protocol.links import Offer
+from protocol.kv_transfer.offer import Offer
 from tests.transport.peers import PATIENCE_S, SECRET, Remote, eventually
-from transport import tcp
+from transport.backends import tcp
+from transport.backends.mapped import ShmOffer
+from transport.backends.staging import BATCH_BYTES
 from transport.endpoint import Endpoint, Unreachable
-from transport.mapped import ShmOffer
 from transport.process import Process
-from transport.staging import BATCH_BYTES
 
 POOL_BYTES = 32 << 20
 FAR_AWAY = msgspec.msgpack.encode(Process("another host", 1, "1"))

@@ -9,8 +9,8 @@ import pytest
 from hardware.memory import allocate_pool
 from protocol.errors import TransportError
 from tests.transport.peers import PATIENCE_S, SECRET
+from transport.backends.tcp import COUNT, RECEIPT, TcpBackend
 from transport.process import Process
-from transport.tcp import COUNT, RECEIPT, TcpBackend
 
 POOL_BYTES = 4096
 NUMBERS = [0, 0, 1, 1, 7, 7, 100, 100, POOL_BYTES - 1, POOL_BYTES, -1, 1 << 62, -(1 << 63)]

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvferry import doctor_checks
+from kvferry.doctor import checks as doctor_checks
 from protocol.config import TransportConfig
-from transport import probe, verbs
-from transport.probe import chosen_devices, diagnose
+from transport.rdma import probe, verbs
+from transport.rdma.probe import chosen_devices, diagnose
 
 MIB, GIB = 1 << 20, 1 << 30
 POOL_BYTES = 7_345_537_024

@@ -7,7 +7,7 @@ import pytest
 
 from protocol.errors import WireError
 from protocol.layout import PageRows, PoolLayout, Stream
-from transport.regions import HUGE_PAGE_BYTES, region_edges, split_by_region
+from transport.rdma.regions import HUGE_PAGE_BYTES, region_edges, split_by_region
 from transport.spans import batches, merge, page_spans
 
 GIB = 1 << 30

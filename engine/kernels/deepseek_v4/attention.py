@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import Memory
 from engine.kernels.deepseek_v4.rows import load_rows, locate, place
 from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.runner.batch import Batch
 
 
 class Tile(NamedTuple):

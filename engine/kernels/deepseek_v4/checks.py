@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, Span, pack_tokens, upload
 from engine.kernels.checks import FP8_TOLERANCE, TOLERANCES, Check, Shape, Trial, relative_error
 from engine.kernels.deepseek_v4 import V4Kernels, twins
 from engine.kernels.deepseek_v4.operands import (
@@ -21,6 +20,7 @@ from engine.kernels.deepseek_v4.operands import (
 from engine.kernels.experts import ExpertKernels
 from engine.kernels.experts.operands import BLOCK, FP4_GROUP, Experts, Gate, Matrices
 from engine.kernels.operands import Rotation
+from engine.runner.batch import Batch, Span, pack_tokens, upload
 from hardware.platform import KERNEL_CHOICES, Setup
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, Plane, most_entries
 from engine.kernels.deepseek_v4.rows import load_rows, locate, place
 from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.runner.batch import Batch
 
 
 @triton.jit(do_not_specialize=["first_token"])

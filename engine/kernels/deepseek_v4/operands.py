@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.kernels.operands import Norm
+from engine.runner.batch import Batch
 
 # In a packed row, this many FP8 channels share an exponent byte.
 SCALE_GROUP = 64

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import SCALE_GROUP, Plane
 from engine.kernels.launch import tl, triton
+from engine.runner.batch import Batch
 
 
 class Place(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.batch import PADDING, Batch
 from engine.kernels import twins
 from engine.kernels.deepseek_v4.operands import (
     SCALE_GROUP,
@@ -19,6 +18,7 @@ from engine.kernels.deepseek_v4.operands import (
     most_entries,
 )
 from engine.kernels.operands import Norm, Rotation
+from engine.runner.batch import PADDING, Batch
 
 # Bounds the values that one slice of a step's queries gathers.
 GATHER_VALUES = 1 << 24

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.batch import PADDING, Batch
 from engine.kernels import bind_kernel
 from engine.kernels.experts import twins
 from engine.kernels.experts.operands import Experts
-from hardware.collectives import Group
+from engine.runner.batch import PADDING, Batch
+from hardware.distributed.collectives import Group
 from hardware.platform import Setup
 
 NO_EXPERT = -1

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.models.deepseek_v4.model import DeepseekV4, DraftingHead
 from engine.models.deepseek_v4.state import DRAFTING_STREAM
+from engine.runner.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from engine.models.deepseek_v4.state import State
 from engine.models.experts import expert_values
 from engine.models.rope import rope_frequencies
 from engine.models.spec import read_generation
-from engine.sizing import context_limit, spare_memory
+from engine.runner.memory import context_limit, spare_memory
 from hardware.platform import Setup
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.kernels import Kernels
 from engine.kernels.deepseek_v4 import V4Kernels
 from engine.kernels.deepseek_v4.operands import Compressor, HyperConnection, Memory, Plane
@@ -17,7 +16,8 @@ from engine.models import Drafter
 from engine.models.deepseek_v4.spec import V4Spec
 from engine.models.deepseek_v4.state import State
 from engine.models.sharding import embed, whole_logits
-from hardware.collectives import Group
+from engine.runner.batch import Batch
+from hardware.distributed.collectives import Group
 from protocol.layout import Stream
 
 

@@ -1,0 +1,1 @@
+"""The controller, which keeps both pools of workers at their sizes."""

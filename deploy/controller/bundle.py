@@ -1,0 +1,73 @@
+"""What `kvferry status --bundle` exports. Workers are sent token ids, and log none of them."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from deploy.runtime.messages import Evidence
+from protocol.cluster import ROLES, ClusterConfig
+from protocol.status import WorkerStatus
+
+HIDDEN = "[hidden]"
+MOST_INCIDENTS = 16
+_MOST_FOR_A_SLOT = 3
+_SECRET_NAME = re.compile("TOKEN|SECRET|KEY|PASSW|CREDENTIAL|PROXY", re.IGNORECASE)
+_SHORTEST_SECRET = 6
+
+
+class Incident(Struct, frozen=True, kw_only=True):
+    time: str
+    worker: WorkerStatus  # its detail is the reason
+    ranks: list[Evidence]
+
+    @classmethod
+    def now(cls, worker: WorkerStatus, ranks: list[Evidence]) -> "Incident":
+        return cls(time=timestamp(), worker=worker, ranks=ranks)
+
+    @property
+    def slot(self) -> str:
+        return self.worker.id.rpartition("-")[0]
+
+
+class Bundle(Struct, frozen=True, kw_only=True):
+    time: str
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    cordoned: list[str]
+    workers: list[WorkerStatus]
+    ranks: dict[str, list[Evidence]]  # of the workers that run, by id
+    incidents: list[Incident]
+
+
+def remember(incidents: list[Incident], new: Incident) -> list[Incident]:
+    """A crash loop keeps its first failure, which is often the cause, and crowds no others out."""
+    same = [incident for incident in incidents if incident.slot == new.slot]
+    dropped = same[1] if len(same) >= _MOST_FOR_A_SLOT else None
+    return [*(incident for incident in incidents if incident is not dropped), new][-MOST_INCIDENTS:]
+
+
+def public_settings(config: ClusterConfig) -> dict[str, Any]:
+    settings = msgspec.to_builtins(config)
+    del settings["api_key"]
+    for section in (settings, *(settings[role] for role in ROLES)):
+        section["env"] = dict.fromkeys(section["env"], HIDDEN)
+    return settings
+
+
+def secrets_in(environment: Mapping[str, str]) -> list[str]:
+    named = (value for name, value in environment.items() if _SECRET_NAME.search(name))
+    return [value for value in named if len(value) >= _SHORTEST_SECRET and not value.isdecimal()]
+
+
+def hide(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def timestamp() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")

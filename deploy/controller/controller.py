@@ -1,0 +1,230 @@
+"""Keeps every worker running, tells routers about them, and takes the operator's commands.
+
+It holds nothing that its successor cannot read back from Ray.
+"""
+
+import asyncio
+import contextlib
+import logging
+import platform
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+import ray
+
+from deploy.controller.autoscaler import autoscale
+from deploy.controller.bundle import Bundle, Incident, public_settings, remember, timestamp
+from deploy.controller.placement import Sizes
+from deploy.controller.pool_state import Roster, Slot
+from deploy.controller.pools import Nodes, Pools, why_no_switch
+from deploy.controller.state_store import Ledger, SupersededError
+from deploy.controller.supervisor import POLL_S, Keeper
+from deploy.logs import log_to_stderr
+from deploy.runtime.messages import version
+from protocol import control
+from protocol.admin import Accepted, Action, Scale, parse_command
+from protocol.cluster import ROLES, ClusterConfig
+from protocol.control import ClusterState
+from protocol.errors import ConfigError, KvferryError
+from protocol.group import unproven
+from protocol.status import Membership, WorkerStatus
+
+_ADOPTION_S = 5.0
+_NODES_FRESH_S = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(self, config: ClusterConfig, secret: str, persistent: bool = False) -> None:
+        """A persistent one never gives up on start-up: nodes may join, or be repaired."""
+        log_to_stderr("controller", config.log_format)
+        self._config, self._secret, self._persistent = config, secret, persistent
+        self._keepers: dict[Slot, Keeper] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure = ""
+        self._unpaired_since = time.monotonic()
+        self._nodes_seen: tuple[float, Nodes] = (-_NODES_FRESH_S, {})
+
+    async def start(self, address: str) -> str:
+        """Adopts the workers that run, and only then serves. Returns the address, with its port."""
+        self._crashed: asyncio.Future[None] = asyncio.Future()
+        self._ledger = Ledger()
+        self._roster = self._ledger.read("roster", Roster) or Roster()
+        self._incidents = self._ledger.read("incidents", list[Incident]) or []
+        self._pools = Pools(self._config, self._secret, self._roster, self._nodes, self._persistent)
+        self._pools.follow_settings()
+        try:
+            self._pools.check_placeable(self._roster.sizes())
+        except ConfigError as error:
+            if not (self._persistent or self._roster.started):
+                raise
+            log.warning("waiting for nodes to join. %s", error)
+        if self._config.expects_switches and (why_not := why_no_switch(self._config)):
+            log.warning(why_not)
+        self._changed()
+        adopted = [keeper.heard.wait() for slot, keeper in self._keepers.items() if slot.group]
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*adopted), _ADOPTION_S)
+        self._server, port = await control.start_server(
+            address, self._secret, self._state, self._command
+        )
+        self._spawn(self._oversee())
+        return f"{address.rpartition(':')[0]}:{port}"
+
+    async def run(self) -> None:
+        """Never returns. Raises a bug of ours, which would otherwise leave a slot unattended."""
+        try:
+            await self._crashed
+        except SupersededError:
+            raise KvferryError("another controller has taken over this cluster") from None
+
+    async def ping(self) -> None:
+        """Returns if the event loop turns."""
+
+    async def leave(self) -> None:
+        """The workers go on."""
+        for task in self._tasks:
+            task.cancel()
+        await self._server.stop(None)
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*(keeper.dismiss() for keeper in self._keepers.values()))
+
+    def _state(self) -> ClusterState:
+        workers = [slot.status for slot in self._roster.slots]
+        membership = Membership(workers=workers, unified=self._roster.unified)
+        if self._failure:
+            return ClusterState(membership=membership, phase="failed", failure=self._failure)
+        started = self._roster.started
+        return ClusterState(membership=membership, phase="ready" if started else "starting")
+
+    async def _command(self, action: Action, body: bytes) -> bytes:
+        if action == "bundle":
+            return msgspec.json.encode(await self._bundle())
+        command = parse_command(action, body)
+        if isinstance(command, Scale):
+            asked = {role: n for role in ROLES if (n := getattr(command, role)) is not None}
+            answer = await self._resize(self._roster.sizes() | asked)
+            if self._config.autoscale:
+                answer.notes.append("the autoscaler is on, and may change these sizes")
+        else:
+            answer = self._pools.drain(command)
+            self._changed()
+        return msgspec.json.encode(answer)
+
+    async def _resize(self, sizes: Sizes) -> Accepted:
+        answer = self._pools.scale({role: sizes[role] for role in ROLES})
+        self._changed()
+        return answer
+
+    async def _bundle(self) -> Bundle:
+        groups = {slot.status.id: k.group for slot, k in self._keepers.items() if k.group}
+        ranks = await asyncio.gather(*(group.inspect(doomed=False) for group in groups.values()))
+        nodes = self._nodes()
+        return Bundle(
+            time=timestamp(),
+            versions={
+                "kvferry": version(),
+                "ray": ray.__version__,
+                "python": platform.python_version(),
+            },
+            settings=public_settings(self._config),
+            cordoned=[nodes[node][0] for node in self._roster.cordoned if node in nodes],
+            workers=self._state().membership.workers,
+            ranks=dict(zip(groups, ranks, strict=True)),
+            incidents=self._incidents,
+        )
+
+    async def _oversee(self) -> None:
+        roster, scaling = self._roster, False
+        while not self._failure:
+            self._ledger.check_owned()
+            if not roster.started:
+                self._follow_startup()
+            elif self._config.autoscale and not scaling:
+                self._spawn(autoscale(self._config, self._members, self._resize))
+                scaling = True
+            # The first prefill worker of a unified cluster is waited for only once it can be used.
+            pairs = (pair for slot in roster.pool("prefill") for pair in slot.status.pairs)
+            if roster.unified and any(pair.healthy for pair in pairs):
+                roster.unified = False
+                self._save()
+            fates = [slot.fate for slot in roster.slots]
+            self._pools.renew_one()
+            if fates != [slot.fate for slot in roster.slots]:
+                self._changed()
+            await asyncio.sleep(POLL_S)
+
+    def _members(self) -> list[WorkerStatus]:
+        slots = self._roster.slots
+        return [s.status for s in slots if s.fate != "leave" or s.status.state == "draining"]
+
+    def _follow_startup(self) -> None:
+        """It ends when every decode worker has verified a transfer from every prefill one."""
+        workers = [slot.status for slot in self._roster.slots]
+        problems = [keeper.hopeless for keeper in self._keepers.values() if keeper.hopeless]
+        problems += [
+            f"{worker.id} cannot work with {pair.peer}: {pair.detail}"
+            for worker in workers
+            for pair in worker.pairs
+            if pair.refused
+        ]
+        if any(worker.state != "ready" for worker in workers):
+            self._unpaired_since = time.monotonic()
+        elif not (missing := unproven(workers, self._config.same_rail)):
+            self._roster.started = True
+            if self._persistent:
+                log.info("all %d workers are ready, and paired", len(workers))
+            return self._save()
+        elif time.monotonic() - self._unpaired_since > self._config.startup_stall_timeout_s:
+            prefill, decode = missing[0]
+            details = [pair.detail for pair in decode.pairs if pair.peer == prefill.id]
+            problems += [
+                ": ".join([f"no transfer from {prefill.id} reached {decode.id}", *details])
+            ]
+        if problems and not self._persistent:
+            self._failure = problems[0]
+        return None
+
+    def _changed(self) -> None:
+        self._save()
+        for slot in self._roster.slots:
+            if slot not in self._keepers:
+                self._keepers[slot] = Keeper(slot, self._pools, self._save, self._note)
+                self._spawn(self._keep(slot))
+
+    async def _keep(self, slot: Slot) -> None:
+        await self._keepers[slot].run()
+        del self._keepers[slot]
+        self._roster.slots.remove(slot)
+        self._save()
+
+    def _save(self) -> None:
+        self._ledger.write("roster", self._roster)
+
+    def _note(self, incident: Incident) -> None:
+        self._incidents = remember(self._incidents, incident)
+        self._ledger.write("incidents", self._incidents)
+
+    def _nodes(self) -> Nodes:
+        if time.monotonic() - self._nodes_seen[0] > _NODES_FRESH_S:
+            alive = [node for node in ray.nodes() if node["Alive"]]
+            nodes = {n["NodeID"]: (n["NodeManagerAddress"], n["Resources"]) for n in alive}
+            self._nodes_seen = time.monotonic(), nodes
+        return self._nodes_seen[1]
+
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            error = None if task.cancelled() else task.exception()
+            if error and not self._crashed.done():
+                self._crashed.set_exception(error)
+
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(ended)

@@ -1,0 +1,310 @@
+"""Keeps one slot filled: starts its worker, watches it, drains it and replaces it."""
+
+import asyncio
+import logging
+import time
+import zlib
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from deploy.controller import placement
+from deploy.controller.bundle import Incident
+from deploy.controller.pool_state import Slot, newcomer, other
+from deploy.controller.pools import Pools
+from deploy.controller.watchdog import Watchdog, WorkerFailedError, WorkerLostError, check_alive
+from deploy.runtime.messages import STARTING, VANISHED, Assignment, Order, Peer, Report, version
+from deploy.runtime.worker_group import WorkerGroup
+from protocol.errors import ConfigError, KvferryError
+from protocol.group import combine
+from protocol.status import WorkerStatus
+
+POLL_S = 0.2
+_PENDING_POLL_S = 1.5
+_FIRST_BACKOFF_S = 0.5
+_MAX_BACKOFF_S = 30.0
+_STABLE_AFTER_S = 60.0  # a worker that stays ready this long clears its slot's back-off
+_STARTUP_ATTEMPTS = 3
+_PLACEMENT_S = 3.0  # Ray places a group in less, if it has room
+_NOTICE_S = 1.5  # for every router to hear of a drain, and for what they sent before to arrive
+_MOVING_S = 5.0  # for them to move the requests that outlast the grace
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(
+        self,
+        slot: Slot,
+        pools: Pools,
+        save: Callable[[], None],
+        on_incident: Callable[[Incident], None],
+    ) -> None:
+        self.slot, self._pools, self._config = slot, pools, pools.config
+        self._save, self._on_incident = save, on_incident
+        self.group: WorkerGroup | None = None
+        self.hopeless = ""  # why the first start-up of the cluster should end
+        self.heard = asyncio.Event()
+        self._failures = 0
+        self._begin()
+
+    async def run(self) -> None:
+        """Returns when the slot has left its pool."""
+        slot = self.slot
+        try:
+            while True:
+                try:
+                    await self._attend()
+                except KvferryError as error:
+                    await self._recover(error)
+                await self.dismiss()
+                if slot.fate == "leave":
+                    return
+                slot.status = newcomer(slot.role, slot.index)
+                slot.named, slot.fate = (slot.role, slot.status.id), None
+                self._begin()
+        finally:
+            self._stop_measuring()
+
+    async def dismiss(self) -> None:
+        if self.group:
+            await self.group.remove(gently=bool(self._reports))
+        self.group, self.slot.group = None, ""
+
+    def _begin(self) -> None:
+        self._watchdog = Watchdog(self._config)
+        self._reports: list[Report] = []
+        self._reserved_at = time.monotonic()
+        self._drain_began: float | None = None
+        self._publish(self.slot.status)
+        if not self.slot.group:
+            self._pools.measuring.add(self.slot)
+
+    async def _attend(self) -> None:
+        """Returns when the worker may be removed, and raises why it must be."""
+        slot = self.slot
+        if (slot.group and not self._adopt()) or slot.status.state == "failed":
+            return
+        while not (slot.fate and slot.status.state == "starting"):
+            if self.group and self.group.started:
+                await self._poll(self.group)
+                if self._has_drained() and not self._switch():
+                    log.info("%s has drained, and stops", slot.status.id)
+                    return
+            else:
+                await self._place()
+            self.heard.set()
+            # Each look at a pending group is a call of Ray's head, which holds the whole loop up.
+            await asyncio.sleep(_PENDING_POLL_S if slot in self._pools.unplaced else POLL_S)
+
+    def _adopt(self) -> bool:
+        slot = self.slot
+        assert slot.request
+        self.group = WorkerGroup(slot.group, slot.request)
+        if self.group.adopt():
+            log.info("adopted %s", slot.status.id)
+            return True
+        if slot.status.state in ("ready", "draining"):
+            raise WorkerLostError(f"its process died ({VANISHED})")
+        return False
+
+    async def _place(self) -> None:
+        slot, pools = self.slot, self._pools
+        self._watchdog.check_start(slot.status.detail, slot.status.detail)
+        request = pools.request(slot.role)
+        if self.group and request != slot.request:  # nodes have joined, or were cordoned
+            await self.dismiss()
+        if not self.group:
+            exclusive = request.reserves_gpus or self._config.pool(slot.role).ray_resource
+            leavers = (s for s in pools.roster.slots if s.fate == "leave" and s is not slot)
+            if not (exclusive or slot.budgets) and any(not s.awaits_successor for s in leavers):
+                self._watchdog.excuse()
+                self._stop_measuring()
+                return self._say("waiting for the memory of the workers that leave")
+            if slot.build != pools.builds[slot.role]:
+                slot.budgets = []
+            slot.group, slot.request, slot.build = slot.status.id, request, pools.builds[slot.role]
+            self._save()  # first, so that Ray holds nothing that a successor would not know of
+            self.group, self._reserved_at = WorkerGroup(slot.group, request), time.monotonic()
+            self.group.reserve(pools.persistent)
+        if nodes := self.group.nodes():
+            self._start(self.group, nodes, dealt=not request.reserves_gpus)
+        elif time.monotonic() - self._reserved_at > _PLACEMENT_S:
+            self._stop_measuring()
+            pools.unplaced.add(slot)
+            self._say(f"waiting for Ray to find or add a node with {placement.describe(request)}")
+        return None
+
+    def _start(self, group: WorkerGroup, nodes: list[str], dealt: bool) -> None:
+        slot, pools = self.slot, self._pools
+        pools.unplaced.discard(slot)
+        pools.measuring.add(slot)
+        pools.roster.seat(slot, nodes)
+        self._say(STARTING)
+        self._save()
+        assignments = [
+            Assignment(
+                worker_id=slot.status.id,
+                role=slot.role,
+                rank=rank,
+                seat=seat if dealt else None,
+                config=self._config,
+                secret=pools.secret,
+                version=version(),
+            )
+            for rank, (_, seat) in enumerate(slot.seats)
+        ]
+        group.start(assignments, self._config.pool(slot.role).env)
+
+    async def _poll(self, group: WorkerGroup) -> None:
+        slot = self.slot
+        sightings = await group.tell(self._orders())
+        check_alive(sightings, self._config)
+        if not all(sighting.report for sighting in sightings):
+            if slot.status.state == "starting":
+                return self._watchdog.check_start(STARTING, STARTING)
+            return self._watchdog.check_turns([-1] * len(sightings))
+        self._reports = [msgspec.msgpack.decode(s.report, type=Report) for s in sightings]
+        ranks = [report.status for report in self._reports]
+        status = combine(ranks)
+        if status.state == "failed":
+            states = [rank.state for rank in ranks]
+            if not status.fatal and self._watchdog.awaits_cause(sightings, states):
+                return None
+            raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
+        if status.state == "starting":
+            stages = [rank.detail for rank in ranks]  # those that are done wait for the slowest
+            self._watchdog.check_start(stages, " or ".join(filter(None, dict.fromkeys(stages))))
+        else:
+            self._watchdog.check_turns([rank.turns for rank in ranks])
+            if self._watchdog.ready_s > _STABLE_AFTER_S:
+                self._failures = 0
+        before = slot.status
+        self._follow_fate(status)
+        if status.state == "starting":
+            self._find_budgets()
+        if (before.id, before.state) != (slot.status.id, slot.status.state):
+            self._save()
+        return None
+
+    def _orders(self) -> list[Order]:
+        slot, (role, worker_id) = self.slot, self.slot.named
+        settled = slot.status.id == worker_id and slot.status.state != "starting"
+        peers = self._pools.roster.serving(other(role))
+        digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
+        order = Order(worker_id=worker_id, role=role, drain=settled and bool(self._drain_began))
+        assert slot.request
+        if not self._reports:
+            return [order] * slot.request.ranks
+        funded = all(report.site for report in self._reports) and slot.budgets
+        behind = settled and any(report.peers_digest != digest for report in self._reports)
+        news = [Peer.of(peer) for peer in peers] if behind else None
+        return [
+            replace(
+                order,
+                budget=slot.budgets[rank] if funded else None,
+                rendezvous=self._reports[0].rendezvous,
+                peers=news if report.peers_digest != digest else None,
+                peers_digest=digest,
+            )
+            for rank, report in enumerate(self._reports)
+        ]
+
+    def _find_budgets(self) -> None:
+        """A replacement on the same devices inherits."""
+        slot, pools = self.slot, self._pools
+        sites = [report.site for report in self._reports if report.site]
+        if len(sites) < len(self._reports):
+            return
+        pools.measuring.discard(slot)
+        if [budget.site.device for budget in slot.budgets] != [site.device for site in sites]:
+            slot.budgets, pools.measured[slot] = [], sites
+            pools.grant_budgets(slot)
+            if slot.budgets:
+                self._save()
+            else:
+                self._watchdog.excuse()
+
+    def _follow_fate(self, status: WorkerStatus) -> None:
+        slot = self.slot
+        if status.id == slot.named[1] != slot.status.id:
+            log.info("%s has switched its role, and is now %s", slot.status.id, status.id)
+            self._drain_began = None
+            if slot.fate == "switch" and status.role == slot.role:
+                slot.fate = None
+        elif status.state == "draining":
+            slot.fate, slot.awaits_successor = slot.fate or "replace", False  # as after SIGTERM
+        if slot.awaits_successor and self._pools.is_relieved(slot):
+            slot.awaits_successor = False
+        if slot.fate and not slot.awaits_successor and status.state != "starting":
+            self._drain_began = self._drain_began or time.monotonic()
+            ranks = [replace(rank, state="draining") for rank in status.ranks]
+            status = replace(status, state="draining", ranks=ranks)
+        self._publish(status)
+
+    def _has_drained(self) -> bool:
+        if not self._drain_began:
+            return False
+        waited = time.monotonic() - self._drain_began
+        overdue = waited - self._config.drain_grace_s - _NOTICE_S - _MOVING_S
+        if self.slot.status.id != self.slot.named[1]:
+            if overdue > self._config.worker_stall_timeout_s:
+                raise WorkerFailedError("it did not finish its switch of roles")
+            return False
+        return overdue > 0 or (waited > _NOTICE_S and _is_idle(self.slot.status))
+
+    def _switch(self) -> bool:
+        slot = self.slot
+        if slot.fate != "switch" or not _is_idle(slot.status):
+            return False
+        slot.named = slot.role, newcomer(slot.role, slot.index).id
+        self._save()
+        return True
+
+    async def _recover(self, error: KvferryError) -> None:
+        slot, pools, fatal = self.slot, self._pools, isinstance(error, ConfigError)
+        self._failures += 1
+        slot.restarts, slot.last_failure = slot.restarts + 1, str(error)
+        if slot.status.state != "starting":  # or it had no requests
+            slot.last_crashed = "" if isinstance(error, WorkerLostError) else slot.status.id
+        failed = replace(slot.status, state="failed", detail=str(error), fatal=fatal)
+        self._publish(replace(failed, pairs=[], ranks=[]))
+        self.heard.set()
+        self._stop_measuring()
+        self.hopeless = ""
+        if not pools.roster.started and fatal:
+            self.hopeless = f"a {slot.role} worker cannot start: {error}"
+        elif not pools.roster.started and self._failures >= _STARTUP_ATTEMPTS:
+            self.hopeless = f"a {slot.role} worker failed to start {self._failures} times: {error}"
+        elif not pools.roster.started and not slot.budgets:
+            pools.measuring.add(slot)  # or the others would divide its memory among themselves
+        delay = min(_FIRST_BACKOFF_S * 2 ** min(self._failures - 1, 16), _MAX_BACKOFF_S)
+        again_at = time.monotonic() + delay
+        ranks = await self.group.inspect(doomed=True) if self.group else []
+        plan = "" if slot.fate == "leave" or self.hopeless else f", and is replaced in {delay:g} s"
+        log.warning("%s failed%s: %s", slot.status.id, plan, error)
+        self._on_incident(Incident.now(slot.status, ranks))
+        await self.dismiss()
+        self._save()
+        while slot.fate != "leave" and time.monotonic() < again_at:
+            await asyncio.sleep(POLL_S / 2)
+
+    def _stop_measuring(self) -> None:
+        self._pools.measuring.discard(self.slot)
+        self._pools.unplaced.discard(self.slot)
+        self._pools.measured.pop(self.slot, None)
+
+    def _say(self, detail: str) -> None:
+        self._publish(replace(self.slot.status, detail=detail))
+
+    def _publish(self, status: WorkerStatus) -> None:
+        slot = self.slot
+        site = self._reports[0].site if self._reports else None
+        node = site.host if site else status.node
+        past = {name: getattr(slot, name) for name in ("restarts", "last_failure", "last_crashed")}
+        slot.status = replace(status, node=node, **past)
+
+
+def _is_idle(status: WorkerStatus) -> bool:
+    return not (status.running or status.waiting or status.pages.held)

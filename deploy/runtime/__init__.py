@@ -1,0 +1,1 @@
+"""The processes of a Ray cluster: its driver, and each worker's ranks."""

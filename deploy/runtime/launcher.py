@@ -1,0 +1,144 @@
+"""Starts a cluster's driver process, and leaves nothing of it behind."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import socket
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from protocol.admin import API_KEY_VARIABLE, SECRET_VARIABLE
+from protocol.cluster import ClusterConfig
+from protocol.errors import KvferryError
+
+_RAY_TIMEOUT_S = 180.0
+_EXIT_TIMEOUT_S = 20.0
+_LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets far below it, and their paths are limited
+_RAY_PREFIX = re.compile(r"^\((WorkerActor|Controller) pid=[^)]*\) ")
+# The controller reports a worker's death in one line, and Ray in a paragraph of guesses.
+_RAY_OBITUARY = "A worker died or was killed while executing a task"
+
+
+class Order(msgspec.Struct):
+    """Sent over a socket, since arguments and environments can be read by others."""
+
+    config: ClusterConfig
+    secret: str
+
+
+class Reply(msgspec.Struct):
+    address: str = ""  # of the control plane
+    failure: str = ""
+
+
+class Driver:
+    def __init__(self, replies: asyncio.StreamReader) -> None:
+        self._replies = replies
+        self.control_address: asyncio.Future[str] = asyncio.Future()
+
+    async def attend(self) -> None:
+        """Sets `control_address`, and then raises the reason if the cluster ever ends."""
+        try:
+            reply = await asyncio.wait_for(self._next_reply(), _RAY_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            reply = Reply(failure=f"Ray did not start the controller in {_RAY_TIMEOUT_S:g} s")
+        if reply.address:
+            self.control_address.set_result(reply.address)
+            reply = await self._next_reply()
+        raise KvferryError(reply.failure)
+
+    async def _next_reply(self) -> Reply:
+        with contextlib.suppress(ConnectionError):
+            if line := await self._replies.readline():
+                return msgspec.json.decode(line, type=Reply)
+        return Reply(failure="the connection to Ray was lost")
+
+
+@contextlib.asynccontextmanager
+async def launch(order: Order, on_log: Callable[[str], None]) -> AsyncIterator[Driver]:
+    """`on_log` gets each line that the controller, the workers and Ray write."""
+    async with contextlib.AsyncExitStack() as cleanup:
+        folder = make_ray_folder()
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "deploy.runtime.driver"),
+                cwd=folder,  # Ray puts it first on every worker's path, so it is not the user's
+                env=_environment(),
+                stdin=theirs.fileno(),
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C is for the parent, which ends things in order
+            )
+        assert process.stdout
+        cleanup.callback(asyncio.create_task(_relay(process.stdout, on_log)).cancel)
+        cleanup.callback(clean_up, process.pid, folder)  # in case the driver could not
+        cleanup.push_async_callback(_await_exit, process)
+        replies, orders = await asyncio.open_connection(sock=ours)
+        cleanup.callback(orders.close)
+        orders.write(msgspec.json.encode(order) + b"\n")
+        yield Driver(replies)
+
+
+async def _await_exit(process: asyncio.subprocess.Process) -> None:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT_S)
+
+
+def make_ray_folder() -> Path:
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR
+    return Path(tempfile.mkdtemp(prefix="kvferry-", dir=None if short else "/tmp"))
+
+
+def clean_up(session: int, folder: Path) -> None:
+    """Kills every other process of the driver's session, and removes Ray's files."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
+    while (members := _members(session)) and time.monotonic() < deadline:
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        time.sleep(0.05)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _members(session: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            ours = process.pid not in (0, os.getpid()) and os.getsid(process.pid) == session
+            if ours and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members
+
+
+def _environment() -> dict[str, str]:
+    """Ray's daemons and the workers inherit it, and none of them needs these two."""
+    withheld = API_KEY_VARIABLE, SECRET_VARIABLE
+    kept = {name: value for name, value in os.environ.items() if name not in withheld}
+    return kept | {"PYTHONPATH": python_path()}
+
+
+def python_path() -> str:
+    """Lets other processes, in another folder, import this very copy of our packages."""
+    root = Path(__file__).resolve().parents[2]
+    installed = root == Path(sysconfig.get_path("purelib")).resolve()
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return os.pathsep.join([*([] if installed else [str(root)]), *map(os.path.abspath, inherited)])
+
+
+async def _relay(output: asyncio.StreamReader, on_log: Callable[[str], None]) -> None:
+    while not output.at_eof():
+        with contextlib.suppress(ValueError):  # an endless line is dropped
+            line = (await output.readline()).decode(errors="replace").rstrip()
+            if line and _RAY_OBITUARY not in line:
+                on_log(_RAY_PREFIX.sub("", line))

@@ -1,0 +1,197 @@
+"""The process of one rank. Its actor starts it, and passes it the controller's orders."""
+
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from deploy import download
+from deploy.controller.budgets import Site
+from deploy.controller.bundle import hide, secrets_in
+from deploy.logs import log_to_stderr
+from deploy.runtime.messages import STARTING, Assignment, Node, Order, Report, version
+from hardware.distributed.mesh import open_rendezvous
+from hardware.platform import free_memory, gpu_count
+from protocol.config import Place
+from protocol.errors import ConfigError, KvferryError
+from protocol.status import WorkerStatus
+
+if TYPE_CHECKING:
+    from worker.worker import Worker
+
+_PR_SET_PDEATHSIG = 1
+_STOP_TIMEOUT_S = 3.0
+
+log = logging.getLogger("deploy.runtime.rank")
+
+
+class Rank:
+    """`run` has the main thread, and `obey` another, so that orders are answered at once."""
+
+    def __init__(self, assignment: Assignment, node: Node) -> None:
+        self._assignment, self._config, self._node = assignment, assignment.config, node
+        self._id = assignment.worker_id
+        self._status = WorkerStatus(
+            id=self._id, role=assignment.role, state="starting", detail=STARTING, pid=os.getpid()
+        )
+        self._site: Site | None = None
+        self._rendezvous = ""
+        self._peers_digest = 0
+        self._go: Future[Order] = Future()
+        self._worker: Worker | None = None
+        self._ended = threading.Event()
+        self._name_the_log()
+
+    def run(self) -> None:
+        try:
+            self._worker = self._prepare()
+        except KvferryError as error:
+            fatal = isinstance(error, ConfigError)
+            self._status = replace(self._status, state="failed", detail=str(error), fatal=fatal)
+        else:
+            signal.signal(signal.SIGTERM, self._terminated)
+            self._worker.run()
+        self._ended.set()
+
+    def obey(self, order: Order) -> Report:
+        if order.budget and not self._go.done():
+            self._go.set_result(order)
+        if worker := self._worker:
+            if order.worker_id != self._id:
+                self._id = order.worker_id
+                self._name_the_log()
+                worker.switch_role(order.role, order.worker_id)
+            elif order.drain and worker.status().state == "ready":
+                worker.drain()
+            if order.peers is not None:
+                worker.set_peers(order.peers)
+                self._peers_digest = order.peers_digest
+            self._status = worker.status()
+        if self._status.state == "failed":  # status and the bundle show the reason
+            secrets = [self._assignment.secret, *secrets_in(os.environ)]
+            self._status = replace(self._status, detail=hide(self._status.detail, secrets))
+        return Report(
+            status=self._status,
+            site=self._site,
+            rendezvous=self._rendezvous,
+            peers_digest=self._peers_digest,
+        )
+
+    def stop(self) -> None:
+        """Lets the worker release what a kill would leave behind."""
+        if self._worker:
+            self._worker.stop()
+            self._ended.wait(_STOP_TIMEOUT_S)
+
+    def _terminated(self, *_: object) -> None:
+        if not self._worker or self._worker.status().state == "starting":
+            os._exit(1)
+        self._worker.drain()
+
+    def _prepare(self) -> "Worker":
+        """Starts the download, and meanwhile imports the engine and looks at the device."""
+        assignment, config, node = self._assignment, self._config, self._node
+        if assignment.version != version():
+            log.warning("this is kvferry %s, and its controller %s", version(), assignment.version)
+        pool = config.pool(assignment.role)
+        folder = download.fetch_small_files(config)
+        weights = ThreadPoolExecutor(1).submit(download.fetch_weights, config, folder)
+        from worker.worker import Worker
+
+        gpu = None
+        if gpus := gpu_count(config.device):
+            gpu = node.reserved_gpu if assignment.seat is None else assignment.seat % gpus
+        self._await_download(weights, folder)  # or a rank would wait for another in a collective
+        if pool.ranks > 1 and assignment.rank == 0:
+            self._rendezvous = open_rendezvous(node.host)
+        self._site = Site(
+            node=node.id,
+            host=node.host,
+            gpu=gpu,
+            gpus=gpus,
+            free_memory=free_memory(gpu),
+            cores=node.cores,
+        )
+        order = self._go.result()
+        assert order.budget
+        place = Place(tp=pool.tp, dp=pool.dp, rank=assignment.rank, rendezvous=order.rendezvous)
+        settings = config.worker(
+            self._id,
+            assignment.role,
+            node.host,
+            folder=str(folder),
+            gpu=gpu,
+            memory_bytes=order.budget.memory_bytes,
+            cpu_threads=order.budget.cpu_threads,
+            place=replace(place, timeout_s=max(place.timeout_s, config.worker_stall_timeout_s)),
+        )
+        return Worker(settings, assignment.secret)
+
+    def _await_download(self, weights: Future[None], folder: Path) -> None:
+        while not weights.done():
+            size = download.downloaded_bytes(folder) / 1e6
+            detail = f"downloading the weights ({size:,.0f} MB so far)"
+            self._status = replace(self._status, detail=detail)
+            time.sleep(0.2)
+        self._status = replace(self._status, detail=STARTING)
+        weights.result()
+
+    def _name_the_log(self) -> None:
+        several = self._config.pool(self._assignment.role).ranks > 1
+        source = f"{self._id} rank {self._assignment.rank}" if several else self._id
+        log_to_stderr(source, self._config.log_format)
+
+
+def _answer(actor: Connection, rank: Rank, stacks: int) -> None:
+    """An empty order asks for the stacks. The process ends when its actor hangs up."""
+    try:
+        while True:
+            if order := actor.recv_bytes():
+                report = rank.obey(msgspec.msgpack.decode(order, type=Order))
+                actor.send_bytes(msgspec.msgpack.encode(report))
+            else:
+                faulthandler.dump_traceback(stacks)
+                actor.send_bytes(b"")
+    except (EOFError, OSError):
+        rank.stop()
+        os._exit(0)
+    except Exception:
+        log.exception("an order failed")
+        os._exit(1)
+
+
+def main() -> None:
+    actor, stacks = Connection(int(sys.argv[1])), int(sys.argv[2])
+    if sys.platform == "linux":  # even a frozen rank ends with its actor
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, stacks)  # in C, so it needs no interpreter lock
+    try:
+        assignment = msgspec.msgpack.decode(actor.recv_bytes(), type=Assignment)
+    except msgspec.ValidationError as error:
+        sys.exit(f"kvferry {version()} on this node cannot read the controller's settings: {error}")
+    rank = Rank(assignment, msgspec.msgpack.decode(actor.recv_bytes(), type=Node))
+    answering = threading.Thread(target=_answer, args=(actor, rank, stacks), daemon=True)
+    answering.start()
+    try:
+        rank.run()
+    except Exception:
+        log.exception("the start failed")
+        os._exit(1)  # an ordinary exit would wait for the download
+    answering.join()
+
+
+if __name__ == "__main__":
+    main()

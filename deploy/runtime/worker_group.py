@@ -1,0 +1,165 @@
+"""One worker as Ray holds it: a placement group, and an actor for each rank.
+
+Both are named and outlive a controller, so the next one finds them.
+"""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import msgspec
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
+from deploy.controller.placement import Request
+from deploy.runtime.messages import VANISHED, Assignment, Evidence, Order, Sighting
+from deploy.runtime.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
+
+_PATIENCE_S = 1.0
+_INSPECT_TIMEOUT_S = 8.0
+_ACTOR_CLASS: Any = ray.remote(WorkerActor)  # once, since Ray's head keeps each copy for good
+
+
+class WorkerGroup:
+    def __init__(self, name: str, request: Request) -> None:
+        self._name, self._request = _qualified(name), request
+        self._actors: list[ActorHandle] = []
+        self._calls: dict[int, asyncio.Future[bytes]] = {}
+        self._sightings = [Sighting()] * request.ranks
+
+    @property
+    def started(self) -> bool:
+        return bool(self._actors)
+
+    def reserve(self, persistent: bool) -> None:
+        """While the group is pending, Ray's autoscaler sees it as a demand for nodes.
+
+        Unless it is persistent, Ray removes it and its actors when the driver ends in any way.
+        """
+        request = self._request
+        elsewhere = {"ray.io/node-id": f"!in({','.join(request.avoid)})"}
+        ray.util.placement_group(
+            [request.bundle] * request.ranks,
+            strategy="STRICT_PACK" if request.one_node else "PACK",
+            name=self._name,
+            lifetime="detached" if persistent else None,
+            bundle_label_selector=[elsewhere] * request.ranks if request.avoid else None,  # type: ignore[arg-type]
+        )
+
+    def nodes(self) -> list[str]:
+        """The node of each rank, or none while Ray has found no room."""
+        table = ray.util.placement_group_table(group) if (group := self._group()) else {}
+        if table.get("state") != "CREATED":
+            return []
+        return [table["bundles_to_node_id"][rank] for rank in range(self._request.ranks)]
+
+    def start(self, assignments: list[Assignment], env: dict[str, str]) -> None:
+        # Ray shows a runtime_env in `ps` and in its listings, and the actor needs only to import.
+        path = {name: value for name, value in env.items() if name == "PYTHONPATH"}
+        resources = dict(self._request.bundle)
+        options = {
+            "lifetime": "detached",
+            "num_cpus": resources.pop("CPU"),
+            "num_gpus": resources.pop("GPU", 0),
+            "resources": resources,
+            "runtime_env": {"env_vars": KEEP_GPUS_VISIBLE | path},
+        }
+        group = self._group()
+        assert group
+        for rank, assignment in enumerate(assignments):
+            actor = _ACTOR_CLASS.options(
+                name=f"{self._name}/{rank}",
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+                **options,
+            )
+            encoded = msgspec.msgpack.encode(assignment)
+            self._actors.append(
+                actor.remote(encoded, assignment.secret, assignment.config.log_format, env)
+            )
+
+    def adopt(self) -> bool:
+        """Returns whether every rank's actor was found."""
+        for rank in range(self._request.ranks):
+            with contextlib.suppress(ValueError):
+                self._actors.append(ray.get_actor(f"{self._name}/{rank}"))
+        return len(self._actors) == self._request.ranks
+
+    async def tell(self, orders: list[Order]) -> list[Sighting]:
+        """A rank whose actor does not answer soon is as it was last seen."""
+        for rank, (actor, order) in enumerate(zip(self._actors, orders, strict=True)):
+            if rank not in self._calls:
+                call: Any = actor.tell.remote(msgspec.msgpack.encode(order))
+                self._calls[rank] = asyncio.ensure_future(call)
+        await asyncio.wait(self._calls.values(), timeout=_PATIENCE_S)
+        for rank in [rank for rank, call in self._calls.items() if call.done()]:
+            try:
+                answer = self._calls.pop(rank).result()
+                self._sightings[rank] = msgspec.msgpack.decode(answer, type=Sighting)
+            except ActorUnavailableError:
+                pass  # it may come back
+            except RayError as error:
+                self._sightings[rank] = Sighting(ending=_loss(error))
+        return list(self._sightings)
+
+    async def inspect(self, doomed: bool) -> list[Evidence]:
+        async def one(actor: ActorHandle) -> Evidence:
+            try:
+                call: Any = actor.inspect.remote(doomed)
+                answer = await asyncio.wait_for(call, _INSPECT_TIMEOUT_S)
+            except asyncio.TimeoutError:
+                return Evidence(process="its Ray actor does not answer")
+            except RayError as error:
+                return Evidence(process=_loss(error))
+            return msgspec.msgpack.decode(answer, type=Evidence)
+
+        return await asyncio.gather(*map(one, self._actors))
+
+    async def remove(self, gently: bool) -> None:
+        for call in self._calls.values():
+            call.cancel()
+        if gently:
+            stops = (actor.stop.remote() for actor in self._actors)
+            with contextlib.suppress(asyncio.TimeoutError):
+                ended = asyncio.gather(*stops, return_exceptions=True)
+                await asyncio.wait_for(ended, STOP_TIMEOUT_S + EXIT_TIMEOUT_S + 1)
+        for actor in self._actors:
+            ray.kill(actor)
+        self._actors = []
+        if group := self._group():
+            ray.util.remove_placement_group(group)
+
+    def _group(self) -> PlacementGroup | None:
+        try:
+            return ray.util.get_placement_group(self._name)
+        except ValueError:
+            return None
+
+
+def remove_all_groups() -> None:
+    """Those of this namespace, with their actors."""
+    for table in ray.util.placement_group_table().values():
+        if table["name"].startswith(_qualified("")) and table["state"] != "REMOVED":
+            with contextlib.suppress(ValueError):
+                ray.util.remove_placement_group(ray.util.get_placement_group(table["name"]))
+
+
+def cause_of(error: RayError) -> str:
+    """Ray guesses at length why a process vanished, but knows why one never started."""
+    return "its process died" if _vanished(error) else str(error)
+
+
+def _loss(error: RayError) -> str:
+    return VANISHED if _vanished(error) else str(error).strip().splitlines()[-1]
+
+
+def _vanished(error: RayError) -> bool:
+    return isinstance(error, RayActorError) and not error.actor_init_failed
+
+
+def _qualified(name: str) -> str:
+    """Ray lists the groups of all namespaces together."""
+    return f"{ray.get_runtime_context().namespace}/{name}"

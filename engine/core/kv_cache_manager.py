@@ -1,0 +1,236 @@
+"""Gives sequences their pages in every stream, and finds prefixes that are already there.
+
+One rule keeps pages safe: none is reused while a step or a transfer can still touch it. A
+transfer holds its pages itself. For steps, a release waits for every step launched before it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from itertools import takewhile
+
+from engine.core.page_pool import Pages
+from engine.core.prefix_cache import CachedBlocks, PrefixCache
+from engine.core.retention import ResumePoints
+from engine.core.scheduler_output import PageCopy
+from engine.core.sequence import PageTable, Sequence
+from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
+from protocol.prefix import Match, PrefixHashes
+from protocol.status import PageCounts
+
+NOT_HELD = -1
+
+
+class Cache:
+    """Keeps the page tables of a scheduler's sequences, from their admission to their release."""
+
+    def __init__(self, layout: PoolLayout, prefix_caching: bool = True) -> None:
+        self.streams = layout.streams
+        self.prefixes = PrefixCache(layout)
+        self.pages = self.prefixes.pools
+        self.block = prefix_block(layout.streams)
+        # Pages fill up only at multiples of this many tokens.
+        self.page_edge = math.gcd(*(stream.page_tokens for stream in layout.streams))
+        self._prefix_caching = prefix_caching
+        self._rule = prefix_rule(layout.streams)
+        self._resume_points: ResumePoints | None = None
+        if self._rule.window_blocks:
+            self._resume_points = ResumePoints(layout.streams, self.prefixes.windows)
+        self._after_step: deque[list[tuple[Pages, list[int]]]] = deque()
+
+    def counts(self) -> PageCounts:
+        counts = [pages.counts() for pages in self.pages]
+        return PageCounts(
+            total=sum(count.total for count in counts),
+            free=sum(count.free for count in counts),
+            cached=sum(count.cached for count in counts),
+            held=sum(count.held for count in counts),
+        )
+
+    def begin_step(self) -> None:
+        self._after_step.append([])
+
+    def cancel_step(self) -> None:
+        """The step begun last will not be launched."""
+        for pages, released in self._after_step.pop():
+            self._release(pages, released)
+
+    def end_step(self) -> None:
+        for pages, released in self._after_step.popleft():
+            pages.release(released)
+
+    @property
+    def releasing(self) -> bool:
+        """Whether a stream that has run out gets pages back when the steps in flight end."""
+        return any(not pages.available for step in self._after_step for pages, _ in step)
+
+    def look_up(self, sequence: Sequence) -> Match:
+        """Match all of a sequence's tokens but the last, which must be computed to sample from."""
+        if not self._prefix_caching:
+            return Match(0, 0)
+        blocks = (len(sequence.tokens) - 1) // self.block
+        hashes = self._hashes(sequence, blocks)[:blocks]
+        match = self._rule.match(
+            hashes, self.prefixes.full.pages_of, self.prefixes.windows.pages_of
+        )
+        return match if sequence.top_prompt_logprobs is None else match._replace(hit=0)
+
+    def has_room(self, pages_needed: list[int], spare: int) -> bool:
+        pools = zip(pages_needed, self.pages, strict=True)
+        return all(needed + spare <= pages.available for needed, pages in pools)
+
+    def admit(self, sequence: Sequence, match: Match, resume_at: int, spare: int) -> bool:
+        """Give a sequence the pages to reach its goal, if that leaves `spare` in each stream.
+
+        It will compute from `resume_at` on. Of the rows that are live there, each stream takes
+        what it has cached, and a peer must fill the rest. A windowed stream gets no pages beyond
+        them, since it grows as it slides.
+        """
+        plans, pages_needed = [], []
+        for index, (stream, pages) in enumerate(zip(self.streams, self.pages, strict=True)):
+            reach = sequence.goal if stream.keep_tokens is None else resume_at
+            behind = stream.resume_pages(resume_at, self.block)
+            live = range(stream.first_live_page(resume_at), stream.pages_for(reach))
+            found = self._cached_pages(index, sequence, match, resume_at)
+            plans.append((behind, live, found))
+            pages_needed.append(len(behind) + len(live) - len(found) + pages.count_unheld(found))
+        if not self.has_room(pages_needed, spare):
+            sequence.pages_needed = pages_needed
+            return False
+        sequence.pages_needed = None
+        # An eviction takes a block from several streams, so all hits are held before the first.
+        for pages, (_, _, found) in zip(self.pages, plans, strict=True):
+            pages.hold(found)
+        for stream, pages, (behind, live, found) in zip(
+            self.streams, self.pages, plans, strict=True
+        ):
+            owned = found + pages.allocate(len(behind) + len(live) - len(found))
+            entries = [NOT_HELD] * live.start + owned[len(behind) :]
+            entries[behind.start : behind.start + len(behind)] = owned[: len(behind)]
+            beyond = len(found) - len(behind)
+            first_missing = behind[len(found)] if beyond < 0 else live.start + beyond
+            if sequence.sampling is None:  # A peer may ask for the last resume point.
+                behind = stream.resume_pages(sequence.goal, self.block)
+            sequence.tables.append(PageTable(entries, live.start, first_missing, pinned=behind))
+        sequence.matched_blocks, sequence.published_blocks = match
+        self._value_resume_points(sequence, range(max(1, match.hit), match.hit + 1))
+        return True
+
+    def grow(self, sequence: Sequence, tokens: int, copies: list[PageCopy]) -> bool:
+        """Raise a sequence's capacity towards `tokens`. False, and no change, if nothing fits."""
+        parts = list(zip(self.streams, self.pages, sequence.tables, strict=True))
+        for stream, pages, table in parts:
+            table.forked = table.forked and pages.holders(table.pages[-1]) > 1
+            room = len(table.pages) - table.forked + pages.available
+            tokens = min(tokens, room * stream.page_tokens)
+        if tokens <= sequence.computed:
+            return False
+        for index, (stream, pages, table) in enumerate(parts):
+            if table.forked:
+                shared = table.pages.pop()
+                table.pages += pages.allocate(1)
+                table.forked = False
+                copies.append(PageCopy(index, shared, table.pages[-1]))
+                self._release(pages, [shared])
+            table.pages += pages.allocate(max(0, stream.pages_for(tokens) - len(table.pages)))
+        sequence.capacity = min(len(table.pages) * stream.page_tokens for stream, _, table in parts)
+        return True
+
+    def settle(self, sequence: Sequence, tokens: int) -> None:
+        """The first `tokens` tokens are in the pool: cache full blocks, and slide the windows."""
+        if self._prefix_caching and tokens // self.block > sequence.published_blocks:
+            self._publish(sequence, tokens // self.block)
+        for stream, pages, table in zip(self.streams, self.pages, sequence.tables, strict=True):
+            first = stream.first_live_page(tokens)
+            if table.pinned and sequence.sampling is not None:
+                self._release(pages, table.pages[table.pinned.start : table.pinned.stop])
+                table.pinned = range(0)
+            if first > table.first:
+                passed = [entry for entry in range(table.first, first) if entry not in table.pinned]
+                self._release(pages, [table.pages[entry] for entry in passed])
+                table.first = first
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        for stream, pages, table in zip(self.streams, self.pages, parent.tables, strict=True):
+            entries = table.pages[: stream.pages_for(parent.computed)]
+            pages.hold(entries[table.first :])
+            partial = parent.computed % stream.page_tokens != 0
+            child.tables.append(PageTable(entries, table.first, forked=partial))
+        child.hashes = parent.hashes and parent.hashes.fork()
+        child.published_blocks = parent.published_blocks
+
+    def release(self, sequence: Sequence) -> None:
+        for pages, table in zip(self.pages, sequence.tables, strict=False):
+            self._release(pages, table.held)
+        sequence.tables = []
+        sequence.capacity = 0
+
+    def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
+        """For a transfer, which may outlive the sequence. `rows` has one list for each stream."""
+        for pages, listed in zip(self.pages, rows, strict=True):
+            pages.hold(part.page for part in listed)
+
+    def release_rows(self, rows: Iterable[list[PageRows]]) -> None:
+        # No step waits on a transfer's hold: the sequence's own release covers those.
+        for pages, listed in zip(self.pages, rows, strict=True):
+            pages.release([part.page for part in listed])
+
+    def _release(self, pages: Pages, released: list[int]) -> None:
+        if self._after_step:
+            self._after_step[-1].append((pages, released))
+        else:
+            pages.release(released)
+
+    def _hashes(self, sequence: Sequence, blocks: int) -> list[bytes]:
+        """Return the sequence's block hashes, of which there are at least `blocks`."""
+        if sequence.hashes is None:
+            sequence.hashes = PrefixHashes(self.block, sequence.cache_salt, self._rule.lookahead)
+        sequence.hashes.extend(sequence.tokens, blocks * self.block)
+        return sequence.hashes.digests
+
+    def _cached_pages(self, index: int, sequence: Sequence, match: Match, tokens: int) -> list[int]:
+        """Return a stream's cached pages for resuming after `tokens`, up to the first missing."""
+        if not self._prefix_caching:
+            return []
+        stream, point = self.streams[index], tokens // self.block
+        hashes = self._hashes(sequence, point)
+        if stream.keep_tokens is None:
+            return self.prefixes.full.pages(index, hashes[: min(point, match.blocks)])
+        windows, first = self.prefixes.windows, stream.first_live_page(point * self.block)
+        first_block, offset = divmod(first, self.block // stream.page_tokens)
+        uncached = self.block // stream.page_tokens - stream.cached_pages_per_block(self.block)
+        cached = takewhile(windows.pages_of.__contains__, hashes[first_block:point])
+        return windows.pages(index, cached)[max(0, offset - uncached) :]
+
+    def _publish(self, sequence: Sequence, blocks: int) -> None:
+        full, windows = self.prefixes.full, self.prefixes.windows
+        hashes, first = self._hashes(sequence, blocks), sequence.published_blocks
+        if sequence.matched_blocks >= first:  # Others may have cached more of it meanwhile.
+            since = takewhile(full.pages_of.__contains__, hashes[sequence.matched_blocks :])
+            sequence.matched_blocks += len(list(since))
+        for block in range(first, blocks):
+            if pages := self._held_pages(full, sequence, block):
+                full.store(hashes[block], pages)
+                full.replace_if_unused(hashes[block], pages)
+            if pages := self._held_pages(windows, sequence, block):
+                windows.store(hashes[block], pages)
+        sequence.published_blocks = blocks
+        self._value_resume_points(sequence, range(first + 1, blocks + 1))
+
+    def _held_pages(self, part: CachedBlocks, sequence: Sequence, block: int) -> tuple[int, ...]:
+        """Return a sequence's pages for one part of a block, or nothing if it lacks any."""
+        pages: list[int] = []
+        for index, place in part.slices.items():
+            table = sequence.tables[index]
+            end = (block + 1) * self.block // self.streams[index].page_tokens
+            start = end - (place.stop - place.start)
+            if not table.holds(start):
+                return ()
+            pages += table.pages[start:end]
+        return tuple(pages)
+
+    def _value_resume_points(self, sequence: Sequence, points: range) -> None:
+        if self._resume_points and sequence.hashes:
+            hashes, prompt_end = sequence.hashes.digests, (sequence.prompt_length - 1) // self.block
+            for point in points:
+                self._resume_points.reached(hashes, point, sequence.matched_blocks, prompt_end)

@@ -1,0 +1,80 @@
+"""Who holds each page of one stream, and which unheld pages still cache a prefix."""
+
+from collections.abc import Callable, Iterable
+
+from engine.core.eviction import EvictionQueue
+from protocol.status import PageCounts
+
+
+class Pages:
+    """A page is free, held (by one or more), or cached: unheld, and kept until room is needed."""
+
+    def __init__(self, total: int, evict: Callable[[bytes], None]) -> None:
+        """`evict` must `uncache` every page of the block with that hash."""
+        self.total = total
+        self._evict = evict
+        self._free = list(reversed(range(total)))
+        self._holders = [0] * total
+        self._evictable = EvictionQueue()
+        self._hash_of: dict[int, bytes] = {}
+        self._value_of: dict[int, int] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._evictable)
+
+    def counts(self) -> PageCounts:
+        free, cached = len(self._free), len(self._evictable)
+        return PageCounts(self.total, free, cached, held=self.total - free - cached)
+
+    def holders(self, page: int) -> int:
+        return self._holders[page]
+
+    def count_unheld(self, pages: Iterable[int]) -> int:
+        return [self._holders[page] for page in pages].count(0)
+
+    def allocate(self, count: int) -> list[int]:
+        """The caller has checked that `count` pages are available."""
+        while len(self._free) < count:
+            self._evict(self._hash_of[self._evictable.next_victim()])
+        pages = [self._free.pop() for _ in range(count)]
+        for page in pages:
+            self._holders[page] = 1
+        return pages
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if not self._holders[page]:
+                self._evictable.remove(page)
+            self._holders[page] += 1
+
+    def release(self, pages: list[int]) -> None:
+        # Last first: a prefix is useless without its start, so its end should be evicted sooner.
+        for page in reversed(pages):
+            if not self._holders[page]:
+                raise RuntimeError(f"page {page} was released more often than it was held")
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._hash_of:
+                self._evictable.add(page, self._value_of.get(page, 0))
+            else:
+                self._free.append(page)
+
+    def cache(self, page: int, block_hash: bytes) -> None:
+        """Keep a full, held page after its release, as part of a cached block."""
+        self._hash_of[page] = block_hash
+
+    def uncache(self, page: int) -> None:
+        del self._hash_of[page]
+        self._value_of.pop(page, None)
+        if not self._holders[page]:
+            self._evictable.remove(page)
+            self._free.append(page)
+
+    def set_value(self, page: int, value: int) -> None:
+        """Say what a cached page is worth to the eviction queue. This counts as a use."""
+        self._value_of[page] = value
+        if not self._holders[page]:
+            self._evictable.remove(page)
+            self._evictable.add(page, value)

@@ -1,0 +1,91 @@
+"""Decides which sliding windows stay cached.
+
+A prompt can reuse a prefix only where the windows at its end were kept: at a resume point. One
+such point takes as much memory as some 1,300 tokens of DeepSeek-V4's other state, so most must go.
+Each gets a value, the tokens of recomputing that it may save, and the cheapest is evicted first.
+A window without a value stays only until its pages are wanted.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from engine.core.prefix_cache import CachedBlocks
+from protocol.layout import Stream, prefix_block, prefix_rule
+
+# The next turn is far likelier to resume at a conversation's end than anywhere before it.
+END_WEIGHT = 16
+
+
+class ResumePoints:
+    """Gives cached windows their values. A point is named by the number of blocks before it."""
+
+    def __init__(self, streams: Sequence[Stream], windows: CachedBlocks) -> None:
+        self._block = prefix_block(streams)
+        self._window_blocks = prefix_rule(streams).window_blocks
+        interval = min(s.retention.interval for s in streams if s.keep_tokens is not None)
+        self._interval = max(1, interval // self._block)
+        self._windows = windows
+        self._lasting: dict[bytes, int] = {}  # These values hold however a conversation goes on.
+        self._ends: dict[bytes, int] = {}  # These hold until a later turn has passed them.
+        windows.watchers.append(self._forget)
+
+    def reached(self, hashes: list[bytes], point: int, matched: int, prompt_end: int) -> None:
+        """Value the point that a sequence has just computed, or resumes from.
+
+        The sequence shares its first `matched` blocks with earlier ones, and `prompt_end` is the
+        last point in its prompt.
+        """
+        if point % self._interval == 0:
+            self._keep(hashes, point, self._interval)
+        if point == matched:
+            self._keep(hashes, point, self._blocks_since_last_kept(hashes, point))
+        if point == prompt_end:
+            self._end_prompt(hashes, point)
+        elif point > prompt_end:
+            self._extend_answer(hashes, point, prompt_end)
+
+    def _keep(self, hashes: list[bytes], point: int, blocks_saved: int) -> None:
+        for block_hash in self._window(hashes, point):
+            value = max(blocks_saved * self._block, self._lasting.get(block_hash, 0))
+            self._lasting[block_hash] = value
+            self._revalue(block_hash)
+
+    def _blocks_since_last_kept(self, hashes: list[bytes], point: int) -> int:
+        earlier = reversed(range(point - self._window_blocks))
+        return point - 1 - next((i for i in earlier if hashes[i] in self._lasting), -1)
+
+    def _end_prompt(self, hashes: list[bytes], point: int) -> None:
+        for block_hash in filter(self._ends.__contains__, hashes[:point]):
+            self._set_end(block_hash, 0)
+        # A chat template may rewrite a prompt's last tokens, so the point before it is kept too.
+        for block_hash in self._window(hashes, point - 1):
+            self._set_end(block_hash, point * self._block)
+        for block_hash in self._window(hashes, point):
+            self._set_end(block_hash, END_WEIGHT * point * self._block)
+
+    def _extend_answer(self, hashes: list[bytes], point: int, prompt_end: int) -> None:
+        """An answer can stop at any token, so its latest point always counts as its end."""
+        self._set_end(hashes[point - 1], END_WEIGHT * (point - prompt_end) * self._block)
+        passed = point - 1 - self._window_blocks
+        if passed >= prompt_end:
+            self._set_end(hashes[passed], 0)
+
+    def _set_end(self, block_hash: bytes, value: int) -> None:
+        if block_hash in self._windows.pages_of:
+            if value:
+                self._ends[block_hash] = value
+            else:
+                self._ends.pop(block_hash, None)
+            self._revalue(block_hash)
+
+    def _window(self, hashes: list[bytes], point: int) -> Iterator[bytes]:
+        """Yield the cached blocks that the windows at a point lie in."""
+        blocks = hashes[max(0, point - self._window_blocks) : point]
+        return filter(self._windows.pages_of.__contains__, blocks)
+
+    def _revalue(self, block_hash: bytes) -> None:
+        value = max(self._lasting.get(block_hash, 0), self._ends.get(block_hash, 0))
+        self._windows.set_value(block_hash, value)
+
+    def _forget(self, block_hash: bytes, stored: bool) -> None:
+        self._lasting.pop(block_hash, None)
+        self._ends.pop(block_hash, None)

@@ -1,0 +1,343 @@
+"""Decides, in integers, which tokens the next step computes."""
+
+import bisect
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from engine.core.kv_cache_manager import Cache
+from engine.core.sequence import Sequence, State
+from engine.core.step_builder import Step, StepBuilder
+from protocol.prefix import Match
+from protocol.requests import FinishReason, Logprobs
+
+Sampled = tuple[Sequence, int, Logprobs | None, FinishReason | None]
+
+# Short prompts may go before a long one until they add up to this share of its tokens.
+OVERTAKING_SHARE = 1 / 12
+# Only this many of the oldest waiting sequences may overtake, which bounds a step's host time.
+OVERTAKING_DEPTH = 256
+# A sequence that lacks pages is looked up again when they are free. It also is after this many
+# refusals, since another sequence may have cached its prefix meanwhile.
+REFUSALS_PER_LOOKUP = 128
+
+_by_priority = attrgetter("extra", "arrival")
+
+
+@dataclass(slots=True)
+class Progress:
+    """What a role must hear of."""
+
+    reserved: list[Sequence] = field(default_factory=list)  # now RECEIVING
+    prefilled: list[Sequence] = field(default_factory=list)  # now PREFILLED
+    sampled: list[Sampled] = field(default_factory=list)
+    failed: list[tuple[Sequence, str]] = field(default_factory=list)  # by its own fault; ENDED
+    launched: bool = False
+    stepped: bool = False  # a step was launched or read
+
+
+class Scheduler:
+    """Serves the oldest request first. Only a younger one is preempted, so the oldest advances.
+
+    There are two exceptions. A short prompt may overtake a long one, and the extra choices of a
+    request come after every other request.
+    """
+
+    def __init__(
+        self, cache: Cache, max_num_seqs: int, max_num_batched_tokens: int, head_drafts: int = 0
+    ) -> None:
+        """A drafting head that makes `head_drafts` tokens needs rows for all but the last."""
+        self.cache = cache
+        self.waiting: list[Sequence] = []
+        self.receiving: set[Sequence] = set()
+        self.active: list[Sequence] = []
+        self.prompt_tokens_computed = 0
+        self.tokens_generated = 0
+        self.preemptions = 0
+        self.drafted_steps = 0  # for each sequence, the steps in which it had drafts
+        self.accepted_drafts = 0
+        self._head_drafts = head_drafts
+        self.limit(max_num_seqs, max_num_batched_tokens)
+
+    def limit(self, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+        """To at most what the runner was built for, and only while no sequence holds a row."""
+        assert not self.active
+        self._max_num_seqs = max_num_seqs
+        self._max_tokens = max_num_batched_tokens
+        self._free_rows = list(reversed(range(max_num_seqs)))
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self.waiting, sequence, key=_by_priority)
+
+    def received(self, sequence: Sequence) -> None:
+        """A peer's rows have been verified, so the sequence has all but its last token."""
+        self.receiving.remove(sequence)
+        self.cache.settle(sequence, sequence.computed)
+        self._activate(sequence)
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Start a child with the same tokens from a PREFILLED parent's pages."""
+        self.cache.fork(parent, child)
+        child.arrival = parent.arrival
+        child.computed = parent.computed
+        child.admitted = len(child.tokens)
+        child.uncached = 1
+        child.state = State.ACTIVE
+        child.siblings, child.extra = parent.siblings, bool(parent.siblings)
+        child.siblings.append(child)
+        bisect.insort(self.active, child, key=_by_priority)
+
+    def end(self, sequence: Sequence) -> None:
+        """Safe in every state, and more than once."""
+        self._remove(sequence)
+        if sequence in sequence.siblings:
+            sequence.siblings.remove(sequence)
+            if sequence.siblings and not sequence.extra:
+                self._promote(sequence.siblings[0])
+
+    def schedule(self, progress: Progress, even_if_empty: bool = False) -> Step | None:
+        """Plan a step. Steps must be passed to `finish` in the order of their planning."""
+        self.cache.begin_step()
+        self._admit_overtakers(progress)
+        self._take_rows_from_extras()
+        reserved = self._reserve_tokens()
+        builder = StepBuilder(budget=self._max_tokens - sum(reserved.values()))
+        starved = False
+        for sequence in self.active:
+            builder.budget += reserved.get(sequence, 0)
+            if not self._place(sequence, builder):
+                starved = True
+                # Its pages come back once the steps in flight end, so this one sits a step out.
+                if not self.cache.releasing and self.active[-1] is not sequence:
+                    self._preempt(self.active[-1])
+        while not starved and self.waiting:
+            oldest = self.waiting[0]
+            if not self._admit(oldest, progress, may_compute=builder.budget > 0):
+                break
+            starved = oldest.state is State.ACTIVE and not self._place(oldest, builder)
+
+        if not (builder.decodes or builder.chunks or even_if_empty):
+            self.cache.cancel_step()
+            return None
+        step = builder.build()
+        self.prompt_tokens_computed += builder.prompt_tokens
+        return step
+
+    def finish(
+        self, step: Step, tokens: list[int], logprobs: dict[int, Logprobs], progress: Progress
+    ) -> None:
+        """Take in a step's results: a token for each sampled entry, and logprobs by entry."""
+        self.cache.end_step()
+        plan, page_edge = step.plan, self.cache.page_edge
+        draws = dict(zip(plan.sampled, tokens, strict=True))
+        previous = None
+        for entry, sequence in enumerate(step.sequences):
+            start, count, token = plan.starts[entry], plan.counts[entry], draws.get(entry)
+            is_draft, previous = sequence is previous, sequence
+            sequence.steps_in_flight -= 1
+            sequence.unread -= token is not None
+            if sequence.state is State.ENDED:
+                continue
+            if is_draft:
+                if sequence.tokens[start:] != [plan.token_ids[entry]]:
+                    sequence.computed = len(sequence.tokens) - 1  # the whole of a rollback
+                    continue
+                self.accepted_drafts += 1
+            if token is not None:
+                sequence.accept(token)
+                self.tokens_generated += 1
+                progress.sampled.append(
+                    (sequence, token, logprobs.get(entry), sequence.finish_reason)
+                )
+            if sequence.state is State.ACTIVE:
+                end = start + count
+                if count > 1 or end % page_edge == 0 or sequence.sampling is None:
+                    self.cache.settle(sequence, end)
+                if sequence.sampling is None and end == sequence.goal:
+                    self._deactivate(sequence)
+                    sequence.state = State.PREFILLED
+                    progress.prefilled.append(sequence)
+            if sequence.finish_reason:
+                self.end(sequence)
+
+    def _admit_overtakers(self, progress: Progress) -> None:
+        """Start short prompts ahead of the oldest unfinished one, as far as its allowance goes.
+
+        Each prompt is charged only while it is the oldest. So those that wait behind it lose the
+        same small share of their time as it does, and none starves.
+        """
+        if not self.waiting:
+            return
+        computing = (s for s in self.active if s.computed + 1 < len(s.tokens) and not s.overtakes)
+        oldest = next(computing, self.waiting[0])
+        for sequence in self.waiting[:OVERTAKING_DEPTH]:
+            if sequence is oldest or sequence.extra:
+                continue
+            tokens = self._uncached(sequence)
+            if oldest.state is State.ACTIVE and _is_remote(sequence, tokens):
+                if not self._admit(sequence, progress, may_compute=False):
+                    return
+                continue
+            allowance = int(self._uncached(oldest) * OVERTAKING_SHARE) - oldest.overtaken
+            # A prompt of several steps must leave most of the allowance to shorter ones.
+            if tokens <= min(allowance, max(self._max_tokens, allowance // 4)):
+                if not self._admit(sequence, progress, may_compute=True, most_tokens=allowance):
+                    return
+                sequence.overtakes = True
+                oldest.overtaken += self._uncached(sequence)
+
+    def _uncached(self, sequence: Sequence) -> int:
+        """Return how many tokens a sequence lacked at its last lookup, or look it up."""
+        if sequence.uncached is None:
+            self._look_up(sequence)
+        return sequence.uncached or 0
+
+    def _look_up(self, sequence: Sequence) -> Match:
+        match = self.cache.look_up(sequence)
+        sequence.uncached = len(sequence.tokens) - match.hit * self.cache.block
+        return match
+
+    def _admit(
+        self, sequence: Sequence, progress: Progress, may_compute: bool, most_tokens: int = 1 << 62
+    ) -> bool:
+        """Give a waiting sequence its pages, if it lacks at most `most_tokens` tokens.
+
+        A refusal takes no lookup, whose time would grow with the prompt.
+        """
+        if sequence.steps_in_flight:
+            return False  # It was just preempted, and its last token is not known yet.
+        if not (may_compute or _is_remote(sequence, self._uncached(sequence))):
+            return False
+        admitted = [s for s in (*self.active, *self.receiving) if not s.extra or s.row is not None]
+        if sum(not other.extra for other in admitted) >= self._max_num_seqs:
+            return False
+        # Leave a page for each answer that is growing, or the newcomer would be preempted at once.
+        spare = sum(other.sampling is not None for other in admitted)
+        if sequence.pages_needed and not self.cache.has_room(sequence.pages_needed, spare):
+            sequence.refusals += 1
+            if sequence.refusals % REFUSALS_PER_LOOKUP:
+                return False
+        match = self._look_up(sequence)
+        known, hit = len(sequence.tokens), match.hit * self.cache.block
+        remote = _is_remote(sequence, known - hit)
+        resume_at = known - 1 if remote else hit
+        if known - hit > most_tokens or not (remote or may_compute):
+            return False
+        if not self.cache.admit(sequence, match, resume_at, spare):
+            return False
+        self.waiting.remove(sequence)
+        sequence.cached_tokens = min(hit, sequence.cached_tokens) if sequence.admitted else hit
+        sequence.computed = resume_at
+        sequence.admitted = known
+        sequence.prompt_logprobs = []
+        if remote:
+            sequence.state = State.RECEIVING
+            self.receiving.add(sequence)
+            progress.reserved.append(sequence)
+        else:
+            self._activate(sequence)
+            if sequence.state is State.PREFILLED:
+                progress.prefilled.append(sequence)
+        return True
+
+    def _activate(self, sequence: Sequence) -> None:
+        if sequence.sampling is None and sequence.computed == sequence.goal:
+            sequence.state = State.PREFILLED
+        else:
+            sequence.state = State.ACTIVE
+            bisect.insort(self.active, sequence, key=_by_priority)
+
+    def _deactivate(self, sequence: Sequence) -> None:
+        self.active.remove(sequence)
+        self._free_row(sequence)
+
+    def _free_row(self, sequence: Sequence) -> None:
+        if sequence.row is not None:
+            self._free_rows.append(sequence.row)
+            sequence.row = None
+
+    def _remove(self, sequence: Sequence) -> None:
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.state is State.RECEIVING:
+            self.receiving.remove(sequence)
+        elif sequence.state is State.ACTIVE:
+            self._deactivate(sequence)
+        self.cache.release(sequence)
+        sequence.state = State.ENDED
+
+    def _promote(self, choice: Sequence) -> None:
+        """Let an extra choice count as its request, so that every request keeps advancing."""
+        choice.extra = False
+        self.waiting.sort(key=_by_priority)
+        self.active.sort(key=_by_priority)
+
+    def _take_rows_from_extras(self) -> None:
+        """Pause extra choices until every request has a row. They keep their pages."""
+        if not (self.active and self.active[-1].extra):
+            return
+        rowless = sum(sequence.row is None and not sequence.extra for sequence in self.active)
+        for choice in reversed(self.active):
+            if rowless <= len(self._free_rows) or not choice.extra:
+                return
+            self._free_row(choice)
+            choice.capacity = 0  # Its tables must be uploaded again, to its next row.
+            for table in choice.tables:
+                table.uploaded = 0
+
+    def _reserve_tokens(self) -> dict[Sequence, int]:
+        """Set aside what an older, long prompt must leave for answers and for its overtakers."""
+        left = self._max_tokens - 1
+        running = [s for s in self.active if not s.extra or s.row is not None]
+        reserved = dict.fromkeys([s for s in running if s.answering][:left], 1)
+        left -= len(reserved)
+        for sequence in running:
+            if sequence.overtakes and not sequence.answering:
+                reserved[sequence] = min(sequence.goal - sequence.computed, left)
+                left -= reserved[sequence]
+        return reserved
+
+    def _place(self, sequence: Sequence, builder: StepBuilder) -> bool:
+        """Add what a sequence can do now to the step. False if it lacks pages."""
+        count = min(sequence.goal - sequence.computed, builder.budget)
+        if count <= 0:
+            return True
+        if sequence.row is None and (sequence.steps_in_flight or not self._free_rows):
+            return True  # A paused choice's last token may still be in the row that it gave up.
+        if sequence.unread and sequence.sampling and sequence.sampling.grammar:
+            return True  # its next mask depends on a token that is still on the device
+        decoding = sequence.sampling is not None and sequence.computed + 1 >= len(sequence.tokens)
+        reach = sequence.computed + count
+        if decoding and (sequence.drafts or self._head_drafts):
+            left = sequence.final_length - sequence.computed
+            count = min(1 + len(sequence.drafts), left, builder.budget)
+            reach = sequence.computed + min(count + max(0, self._head_drafts - 1), left)
+        if reach > sequence.capacity:
+            if not self.cache.grow(sequence, reach, builder.plan.copies):
+                return False
+            count = min(count, sequence.capacity - sequence.computed)
+            if sequence.row is None:
+                builder.assign_row(sequence, self._free_rows.pop())
+            builder.upload_tables(sequence)
+        builder.budget -= count
+        if decoding:
+            builder.decodes += [sequence] * count
+            self.drafted_steps += count > 1
+        else:
+            builder.chunks.append((sequence, count))
+        if self._head_drafts and sequence.row is not None:
+            builder.plan.capacities[sequence.row] = sequence.capacity
+        return True
+
+    def _preempt(self, victim: Sequence) -> None:
+        self._remove(victim)
+        victim.state = State.WAITING
+        victim.computed = 0
+        victim.uncached, victim.overtakes = None, False
+        self.add(victim)
+        self.preemptions += 1
+
+
+def _is_remote(sequence: Sequence, uncached: int) -> bool:
+    """Whether a peer computes the prompt. The last token is always computed here."""
+    threshold = sequence.min_remote_tokens
+    return threshold is not None and uncached >= max(threshold, 2)

@@ -1,0 +1,86 @@
+"""Writes down the scheduler's decisions for one step, as a plan for the runner."""
+
+from dataclasses import dataclass
+
+from engine.core.scheduler_output import PENDING_TOKEN, Admission, StepPlan, TableWrite
+from engine.core.sequence import Sequence, draw_key
+from protocol.requests import SamplingParams
+
+_NO_SAMPLING = SamplingParams(max_tokens=0)
+
+
+@dataclass(slots=True)
+class Step:
+    plan: StepPlan
+    sequences: list[Sequence]  # one for each entry of the plan
+    admitted: list[Sequence]  # one for each of its admissions
+
+
+class StepBuilder:
+    """Gathers a step's work in any order, and writes it with the decodes first."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget  # The step still has room for this many tokens.
+        self.plan = StepPlan()
+        self.decodes: list[Sequence] = []  # A sequence is repeated for each of its drafts.
+        self.chunks: list[tuple[Sequence, int]] = []
+        self.prompt_tokens = 0
+        self._admitted: list[Sequence] = []
+
+    def assign_row(self, sequence: Sequence, row: int) -> None:
+        sequence.row = row
+        sampling = sequence.sampling or _NO_SAMPLING
+        key = draw_key(sampling.seed, sequence.choice)
+        self.plan.admissions.append(Admission(row, sampling, key))
+        self._admitted.append(sequence)
+
+    def upload_tables(self, sequence: Sequence) -> None:
+        assert sequence.row is not None
+        for stream, table in enumerate(sequence.tables):
+            first = max(table.first, table.uploaded)
+            if first < len(table.pages):
+                write = TableWrite(stream, sequence.row, first, table.pages[first:])
+                self.plan.table_writes.append(write)
+                table.uploaded = len(table.pages)
+
+    def build(self) -> Step:
+        """Write the plan, and count its tokens as computed in their sequences."""
+        self._write_decodes()
+        for sequence, count in self.chunks:
+            self._write_chunk(sequence, count)
+        sequences = self.decodes + [sequence for sequence, _ in self.chunks]
+        return Step(self.plan, sequences, self._admitted)
+
+    def _write_decodes(self) -> None:
+        plan = self.plan
+        for sequence in self.decodes:
+            assert sequence.row is not None
+            plan.rows.append(sequence.row)
+            plan.starts.append(sequence.computed)
+            if not sequence.unread:
+                plan.token_ids.append(sequence.tokens[-1])
+            else:
+                plan.token_ids.append(sequence.drafts.pop(0) if sequence.drafts else PENDING_TOKEN)
+            self.prompt_tokens += sequence.computed < sequence.admitted
+            sequence.computed += 1
+            sequence.steps_in_flight += 1
+            sequence.unread += 1
+        plan.decodes = len(self.decodes)
+        plan.counts += [1] * plan.decodes
+        plan.sampled += range(plan.decodes)
+
+    def _write_chunk(self, sequence: Sequence, count: int) -> None:
+        assert sequence.row is not None
+        plan, start, end = self.plan, sequence.computed, sequence.computed + count
+        if end == len(sequence.tokens):
+            plan.sampled.append(len(plan.rows))
+            sequence.unread += 1
+        else:
+            plan.following[len(plan.rows)] = sequence.tokens[end]
+        plan.rows.append(sequence.row)
+        plan.starts.append(start)
+        plan.counts.append(count)
+        plan.token_ids += sequence.tokens[start:end]
+        self.prompt_tokens += count
+        sequence.computed = end
+        sequence.steps_in_flight += 1

@@ -1,0 +1,113 @@
+"""Decode steps as captured graphs. They read only device buffers that outlive them."""
+
+import bisect
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.core.scheduler_output import StepPlan
+from engine.runner.batch import PADDING, Batch, pack_tokens, staged, upload
+from engine.runner.request_state import RowState
+from engine.spec_decode.mtp_proposer import Drafting, pack_runs
+from hardware.distributed.collectives import Group
+
+
+def bucket_sizes(largest: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 64)]
+    return [size for size in sizes if size < largest] + [largest]
+
+
+class HeadGraph(NamedTuple):
+    runs: Tensor
+    graph: torch.cuda.CUDAGraph
+    drafts: Tensor
+
+
+class Bucket(NamedTuple):
+    """The sampler has a graph of its own, so that a step can edit its logits instead."""
+
+    inputs: Tensor
+    batch: Batch
+    model_graph: torch.cuda.CUDAGraph
+    hidden: Tensor
+    sampler_graph: torch.cuda.CUDAGraph
+    tokens: Tensor
+    head: HeadGraph | None
+
+
+class DecodeGraphs:
+    def __init__(
+        self,
+        state: RowState,
+        most_tokens: int,
+        forward: Callable[[Batch], Tensor],
+        sample: Callable[[Tensor, Batch], Tensor],
+        drafting: Drafting | None,
+        groups: list[Group],
+        progress: Callable[[str], None],
+    ) -> None:
+        self._state = state
+        self._sizes = bucket_sizes(most_tokens)
+        self._buckets: dict[int, Bucket] = {}
+        memory = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
+
+        def capture(graph: torch.cuda.CUDAGraph) -> torch.cuda.graph:
+            return torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local")
+
+        # The largest goes first, and the others fit in the memory that it leaves.
+        for done, size in enumerate(reversed(self._sizes)):
+            progress(f"capturing graphs {done + 1}/{len(self._sizes)}")
+            inputs = self._padded(StepPlan(), size).to(state.settings.device)
+            runs = upload(pack_runs(StepPlan(), min(size, state.padding_row)), inputs.device)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # compiles, and lets the libraries allocate
+                batch = state.batch(inputs, size, size, ())
+                tokens = sample(forward(batch), batch)
+                if drafting:
+                    drafting(batch, tokens, tokens, runs)
+            for group in groups:
+                group.settle()
+            model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+            with capture(model_graph):
+                batch = state.batch(inputs, size, size, ())
+                hidden = forward(batch)
+            with capture(sampler_graph):
+                tokens = sample(hidden, batch)
+            head = None
+            if drafting:
+                with capture(head_graph := torch.cuda.CUDAGraph()):
+                    head = HeadGraph(runs, head_graph, drafting(batch, tokens, tokens, runs))
+            self._buckets[size] = Bucket(
+                inputs, batch, model_graph, hidden, sampler_graph, tokens, head
+            )
+
+    def run_model(self, plan: StepPlan) -> Bucket:
+        """The bucket's tensors hold this step until the next replay of any bucket."""
+        # Data-parallel ranks exchange buffers of one shape, so all take the fullest one's bucket.
+        tokens = max((load.tokens for load in plan.loads), default=plan.decodes)
+        size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
+        bucket = self._buckets[size]
+        bucket.inputs.copy_(self._padded(plan, size), non_blocking=True)
+        bucket.model_graph.replay()
+        return bucket
+
+    def run_head(self, bucket: Bucket, plan: StepPlan) -> Tensor | None:
+        """Once the bucket holds its tokens: accept drafts, and make the next ones."""
+        if (head := bucket.head) is None:
+            return None
+        runs = staged(pack_runs(plan, head.runs.shape[1]), head.runs.device)
+        head.runs.copy_(runs, non_blocking=True)
+        head.graph.replay()
+        return head.drafts
+
+    def _padded(self, plan: StepPlan, size: int) -> Tensor:
+        spare = size - plan.decodes
+        packed = pack_tokens(
+            plan.token_ids + [0] * spare,
+            plan.rows + [self._state.padding_row] * spare,
+            plan.starts + [PADDING] * spare,
+        )
+        return staged(packed, self._state.settings.device)

@@ -1,0 +1,33 @@
+"""Keeps a worker's data-parallel schedulers in step, since each step needs everyone's experts.
+
+A scheduler with work calls a step by sending the others its load. Each answers with its own, which
+may be empty, and then all launch. While nobody has work, nothing is sent and nothing runs.
+"""
+
+import msgspec
+
+from engine.core.scheduler_output import Load, StepPlan
+from hardware.distributed.mesh import Mesh
+
+
+class Lockstep:
+    def __init__(self, mesh: Mesh) -> None:
+        place = mesh.place
+        self._mesh = mesh
+        self._others = [rank for rank in range(0, place.size, place.tp) if rank != place.rank]
+        self._decoder = msgspec.msgpack.Decoder(Load)
+        self.wakers = [mesh.descriptor(rank) for rank in self._others]
+
+    def called(self) -> bool:
+        return self._mesh.has_message(self._others)
+
+    def agree(self, plan: StepPlan) -> list[Load]:
+        """Every scheduler's load. The others answer once they have room for a step."""
+        mesh, own = self._mesh, plan.load
+        frame = msgspec.msgpack.encode(own)
+        for rank in self._others:
+            mesh.send(rank, frame)
+        answers = [mesh.receive(rank, mesh.place.timeout_s) for rank in self._others]
+        loads = list(map(self._decoder.decode, answers))
+        loads.insert(mesh.place.dp_rank, own)
+        return loads

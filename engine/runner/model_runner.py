@@ -1,0 +1,308 @@
+"""Executes the scheduler's plans in tensors, without ever waiting for the device."""
+
+import itertools
+import json
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.core.scheduler_output import StepPlan
+from engine.kernels import Kernels
+from engine.models import Model
+from engine.models.loader import load_model
+from engine.models.sizes import check_sizes
+from engine.runner.batch import Batch, Span, pack_tokens, upload
+from engine.runner.cuda_graphs import DecodeGraphs
+from engine.runner.memory import plan_pool
+from engine.runner.request_state import RowState
+from engine.spec_decode.mtp_proposer import Drafting, following_tokens, pack_runs
+from hardware.distributed.collectives import join_ranks
+from hardware.memory import allocate_pool
+from hardware.platform import Setup, resolve
+from protocol.config import EngineConfig
+from protocol.errors import ConfigError
+from protocol.layout import prefix_block, prefix_rule
+from protocol.status import ModelInfo
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[str], None]
+TensorHook = Callable[[Tensor], None]
+
+
+def _silent(stage: str) -> None:
+    pass
+
+
+class LaunchedStep:
+    def __init__(self, token_tensor: Tensor, drafts: Tensor | None = None) -> None:
+        # int32, on the device. The next launch may overwrite it, so queue its readers first.
+        self.token_tensor = token_tensor
+        self._host = token_tensor.to("cpu", non_blocking=True)
+        self._drafts = None if drafts is None else drafts.to("cpu", non_blocking=True)
+        self.event: torch.cuda.Event | None = None
+        self.mark_end()
+
+    def mark_end(self) -> None:
+        """The step is done once all that has been queued so far is."""
+        if self.token_tensor.is_cuda:
+            self.event = torch.cuda.Event()
+            self.event.record()
+
+    def done(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+    def tokens(self) -> list[int]:
+        self.wait()
+        return self._host.tolist()
+
+    def drafts(self) -> list[list[int]] | None:
+        """If the model has a drafting head: its guesses for each sequence that sampled."""
+        self.wait()
+        return None if self._drafts is None else self._drafts.tolist()
+
+
+class Runner:
+    """Build it on the thread that will launch: torch keeps the device and its plans per thread."""
+
+    def __init__(self, model: Model, setup: Setup, progress: Progress = _silent) -> None:
+        gpu = setup.platform.gpu
+        self.device = torch.device(setup.platform.device)
+        self.device_name = setup.platform.name
+        self.depth = 1 if gpu is None else 2
+        self.max_num_seqs = setup.max_num_seqs
+        self.max_num_batched_tokens = setup.max_num_batched_tokens
+        self.kernels = setup.kernels | {"graphs": "on" if setup.graphs else "off"}
+        self.speculative_tokens = setup.speculative_tokens
+        self.head_drafts = self.speculative_tokens if model.drafter else 0
+        if self.speculative_tokens:
+            self.kernels["drafts"] = "head" if model.drafter else "ngram"
+        self.ranks = setup.ranks
+        for group in self.ranks.groups:
+            self.kernels["collectives"] = group.backend
+        self.fingerprint = model.fingerprint
+        self.layout, max_model_len = plan_pool(model, setup)
+        self.info = ModelInfo(
+            max_model_len=max_model_len,
+            vocab_size=model.vocab_size,
+            eos_token_ids=model.eos_token_ids,
+            sampling_defaults=model.sampling_defaults,
+            prefix_block=prefix_block(model.streams),
+            prefix_rule=prefix_rule(model.streams),
+        )
+        progress("allocating the KV cache")
+        twins = [operation for operation, choice in setup.kernels.items() if choice == "torch"]
+        self.pool = allocate_pool(self.layout.nbytes, gpu, twins)
+        self._pages = [self._stream_pages(index) for index in range(len(model.streams))]
+        self._model = model
+        self._ops = Kernels(setup)
+        self._state = RowState(model.streams, self.max_num_seqs, max_model_len, self.device)
+        self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
+        self._drafting: Drafting | None = None
+        if model.drafter:
+            self._drafting = Drafting(model.drafter, self.head_drafts, self._pages, self._draw)
+        self._graphs: DecodeGraphs | None = None
+        if setup.graphs:
+            with torch.no_grad():
+                self._graphs = DecodeGraphs(
+                    self._state,
+                    setup.most_draws,
+                    self._forward,
+                    self._sample,
+                    self._drafting,
+                    self.ranks.groups,
+                    progress,
+                )
+        if gpu is not None:
+            self._warm_up(progress)
+        self.ranks.exchange(b"")  # none is ready before all are
+
+    def close(self) -> None:
+        """Leave the other ranks. NCCL would wait for the graphs that use it, so they go first."""
+        self._graphs = None
+        self.ranks.close()
+
+    @torch.no_grad()
+    def launch(
+        self, plan: StepPlan, adjust: TensorHook | None = None, inspect: TensorHook | None = None
+    ) -> LaunchedStep:
+        """Queue one step.
+
+        `inspect` is shown the final hidden states of all its tokens. `adjust` may edit the
+        float32 logits of its sampled entries in place.
+        """
+        self._state.update(plan)
+        for stream, source, target in plan.copies:
+            self._pages[stream][target].copy_(self._pages[stream][source])
+        if not (plan.rows or plan.loads):
+            return LaunchedStep(self._no_tokens)
+        only_decodes = plan.decodes == len(plan.rows)
+        if self._graphs and only_decodes and all(load.only_decodes for load in plan.loads):
+            return self._replay(self._graphs, plan, adjust, inspect)
+        return self._run_eagerly(plan, adjust, inspect)
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The head's float32 output for hidden states that `inspect` was shown."""
+        return self._model.logits(hidden.contiguous()).float()
+
+    def _replay(
+        self,
+        graphs: DecodeGraphs,
+        plan: StepPlan,
+        adjust: TensorHook | None,
+        inspect: TensorHook | None,
+    ) -> LaunchedStep:
+        bucket = graphs.run_model(plan)
+        if inspect is not None:
+            inspect(bucket.hidden[: plan.decodes])
+        tokens = bucket.tokens[: plan.decodes]
+        if adjust is None:
+            bucket.sampler_graph.replay()
+        else:
+            bucket.tokens.zero_()  # the head looks up those of the padding too
+            tokens.copy_(self._sample(bucket.hidden[: plan.decodes], bucket.batch, adjust))
+        return LaunchedStep(tokens, graphs.run_head(bucket, plan))
+
+    def _run_eagerly(
+        self, plan: StepPlan, adjust: TensorHook | None, inspect: TensorHook | None
+    ) -> LaunchedStep:
+        peer_tokens = [load.tokens for load in plan.loads]
+        peer_runs = [load.runs for load in plan.loads]
+        if not (count := len(plan.token_ids)):
+            self._model.assist(peer_tokens)
+            if self._drafting:
+                self._drafting.assist(peer_tokens, peer_runs)
+            return LaunchedStep(self._no_tokens)
+        offsets = list(itertools.accumulate(plan.counts[:-1], initial=0))
+        spans = list(map(Span, plan.rows, plan.starts, plan.counts, offsets))
+        positions = np.arange(count) + np.repeat(np.subtract(plan.starts, offsets), plan.counts)
+        packed = pack_tokens(plan.token_ids, np.repeat(plan.rows, plan.counts), positions)
+        whole = self._state.batch(upload(packed, self.device), count, plan.decodes, spans)
+        whole.peer_tokens = peer_tokens
+        batch = whole.wanting([spans[entry] for entry in plan.sampled])
+        if inspect is None:
+            hidden = self._forward(batch)
+        else:
+            hidden = self._forward(whole)
+            inspect(hidden)
+            hidden = batch.select(hidden)
+        tokens = self._sample(hidden, batch.narrowed(), adjust) if plan.sampled else self._no_tokens
+        if self._drafting is None:
+            return LaunchedStep(tokens)
+        runs = upload(pack_runs(plan), self.device)
+        following = upload(following_tokens(plan), self.device)
+        return LaunchedStep(tokens, self._drafting(batch, following, tokens, runs, peer_runs))
+
+    def _forward(self, batch: Batch) -> Tensor:
+        return self._model.forward(batch, self._pages)
+
+    def _sample(self, hidden: Tensor, batch: Batch, adjust: TensorHook | None = None) -> Tensor:
+        logits = self._model.logits(hidden)
+        if adjust is not None:
+            logits = logits.float()
+            adjust(logits)
+        rows, positions = batch.rows[: len(hidden)], batch.positions[: len(hidden)]
+        tokens = self._draw(logits, rows, positions)
+        self._state.last_tokens.index_copy_(0, rows.long(), tokens)
+        return tokens
+
+    def _draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """The leader draws for its followers, so that they cannot part ways."""
+        group = self.ranks.tensor
+        if group and group.rank:
+            return group.broadcast(rows.new_empty(len(logits)))
+        tokens = self._ops.sample(logits, self._state.settings, rows, positions)
+        return group.broadcast(tokens) if group else tokens
+
+    def _stream_pages(self, index: int) -> Tensor:
+        pages, page_bytes = self.layout.pages[index], self.layout.streams[index].page_bytes
+        start = self.layout.offset(index)
+        return self.pool.tensor[start : start + pages * page_bytes].view(pages, page_bytes)
+
+    def _warm_up(self, progress: Progress) -> None:
+        """Meet every variant of every kernel. The tables are still zero: only page 0 is written."""
+        budget, rows = self.max_num_batched_tokens, self.max_num_seqs
+        longest = min(budget, self.info.max_model_len)
+
+        def prompts(tokens: int) -> list[int]:
+            return [min(longest, left) for left in range(tokens, 0, -longest)][:rows]
+
+        powers = [1 << bit for bit in range(9)]
+        # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
+        halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
+        shapes = [prompts(size) for size in (*halves, *self._ops.planned_lengths, *powers)]
+        shapes += [[1] * min(count, rows, budget) for count in (*powers, rows)]
+        for number, counts in enumerate(shapes, 1):
+            progress(f"warming up {number}/{len(shapes)}")  # each may compile for a long time
+            if sum(counts) > budget:
+                continue
+            entries = list(range(len(counts)))
+            plan = StepPlan(entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries)
+            self.launch(plan)
+            if counts is shapes[0]:  # prompt logprobs take every token through the last layer
+                self.launch(plan, inspect=lambda hidden: None)
+            if counts[0] == 1:
+                plan.decodes = len(entries)
+                self.launch(plan, adjust=lambda logits: None)
+        torch.cuda.synchronize(self.device)
+
+
+def load_runner(
+    config: EngineConfig, progress: Progress = _silent, host: str = "127.0.0.1", secret: str = ""
+) -> Runner:
+    """Load the model and warm it up, so that nothing compiles afterwards.
+
+    All the ranks of a worker must call it at once. They meet on `host`, and need the `secret`.
+    """
+    setup = resolve(config)
+    if setup.platform.gpu is not None:
+        torch.cuda.set_device(setup.platform.gpu)
+    if config.cpu_threads is not None:
+        torch.set_num_threads(config.cpu_threads)
+    with ExitStack() as on_failure:
+        if config.place.size > 1:
+            progress("joining the other ranks")
+            setup = _joined(setup, host, secret)
+            on_failure.callback(setup.ranks.close)
+            _check_alike(setup)
+        try:
+            runner = Runner(load_model(setup, progress), setup, progress)
+        except torch.OutOfMemoryError as error:
+            cause = ". ".join(str(error).split(". ")[:3])
+            raise ConfigError(f"too little memory on {setup.platform.name}: {cause}") from error
+        on_failure.pop_all()
+    return runner
+
+
+def _joined(setup: Setup, host: str, secret: str) -> Setup:
+    place = setup.config.place
+    check_sizes(Path(setup.config.folder), place.tp, place.dp)
+    ranks = join_ranks(place, setup.platform, host, secret)
+    if setup.graphs and ranks.groups[0].backend == "gloo":
+        log.warning("graphs are off: ranks that share a GPU use gloo, which they cannot replay")
+        setup = replace(setup, graphs=False)
+    return replace(setup, ranks=ranks)
+
+
+def _check_alike(setup: Setup) -> None:
+    """Defaults follow each rank's own machine. With others, it would call other collectives."""
+    own = setup.kernels | {"dtype": setup.dtype, "fp8": setup.platform.fp8, "graphs": setup.graphs}
+    first, *others = map(json.loads, setup.ranks.exchange(json.dumps(own).encode()))
+    for rank, settings in enumerate(others, 1):
+        for name, value in settings.items():
+            if value != first[name]:
+                raise ConfigError(
+                    f"a worker's ranks must be alike, but {name} is {first[name]} on rank 0 and "
+                    f"{value} on rank {rank}: give them one kind of GPU, and the same packages"
+                )

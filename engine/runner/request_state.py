@@ -1,0 +1,60 @@
+"""What the device remembers of each running sequence, in buffers that never move."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.core.scheduler_output import PENDING_TOKEN, StepPlan
+from engine.runner.batch import Batch, Span, upload
+from protocol.layout import Stream
+
+# A row of sampling settings: temperature, top_p and min_p as float32, then top_k and the draw key.
+SETTINGS = struct.Struct("<fffiq")
+SETTINGS_WORDS = SETTINGS.size // 4
+# Dividing by a smaller temperature overflows, and would pick the same token.
+GREEDY_BELOW = 1e-5
+
+
+class RowState:
+    """Sampling settings and page tables share one buffer, so that one scatter updates them all."""
+
+    def __init__(
+        self, streams: Sequence[Stream], rows: int, max_model_len: int, device: torch.device
+    ) -> None:
+        self.padding_row = rows
+        widths = [SETTINGS_WORDS, *(stream.pages_for(max_model_len) for stream in streams)]
+        sizes = [-(-(rows + 1) * width // 4) * 4 for width in widths]
+        self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        self.settings, *self.tables = (
+            part[: (rows + 1) * width].view(rows + 1, width)
+            for part, width in zip(self._words.split(sizes), widths, strict=True)
+        )
+        self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=device)
+
+    def update(self, plan: StepPlan) -> None:
+        words: dict[int, int] = {}  # a scatter with repeated indexes has no order
+        for row, sampling, draw_key in plan.admissions:
+            temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
+            packed = SETTINGS.pack(
+                temperature, sampling.top_p, sampling.min_p, sampling.top_k, draw_key
+            )
+            words.update(enumerate(memoryview(packed).cast("i"), row * SETTINGS_WORDS))
+        for stream, row, first, pages in plan.table_writes:
+            table = self.tables[stream]
+            width = table.shape[1]
+            if first + len(pages) > width:
+                raise IndexError(f"a page table has {width} entries, not {first + len(pages)}")
+            words.update(enumerate(pages, int(table.storage_offset()) + row * width + first))
+        if words:
+            indexes, values = upload([list(words), list(words.values())], self._words.device)
+            self._words.index_copy_(0, indexes.long(), values)
+
+    def batch(self, packed: Tensor, count: int, decodes: int, spans: Sequence[Span]) -> Batch:
+        """Unpack `pack_tokens`, putting in the tokens that the host has not read yet."""
+        token_ids, rows, positions = packed[:, :count]
+        if decodes:
+            last = self.last_tokens.index_select(0, rows)
+            token_ids = torch.where(token_ids == PENDING_TOKEN, last, token_ids)
+        return Batch(token_ids, rows, positions, self.tables, decodes, spans)

@@ -1,0 +1,48 @@
+"""Gives each sequence its drafts for the next step: from the model's head, or from its own text."""
+
+from array import array
+from weakref import WeakKeyDictionary
+
+from engine.core.sequence import Sequence, State
+from engine.core.step_builder import Step
+from engine.sample.logits_processor import is_penalised
+
+NGRAM_SIZES = (4, 3, 2)
+SEARCHED_TOKENS = 1 << 15  # keeps the host's time for a step independent of the context
+_TOKEN_BYTES = array("I").itemsize
+
+
+class Speculation:
+    def __init__(self, count: int, eos_token_ids: tuple[int, ...]) -> None:
+        self._count = count
+        self._eos_token_ids = eos_token_ids
+        self._texts: WeakKeyDictionary[Sequence, bytearray] = WeakKeyDictionary()
+
+    def prepare(self, step: Step, head_drafts: list[list[int]] | None) -> None:
+        """After a step is read. `head_drafts` has one list for each sequence that sampled."""
+        sampled = dict.fromkeys(step.sequences[entry] for entry in step.plan.sampled)
+        for index, sequence in enumerate(sampled):
+            sampling = sequence.sampling
+            # Penalties count tokens on the device, where a rejected one could not be taken back.
+            if sequence.state is not State.ACTIVE or sampling is None or is_penalised(sampling):
+                continue
+            drafts = self.propose(sequence, None if head_drafts is None else head_drafts[index])
+            if sampling.grammar:  # which cannot be rolled back over its end
+                ends = (i for i, token in enumerate(drafts) if token in self._eos_token_ids)
+                drafts = drafts[: next(ends, len(drafts))]
+            sequence.drafts = drafts
+
+    def propose(self, sequence: Sequence, from_head: list[int] | None) -> list[int]:
+        """Without a head: what followed when the last few tokens were last seen."""
+        if from_head is not None:
+            return from_head
+        text = self._texts.setdefault(sequence, bytearray())
+        text += array("I", sequence.tokens[len(text) // _TOKEN_BYTES :]).tobytes()
+        oldest = max(0, len(text) - SEARCHED_TOKENS * _TOKEN_BYTES)
+        for size in NGRAM_SIZES:
+            place = text.rfind(text[-size * _TOKEN_BYTES :], oldest, len(text) - _TOKEN_BYTES)
+            if place >= 0 and place % _TOKEN_BYTES == 0:
+                start = place // _TOKEN_BYTES + size
+                followed = sequence.tokens[start : start + self._count]
+                return (followed * self._count)[: self._count]  # a short loop goes round again
+        return []

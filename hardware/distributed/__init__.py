@@ -1,0 +1,1 @@
+"""How the ranks of one worker find each other and exchange tensors."""

@@ -1,0 +1,178 @@
+"""Collectives over a worker's ranks: NCCL or RCCL between GPUs, and otherwise gloo.
+
+They use none of torch's global state, and meet through the mesh instead of torch's open store.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hardware.distributed.mesh import Mesh
+from hardware.distributed.parallel_state import Ranks
+from hardware.platform import Platform
+from protocol.config import Place
+from protocol.errors import ConfigError, RankError
+
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class _MeshStore(dist.Store):
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self._mesh = mesh
+
+    def set(self, key: str, value: Any) -> None:
+        self._mesh.publish(key, bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._mesh.look_up(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._mesh.look_up(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._mesh.published for key in keys)
+
+    def clone(self) -> "_MeshStore":
+        return self
+
+
+class Group:
+    """Each call is queued on the current stream, and fails after `Place.timeout_s`."""
+
+    def __init__(self, mesh: Mesh, name: str, members: range, backend: str, host: str) -> None:
+        self.rank, self.size = members.index(mesh.place.rank), len(members)
+        self.backend = backend
+        self._store = _MeshStore(mesh)  # torch does not keep its Python half alive
+        store = dist.PrefixStore(f"{name}{members.start}", self._store)
+        gloo, kinds = backend == "gloo", dist.ProcessGroup.BackendType
+        build: Any = dist.ProcessGroupGloo if gloo else dist.ProcessGroupNCCL
+        options = build._Options() if gloo else build.Options()
+        options._timeout = timedelta(seconds=mesh.place.timeout_s)
+        if gloo:
+            options._devices, options._threads = [build.create_device(hostname=host)], 1
+        elif "NCCL_SOCKET_IFNAME" not in os.environ:
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={_interface(host)}"
+        try:
+            built = build(store, self.rank, self.size, options)
+        except RuntimeError as error:
+            raise RankError(f"{backend} could not connect the ranks: {error}") from error
+        device, kind = ("cpu", kinds.GLOO) if gloo else ("cuda", kinds.NCCL)
+        group = dist.ProcessGroup(store, self.rank, self.size)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(device), kind, built)
+        self._group: dist.ProcessGroup | None = group
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums in place."""
+        return self._run(dist.all_reduce, x)
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """From the first rank, in place."""
+        return self._run(dist.broadcast, x, group_src=0)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Stacked in the order of the ranks."""
+        gathered = x.new_empty(self.size * len(x), *x.shape[1:])
+        return self._run(_all_gather, gathered, x).view(self.size, *x.shape)
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Sends each rank its `sent` rows of `x`, and returns the `received` rows of each."""
+        out = x.new_empty(sum(received), *x.shape[1:])
+        splits = {"output_split_sizes": list(received), "input_split_sizes": list(sent)}
+        return self._run(dist.all_to_all_single, out, x, **splits)
+
+    def settle(self) -> None:
+        """Call before a capture. Until then a thread of torch's polls the events of past calls,
+        and on ROCm a poll during a capture aborts the process.
+        """
+        if self._group is not None and self.backend == "nccl":
+            self._group._wait_for_pending_works()
+
+    def close(self) -> None:
+        """Waits for no other rank. gloo hangs up only when its last reference goes."""
+        if self._group is not None:
+            self._group.abort()
+            self._group = None
+
+    def _run(self, call: Callable[..., Any], out: Tensor, *given: Tensor, **options: Any) -> Tensor:
+        if self._group is None:
+            raise RankError("this rank has left its group")
+        try:
+            if self.backend == "gloo" and out.is_cuda:
+                call(host := out.cpu(), *(x.cpu() for x in given), group=self._group, **options)
+                return out.copy_(host)
+            call(out, *given, group=self._group, **options)
+            return out
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise RankError(f"{call.__name__} failed over {self.backend}: {error}") from error
+
+
+def join_ranks(place: Place, platform: Platform, host: str, secret: str) -> Ranks:
+    """Waits for the worker's other ranks, and proves every collective with them."""
+    with ExitStack() as on_failure:
+        mesh = Mesh(place, host, secret)
+        on_failure.callback(mesh.close)
+        cards = mesh.exchange(card_id(torch.device(platform.device)).encode())
+        # NCCL refuses two ranks on one card.
+        backend = "nccl" if all(cards) and len(set(cards)) == len(cards) else "gloo"
+        first = place.rank - place.tp_rank
+
+        def group(name: str, members: range) -> Group | None:
+            if len(members) == 1:
+                return None
+            joined = Group(mesh, name, members, backend, host)
+            on_failure.callback(joined.close)
+            prove(joined, torch.device(platform.device))
+            return joined
+
+        tensor = group("tensor", range(first, first + place.tp))
+        data = group("data", range(place.tp_rank, place.size, place.tp))
+        on_failure.pop_all()
+    return Ranks(place, mesh, tensor, data)
+
+
+def prove(group: Group, device: torch.device) -> None:
+    """Also makes NCCL connect now, which it could not do inside a graph."""
+    rank, size = group.rank, group.size
+    numbers = torch.arange(1.0, size + 1, device=device)
+    own = numbers[rank : rank + 1]
+    results = {
+        "all-reduce": (group.all_reduce(own.clone()), numbers.sum()[None]),
+        "broadcast": (group.broadcast(own.clone()), numbers[:1]),
+        "all-gather": (group.all_gather(own.clone()).flatten(), numbers),
+        "all-to-all": (
+            group.all_to_all(size * own + numbers, [1] * size, [1] * size),
+            size * numbers + own,
+        ),
+    }
+    for name, (got, expected) in results.items():
+        if not torch.equal(got, expected):
+            raise ConfigError(
+                f"{name} over {group.backend} gave {got.tolist()} and not {expected.tolist()}"
+            )
+
+
+def card_id(device: torch.device) -> str:
+    """The same for all processes on one GPU, whatever ordinal they know it by. Empty on a CPU."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
+def _interface(host: str) -> str:
+    address = socket.gethostbyname(host)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):
+            return name
+    raise ConfigError(f"no network interface has the address {host}: set NCCL_SOCKET_IFNAME")

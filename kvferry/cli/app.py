@@ -1,0 +1,42 @@
+"""The `kvferry` command. Each subcommand imports what is heavy only when it runs."""
+
+import sys
+
+import typer
+
+from kvferry.bench import command as bench
+from kvferry.cli.admin import drain, scale
+from kvferry.cli.config_schema import schema
+from kvferry.cli.serve import controller, router, serve
+from kvferry.cli.status import status
+from kvferry.doctor.command import doctor
+from kvferry.eval import command as evaluate
+from kvferry.matrix.command import matrix
+from protocol.errors import KvferryError
+
+app = typer.Typer(
+    help="Serve language models from separate pools of prefill and decode workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command()(router)
+app.command()(controller)
+app.command()(status)
+app.command()(scale)
+app.command()(drain)
+app.command()(doctor)
+app.command()(schema)
+app.command()(matrix)
+app.add_typer(bench.app, name="bench")
+app.add_typer(evaluate.app, name="eval")
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvferry")
+    except KvferryError as error:
+        sys.exit(f"Error: {error}")

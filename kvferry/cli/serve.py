@@ -1,0 +1,132 @@
+"""`kvferry serve`, `kvferry router` and `kvferry controller`."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import re
+import signal
+from collections.abc import Coroutine
+from typing import Annotated, Any
+
+import typer
+from msgspec.structs import replace
+
+from kvferry.cli.flags import cluster_config, cluster_signature
+from protocol.errors import ConfigError
+from router.config import RouterConfig
+
+ROUTER_SETTINGS = {
+    "model",
+    "revision",
+    "host",
+    "port",
+    "control_address",
+    "log_format",
+    *RouterConfig.__struct_fields__,
+}
+
+
+def serve(**flags: Any) -> None:
+    """Start a cluster, and serve the OpenAI API until Ctrl-C or SIGTERM."""
+    config = cluster_config(flags)
+
+    import uvloop
+
+    from deploy.cluster import listen, run_cluster
+    from deploy.download import pin_model
+    from deploy.logs import log_to
+    from kvferry.cli.progress import StartupProgress
+
+    with listen(config.host, config.port) as listener, StartupProgress(config) as progress:
+        log_to(progress, "router", config.log_format)
+        config, folder = pin_model(config)
+        progress.starting(config, listener.getsockname()[:2])
+        stopping = asyncio.Event()
+        cluster = run_cluster(config, folder, listener, progress.update, progress.relay, stopping)
+        uvloop.run(_until_signalled(cluster, stopping))
+
+
+def router(**flags: Any) -> None:
+    """Serve the OpenAI API for a running cluster, beside its own router."""
+    config = cluster_config(flags)
+    if not config.control_address:
+        raise ConfigError("--control-address must name the one that `kvferry serve` was given")
+
+    import uvloop
+
+    from deploy.cluster import listen, run_router
+    from deploy.download import pin_model
+    from deploy.logs import log_to_stderr
+
+    with listen(config.host, config.port) as listener:
+        log_to_stderr("router", config.log_format)
+        config, folder = pin_model(config)
+        host, port = listener.getsockname()[:2]
+        message = "listening on %s, port %d, for the cluster at %s"
+        logging.getLogger(__name__).info(message, host, port, config.control_address)
+        stopping = asyncio.Event()
+        uvloop.run(_until_signalled(run_router(config, folder, listener, stopping), stopping))
+
+
+def controller(
+    *,
+    name: Annotated[str, typer.Option(help="Tells it from others on the same Ray.")] = "default",
+    remove_workers: Annotated[
+        bool, typer.Option("--remove-workers", help="End its workers, forget it, and exit.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Run a cluster's workers on Ray. They go on when it ends, and the next one adopts them."""
+    config = cluster_config(flags)
+    if not (config.ray_address and (config.control_address or remove_workers)):
+        raise ConfigError("the controller needs --ray-address and --control-address")
+    if not re.fullmatch(r"[\w.-]{1,63}", name):
+        raise ConfigError(f"--name may hold up to 63 letters, digits, dots and dashes, not {name}")
+
+    from deploy.cluster import check_control_port, cluster_secret
+    from deploy.download import pin_model
+    from deploy.logs import log_to_stderr
+    from deploy.runtime.driver import remove_cluster
+    from deploy.standalone import ray_connection, run_controller
+
+    log_to_stderr("controller", config.log_format)
+    if remove_workers:
+        with ray_connection(config.ray_address, name):
+            remove_cluster()
+        return
+    secret = cluster_secret(config)
+    check_control_port(config)
+    pinned, _ = pin_model(replace(config, api_key=None))
+    with ray_connection(config.ray_address, name):
+        asyncio.run(_until_signalled(run_controller(pinned, secret)))
+
+
+serve.__signature__ = cluster_signature()  # type: ignore[attr-defined]
+router.__signature__ = cluster_signature(ROUTER_SETTINGS)  # type: ignore[attr-defined]
+controller.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        *cluster_signature().parameters.values(),
+        *list(inspect.signature(controller).parameters.values())[:-1],
+    ]
+)
+
+
+async def _until_signalled(
+    job: Coroutine[Any, Any, None], stopping: asyncio.Event | None = None
+) -> None:
+    """The first SIGTERM sets `stopping`, if there is one. Any other signal cancels the job."""
+    task, loop = asyncio.create_task(job), asyncio.get_running_loop()
+    signalled = loop.create_future()
+    signalled.add_done_callback(lambda _: task.cancel())  # once, so that clean-up is not cut short
+
+    def terminate() -> None:
+        if stopping and not stopping.is_set():
+            stopping.set()
+        else:
+            signalled.cancel()
+
+    loop.add_signal_handler(signal.SIGINT, signalled.cancel)
+    loop.add_signal_handler(signal.SIGTERM, terminate)
+    with contextlib.suppress(asyncio.CancelledError):
+        await task

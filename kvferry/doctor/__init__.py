@@ -1,0 +1,1 @@
+"""`kvferry doctor`, which checks a machine before it serves."""

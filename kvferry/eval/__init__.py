@@ -1,0 +1,1 @@
+"""`kvferry eval`, which scores a served model."""

@@ -1,0 +1,1 @@
+"""The messages and state machines by which KV pages move between workers."""

@@ -1,0 +1,338 @@
+"""The handoff of one prompt's pages, as two state machines with no I/O and no clock of their own.
+
+    decode worker (Receiver)                 prefill worker (Sender)
+      reserves pages      -- Grant -->         computes, and writes into those pages
+      verifies its pool   <-- Commit --        once every write is complete
+
+Messages may be lost, repeated or reordered. The receiver alone repeats itself, and the sender
+answers from its state. Granted pages are released only after a verified Commit, after Drained
+(nothing of this attempt will be written any more), or once the writer is fenced.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from protocol.kv_transfer.pairing import PairMessage
+from protocol.layout import PageRows, Stream
+from protocol.requests import MAX_LOGPROBS, Count, Logprobs, Seconds
+
+CHECKSUMS_DIFFER = "the received pages failed their checksums"
+
+
+class Target(Struct, frozen=True):
+    """A stream's rows from `start` to `end`, and the receiver's pages for them, in order.
+
+    Of a sliding window, only the pages that `granted_entries` lists are meant.
+    """
+
+    start: Count
+    end: Count
+    pages: list[Count]
+
+
+class Order(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a grant asks for."""
+
+    tokens: list[Count]  # all of them; the sender computes all but the last
+    targets: list[Target]  # one for each stream
+    checksums: bool = True
+    cache_salt: str = ""
+    top_prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    trace_id: str = ""
+
+
+class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a commit claims."""
+
+    written: list[tuple[int, int]]  # each stream's rows, as start and end
+    checksums: list[bytes] | None = None  # for each of the receiver's ranks, each stream's
+    cached_tokens: Count = 0
+    prefill_s: Seconds = 0.0  # from the grant's arrival until the last step had run
+    prompt_logprobs: list[Logprobs] | None = None
+
+
+class AttemptMessage(PairMessage, frozen=True, kw_only=True):
+    attempt: int  # numbered within the pairing
+
+
+class Grant(AttemptMessage, frozen=True, kw_only=True):
+    order: Order
+    oldest_open: int  # the sender may forget earlier attempts, and must refuse their grants
+
+
+class Query(AttemptMessage, frozen=True, kw_only=True):
+    pass
+
+
+class Abort(AttemptMessage, frozen=True, kw_only=True):
+    pass
+
+
+class Working(AttemptMessage, frozen=True, kw_only=True):
+    pass
+
+
+class Commit(AttemptMessage, frozen=True, kw_only=True):
+    receipt: Receipt
+
+
+class Drained(AttemptMessage, frozen=True, kw_only=True):
+    reason: str
+
+
+class Duty(enum.Enum):
+    """What a machine needs its worker to do."""
+
+    VERIFY = enum.auto()  # sum the granted rows in its own pool, and call `verified`
+    ACCEPT = enum.auto()  # the pages are readable
+    FAIL = enum.auto()  # the pages will never be readable
+    RELEASE = enum.auto()  # nothing can write the pages any more; the attempt is over
+    START = enum.auto()  # compute and write, then call `written` or `reject`
+    STOP = enum.auto()  # start no more writes, and call `drained` once the last is complete
+
+
+class Task(NamedTuple):
+    duty: Duty
+    attempt: int
+    reason: str = ""  # with FAIL
+    receipt: Receipt | None = None  # with ACCEPT
+
+
+Effects = list[AttemptMessage | Task]
+
+
+def granted_entries(stream: Stream, start: int, tokens: int, block: int) -> list[int]:
+    """The page-table entries that cross for `tokens` tokens, if the rows before `start` do not.
+
+    They hold the rows that the next token reads, and those of the last resume point.
+    """
+    size, end = stream.rows_per_page, stream.live_rows(tokens).stop
+    if start >= end:
+        return []
+    first = start // size
+    behind = [entry for entry in stream.resume_pages(tokens, block) if entry >= first]
+    return [*behind, *range(max(first, stream.first_live_page(tokens)), -(-end // size))]
+
+
+def granted_rows(stream: Stream, target: Target, entries: list[int]) -> list[PageRows]:
+    """A target's rows in the receiver's pool, cut at the page edges."""
+    size = stream.rows_per_page
+    return [
+        PageRows(page, entry * size, min(size, target.end - entry * size))
+        for page, entry in zip(target.pages, entries, strict=True)
+    ]
+
+
+class Receiving(enum.Enum):
+    GRANTED = enum.auto()
+    VERIFYING = enum.auto()
+    ABANDONED = enum.auto()  # aborted while the checksums still read its pages
+    QUARANTINED = enum.auto()
+
+
+@dataclass(slots=True)
+class _Incoming:
+    order: Order
+    asked_at: float
+    silent_since: float | None = None  # the first repeat that is still unanswered
+    state: Receiving = Receiving.GRANTED
+    receipt: Receipt | None = None
+
+
+class Receiver:
+    """The decode worker's end of one pairing. It holds an attempt until its RELEASE."""
+
+    def __init__(self, pairing: str, repeat_s: float) -> None:
+        self._pairing = pairing
+        self._repeat_s = repeat_s
+        self._open: dict[int, _Incoming] = {}
+        self._next_attempt = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def unanswered_since(self, now: float) -> float:
+        """Counted from a question, so that the receiver's own long step is never blamed."""
+        times = (incoming.silent_since for incoming in self._open.values())
+        return min((time for time in times if time is not None), default=now)
+
+    def grant(self, order: Order, now: float) -> Grant:
+        attempt = self._next_attempt
+        self._next_attempt += 1
+        self._open[attempt] = _Incoming(order, asked_at=now)
+        oldest = next(iter(self._open))
+        return Grant(pairing=self._pairing, attempt=attempt, order=order, oldest_open=oldest)
+
+    def receive(self, message: Working | Commit | Drained, now: float) -> Effects:
+        attempt = message.attempt
+        incoming = self._open.get(attempt)
+        if incoming is None:
+            return []
+        incoming.silent_since = None
+        match incoming.state, message:
+            case Receiving.GRANTED, Commit(receipt=receipt):
+                if gap := _gap(incoming.order, receipt):
+                    return [Task(Duty.FAIL, attempt, gap), *self._quarantine(attempt)]
+                incoming.state, incoming.receipt = Receiving.VERIFYING, receipt
+                return [Task(Duty.VERIFY, attempt)]
+            case Receiving.GRANTED, Drained(reason=reason):
+                return [Task(Duty.FAIL, attempt, reason), *self._release(attempt)]
+            case Receiving.QUARANTINED, Drained():
+                return self._release(attempt)
+        return []
+
+    def verified(self, attempt: int, checksums: list[bytes] | None) -> Effects:
+        """`checksums` are of the receiver's own memory, or None if the order asked for none."""
+        incoming = self._open[attempt]
+        assert incoming.receipt is not None
+        wanted = incoming.state is Receiving.VERIFYING
+        if incoming.order.checksums and checksums != incoming.receipt.checksums:
+            # The commit was untrue, so it is no proof that the writes have ended either.
+            where = _ranks_that_differ(incoming.order, incoming.receipt.checksums, checksums)
+            failure = Task(Duty.FAIL, attempt, CHECKSUMS_DIFFER + where)
+            return ([failure] if wanted else []) + self._quarantine(attempt)
+        acceptance = Task(Duty.ACCEPT, attempt, receipt=incoming.receipt)
+        return ([acceptance] if wanted else []) + self._release(attempt)
+
+    def abort(self, attempt: int) -> Effects:
+        incoming = self._open.get(attempt)
+        if incoming and incoming.state is Receiving.GRANTED:
+            return self._quarantine(attempt)
+        if incoming and incoming.state is Receiving.VERIFYING:
+            incoming.state = Receiving.ABANDONED
+        return []
+
+    def tick(self, now: float) -> Effects:
+        """Repeat what is unanswered. Time alone never releases a page."""
+        effects: Effects = []
+        for attempt, incoming in self._open.items():
+            if now - incoming.asked_at < self._repeat_s:
+                continue
+            incoming.asked_at = now
+            if incoming.silent_since is None:
+                incoming.silent_since = now
+            if incoming.state is Receiving.GRANTED:
+                effects.append(Query(pairing=self._pairing, attempt=attempt))
+            elif incoming.state is Receiving.QUARANTINED:
+                effects.append(Abort(pairing=self._pairing, attempt=attempt))
+        return effects
+
+    def break_off(self, reason: str) -> Effects:
+        """The pairing is lost. Attempts that are already committed may still be verified."""
+        effects: Effects = []
+        for attempt in self._in_state(Receiving.GRANTED):
+            effects += [Task(Duty.FAIL, attempt, reason), *self._quarantine(attempt)]
+        return effects
+
+    def fenced(self) -> Effects:
+        """After `break_off`: no write of this pairing can land any more."""
+        quarantined = self._in_state(Receiving.QUARANTINED)
+        return [effect for attempt in quarantined for effect in self._release(attempt)]
+
+    def _in_state(self, state: Receiving) -> list[int]:
+        return [attempt for attempt, incoming in self._open.items() if incoming.state is state]
+
+    def _quarantine(self, attempt: int) -> Effects:
+        self._open[attempt].state = Receiving.QUARANTINED
+        return [Abort(pairing=self._pairing, attempt=attempt)]
+
+    def _release(self, attempt: int) -> Effects:
+        del self._open[attempt]
+        return [Task(Duty.RELEASE, attempt)]
+
+
+def _gap(order: Order, receipt: Receipt) -> str | None:
+    """Checksums of what was sent cannot show that everything was."""
+    reserved = [(target.start, target.end) for target in order.targets]
+    if receipt.written != reserved:
+        return f"the commit covers rows {receipt.written}, but {reserved} were reserved"
+    if order.top_prompt_logprobs is not None and (
+        len(receipt.prompt_logprobs or ()) != len(order.tokens) - 1
+    ):
+        return "the commit lacks the prompt's logprobs"
+    return None
+
+
+def _ranks_that_differ(order: Order, claimed: list[bytes] | None, found: list[bytes] | None) -> str:
+    pairs, streams = list(zip(claimed or (), found or (), strict=False)), len(order.targets)
+    ranks = {index // streams for index, (one, other) in enumerate(pairs) if one != other}
+    return f" on rank {', '.join(map(str, sorted(ranks)))}" if len(pairs) > streams else ""
+
+
+class Sending(enum.Enum):
+    WORKING = enum.auto()
+    DRAINING = enum.auto()
+    COMMITTED = enum.auto()
+    CLOSED = enum.auto()
+
+
+@dataclass(slots=True)
+class _Outgoing:
+    state: Sending
+    reason: str = "aborted"
+    receipt: Receipt | None = None
+
+
+class Sender:
+    """The prefill worker's end of one pairing. Each attempt starts at most once."""
+
+    def __init__(self, pairing: str) -> None:
+        self._pairing = pairing
+        self._attempts: dict[int, _Outgoing] = {}
+        self._oldest_open = 0
+
+    def receive(self, message: Grant | Query | Abort) -> Effects:
+        attempt = message.attempt
+        if isinstance(message, Grant):
+            self._forget_before(message.oldest_open)
+        outgoing = self._attempts.get(attempt)
+        if outgoing is None:
+            if attempt < self._oldest_open:
+                return []
+            if isinstance(message, Grant):
+                self._attempts[attempt] = _Outgoing(Sending.WORKING)
+                return [Task(Duty.START, attempt)]
+            # This message overtook its grant, or the grant is lost. Either way, refuse it later.
+            outgoing = self._attempts[attempt] = _Outgoing(
+                Sending.CLOSED, "the grant never arrived"
+            )
+        match outgoing.state, message:
+            case Sending.WORKING, Abort():
+                outgoing.state = Sending.DRAINING
+                return [Task(Duty.STOP, attempt)]
+            case Sending.COMMITTED, Abort():
+                outgoing.state, outgoing.receipt = Sending.CLOSED, None
+        return self._report(attempt)
+
+    def written(self, attempt: int, receipt: Receipt) -> Effects:
+        """Every write of an attempt that was not stopped is complete."""
+        self._attempts[attempt] = _Outgoing(Sending.COMMITTED, receipt=receipt)
+        return self._report(attempt)
+
+    def reject(self, attempt: int, reason: str) -> Effects:
+        """The order cannot be met, and nothing was written for it."""
+        self._attempts[attempt] = _Outgoing(Sending.CLOSED, reason)
+        return self._report(attempt)
+
+    def drained(self, attempt: int) -> Effects:
+        self._attempts[attempt].state = Sending.CLOSED
+        return self._report(attempt)
+
+    def _report(self, attempt: int) -> Effects:
+        outgoing = self._attempts[attempt]
+        if outgoing.receipt is not None:
+            return [Commit(pairing=self._pairing, attempt=attempt, receipt=outgoing.receipt)]
+        if outgoing.state is Sending.CLOSED:
+            return [Drained(pairing=self._pairing, attempt=attempt, reason=outgoing.reason)]
+        return [Working(pairing=self._pairing, attempt=attempt)]
+
+    def _forget_before(self, oldest_open: int) -> None:
+        self._oldest_open = max(self._oldest_open, oldest_open)
+        self._attempts = {
+            attempt: outgoing
+            for attempt, outgoing in self._attempts.items()
+            if attempt >= self._oldest_open or outgoing.state in (Sending.WORKING, Sending.DRAINING)
+        }

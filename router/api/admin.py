@@ -1,0 +1,65 @@
+"""The routes behind `kvferry scale`, `drain` and `status --bundle`, and who may call them."""
+
+import functools
+import hmac
+import ipaddress
+import logging
+from typing import get_args
+
+from aiohttp import web
+
+from protocol.admin import (
+    ADMIN_HEADER,
+    ADMIN_PREFIX,
+    SECRET_VARIABLE,
+    USER_HEADER,
+    Action,
+    Relay,
+    admin_token,
+    user_token,
+)
+from protocol.errors import ConfigError, KvferryError
+from router.api.middleware import check_key, read_body
+from router.config import RouterConfig
+from router.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+
+def admin_routes(config: RouterConfig, secret: str, relay: Relay) -> list[web.RouteDef]:
+    async def handle(action: Action, request: web.Request) -> web.Response:
+        _authorize(request, config, secret)
+        command = await read_body(request, config)
+        logger.info("%s was asked for from %s", action, request.remote)
+        try:
+            answer = await relay(action, command)
+        except KvferryError as error:
+            raise ApiError(400 if isinstance(error, ConfigError) else 503, str(error)) from None
+        return web.Response(body=answer, content_type="application/json")
+
+    return [web.post(ADMIN_PREFIX + a, functools.partial(handle, a)) for a in get_args(Action)]
+
+
+def _authorize(request: web.Request, config: RouterConfig, secret: str) -> None:
+    if config.control_address:  # then the operator chose the secret
+        if not _shows(request, ADMIN_HEADER, admin_token(secret)):
+            message = f"this needs the variable {SECRET_VARIABLE}, with the cluster's value"
+            raise ApiError(403, message, code="forbidden")
+    elif _is_local(request) and _shows(request, USER_HEADER, user_token()):
+        check_key(request, config.api_key)
+    else:
+        message = (
+            "this router takes commands only over loopback, from the user that started it, who "
+            "must be able to write ~/.cache/kvferry/admin_token; "
+            f"to allow others, start it with --control-address and {SECRET_VARIABLE}"
+        )
+        raise ApiError(403, message, code="forbidden")
+
+
+def _shows(request: web.Request, header: str, token: str) -> bool:
+    given = request.headers.get(header, "").encode(errors="surrogateescape")
+    return bool(token) and hmac.compare_digest(given, token.encode())
+
+
+def _is_local(request: web.Request) -> bool:
+    return request.remote is not None and ipaddress.ip_address(request.remote).is_loopback

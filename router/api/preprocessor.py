@@ -1,0 +1,306 @@
+"""Checks a request against the model, and resolves it into all that workers and replies need."""
+
+import secrets
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from protocol.prefix import PrefixHashes, short_hash
+from protocol.requests import SamplingParams
+from protocol.status import ModelInfo
+from router.api.schema import (
+    MAX_PROMPTS,
+    ChatBody,
+    CompletionBody,
+    Function,
+    GenerationBody,
+    TokenizeBody,
+    Tool,
+    convert,
+)
+from router.config import RouterConfig
+from router.errors import ApiError, invalid
+from router.text import grammar
+from router.text.parsers import END_THINK, THINK
+from router.text.template import ChatTemplate
+from router.text.token_cache import TokenCache
+from router.text.tokenizer import Pieces, Tokenizer
+from router.text.tool_formats import FORCED_FORMAT, TOOL_FORMATS, ToolFormat, detect_tool_format
+
+COMPLETION_MAX_TOKENS = 16
+MAX_HELD_LOGPROBS = 1 << 22
+MAX_TOKENIZE_LENGTH = 1 << 22
+_SAMPLING_DEFAULTS = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+
+@dataclass
+class Prompt:
+    # The garbage collector visits a tuple of integers once, and a list in every full collection.
+    token_ids: tuple[int, ...]
+    sampling: SamplingParams
+    hashes: list[int]  # of its prefixes, if placement wants them
+    echo: str = ""
+    grammar_field: str | None = None  # the one that its grammar came from
+
+
+@dataclass
+class AnswerForm:
+    """What to look for in an answer's text."""
+
+    reasoning: bool = False
+    inside_reasoning: bool = False
+    tool_format: ToolFormat | None = None
+    tool_names: set[str] = field(default_factory=set)
+    grammar: str | None = None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        found = (THINK, END_THINK) if self.reasoning else ()
+        if self.tool_format is None:
+            return found
+        return (*found, *self.tool_format.openers, self.tool_format.closer or "")
+
+
+@dataclass
+class Job:
+    body: CompletionBody | ChatBody
+    prompts: list[Prompt]
+    form: AnswerForm
+    pieces: Pieces  # as the text shows them
+
+
+class JobBuilder:
+    """Safe to call from several threads."""
+
+    def __init__(self, config: RouterConfig) -> None:
+        self.tokenizer = Tokenizer(config.folder)
+        self._token_cache = TokenCache(self.tokenizer)
+        self._template = ChatTemplate(config.folder, config.chat_template)
+        source = self._template.source
+        self._tool_format = TOOL_FORMATS.get(config.tool_call_parser) or detect_tool_format(source)
+        self._reasons = config.reasoning_parser == "think" or (
+            config.reasoning_parser == "auto" and END_THINK in source
+        )
+
+    def build(self, body: CompletionBody | ChatBody, model: ModelInfo) -> Job:
+        _check_options(body, model)
+        if isinstance(body, ChatBody):
+            text = self._template.render(body)
+            form = self._chat_form(body, text)
+            prompts = [self._prompt(text, body, form, model)]
+        else:
+            form = AnswerForm(grammar=_format_grammar(body))
+            prompts = [self._prompt(given, body, form, model) for given in _given_prompts(body)]
+        _check_logprobs_fit(body, prompts)
+        pieces = self.tokenizer.pieces
+        if body.skip_special_tokens:
+            pieces = self.tokenizer.without_special_tokens(form.markers)
+        return Job(body, prompts, form, pieces)
+
+    def tokenize(self, body: TokenizeBody) -> list[int]:
+        if (body.prompt is None) == (body.messages is None):
+            raise invalid("prompt", "give either this or messages")
+        is_chat = body.prompt is None
+        text = self._template.render(body) if body.prompt is None else body.prompt
+        if len(text) > MAX_TOKENIZE_LENGTH:
+            problem = f"is over the limit of {MAX_TOKENIZE_LENGTH} characters"
+            raise invalid("messages" if is_chat else "prompt", problem)
+        special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+        # A client that salts its prompts may send no salt here, and its text must not be shared.
+        keep = body.cache_salt is not None
+        packed = self._token_cache.encode(text, special, body.cache_salt or "", keep)
+        return self.tokenizer.as_list(packed)
+
+    def _prompt(
+        self,
+        given: str | list[int],
+        body: CompletionBody | ChatBody,
+        form: AnswerForm,
+        model: ModelInfo,
+    ) -> Prompt:
+        name = "messages" if isinstance(body, ChatBody) else "prompt"
+        if not given:
+            raise invalid(name, "is empty")
+        token_ids: Sequence[int]  # packed where possible, which is quicker to hash
+        if isinstance(given, list):
+            token_ids = listed = given
+            check_vocabulary(token_ids, model.vocab_size, name)
+        else:
+            token_ids = self._encode(given, body, model, name)
+            listed = self.tokenizer.as_list(token_ids)
+        max_tokens = _max_tokens(body, len(token_ids), model, name)
+        prompt = Prompt(tuple(listed), _sampling(body, model, max_tokens, form.grammar), [])
+        if form.grammar:
+            prompt.grammar_field = "tools" if form.tool_format else "response_format"
+        hashes = PrefixHashes(model.prefix_block, body.cache_salt, model.prefix_rule.lookahead)
+        hashes.extend(token_ids, len(token_ids) - 1)
+        prompt.hashes = [short_hash(digest) for digest in hashes.digests]
+        if isinstance(body, CompletionBody) and body.echo:
+            prompt.echo = given if isinstance(given, str) else self.tokenizer.decode(given)
+        return prompt
+
+    def _encode(
+        self, text: str, body: CompletionBody | ChatBody, model: ModelInfo, name: str
+    ) -> "array[int]":
+        if self._token_cache.surely_longer(text, model.max_model_len, body.cache_salt):
+            raise _too_long(name, model, f"the prompt has more, in {len(text)} characters")
+        tokens = self._token_cache.encode(text, body.add_special_tokens, body.cache_salt)
+        if not tokens:
+            raise invalid(name, "has no tokens")
+        check_vocabulary([int(np.max(tokens))], model.vocab_size, name)
+        return tokens
+
+    def _chat_form(self, body: ChatBody, prompt: str) -> AnswerForm:
+        ending = prompt.rstrip()
+        form = AnswerForm(self._reasons and not ending.endswith(END_THINK))
+        form.inside_reasoning = form.reasoning and ending.endswith(THINK)
+        start = None
+        if form.reasoning:
+            start = grammar.reasoning_rules(self.tokenizer, form.inside_reasoning)
+        functions = _callable_functions(body)
+        form.tool_names = {function.name for function in functions}
+        if body.tool_choice not in ("auto", "none"):
+            several = body.parallel_tool_calls and body.tool_choice == "required"
+            answer = grammar.calls_answer(functions, several)
+            form.grammar = grammar.build_grammar(answer, "tools", start)
+            form.tool_format = FORCED_FORMAT
+            return form
+        form.grammar = _format_grammar(body, start)
+        if functions and not form.grammar:
+            if self._tool_format is None:
+                raise invalid(
+                    "tools", "this model's tool format is unknown; pass --tool-call-parser"
+                )
+            form.tool_format = self._tool_format
+        return form
+
+
+def check_vocabulary(token_ids: Iterable[int], vocab_size: int, name: str) -> None:
+    if (highest := max(token_ids, default=0)) >= vocab_size:
+        raise invalid(name, f"token id {highest} is outside the vocabulary of {vocab_size}")
+
+
+def needs_grammar(body: GenerationBody) -> bool:
+    forced = isinstance(body, ChatBody) and body.tool_choice not in ("auto", "none")
+    return forced or (body.response_format is not None and body.response_format.type != "text")
+
+
+def _check_options(body: CompletionBody | ChatBody, model: ModelInfo) -> None:
+    check_vocabulary(body.stop_token_ids, model.vocab_size, "stop_token_ids")
+    check_vocabulary(body.logit_bias, model.vocab_size, "logit_bias")
+    if body.stream_options and not body.stream:
+        raise invalid("stream_options", "needs stream to be true")
+    if isinstance(body, CompletionBody) and body.best_of not in (None, 1, body.n):
+        raise invalid("best_of", "is supported only when it equals n")
+    if isinstance(body, ChatBody) and body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(body, name) and needs_grammar(body):
+            raise invalid(name, "cannot go with structured output, which decides its own end")
+
+
+def _check_logprobs_fit(body: GenerationBody, prompts: list[Prompt]) -> None:
+    held = 0
+    for prompt in prompts:
+        sampling = prompt.sampling
+        if sampling.prompt_logprobs is not None:
+            held += len(prompt.token_ids) * (sampling.prompt_logprobs + 1)
+        if sampling.logprobs is not None and not body.stream:
+            held += sampling.max_tokens * (sampling.logprobs + 1)
+    if held * body.n > MAX_HELD_LOGPROBS:
+        problem = f"the reply could hold over {MAX_HELD_LOGPROBS}; lower this, n or max_tokens"
+        raise invalid("logprobs", problem)
+
+
+def _format_grammar(body: GenerationBody, start: str | None = None) -> str | None:
+    if body.response_format is None or body.response_format.type == "text":
+        return None
+    answer = grammar.json_answer(body.response_format)
+    return grammar.build_grammar(answer, "response_format", start)
+
+
+def _callable_functions(body: ChatBody) -> list[Function]:
+    functions = [convert(tool, Tool, f"tools[{i}]").function for i, tool in enumerate(body.tools)]
+    if isinstance(body.tool_choice, Tool):
+        functions = [f for f in functions if f.name == body.tool_choice.function.name]
+    if not functions and body.tool_choice not in ("auto", "none"):
+        raise invalid("tool_choice", "asks for a tool that is not in tools")
+    return [] if body.tool_choice == "none" else functions
+
+
+def _given_prompts(body: CompletionBody) -> list[Any]:
+    kinds = set() if isinstance(body.prompt, str) else set(map(type, body.prompt))
+    if len(kinds) > 1:
+        raise invalid("prompt", "mixes strings, token ids and lists")
+    if kinds <= {int}:
+        return [body.prompt]
+    if len(body.prompt) * body.n > MAX_PROMPTS:
+        raise invalid("prompt", f"the number of prompts times n is over {MAX_PROMPTS}")
+    return list(body.prompt)
+
+
+def _too_long(name: str, model: ModelInfo, facts: str) -> ApiError:
+    problem = f"this model's maximum context length is {model.max_model_len} tokens, but {facts}"
+    return invalid(name, problem, "context_length_exceeded")
+
+
+def _max_tokens(body: CompletionBody | ChatBody, length: int, model: ModelInfo, name: str) -> int:
+    room = model.max_model_len - length
+    asked, asked_as = body.max_tokens, "max_tokens"
+    if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
+        asked, asked_as = body.max_completion_tokens, "max_completion_tokens"
+    if asked == 0 and not (isinstance(body, CompletionBody) and body.echo):
+        raise invalid(asked_as, "must be at least 1, unless a completion sets echo")
+    if room < (0 if asked == 0 else 1):
+        raise _too_long(name, model, f"the prompt has {length}, which leaves none for an answer")
+    if asked is None:
+        usual = room if isinstance(body, ChatBody) else COMPLETION_MAX_TOKENS
+        if isinstance(body, ChatBody) and body.logprobs and not body.stream:
+            usual = min(usual, MAX_HELD_LOGPROBS // (body.n * (body.top_logprobs + 1)))
+        asked = min(room, max(usual, body.min_tokens))
+    if asked > room:
+        raise _too_long(asked_as, model, f"the prompt has {length} and {asked} more were asked for")
+    if body.min_tokens > asked:
+        raise invalid("min_tokens", f"is over the {asked} tokens that the answer may have")
+    return asked
+
+
+def _sampling(
+    body: CompletionBody | ChatBody, model: ModelInfo, max_tokens: int, constraint: str | None
+) -> SamplingParams:
+    knobs: dict[str, Any] = {}
+    for name, usual in _SAMPLING_DEFAULTS.items():
+        given = getattr(body, name)
+        knobs[name] = model.sampling_defaults.get(name, usual) if given is None else given
+    knobs["top_k"] = max(0, int(knobs["top_k"]))
+    if knobs["top_p"] == 0:  # the smallest nucleus is the likeliest token
+        knobs.update(top_p=1.0, top_k=1)
+    eos = () if body.ignore_eos else model.eos_token_ids
+    sampling = SamplingParams(
+        max_tokens=max_tokens,
+        min_tokens=body.min_tokens,
+        seed=secrets.randbits(63) if body.seed is None else body.seed,
+        stop_token_ids=tuple(sorted({*body.stop_token_ids, *eos})),
+        logit_bias=body.logit_bias,
+        grammar=constraint,
+        **knobs,
+    )
+    if isinstance(body, ChatBody):
+        return msgspec.structs.replace(
+            sampling, logprobs=body.top_logprobs if body.logprobs else None
+        )
+    return msgspec.structs.replace(
+        sampling, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
+    )

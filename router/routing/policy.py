@@ -1,0 +1,185 @@
+"""Where a request should go. Pure functions of the request and the workers' loads.
+
+Costs on prefill workers are counted in tokens: the time that it takes to compute one.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from protocol.cluster import PolicyName
+from router.routing.load import Demand, Load
+
+# A prefill worker is kept this many steps ahead, so that it never waits for the router.
+QUEUED_STEPS = 2
+# On a decode worker, a token that must be fetched weighs as much as this many that are held.
+FETCH_WEIGHT = 4
+# Without a price on past work, a quiet cluster would send every shared prefix to one worker.
+RECENT_WEIGHT = 0.25
+# Computing a conversation's history again delays everyone, and evicts their caches. So a token
+# of it weighs as much as this many queued ones.
+AFFINITY = 16
+# In a cache that is full of live conversations, a new token weighs as much as this many queued.
+CROWDING_WEIGHT = 16
+# A step with prompt tokens runs without a graph, which takes about as long as this many tokens.
+# So does a handoff.
+OVERHEAD_TOKENS = 256
+
+
+class Leg(NamedTuple):
+    """A worker's share of a request, and the tokens that are charged to it."""
+
+    worker: str
+    uncached_tokens: int
+
+
+class Placement(NamedTuple):
+    decode: Leg
+    prefill: Leg | None = None
+    # The decode worker is expected to compute this many prompt tokens itself. The prefill worker
+    # then only stands by, in case the decode worker's cache has changed.
+    local_tokens: int = 0
+
+
+class Wait(enum.Enum):
+    """Why a request cannot be placed yet."""
+
+    FULL = enum.auto()  # Later requests would take the room that it is waiting for.
+    COLD = enum.auto()  # It waits only for other cold prompts, so short turns may pass it.
+
+
+Cost = Callable[[Load, Demand], float]
+
+
+class Policy(NamedTuple):
+    prefill_cost: Cost
+    decode_cost: Cost
+    unified_cost: Cost  # This ranks decode workers while there is no prefill worker.
+
+
+def _turn(load: Load, demand: Demand) -> float:
+    return load.last_chosen
+
+
+def _queue(load: Load, demand: Demand) -> float:
+    """Return the work that would be done before this prompt's."""
+    # Of other routers' prompts only the number is known.
+    queued = load.tokens + load.foreign_sequences * demand.uncached(load)
+    if demand.uncached(load) <= load.step_tokens:  # The scheduler lets it overtake cold prompts.
+        queued -= max(0, load.cold_tokens - QUEUED_STEPS * load.step_tokens)
+    return queued
+
+
+def _fullness(load: Load, demand: Demand) -> float:
+    batch = (load.sequences + load.foreign_sequences) / load.max_sequences
+    return load.tokens / load.pool_tokens + batch
+
+
+def _credit(load: Load, demand: Demand) -> float:
+    """Return what a worker's cache is worth to this request.
+
+    A prefix that many prompts resume from, such as a system prompt, is worth having on every
+    worker. Its credit falls to the tokens that it saves, so that it spreads.
+    """
+    point = demand.resume_point(load)
+    if point is None:
+        return 0.0
+    return demand.cached(load) * max(1.0, AFFINITY / (1 + load.resumed[point]))
+
+
+def _crowding(load: Load, demand: Demand) -> float:
+    """Return the price of the room that a prompt's new tokens take in a worker's cache."""
+    return CROWDING_WEIGHT * demand.uncached(load) * load.live_tokens / load.pool_tokens
+
+
+def _queue_and_misses(load: Load, demand: Demand) -> float:
+    past = RECENT_WEIGHT * load.recent_tokens
+    return _queue(load, demand) + past + _crowding(load, demand) - _credit(load, demand)
+
+
+def _fullness_and_fetches(load: Load, demand: Demand) -> float:
+    saved = demand.tokens - demand.to_fetch(load)
+    return _fullness(load, demand) - FETCH_WEIGHT * saved / load.pool_tokens
+
+
+def _fullness_and_misses(load: Load, demand: Demand) -> float:
+    misses = _crowding(load, demand) - _credit(load, demand)
+    return _fullness(load, demand) + FETCH_WEIGHT * misses / load.pool_tokens
+
+
+POLICIES: dict[PolicyName, Policy] = {
+    "round-robin": Policy(_turn, _turn, _turn),
+    "least-loaded": Policy(_queue, _fullness, _fullness),
+    "cache-aware": Policy(_queue_and_misses, _fullness_and_fetches, _fullness_and_misses),
+}
+
+
+def place(
+    policy: Policy,
+    demand: Demand,
+    decodes: Sequence[Load],
+    prefills: Sequence[Load] | None,
+    overtaking: bool = False,
+) -> Placement | Wait:
+    """Choose a request's workers. Without `prefills`, decode workers do both parts.
+
+    A request that is `overtaking` an older, cold one may not take the room for cold prompts.
+    """
+    roomy = [load for load in decodes if _decode_has_room(load, demand)]
+    if not roomy:
+        return Wait.FULL
+    if prefills is None:
+        decode = _ranked(roomy, demand, policy.unified_cost)[0]
+        uncached = demand.uncached(decode)
+        return Placement(Leg(decode.id, uncached), local_tokens=uncached)
+    sources = _ranked(prefills, demand, policy.prefill_cost)
+    open_sources = [load for load in sources if _prefill_has_room(load, demand, overtaking)]
+    for decode in _ranked(roomy, demand, policy.decode_cost):
+        prefill = next((p for p in (*open_sources, *sources) if p.id in decode.partners), None)
+        if prefill is None:
+            continue
+        leg = Leg(decode.id, demand.to_fetch(decode))
+        if _is_cheaper_locally(demand, decode, prefill, decodes):
+            return Placement(leg, Leg(prefill.id, 0), demand.uncached(decode))
+        if _prefill_has_room(prefill, demand, overtaking):
+            return Placement(leg, Leg(prefill.id, demand.uncached(prefill)))
+    return Wait.COLD if sources and demand.is_cold(sources[0]) else Wait.FULL
+
+
+def _ranked(loads: Sequence[Load], demand: Demand, cost: Cost) -> list[Load]:
+    return sorted(
+        loads, key=lambda load: (load.id == demand.avoid, cost(load, demand), load.last_chosen)
+    )
+
+
+def _prefill_has_room(load: Load, demand: Demand, overtaking: bool) -> bool:
+    """Cold prompts and other turns have a queue each, so that neither kind shuts the other out."""
+    cold = demand.is_cold(load)
+    if cold and overtaking:
+        return False
+    queued = load.cold_tokens if cold else load.tokens - load.cold_tokens
+    # A longer queue is worth joining by as much as its worker's cache is worth.
+    return queued < QUEUED_STEPS * load.step_tokens + _credit(load, demand)
+
+
+def _decode_has_room(load: Load, demand: Demand) -> bool:
+    """A request needs one place in the batch, since its extra choices yield theirs to others."""
+    return not load.requests or (
+        load.requests < load.max_sequences
+        and (not load.pool_is_tight or load.tokens + demand.to_fetch(load) <= load.pool_tokens)
+    )
+
+
+def _is_cheaper_locally(
+    demand: Demand, decode: Load, prefill: Load, decodes: Sequence[Load]
+) -> bool:
+    """Compare the delay that each place causes, summed over the requests that suffer it."""
+    if decode.min_remote_tokens is not None or demand.needs_prefill:
+        return False
+    # A prompt of several steps would also stall the answers that have yet to arrive.
+    if (uncached := demand.uncached(decode)) > decode.step_tokens:
+        return False
+    in_step = [load for load in decodes if load.group == decode.group]
+    answers = sum(load.sequences + load.foreign_sequences for load in in_step)
+    local = decode.local_tokens + (uncached + OVERHEAD_TOKENS) * (1 + answers)
+    return local < _queue(prefill, demand) + demand.uncached(prefill) + 2 * OVERHEAD_TOKENS

@@ -1,0 +1,136 @@
+"""Text to token ids, and each token id to its bytes."""
+
+import json
+import re
+from array import array
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from protocol.errors import ConfigError
+from router.text.text_cuts import TextCuts
+
+# Byte-level vocabularies spell printable bytes as themselves, and the rest as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
+_CUT_TOKENS = 64  # more than cutting a word in two can add
+CHARACTERS_PER_TOKEN = 8  # few texts have more
+
+
+def _byte_level_piece(token: str) -> bytes:
+    try:
+        return token.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:
+        return token.encode()
+
+
+def _sentencepiece_piece(token: str) -> bytes:
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    return token.replace("▁", " ").encode()
+
+
+class Pieces(dict[int, bytes]):
+    """The bytes of each token id, looked up when first needed."""
+
+    def __init__(self, look_up: Callable[[int], bytes], hidden: Iterable[int] = ()) -> None:
+        super().__init__(dict.fromkeys(hidden, b""))
+        self._look_up = look_up
+
+    def __missing__(self, token_id: int) -> bytes:
+        piece = self[token_id] = self._look_up(token_id)
+        return piece
+
+
+class Tokenizer:
+    """A model's tokenizer.json. Safe to call from several threads."""
+
+    def __init__(self, folder: str) -> None:
+        path = Path(folder, "tokenizer.json")
+        if not path.is_file():
+            raise ConfigError(f"{folder} has no tokenizer.json, which the router needs")
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise ConfigError(f"{path} cannot be read: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._spell = self._spelling(path)
+        self._added = self._backend.get_added_tokens_decoder()
+        self._views: dict[tuple[str, ...], Pieces] = {}
+        self.size = self._backend.get_vocab_size()
+        self.pieces = Pieces(self._piece)
+        self.cuts = TextCuts(self._backend)
+        self.frame = self._frame()
+        self._integers = np.arange(self.size).astype(object)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike encode(), the batch call lets other threads run.
+        batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return batch[0].ids
+
+    def as_list(self, packed: "array[int]") -> list[int]:
+        """Prompts share one object for each id, which saves time and 32 of 40 bytes a token."""
+        try:
+            return self._integers.take(packed).tolist()
+        except IndexError:  # the vocabulary's ids have gaps
+            return packed.tolist()
+
+    def surely_longer(self, text: str, tokens: int) -> bool:
+        """Judges by ever longer openings, since encoding takes some 100 bytes a character."""
+        length = CHARACTERS_PER_TOKEN * tokens
+        while length < len(text):
+            if len(self.encode(text[:length], False)) > tokens + _CUT_TOKENS:
+                return True
+            length *= 2
+        return False
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token(self, token_id: int) -> str:
+        """Empty for the ids that pad a model's vocabulary."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def without_special_tokens(self, markers: tuple[str, ...] = ()) -> Pieces:
+        """Special tokens that are part of a marker stay, so that a parser can see them."""
+        if markers not in self._views:
+            hidden = [
+                token_id
+                for token_id, token in self._added.items()
+                if token.special and not any(token.content in marker for marker in markers)
+            ]
+            self._views[markers] = Pieces(self._piece, hidden)
+        return self._views[markers]
+
+    def _piece(self, token_id: int) -> bytes:
+        token = self.token(token_id)
+        return token.encode() if token_id in self._added else self._spell(token)
+
+    def _frame(self) -> tuple[list[int], list[int]] | None:
+        """The special tokens that go before and after any text, if that is all that is added."""
+        plain = self._backend.encode("a b", add_special_tokens=False)
+        framed = self._backend.post_process(plain)
+        own = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
+        if not own or framed.ids[own[0] : own[-1] + 1] != plain.ids:
+            return None
+        return framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+
+    def _spelling(self, path: Path) -> Callable[[str], bytes]:
+        decoder = self._backend.decoder
+        described = json.loads(decoder.__getstate__()) if decoder else {"type": "none"}
+        steps = {step["type"] for step in described.get("decoders", [described])}
+        if "ByteLevel" in steps:
+            return _byte_level_piece
+        if steps & {"ByteFallback", "Metaspace"}:
+            return _sentencepiece_piece
+        raise ConfigError(
+            f"{path} decodes with {', '.join(sorted(steps))}; "
+            "only byte-level and SentencePiece tokenizers are supported"
+        )

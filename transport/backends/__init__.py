@@ -1,0 +1,1 @@
+"""The ways in which KV pages cross between two workers."""

@@ -1,0 +1,167 @@
+"""`mori`: one-sided RDMA writes through MORI-IO.
+
+MORI cannot cancel a write, take back one peer's access, or mend a connection. Destroying the
+engine does all three, so fencing and recovery are one act: a rebuild under a new key.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hardware.memory import Pool
+from protocol.config import TransportConfig
+from protocol.errors import ConfigError, TransportError
+from transport.backends.mori_engine import MoriEngine, PostedWorkError, Remote
+from transport.link import Backend, Link, ThreadedLink
+from transport.process import Process
+from transport.rdma.probe import FIXES, probe
+
+if TYPE_CHECKING:
+    from torch.cuda import Event
+
+logger = logging.getLogger(__name__)
+
+
+class MoriBackend(Backend):
+    def __init__(self, pool: Pool, config: TransportConfig, host: str) -> None:
+        finding = probe(pool.nbytes, pool.gpu, config, host)
+        if finding.passed_over:
+            logger.warning("%s. %s", finding.passed_over, FIXES["provider_mismatch"])
+        finding.require()
+        if finding.cause:
+            logger.warning("%s: %s; using regions of that size", finding.cause, finding.detail)
+        self._pool = pool
+        self._recipe = pool, config, host, finding.region_bytes
+        # MORI's tables have no lock, so engines are made and destroyed on this one thread.
+        self._keeper = ThreadPoolExecutor(1, "mori")
+        try:
+            self._engine = self._keeper.submit(MoriEngine, *self._recipe).result()
+        except (OSError, RuntimeError) as error:
+            raise ConfigError(f"MORI cannot start on {host}: {error}") from error
+        logger.info("registered %(regions)d regions of up to %(region_bytes)d bytes", self.stats())
+
+        self._changed = threading.Condition()
+        self._users = 0  # threads inside the engine
+        self._retiring: Future[None] | None = None  # the current engine's end, once it is due
+        self._problem = ""  # why there is no engine any more
+        self._offered: dict[str, MoriEngine] = {}  # by writer, until that engine is gone
+        self._revoked: list[str] = []
+
+    def offer(self, writer_id: str, writer: Process) -> bytes:
+        with self._changed:
+            if self._problem:
+                raise TransportError(self._problem)
+            self._offered[writer_id] = self._engine
+            return self._engine.details
+
+    def fence(self, writer_id: str, writer: Process) -> bool:
+        engine = self._offered.get(writer_id)
+        if engine is None or writer.has_exited():
+            return True
+        self._retire(engine)
+        return False
+
+    def forget(self, writer_id: str) -> None:
+        with self._changed:
+            self._offered.pop(writer_id, None)
+            self._revoked = [other for other in self._revoked if other != writer_id]
+
+    def revoked(self) -> list[str]:
+        with self._changed:
+            revoked, self._revoked = self._revoked, []
+        return revoked
+
+    def connect(self, details: bytes) -> Link:
+        remote = Remote(details)
+        try:
+            with self._using() as engine:
+                engine.reach(remote)
+        except PostedWorkError:
+            self._retire(engine)
+            raise
+        return MoriLink(self._pool, self, remote)
+
+    def write(self, remote: Remote, spans: np.ndarray) -> None:
+        try:
+            with self._using() as engine:
+                engine.write(remote, spans)
+        except PostedWorkError as error:
+            # Two workers that write to each other must not answer each rebuild with another.
+            if not (error.final and self._offered):
+                self._retire(engine).result()
+            raise
+
+    def stats(self) -> dict[str, int]:
+        sizes = np.diff(self._engine.edges)
+        return {"regions": len(sizes), "region_bytes": int(sizes.max())}
+
+    def close(self) -> None:
+        with self._changed:
+            self._problem = self._problem or "the endpoint is closed"
+            self._retire(self._engine)
+        self._keeper.shutdown(wait=False)
+
+    @contextmanager
+    def _using(self) -> Iterator[MoriEngine]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._retiring is None or self._problem)
+            if self._problem:
+                raise TransportError(self._problem)
+            self._users += 1
+            engine = self._engine
+        try:
+            yield engine
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    def _retire(self, engine: MoriEngine) -> Future[None]:
+        """Have this engine replaced, unless that has happened or is under way."""
+        with self._changed:
+            if engine is not self._engine:
+                gone: Future[None] = Future()
+                gone.set_result(None)
+                return gone
+            if self._retiring is None:
+                self._retiring = self._keeper.submit(self._rebuild)
+            return self._retiring
+
+    def _rebuild(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._users)  # each has a deadline of its own
+        self._engine.destroy()
+        successor = None
+        try:
+            if not self._problem:
+                successor = MoriEngine(*self._recipe)
+                logger.warning("rebuilt the MORI engine as %s", successor.key)
+        except (OSError, RuntimeError, ConfigError) as error:
+            self._problem = f"the MORI engine could not be rebuilt: {error}"
+            logger.error(self._problem)
+        with self._changed:
+            self._revoked += self._offered
+            self._offered.clear()
+            if successor is not None and self._problem:  # closed in the meantime
+                successor.destroy()
+            elif successor is not None:
+                self._engine, self._retiring = successor, None
+            self._changed.notify_all()
+
+
+class MoriLink(ThreadedLink):
+    """It outlives rebuilds of the writer's own engine, but not of the target's."""
+
+    def __init__(self, pool: Pool, backend: MoriBackend, remote: Remote) -> None:
+        super().__init__(pool, int(remote.edges[-1]))
+        self._backend, self._remote = backend, remote
+
+    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
+        if after is not None:
+            after.synchronize()  # the NIC knows nothing of the GPU's queue
+        self._backend.write(self._remote, spans)

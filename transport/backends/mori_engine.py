@@ -1,0 +1,176 @@
+"""One life of a MORI engine, with a whole pool registered. Every call here blocks."""
+
+import itertools
+import logging
+import mmap
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.msgpack import encode
+
+from hardware.memory import Pool, allocate_pool
+from hardware.vendor import mori_io
+from protocol.config import TransportConfig
+from protocol.errors import TransportError, WireError
+from transport.link import decode
+from transport.rdma.regions import region_edges, split_by_region
+from transport.spans import batches
+
+logger = logging.getLogger(__name__)
+
+MESSAGE_BYTES = 1 << 20  # enough for a NIC's full rate, and below every port's limit
+BATCH_BYTES = 256 << 20
+BATCH_SPANS = 2048
+
+
+class MoriOffer(Struct, frozen=True):
+    engine: bytes
+    regions: list[bytes]
+
+
+class Remote:
+    """Another engine and its regions."""
+
+    def __init__(self, details: bytes) -> None:
+        offer, io = decode(details, MoriOffer), mori_io()
+        try:
+            self.engine = io.EngineDesc.unpack(offer.engine)
+            self.regions = [io.MemoryDesc.unpack(region) for region in offer.regions]
+        except (RuntimeError, ValueError) as error:
+            raise WireError(f"malformed MORI descriptor: {error}") from error
+        if not self.regions:
+            raise WireError("a MORI offer lists no region")
+        self.edges = np.cumsum([0, *(region.size for region in self.regions)])
+
+
+class PostedWorkError(TransportError):
+    """Work that reached the NIC has failed, which ruins this engine's connection to that peer."""
+
+    def __init__(self, message: str, final: bool) -> None:
+        super().__init__(message)
+        self.final = final  # MORI has called all of it finished
+
+
+class MoriEngine:
+    def __init__(self, pool: Pool, config: TransportConfig, host: str, region_bytes: int) -> None:
+        if config.rdma_devices:
+            os.environ["MORI_RDMA_DEVICES"] = ",".join(config.rdma_devices)
+        # Otherwise each new peer has host memory registered again, on the next NIC.
+        os.environ.setdefault("MORI_IO_RDMA_NIC_IDX", "0")
+        self._io = io = mori_io()
+        self._timeout_s = config.timeout_s
+        self._uids = itertools.count()
+        self._known_peers: set[str] = set()
+        # MORI keeps bare pointers to statuses, and may use them even after reporting a failure.
+        self._retained: list[Any] = []
+
+        # A peer that has met a key once can never reach another engine under it.
+        self.key = f"kvferry-{os.getpid()}-{secrets.token_hex(8)}"
+        self._engine = io.IOEngine(self.key, io.IOEngineConfig(socket.gethostbyname(host), 0))
+        settings = io.RdmaBackendConfig(
+            qp_per_transfer=config.rdma_queue_pairs,
+            enable_notification=False,
+            enable_transfer_chunking=True,
+            chunk_bytes=MESSAGE_BYTES,
+        )
+        self._engine.create_backend(io.BackendType.RDMA, settings)
+
+        self.edges = region_edges(pool.address, pool.nbytes, region_bytes)
+        self._regions = [
+            self._describe(pool, start, end)
+            for start, end in itertools.pairwise(self.edges.tolist())
+        ]
+        # Where the test of a region or a peer puts its one byte.
+        self._sink_pool = allocate_pool(mmap.PAGESIZE, pool.gpu)
+        self._sink = self._describe(self._sink_pool, 0, mmap.PAGESIZE)
+        own = self._engine.get_engine_desc()
+        self.details = encode(MoriOffer(own.pack(), [region.pack() for region in self._regions]))
+        self._register_now(own)
+
+    def reach(self, remote: Remote) -> None:
+        """Connect, and prove the path by a read, which changes nothing in the peer's pool."""
+        self._meet(remote.engine)
+        try:
+            status = self._engine.read(self._sink, 0, remote.regions[0], 0, 1, next(self._uids))
+        except RuntimeError as error:
+            raise TransportError(f"cannot reach {remote.engine.host}: {error}") from error
+        self._wait([status])
+
+    def write(self, remote: Remote, spans: np.ndarray) -> None:
+        self._meet(remote.engine)
+        earlier: list[Any] = []
+        for batch in batches(spans, BATCH_BYTES, BATCH_SPANS):
+            try:
+                later = self._post(remote, batch)
+            except RuntimeError as error:
+                # The traceback is all that still holds the statuses of the call that raised.
+                self._retained += [earlier, error]
+                cause = f"cannot reach {remote.engine.host}: {error}"
+                raise PostedWorkError(cause, final=False) from error
+            self._wait(earlier, later)
+            earlier = later
+        self._wait(earlier)
+
+    def destroy(self) -> None:
+        """Afterwards no peer can touch the pool through this engine, and it touches nothing."""
+        for region in (*self._regions, self._sink):
+            self._engine.deregister_memory(region)
+        self._engine.remove_backend(self._io.BackendType.RDMA)
+        self._retained.clear()
+        self._sink_pool.close()
+
+    def _describe(self, pool: Pool, start: int, end: int) -> Any:
+        kinds = self._io.MemoryLocationType
+        place = (-1, kinds.CPU) if pool.gpu is None else (pool.gpu, kinds.GPU)
+        return self._engine.register_memory(pool.address + start, end - start, *place)
+
+    def _register_now(self, own: Any) -> None:
+        """MORI gives a region to the NIC at its first use, so use each before any request can."""
+        self._meet(own)
+        statuses = [
+            self._engine.write(region, 0, self._sink, 0, 1, next(self._uids))
+            for region in self._regions
+        ]
+        try:
+            self._wait(statuses)
+        except PostedWorkError as error:
+            logger.warning("the pool is registered, but the NIC cannot reach itself: %s", error)
+
+    def _meet(self, engine: Any) -> None:
+        if engine.key not in self._known_peers:
+            self._engine.register_remote_engine(engine)
+            self._known_peers.add(engine.key)
+
+    def _post(self, remote: Remote, batch: np.ndarray) -> list[Any]:
+        """One call for all pairs of regions. Unlike `create_session`, it gives up the GIL."""
+        pairs = split_by_region(batch, self.edges, remote.edges)
+        sources, targets, sizes = zip(*(spans.T.tolist() for _, _, spans in pairs), strict=True)
+        return self._engine.batch_write(
+            [self._regions[source] for source, _, _ in pairs],
+            sources,
+            [remote.regions[target] for _, target, _ in pairs],
+            targets,
+            sizes,
+            [next(self._uids) for _ in pairs],
+        )
+
+    def _wait(self, statuses: list[Any], later: Sequence[Any] = ()) -> None:
+        """Wait for `statuses`. If they fail, so does the work posted `later`."""
+        code = self._engine.wait_all(statuses, int(self._timeout_s * 1000))
+        if code == self._io.StatusCode.SUCCESS:
+            return
+        statuses = [*statuses, *later]
+        self._retained += statuses
+        failures = [status.Message() for status in statuses if status.Failed()]
+        deadline = time.monotonic() + (self._timeout_s if failures else 0)
+        while any(status.InProgress() for status in statuses) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        final = not any(status.InProgress() for status in statuses)
+        cause = failures[0] if failures else f"the peer was silent for {self._timeout_s:g} s"
+        raise PostedWorkError(cause.partition(" Hint:")[0], final)  # MORI logs its long hints

@@ -1,0 +1,1 @@
+"""Spreads a transfer over a worker's tensor-parallel ranks."""

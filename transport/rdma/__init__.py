@@ -1,0 +1,1 @@
+"""What a NIC will register, found out through libibverbs."""

@@ -1,0 +1,138 @@
+"""A worker's one thread: messages in, a turn of the engine, messages out."""
+
+import time
+from typing import Any, Protocol
+
+from decode_worker.role import DecodeRole
+from engine.core.kv_events import CacheFeed
+from engine.core.scheduler import Progress
+from engine.engine import Engine
+from prefill_worker.role import PrefillRole
+from protocol.config import WorkerConfig
+from protocol.group import scheduler_id
+from protocol.kv_transfer.rank_ops import Answer
+from protocol.requests import WatchCache
+from protocol.status import PairStatus, Traffic, WorkerStatus
+from transport.channel import Address, Mailbox
+from transport.ranks.rank_group import Crew
+
+IDLE_WAIT_S = 0.05
+# A GPU gives no signal that a socket can wait on, and ZMQ cannot wait less than a millisecond.
+GPU_NAP_S = 30e-6
+HOST_WAIT_S = 1e-3
+
+
+class Role(Protocol):
+    @property
+    def ACCEPTS(self) -> Any:
+        """The union of the messages that it handles."""
+
+    @property
+    def awaits_device(self) -> bool:
+        """Whether something is under way whose end no message will announce."""
+
+    @property
+    def retired(self) -> bool:
+        """Whether it holds no page any more, and no write of its pairs can still land."""
+
+    def retire(self, now: float) -> None:
+        """End all requests and pairs, and take no more. May be repeated."""
+
+    def pairs(self) -> list[PairStatus]: ...
+
+    def set_peers(self, peers: list[WorkerStatus], now: float) -> None: ...
+
+    def handle(self, sender: Address, message: Any, now: float) -> None: ...
+
+    def poll(self, now: float) -> None: ...
+
+    def may_launch(self, now: float) -> bool: ...
+
+    def advance(self, progress: Progress, now: float) -> None: ...
+
+
+class WorkerLoop:
+    def __init__(self, config: WorkerConfig, engine: Engine, crew: Crew, mailbox: Mailbox) -> None:
+        self.engine = engine
+        self.turns = 0
+        self.traffic = Traffic()
+        self.mailbox = mailbox
+        self.crew = crew
+        self._feed = CacheFeed(engine.cache.prefixes)
+        self._watchers: set[Address] = set()
+        self._turned_at = time.monotonic()
+        self._former: Role | None = None
+        self.role = self._attach(config)
+        for descriptor in engine.wakers:
+            mailbox.wake_on(descriptor)
+
+    def switch(self, config: WorkerConfig) -> bool:
+        """Retire the role. Call it until it says that the new one has taken over.
+
+        Both roles cache a prefix in the same rows under the same name, so the cache stays.
+        """
+        self.role.retire(time.monotonic())
+        if not self.role.retired:
+            return False
+        former, self.role = self.role, self._attach(config)
+        if type(former) is not type(self.role):
+            self._former = former
+        self.mailbox.accept(
+            self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache | Answer
+        )
+        return True
+
+    def turn(self, wait_s: float = 0.0) -> bool:
+        """Returns whether the engine moved. Waits up to `wait_s` for a message first."""
+        messages = self.mailbox.receive(wait_s)
+        now = time.monotonic()
+        for sender, message in messages:
+            if isinstance(message, WatchCache):
+                self._watchers.add(sender)
+                self.mailbox.send(sender, self._feed.everything())
+            elif isinstance(message, Answer):
+                self.crew.receive(message)
+            elif self._former and not isinstance(message, self.role.ACCEPTS):
+                # Those who have not heard yet are refused, or told again that it has drained.
+                self._former.handle(sender, message, now)
+                self._former.advance(Progress(), now)
+            else:
+                self.role.handle(sender, message, now)
+        # After the messages: what came during a long step must count before any deadline does.
+        self.crew.poll(now)
+        self.role.poll(now)
+        active = self.engine.scheduler.active
+        self._charge(len(active), now)
+        progress = self.engine.turn(lambda: self.role.may_launch(now))
+        if progress.stepped:
+            # On a CPU, a sequence can come and go within one turn.
+            finished = len(progress.prefilled) + sum(bool(last[3]) for last in progress.sampled)
+            self._charge(len(active) + finished, time.monotonic())
+        self.role.advance(progress, now)
+        if news := self._feed.news():
+            self._watchers = {to for to in self._watchers if self.mailbox.send(to, news)}
+        self.turns += progress.stepped or not self.engine.newest_step
+        return progress.stepped
+
+    def pause(self) -> float:
+        """After a turn that moved nothing: naps if it must, and gives the next turn's `wait_s`."""
+        scheduler = self.engine.scheduler
+        if self.engine.newest_step or self.role.awaits_device:
+            if self.engine.runner.pool.gpu is None:
+                return HOST_WAIT_S
+            time.sleep(GPU_NAP_S)
+            return 0.0
+        return HOST_WAIT_S if scheduler.active or scheduler.waiting else IDLE_WAIT_S
+
+    def _attach(self, config: WorkerConfig) -> Role:
+        name = scheduler_id(config.id, config.engine.place)
+        parts = config.handoff, self.engine, self.crew, self.mailbox, self.traffic
+        role: Role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
+        self.mailbox.accept(role.ACCEPTS | WatchCache | Answer)
+        return role
+
+    def _charge(self, sequences: int, now: float) -> None:
+        elapsed, self._turned_at = now - self._turned_at, now
+        if sequences:
+            self.traffic.busy_s += elapsed
+            self.traffic.sequence_s += elapsed * sequences

@@ -1,0 +1,218 @@
+"""Builds one rank of a worker, with its engine, transport and role, and runs it. Needs no Ray."""
+
+import gc
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.msgpack import decode, encode
+from msgspec.structs import asdict, replace
+
+from engine.engine import Engine
+from engine.runner.model_runner import Runner, load_runner
+from hardware.platform import defaults, detect
+from protocol.config import EngineConfig, Role, WorkerConfig
+from protocol.errors import ConfigError, KvferryError
+from protocol.group import partners
+from protocol.kv_transfer.rank_ops import Answer
+from protocol.status import WorkerStatus
+from transport.channel import Mailbox
+from transport.endpoint import Endpoint
+from transport.ranks.rank_group import Crew, Member
+from transport.ranks.transfer_worker import Dock
+from worker.follower_loop import FollowerLoop
+from worker.loop import WorkerLoop
+from worker.metrics import serve_metrics
+
+log = logging.getLogger(__name__)
+
+STATUS_INTERVAL_S = 0.04
+
+RunnerLoader = Callable[[EngineConfig, Callable[[str], None], str, str], Runner]
+Loop = WorkerLoop | FollowerLoop
+
+
+class Worker:
+    """`run` takes a thread for itself. The other methods are for any thread, and never wait."""
+
+    def __init__(self, config: WorkerConfig, secret: str, load: RunnerLoader = load_runner) -> None:
+        self._config = config
+        self._secret = secret
+        self._load = load
+        place = config.engine.place
+        self._status = WorkerStatus(
+            id=config.id,
+            role=config.role,
+            state="starting",
+            pid=os.getpid(),
+            pids=[os.getpid()],
+            node=config.host,
+            tp=place.tp,
+            dp=place.dp,
+            dp_rank=place.dp_rank,
+        )
+        self._draining: str | None = None  # the identity that was told to
+        self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        self._limits: dict[Role, dict[str, int]] = {}
+
+    def status(self) -> WorkerStatus:
+        """Of this rank alone. `protocol.group.combine` gives that of a worker of several."""
+        status = self._status
+        if status.state == "ready" and status.id == self._draining:
+            return replace(status, state="draining")
+        return status
+
+    def set_peers(self, workers: list[WorkerStatus]) -> None:
+        """Include those that drain: one that is left out with a handoff open gets fenced."""
+        self._new_peers.put(workers)
+
+    def drain(self) -> None:
+        """Tell routers to place nothing new here. What they have sent is still served."""
+        self._draining = self._status.id
+
+    def switch_role(self, role: Role, new_id: str) -> None:
+        """End all requests and pairs, and go on in another role with the same weights and pool.
+
+        It shows as draining under its old identity until no write of its pairs can land.
+        """
+        if new_id != self._config.id:
+            self.drain()
+            self._config = replace(self._config, id=new_id, role=role)
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            try:
+                loop = self.build(stack)
+                gc.freeze()  # a full collection over torch's objects would stall a step by 30 ms
+                self._serve(loop)
+            except Exception as error:
+                explained = isinstance(error, KvferryError)
+                if not explained:
+                    log.exception("%s crashed", self._config.id)
+                self._status = replace(
+                    self._status,
+                    state="failed",
+                    detail=str(error) if explained else f"{type(error).__name__}: {error}",
+                    fatal=isinstance(error, ConfigError),
+                )
+
+    def build(self, stack: ExitStack) -> Loop:
+        """Everything that must be closed goes on `stack`."""
+        config, place = self._config, self._config.engine.place
+        self._limits = _limits_by_role(config)
+        both = self._limits.values()
+        most = {name: max(each[name] for each in both) for limits in both for name in limits}
+        runner = self._load(
+            replace(config.engine, **most), self._report_stage, config.host, self._secret
+        )
+        stack.callback(runner.pool.close)
+        stack.callback(runner.close)
+        self._report_stage("registering memory")
+        endpoint = Endpoint(runner.pool, config.transport, config.host, self._secret)
+        stack.callback(endpoint.close)
+        mailbox = Mailbox(config.host, self._secret, Answer)
+        stack.callback(mailbox.close)
+        dock = Dock(runner.pool, runner.layout, endpoint, place.tp_rank)
+        own = Member(place.rank, mailbox.address, endpoint.describe())
+        everyone = [decode(member, type=Member) for member in runner.ranks.exchange(encode(own))]
+        self._status = replace(self._status, device=runner.device_name)
+        if place.tp_rank:
+            self._status = replace(self._status, state="ready", detail="")
+            return FollowerLoop(runner, dock, mailbox, place.tp_rank)
+        members = everyone[place.rank : place.rank + place.tp]
+        return self._lead(stack, runner, Crew(dock, mailbox, members, config.handoff), mailbox)
+
+    def _lead(self, stack: ExitStack, runner: Runner, crew: Crew, mailbox: Mailbox) -> WorkerLoop:
+        config = self._config
+        tokenizer_file = Path(config.engine.folder, "tokenizer.json")
+        relay = crew.relay if len(crew) > 1 else None
+        engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
+        loop = WorkerLoop(config, engine, crew, mailbox)
+        pool_tokens = zip(runner.layout.streams, runner.layout.pages, strict=True)
+        self._status = replace(
+            self._status,
+            state="ready",
+            detail="",
+            address=loop.mailbox.address,
+            metrics_url=stack.enter_context(serve_metrics(config.host, self.status, crew.stats)),
+            model=runner.info,
+            card=engine.card,
+            kernels=runner.kernels,
+            max_num_seqs=runner.max_num_seqs,
+            max_num_batched_tokens=runner.max_num_batched_tokens,
+            kv_cache_tokens=max(stream.page_tokens * pages for stream, pages in pool_tokens),
+            prefix_caching=config.engine.enable_prefix_caching,
+            min_remote_tokens=config.handoff.min_remote_tokens,
+            pages=engine.cache.counts(),
+        )
+        self._keep_limits(config.role, engine)
+        return loop
+
+    def _keep_limits(self, role: Role, engine: Engine) -> None:
+        if limits := self._limits.get(role):
+            engine.scheduler.limit(**limits)
+            self._status = replace(self._status, **limits)
+
+    def refresh(self, loop: Loop) -> None:
+        """On the loop's thread: take in the news of peers, and publish a new status."""
+        config = self._config
+        if isinstance(loop, FollowerLoop):  # which does the same in either role
+            self._new_peers = queue.SimpleQueue()
+            self._status = replace(self._status, id=config.id, role=config.role, turns=loop.turns)
+            return
+        if config.id != self._status.id and loop.switch(config):
+            log.info("%s goes on as %s", self._status.id, config.id)
+            self._keep_limits(config.role, loop.engine)
+            self._status = replace(self._status, id=config.id, role=config.role, pairs=[])
+        while not self._new_peers.empty():
+            peers = partners(self._status, self._new_peers.get(), config.handoff.same_rail)
+            loop.role.set_peers(peers, time.monotonic())
+        scheduler, pairs = loop.engine.scheduler, loop.role.pairs()
+        transports = {pair.transport for pair in pairs if pair.healthy and pair.transport}
+        self._status = replace(
+            self._status,
+            transport=",".join(sorted(transports)) or None,
+            pairs=pairs,
+            turns=loop.turns,
+            running=len(scheduler.active) + len(scheduler.receiving),
+            waiting=len(scheduler.waiting),
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            tokens_generated=scheduler.tokens_generated,
+            preemptions=scheduler.preemptions,
+            drafted_steps=scheduler.drafted_steps,
+            accepted_drafts=scheduler.accepted_drafts,
+            refused_frames=loop.mailbox.refused_frames,
+            pages=loop.engine.cache.counts(),
+            **asdict(loop.traffic),
+        )
+
+    def _serve(self, loop: Loop) -> None:
+        wait_s = refresh_at = 0.0
+        while not self._stopping.is_set():
+            wait_s = 0.0 if loop.turn(wait_s) else loop.pause()
+            if wait_s or time.monotonic() >= refresh_at:
+                self.refresh(loop)
+                refresh_at = time.monotonic() + STATUS_INTERVAL_S
+
+    def _report_stage(self, stage: str) -> None:
+        self._status = replace(self._status, detail=stage)
+
+
+def _limits_by_role(config: WorkerConfig) -> dict[Role, dict[str, int]]:
+    """With the platform's defaults filled in."""
+    if not config.limits_by_role:
+        return {}
+    table = defaults(detect(config.engine.device, config.engine.gpu))
+    return {
+        role: {name: value or table[name].value for name, value in asdict(limits).items()}
+        for role, limits in config.limits_by_role.items()
+    }
