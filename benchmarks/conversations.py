@@ -28,7 +28,7 @@ from engine.models.deepseek_v4.spec import read_v4_spec
 from engine.models.deepseek_v4.state import State
 from kvferry.bench.traces import Trace, read_trace
 from protocol.errors import ConfigError
-from protocol.layout import Stream
+from protocol.layout import KVCacheGroup
 from tests.deepseek_v4.published import FLASH
 
 TRACES = Path(__file__).parents[2] / "shared/data/traces/coding-agents.tar.xz"
@@ -57,19 +57,19 @@ class Row(NamedTuple):
         return sizes + rates + "".join(f"{seconds:8.2f}" for seconds in self.first_token_s)
 
 
-def flash_streams(mtp: bool = False) -> tuple[Stream, ...]:
+def flash_streams(mtp: bool = False) -> tuple[KVCacheGroup, ...]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(FLASH))
-        return State(read_v4_spec(Path(folder)), torch.float8_e4m3fn, drafts=mtp).streams
+        return State(read_v4_spec(Path(folder)), torch.float8_e4m3fn, drafts=mtp).kv_groups
 
 
 def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) -> list[Row]:
     """Run one number of ranks and of conversations in each size of pool."""
-    (ranks, each), streams = size, flash_streams(options.mtp)
+    (ranks, each), kv_groups = size, flash_streams(options.mtp)
     longest = max(turn.prompt_len + turn.output_len for turn in trace.all_turns())
 
     def run(pool_tokens: int) -> Result:
-        rank = RankConfig(streams, pool_tokens, min_remote_tokens=options.min_remote_tokens)
+        rank = RankConfig(kv_groups, pool_tokens, min_remote_tokens=options.min_remote_tokens)
         shape = ClusterShape(rank, prefill=options.prefill, dp=ranks)
         return replay(trace, shape, ranks * each, ranks * each * options.turns, options.seed)
 

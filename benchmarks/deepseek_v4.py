@@ -22,8 +22,8 @@ from engine.core.sequence import Sequence
 from engine.engine import Engine
 from engine.models.deepseek_v4.loader import load_deepseek_v4
 from engine.models.deepseek_v4.model import DeepseekV4
-from engine.runner.model_runner import Runner
-from hardware.distributed.parallel_state import Ranks
+from engine.runner.model_runner import ModelRunner
+from hardware.distributed.parallel_state import ParallelState
 from hardware.platform import resolve
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
@@ -54,9 +54,9 @@ class Load:
 class Subject:
     """One engine, and the experts that its last full decode step chose in each layer."""
 
-    def __init__(self, load: Load, folder: str, ranks: Ranks | None = None) -> None:
+    def __init__(self, load: Load, folder: str, ranks: ParallelState | None = None) -> None:
         setup = resolve(EngineConfig(folder=folder, **load.settings()))
-        setup = replace(setup, ranks=ranks or Ranks())
+        setup = replace(setup, ranks=ranks or ParallelState())
         self.model = load_deepseek_v4(setup, lambda stage: None)
         self.chosen: dict[int, torch.Tensor] = {}
         route = self.model.expert_ops.route
@@ -70,7 +70,7 @@ class Subject:
             return chosen, weights
 
         self.model.expert_ops.route = watched
-        self.engine = Engine(Runner(self.model, setup))
+        self.engine = Engine(ModelRunner(self.model, setup))
 
     def decode_ms(self, requests: int, prompt: int) -> tuple[float, list[int]]:
         """A step's time, and how many experts each layer then used at the full batch."""
@@ -109,12 +109,12 @@ def step_bytes(model: DeepseekV4, experts_used: list[int], context: int) -> int:
         gate, gate_up, down, *_ = layer.experts
         unused = size_of((gate_up, down)) * (1 - used / spec.n_routed_experts)
         total += size_of(layer) - int(unused) - size_of(gate.by_token_id)
-    for stream in model.streams:
-        rows = len(stream.live_rows(context))
-        if stream.name == "csa":
+    for kv_group in model.kv_groups:
+        rows = len(kv_group.live_rows(context))
+        if kv_group.name == "csa":
             rows = min(rows, spec.index_topk)
-        if not stream.name.endswith("_raw"):
-            total += BATCH * rows * stream.layers * stream.row_bytes
+        if not kv_group.name.endswith("_raw"):
+            total += BATCH * rows * kv_group.layers * kv_group.row_bytes
     return total
 
 

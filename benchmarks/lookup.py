@@ -10,9 +10,9 @@ import statistics
 import time
 
 from benchmarks.conversations import flash_streams
-from engine.core.kv_cache_manager import Cache
-from engine.core.scheduler import Progress, Scheduler
-from engine.core.sequence import Sequence, State
+from engine.core.kv_cache_manager import KVCacheManager
+from engine.core.scheduler import EngineOutput, Scheduler
+from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import layout_for_tokens
 
 LENGTHS = (1 << 17, 1 << 19, 1 << 20)
@@ -25,14 +25,14 @@ def prompt(token_ids: list[int]) -> Sequence:
 
 def compute(scheduler: Scheduler, sequence: Sequence) -> None:
     scheduler.add(sequence)
-    while sequence.state is not State.PREFILLED:
-        if step := scheduler.schedule(progress := Progress()):
-            scheduler.finish(step, [], {}, progress)
+    while sequence.state is not SequenceStatus.PREFILLED:
+        if step := scheduler.schedule(output := EngineOutput()):
+            scheduler.finish(step, [], {}, output)
 
 
 def measure(length: int) -> tuple[float, float]:
     """Return the milliseconds of a lookup, with its hashing, and of a step while it waits."""
-    cache = Cache(layout_for_tokens(flash_streams(), 2 * length, 256, 8192))
+    cache = KVCacheManager(layout_for_tokens(flash_streams(), 2 * length, 256, 8192))
     scheduler = Scheduler(cache, 256, 8192)
     document = random.Random(0).choices(range(129_280), k=length)
     compute(scheduler, first := prompt(document))
@@ -50,12 +50,12 @@ def measure(length: int) -> tuple[float, float]:
     scheduler.end(first)
     compute(scheduler, prompt([0] * length))  # It keeps its pages, so the next has too few.
     scheduler.add(waiting := prompt(document + document[:4096]))
-    scheduler.schedule(Progress())
+    scheduler.schedule(EngineOutput())
     started = time.perf_counter()
     for _ in range(WAITING_STEPS):
-        scheduler.schedule(Progress())
+        scheduler.schedule(EngineOutput())
     step_s = (time.perf_counter() - started) / WAITING_STEPS
-    if waiting.state is not State.WAITING or waiting.uncached > length // 2:
+    if waiting.state is not SequenceStatus.WAITING or waiting.uncached > length // 2:
         raise RuntimeError("the request was meant to wait, with its prefix cached")
     return 1000 * statistics.median(lookups), 1000 * step_s
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from engine.core.scheduler_output import StepPlan, TableWrite
-from engine.runner.model_runner import Runner, load_runner
+from engine.core.scheduler_output import SchedulerOutput, TableWrite
+from engine.runner.model_runner import ModelRunner, load_runner
 from protocol.config import EngineConfig
 
 WINDOW = 512
@@ -25,11 +25,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def loss(runner: Runner, tokens: list[int]) -> float:
+def loss(runner: ModelRunner, tokens: list[int]) -> float:
     """The mean negative log-probability of every token but the first."""
-    plan = StepPlan([0], [0], [len(tokens)], tokens)
-    for stream, pages in enumerate(runner.layout.pages):
-        plan.table_writes.append(TableWrite(stream, 0, 0, list(range(pages))))
+    plan = SchedulerOutput([0], [0], [len(tokens)], tokens)
+    for kv_group, pages in enumerate(runner.layout.pages):
+        plan.table_writes.append(TableWrite(kv_group, 0, 0, list(range(pages))))
     hidden: list[torch.Tensor] = []
     runner.launch(plan, inspect=hidden.append)
     logits = runner.logits(hidden[0][:-1]).cpu()

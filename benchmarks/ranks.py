@@ -17,10 +17,10 @@ from torch import Tensor
 
 from benchmarks.deepseek_v4 import BATCH, Load, Subject, release_memory
 from benchmarks.stack import save_model
-from hardware.distributed.collectives import Group, prove
+from hardware.distributed.collectives import ProcessGroup, prove
 from hardware.distributed.mesh import Mesh, open_rendezvous
-from hardware.distributed.parallel_state import Ranks
-from protocol.config import Place
+from hardware.distributed.parallel_state import ParallelState
+from protocol.config import ParallelConfig
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.published import FLASH, FP4
 
@@ -57,14 +57,20 @@ class AbsentPeers:
     settle = close
 
 
-def cases(config: dict) -> Iterator[tuple[str, Ranks]]:
-    yield "One rank", Ranks()
-    yield f"One of {RANKS} TP ranks", Ranks(Place(tp=RANKS), tensor=AbsentPeers(config))
-    yield f"One of {RANKS} DP ranks", Ranks(Place(dp=RANKS), data=AbsentPeers(config))
-    mesh = Mesh(Place(rendezvous=open_rendezvous(HOST)), HOST, "a benchmark's secret")
+def cases(config: dict) -> Iterator[tuple[str, ParallelState]]:
+    yield "One rank", ParallelState()
+    yield (
+        f"One of {RANKS} TP ranks",
+        ParallelState(ParallelConfig(tp=RANKS), tensor=AbsentPeers(config)),
+    )
+    yield (
+        f"One of {RANKS} DP ranks",
+        ParallelState(ParallelConfig(dp=RANKS), data=AbsentPeers(config)),
+    )
+    mesh = Mesh(ParallelConfig(rendezvous=open_rendezvous(HOST)), HOST, "a benchmark's secret")
     device, backend = ("cuda", "nccl") if torch.cuda.is_available() else ("cpu", "gloo")
-    prove(group := Group(mesh, "data", range(1), backend, HOST), torch.device(device))
-    yield f"One rank, with all-to-alls over {backend}", Ranks(mesh=mesh, data=group)
+    prove(group := ProcessGroup(mesh, "data", range(1), backend, HOST), torch.device(device))
+    yield f"One rank, with all-to-alls over {backend}", ParallelState(mesh=mesh, data=group)
 
 
 def prompt_ms(subject: Subject, length: int) -> float:

@@ -8,13 +8,13 @@ import numpy as np
 import xxhash
 
 from hardware.checksums import start_checksums
-from protocol.layout import PageRows, PoolLayout, Stream
+from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 from transport.child import serve
 from transport.peer import Peer, wait_for
 from transport.spans import page_spans
 
 # Qwen3-8B in bfloat16: 147,456 bytes a token.
-STREAM = Stream(name="kv", heads=8, layers=36, parts=2, row_bytes=256, rows_per_page=16)
+STREAM = KVCacheGroup(name="kv", heads=8, layers=36, parts=2, row_bytes=256, rows_per_page=16)
 PAGE = STREAM.page_bytes
 STEP_CYCLES = 10_000_000  # some milliseconds, in which the host queues what follows
 

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from engine.core.sequence import Sequence, State
+from engine.core.sequence import Sequence, SequenceStatus
 from engine.engine import Engine
 from protocol.config import HandoffConfig
 from protocol.kv_transfer.handoff import (
     CHECKSUMS_DIFFER,
+    Action,
     Commit,
     Drained,
-    Duty,
     Effects,
-    Order,
-    Receipt,
     Receiver,
-    Target,
+    TargetRows,
     Task,
+    TransferRequest,
+    TransferResult,
     Working,
     granted_entries,
     granted_rows,
@@ -27,11 +27,13 @@ from protocol.kv_transfer.rank_ops import Sum
 from protocol.layout import PageRows
 from protocol.requests import Message
 from protocol.status import Traffic
-from transport.ranks.rank_group import Crew, Errand
+from transport.ranks.rank_group import Errand, RankGroup
 
 
 class Owner(Protocol):
-    def handoff_accepted(self, sequence: Sequence, receipt: Receipt, transfer_s: float) -> None: ...
+    def handoff_accepted(
+        self, sequence: Sequence, receipt: TransferResult, transfer_s: float
+    ) -> None: ...
 
     def handoff_failed(self, sequence: Sequence, reason: str) -> None: ...
 
@@ -43,12 +45,12 @@ class _Granted:
     at: float
 
 
-class Intake:
+class KVReceiver:
     def __init__(
         self,
         pairing: str,
         engine: Engine,
-        crew: Crew,
+        rank_group: RankGroup,
         config: HandoffConfig,
         traffic: Traffic,
         owner: Owner,
@@ -56,7 +58,7 @@ class Intake:
     ) -> None:
         self.receiver = Receiver(pairing, config.repeat_s)
         self._engine = engine
-        self._crew = crew
+        self._rank_group = rank_group
         self._config = config
         self._traffic = traffic
         self._owner = owner
@@ -70,18 +72,20 @@ class Intake:
 
     @property
     def awaiting(self) -> bool:
-        return any(granted.sequence.state is State.RECEIVING for granted in self._granted.values())
+        return any(
+            granted.sequence.state is SequenceStatus.RECEIVING for granted in self._granted.values()
+        )
 
     def grant(self, sequence: Sequence, trace_id: str, now: float) -> None:
         """Ask for the rows that a RECEIVING sequence lacks."""
         cache, tokens = self._engine.cache, sequence.computed
         targets, rows = [], []
-        for stream, table in zip(cache.streams, sequence.tables, strict=True):
-            start, end = table.found * stream.rows_per_page, stream.live_rows(tokens).stop
-            entries = granted_entries(stream, start, tokens, cache.block)
-            targets.append(Target(start, end, [table.pages[entry] for entry in entries]))
-            rows.append(granted_rows(stream, targets[-1], entries))
-        order = Order(
+        for kv_group, table in zip(cache.kv_groups, sequence.tables, strict=True):
+            start, end = table.found * kv_group.rows_per_page, kv_group.live_rows(tokens).stop
+            entries = granted_entries(kv_group, start, tokens, cache.block)
+            targets.append(TargetRows(start, end, [table.pages[entry] for entry in entries]))
+            rows.append(granted_rows(kv_group, targets[-1], entries))
+        order = TransferRequest(
             tokens=sequence.tokens[:],
             targets=targets,
             checksums=self._config.checksums,
@@ -118,28 +122,28 @@ class Intake:
                 continue
             granted = self._granted[effect.attempt]
             match effect.duty:
-                case Duty.VERIFY:
+                case Action.VERIFY:
                     self._verify(effect.attempt, granted)
-                case Duty.ACCEPT:
+                case Action.ACCEPT:
                     assert effect.receipt is not None
                     self._accept(granted, effect.receipt)
-                case Duty.FAIL:
+                case Action.FAIL:
                     self._traffic.handoff_failures += 1
                     self._traffic.checksum_failures += effect.reason.startswith(CHECKSUMS_DIFFER)
                     self._owner.handoff_failed(granted.sequence, effect.reason)
-                case Duty.RELEASE:
+                case Action.RELEASE:
                     self._engine.cache.release_rows(self._granted.pop(effect.attempt).rows)
 
-    def _accept(self, granted: _Granted, receipt: Receipt) -> None:
+    def _accept(self, granted: _Granted, receipt: TransferResult) -> None:
         transfer_s = max(0.0, time.monotonic() - granted.at - receipt.prefill_s)
         each_rank = self._engine.runner.layout.bytes_of(granted.rows)
-        self._traffic.kv_bytes_received += each_rank * len(self._crew)
+        self._traffic.kv_bytes_received += each_rank * len(self._rank_group)
         self._traffic.handoffs += 1
         self._traffic.transfer_s += transfer_s
         self._owner.handoff_accepted(granted.sequence, receipt, transfer_s)
 
     def _verify(self, attempt: int, granted: _Granted) -> None:
         if self._config.checksums:
-            self._verifying[attempt] = self._crew.ask(Sum(rows=granted.rows))
+            self._verifying[attempt] = self._rank_group.ask(Sum(rows=granted.rows))
         else:
             self.carry_out(self.receiver.verified(attempt, None))

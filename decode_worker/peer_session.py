@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from decode_worker.kv_receiver import Intake, Owner
+from decode_worker.kv_receiver import KVReceiver, Owner
 from engine.engine import Engine
 from protocol.config import HandoffConfig
 from protocol.kv_transfer.handoff import Commit, Drained, Working
@@ -23,8 +23,8 @@ from protocol.kv_transfer.pairing import (
 from protocol.kv_transfer.rank_ops import Admit, Chore, Clear, Done, Expect, Fence, Forget, Read
 from protocol.requests import Message
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.channel import Mailbox
-from transport.ranks.rank_group import Crew, Errand, first_error
+from transport.channel import ZmqChannel
+from transport.ranks.rank_group import Errand, RankGroup, first_error
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class Home:
     id: str
     config: HandoffConfig
     engine: Engine
-    crew: Crew
-    mailbox: Mailbox
+    rank_group: RankGroup
+    channel: ZmqChannel
     traffic: Traffic
     owner: Owner
     generation: int = 0
@@ -63,7 +63,7 @@ class Pair:
         self.shares_card = bool(peer.card) and peer.card == home.engine.card
         self.departed = False  # it left the cluster, so it is not greeted again
         self._home = home
-        self._line = home.mailbox.dial(peer.address)
+        self._line = home.channel.dial(peer.address)
         self.status = PairStatus(peer=peer.id, healthy=False, detail="pairing")
         self._rest_s = home.config.repeat_s / 4
         self._phase = Phase.RESTING
@@ -96,14 +96,14 @@ class Pair:
             case _, Working() | Commit() | Drained() as answer:
                 if self._phase is Phase.LINKED:
                     self._asked_at = now  # a proof may be queued behind the pages of a slow link
-                self.intake.receive(answer, now)
+                self.kv_receiver.receive(answer, now)
 
     def poll(self, now: float) -> None:
-        idle = self._phase is Phase.LINKED and not (self._proving or self.intake.receiver)
+        idle = self._phase is Phase.LINKED and not (self._proving or self.kv_receiver.receiver)
         if idle and now < self._due:
             return  # most pairs, in most turns: there is one for each prefill scheduler
         config = self._home.config
-        self.intake.poll(now)
+        self.kv_receiver.poll(now)
         self._follow_up(now)
         if self._phase is Phase.RESTING:
             if now >= self._due and not self.over:
@@ -128,7 +128,7 @@ class Pair:
         self.status = PairStatus(peer=self.peer, healthy=False, detail=reason, refused=refused)
         self._phase, self._errand = Phase.FENCING, None
         self._ask(Part(pairing=self.pairing), now)
-        self.intake.carry_out(self.intake.receiver.break_off(reason))
+        self.kv_receiver.carry_out(self.kv_receiver.receiver.break_off(reason))
 
     def revoke(self, now: float) -> None:
         """One rank has shut the writers out. The others must follow now, if at all: on mori, a
@@ -138,14 +138,20 @@ class Pair:
         self.part("its access to the pool was revoked", now)
 
     def close(self) -> None:
-        self._home.mailbox.hang_up(self._line)
+        self._home.channel.hang_up(self._line)
 
     def _greet(self, now: float) -> None:
         home = self._home
         home.generation += 1
         self.pairing = f"{home.id}/{home.generation}"
-        self.intake = Intake(
-            self.pairing, home.engine, home.crew, home.config, home.traffic, home.owner, self._send
+        self.kv_receiver = KVReceiver(
+            self.pairing,
+            home.engine,
+            home.rank_group,
+            home.config,
+            home.traffic,
+            home.owner,
+            self._send,
         )
         self._phase = Phase.GREETING
         self._parted = None
@@ -157,13 +163,13 @@ class Pair:
             decode=home.id,
             generation=home.generation,
             fingerprint=home.engine.fingerprint,
-            tp=len(home.crew),
-            heads=tuple(stream.heads for stream in home.engine.cache.streams),
+            tp=len(home.rank_group),
+            heads=tuple(kv_group.heads for kv_group in home.engine.cache.kv_groups),
         )
         self._ask(hello, now)
 
     def _open(self, welcome: Welcome, now: float) -> None:
-        if len(welcome.writers) != len(self._home.crew):
+        if len(welcome.writers) != len(self._home.rank_group):
             return self.part(f"it would write to {len(welcome.writers)} ranks", now)
         self._pattern = welcome.pattern
         self._phase = Phase.OPENING
@@ -174,7 +180,7 @@ class Pair:
         self._ask(Open(pairing=self.pairing, offers=offers, pages=pages), now)
 
     def _link(self, linked: Linked, now: float) -> None:
-        if len(linked.backends) != len(self._home.crew):
+        if len(linked.backends) != len(self._home.rank_group):
             return self.part(f"it has linked to {len(linked.backends)} ranks", now)
         self._linked = linked
         self._phase, self._due = Phase.LINKED, now
@@ -200,7 +206,7 @@ class Pair:
         self._rest_s = self._home.config.repeat_s / 4
 
     def _fence(self, now: float) -> None:
-        receiver, crew = self.intake.receiver, self._home.crew
+        receiver, rank_group = self.kv_receiver.receiver, self._home.rank_group
         if self._parted:
             given_up = not self._parted.drained
         else:
@@ -210,20 +216,20 @@ class Pair:
         # With no attempt open, a stray write can only be a proof, which lands in the scratch.
         must_fence = given_up and len(receiver) > 0
         if must_fence:
-            self._fencing = self._fencing or crew.ask(Fence(pairing=self.pairing))
+            self._fencing = self._fencing or rank_group.ask(Fence(pairing=self.pairing))
             if not (results := self._fencing.poll()) or first_error(results):
                 return
         if must_fence or self._parted:
-            self.intake.carry_out(receiver.fenced())
+            self.kv_receiver.carry_out(receiver.fenced())
         if not len(receiver):
-            crew.ask(Forget(pairing=self.pairing))
+            rank_group.ask(Forget(pairing=self.pairing))
             self._phase, self._question = Phase.RESTING, None
             self._due = now + self._rest_s
             self._rest_s = min(2 * self._rest_s, LONGEST_REST_S)
 
     def _have(self, chore: Chore, sequel: Sequel | None, now: float) -> None:
         """Have every rank do its part, and go on once all have. The peer owes us nothing then."""
-        self._question, self._errand = None, (self._home.crew.ask(chore), sequel)
+        self._question, self._errand = None, (self._home.rank_group.ask(chore), sequel)
         self._follow_up(now)
 
     def _follow_up(self, now: float) -> None:
@@ -241,8 +247,8 @@ class Pair:
 
     def _unanswered_since(self, now: float) -> float:
         asked_at = self._asked_at if self._question else now
-        return min(asked_at, self.intake.receiver.unanswered_since(now))
+        return min(asked_at, self.kv_receiver.receiver.unanswered_since(now))
 
     def _send(self, message: Message) -> None:
         # What cannot be queued counts as lost, which the protocol allows for.
-        self._home.mailbox.send(self._line, message)
+        self._home.channel.send(self._line, message)

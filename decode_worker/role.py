@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 
 from decode_worker.peer_session import Home, Pair
 from decode_worker.validation import find_fault
-from engine.core.scheduler import Progress
-from engine.core.sequence import Sequence, State
+from engine.core.scheduler import EngineOutput
+from engine.core.sequence import Sequence, SequenceStatus
 from engine.engine import Engine
 from protocol.config import HandoffConfig
-from protocol.kv_transfer.handoff import Commit, Drained, Receipt, Working
+from protocol.kv_transfer.handoff import Commit, Drained, TransferResult, Working
 from protocol.kv_transfer.pairing import PROOF_SLOTS, Linked, PairMessage, Parted, Proof, Welcome
 from protocol.requests import Cancel, Delta, Failed, FailureCause, Generate, Outputs, Prefilled
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.channel import Address, Mailbox
-from transport.ranks.rank_group import Crew
+from transport.channel import Address, ZmqChannel
+from transport.ranks.rank_group import RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +44,12 @@ class DecodeRole:
         id: str,
         config: HandoffConfig,
         engine: Engine,
-        crew: Crew,
-        mailbox: Mailbox,
+        rank_group: RankGroup,
+        channel: ZmqChannel,
         traffic: Traffic,
     ) -> None:
         self._traffic = traffic
-        self._home = Home(id, config, engine, crew, mailbox, traffic, owner=self)
+        self._home = Home(id, config, engine, rank_group, channel, traffic, owner=self)
         self._engine = engine
         self._launched_at = 0.0
         self._pairs: dict[str, Pair] = {}
@@ -59,7 +59,7 @@ class DecodeRole:
 
     @property
     def awaits_device(self) -> bool:
-        return any(pair.intake.verifying for pair in self._pairs.values())
+        return any(pair.kv_receiver.verifying for pair in self._pairs.values())
 
     @property
     def retired(self) -> bool:
@@ -105,7 +105,7 @@ class DecodeRole:
 
     def poll(self, now: float) -> None:
         """Before the engine's turn, so that pages verified now are decoded in it."""
-        revoked = self._home.crew.revoked()
+        revoked = self._home.rank_group.revoked()
         for pair in list(self._pairs.values()):
             if pair.pairing in revoked:
                 pair.revoke(now)
@@ -119,12 +119,14 @@ class DecodeRole:
         """Two processes on one GPU take turns, so each step here delays the prompts there."""
         if now - self._launched_at >= self._home.config.shared_gpu_step_interval_s:
             return True
-        return not any(pair.shares_card and pair.intake.awaiting for pair in self._pairs.values())
+        return not any(
+            pair.shares_card and pair.kv_receiver.awaiting for pair in self._pairs.values()
+        )
 
-    def advance(self, progress: Progress, now: float) -> None:
-        if progress.launched:
+    def advance(self, output: EngineOutput, now: float) -> None:
+        if output.launched:
             self._launched_at = now
-        for sequence, token, logprobs, finish_reason in progress.sampled:
+        for sequence, token, logprobs, finish_reason in output.sampled:
             request = self._request_of[sequence]
             if not request.answered:
                 self._begin_answer(request, sequence)
@@ -139,23 +141,25 @@ class DecodeRole:
             if finish_reason:
                 self._end(request, sequence.choice)
         # A failure ends a request's other sequences too, so each must be looked up anew.
-        for sequence, reason in progress.failed:
+        for sequence, reason in output.failed:
             if sequence in self._request_of:
                 self._fail(self._request_of[sequence], "invalid", reason)
-        for sequence in progress.reserved:
+        for sequence in output.reserved:
             if sequence in self._request_of:
                 self._grant(sequence, now)
-        for sequence in progress.prefilled:
+        for sequence in output.prefilled:
             self._fork(sequence)
         while self._events:
             self._flush(next(iter(self._events)))
 
-    def handoff_accepted(self, sequence: Sequence, receipt: Receipt, transfer_s: float) -> None:
+    def handoff_accepted(
+        self, sequence: Sequence, receipt: TransferResult, transfer_s: float
+    ) -> None:
         sequence.cached_tokens = receipt.cached_tokens
         sequence.prompt_logprobs = receipt.prompt_logprobs or []
         self._engine.scheduler.received(sequence)
         self._announce(self._request_of[sequence], sequence, receipt.prefill_s, transfer_s)
-        if sequence.state is State.PREFILLED:
+        if sequence.state is SequenceStatus.PREFILLED:
             self._fork(sequence)
 
     def handoff_failed(self, sequence: Sequence, reason: str) -> None:
@@ -202,7 +206,7 @@ class DecodeRole:
         message = self._request_of[sequence].message
         pair = self._pairs.get(message.prefill or "")
         if pair and pair.status.healthy:
-            pair.intake.grant(sequence, message.trace_id, now)
+            pair.kv_receiver.grant(sequence, message.trace_id, now)
         else:
             self._traffic.handoff_failures += 1
             self.handoff_failed(sequence, pair.status.detail if pair else "no such worker is known")
@@ -272,13 +276,13 @@ class DecodeRole:
         request.sequences.remove(sequence)
         del self._request_of[sequence]
         pair = self._pairs.get(request.message.prefill or "")
-        if pair and sequence.state is State.RECEIVING:
-            pair.intake.abort(sequence)
+        if pair and sequence.state is SequenceStatus.RECEIVING:
+            pair.kv_receiver.abort(sequence)
         self._engine.scheduler.end(sequence)
 
     def _flush(self, caller: Address) -> None:
         if all(
-            self._home.mailbox.send(caller, batch) for batch in frames(self._events.pop(caller))
+            self._home.channel.send(caller, batch) for batch in frames(self._events.pop(caller))
         ):
             return
         # A stream with a gap would be worse than none.

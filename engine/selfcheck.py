@@ -10,12 +10,12 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from engine.core.scheduler_output import Admission, StepPlan, TableWrite
+from engine.core.scheduler_output import NewRequest, SchedulerOutput, TableWrite
 from engine.kernels.checks import TOLERANCES, TRIALS, Check, Shape, check_kernel, relative_error
 from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
 from engine.models.loader import load_model
-from engine.runner.model_runner import Runner
-from hardware.platform import Setup, resolve
+from engine.runner.model_runner import ModelRunner
+from hardware.platform import ResolvedConfig, resolve
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 
@@ -51,7 +51,7 @@ def check_engine(config: EngineConfig) -> Iterator[Check]:
         yield check_graphs(setup)
 
 
-def check_graphs(setup: Setup) -> Check:
+def check_graphs(setup: ResolvedConfig) -> Check:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         config = structs.replace(
@@ -64,23 +64,27 @@ def check_graphs(setup: Setup) -> Check:
         )
         setup = replace(setup, config=config, max_num_seqs=ROWS, max_num_batched_tokens=64)
         model = load_model(setup, lambda stage: None)
-    replayed, eager = (_decode(Runner(model, replace(setup, graphs=on))) for on in (True, False))
+    replayed, eager = (
+        _decode(ModelRunner(model, replace(setup, graphs=on))) for on in (True, False)
+    )
     return Check("graphs", relative_error(replayed, eager), TOLERANCES[setup.dtype])
 
 
-def _decode(runner: Runner) -> Tensor:
+def _decode(runner: ModelRunner) -> Tensor:
     """The hidden states of steps whose size and rows keep changing, launched without a wait."""
     runner.pool.tensor.fill_(0xFF)
     lengths, hidden = [0] * ROWS, []
     for step in range(PAGES_PER_ROW * PAGE_TOKENS):
         rows = [(step + 5 * i) % ROWS for i in range(1 + step * 7 % ROWS)]
-        plan = StepPlan(rows, [lengths[row] for row in rows], [1] * len(rows), decodes=len(rows))
+        plan = SchedulerOutput(
+            rows, [lengths[row] for row in rows], [1] * len(rows), decodes=len(rows)
+        )
         plan.sampled = list(range(len(rows)))
         plan.token_ids = [step * ROWS + row for row in rows]
         for row in rows:
             entry, within = divmod(lengths[row], PAGE_TOKENS)
             if lengths[row] == 0:
-                plan.admissions.append(Admission(row, SamplingParams(max_tokens=1), row))
+                plan.admissions.append(NewRequest(row, SamplingParams(max_tokens=1), row))
             if within == 0:
                 plan.table_writes.append(TableWrite(0, row, entry, [entry * ROWS + row]))
             lengths[row] += 1

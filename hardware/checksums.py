@@ -15,7 +15,7 @@ import numpy as np
 from hardware.copies import upload
 from hardware.memory import GpuPool, HostPool, Pool
 from protocol.errors import WireError
-from protocol.layout import PageRows, PoolLayout, Stream
+from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,7 @@ class PendingChecksums:
         self._done, self._sums = done, sums
 
     def poll(self) -> list[bytes] | None:
-        """For each stream, 8 bytes for each listed page and head. None until they are ready."""
+        """For each KV group, 8 bytes for each listed page and head. None until they are ready."""
         return self._sums() if self._done() else None
 
 
@@ -38,9 +38,9 @@ def start_checksums(
     rows: Sequence[Sequence[PageRows]],
     after: "torch.cuda.Event | None" = None,
 ) -> PendingChecksums:
-    """Sum the rows that `rows[s]` lists for stream s, once `after` has happened."""
+    """Sum the rows that `rows[s]` lists for KV group s, once `after` has happened."""
     tables = [row_table(layout, index, listed) for index, listed in enumerate(rows)]
-    work = list(zip(layout.streams, tables, strict=True))
+    work = list(zip(layout.kv_groups, tables, strict=True))
     if isinstance(pool, GpuPool) and "checksum" not in pool.twins:
         return _start_kernels(pool, work, after)
     future = _twin_thread.submit(_run_twin, pool, work, after)
@@ -49,38 +49,45 @@ def start_checksums(
 
 def row_table(layout: PoolLayout, index: int, rows: Sequence[PageRows]) -> np.ndarray:
     """For each page: the offset of its first listed row in plane 0, that row, and the count."""
-    stream = layout.streams[index]
+    kv_group = layout.kv_groups[index]
     try:
         table = np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, 3)
     except OverflowError as error:
-        raise WireError(f"a page or row of stream {stream.name} is out of range") from error
+        raise WireError(f"a page or row of KV group {kv_group.name} is out of range") from error
     pages, first_rows, counts = table.T
-    within = first_rows % stream.rows_per_page
+    within = first_rows % kv_group.rows_per_page
     bad = (pages < 0) | (pages >= layout.pages[index]) | (first_rows < 0)
-    bad |= (counts <= 0) | (counts > stream.rows_per_page - within)
+    bad |= (counts <= 0) | (counts > kv_group.rows_per_page - within)
     if bad.any():
         raise WireError(
-            f"{rows[int(bad.argmax())]} is out of range: stream {stream.name} has "
-            f"{layout.pages[index]} pages of {stream.rows_per_page} rows"
+            f"{rows[int(bad.argmax())]} is out of range: KV group {kv_group.name} has "
+            f"{layout.pages[index]} pages of {kv_group.rows_per_page} rows"
         )
-    table[:, 0] = layout.offset(index) + pages * stream.page_bytes + within * stream.row_bytes
+    table[:, 0] = layout.offset(index) + pages * kv_group.page_bytes + within * kv_group.row_bytes
     return table
 
 
-def page_shape(stream: Stream) -> tuple[int, int, int, int]:
-    return stream.heads, stream.layers * stream.parts, stream.rows_per_page, stream.row_bytes // 4
+def page_shape(kv_group: KVCacheGroup) -> tuple[int, int, int, int]:
+    return (
+        kv_group.heads,
+        kv_group.layers * kv_group.parts,
+        kv_group.rows_per_page,
+        kv_group.row_bytes // 4,
+    )
 
 
 def warm_up_checksums(pool: GpuPool) -> None:
     """Compile both variants of the kernel, which serve every layout."""
     for row_bytes in (4, 16):
-        stream = Stream(name="", heads=1, layers=1, parts=1, row_bytes=row_bytes, rows_per_page=1)
-        start_checksums(pool, PoolLayout((stream,), (1,)), [[PageRows(0, 0, 1)]])
+        kv_group = KVCacheGroup(
+            name="", heads=1, layers=1, parts=1, row_bytes=row_bytes, rows_per_page=1
+        )
+        start_checksums(pool, PoolLayout((kv_group,), (1,)), [[PageRows(0, 0, 1)]])
     pool.checksum_stream.synchronize()
 
 
 def _start_kernels(
-    pool: GpuPool, work: list[tuple[Stream, np.ndarray]], after: "torch.cuda.Event | None"
+    pool: GpuPool, work: list[tuple[KVCacheGroup, np.ndarray]], after: "torch.cuda.Event | None"
 ) -> PendingChecksums:
     import torch
 
@@ -90,39 +97,39 @@ def _start_kernels(
     with pool.working_on(pool.checksum_stream):
         if after is not None:
             pool.checksum_stream.wait_event(after)
-        for stream, table in work:
-            sums = torch.empty(len(table) * stream.heads, dtype=torch.int64, device="cuda")
+        for kv_group, table in work:
+            sums = torch.empty(len(table) * kv_group.heads, dtype=torch.int64, device="cuda")
             if len(table):
                 table[:, 0] += pool.address
-                kernels.launch_checksums(upload(table), sums, page_shape(stream))
+                kernels.launch_checksums(upload(table), sums, page_shape(kv_group))
             results.append(sums.to("cpu", non_blocking=True))
         done = pool.checksum_stream.record_event()
     return PendingChecksums(done.query, lambda: [sums.numpy().tobytes() for sums in results])
 
 
 def _run_twin(
-    pool: Pool, work: list[tuple[Stream, np.ndarray]], after: "torch.cuda.Event | None"
+    pool: Pool, work: list[tuple[KVCacheGroup, np.ndarray]], after: "torch.cuda.Event | None"
 ) -> list[bytes]:
     if after is not None:
         after.synchronize()
-    return [_sum_stream(pool, stream, table) for stream, table in work]
+    return [_sum_stream(pool, kv_group, table) for kv_group, table in work]
 
 
-def _sum_stream(pool: Pool, stream: Stream, table: np.ndarray) -> bytes:
-    heads, planes, _, row_words = page_shape(stream)
+def _sum_stream(pool: Pool, kv_group: KVCacheGroup, table: np.ndarray) -> bytes:
+    heads, planes, _, row_words = page_shape(kv_group)
     plane_keys = _mix(-2 - np.arange(planes)) & 0xFFFFFFFF | 1
     sums = np.empty((len(table), heads), np.uint64)
     for page, (offset, first_row, rows) in enumerate(table.tolist()):
         word_keys = _mix(np.arange(first_row * row_words, (first_row + rows) * row_words)) | 1
-        words = _listed_words(pool, stream, offset, rows)
+        words = _listed_words(pool, kv_group, offset, rows)
         sums[page] = np.einsum("pw,w->p", words, word_keys).reshape(heads, planes) @ plane_keys
     return sums.tobytes()
 
 
-def _listed_words(pool: Pool, stream: Stream, offset: int, rows: int) -> np.ndarray:
+def _listed_words(pool: Pool, kv_group: KVCacheGroup, offset: int, rows: int) -> np.ndarray:
     """One page's listed rows on the host, as [plane, word]."""
-    shape = stream.planes, rows * stream.row_bytes
-    strides = stream.rows_per_page * stream.row_bytes, 1
+    shape = kv_group.planes, rows * kv_group.row_bytes
+    strides = kv_group.rows_per_page * kv_group.row_bytes, 1
     if isinstance(pool, HostPool):
         return np.ndarray(shape, np.uint8, pool.array, offset, strides).view(np.uint32)
     assert isinstance(pool, GpuPool)

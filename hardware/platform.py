@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import psutil
 from msgspec import structs
 
-from hardware.distributed.parallel_state import Ranks
+from hardware.distributed.parallel_state import ParallelState
 from hardware.vendor import has_triton
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
@@ -123,7 +123,7 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
 
 
 @dataclass(frozen=True)
-class Setup:
+class ResolvedConfig:
     """An engine's config with nothing left to the platform."""
 
     config: EngineConfig
@@ -134,7 +134,7 @@ class Setup:
     memory_bytes: int
     kernels: dict[str, str]
     graphs: bool
-    ranks: Ranks = field(default_factory=Ranks)
+    ranks: ParallelState = field(default_factory=ParallelState)
 
     @property
     def speculative_tokens(self) -> int:
@@ -147,7 +147,7 @@ class Setup:
         return max(self.max_num_seqs, min(verified, self.max_num_batched_tokens))
 
 
-def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
+def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedConfig:
     """Fill in what the config leaves open, and log each choice with its reason."""
     _check_settings(config)
     platform = platform or detect(config.device, config.gpu)
@@ -173,7 +173,7 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> Setup:
     graphs = platform.gpu is not None and not config.enforce_eager
     if graphs and twins:
         log.warning("graphs are off: they cannot replay the torch twin of %s", ", ".join(twins))
-    return Setup(
+    return ResolvedConfig(
         config=config,
         platform=platform,
         dtype=table["dtype"].value,

@@ -7,12 +7,12 @@ import numpy as np
 from hardware.checksums import start_checksums
 from hardware.copies import copy_on_gpu, copy_on_host
 from hardware.memory import GpuPool, HostPool, Pool
-from protocol.layout import PageRows, PoolLayout, Stream
+from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 
 LAYOUT = PoolLayout(
     (
-        Stream(name="wide", heads=2, layers=3, parts=2, row_bytes=528, rows_per_page=16),
-        Stream(name="unaligned", heads=3, layers=2, parts=1, row_bytes=20, rows_per_page=12),
+        KVCacheGroup(name="wide", heads=2, layers=3, parts=2, row_bytes=528, rows_per_page=16),
+        KVCacheGroup(name="unaligned", heads=3, layers=2, parts=1, row_bytes=20, rows_per_page=12),
     ),
     (6, 5),
 )

@@ -7,14 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.core.sequence import Sequence, State
+from engine.core.sequence import Sequence, SequenceStatus
 from engine.engine import Engine
-from protocol.kv_transfer.handoff import Order, Receipt, granted_entries, granted_rows
+from protocol.kv_transfer.handoff import (
+    TransferRequest,
+    TransferResult,
+    granted_entries,
+    granted_rows,
+)
 from protocol.kv_transfer.head_mapping import Route
 from protocol.kv_transfer.rank_ops import Ship
 from protocol.layout import PageRows, PoolLayout, prefix_block
 from protocol.status import ModelInfo, Traffic
-from transport.ranks.rank_group import Crew, Errand, first_error
+from transport.ranks.rank_group import Errand, RankGroup, first_error
 
 
 @dataclass(slots=True)
@@ -23,25 +28,27 @@ class _Shipment:
     errand: Errand
 
 
-def find_fault(order: Order, model: ModelInfo, target: PoolLayout) -> str | None:
+def find_fault(order: TransferRequest, model: ModelInfo, target: PoolLayout) -> str | None:
     length = len(order.tokens)
     if not 2 <= length <= model.max_model_len:
         return f"{length} tokens are outside this worker's range of 2 to {model.max_model_len}"
     if max(order.tokens) >= model.vocab_size:
         return f"token id {max(order.tokens)} is outside the vocabulary"
-    if len(order.targets) != len(target.streams):
-        return f"the grant names {len(order.targets)} streams, not {len(target.streams)}"
-    block = prefix_block(target.streams)
-    for stream, total, rows in zip(target.streams, target.pages, order.targets, strict=True):
-        if rows.start % stream.rows_per_page:
-            return f"row {rows.start} does not begin a page of stream {stream.name}"
-        if not rows.start <= rows.end == stream.live_rows(length - 1).stop:
-            return f"rows {rows.start} to {rows.end} are not the end of stream {stream.name}"
-        needed = len(granted_entries(stream, rows.start, length - 1, block))
+    if len(order.targets) != len(target.kv_groups):
+        return f"the grant names {len(order.targets)} KV groups, not {len(target.kv_groups)}"
+    block = prefix_block(target.kv_groups)
+    for kv_group, total, rows in zip(target.kv_groups, target.pages, order.targets, strict=True):
+        if rows.start % kv_group.rows_per_page:
+            return f"row {rows.start} does not begin a page of KV group {kv_group.name}"
+        if not rows.start <= rows.end == kv_group.live_rows(length - 1).stop:
+            return f"rows {rows.start} to {rows.end} are not the end of KV group {kv_group.name}"
+        needed = len(granted_entries(kv_group, rows.start, length - 1, block))
         if len(set(rows.pages)) != needed or len(rows.pages) != needed:
-            return f"stream {stream.name} needs {needed} distinct pages"
+            return f"KV group {kv_group.name} needs {needed} distinct pages"
         if max(rows.pages, default=-1) >= total:
-            return f"page {max(rows.pages)} is outside the {total} pages of stream {stream.name}"
+            return (
+                f"page {max(rows.pages)} is outside the {total} pages of KV group {kv_group.name}"
+            )
     return None
 
 
@@ -49,14 +56,14 @@ def _end_row(part: PageRows) -> int:
     return part.first_row + part.rows
 
 
-class Job:
+class KVSender:
     def __init__(
         self,
-        order: Order,
+        order: TransferRequest,
         pairing: str,
         routes: list[Route],
         engine: Engine,
-        crew: Crew,
+        rank_group: RankGroup,
         traffic: Traffic,
     ) -> None:
         self.error = ""  # then some of its writes may still land
@@ -64,19 +71,21 @@ class Job:
         self._engine = engine
         self._pairing = pairing
         self._routes = routes
-        self._crew = crew
+        self._rank_group = rank_group
         self._traffic = traffic
         self._shipments: deque[_Shipment] = deque()
-        # For each stream, the granted rows that are still to be sent, in the receiver's pages.
+        # For each KV group, the granted rows that are still to be sent, in the receiver's pages.
         self._unsent: list[list[PageRows]] = []
-        for stream, target in zip(engine.cache.streams, order.targets, strict=True):
+        for kv_group, target in zip(engine.cache.kv_groups, order.targets, strict=True):
             tokens, block = len(order.tokens) - 1, engine.cache.block
-            entries = granted_entries(stream, target.start, tokens, block)
-            self._unsent.append(granted_rows(stream, target, entries))
+            entries = granted_entries(kv_group, target.start, tokens, block)
+            self._unsent.append(granted_rows(kv_group, target, entries))
         self._written = [rows.start for rows in order.targets]
         self._granted_at = time.monotonic()
         self._prefill_s: float | None = None
-        self._sums = [[b""] * len(order.targets) for _ in crew.members]  # by rank and stream
+        self._sums = [
+            [b""] * len(order.targets) for _ in rank_group.members
+        ]  # by rank and KV group
         self._sequence = Sequence(
             tokens=order.tokens,
             prompt_length=len(order.tokens),
@@ -92,21 +101,21 @@ class Job:
 
     @property
     def computed(self) -> bool:
-        return self._sequence.state is State.PREFILLED
+        return self._sequence.state is SequenceStatus.PREFILLED
 
     @property
     def stopped(self) -> bool:
-        return self._sequence.state is State.ENDED
+        return self._sequence.state is SequenceStatus.ENDED
 
     def stop(self) -> None:
         self._engine.scheduler.end(self._sequence)
 
-    def poll(self) -> Receipt | None:
+    def poll(self) -> TransferResult | None:
         """Gives the receipt, and stops, once everything is written."""
         sequence = self._sequence
         if self.computed and self._prefill_s is None:
             self._prefill_s = time.monotonic() - self._granted_at
-        if sequence.state in (State.ACTIVE, State.PREFILLED) and not self.error:
+        if sequence.state in (SequenceStatus.ACTIVE, SequenceStatus.PREFILLED) and not self.error:
             self._ship()
         while self._shipments and self._has_arrived(self._shipments[0]):
             self._engine.cache.release_rows(self._shipments.popleft().rows)
@@ -116,7 +125,7 @@ class Job:
         order = self._order
         self._traffic.prompt_tokens += len(order.tokens)
         self._traffic.cached_tokens += sequence.cached_tokens
-        return Receipt(
+        return TransferResult(
             written=[
                 (rows.start, end) for rows, end in zip(order.targets, self._written, strict=True)
             ],
@@ -130,12 +139,12 @@ class Job:
         sequence = self._sequence
         rows: list[list[PageRows]] = []
         target_pages: list[list[int]] = []
-        for stream, table, unsent in zip(
-            self._engine.cache.streams, sequence.tables, self._unsent, strict=True
+        for kv_group, table, unsent in zip(
+            self._engine.cache.kv_groups, sequence.tables, self._unsent, strict=True
         ):
             # A page goes in one piece, under one checksum.
-            ready = bisect_right(unsent, sequence.computed // stream.tokens_per_row, key=_end_row)
-            parts, size = unsent[:ready], stream.rows_per_page
+            ready = bisect_right(unsent, sequence.computed // kv_group.tokens_per_row, key=_end_row)
+            parts, size = unsent[:ready], kv_group.rows_per_page
             rows.append([PageRows(table.pages[first // size], first, n) for _, first, n in parts])
             target_pages.append([part.page for part in parts])
             del unsent[:ready]
@@ -146,7 +155,9 @@ class Job:
             pairing=self._pairing, rows=rows, target_pages=target_pages, checksums=checksums
         )
         self._engine.cache.hold_rows(rows)
-        self._shipments.append(_Shipment(rows, self._crew.ask(ship, step.event if step else None)))
+        self._shipments.append(
+            _Shipment(rows, self._rank_group.ask(ship, step.event if step else None))
+        )
 
     def _has_arrived(self, shipment: _Shipment) -> bool:
         """Whether no rank reads its pages any more."""
@@ -163,12 +174,12 @@ class Job:
         return True
 
     def _checksums(self) -> list[bytes]:
-        """What each target rank must find in each stream, put together from its sources' sums."""
-        streams = self._engine.cache.streams
+        """What each target rank must find in each KV group, put together from its sources' sums."""
+        kv_groups = self._engine.cache.kv_groups
         pieces: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
         for route in self._routes:
             for index, (first, _, length) in enumerate(route.heads):
                 sums = np.frombuffer(self._sums[route.source][index], np.uint64)
-                by_page = sums.reshape(-1, streams[index].heads)
+                by_page = sums.reshape(-1, kv_groups[index].heads)
                 pieces[route.target, index].append(by_page[:, first : first + length])
         return [np.hstack(heads).tobytes() for heads in pieces.values()]

@@ -6,10 +6,19 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from engine.engine import Engine
-from prefill_worker.kv_sender import Job, find_fault
+from prefill_worker.kv_sender import KVSender, find_fault
 from protocol.config import HandoffConfig
 from protocol.errors import KvferryError, WireError
-from protocol.kv_transfer.handoff import Abort, Duty, Effects, Grant, Order, Query, Sender, Task
+from protocol.kv_transfer.handoff import (
+    Abort,
+    Action,
+    Effects,
+    Grant,
+    Query,
+    Sender,
+    Task,
+    TransferRequest,
+)
 from protocol.kv_transfer.head_mapping import Route, peer_streams, plan_routes
 from protocol.kv_transfer.pairing import (
     Challenge,
@@ -26,8 +35,8 @@ from protocol.kv_transfer.pairing import (
 from protocol.kv_transfer.rank_ops import Connect, Disconnect, Done, Prove
 from protocol.layout import PoolLayout
 from protocol.status import PairStatus, Traffic
-from transport.channel import Address, Mailbox
-from transport.ranks.rank_group import Crew, Errand, first_error
+from transport.channel import Address, ZmqChannel
+from transport.ranks.rank_group import Errand, RankGroup, first_error
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +50,8 @@ class Home:
 
     config: HandoffConfig
     engine: Engine
-    crew: Crew
-    mailbox: Mailbox
+    rank_group: RankGroup
+    channel: ZmqChannel
     traffic: Traffic
     pattern: bytes  # in slot 0 of the scratch
 
@@ -57,7 +66,7 @@ class Pairing:
         self._heard_at = now
         self._stuck_since: float | None = None  # since when no write of pages has completed
         self._sender = Sender(self.id)
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, KVSender] = {}
         self._target = home.engine.runner.layout  # until the peer says how many pages it has
         self._target_tp = hello.tp
         self._routes: list[Route] = []
@@ -138,10 +147,10 @@ class Pairing:
 
     def _close_link(self) -> None:
         if self._connecting or self._linked:
-            self._home.crew.ask(Disconnect(pairing=self.id))
+            self._home.rank_group.ask(Disconnect(pairing=self.id))
         self._connecting = self._linked = self._proof = None
 
-    def _poll_job(self, attempt: int, job: Job) -> None:
+    def _poll_job(self, attempt: int, job: KVSender) -> None:
         receipt = job.poll()
         if job.error:
             self._drained = False
@@ -157,7 +166,7 @@ class Pairing:
             self._carry_out(self._sender.drained(attempt))
 
     def _answer(self, message: PairMessage) -> None:
-        crew, linked = self._home.crew, self._linked
+        rank_group, linked = self._home.rank_group, self._linked
         match message:
             case Hello():
                 self._welcome(message)
@@ -166,7 +175,7 @@ class Pairing:
             case Open() if not self._connecting:
                 self._connect(message)
             case Challenge(number=number, slot=slot) if linked and not self._proof:
-                self._proof = number, crew.ask(Prove(pairing=self.id, slot=slot))
+                self._proof = number, rank_group.ask(Prove(pairing=self.id, slot=slot))
             case Grant(order=order) if linked:
                 self._carry_out(self._sender.receive(message), order)
             case Query() | Abort():
@@ -176,18 +185,18 @@ class Pairing:
                 self.wind_down("the decode worker asked to")
 
     def _welcome(self, hello: Hello) -> None:
-        crew, ours = self._home.crew, self._home.engine.cache.streams
+        rank_group, ours = self._home.rank_group, self._home.engine.cache.kv_groups
         if not self._routes:
             self._target = PoolLayout(peer_streams(ours, hello.tp, hello.heads), self._target.pages)
-            self._routes = plan_routes(ours, len(crew), self._target.streams, hello.tp)
-        writers = self._by_target(lambda route: crew.members[route.source].writer)
+            self._routes = plan_routes(ours, len(rank_group), self._target.kv_groups, hello.tp)
+        writers = self._by_target(lambda route: rank_group.members[route.source].writer)
         self._send(Welcome(pairing=self.id, writers=writers, pattern=self._home.pattern))
 
     def _connect(self, message: Open) -> None:
         offers, pages = message.offers, message.pages
-        if (len(offers), len(pages)) != (self._target_tp, len(self._target.streams)):
-            raise WireError(f"the peer has {len(offers)} pools of {len(pages)} streams")
-        self._target = PoolLayout(self._target.streams, pages)
+        if (len(offers), len(pages)) != (self._target_tp, len(self._target.kv_groups)):
+            raise WireError(f"the peer has {len(offers)} pools of {len(pages)} KV groups")
+        self._target = PoolLayout(self._target.kv_groups, pages)
         connect = Connect(
             pairing=self.id,
             routes=self._routes,
@@ -195,7 +204,7 @@ class Pairing:
             target=self._target,
             pattern=self._home.pattern,
         )
-        self._connecting = self._home.crew.ask(connect)
+        self._connecting = self._home.rank_group.ask(connect)
 
     def _poll_link(self) -> None:
         if self._connecting and (ranks := self._succeeded(self._connecting)):
@@ -224,17 +233,17 @@ class Pairing:
             for target in range(self._target_tp)
         ]
 
-    def _carry_out(self, effects: Effects, order: Order | None = None) -> None:
+    def _carry_out(self, effects: Effects, order: TransferRequest | None = None) -> None:
         for effect in effects:
             if not isinstance(effect, Task):
                 self._send(effect)
-            elif effect.duty is Duty.STOP:
+            elif effect.duty is Action.STOP:
                 self._jobs[effect.attempt].stop()
             else:
                 assert order is not None
                 self._start(effect.attempt, order)
 
-    def _start(self, attempt: int, order: Order) -> None:
+    def _start(self, attempt: int, order: TransferRequest) -> None:
         home = self._home
         fault = find_fault(order, home.engine.runner.info, self._target)
         if len(self._jobs) >= MAX_JOBS:
@@ -245,8 +254,8 @@ class Pairing:
             return
         log.info("request %s is granted by %s", order.trace_id, self.decode)
         home.traffic.grants += 1
-        self._jobs[attempt] = Job(
-            order, self.id, self._routes, home.engine, home.crew, home.traffic
+        self._jobs[attempt] = KVSender(
+            order, self.id, self._routes, home.engine, home.rank_group, home.traffic
         )
 
     def _say_farewell(self) -> None:
@@ -261,4 +270,4 @@ class Pairing:
 
     def _send(self, message: PairMessage) -> None:
         # What cannot be queued counts as lost. The decode worker will ask again.
-        self._home.mailbox.send(self._caller, message)
+        self._home.channel.send(self._caller, message)

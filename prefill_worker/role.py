@@ -2,7 +2,7 @@
 
 import secrets
 
-from engine.core.scheduler import Progress
+from engine.core.scheduler import EngineOutput
 from engine.engine import Engine
 from prefill_worker.peer_session import Home, Pairing
 from protocol.config import HandoffConfig
@@ -17,8 +17,8 @@ from protocol.kv_transfer.pairing import (
     Parted,
 )
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.channel import Address, Mailbox
-from transport.ranks.rank_group import Crew
+from transport.channel import Address, ZmqChannel
+from transport.ranks.rank_group import RankGroup
 
 # A pairing that is over can still tell a slow peer that it drained, and refuse its late messages.
 REMEMBERED_PAIRINGS = 1024
@@ -32,12 +32,12 @@ class PrefillRole:
         self,
         config: HandoffConfig,
         engine: Engine,
-        crew: Crew,
-        mailbox: Mailbox,
+        rank_group: RankGroup,
+        channel: ZmqChannel,
         traffic: Traffic,
     ) -> None:
         pattern = secrets.token_bytes(PROOF_BYTES)
-        self._home = Home(config, engine, crew, mailbox, traffic, pattern)
+        self._home = Home(config, engine, rank_group, channel, traffic, pattern)
         self._live: dict[str, Pairing] = {}
         self._over: dict[str, Pairing] = {}
         self._peers: set[str] = set()
@@ -76,7 +76,7 @@ class PrefillRole:
         else:
             reason = RETIRING if self._retiring else "no such pairing"
             stranger = Parted(pairing=message.pairing, reason=reason, drained=False)
-            self._home.mailbox.send(sender, stranger)
+            self._home.channel.send(sender, stranger)
 
     def poll(self, now: float) -> None:
         """Before the engine's turn, so that a commit does not wait behind a launch."""
@@ -92,8 +92,8 @@ class PrefillRole:
         commit_is_near = any(pairing.commit_is_near for pairing in self._live.values())
         return not (commit_is_near and self._home.engine.newest_step)
 
-    def advance(self, progress: Progress, now: float) -> None:
-        if progress.stepped or progress.prefilled:
+    def advance(self, output: EngineOutput, now: float) -> None:
+        if output.stepped or output.prefilled:
             self.poll(now)
 
     def _pair(self, sender: Address, hello: Hello, now: float) -> Pairing | None:

@@ -15,7 +15,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Place(Settings, frozen=True, kw_only=True):
+class ParallelConfig(Settings, frozen=True, kw_only=True):
     """One process among a worker's tp x dp ranks. Each run of `tp` ranks shares a scheduler."""
 
     tp: int = 1
@@ -57,7 +57,7 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     speculative_tokens: int | None = None  # drafts that a step verifies for each sequence
     kernels: dict[str, str] = {}  # overrides of the platform table, by operation
     cpu_threads: int | None = None
-    place: Place = Place()
+    place: ParallelConfig = ParallelConfig()
 
 
 class TransportConfig(Settings, frozen=True, kw_only=True):

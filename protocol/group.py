@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import astuple, replace
 
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.status import PageCounts, Traffic, WorkerState, WorkerStatus
 
 Number = TypeVar("Number", int, float)
@@ -65,7 +65,7 @@ def add_up(counts: Iterable[Mapping[str, Number]]) -> dict[str, Number]:
     return total
 
 
-def scheduler_id(worker_id: str, rank: Place | WorkerStatus) -> str:
+def scheduler_id(worker_id: str, rank: ParallelConfig | WorkerStatus) -> str:
     return f"{worker_id}.{rank.dp_rank}" if rank.dp > 1 else worker_id
 
 

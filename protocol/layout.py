@@ -1,4 +1,4 @@
-"""A model's state as streams of position-addressed rows, and where those rows lie in a pool.
+"""A model's state as KV groups of position-addressed rows, and where those rows lie in a pool.
 
 Allocation, prefix caching, transfer and the fingerprint work from these and know no model's name.
 """
@@ -30,7 +30,7 @@ class Retention(Struct, frozen=True):
     tokens_per_window: int = 8192
 
 
-class Stream(Struct, frozen=True, kw_only=True):
+class KVCacheGroup(Struct, frozen=True, kw_only=True):
     """One kind of state. A page of it is laid out as [head, layer, part, row, row_bytes]."""
 
     name: str
@@ -44,7 +44,7 @@ class Stream(Struct, frozen=True, kw_only=True):
     keep_tokens: int | None = None
     # A window slides by this many tokens at once, for rows that are read a whole group at a time.
     slide_tokens: int = 1
-    # Only a window has a use for this. A stream that keeps all rows is cached whole.
+    # Only a window has a use for this. A KV group that keeps all rows is cached whole.
     retention: Retention = Retention()
     # Each row depends on the following token too, so that token is part of a block's hash.
     looks_ahead: bool = False
@@ -52,7 +52,7 @@ class Stream(Struct, frozen=True, kw_only=True):
     all_heads: int | None = None
 
     @property
-    def whole(self) -> "Stream":
+    def whole(self) -> "KVCacheGroup":
         """As a worker of one rank would hold it."""
         return replace(self, heads=self.all_heads or self.heads, all_heads=None)
 
@@ -77,7 +77,7 @@ class Stream(Struct, frozen=True, kw_only=True):
 
     @property
     def window_pages(self) -> int:
-        """The most pages that one sequence needs of a windowed stream to take its next step."""
+        """The most pages that one sequence needs of a windowed KV group to take its next step."""
         return self.pages_for((self.keep_tokens or 0) + self.slide_tokens - 1) + 2
 
     def first_live_page(self, tokens: int) -> int:
@@ -110,38 +110,38 @@ class PageRows(NamedTuple):
 
 
 class PoolLayout(Struct, frozen=True):
-    """One buffer: each stream's pages in turn, then the scratch."""
+    """One buffer: each KV group's pages in turn, then the scratch."""
 
-    streams: tuple[Stream, ...]
+    kv_groups: tuple[KVCacheGroup, ...]
     pages: tuple[int, ...]
 
-    def offset(self, stream: int) -> int:
-        """Where a stream's page 0 starts, in bytes."""
-        sizes = (self.streams[i].page_bytes * self.pages[i] for i in range(stream))
+    def offset(self, kv_group: int) -> int:
+        """Where a KV group's page 0 starts, in bytes."""
+        sizes = (self.kv_groups[i].page_bytes * self.pages[i] for i in range(kv_group))
         return sum(-(-size // STREAM_ALIGNMENT) * STREAM_ALIGNMENT for size in sizes)
 
     @property
     def scratch_offset(self) -> int:
-        return self.offset(len(self.streams))
+        return self.offset(len(self.kv_groups))
 
     @property
     def nbytes(self) -> int:
         return self.scratch_offset + SCRATCH_BYTES
 
     def bytes_of(self, rows: Sequence[Sequence[PageRows]]) -> int:
-        """`rows` has one list for each stream."""
+        """`rows` has one list for each KV group."""
         return sum(
-            stream.planes * stream.row_bytes * sum(part.rows for part in parts)
-            for stream, parts in zip(self.streams, rows, strict=True)
+            kv_group.planes * kv_group.row_bytes * sum(part.rows for part in parts)
+            for kv_group, parts in zip(self.kv_groups, rows, strict=True)
         )
 
     @property
     def longest_sequence(self) -> int | None:
         """The most tokens that one sequence can reach here, or None if windows lift the limit."""
         limits = [
-            pages * stream.page_tokens
-            for stream, pages in zip(self.streams, self.pages, strict=True)
-            if stream.keep_tokens is None or pages < stream.window_pages
+            pages * kv_group.page_tokens
+            for kv_group, pages in zip(self.kv_groups, self.pages, strict=True)
+            if kv_group.keep_tokens is None or pages < kv_group.window_pages
         ]
         return min(limits, default=None)
 
@@ -153,45 +153,51 @@ def held_heads(heads: int, tp: int, tp_rank: int) -> range:
 
 
 def layout_for_tokens(
-    streams: Sequence[Stream], tokens: int, max_num_seqs: int, max_num_batched_tokens: int
+    kv_groups: Sequence[KVCacheGroup], tokens: int, max_num_seqs: int, max_num_batched_tokens: int
 ) -> PoolLayout:
-    """Size every stream for `tokens` tokens.
+    """Size every KV group for `tokens` tokens.
 
-    Beside a stream that keeps everything, a windowed one gets what a full batch and two steps of
+    Beside a KV group that keeps everything, a windowed one gets what a full batch and two steps of
     prompt tokens can use, and room for its cached windows. In a small pool that batch is smaller
     too, or its windows would leave no room for a long context.
     """
     sequences = min(max_num_seqs, max(LEAST_WINDOWS, tokens // TOKENS_PER_WINDOW))
-    rule, block = prefix_rule(streams), prefix_block(streams)
+    rule, block = prefix_rule(kv_groups), prefix_block(kv_groups)
     pages = []
-    for stream in streams:
-        count = stream.pages_for(tokens)
-        if rule.full_attention and stream.keep_tokens is not None:
-            in_use = sequences * stream.window_pages + 2 * stream.pages_for(max_num_batched_tokens)
+    for kv_group in kv_groups:
+        count = kv_group.pages_for(tokens)
+        if rule.full_attention and kv_group.keep_tokens is not None:
+            in_use = sequences * kv_group.window_pages + 2 * kv_group.pages_for(
+                max_num_batched_tokens
+            )
             # During a handoff, each sequence also holds the window of its last resume point.
-            points = sequences + resume_points(stream, tokens)
-            per_point = rule.window_blocks * stream.cached_pages_per_block(block)
+            points = sequences + resume_points(kv_group, tokens)
+            per_point = rule.window_blocks * kv_group.cached_pages_per_block(block)
             count = min(count, in_use + points * per_point)
         pages.append(count)
-    return PoolLayout(tuple(streams), tuple(pages))
+    return PoolLayout(tuple(kv_groups), tuple(pages))
 
 
-def resume_points(stream: Stream, tokens: int) -> int:
+def resume_points(kv_group: KVCacheGroup, tokens: int) -> int:
     """How many cached windows a pool of `tokens` tokens has room for beside a full batch."""
     # Long windows would take a small pool's whole memory at the closer spacing.
-    spacing = max(SMALL_POOL_TOKENS_PER_POINT, 4 * (stream.keep_tokens or 0))
-    return tokens // stream.retention.tokens_per_window + min(SMALL_POOL_POINTS, tokens // spacing)
+    spacing = max(SMALL_POOL_TOKENS_PER_POINT, 4 * (kv_group.keep_tokens or 0))
+    return tokens // kv_group.retention.tokens_per_window + min(
+        SMALL_POOL_POINTS, tokens // spacing
+    )
 
 
-def prefix_block(streams: Sequence[Stream]) -> int:
-    """The tokens under one prefix hash: each multiple of it ends a page in every stream."""
-    return math.lcm(*(math.lcm(stream.page_tokens, stream.slide_tokens) for stream in streams))
+def prefix_block(kv_groups: Sequence[KVCacheGroup]) -> int:
+    """The tokens under one prefix hash: each multiple of it ends a page in every KV group."""
+    return math.lcm(
+        *(math.lcm(kv_group.page_tokens, kv_group.slide_tokens) for kv_group in kv_groups)
+    )
 
 
-def prefix_rule(streams: Sequence[Stream]) -> PrefixRule:
-    windows = [stream.keep_tokens for stream in streams if stream.keep_tokens is not None]
+def prefix_rule(kv_groups: Sequence[KVCacheGroup]) -> PrefixRule:
+    windows = [kv_group.keep_tokens for kv_group in kv_groups if kv_group.keep_tokens is not None]
     return PrefixRule(
-        lookahead=int(any(stream.looks_ahead for stream in streams)),
-        window_blocks=-(-max(windows, default=0) // prefix_block(streams)),
-        full_attention=len(windows) < len(streams),
+        lookahead=int(any(kv_group.looks_ahead for kv_group in kv_groups)),
+        window_blocks=-(-max(windows, default=0) // prefix_block(kv_groups)),
+        full_attention=len(windows) < len(kv_groups),
     )

@@ -16,7 +16,7 @@ from protocol.status import Membership
 from router.api.admin import admin_routes
 from router.api.middleware import front_door, without_request_bytes
 from router.api.monitoring import Monitoring
-from router.api.preprocessor import JobBuilder
+from router.api.preprocessor import RequestPreprocessor
 from router.api.routes import Api
 from router.config import RouterConfig
 from router.metrics import Metrics
@@ -45,7 +45,7 @@ async def serve(
     Once `stopping` is set, it lets the requests under way finish, and returns. Cancelling it ends
     them at once.
     """
-    builder = await asyncio.to_thread(JobBuilder, config)
+    builder = await asyncio.to_thread(RequestPreprocessor, config)
     _allow_many_connections()
     gc.freeze()  # A full collection over the modules would stall every stream for 50 ms.
     async with contextlib.AsyncExitStack() as cleanup:
@@ -55,7 +55,7 @@ async def serve(
             cleanup.callback(pool.shutdown, wait=False, cancel_futures=True)
         metrics = Metrics()
         dispatcher = Dispatcher(config, cleanup.enter_context(open_links(secret)), metrics)
-        cleanup.callback(dispatcher.fleet.close)
+        cleanup.callback(dispatcher.registry.close)
 
         shutdown = Shutdown()
         app = web.Application(
@@ -77,7 +77,7 @@ async def serve(
 
         async def follow_membership() -> None:
             async for members in membership:
-                dispatcher.fleet.update(members)
+                dispatcher.registry.update(members)
 
             await asyncio.Future()  # the last one holds
 

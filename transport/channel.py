@@ -23,7 +23,7 @@ class Address(NamedTuple):
     identity: bytes | None = None
 
 
-class Mailbox:
+class ZmqChannel:
     """For one thread. Nothing blocks but `receive`, and that no longer than it is told."""
 
     def __init__(self, host: str, secret: str, accepts: Any) -> None:

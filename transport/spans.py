@@ -15,29 +15,29 @@ SOURCE, TARGET, LENGTH = range(3)
 def page_spans(
     source: PoolLayout,
     target: PoolLayout,
-    stream: int,
+    kv_group: int,
     rows: Sequence[PageRows],
     target_pages: Sequence[int],
     heads: Heads | None = None,
 ) -> np.ndarray:
     """The spans that put `rows[i]` into `target_pages[i]`, and touch no other row or head."""
-    if not 0 <= stream < min(len(source.streams), len(target.streams)):
-        raise WireError(f"there is no stream {stream}")
-    shape, theirs = source.streams[stream], target.streams[stream]
+    if not 0 <= kv_group < min(len(source.kv_groups), len(target.kv_groups)):
+        raise WireError(f"there is no KV group {kv_group}")
+    shape, theirs = source.kv_groups[kv_group], target.kv_groups[kv_group]
     if shape != theirs and (heads is None or shape.whole != theirs.whole):
-        raise WireError(f"the pools disagree on a stream: {shape} and {theirs}")
+        raise WireError(f"the pools disagree on a KV group: {shape} and {theirs}")
     if len(rows) != len(target_pages):
         raise WireError(f"{len(target_pages)} target pages were named for {len(rows)} pages")
-    offsets, first_rows, counts = row_table(source, stream, rows).T
+    offsets, first_rows, counts = row_table(source, kv_group, rows).T
     for page in (min(target_pages), max(target_pages)) if len(rows) else ():
-        if not 0 <= page < target.pages[stream]:
+        if not 0 <= page < target.pages[kv_group]:
             raise WireError(
-                f"target page {page} is out of range: stream {shape.name} has "
-                f"{target.pages[stream]} pages"
+                f"target page {page} is out of range: KV group {shape.name} has "
+                f"{target.pages[kv_group]} pages"
             )
     heads = heads or Heads(0, 0, shape.heads)
     head_bytes = shape.page_bytes // shape.heads
-    targets = target.offset(stream) + np.array(target_pages, np.int64) * theirs.page_bytes
+    targets = target.offset(kv_group) + np.array(target_pages, np.int64) * theirs.page_bytes
     targets += heads.target * head_bytes + first_rows % shape.rows_per_page * shape.row_bytes
     sources = offsets + heads.source * head_bytes
     spans = np.stack([sources, targets, counts * shape.row_bytes], axis=1)

@@ -2,38 +2,46 @@
 
 import time
 
-from engine.runner.model_runner import Runner
-from engine.runner.tp_follower import Follower
+from engine.runner.model_runner import ModelRunner
+from engine.runner.tp_follower import TPFollower
 from protocol.errors import RankError
 from protocol.kv_transfer.rank_ops import Answer, Ask, Step
-from transport.channel import Address, Mailbox
-from transport.ranks.transfer_worker import Dock, Work
+from transport.channel import Address, ZmqChannel
+from transport.ranks.transfer_worker import TransferWorker, Work
 from worker.loop import GPU_NAP_S, HOST_WAIT_S, IDLE_WAIT_S
 
 LOST_LINE = "the line to the rank that holds its scheduler broke"
 
 
 class FollowerLoop:
-    def __init__(self, runner: Runner, dock: Dock, mailbox: Mailbox, tp_rank: int) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        transfer_worker: TransferWorker,
+        channel: ZmqChannel,
+        tp_rank: int,
+    ) -> None:
         self.turns = 0
-        self.dock = dock
-        self._mailbox = mailbox
-        self._follower = Follower(runner)
+        self.transfer_worker = transfer_worker
+        self._channel = channel
+        self._follower = TPFollower(runner)
         self._on_gpu = runner.pool.gpu is not None
         self._rank = tp_rank
         self._leader: Address | None = None
         self._open: dict[int, Work] = {}
-        mailbox.accept(Step | Ask)
+        channel.accept(Step | Ask)
 
     def turn(self, wait_s: float = 0.0) -> bool:
         """Returns whether a step was launched. Waits up to `wait_s` for a message first."""
         stepped = False
-        for sender, message in self._mailbox.receive(wait_s):
+        for sender, message in self._channel.receive(wait_s):
             if self._leader not in (None, sender):
                 raise RankError(LOST_LINE)  # and steps may have been lost with it
             self._leader = sender
             if isinstance(message, Ask):
-                self._open[message.ticket] = self.dock.start(message.chore, self._follower.event)
+                self._open[message.ticket] = self.transfer_worker.start(
+                    message.chore, self._follower.event
+                )
             else:
                 self._answer()  # or a commit would wait behind the launch
                 self._follower.replay(message.frame)
@@ -56,5 +64,5 @@ class FollowerLoop:
                 del self._open[ticket]
                 assert self._leader is not None
                 answer = Answer(ticket=ticket, rank=self._rank, done=done)
-                if not self._mailbox.send(self._leader, answer):
+                if not self._channel.send(self._leader, answer):
                     raise RankError(LOST_LINE)

@@ -4,8 +4,8 @@ import time
 from typing import Any, Protocol
 
 from decode_worker.role import DecodeRole
-from engine.core.kv_events import CacheFeed
-from engine.core.scheduler import Progress
+from engine.core.kv_events import KVEventPublisher
+from engine.core.scheduler import EngineOutput
 from engine.engine import Engine
 from prefill_worker.role import PrefillRole
 from protocol.config import WorkerConfig
@@ -13,8 +13,8 @@ from protocol.group import scheduler_id
 from protocol.kv_transfer.rank_ops import Answer
 from protocol.requests import WatchCache
 from protocol.status import PairStatus, Traffic, WorkerStatus
-from transport.channel import Address, Mailbox
-from transport.ranks.rank_group import Crew
+from transport.channel import Address, ZmqChannel
+from transport.ranks.rank_group import RankGroup
 
 IDLE_WAIT_S = 0.05
 # A GPU gives no signal that a socket can wait on, and ZMQ cannot wait less than a millisecond.
@@ -48,23 +48,25 @@ class Role(Protocol):
 
     def may_launch(self, now: float) -> bool: ...
 
-    def advance(self, progress: Progress, now: float) -> None: ...
+    def advance(self, output: EngineOutput, now: float) -> None: ...
 
 
 class WorkerLoop:
-    def __init__(self, config: WorkerConfig, engine: Engine, crew: Crew, mailbox: Mailbox) -> None:
+    def __init__(
+        self, config: WorkerConfig, engine: Engine, rank_group: RankGroup, channel: ZmqChannel
+    ) -> None:
         self.engine = engine
         self.turns = 0
         self.traffic = Traffic()
-        self.mailbox = mailbox
-        self.crew = crew
-        self._feed = CacheFeed(engine.cache.prefixes)
+        self.channel = channel
+        self.rank_group = rank_group
+        self._feed = KVEventPublisher(engine.cache.prefixes)
         self._watchers: set[Address] = set()
         self._turned_at = time.monotonic()
         self._former: Role | None = None
         self.role = self._attach(config)
         for descriptor in engine.wakers:
-            mailbox.wake_on(descriptor)
+            channel.wake_on(descriptor)
 
     def switch(self, config: WorkerConfig) -> bool:
         """Retire the role. Call it until it says that the new one has taken over.
@@ -77,42 +79,42 @@ class WorkerLoop:
         former, self.role = self.role, self._attach(config)
         if type(former) is not type(self.role):
             self._former = former
-        self.mailbox.accept(
+        self.channel.accept(
             self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache | Answer
         )
         return True
 
     def turn(self, wait_s: float = 0.0) -> bool:
         """Returns whether the engine moved. Waits up to `wait_s` for a message first."""
-        messages = self.mailbox.receive(wait_s)
+        messages = self.channel.receive(wait_s)
         now = time.monotonic()
         for sender, message in messages:
             if isinstance(message, WatchCache):
                 self._watchers.add(sender)
-                self.mailbox.send(sender, self._feed.everything())
+                self.channel.send(sender, self._feed.everything())
             elif isinstance(message, Answer):
-                self.crew.receive(message)
+                self.rank_group.receive(message)
             elif self._former and not isinstance(message, self.role.ACCEPTS):
                 # Those who have not heard yet are refused, or told again that it has drained.
                 self._former.handle(sender, message, now)
-                self._former.advance(Progress(), now)
+                self._former.advance(EngineOutput(), now)
             else:
                 self.role.handle(sender, message, now)
         # After the messages: what came during a long step must count before any deadline does.
-        self.crew.poll(now)
+        self.rank_group.poll(now)
         self.role.poll(now)
         active = self.engine.scheduler.active
         self._charge(len(active), now)
-        progress = self.engine.turn(lambda: self.role.may_launch(now))
-        if progress.stepped:
+        output = self.engine.turn(lambda: self.role.may_launch(now))
+        if output.stepped:
             # On a CPU, a sequence can come and go within one turn.
-            finished = len(progress.prefilled) + sum(bool(last[3]) for last in progress.sampled)
+            finished = len(output.prefilled) + sum(bool(last[3]) for last in output.sampled)
             self._charge(len(active) + finished, time.monotonic())
-        self.role.advance(progress, now)
+        self.role.advance(output, now)
         if news := self._feed.news():
-            self._watchers = {to for to in self._watchers if self.mailbox.send(to, news)}
-        self.turns += progress.stepped or not self.engine.newest_step
-        return progress.stepped
+            self._watchers = {to for to in self._watchers if self.channel.send(to, news)}
+        self.turns += output.stepped or not self.engine.newest_step
+        return output.stepped
 
     def pause(self) -> float:
         """After a turn that moved nothing: naps if it must, and gives the next turn's `wait_s`."""
@@ -126,9 +128,9 @@ class WorkerLoop:
 
     def _attach(self, config: WorkerConfig) -> Role:
         name = scheduler_id(config.id, config.engine.place)
-        parts = config.handoff, self.engine, self.crew, self.mailbox, self.traffic
+        parts = config.handoff, self.engine, self.rank_group, self.channel, self.traffic
         role: Role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
-        self.mailbox.accept(role.ACCEPTS | WatchCache | Answer)
+        self.channel.accept(role.ACCEPTS | WatchCache | Answer)
         return role
 
     def _charge(self, sequences: int, now: float) -> None:

@@ -14,17 +14,17 @@ from msgspec.msgpack import decode, encode
 from msgspec.structs import asdict, replace
 
 from engine.engine import Engine
-from engine.runner.model_runner import Runner, load_runner
+from engine.runner.model_runner import ModelRunner, load_runner
 from hardware.platform import defaults, detect
 from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import partners
 from protocol.kv_transfer.rank_ops import Answer
 from protocol.status import WorkerStatus
-from transport.channel import Mailbox
+from transport.channel import ZmqChannel
 from transport.endpoint import Endpoint
-from transport.ranks.rank_group import Crew, Member
-from transport.ranks.transfer_worker import Dock
+from transport.ranks.rank_group import Member, RankGroup
+from transport.ranks.transfer_worker import TransferWorker
 from worker.follower_loop import FollowerLoop
 from worker.loop import WorkerLoop
 from worker.metrics import serve_metrics
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 STATUS_INTERVAL_S = 0.04
 
-RunnerLoader = Callable[[EngineConfig, Callable[[str], None], str, str], Runner]
+RunnerLoader = Callable[[EngineConfig, Callable[[str], None], str, str], ModelRunner]
 Loop = WorkerLoop | FollowerLoop
 
 
@@ -119,37 +119,43 @@ class Worker:
         self._report_stage("registering memory")
         endpoint = Endpoint(runner.pool, config.transport, config.host, self._secret)
         stack.callback(endpoint.close)
-        mailbox = Mailbox(config.host, self._secret, Answer)
-        stack.callback(mailbox.close)
-        dock = Dock(runner.pool, runner.layout, endpoint, place.tp_rank)
-        own = Member(place.rank, mailbox.address, endpoint.describe())
+        channel = ZmqChannel(config.host, self._secret, Answer)
+        stack.callback(channel.close)
+        transfer_worker = TransferWorker(runner.pool, runner.layout, endpoint, place.tp_rank)
+        own = Member(place.rank, channel.address, endpoint.describe())
         everyone = [decode(member, type=Member) for member in runner.ranks.exchange(encode(own))]
         self._status = replace(self._status, device=runner.device_name)
         if place.tp_rank:
             self._status = replace(self._status, state="ready", detail="")
-            return FollowerLoop(runner, dock, mailbox, place.tp_rank)
+            return FollowerLoop(runner, transfer_worker, channel, place.tp_rank)
         members = everyone[place.rank : place.rank + place.tp]
-        return self._lead(stack, runner, Crew(dock, mailbox, members, config.handoff), mailbox)
+        return self._lead(
+            stack, runner, RankGroup(transfer_worker, channel, members, config.handoff), channel
+        )
 
-    def _lead(self, stack: ExitStack, runner: Runner, crew: Crew, mailbox: Mailbox) -> WorkerLoop:
+    def _lead(
+        self, stack: ExitStack, runner: ModelRunner, rank_group: RankGroup, channel: ZmqChannel
+    ) -> WorkerLoop:
         config = self._config
         tokenizer_file = Path(config.engine.folder, "tokenizer.json")
-        relay = crew.relay if len(crew) > 1 else None
+        relay = rank_group.relay if len(rank_group) > 1 else None
         engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
-        loop = WorkerLoop(config, engine, crew, mailbox)
-        pool_tokens = zip(runner.layout.streams, runner.layout.pages, strict=True)
+        loop = WorkerLoop(config, engine, rank_group, channel)
+        pool_tokens = zip(runner.layout.kv_groups, runner.layout.pages, strict=True)
         self._status = replace(
             self._status,
             state="ready",
             detail="",
-            address=loop.mailbox.address,
-            metrics_url=stack.enter_context(serve_metrics(config.host, self.status, crew.stats)),
+            address=loop.channel.address,
+            metrics_url=stack.enter_context(
+                serve_metrics(config.host, self.status, rank_group.stats)
+            ),
             model=runner.info,
             card=engine.card,
             kernels=runner.kernels,
             max_num_seqs=runner.max_num_seqs,
             max_num_batched_tokens=runner.max_num_batched_tokens,
-            kv_cache_tokens=max(stream.page_tokens * pages for stream, pages in pool_tokens),
+            kv_cache_tokens=max(kv_group.page_tokens * pages for kv_group, pages in pool_tokens),
             prefix_caching=config.engine.enable_prefix_caching,
             min_remote_tokens=config.handoff.min_remote_tokens,
             pages=engine.cache.counts(),
@@ -190,7 +196,7 @@ class Worker:
             preemptions=scheduler.preemptions,
             drafted_steps=scheduler.drafted_steps,
             accepted_drafts=scheduler.accepted_drafts,
-            refused_frames=loop.mailbox.refused_frames,
+            refused_frames=loop.channel.refused_frames,
             pages=loop.engine.cache.counts(),
             **asdict(loop.traffic),
         )

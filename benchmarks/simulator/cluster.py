@@ -124,7 +124,7 @@ class Cluster:
 
     def _publish_membership(self) -> None:
         statuses = [worker.status() for worker in self._workers]
-        self.dispatcher.fleet.update(Membership(workers=statuses, unified=self._unified))
+        self.dispatcher.registry.update(Membership(workers=statuses, unified=self._unified))
 
     async def _keep_publishing(self) -> None:
         while True:

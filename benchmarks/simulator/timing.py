@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.core.scheduler_output import StepPlan
+from engine.core.scheduler_output import SchedulerOutput
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Timing:
     transfer_s: float = 2e-3
     bytes_per_s: float = 40e9
 
-    def step(self, plan: StepPlan) -> float:
+    def step(self, plan: SchedulerOutput) -> float:
         chunks = zip(plan.starts[plan.decodes :], plan.counts[plan.decodes :], strict=True)
         prompts = sum(
             count * (self.prompt_token_s + self.context_token_s * (start + count / 2))

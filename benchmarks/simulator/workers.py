@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from benchmarks.simulator.clock import now
 from benchmarks.simulator.timing import Timing
-from engine.core.kv_cache_manager import Cache
-from engine.core.kv_events import CacheFeed
-from engine.core.scheduler import Progress, Scheduler
+from engine.core.kv_cache_manager import KVCacheManager
+from engine.core.kv_events import KVEventPublisher
+from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.sequence import Sequence
 from protocol.config import Role
 from protocol.kv_transfer.handoff import granted_entries
-from protocol.layout import PoolLayout, Stream, layout_for_tokens, prefix_block, prefix_rule
+from protocol.layout import KVCacheGroup, PoolLayout, layout_for_tokens, prefix_block, prefix_rule
 from protocol.requests import Delta, Failed, Generate, Message, Outputs, Prefilled, WatchCache
 from protocol.status import ModelInfo, PairStatus, WorkerStatus
 from router.routing.link import LinkOwner
@@ -25,7 +25,7 @@ ANSWER_TOKEN = 0
 class RankConfig:
     """One scheduler's settings. The limits are those that a GPU gets by default."""
 
-    streams: tuple[Stream, ...]
+    kv_groups: tuple[KVCacheGroup, ...]
     kv_cache_tokens: int
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
@@ -34,7 +34,7 @@ class RankConfig:
     @property
     def layout(self) -> PoolLayout:
         return layout_for_tokens(
-            self.streams, self.kv_cache_tokens, self.max_num_seqs, self.max_num_batched_tokens
+            self.kv_groups, self.kv_cache_tokens, self.max_num_seqs, self.max_num_batched_tokens
         )
 
     @property
@@ -43,8 +43,8 @@ class RankConfig:
             max_model_len=self.kv_cache_tokens,
             vocab_size=VOCAB_SIZE,
             eos_token_ids=(),
-            prefix_block=prefix_block(self.streams),
-            prefix_rule=prefix_rule(self.streams),
+            prefix_block=prefix_block(self.kv_groups),
+            prefix_rule=prefix_rule(self.kv_groups),
         )
 
 
@@ -57,11 +57,11 @@ class Rank:
     def __init__(self, id: str, config: RankConfig, wake: Callable[[], None]) -> None:
         self.id = id
         self.config = config
-        self.cache = Cache(config.layout)
+        self.cache = KVCacheManager(config.layout)
         self.scheduler = Scheduler(self.cache, config.max_num_seqs, config.max_num_batched_tokens)
         self.router: LinkOwner | None = None
         self._wake = wake
-        self._feed = CacheFeed(self.cache.prefixes)
+        self._feed = KVEventPublisher(self.cache.prefixes)
 
     def status(self) -> WorkerStatus:
         config, scheduler = self.config, self.scheduler
@@ -88,7 +88,7 @@ class Rank:
     def close(self) -> None:
         self.router = None
 
-    def advance(self, progress: Progress) -> None:
+    def advance(self, output: EngineOutput) -> None:
         """Act on what the scheduler has done."""
         if self.router and (news := self._feed.news()):
             self.router.received(news)
@@ -112,11 +112,11 @@ class PrefillRank(Rank):
         self.scheduler.add(sequence)
         self._wake()
 
-    def advance(self, progress: Progress) -> None:
-        for sequence in progress.prefilled:
+    def advance(self, output: EngineOutput) -> None:
+        for sequence in output.prefilled:
             self.scheduler.end(sequence)
             self._jobs.pop(sequence)(sequence.cached_tokens)
-        super().advance(progress)
+        super().advance(output)
 
 
 class DecodeRank(Rank):
@@ -151,8 +151,8 @@ class DecodeRank(Rank):
         self.scheduler.add(sequence)
         return self._wake()
 
-    def advance(self, progress: Progress) -> None:
-        for sequence, token, _, reason in progress.sampled:
+    def advance(self, output: EngineOutput) -> None:
+        for sequence, token, _, reason in output.sampled:
             self._announce(sequence)
             request_id = self._requests[sequence].request_id
             self._events.append(
@@ -161,9 +161,9 @@ class DecodeRank(Rank):
             if reason:
                 del self._requests[sequence]
                 self._announced.remove(sequence)
-        for sequence in progress.reserved:
+        for sequence in output.reserved:
             self._grant(sequence)
-        super().advance(progress)
+        super().advance(output)
         if self.router and self._events:
             events, self._events = self._events, []
             self.router.received(Outputs(events=events))
@@ -174,9 +174,9 @@ class DecodeRank(Rank):
     def _grant(self, sequence: Sequence) -> None:
         granted_at, tokens, block = now(), sequence.computed, self.cache.block
         nbytes = sum(
-            len(granted_entries(stream, table.found * stream.rows_per_page, tokens, block))
-            * stream.page_bytes
-            for stream, table in zip(self.cache.streams, sequence.tables, strict=True)
+            len(granted_entries(kv_group, table.found * kv_group.rows_per_page, tokens, block))
+            * kv_group.page_bytes
+            for kv_group, table in zip(self.cache.kv_groups, sequence.tables, strict=True)
         )
 
         def computed(cached_tokens: int) -> None:
@@ -187,7 +187,7 @@ class DecodeRank(Rank):
         def received(prefill_s: float) -> None:
             self.scheduler.received(sequence)
             self._announce(sequence, prefill_s)
-            self.advance(Progress())
+            self.advance(EngineOutput())
             self._wake()
 
         self._prefills[self._requests[sequence].prefill or ""].compute(sequence, computed)
@@ -225,8 +225,8 @@ class Worker:
             steps = []
             for rank in self.ranks:
                 if rank.scheduler.active or rank.scheduler.waiting:
-                    step = rank.scheduler.schedule(progress := Progress())
-                    rank.advance(progress)
+                    step = rank.scheduler.schedule(output := EngineOutput())
+                    rank.advance(output)
                     steps += [(rank, step)] if step else []
             if not steps:
                 await self._has_work.wait()
@@ -234,5 +234,5 @@ class Worker:
             await asyncio.sleep(max(self._timing.step(step.plan) for _, step in steps))
             for rank, step in steps:
                 tokens = [ANSWER_TOKEN] * len(step.plan.sampled)
-                rank.scheduler.finish(step, tokens, {}, progress := Progress())
-                rank.advance(progress)
+                rank.scheduler.finish(step, tokens, {}, output := EngineOutput())
+                rank.advance(output)

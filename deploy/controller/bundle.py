@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from deploy.runtime.messages import Evidence
+from deploy.runtime.messages import CrashReport
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.status import WorkerStatus
 
@@ -22,10 +22,10 @@ _SHORTEST_SECRET = 6
 class Incident(Struct, frozen=True, kw_only=True):
     time: str
     worker: WorkerStatus  # its detail is the reason
-    ranks: list[Evidence]
+    ranks: list[CrashReport]
 
     @classmethod
-    def now(cls, worker: WorkerStatus, ranks: list[Evidence]) -> "Incident":
+    def now(cls, worker: WorkerStatus, ranks: list[CrashReport]) -> "Incident":
         return cls(time=timestamp(), worker=worker, ranks=ranks)
 
     @property
@@ -39,7 +39,7 @@ class Bundle(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     cordoned: list[str]
     workers: list[WorkerStatus]
-    ranks: dict[str, list[Evidence]]  # of the workers that run, by id
+    ranks: dict[str, list[CrashReport]]  # of the workers that run, by id
     incidents: list[Incident]
 
 

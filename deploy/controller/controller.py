@@ -17,10 +17,10 @@ import ray
 from deploy.controller.autoscaler import autoscale
 from deploy.controller.bundle import Bundle, Incident, public_settings, remember, timestamp
 from deploy.controller.placement import Sizes
-from deploy.controller.pool_state import Roster, Slot
+from deploy.controller.pool_state import PoolState, Slot
 from deploy.controller.pools import Nodes, Pools, why_no_switch
-from deploy.controller.state_store import Ledger, SupersededError
-from deploy.controller.supervisor import POLL_S, Keeper
+from deploy.controller.state_store import StateStore, SupersededError
+from deploy.controller.supervisor import POLL_S, WorkerSupervisor
 from deploy.logs import log_to_stderr
 from deploy.runtime.messages import version
 from protocol import control
@@ -42,7 +42,7 @@ class Controller:
         """A persistent one never gives up on start-up: nodes may join, or be repaired."""
         log_to_stderr("controller", config.log_format)
         self._config, self._secret, self._persistent = config, secret, persistent
-        self._keepers: dict[Slot, Keeper] = {}
+        self._supervisors: dict[Slot, WorkerSupervisor] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure = ""
         self._unpaired_since = time.monotonic()
@@ -51,21 +51,25 @@ class Controller:
     async def start(self, address: str) -> str:
         """Adopts the workers that run, and only then serves. Returns the address, with its port."""
         self._crashed: asyncio.Future[None] = asyncio.Future()
-        self._ledger = Ledger()
-        self._roster = self._ledger.read("roster", Roster) or Roster()
-        self._incidents = self._ledger.read("incidents", list[Incident]) or []
-        self._pools = Pools(self._config, self._secret, self._roster, self._nodes, self._persistent)
+        self._state_store = StateStore()
+        self._pool_state = self._state_store.read("roster", PoolState) or PoolState()
+        self._incidents = self._state_store.read("incidents", list[Incident]) or []
+        self._pools = Pools(
+            self._config, self._secret, self._pool_state, self._nodes, self._persistent
+        )
         self._pools.follow_settings()
         try:
-            self._pools.check_placeable(self._roster.sizes())
+            self._pools.check_placeable(self._pool_state.sizes())
         except ConfigError as error:
-            if not (self._persistent or self._roster.started):
+            if not (self._persistent or self._pool_state.started):
                 raise
             log.warning("waiting for nodes to join. %s", error)
         if self._config.expects_switches and (why_not := why_no_switch(self._config)):
             log.warning(why_not)
         self._changed()
-        adopted = [keeper.heard.wait() for slot, keeper in self._keepers.items() if slot.group]
+        adopted = [
+            supervisor.heard.wait() for slot, supervisor in self._supervisors.items() if slot.group
+        ]
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*adopted), _ADOPTION_S)
         self._server, port = await control.start_server(
@@ -93,14 +97,14 @@ class Controller:
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*(keeper.dismiss() for keeper in self._keepers.values()))
+        await asyncio.gather(*(supervisor.dismiss() for supervisor in self._supervisors.values()))
 
     def _state(self) -> ClusterState:
-        workers = [slot.status for slot in self._roster.slots]
-        membership = Membership(workers=workers, unified=self._roster.unified)
+        workers = [slot.status for slot in self._pool_state.slots]
+        membership = Membership(workers=workers, unified=self._pool_state.unified)
         if self._failure:
             return ClusterState(membership=membership, phase="failed", failure=self._failure)
-        started = self._roster.started
+        started = self._pool_state.started
         return ClusterState(membership=membership, phase="ready" if started else "starting")
 
     async def _command(self, action: Action, body: bytes) -> bytes:
@@ -109,7 +113,7 @@ class Controller:
         command = parse_command(action, body)
         if isinstance(command, Scale):
             asked = {role: n for role in ROLES if (n := getattr(command, role)) is not None}
-            answer = await self._resize(self._roster.sizes() | asked)
+            answer = await self._resize(self._pool_state.sizes() | asked)
             if self._config.autoscale:
                 answer.notes.append("the autoscaler is on, and may change these sizes")
         else:
@@ -123,7 +127,7 @@ class Controller:
         return answer
 
     async def _bundle(self) -> Bundle:
-        groups = {slot.status.id: k.group for slot, k in self._keepers.items() if k.group}
+        groups = {slot.status.id: k.group for slot, k in self._supervisors.items() if k.group}
         ranks = await asyncio.gather(*(group.inspect(doomed=False) for group in groups.values()))
         nodes = self._nodes()
         return Bundle(
@@ -134,40 +138,42 @@ class Controller:
                 "python": platform.python_version(),
             },
             settings=public_settings(self._config),
-            cordoned=[nodes[node][0] for node in self._roster.cordoned if node in nodes],
+            cordoned=[nodes[node][0] for node in self._pool_state.cordoned if node in nodes],
             workers=self._state().membership.workers,
             ranks=dict(zip(groups, ranks, strict=True)),
             incidents=self._incidents,
         )
 
     async def _oversee(self) -> None:
-        roster, scaling = self._roster, False
+        pool_state, scaling = self._pool_state, False
         while not self._failure:
-            self._ledger.check_owned()
-            if not roster.started:
+            self._state_store.check_owned()
+            if not pool_state.started:
                 self._follow_startup()
             elif self._config.autoscale and not scaling:
                 self._spawn(autoscale(self._config, self._members, self._resize))
                 scaling = True
             # The first prefill worker of a unified cluster is waited for only once it can be used.
-            pairs = (pair for slot in roster.pool("prefill") for pair in slot.status.pairs)
-            if roster.unified and any(pair.healthy for pair in pairs):
-                roster.unified = False
+            pairs = (pair for slot in pool_state.pool("prefill") for pair in slot.status.pairs)
+            if pool_state.unified and any(pair.healthy for pair in pairs):
+                pool_state.unified = False
                 self._save()
-            fates = [slot.fate for slot in roster.slots]
+            fates = [slot.fate for slot in pool_state.slots]
             self._pools.renew_one()
-            if fates != [slot.fate for slot in roster.slots]:
+            if fates != [slot.fate for slot in pool_state.slots]:
                 self._changed()
             await asyncio.sleep(POLL_S)
 
     def _members(self) -> list[WorkerStatus]:
-        slots = self._roster.slots
+        slots = self._pool_state.slots
         return [s.status for s in slots if s.fate != "leave" or s.status.state == "draining"]
 
     def _follow_startup(self) -> None:
         """It ends when every decode worker has verified a transfer from every prefill one."""
-        workers = [slot.status for slot in self._roster.slots]
-        problems = [keeper.hopeless for keeper in self._keepers.values() if keeper.hopeless]
+        workers = [slot.status for slot in self._pool_state.slots]
+        problems = [
+            supervisor.hopeless for supervisor in self._supervisors.values() if supervisor.hopeless
+        ]
         problems += [
             f"{worker.id} cannot work with {pair.peer}: {pair.detail}"
             for worker in workers
@@ -177,7 +183,7 @@ class Controller:
         if any(worker.state != "ready" for worker in workers):
             self._unpaired_since = time.monotonic()
         elif not (missing := unproven(workers, self._config.same_rail)):
-            self._roster.started = True
+            self._pool_state.started = True
             if self._persistent:
                 log.info("all %d workers are ready, and paired", len(workers))
             return self._save()
@@ -193,23 +199,25 @@ class Controller:
 
     def _changed(self) -> None:
         self._save()
-        for slot in self._roster.slots:
-            if slot not in self._keepers:
-                self._keepers[slot] = Keeper(slot, self._pools, self._save, self._note)
+        for slot in self._pool_state.slots:
+            if slot not in self._supervisors:
+                self._supervisors[slot] = WorkerSupervisor(
+                    slot, self._pools, self._save, self._note
+                )
                 self._spawn(self._keep(slot))
 
     async def _keep(self, slot: Slot) -> None:
-        await self._keepers[slot].run()
-        del self._keepers[slot]
-        self._roster.slots.remove(slot)
+        await self._supervisors[slot].run()
+        del self._supervisors[slot]
+        self._pool_state.slots.remove(slot)
         self._save()
 
     def _save(self) -> None:
-        self._ledger.write("roster", self._roster)
+        self._state_store.write("roster", self._pool_state)
 
     def _note(self, incident: Incident) -> None:
         self._incidents = remember(self._incidents, incident)
-        self._ledger.write("incidents", self._incidents)
+        self._state_store.write("incidents", self._incidents)
 
     def _nodes(self) -> Nodes:
         if time.monotonic() - self._nodes_seen[0] > _NODES_FRESH_S:

@@ -50,7 +50,7 @@ class Slot(Struct, eq=False, kw_only=True):
         return bool(self.request and self.request.reserves_gpus)
 
 
-class Roster(Struct, kw_only=True):
+class PoolState(Struct, kw_only=True):
     slots: list[Slot] = []
     configured: Sizes = {}  # the sizes in the settings, to tell when those change
     gpu_reservation: float = 0

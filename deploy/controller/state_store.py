@@ -14,7 +14,7 @@ class SupersededError(Exception):
     """Not a KvferryError, since nothing but the controller's end may follow from it."""
 
 
-class Ledger:
+class StateStore:
     """The newest controller owns it."""
 
     def __init__(self) -> None:

@@ -14,7 +14,15 @@ from deploy.controller.bundle import Incident
 from deploy.controller.pool_state import Slot, newcomer, other
 from deploy.controller.pools import Pools
 from deploy.controller.watchdog import Watchdog, WorkerFailedError, WorkerLostError, check_alive
-from deploy.runtime.messages import STARTING, VANISHED, Assignment, Order, Peer, Report, version
+from deploy.runtime.messages import (
+    STARTING,
+    VANISHED,
+    Assignment,
+    DesiredState,
+    Peer,
+    RankStatus,
+    version,
+)
 from deploy.runtime.worker_group import WorkerGroup
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine
@@ -33,7 +41,7 @@ _MOVING_S = 5.0  # for them to move the requests that outlast the grace
 log = logging.getLogger(__name__)
 
 
-class Keeper:
+class WorkerSupervisor:
     def __init__(
         self,
         slot: Slot,
@@ -74,7 +82,7 @@ class Keeper:
 
     def _begin(self) -> None:
         self._watchdog = Watchdog(self._config)
-        self._reports: list[Report] = []
+        self._reports: list[RankStatus] = []
         self._reserved_at = time.monotonic()
         self._drain_began: float | None = None
         self._publish(self.slot.status)
@@ -117,7 +125,7 @@ class Keeper:
             await self.dismiss()
         if not self.group:
             exclusive = request.reserves_gpus or self._config.pool(slot.role).ray_resource
-            leavers = (s for s in pools.roster.slots if s.fate == "leave" and s is not slot)
+            leavers = (s for s in pools.pool_state.slots if s.fate == "leave" and s is not slot)
             if not (exclusive or slot.budgets) and any(not s.awaits_successor for s in leavers):
                 self._watchdog.excuse()
                 self._stop_measuring()
@@ -140,7 +148,7 @@ class Keeper:
         slot, pools = self.slot, self._pools
         pools.unplaced.discard(slot)
         pools.measuring.add(slot)
-        pools.roster.seat(slot, nodes)
+        pools.pool_state.seat(slot, nodes)
         self._say(STARTING)
         self._save()
         assignments = [
@@ -165,7 +173,7 @@ class Keeper:
             if slot.status.state == "starting":
                 return self._watchdog.check_start(STARTING, STARTING)
             return self._watchdog.check_turns([-1] * len(sightings))
-        self._reports = [msgspec.msgpack.decode(s.report, type=Report) for s in sightings]
+        self._reports = [msgspec.msgpack.decode(s.report, type=RankStatus) for s in sightings]
         ranks = [report.status for report in self._reports]
         status = combine(ranks)
         if status.state == "failed":
@@ -188,12 +196,14 @@ class Keeper:
             self._save()
         return None
 
-    def _orders(self) -> list[Order]:
+    def _orders(self) -> list[DesiredState]:
         slot, (role, worker_id) = self.slot, self.slot.named
         settled = slot.status.id == worker_id and slot.status.state != "starting"
-        peers = self._pools.roster.serving(other(role))
+        peers = self._pools.pool_state.serving(other(role))
         digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
-        order = Order(worker_id=worker_id, role=role, drain=settled and bool(self._drain_began))
+        order = DesiredState(
+            worker_id=worker_id, role=role, drain=settled and bool(self._drain_began)
+        )
         assert slot.request
         if not self._reports:
             return [order] * slot.request.ranks
@@ -273,11 +283,11 @@ class Keeper:
         self.heard.set()
         self._stop_measuring()
         self.hopeless = ""
-        if not pools.roster.started and fatal:
+        if not pools.pool_state.started and fatal:
             self.hopeless = f"a {slot.role} worker cannot start: {error}"
-        elif not pools.roster.started and self._failures >= _STARTUP_ATTEMPTS:
+        elif not pools.pool_state.started and self._failures >= _STARTUP_ATTEMPTS:
             self.hopeless = f"a {slot.role} worker failed to start {self._failures} times: {error}"
-        elif not pools.roster.started and not slot.budgets:
+        elif not pools.pool_state.started and not slot.budgets:
             pools.measuring.add(slot)  # or the others would divide its memory among themselves
         delay = min(_FIRST_BACKOFF_S * 2 ** min(self._failures - 1, 16), _MAX_BACKOFF_S)
         again_at = time.monotonic() + delay

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from deploy.runtime.messages import VANISHED, Sighting
+from deploy.runtime.messages import VANISHED, ProcessStatus
 from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerState
@@ -21,7 +21,7 @@ class WorkerLostError(WorkerFailedError):
     """Something outside ended it, so its requests are not to blame."""
 
 
-def check_alive(ranks: Sequence[Sighting], config: ClusterConfig) -> None:
+def check_alive(ranks: Sequence[ProcessStatus], config: ClusterConfig) -> None:
     limit = min(STOPPED_S, config.worker_stall_timeout_s)
     # A rank that is killed may make the others crash.
     killed = any(seen.ending in ("SIGKILL", VANISHED) for seen in ranks)
@@ -76,7 +76,7 @@ class Watchdog:
                 # No rank is blamed: the others stop too, and only the stacks show who began.
                 raise WorkerFailedError(f"it hung for {limit:g} s (--worker-stall-timeout-s)")
 
-    def awaits_cause(self, ranks: Sequence[Sighting], states: Sequence[WorkerState]) -> bool:
+    def awaits_cause(self, ranks: Sequence[ProcessStatus], states: Sequence[WorkerState]) -> bool:
         """Whether those that report a failure may only have lost one that has yet to exit."""
         now = self._look()
         self._failed_at = now if self._failed_at is None else self._failed_at

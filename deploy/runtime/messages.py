@@ -45,7 +45,7 @@ class Peer(WorkerStatus, frozen=True, omit_defaults=True):
         return cls(ranks=ranks, **{name: getattr(status, name) for name in names})
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class DesiredState(Struct, frozen=True, kw_only=True):
     """Says how things should be, so that it may be repeated or skipped."""
 
     worker_id: str  # a new one switches the role
@@ -57,14 +57,14 @@ class Order(Struct, frozen=True, kw_only=True):
     peers_digest: int = 0
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class RankStatus(Struct, frozen=True, kw_only=True):
     status: WorkerStatus
     site: Site | None = None
     rendezvous: str = ""
     peers_digest: int = 0
 
 
-class Sighting(Struct, frozen=True, kw_only=True):
+class ProcessStatus(Struct, frozen=True, kw_only=True):
     """A rank as its actor sees it."""
 
     report: bytes = b""  # the last that it gave
@@ -73,7 +73,7 @@ class Sighting(Struct, frozen=True, kw_only=True):
     ending: str = ""  # how its process ended
 
 
-class Evidence(Struct, frozen=True, kw_only=True):
+class CrashReport(Struct, frozen=True, kw_only=True):
     host: str = ""
     pid: int = 0
     process: str  # its state, or how it ended

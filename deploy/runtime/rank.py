@@ -20,10 +20,10 @@ from deploy import download
 from deploy.controller.budgets import Site
 from deploy.controller.bundle import hide, secrets_in
 from deploy.logs import log_to_stderr
-from deploy.runtime.messages import STARTING, Assignment, Node, Order, Report, version
+from deploy.runtime.messages import STARTING, Assignment, DesiredState, Node, RankStatus, version
 from hardware.distributed.mesh import open_rendezvous
 from hardware.platform import free_memory, gpu_count
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerStatus
 
@@ -48,7 +48,7 @@ class Rank:
         self._site: Site | None = None
         self._rendezvous = ""
         self._peers_digest = 0
-        self._go: Future[Order] = Future()
+        self._go: Future[DesiredState] = Future()
         self._worker: Worker | None = None
         self._ended = threading.Event()
         self._name_the_log()
@@ -64,7 +64,7 @@ class Rank:
             self._worker.run()
         self._ended.set()
 
-    def obey(self, order: Order) -> Report:
+    def obey(self, order: DesiredState) -> RankStatus:
         if order.budget and not self._go.done():
             self._go.set_result(order)
         if worker := self._worker:
@@ -81,7 +81,7 @@ class Rank:
         if self._status.state == "failed":  # status and the bundle show the reason
             secrets = [self._assignment.secret, *secrets_in(os.environ)]
             self._status = replace(self._status, detail=hide(self._status.detail, secrets))
-        return Report(
+        return RankStatus(
             status=self._status,
             site=self._site,
             rendezvous=self._rendezvous,
@@ -125,7 +125,9 @@ class Rank:
         )
         order = self._go.result()
         assert order.budget
-        place = Place(tp=pool.tp, dp=pool.dp, rank=assignment.rank, rendezvous=order.rendezvous)
+        place = ParallelConfig(
+            tp=pool.tp, dp=pool.dp, rank=assignment.rank, rendezvous=order.rendezvous
+        )
         settings = config.worker(
             self._id,
             assignment.role,
@@ -158,7 +160,7 @@ def _answer(actor: Connection, rank: Rank, stacks: int) -> None:
     try:
         while True:
             if order := actor.recv_bytes():
-                report = rank.obey(msgspec.msgpack.decode(order, type=Order))
+                report = rank.obey(msgspec.msgpack.decode(order, type=DesiredState))
                 actor.send_bytes(msgspec.msgpack.encode(report))
             else:
                 faulthandler.dump_traceback(stacks)

@@ -18,7 +18,7 @@ import psutil
 
 from deploy.controller.bundle import hide, secrets_in
 from deploy.logs import as_json_line
-from deploy.runtime.messages import Evidence, Sighting
+from deploy.runtime.messages import CrashReport, ProcessStatus
 from protocol.cluster import LogFormat
 
 LOG_VARIABLE = "KVFERRY_WORKER_LOG"
@@ -60,23 +60,23 @@ class RankProcess:
         self._report = b""
         self._stopped_at: float | None = None
 
-    def tell(self, order: bytes) -> Sighting:
+    def tell(self, order: bytes) -> ProcessStatus:
         """Never waits long. A rank that has yet to answer an earlier order misses this one."""
         if self._asking.done():
             self._asking = self._line.submit(self._ask, order)
         wait([self._asking], _ANSWER_S)
         if self._process.poll() is not None:
-            return Sighting(report=self._report, ending=self._ending())
+            return ProcessStatus(report=self._report, ending=self._ending())
         now, stopped = time.monotonic(), self._state() == psutil.STATUS_STOPPED
         # From when it was first seen so: no controller may have looked for a long time before.
         self._stopped_at = (self._stopped_at or now) if stopped else None
-        return Sighting(
+        return ProcessStatus(
             silent=not self._asking.done() or self._asking.exception() is not None,
             report=self._report,
             stopped_s=now - (self._stopped_at or now),
         )
 
-    def inspect(self, doomed: bool) -> Evidence:
+    def inspect(self, doomed: bool) -> CrashReport:
         """Only a doomed rank gets the signal: that dump, which takes no lock, can crash it."""
         alive = self._process.poll() is None
         state = self._state() if alive else self._ending()
@@ -91,7 +91,7 @@ class RankProcess:
         # The main thread, which runs the worker, comes last.
         size = os.fstat(self._stacks.fileno()).st_size
         stacks = os.pread(self._stacks.fileno(), EVIDENCE_BYTES, max(0, size - EVIDENCE_BYTES))
-        return Evidence(
+        return CrashReport(
             pid=self._process.pid,
             process=state,
             stacks=stacks.decode(errors="replace"),

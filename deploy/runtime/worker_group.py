@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
 from deploy.controller.placement import Request
-from deploy.runtime.messages import VANISHED, Assignment, Evidence, Order, Sighting
+from deploy.runtime.messages import VANISHED, Assignment, CrashReport, DesiredState, ProcessStatus
 from deploy.runtime.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
 
 _PATIENCE_S = 1.0
@@ -29,7 +29,7 @@ class WorkerGroup:
         self._name, self._request = _qualified(name), request
         self._actors: list[ActorHandle] = []
         self._calls: dict[int, asyncio.Future[bytes]] = {}
-        self._sightings = [Sighting()] * request.ranks
+        self._sightings = [ProcessStatus()] * request.ranks
 
     @property
     def started(self) -> bool:
@@ -88,7 +88,7 @@ class WorkerGroup:
                 self._actors.append(ray.get_actor(f"{self._name}/{rank}"))
         return len(self._actors) == self._request.ranks
 
-    async def tell(self, orders: list[Order]) -> list[Sighting]:
+    async def tell(self, orders: list[DesiredState]) -> list[ProcessStatus]:
         """A rank whose actor does not answer soon is as it was last seen."""
         for rank, (actor, order) in enumerate(zip(self._actors, orders, strict=True)):
             if rank not in self._calls:
@@ -98,23 +98,23 @@ class WorkerGroup:
         for rank in [rank for rank, call in self._calls.items() if call.done()]:
             try:
                 answer = self._calls.pop(rank).result()
-                self._sightings[rank] = msgspec.msgpack.decode(answer, type=Sighting)
+                self._sightings[rank] = msgspec.msgpack.decode(answer, type=ProcessStatus)
             except ActorUnavailableError:
                 pass  # it may come back
             except RayError as error:
-                self._sightings[rank] = Sighting(ending=_loss(error))
+                self._sightings[rank] = ProcessStatus(ending=_loss(error))
         return list(self._sightings)
 
-    async def inspect(self, doomed: bool) -> list[Evidence]:
-        async def one(actor: ActorHandle) -> Evidence:
+    async def inspect(self, doomed: bool) -> list[CrashReport]:
+        async def one(actor: ActorHandle) -> CrashReport:
             try:
                 call: Any = actor.inspect.remote(doomed)
                 answer = await asyncio.wait_for(call, _INSPECT_TIMEOUT_S)
             except asyncio.TimeoutError:
-                return Evidence(process="its Ray actor does not answer")
+                return CrashReport(process="its Ray actor does not answer")
             except RayError as error:
-                return Evidence(process=_loss(error))
-            return msgspec.msgpack.decode(answer, type=Evidence)
+                return CrashReport(process=_loss(error))
+            return msgspec.msgpack.decode(answer, type=CrashReport)
 
         return await asyncio.gather(*map(one, self._actors))
 

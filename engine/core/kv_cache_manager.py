@@ -1,4 +1,4 @@
-"""Gives sequences their pages in every stream, and finds prefixes that are already there.
+"""Gives sequences their pages in every KV group, and finds prefixes that are already there.
 
 One rule keeps pages safe: none is reused while a step or a transfer can still touch it. A
 transfer holds its pages itself. For steps, a release waits for every step launched before it.
@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from engine.core.page_pool import Pages
+from engine.core.page_pool import PagePool
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
 from engine.core.scheduler_output import PageCopy
@@ -21,22 +21,22 @@ from protocol.status import PageCounts
 NOT_HELD = -1
 
 
-class Cache:
+class KVCacheManager:
     """Keeps the page tables of a scheduler's sequences, from their admission to their release."""
 
     def __init__(self, layout: PoolLayout, prefix_caching: bool = True) -> None:
-        self.streams = layout.streams
+        self.kv_groups = layout.kv_groups
         self.prefixes = PrefixCache(layout)
         self.pages = self.prefixes.pools
-        self.block = prefix_block(layout.streams)
+        self.block = prefix_block(layout.kv_groups)
         # Pages fill up only at multiples of this many tokens.
-        self.page_edge = math.gcd(*(stream.page_tokens for stream in layout.streams))
+        self.page_edge = math.gcd(*(kv_group.page_tokens for kv_group in layout.kv_groups))
         self._prefix_caching = prefix_caching
-        self._rule = prefix_rule(layout.streams)
+        self._rule = prefix_rule(layout.kv_groups)
         self._resume_points: ResumePoints | None = None
         if self._rule.window_blocks:
-            self._resume_points = ResumePoints(layout.streams, self.prefixes.windows)
-        self._after_step: deque[list[tuple[Pages, list[int]]]] = deque()
+            self._resume_points = ResumePoints(layout.kv_groups, self.prefixes.windows)
+        self._after_step: deque[list[tuple[PagePool, list[int]]]] = deque()
 
     def counts(self) -> PageCounts:
         counts = [pages.counts() for pages in self.pages]
@@ -61,7 +61,7 @@ class Cache:
 
     @property
     def releasing(self) -> bool:
-        """Whether a stream that has run out gets pages back when the steps in flight end."""
+        """Whether a KV group that has run out gets pages back when the steps in flight end."""
         return any(not pages.available for step in self._after_step for pages, _ in step)
 
     def look_up(self, sequence: Sequence) -> Match:
@@ -80,17 +80,17 @@ class Cache:
         return all(needed + spare <= pages.available for needed, pages in pools)
 
     def admit(self, sequence: Sequence, match: Match, resume_at: int, spare: int) -> bool:
-        """Give a sequence the pages to reach its goal, if that leaves `spare` in each stream.
+        """Give a sequence the pages to reach its goal, if that leaves `spare` in each KV group.
 
-        It will compute from `resume_at` on. Of the rows that are live there, each stream takes
-        what it has cached, and a peer must fill the rest. A windowed stream gets no pages beyond
+        It will compute from `resume_at` on. Of the rows that are live there, each KV group takes
+        what it has cached, and a peer must fill the rest. A windowed KV group gets no pages beyond
         them, since it grows as it slides.
         """
         plans, pages_needed = [], []
-        for index, (stream, pages) in enumerate(zip(self.streams, self.pages, strict=True)):
-            reach = sequence.goal if stream.keep_tokens is None else resume_at
-            behind = stream.resume_pages(resume_at, self.block)
-            live = range(stream.first_live_page(resume_at), stream.pages_for(reach))
+        for index, (kv_group, pages) in enumerate(zip(self.kv_groups, self.pages, strict=True)):
+            reach = sequence.goal if kv_group.keep_tokens is None else resume_at
+            behind = kv_group.resume_pages(resume_at, self.block)
+            live = range(kv_group.first_live_page(resume_at), kv_group.pages_for(reach))
             found = self._cached_pages(index, sequence, match, resume_at)
             plans.append((behind, live, found))
             pages_needed.append(len(behind) + len(live) - len(found) + pages.count_unheld(found))
@@ -98,11 +98,11 @@ class Cache:
             sequence.pages_needed = pages_needed
             return False
         sequence.pages_needed = None
-        # An eviction takes a block from several streams, so all hits are held before the first.
+        # An eviction takes a block from several KV groups, so all hits are held before the first.
         for pages, (_, _, found) in zip(self.pages, plans, strict=True):
             pages.hold(found)
-        for stream, pages, (behind, live, found) in zip(
-            self.streams, self.pages, plans, strict=True
+        for kv_group, pages, (behind, live, found) in zip(
+            self.kv_groups, self.pages, plans, strict=True
         ):
             owned = found + pages.allocate(len(behind) + len(live) - len(found))
             entries = [NOT_HELD] * live.start + owned[len(behind) :]
@@ -110,7 +110,7 @@ class Cache:
             beyond = len(found) - len(behind)
             first_missing = behind[len(found)] if beyond < 0 else live.start + beyond
             if sequence.sampling is None:  # A peer may ask for the last resume point.
-                behind = stream.resume_pages(sequence.goal, self.block)
+                behind = kv_group.resume_pages(sequence.goal, self.block)
             sequence.tables.append(PageTable(entries, live.start, first_missing, pinned=behind))
         sequence.matched_blocks, sequence.published_blocks = match
         self._value_resume_points(sequence, range(max(1, match.hit), match.hit + 1))
@@ -118,30 +118,32 @@ class Cache:
 
     def grow(self, sequence: Sequence, tokens: int, copies: list[PageCopy]) -> bool:
         """Raise a sequence's capacity towards `tokens`. False, and no change, if nothing fits."""
-        parts = list(zip(self.streams, self.pages, sequence.tables, strict=True))
-        for stream, pages, table in parts:
+        parts = list(zip(self.kv_groups, self.pages, sequence.tables, strict=True))
+        for kv_group, pages, table in parts:
             table.forked = table.forked and pages.holders(table.pages[-1]) > 1
             room = len(table.pages) - table.forked + pages.available
-            tokens = min(tokens, room * stream.page_tokens)
+            tokens = min(tokens, room * kv_group.page_tokens)
         if tokens <= sequence.computed:
             return False
-        for index, (stream, pages, table) in enumerate(parts):
+        for index, (kv_group, pages, table) in enumerate(parts):
             if table.forked:
                 shared = table.pages.pop()
                 table.pages += pages.allocate(1)
                 table.forked = False
                 copies.append(PageCopy(index, shared, table.pages[-1]))
                 self._release(pages, [shared])
-            table.pages += pages.allocate(max(0, stream.pages_for(tokens) - len(table.pages)))
-        sequence.capacity = min(len(table.pages) * stream.page_tokens for stream, _, table in parts)
+            table.pages += pages.allocate(max(0, kv_group.pages_for(tokens) - len(table.pages)))
+        sequence.capacity = min(
+            len(table.pages) * kv_group.page_tokens for kv_group, _, table in parts
+        )
         return True
 
     def settle(self, sequence: Sequence, tokens: int) -> None:
         """The first `tokens` tokens are in the pool: cache full blocks, and slide the windows."""
         if self._prefix_caching and tokens // self.block > sequence.published_blocks:
             self._publish(sequence, tokens // self.block)
-        for stream, pages, table in zip(self.streams, self.pages, sequence.tables, strict=True):
-            first = stream.first_live_page(tokens)
+        for kv_group, pages, table in zip(self.kv_groups, self.pages, sequence.tables, strict=True):
+            first = kv_group.first_live_page(tokens)
             if table.pinned and sequence.sampling is not None:
                 self._release(pages, table.pages[table.pinned.start : table.pinned.stop])
                 table.pinned = range(0)
@@ -151,10 +153,10 @@ class Cache:
                 table.first = first
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        for stream, pages, table in zip(self.streams, self.pages, parent.tables, strict=True):
-            entries = table.pages[: stream.pages_for(parent.computed)]
+        for kv_group, pages, table in zip(self.kv_groups, self.pages, parent.tables, strict=True):
+            entries = table.pages[: kv_group.pages_for(parent.computed)]
             pages.hold(entries[table.first :])
-            partial = parent.computed % stream.page_tokens != 0
+            partial = parent.computed % kv_group.page_tokens != 0
             child.tables.append(PageTable(entries, table.first, forked=partial))
         child.hashes = parent.hashes and parent.hashes.fork()
         child.published_blocks = parent.published_blocks
@@ -166,7 +168,7 @@ class Cache:
         sequence.capacity = 0
 
     def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
-        """For a transfer, which may outlive the sequence. `rows` has one list for each stream."""
+        """For a transfer, which may outlive the sequence. `rows` has one list for each KV group."""
         for pages, listed in zip(self.pages, rows, strict=True):
             pages.hold(part.page for part in listed)
 
@@ -175,7 +177,7 @@ class Cache:
         for pages, listed in zip(self.pages, rows, strict=True):
             pages.release([part.page for part in listed])
 
-    def _release(self, pages: Pages, released: list[int]) -> None:
+    def _release(self, pages: PagePool, released: list[int]) -> None:
         if self._after_step:
             self._after_step[-1].append((pages, released))
         else:
@@ -189,16 +191,16 @@ class Cache:
         return sequence.hashes.digests
 
     def _cached_pages(self, index: int, sequence: Sequence, match: Match, tokens: int) -> list[int]:
-        """Return a stream's cached pages for resuming after `tokens`, up to the first missing."""
+        """Return a KV group's cached pages for resuming after `tokens`, up to the first missing."""
         if not self._prefix_caching:
             return []
-        stream, point = self.streams[index], tokens // self.block
+        kv_group, point = self.kv_groups[index], tokens // self.block
         hashes = self._hashes(sequence, point)
-        if stream.keep_tokens is None:
+        if kv_group.keep_tokens is None:
             return self.prefixes.full.pages(index, hashes[: min(point, match.blocks)])
-        windows, first = self.prefixes.windows, stream.first_live_page(point * self.block)
-        first_block, offset = divmod(first, self.block // stream.page_tokens)
-        uncached = self.block // stream.page_tokens - stream.cached_pages_per_block(self.block)
+        windows, first = self.prefixes.windows, kv_group.first_live_page(point * self.block)
+        first_block, offset = divmod(first, self.block // kv_group.page_tokens)
+        uncached = self.block // kv_group.page_tokens - kv_group.cached_pages_per_block(self.block)
         cached = takewhile(windows.pages_of.__contains__, hashes[first_block:point])
         return windows.pages(index, cached)[max(0, offset - uncached) :]
 
@@ -222,7 +224,7 @@ class Cache:
         pages: list[int] = []
         for index, place in part.slices.items():
             table = sequence.tables[index]
-            end = (block + 1) * self.block // self.streams[index].page_tokens
+            end = (block + 1) * self.block // self.kv_groups[index].page_tokens
             start = end - (place.stop - place.start)
             if not table.holds(start):
                 return ()

@@ -5,7 +5,7 @@ from protocol.prefix import short_hash
 from protocol.requests import CacheEvents
 
 
-class CacheFeed:
+class KVEventPublisher:
     """Gathers the prefix cache's changes between two messages."""
 
     def __init__(self, cache: PrefixCache) -> None:

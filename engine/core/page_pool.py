@@ -1,4 +1,4 @@
-"""Who holds each page of one stream, and which unheld pages still cache a prefix."""
+"""Who holds each page of one KV group, and which unheld pages still cache a prefix."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,7 +6,7 @@ from engine.core.eviction import EvictionQueue
 from protocol.status import PageCounts
 
 
-class Pages:
+class PagePool:
     """A page is free, held (by one or more), or cached: unheld, and kept until room is needed."""
 
     def __init__(self, total: int, evict: Callable[[bytes], None]) -> None:

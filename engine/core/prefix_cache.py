@@ -1,34 +1,34 @@
 """Finds cached pages by the hash of the block that they belong to.
 
-A cached block has two parts, which are kept and evicted apart: its pages in the full-attention
-streams, and its pages in the sliding windows. Each part is cached in all of its streams or in none.
+A cached block has two parts, which are kept and evicted apart: its pages in the full-attention KV
+groups, and its pages in the sliding windows. Each part is cached in all of its groups or in none.
 """
 
 from collections.abc import Callable, Iterable
 
-from engine.core.page_pool import Pages
+from engine.core.page_pool import PagePool
 from protocol.layout import PoolLayout, prefix_block
 
 
 class CachedBlocks:
-    """One part of every cached block: the pages of the streams that are evicted together."""
+    """One part of every cached block: the pages of the KV groups that are evicted together."""
 
     def __init__(self) -> None:
         # Each block's pages are in one flat tuple, which the garbage collector does not visit.
         self.pages_of: dict[bytes, tuple[int, ...]] = {}
-        self.slices: dict[int, slice] = {}  # Each stream's place in that tuple.
+        self.slices: dict[int, slice] = {}  # Each KV group's place in that tuple.
         # These are told of each block that is stored (True) or evicted (False).
         self.watchers: list[Callable[[bytes, bool], None]] = []
-        self._pools: list[Pages] = []  # The pool of each page in the tuple.
+        self._pools: list[PagePool] = []  # The pool of each page in the tuple.
 
-    def add_stream(self, stream: int, pool: Pages, pages_per_block: int) -> None:
+    def add_stream(self, kv_group: int, pool: PagePool, pages_per_block: int) -> None:
         if pages_per_block:
-            self.slices[stream] = slice(len(self._pools), len(self._pools) + pages_per_block)
+            self.slices[kv_group] = slice(len(self._pools), len(self._pools) + pages_per_block)
             self._pools += [pool] * pages_per_block
 
-    def pages(self, stream: int, hashes: Iterable[bytes]) -> list[int]:
-        """Return one stream's pages of these blocks, which must all be cached."""
-        own, pages_of = self.slices.get(stream, slice(0)), self.pages_of
+    def pages(self, kv_group: int, hashes: Iterable[bytes]) -> list[int]:
+        """Return one KV group's pages of these blocks, which must all be cached."""
+        own, pages_of = self.slices.get(kv_group, slice(0)), self.pages_of
         return [page for block_hash in hashes for page in pages_of[block_hash][own]]
 
     def store(self, block_hash: bytes, pages: tuple[int, ...]) -> None:
@@ -44,7 +44,7 @@ class CachedBlocks:
 
         The old copy would be evicted before the blocks that follow it, and make them useless.
         """
-        if not any(map(Pages.holders, self._pools, self.pages_of[block_hash])):
+        if not any(map(PagePool.holders, self._pools, self.pages_of[block_hash])):
             self._unlink(block_hash)
             self._link(block_hash, pages)
 
@@ -74,12 +74,12 @@ class PrefixCache:
     def __init__(self, layout: PoolLayout) -> None:
         self.full = CachedBlocks()
         self.windows = CachedBlocks()
-        self.pools: list[Pages] = []
-        block = prefix_block(layout.streams)
-        for index, (stream, total) in enumerate(zip(layout.streams, layout.pages, strict=True)):
-            part = self.full if stream.keep_tokens is None else self.windows
-            self.pools.append(Pages(total, self._evict if part is self.full else part.evict))
-            part.add_stream(index, self.pools[-1], stream.cached_pages_per_block(block))
+        self.pools: list[PagePool] = []
+        block = prefix_block(layout.kv_groups)
+        for index, (kv_group, total) in enumerate(zip(layout.kv_groups, layout.pages, strict=True)):
+            part = self.full if kv_group.keep_tokens is None else self.windows
+            self.pools.append(PagePool(total, self._evict if part is self.full else part.evict))
+            part.add_stream(index, self.pools[-1], kv_group.cached_pages_per_block(block))
 
     def _evict(self, block_hash: bytes) -> None:
         """Nothing can resume from a window once the block under it is gone."""

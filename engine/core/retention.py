@@ -9,7 +9,7 @@ A window without a value stays only until its pages are wanted.
 from collections.abc import Iterator, Sequence
 
 from engine.core.prefix_cache import CachedBlocks
-from protocol.layout import Stream, prefix_block, prefix_rule
+from protocol.layout import KVCacheGroup, prefix_block, prefix_rule
 
 # The next turn is far likelier to resume at a conversation's end than anywhere before it.
 END_WEIGHT = 16
@@ -18,10 +18,10 @@ END_WEIGHT = 16
 class ResumePoints:
     """Gives cached windows their values. A point is named by the number of blocks before it."""
 
-    def __init__(self, streams: Sequence[Stream], windows: CachedBlocks) -> None:
-        self._block = prefix_block(streams)
-        self._window_blocks = prefix_rule(streams).window_blocks
-        interval = min(s.retention.interval for s in streams if s.keep_tokens is not None)
+    def __init__(self, kv_groups: Sequence[KVCacheGroup], windows: CachedBlocks) -> None:
+        self._block = prefix_block(kv_groups)
+        self._window_blocks = prefix_rule(kv_groups).window_blocks
+        interval = min(s.retention.interval for s in kv_groups if s.keep_tokens is not None)
         self._interval = max(1, interval // self._block)
         self._windows = windows
         self._lasting: dict[bytes, int] = {}  # These values hold however a conversation goes on.

@@ -4,9 +4,9 @@ import bisect
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from engine.core.kv_cache_manager import Cache
-from engine.core.sequence import Sequence, State
-from engine.core.step_builder import Step, StepBuilder
+from engine.core.kv_cache_manager import KVCacheManager
+from engine.core.sequence import Sequence, SequenceStatus
+from engine.core.step_builder import ScheduledStep, StepBuilder
 from protocol.prefix import Match
 from protocol.requests import FinishReason, Logprobs
 
@@ -24,7 +24,7 @@ _by_priority = attrgetter("extra", "arrival")
 
 
 @dataclass(slots=True)
-class Progress:
+class EngineOutput:
     """What a role must hear of."""
 
     reserved: list[Sequence] = field(default_factory=list)  # now RECEIVING
@@ -43,7 +43,11 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: Cache, max_num_seqs: int, max_num_batched_tokens: int, head_drafts: int = 0
+        self,
+        cache: KVCacheManager,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        head_drafts: int = 0,
     ) -> None:
         """A drafting head that makes `head_drafts` tokens needs rows for all but the last."""
         self.cache = cache
@@ -81,7 +85,7 @@ class Scheduler:
         child.computed = parent.computed
         child.admitted = len(child.tokens)
         child.uncached = 1
-        child.state = State.ACTIVE
+        child.state = SequenceStatus.ACTIVE
         child.siblings, child.extra = parent.siblings, bool(parent.siblings)
         child.siblings.append(child)
         bisect.insort(self.active, child, key=_by_priority)
@@ -94,10 +98,10 @@ class Scheduler:
             if sequence.siblings and not sequence.extra:
                 self._promote(sequence.siblings[0])
 
-    def schedule(self, progress: Progress, even_if_empty: bool = False) -> Step | None:
+    def schedule(self, output: EngineOutput, even_if_empty: bool = False) -> ScheduledStep | None:
         """Plan a step. Steps must be passed to `finish` in the order of their planning."""
         self.cache.begin_step()
-        self._admit_overtakers(progress)
+        self._admit_overtakers(output)
         self._take_rows_from_extras()
         reserved = self._reserve_tokens()
         builder = StepBuilder(budget=self._max_tokens - sum(reserved.values()))
@@ -111,9 +115,9 @@ class Scheduler:
                     self._preempt(self.active[-1])
         while not starved and self.waiting:
             oldest = self.waiting[0]
-            if not self._admit(oldest, progress, may_compute=builder.budget > 0):
+            if not self._admit(oldest, output, may_compute=builder.budget > 0):
                 break
-            starved = oldest.state is State.ACTIVE and not self._place(oldest, builder)
+            starved = oldest.state is SequenceStatus.ACTIVE and not self._place(oldest, builder)
 
         if not (builder.decodes or builder.chunks or even_if_empty):
             self.cache.cancel_step()
@@ -123,7 +127,11 @@ class Scheduler:
         return step
 
     def finish(
-        self, step: Step, tokens: list[int], logprobs: dict[int, Logprobs], progress: Progress
+        self,
+        step: ScheduledStep,
+        tokens: list[int],
+        logprobs: dict[int, Logprobs],
+        output: EngineOutput,
     ) -> None:
         """Take in a step's results: a token for each sampled entry, and logprobs by entry."""
         self.cache.end_step()
@@ -135,7 +143,7 @@ class Scheduler:
             is_draft, previous = sequence is previous, sequence
             sequence.steps_in_flight -= 1
             sequence.unread -= token is not None
-            if sequence.state is State.ENDED:
+            if sequence.state is SequenceStatus.ENDED:
                 continue
             if is_draft:
                 if sequence.tokens[start:] != [plan.token_ids[entry]]:
@@ -145,21 +153,21 @@ class Scheduler:
             if token is not None:
                 sequence.accept(token)
                 self.tokens_generated += 1
-                progress.sampled.append(
+                output.sampled.append(
                     (sequence, token, logprobs.get(entry), sequence.finish_reason)
                 )
-            if sequence.state is State.ACTIVE:
+            if sequence.state is SequenceStatus.ACTIVE:
                 end = start + count
                 if count > 1 or end % page_edge == 0 or sequence.sampling is None:
                     self.cache.settle(sequence, end)
                 if sequence.sampling is None and end == sequence.goal:
                     self._deactivate(sequence)
-                    sequence.state = State.PREFILLED
-                    progress.prefilled.append(sequence)
+                    sequence.state = SequenceStatus.PREFILLED
+                    output.prefilled.append(sequence)
             if sequence.finish_reason:
                 self.end(sequence)
 
-    def _admit_overtakers(self, progress: Progress) -> None:
+    def _admit_overtakers(self, output: EngineOutput) -> None:
         """Start short prompts ahead of the oldest unfinished one, as far as its allowance goes.
 
         Each prompt is charged only while it is the oldest. So those that wait behind it lose the
@@ -173,14 +181,14 @@ class Scheduler:
             if sequence is oldest or sequence.extra:
                 continue
             tokens = self._uncached(sequence)
-            if oldest.state is State.ACTIVE and _is_remote(sequence, tokens):
-                if not self._admit(sequence, progress, may_compute=False):
+            if oldest.state is SequenceStatus.ACTIVE and _is_remote(sequence, tokens):
+                if not self._admit(sequence, output, may_compute=False):
                     return
                 continue
             allowance = int(self._uncached(oldest) * OVERTAKING_SHARE) - oldest.overtaken
             # A prompt of several steps must leave most of the allowance to shorter ones.
             if tokens <= min(allowance, max(self._max_tokens, allowance // 4)):
-                if not self._admit(sequence, progress, may_compute=True, most_tokens=allowance):
+                if not self._admit(sequence, output, may_compute=True, most_tokens=allowance):
                     return
                 sequence.overtakes = True
                 oldest.overtaken += self._uncached(sequence)
@@ -197,7 +205,11 @@ class Scheduler:
         return match
 
     def _admit(
-        self, sequence: Sequence, progress: Progress, may_compute: bool, most_tokens: int = 1 << 62
+        self,
+        sequence: Sequence,
+        output: EngineOutput,
+        may_compute: bool,
+        most_tokens: int = 1 << 62,
     ) -> bool:
         """Give a waiting sequence its pages, if it lacks at most `most_tokens` tokens.
 
@@ -230,20 +242,20 @@ class Scheduler:
         sequence.admitted = known
         sequence.prompt_logprobs = []
         if remote:
-            sequence.state = State.RECEIVING
+            sequence.state = SequenceStatus.RECEIVING
             self.receiving.add(sequence)
-            progress.reserved.append(sequence)
+            output.reserved.append(sequence)
         else:
             self._activate(sequence)
-            if sequence.state is State.PREFILLED:
-                progress.prefilled.append(sequence)
+            if sequence.state is SequenceStatus.PREFILLED:
+                output.prefilled.append(sequence)
         return True
 
     def _activate(self, sequence: Sequence) -> None:
         if sequence.sampling is None and sequence.computed == sequence.goal:
-            sequence.state = State.PREFILLED
+            sequence.state = SequenceStatus.PREFILLED
         else:
-            sequence.state = State.ACTIVE
+            sequence.state = SequenceStatus.ACTIVE
             bisect.insort(self.active, sequence, key=_by_priority)
 
     def _deactivate(self, sequence: Sequence) -> None:
@@ -256,14 +268,14 @@ class Scheduler:
             sequence.row = None
 
     def _remove(self, sequence: Sequence) -> None:
-        if sequence.state is State.WAITING:
+        if sequence.state is SequenceStatus.WAITING:
             self.waiting.remove(sequence)
-        elif sequence.state is State.RECEIVING:
+        elif sequence.state is SequenceStatus.RECEIVING:
             self.receiving.remove(sequence)
-        elif sequence.state is State.ACTIVE:
+        elif sequence.state is SequenceStatus.ACTIVE:
             self._deactivate(sequence)
         self.cache.release(sequence)
-        sequence.state = State.ENDED
+        sequence.state = SequenceStatus.ENDED
 
     def _promote(self, choice: Sequence) -> None:
         """Let an extra choice count as its request, so that every request keeps advancing."""
@@ -330,7 +342,7 @@ class Scheduler:
 
     def _preempt(self, victim: Sequence) -> None:
         self._remove(victim)
-        victim.state = State.WAITING
+        victim.state = SequenceStatus.WAITING
         victim.computed = 0
         victim.uncached, victim.overtakes = None, False
         self.add(victim)

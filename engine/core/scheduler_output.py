@@ -9,7 +9,7 @@ from protocol.requests import SamplingParams
 PENDING_TOKEN = -1
 
 
-class Admission(NamedTuple):
+class NewRequest(NamedTuple):
     """A sequence takes over a row, and keeps it until it ends or is preempted."""
 
     row: int
@@ -23,19 +23,19 @@ class TableWrite(NamedTuple):
     Entries that were never set, or lie before a window, are stale and must not be followed.
     """
 
-    stream: int
+    kv_group: int
     row: int
     first: int
     pages: list[int]
 
 
 class PageCopy(NamedTuple):
-    stream: int
+    kv_group: int
     source: int
     target: int
 
 
-class Load(NamedTuple):
+class StepLoad(NamedTuple):
     """What data-parallel schedulers must know of each other's share of a step."""
 
     tokens: int
@@ -44,7 +44,7 @@ class Load(NamedTuple):
 
 
 @dataclass(slots=True)
-class StepPlan:
+class SchedulerOutput:
     """Entry i computes `counts[i]` tokens of the sequence in `rows[i]`, from position `starts[i]`.
 
     Admissions, table writes and copies take effect first.
@@ -62,15 +62,17 @@ class StepPlan:
     following: dict[int, int] = field(default_factory=dict)
     # By row, how many tokens its pages can hold. The head drafts no rows beyond that.
     capacities: dict[int, int] = field(default_factory=dict)
-    admissions: list[Admission] = field(default_factory=list)
+    admissions: list[NewRequest] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)  # by `dp_rank`; empty if all are like this one
+    loads: list[StepLoad] = field(
+        default_factory=list
+    )  # by `dp_rank`; empty if all are like this one
     # For followers: whether the leader edits logits, and the runs of tokens whose logits it reads.
     adjusted: bool = False
     inspected: list[tuple[int, int]] = field(default_factory=list)
 
     @property
-    def load(self) -> Load:
+    def load(self) -> StepLoad:
         runs = len({self.rows[entry] for entry in self.sampled})
-        return Load(len(self.token_ids), runs, self.decodes == len(self.rows))
+        return StepLoad(len(self.token_ids), runs, self.decodes == len(self.rows))

@@ -11,7 +11,7 @@ from protocol.requests import FinishReason, Logprobs, SamplingParams
 _arrivals = itertools.count()
 
 
-class State(enum.Enum):
+class SequenceStatus(enum.Enum):
     WAITING = enum.auto()  # holds no pages
     RECEIVING = enum.auto()  # holds pages that a peer is filling, and that nobody may read yet
     ACTIVE = enum.auto()
@@ -21,7 +21,7 @@ class State(enum.Enum):
 
 @dataclass(slots=True)
 class PageTable:
-    """A sequence's pages in one stream. Entry i covers the tokens from i * page_tokens on."""
+    """A sequence's pages in one KV group. Entry i covers the tokens from i * page_tokens on."""
 
     pages: list[int]
     first: int  # earlier entries are behind the window, and are not held
@@ -53,7 +53,7 @@ class Sequence:
     top_prompt_logprobs: int | None = None
 
     arrival: int = field(default_factory=lambda: next(_arrivals))
-    state: State = State.WAITING
+    state: SequenceStatus = SequenceStatus.WAITING
     finish_reason: FinishReason | None = None
     computed: int = 0  # counts the steps in flight
     steps_in_flight: int = 0
@@ -70,7 +70,7 @@ class Sequence:
     matched_blocks: int = 0  # leading blocks that other sequences cached before it
     published_blocks: int = 0  # leading blocks that it has no more to put in the prefix cache
     uncached: int | None = None  # tokens that it had to compute at its last lookup
-    pages_needed: list[int] | None = None  # by stream, if it was last refused for lack of them
+    pages_needed: list[int] | None = None  # by KV group, if it was last refused for lack of them
     refusals: int = 0  # how often it has been refused for lack of pages
 
     overtaken: int = 0  # tokens of younger prompts that have gone before it
@@ -110,6 +110,6 @@ class Sequence:
             self.finish_reason = "length"
 
 
-def draw_key(seed: int, choice: int) -> int:
+def sampling_key(seed: int, choice: int) -> int:
     digest = blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from engine.core.scheduler_output import PENDING_TOKEN, Admission, StepPlan, TableWrite
-from engine.core.sequence import Sequence, draw_key
+from engine.core.scheduler_output import PENDING_TOKEN, NewRequest, SchedulerOutput, TableWrite
+from engine.core.sequence import Sequence, sampling_key
 from protocol.requests import SamplingParams
 
 _NO_SAMPLING = SamplingParams(max_tokens=0)
 
 
 @dataclass(slots=True)
-class Step:
-    plan: StepPlan
+class ScheduledStep:
+    plan: SchedulerOutput
     sequences: list[Sequence]  # one for each entry of the plan
     admitted: list[Sequence]  # one for each of its admissions
 
@@ -21,7 +21,7 @@ class StepBuilder:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget  # The step still has room for this many tokens.
-        self.plan = StepPlan()
+        self.plan = SchedulerOutput()
         self.decodes: list[Sequence] = []  # A sequence is repeated for each of its drafts.
         self.chunks: list[tuple[Sequence, int]] = []
         self.prompt_tokens = 0
@@ -30,26 +30,26 @@ class StepBuilder:
     def assign_row(self, sequence: Sequence, row: int) -> None:
         sequence.row = row
         sampling = sequence.sampling or _NO_SAMPLING
-        key = draw_key(sampling.seed, sequence.choice)
-        self.plan.admissions.append(Admission(row, sampling, key))
+        key = sampling_key(sampling.seed, sequence.choice)
+        self.plan.admissions.append(NewRequest(row, sampling, key))
         self._admitted.append(sequence)
 
     def upload_tables(self, sequence: Sequence) -> None:
         assert sequence.row is not None
-        for stream, table in enumerate(sequence.tables):
+        for kv_group, table in enumerate(sequence.tables):
             first = max(table.first, table.uploaded)
             if first < len(table.pages):
-                write = TableWrite(stream, sequence.row, first, table.pages[first:])
+                write = TableWrite(kv_group, sequence.row, first, table.pages[first:])
                 self.plan.table_writes.append(write)
                 table.uploaded = len(table.pages)
 
-    def build(self) -> Step:
+    def build(self) -> ScheduledStep:
         """Write the plan, and count its tokens as computed in their sequences."""
         self._write_decodes()
         for sequence, count in self.chunks:
             self._write_chunk(sequence, count)
         sequences = self.decodes + [sequence for sequence, _ in self.chunks]
-        return Step(self.plan, sequences, self._admitted)
+        return ScheduledStep(self.plan, sequences, self._admitted)
 
     def _write_decodes(self) -> None:
         plan = self.plan

@@ -14,7 +14,7 @@ from torch import Tensor
 from engine.kernels import onednn, twins
 from engine.kernels.operands import KVCache, Linear, Norm
 from engine.runner.batch import Batch
-from hardware.platform import Setup
+from hardware.platform import ResolvedConfig
 
 
 def _module(name: str) -> ModuleType:
@@ -23,7 +23,7 @@ def _module(name: str) -> ModuleType:
 
 
 def bind_kernel(
-    setup: Setup, operation: str, module: str, name: str, twins: ModuleType
+    setup: ResolvedConfig, operation: str, module: str, name: str, twins: ModuleType
 ) -> Callable[..., Any]:
     """The function `name` of a kernel module, or of its `twins` if those were chosen."""
     if setup.kernels[operation] == "torch":
@@ -42,7 +42,7 @@ def _load_library_kernels(linear: Linear) -> None:
 
 
 class Kernels:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ResolvedConfig) -> None:
         choices = setup.kernels
 
         def bind(operation: str, module: str, name: str) -> Callable[..., Any]:

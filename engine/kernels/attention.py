@@ -258,7 +258,7 @@ def _prefill(
 def _arguments(
     qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, tile: Tile, *extra: Tensor | int
 ) -> tuple[Any, ...]:
-    table = batch.tables[cache.stream]
+    table = batch.tables[cache.kv_group]
     _, kv_heads, layers, _, page_rows, dim = cache.pages.shape
     return (
         *(qkv, cache.pages, table, batch.rows, batch.positions, out, cache.layer, *extra),
@@ -313,7 +313,7 @@ def attend_spans(
         ]
         return upload([piece[1:] for piece in sorted(pieces, reverse=True)], qkv.device)
 
-    tiles = batch.derive(("tiles", cache.stream), longest_first)
+    tiles = batch.derive(("tiles", cache.kv_group), longest_first)
     _prefill[(out.shape[1], len(tiles))](
         *_arguments(qkv, cache, batch, out, tile, tiles), **_options(target, tile, qkv)
     )

@@ -12,7 +12,7 @@ from engine.kernels import Kernels, twins
 from engine.kernels.operands import FP8_GROUP, KVCache, Linear, Norm, Rotation
 from engine.runner.batch import Batch, Span, pack_tokens, upload
 from engine.runner.request_state import SETTINGS
-from hardware.platform import KERNEL_CHOICES, Setup
+from hardware.platform import KERNEL_CHOICES, ResolvedConfig
 
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
 # A value near the middle of two FP8 neighbours may round either way.
@@ -51,7 +51,7 @@ class Shape:
 class Trial:
     """Makes the same inputs each time, for one set of kernels to work on."""
 
-    def __init__(self, setup: Setup, shape: Shape) -> None:
+    def __init__(self, setup: ResolvedConfig, shape: Shape) -> None:
         self.ops, self.shape = Kernels(setup), shape
         self.device = torch.device(setup.platform.device)
         self.dtype, self.fp8 = getattr(torch, setup.dtype), getattr(torch, setup.platform.fp8)
@@ -172,7 +172,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return errors.nan_to_num(math.inf, math.inf).max().item()
 
 
-def check_kernel(operation: str, setup: Setup, shape: Shape) -> Check:
+def check_kernel(operation: str, setup: ResolvedConfig, shape: Shape) -> Check:
     plain = replace(setup, kernels=dict.fromkeys(KERNEL_CHOICES, "torch"))
     actual, expected = (TRIALS[operation](Trial(each, shape)) for each in (setup, plain))
     rounds_to_fp8 = shape.fp8 and operation in ("linear", "rope")

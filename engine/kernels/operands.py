@@ -34,9 +34,9 @@ class Rotation(NamedTuple):
 class KVCache(NamedTuple):
     """One layer's place in the pool."""
 
-    pages: Tensor  # the whole stream: [page, kv_head, layer, k/v, row, head_dim]
-    stream: int
-    layer: int  # among the stream's layers
+    pages: Tensor  # the whole KV group: [page, kv_head, layer, k/v, row, head_dim]
+    kv_group: int
+    layer: int  # among the KV group's layers
     window: int | None  # how many tokens a query sees, its own included
 
     @property

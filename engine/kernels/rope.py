@@ -84,7 +84,7 @@ def rotate_and_store(
     tokens, all_heads, dim = qkv.shape
     _, kv_heads, layers, _, page_rows, _ = cache.pages.shape
     (query_gain, eps), (key_gain, _) = head_norms or ((None, 0.0), (None, 0.0))
-    table, block = batch.tables[cache.stream], 16
+    table, block = batch.tables[cache.kv_group], 16
     largest = torch.finfo(cache.pages.dtype).max if cache.pages.itemsize == 1 else None
     _rotate_and_store[(tokens, cdiv(all_heads, block))](
         *(qkv, query_gain, key_gain, *rotation, cache.pages, table, batch.rows, batch.positions),

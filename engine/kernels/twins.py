@@ -79,7 +79,8 @@ def rotate_and_store(
     qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
 
     slots = batch.derive(
-        ("slots", cache.stream), lambda: _slots(cache, batch, batch.rows, batch.positions[:, None])
+        ("slots", cache.kv_group),
+        lambda: _slots(cache, batch, batch.rows, batch.positions[:, None]),
     )
     stored = _saturated(qkv[:, -2 * kv_heads :], cache.pages.dtype).flatten(0, 1)
     _layer_words(cache).index_copy_(0, slots.flatten(), stored.view(torch.float32))
@@ -90,7 +91,7 @@ def _slots(cache: KVCache, batch: Batch, rows: Tensor, positions: Tensor) -> Ten
     page_stride, head_stride, _, part_stride = (
         stride // cache.pages.shape[5] for stride in cache.pages.stride()[:4]
     )
-    pages = batch.tables[cache.stream][rows[:, None], positions // cache.page_rows].long()
+    pages = batch.tables[cache.kv_group][rows[:, None], positions // cache.page_rows].long()
     parts = torch.arange(2, device=rows.device)[:, None, None] * part_stride
     heads = torch.arange(cache.kv_heads, device=rows.device)[:, None] * head_stride
     return (pages * page_stride + positions % cache.page_rows)[:, None, None] + parts + heads
@@ -122,7 +123,7 @@ def decode_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> 
             result += [_group(spans[i : i + most], cache, batch) for i in starts]
         return result
 
-    for group in batch.derive(("decode groups", cache.stream), groups):
+    for group in batch.derive(("decode groups", cache.kv_group), groups):
         _attend(qkv, cache, group, out)
 
 
@@ -130,7 +131,7 @@ def prefill_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) ->
     def groups() -> list[_Group]:
         return [_group([span], cache, batch) for span in batch.spans[batch.decodes :]]
 
-    for group in batch.derive(("prefill groups", cache.stream), groups):
+    for group in batch.derive(("prefill groups", cache.kv_group), groups):
         _attend(qkv, cache, group, out)
 
 

@@ -6,11 +6,11 @@ from typing import Protocol
 from torch import Tensor
 
 from engine.runner.batch import Batch
-from protocol.layout import Stream
+from protocol.layout import KVCacheGroup
 
 
 class Drafter(Protocol):
-    """A head that predicts two tokens ahead. Its rows are in a stream that looks ahead."""
+    """A head that predicts two tokens ahead. Its rows are in a KV group that looks ahead."""
 
     def follow(self, batch: Batch, following: Tensor, pages: Sequence[Tensor]) -> Tensor:
         """Write its rows for a batch that the model has run, and return each token's state."""
@@ -25,7 +25,7 @@ class Drafter(Protocol):
 
 
 class Model(Protocol):
-    streams: tuple[Stream, ...]
+    kv_groups: tuple[KVCacheGroup, ...]
     vocab_size: int
     max_positions: int
     eos_token_ids: tuple[int, ...]
@@ -38,7 +38,7 @@ class Model(Protocol):
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         """Write the batch's rows, and return the final hidden states of its wanted tokens.
 
-        `pages` holds each stream's part of the pool, as uint8 [page, page_bytes].
+        `pages` holds each KV group's part of the pool, as uint8 [page, page_bytes].
         """
 
     def logits(self, hidden: Tensor) -> Tensor: ...

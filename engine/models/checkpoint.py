@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.models.sharding import Cut, cut_of
 from engine.models.spec import read_json
-from hardware.distributed.parallel_state import Ranks
+from hardware.distributed.parallel_state import ParallelState
 from protocol.errors import ConfigError
 
 
@@ -59,7 +59,7 @@ class Pieces:
             content = piece.contiguous().view(-1).view(torch.uint8).numpy().data
             self._sums.append((label, xxhash.xxh3_64_intdigest(content)))
 
-    def digest(self, ranks: Ranks) -> str:
+    def digest(self, ranks: ParallelState) -> str:
         """A piece that several ranks hold counts once."""
         sums: dict[str, int] = {}
         for frame in ranks.exchange(msgspec.msgpack.encode(self._sums)):
@@ -82,7 +82,7 @@ class Weights(Protocol):
     def skip(self, name: str) -> None:
         """Leave a tensor, if there is one, to another rank."""
 
-    def finish(self, ranks: Ranks) -> str:
+    def finish(self, ranks: ParallelState) -> str:
         """A digest of everything that the ranks read."""
 
 
@@ -116,7 +116,7 @@ class Checkpoint:
     def skip(self, name: str) -> None:
         self._unread.pop(name, None)
 
-    def finish(self, ranks: Ranks) -> str:
+    def finish(self, ranks: ParallelState) -> str:
         # Some exporters save the rotary frequencies, which follow from the config.
         extra = [name for name in self._unread if not name.endswith("inv_freq")]
         if extra:
@@ -149,5 +149,5 @@ class DummyWeights:
     def skip(self, name: str) -> None:
         pass
 
-    def finish(self, ranks: Ranks) -> str:
+    def finish(self, ranks: ParallelState) -> str:
         return self._pieces.digest(ranks)

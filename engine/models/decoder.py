@@ -14,8 +14,8 @@ from engine.models import Drafter
 from engine.models.sharding import embed, whole_logits
 from engine.models.spec import ModelSpec
 from engine.runner.batch import Batch
-from hardware.distributed.collectives import Group
-from protocol.layout import Stream
+from hardware.distributed.collectives import ProcessGroup
+from protocol.layout import KVCacheGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +28,12 @@ class Layer:
     mlp: tuple[Linear, Linear] | Experts  # the gate and up projections, then down
 
 
-def kv_streams(spec: ModelSpec, block_size: int, dtype: torch.dtype, tp: int) -> tuple[Stream, ...]:
-    """One stream for the layers that see everything, and one for those with a window."""
+def kv_streams(
+    spec: ModelSpec, block_size: int, dtype: torch.dtype, tp: int
+) -> tuple[KVCacheGroup, ...]:
+    """One KV group for the layers that see everything, and one for those with a window."""
     return tuple(
-        Stream(
+        KVCacheGroup(
             name="kv" if window is None else "window_kv",
             heads=max(1, spec.num_key_value_heads // tp),
             all_heads=spec.num_key_value_heads,
@@ -50,7 +52,7 @@ class Decoder:
     spec: ModelSpec
     ops: Kernels
     expert_ops: ExpertKernels
-    group: Group | None  # the ranks that hold the other heads, channels and token rows
+    group: ProcessGroup | None  # the ranks that hold the other heads, channels and token rows
     embedding: Tensor
     layers: list[Layer]
     final_norm: Norm
@@ -58,7 +60,7 @@ class Decoder:
     frequencies: Tensor
     amplitude: float
     kv_dtype: torch.dtype
-    streams: tuple[Stream, ...]
+    kv_groups: tuple[KVCacheGroup, ...]
     vocab_size: int
     max_positions: int
     eos_token_ids: tuple[int, ...]
@@ -125,9 +127,9 @@ class Decoder:
         windows = self.spec.windows
         typed = [
             raw.view(self.kv_dtype).unflatten(1, (s.heads, s.layers, s.parts, s.rows_per_page, -1))
-            for raw, s in zip(pages, self.streams, strict=True)
+            for raw, s in zip(pages, self.kv_groups, strict=True)
         ]
-        stream_of = {window: stream for stream, window in enumerate(dict.fromkeys(windows))}
+        stream_of = {window: kv_group for kv_group, window in enumerate(dict.fromkeys(windows))}
         return [
             KVCache(typed[stream_of[window]], stream_of[window], windows[:i].count(window), window)
             for i, window in enumerate(windows)

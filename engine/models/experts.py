@@ -11,7 +11,7 @@ from engine.kernels.twins import quantize_groups
 from engine.models.checkpoint import Weights
 from engine.models.sharding import Share, block_scales
 from engine.models.spec import ExpertsSpec
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError
 
 
@@ -23,7 +23,7 @@ def write_weight(matrices: Matrices, first: int, weight: Tensor) -> None:
     matrices.write(first, weight)
 
 
-def expert_values(place: Place, per_token: int, hidden: int, width: int) -> int:
+def expert_values(place: ParallelConfig, per_token: int, hidden: int, width: int) -> int:
     """The activations for each of a rank's tokens, when every data-parallel peer sends as many."""
     in_transit = 5 * hidden if place.dp > 1 else 0
     return place.dp * (per_token * (hidden + width) + in_transit)

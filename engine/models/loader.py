@@ -31,17 +31,17 @@ from engine.models.sharding import (
 )
 from engine.models.spec import ModelSpec, read_generation, read_spec
 from engine.runner.memory import context_limit, spare_memory
-from hardware.platform import Setup, require_fp8
-from protocol.config import Place
+from hardware.platform import ResolvedConfig, require_fp8
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError
 
 
-def load_model(setup: Setup, progress: Callable[[str], None]) -> Model:
+def load_model(setup: ResolvedConfig, progress: Callable[[str], None]) -> Model:
     load = load_deepseek_v4 if is_deepseek_v4(Path(setup.config.folder)) else _load_decoder
     return load(setup, progress)
 
 
-def _load_decoder(setup: Setup, progress: Callable[[str], None]) -> Decoder:
+def _load_decoder(setup: ResolvedConfig, progress: Callable[[str], None]) -> Decoder:
     config, folder = setup.config, Path(setup.config.folder)
     device, dtype = torch.device(setup.platform.device), getattr(torch, setup.dtype)
     spec, place = read_spec(folder), setup.ranks.place
@@ -98,7 +98,7 @@ def _load_decoder(setup: Setup, progress: Callable[[str], None]) -> Decoder:
         frequencies=frequencies.to(device),
         amplitude=amplitude,
         kv_dtype=kv_dtype,
-        streams=kv_streams(spec, config.block_size, kv_dtype, place.tp),
+        kv_groups=kv_streams(spec, config.block_size, kv_dtype, place.tp),
         vocab_size=spec.vocab_size,
         max_positions=spec.max_position_embeddings,
         eos_token_ids=eos_token_ids,
@@ -113,7 +113,7 @@ class _Reader:
     def __init__(
         self,
         spec: ModelSpec,
-        place: Place,
+        place: ParallelConfig,
         weights: Weights,
         ops: Kernels,
         dtype: torch.dtype,
@@ -222,7 +222,11 @@ class _Reader:
 
 
 def _weight_bytes(
-    spec: ModelSpec, place: Place, dtype: torch.dtype, matrix_dtype: torch.dtype, packed: bool
+    spec: ModelSpec,
+    place: ParallelConfig,
+    dtype: torch.dtype,
+    matrix_dtype: torch.dtype,
+    packed: bool,
 ) -> int:
     """Of one rank."""
     heads, inner = spec.num_attention_heads, spec.intermediate_size // place.tp

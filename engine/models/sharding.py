@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.operands import FP8_GROUP
-from hardware.distributed.collectives import Group
-from protocol.config import Place
+from hardware.distributed.collectives import ProcessGroup
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError
 from protocol.layout import held_heads
 
@@ -57,25 +57,25 @@ def cut_of(tensor: Tensor, cut: Cut) -> Tensor:
     return tensor[tuple(share.run for share in cut)]
 
 
-def head_share(place: Place, heads: int, width: int) -> Share:
+def head_share(place: ParallelConfig, heads: int, width: int) -> Share:
     """With more ranks than heads, neighbours hold the same one."""
     held = held_heads(heads, place.tp, place.tp_rank)
     return Share(held.start * width, held.stop * width, width)
 
 
-def mlp_share(place: Place, inner: int, heads: int) -> Share:
+def mlp_share(place: ParallelConfig, inner: int, heads: int) -> Share:
     pieces = math.gcd(inner, heads)  # every size that works divides both
     return head_share(place, pieces, inner // pieces)
 
 
-def vocabulary_share(place: Place, vocab_size: int, heads: int) -> tuple[Share, int]:
+def vocabulary_share(place: ParallelConfig, vocab_size: int, heads: int) -> tuple[Share, int]:
     """A rank's rows of a token table, and how many it holds once all are padded alike."""
     start, stop, piece = head_share(place, heads, 8 * -(-vocab_size // (8 * heads)))
     share = Share(min(start, vocab_size), min(stop, vocab_size), piece)
     return share, vocab_size if place.tp == 1 else stop - start
 
 
-def held_experts(place: Place, count: int) -> range:
+def held_experts(place: ParallelConfig, count: int) -> range:
     """Experts stay whole, and are spread over all of a worker's ranks."""
     each = count // place.size
     return range(place.rank * each, (place.rank + 1) * each)
@@ -93,7 +93,7 @@ def block_scales(scales: Tensor, rows: Share, columns: Share) -> Tensor:
     return blocks.float().repeat_interleave(FP8_GROUP, dim=0)[rows.run]
 
 
-def embed(table: Tensor, token_ids: Tensor, group: Group | None) -> Tensor:
+def embed(table: Tensor, token_ids: Tensor, group: ProcessGroup | None) -> Tensor:
     if group is None:
         return table.index_select(0, token_ids)
     rows = token_ids - group.rank * len(table)
@@ -101,7 +101,7 @@ def embed(table: Tensor, token_ids: Tensor, group: Group | None) -> Tensor:
     return group.all_reduce(table.index_select(0, held).masked_fill_((held != rows)[:, None], 0))
 
 
-def whole_logits(own: Tensor, vocab_size: int, group: Group | None) -> Tensor:
+def whole_logits(own: Tensor, vocab_size: int, group: ProcessGroup | None) -> Tensor:
     if group is None:
         return own
     firsts = range(0, vocab_size, own.shape[1])

@@ -29,7 +29,7 @@ class Batch:
     token_ids: Tensor  # int32 [tokens], like rows and positions
     rows: Tensor
     positions: Tensor
-    tables: Sequence[Tensor]  # for each stream, int32 [row, entry] of page numbers
+    tables: Sequence[Tensor]  # for each KV group, int32 [row, entry] of page numbers
     decodes: int  # this many tokens, at the front, are each a span of their own
     spans: Sequence[Span]  # empty in a graph, which may read only the tensors
     # The tokens whose final hidden states are wanted, each the last of its span. None for all.

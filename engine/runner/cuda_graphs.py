@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.core.scheduler_output import StepPlan
+from engine.core.scheduler_output import SchedulerOutput
 from engine.runner.batch import PADDING, Batch, pack_tokens, staged, upload
-from engine.runner.request_state import RowState
-from engine.spec_decode.mtp_proposer import Drafting, pack_runs
-from hardware.distributed.collectives import Group
+from engine.runner.request_state import RequestState
+from engine.spec_decode.mtp_proposer import MTPProposer, pack_runs
+from hardware.distributed.collectives import ProcessGroup
 
 
 def bucket_sizes(largest: int) -> list[int]:
@@ -40,12 +40,12 @@ class Bucket(NamedTuple):
 class DecodeGraphs:
     def __init__(
         self,
-        state: RowState,
+        state: RequestState,
         most_tokens: int,
         forward: Callable[[Batch], Tensor],
         sample: Callable[[Tensor, Batch], Tensor],
-        drafting: Drafting | None,
-        groups: list[Group],
+        drafting: MTPProposer | None,
+        groups: list[ProcessGroup],
         progress: Callable[[str], None],
     ) -> None:
         self._state = state
@@ -60,8 +60,8 @@ class DecodeGraphs:
         # The largest goes first, and the others fit in the memory that it leaves.
         for done, size in enumerate(reversed(self._sizes)):
             progress(f"capturing graphs {done + 1}/{len(self._sizes)}")
-            inputs = self._padded(StepPlan(), size).to(state.settings.device)
-            runs = upload(pack_runs(StepPlan(), min(size, state.padding_row)), inputs.device)
+            inputs = self._padded(SchedulerOutput(), size).to(state.settings.device)
+            runs = upload(pack_runs(SchedulerOutput(), min(size, state.padding_row)), inputs.device)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # compiles, and lets the libraries allocate
                 batch = state.batch(inputs, size, size, ())
@@ -84,7 +84,7 @@ class DecodeGraphs:
                 inputs, batch, model_graph, hidden, sampler_graph, tokens, head
             )
 
-    def run_model(self, plan: StepPlan) -> Bucket:
+    def run_model(self, plan: SchedulerOutput) -> Bucket:
         """The bucket's tensors hold this step until the next replay of any bucket."""
         # Data-parallel ranks exchange buffers of one shape, so all take the fullest one's bucket.
         tokens = max((load.tokens for load in plan.loads), default=plan.decodes)
@@ -94,7 +94,7 @@ class DecodeGraphs:
         bucket.model_graph.replay()
         return bucket
 
-    def run_head(self, bucket: Bucket, plan: StepPlan) -> Tensor | None:
+    def run_head(self, bucket: Bucket, plan: SchedulerOutput) -> Tensor | None:
         """Once the bucket holds its tokens: accept drafts, and make the next ones."""
         if (head := bucket.head) is None:
             return None
@@ -103,7 +103,7 @@ class DecodeGraphs:
         head.graph.replay()
         return head.drafts
 
-    def _padded(self, plan: StepPlan, size: int) -> Tensor:
+    def _padded(self, plan: SchedulerOutput, size: int) -> Tensor:
         spare = size - plan.decodes
         packed = pack_tokens(
             plan.token_ids + [0] * spare,

@@ -6,22 +6,22 @@ may be empty, and then all launch. While nobody has work, nothing is sent and no
 
 import msgspec
 
-from engine.core.scheduler_output import Load, StepPlan
+from engine.core.scheduler_output import SchedulerOutput, StepLoad
 from hardware.distributed.mesh import Mesh
 
 
-class Lockstep:
+class DPCoordinator:
     def __init__(self, mesh: Mesh) -> None:
         place = mesh.place
         self._mesh = mesh
         self._others = [rank for rank in range(0, place.size, place.tp) if rank != place.rank]
-        self._decoder = msgspec.msgpack.Decoder(Load)
+        self._decoder = msgspec.msgpack.Decoder(StepLoad)
         self.wakers = [mesh.descriptor(rank) for rank in self._others]
 
     def called(self) -> bool:
         return self._mesh.has_message(self._others)
 
-    def agree(self, plan: StepPlan) -> list[Load]:
+    def agree(self, plan: SchedulerOutput) -> list[StepLoad]:
         """Every scheduler's load. The others answer once they have room for a step."""
         mesh, own = self._mesh, plan.load
         frame = msgspec.msgpack.encode(own)

@@ -7,16 +7,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.core.sequence import Sequence
-from engine.core.step_builder import Step
+from engine.core.step_builder import ScheduledStep
 from engine.runner.batch import upload
-from engine.runner.model_runner import Runner
+from engine.runner.model_runner import ModelRunner
 from engine.runner.tp_follower import encode_step
-from engine.sample.logits_processor import Draw, LogitEdits, needs_edits
+from engine.sample.logits_processor import LogitsProcessor, SamplePosition, needs_processing
 from engine.sample.logprobs import PendingLogprobs
 from protocol.requests import Logprobs, SamplingParams
 
 
-def _draw(step: Step, index: int, sampling: SamplingParams) -> Draw:
+def _draw(step: ScheduledStep, index: int, sampling: SamplingParams) -> SamplePosition:
     plan = step.plan
     first = entry = plan.sampled[index]
     sequence = step.sequences[entry]
@@ -24,7 +24,7 @@ def _draw(step: Step, index: int, sampling: SamplingParams) -> Draw:
         first -= 1
     answered = plan.starts[entry] + plan.counts[entry] - sequence.prompt_length
     drafts = plan.token_ids[first + 1 : entry + 1]
-    return Draw(index, plan.rows[entry], sequence, sampling, answered, drafts)
+    return SamplePosition(index, plan.rows[entry], sequence, sampling, answered, drafts)
 
 
 class _Inspected(NamedTuple):
@@ -36,7 +36,7 @@ class _Inspected(NamedTuple):
     following: list[int]
 
 
-def _inspected(step: Step, most: int) -> list[_Inspected]:
+def _inspected(step: ScheduledStep, most: int) -> list[_Inspected]:
     """The memory budget allows for the logits of `most` tokens at a time."""
     plan, parts = step.plan, []
     offset = plan.decodes
@@ -52,9 +52,13 @@ def _inspected(step: Step, most: int) -> list[_Inspected]:
     return parts
 
 
-class Flight:
+class InFlightStep:
     def __init__(
-        self, step: Step, runner: Runner, edits: LogitEdits, relay: Callable[[bytes], None] | None
+        self,
+        step: ScheduledStep,
+        runner: ModelRunner,
+        edits: LogitsProcessor,
+        relay: Callable[[bytes], None] | None,
     ) -> None:
         """Launches the step. One that asks for nothing more stays wholly inside its graphs."""
         self.step = step
@@ -62,7 +66,7 @@ class Flight:
         self.failures: list[tuple[Sequence, str]] = []
         self._runner = runner
         self._edits = edits
-        self._edited: list[Draw] = []
+        self._edited: list[SamplePosition] = []
         self._reported: dict[int, int] = {}  # how many alternatives, by row of the logits
         self._answer_logprobs: PendingLogprobs | None = None
         self._prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = []
@@ -72,7 +76,7 @@ class Flight:
         for index, entry in enumerate(plan.sampled):
             sequence = step.sequences[entry]
             assert sequence.sampling is not None
-            if needs_edits(sequence.sampling):
+            if needs_processing(sequence.sampling):
                 self._edited.append(_draw(step, index, sequence.sampling))
             if sequence.sampling.logprobs is not None:
                 self._reported[index] = sequence.sampling.logprobs

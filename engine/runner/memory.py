@@ -3,7 +3,7 @@
 import bisect
 
 from engine.models import Model
-from hardware.platform import Setup
+from hardware.platform import ResolvedConfig
 from protocol.errors import ConfigError
 from protocol.layout import PoolLayout, layout_for_tokens
 
@@ -19,14 +19,14 @@ def gib(nbytes: int) -> str:
     return f"{nbytes / (1 << 30):.2f} GiB"
 
 
-def context_limit(setup: Setup, max_positions: int) -> int:
+def context_limit(setup: ResolvedConfig, max_positions: int) -> int:
     asked = setup.config.max_model_len
     if asked is not None and asked > max_positions:
         raise ConfigError(f"max_model_len is {asked}, but the model has {max_positions} positions")
     return asked or max_positions
 
 
-def spare_memory(setup: Setup, weight_bytes: int, working_bytes: int = 0) -> int:
+def spare_memory(setup: ResolvedConfig, weight_bytes: int, working_bytes: int = 0) -> int:
     working_bytes += 0 if setup.platform.gpu is None else GPU_RUNTIME_BYTES
     working_bytes += COLLECTIVE_BYTES * sum(group.backend == "nccl" for group in setup.ranks.groups)
     spare = setup.memory_bytes - weight_bytes - working_bytes
@@ -39,7 +39,7 @@ def spare_memory(setup: Setup, weight_bytes: int, working_bytes: int = 0) -> int
     return spare
 
 
-def plan_pool(model: Model, setup: Setup) -> tuple[PoolLayout, int]:
+def plan_pool(model: Model, setup: ResolvedConfig) -> tuple[PoolLayout, int]:
     """The pool's layout, and the longest sequence that the worker can take."""
     context = context_limit(setup, model.max_positions)
     # Graphs keep activations of their own, which with the peers' tokens outgrow their allowance.
@@ -47,14 +47,14 @@ def plan_pool(model: Model, setup: Setup) -> tuple[PoolLayout, int]:
     working_bytes = (  # activations, logits and page tables
         (setup.max_num_batched_tokens + in_graphs) * model.activation_bytes_per_token
         + setup.most_draws * model.vocab_size * BYTES_PER_LOGIT
-        + setup.max_num_seqs * 4 * sum(stream.pages_for(context) for stream in model.streams)
+        + setup.max_num_seqs * 4 * sum(kv_group.pages_for(context) for kv_group in model.kv_groups)
     )
     # Ranks must have the same pages, so the one with least room decides.
     spare = setup.ranks.least(spare_memory(setup, model.weight_bytes, working_bytes))
 
     def layout_for(tokens: int) -> PoolLayout:
         return layout_for_tokens(
-            model.streams, tokens, setup.max_num_seqs, setup.max_num_batched_tokens
+            model.kv_groups, tokens, setup.max_num_seqs, setup.max_num_batched_tokens
         )
 
     tokens = setup.config.kv_cache_tokens

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.core.scheduler_output import StepPlan
+from engine.core.scheduler_output import SchedulerOutput
 from engine.kernels import Kernels
 from engine.models import Model
 from engine.models.loader import load_model
@@ -20,11 +20,11 @@ from engine.models.sizes import check_sizes
 from engine.runner.batch import Batch, Span, pack_tokens, upload
 from engine.runner.cuda_graphs import DecodeGraphs
 from engine.runner.memory import plan_pool
-from engine.runner.request_state import RowState
-from engine.spec_decode.mtp_proposer import Drafting, following_tokens, pack_runs
+from engine.runner.request_state import RequestState
+from engine.spec_decode.mtp_proposer import MTPProposer, following_tokens, pack_runs
 from hardware.distributed.collectives import join_ranks
 from hardware.memory import allocate_pool
-from hardware.platform import Setup, resolve
+from hardware.platform import ResolvedConfig, resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from protocol.layout import prefix_block, prefix_rule
@@ -72,10 +72,10 @@ class LaunchedStep:
         return None if self._drafts is None else self._drafts.tolist()
 
 
-class Runner:
+class ModelRunner:
     """Build it on the thread that will launch: torch keeps the device and its plans per thread."""
 
-    def __init__(self, model: Model, setup: Setup, progress: Progress = _silent) -> None:
+    def __init__(self, model: Model, setup: ResolvedConfig, progress: Progress = _silent) -> None:
         gpu = setup.platform.gpu
         self.device = torch.device(setup.platform.device)
         self.device_name = setup.platform.name
@@ -97,20 +97,20 @@ class Runner:
             vocab_size=model.vocab_size,
             eos_token_ids=model.eos_token_ids,
             sampling_defaults=model.sampling_defaults,
-            prefix_block=prefix_block(model.streams),
-            prefix_rule=prefix_rule(model.streams),
+            prefix_block=prefix_block(model.kv_groups),
+            prefix_rule=prefix_rule(model.kv_groups),
         )
         progress("allocating the KV cache")
         twins = [operation for operation, choice in setup.kernels.items() if choice == "torch"]
         self.pool = allocate_pool(self.layout.nbytes, gpu, twins)
-        self._pages = [self._stream_pages(index) for index in range(len(model.streams))]
+        self._pages = [self._stream_pages(index) for index in range(len(model.kv_groups))]
         self._model = model
         self._ops = Kernels(setup)
-        self._state = RowState(model.streams, self.max_num_seqs, max_model_len, self.device)
+        self._state = RequestState(model.kv_groups, self.max_num_seqs, max_model_len, self.device)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
-        self._drafting: Drafting | None = None
+        self._drafting: MTPProposer | None = None
         if model.drafter:
-            self._drafting = Drafting(model.drafter, self.head_drafts, self._pages, self._draw)
+            self._drafting = MTPProposer(model.drafter, self.head_drafts, self._pages, self._draw)
         self._graphs: DecodeGraphs | None = None
         if setup.graphs:
             with torch.no_grad():
@@ -134,7 +134,10 @@ class Runner:
 
     @torch.no_grad()
     def launch(
-        self, plan: StepPlan, adjust: TensorHook | None = None, inspect: TensorHook | None = None
+        self,
+        plan: SchedulerOutput,
+        adjust: TensorHook | None = None,
+        inspect: TensorHook | None = None,
     ) -> LaunchedStep:
         """Queue one step.
 
@@ -142,8 +145,8 @@ class Runner:
         float32 logits of its sampled entries in place.
         """
         self._state.update(plan)
-        for stream, source, target in plan.copies:
-            self._pages[stream][target].copy_(self._pages[stream][source])
+        for kv_group, source, target in plan.copies:
+            self._pages[kv_group][target].copy_(self._pages[kv_group][source])
         if not (plan.rows or plan.loads):
             return LaunchedStep(self._no_tokens)
         only_decodes = plan.decodes == len(plan.rows)
@@ -159,7 +162,7 @@ class Runner:
     def _replay(
         self,
         graphs: DecodeGraphs,
-        plan: StepPlan,
+        plan: SchedulerOutput,
         adjust: TensorHook | None,
         inspect: TensorHook | None,
     ) -> LaunchedStep:
@@ -175,7 +178,7 @@ class Runner:
         return LaunchedStep(tokens, graphs.run_head(bucket, plan))
 
     def _run_eagerly(
-        self, plan: StepPlan, adjust: TensorHook | None, inspect: TensorHook | None
+        self, plan: SchedulerOutput, adjust: TensorHook | None, inspect: TensorHook | None
     ) -> LaunchedStep:
         peer_tokens = [load.tokens for load in plan.loads]
         peer_runs = [load.runs for load in plan.loads]
@@ -226,7 +229,7 @@ class Runner:
         return group.broadcast(tokens) if group else tokens
 
     def _stream_pages(self, index: int) -> Tensor:
-        pages, page_bytes = self.layout.pages[index], self.layout.streams[index].page_bytes
+        pages, page_bytes = self.layout.pages[index], self.layout.kv_groups[index].page_bytes
         start = self.layout.offset(index)
         return self.pool.tensor[start : start + pages * page_bytes].view(pages, page_bytes)
 
@@ -248,7 +251,9 @@ class Runner:
             if sum(counts) > budget:
                 continue
             entries = list(range(len(counts)))
-            plan = StepPlan(entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries)
+            plan = SchedulerOutput(
+                entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries
+            )
             self.launch(plan)
             if counts is shapes[0]:  # prompt logprobs take every token through the last layer
                 self.launch(plan, inspect=lambda hidden: None)
@@ -260,7 +265,7 @@ class Runner:
 
 def load_runner(
     config: EngineConfig, progress: Progress = _silent, host: str = "127.0.0.1", secret: str = ""
-) -> Runner:
+) -> ModelRunner:
     """Load the model and warm it up, so that nothing compiles afterwards.
 
     All the ranks of a worker must call it at once. They meet on `host`, and need the `secret`.
@@ -277,7 +282,7 @@ def load_runner(
             on_failure.callback(setup.ranks.close)
             _check_alike(setup)
         try:
-            runner = Runner(load_model(setup, progress), setup, progress)
+            runner = ModelRunner(load_model(setup, progress), setup, progress)
         except torch.OutOfMemoryError as error:
             cause = ". ".join(str(error).split(". ")[:3])
             raise ConfigError(f"too little memory on {setup.platform.name}: {cause}") from error
@@ -285,7 +290,7 @@ def load_runner(
     return runner
 
 
-def _joined(setup: Setup, host: str, secret: str) -> Setup:
+def _joined(setup: ResolvedConfig, host: str, secret: str) -> ResolvedConfig:
     place = setup.config.place
     check_sizes(Path(setup.config.folder), place.tp, place.dp)
     ranks = join_ranks(place, setup.platform, host, secret)
@@ -295,7 +300,7 @@ def _joined(setup: Setup, host: str, secret: str) -> Setup:
     return replace(setup, ranks=ranks)
 
 
-def _check_alike(setup: Setup) -> None:
+def _check_alike(setup: ResolvedConfig) -> None:
     """Defaults follow each rank's own machine. With others, it would call other collectives."""
     own = setup.kernels | {"dtype": setup.dtype, "fp8": setup.platform.fp8, "graphs": setup.graphs}
     first, *others = map(json.loads, setup.ranks.exchange(json.dumps(own).encode()))

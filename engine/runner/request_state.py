@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.core.scheduler_output import PENDING_TOKEN, StepPlan
+from engine.core.scheduler_output import PENDING_TOKEN, SchedulerOutput
 from engine.runner.batch import Batch, Span, upload
-from protocol.layout import Stream
+from protocol.layout import KVCacheGroup
 
 # A row of sampling settings: temperature, top_p and min_p as float32, then top_k and the draw key.
 SETTINGS = struct.Struct("<fffiq")
@@ -17,14 +17,14 @@ SETTINGS_WORDS = SETTINGS.size // 4
 GREEDY_BELOW = 1e-5
 
 
-class RowState:
+class RequestState:
     """Sampling settings and page tables share one buffer, so that one scatter updates them all."""
 
     def __init__(
-        self, streams: Sequence[Stream], rows: int, max_model_len: int, device: torch.device
+        self, kv_groups: Sequence[KVCacheGroup], rows: int, max_model_len: int, device: torch.device
     ) -> None:
         self.padding_row = rows
-        widths = [SETTINGS_WORDS, *(stream.pages_for(max_model_len) for stream in streams)]
+        widths = [SETTINGS_WORDS, *(kv_group.pages_for(max_model_len) for kv_group in kv_groups)]
         sizes = [-(-(rows + 1) * width // 4) * 4 for width in widths]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         self.settings, *self.tables = (
@@ -33,7 +33,7 @@ class RowState:
         )
         self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=device)
 
-    def update(self, plan: StepPlan) -> None:
+    def update(self, plan: SchedulerOutput) -> None:
         words: dict[int, int] = {}  # a scatter with repeated indexes has no order
         for row, sampling, draw_key in plan.admissions:
             temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
@@ -41,8 +41,8 @@ class RowState:
                 temperature, sampling.top_p, sampling.min_p, sampling.top_k, draw_key
             )
             words.update(enumerate(memoryview(packed).cast("i"), row * SETTINGS_WORDS))
-        for stream, row, first, pages in plan.table_writes:
-            table = self.tables[stream]
+        for kv_group, row, first, pages in plan.table_writes:
+            table = self.tables[kv_group]
             width = table.shape[1]
             if first + len(pages) > width:
                 raise IndexError(f"a page table has {width} entries, not {first + len(pages)}")

@@ -6,20 +6,20 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine.core.scheduler_output import StepPlan
-from engine.runner.model_runner import Runner
+from engine.core.scheduler_output import SchedulerOutput
+from engine.runner.model_runner import ModelRunner
 
 
-def encode_step(plan: StepPlan) -> bytes:
+def encode_step(plan: SchedulerOutput) -> bytes:
     """Only the leader draws tokens, so its followers need no sampling settings."""
     return msgspec.msgpack.encode(replace(plan, admissions=[]))
 
 
-class Follower:
-    def __init__(self, runner: Runner) -> None:
+class TPFollower:
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
         self.event: torch.cuda.Event | None = None  # the end of the newest step, on a GPU
-        self._decoder = msgspec.msgpack.Decoder(StepPlan)
+        self._decoder = msgspec.msgpack.Decoder(SchedulerOutput)
 
     @property
     def busy(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.core.sequence import Sequence
 from engine.runner.batch import upload
-from engine.runner.model_runner import Runner
+from engine.runner.model_runner import ModelRunner
 from engine.sample.grammar import GrammarError, Grammars
 from protocol.requests import SamplingParams
 
@@ -17,7 +17,7 @@ from protocol.requests import SamplingParams
 TOO_EARLY = -1e9
 
 
-class Draw(NamedTuple):
+class SamplePosition(NamedTuple):
     place: int  # among the step's logits
     row: int
     sequence: Sequence
@@ -32,16 +32,16 @@ def is_penalised(sampling: SamplingParams) -> bool:
     )
 
 
-def needs_edits(sampling: SamplingParams) -> bool:
+def needs_processing(sampling: SamplingParams) -> bool:
     return bool(
         sampling.logit_bias or sampling.min_tokens or sampling.grammar or is_penalised(sampling)
     )
 
 
-class LogitEdits:
+class LogitsProcessor:
     """Only grammars need the last token on the host. The rest keeps steps overlapped."""
 
-    def __init__(self, runner: Runner, grammars: Grammars) -> None:
+    def __init__(self, runner: ModelRunner, grammars: Grammars) -> None:
         self._device = runner.device
         self._shape = (runner.max_num_seqs, runner.info.vocab_size)
         self._grammars = grammars
@@ -54,13 +54,13 @@ class LogitEdits:
             seen[prompt] += 1
             self._seen[sequence.row] = upload(seen, self._device)
 
-    def apply(self, logits: Tensor, draws: list[Draw]) -> list[tuple[Sequence, str]]:
+    def apply(self, logits: Tensor, draws: list[SamplePosition]) -> list[tuple[Sequence, str]]:
         """Edits the logits in place. Returns the sequences whose grammars failed, and why."""
         self._bias(logits, draws)
         self._penalise(logits, [draw for draw in draws if is_penalised(draw.sampling)])
         return self._constrain(logits, draws)
 
-    def count(self, tokens: Tensor, draws: list[Draw]) -> None:
+    def count(self, tokens: Tensor, draws: list[SamplePosition]) -> None:
         """Note the tokens that were drawn, where they are."""
         penalised = [(draw.place, draw.row) for draw in draws if is_penalised(draw.sampling)]
         if penalised:
@@ -72,7 +72,7 @@ class LogitEdits:
         """By row and token: twice its count in the answer, plus one if it is in the prompt."""
         return torch.zeros(self._shape, dtype=torch.int32, device=self._device)
 
-    def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
+    def _bias(self, logits: Tensor, draws: list[SamplePosition]) -> None:
         places: list[tuple[int, int]] = []
         amounts: list[float] = []
         for index, _, _, sampling, answered, _ in draws:
@@ -85,7 +85,7 @@ class LogitEdits:
             indexes, tokens = upload(places, self._device).T
             logits[indexes, tokens] += self._floats(amounts)
 
-    def _penalise(self, logits: Tensor, draws: list[Draw]) -> None:
+    def _penalise(self, logits: Tensor, draws: list[SamplePosition]) -> None:
         if not draws:
             return
         indexes, rows = upload([(draw.place, draw.row) for draw in draws], self._device).T
@@ -102,7 +102,7 @@ class LogitEdits:
         edited.addcmul_(answered.clamp_(max=1), presence, value=-1)
         logits[indexes] = edited
 
-    def _constrain(self, logits: Tensor, draws: list[Draw]) -> list[tuple[Sequence, str]]:
+    def _constrain(self, logits: Tensor, draws: list[SamplePosition]) -> list[tuple[Sequence, str]]:
         indexes, masks, failures = [], [], []
         for index, _, sequence, sampling, _, drafts in draws:
             if not sampling.grammar:

@@ -3,8 +3,8 @@
 from array import array
 from weakref import WeakKeyDictionary
 
-from engine.core.sequence import Sequence, State
-from engine.core.step_builder import Step
+from engine.core.sequence import Sequence, SequenceStatus
+from engine.core.step_builder import ScheduledStep
 from engine.sample.logits_processor import is_penalised
 
 NGRAM_SIZES = (4, 3, 2)
@@ -12,19 +12,23 @@ SEARCHED_TOKENS = 1 << 15  # keeps the host's time for a step independent of the
 _TOKEN_BYTES = array("I").itemsize
 
 
-class Speculation:
+class DraftManager:
     def __init__(self, count: int, eos_token_ids: tuple[int, ...]) -> None:
         self._count = count
         self._eos_token_ids = eos_token_ids
         self._texts: WeakKeyDictionary[Sequence, bytearray] = WeakKeyDictionary()
 
-    def prepare(self, step: Step, head_drafts: list[list[int]] | None) -> None:
+    def prepare(self, step: ScheduledStep, head_drafts: list[list[int]] | None) -> None:
         """After a step is read. `head_drafts` has one list for each sequence that sampled."""
         sampled = dict.fromkeys(step.sequences[entry] for entry in step.plan.sampled)
         for index, sequence in enumerate(sampled):
             sampling = sequence.sampling
             # Penalties count tokens on the device, where a rejected one could not be taken back.
-            if sequence.state is not State.ACTIVE or sampling is None or is_penalised(sampling):
+            if (
+                sequence.state is not SequenceStatus.ACTIVE
+                or sampling is None
+                or is_penalised(sampling)
+            ):
                 continue
             drafts = self.propose(sequence, None if head_drafts is None else head_drafts[index])
             if sampling.grammar:  # which cannot be rolled back over its end

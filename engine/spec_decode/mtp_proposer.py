@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.core.scheduler_output import StepPlan
+from engine.core.scheduler_output import SchedulerOutput
 from engine.models import Drafter
 from engine.runner.batch import PADDING, Batch
 
@@ -20,7 +20,7 @@ from engine.runner.batch import PADDING, Batch
 Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def pack_runs(plan: StepPlan, size: int = 0) -> np.ndarray:
+def pack_runs(plan: SchedulerOutput, size: int = 0) -> np.ndarray:
     """Each run's first draw, its length and its sequence's capacity, padded with empty runs."""
     runs, first = [], 0
     for _, group in itertools.groupby(plan.sampled, key=plan.rows.__getitem__):
@@ -31,7 +31,7 @@ def pack_runs(plan: StepPlan, size: int = 0) -> np.ndarray:
     return np.array(runs, np.int32).reshape(-1, 3).T
 
 
-def following_tokens(plan: StepPlan) -> np.ndarray:
+def following_tokens(plan: SchedulerOutput) -> np.ndarray:
     """For each token of a step, the next one. That of a sampled token is filled in later."""
     following = np.roll(plan.token_ids, -1)
     for entry, end in enumerate(itertools.accumulate(plan.counts)):
@@ -39,7 +39,7 @@ def following_tokens(plan: StepPlan) -> np.ndarray:
     return following
 
 
-class Drafting:
+class MTPProposer:
     def __init__(self, head: Drafter, count: int, pages: Sequence[Tensor], sample: Sampler) -> None:
         self._head = head
         self._count = count

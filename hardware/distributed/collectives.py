@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hardware.distributed.mesh import Mesh
-from hardware.distributed.parallel_state import Ranks
+from hardware.distributed.parallel_state import ParallelState
 from hardware.platform import Platform
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, RankError
 
 # Renamed in torch 2.13.
@@ -47,8 +47,8 @@ class _MeshStore(dist.Store):
         return self
 
 
-class Group:
-    """Each call is queued on the current stream, and fails after `Place.timeout_s`."""
+class ProcessGroup:
+    """Each call is queued on the current stream, and fails after `ParallelConfig.timeout_s`."""
 
     def __init__(self, mesh: Mesh, name: str, members: range, backend: str, host: str) -> None:
         self.rank, self.size = members.index(mesh.place.rank), len(members)
@@ -120,7 +120,7 @@ class Group:
             raise RankError(f"{call.__name__} failed over {self.backend}: {error}") from error
 
 
-def join_ranks(place: Place, platform: Platform, host: str, secret: str) -> Ranks:
+def join_ranks(place: ParallelConfig, platform: Platform, host: str, secret: str) -> ParallelState:
     """Waits for the worker's other ranks, and proves every collective with them."""
     with ExitStack() as on_failure:
         mesh = Mesh(place, host, secret)
@@ -130,10 +130,10 @@ def join_ranks(place: Place, platform: Platform, host: str, secret: str) -> Rank
         backend = "nccl" if all(cards) and len(set(cards)) == len(cards) else "gloo"
         first = place.rank - place.tp_rank
 
-        def group(name: str, members: range) -> Group | None:
+        def group(name: str, members: range) -> ProcessGroup | None:
             if len(members) == 1:
                 return None
-            joined = Group(mesh, name, members, backend, host)
+            joined = ProcessGroup(mesh, name, members, backend, host)
             on_failure.callback(joined.close)
             prove(joined, torch.device(platform.device))
             return joined
@@ -141,10 +141,10 @@ def join_ranks(place: Place, platform: Platform, host: str, secret: str) -> Rank
         tensor = group("tensor", range(first, first + place.tp))
         data = group("data", range(place.tp_rank, place.size, place.tp))
         on_failure.pop_all()
-    return Ranks(place, mesh, tensor, data)
+    return ParallelState(place, mesh, tensor, data)
 
 
-def prove(group: Group, device: torch.device) -> None:
+def prove(group: ProcessGroup, device: torch.device) -> None:
     """Also makes NCCL connect now, which it could not do inside a graph."""
     rank, size = group.rank, group.size
     numbers = torch.arange(1.0, size + 1, device=device)

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, RankError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _held_open: dict[str, socket.socket] = {}
 
 
 def open_rendezvous(host: str) -> str:
-    """In rank 0's process: takes a free port for `Place.rendezvous`, and holds it until used."""
+    """Take a free port for the rendezvous in rank 0's process, and hold it until it is used."""
     listener = _listen(host, 0)
     address = f"{host}:{listener.getsockname()[1]}"
     _held_open[address] = listener
@@ -40,7 +40,7 @@ def open_rendezvous(host: str) -> str:
 class Mesh:
     """For one thread. Messages between two ranks arrive in order, or a RankError is raised."""
 
-    def __init__(self, place: Place, host: str, secret: str) -> None:
+    def __init__(self, place: ParallelConfig, host: str, secret: str) -> None:
         """Waits for all the other ranks."""
         if not secret or not place.rendezvous.rpartition(":")[2].isdigit():
             raise ConfigError("ranks need the cluster's secret, and a rendezvous as host:port")

@@ -4,23 +4,23 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hardware.distributed.mesh import Mesh
-from protocol.config import Place
+from protocol.config import ParallelConfig
 
 if TYPE_CHECKING:
-    from hardware.distributed.collectives import Group
+    from hardware.distributed.collectives import ProcessGroup
 
 
 @dataclass(frozen=True)
-class Ranks:
+class ParallelState:
     """By default, a worker of one rank."""
 
-    place: Place = field(default_factory=Place)
+    place: ParallelConfig = field(default_factory=ParallelConfig)
     mesh: Mesh | None = None
-    tensor: "Group | None" = None  # the ranks that share this one's scheduler
-    data: "Group | None" = None  # of each scheduler, the rank with this one's `tp_rank`
+    tensor: "ProcessGroup | None" = None  # the ranks that share this one's scheduler
+    data: "ProcessGroup | None" = None  # of each scheduler, the rank with this one's `tp_rank`
 
     @property
-    def groups(self) -> "list[Group]":
+    def groups(self) -> "list[ProcessGroup]":
         return [group for group in (self.tensor, self.data) if group]
 
     def exchange(self, data: bytes) -> list[bytes]:

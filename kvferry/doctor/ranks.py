@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from hardware.distributed.mesh import open_rendezvous
 from hardware.platform import detect
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError
 from transport.child import Child, serve
 
 if TYPE_CHECKING:
     import torch
 
-    from hardware.distributed.collectives import Group
+    from hardware.distributed.collectives import ProcessGroup
 
 HOST = "127.0.0.1"
 TIMEOUT_S = 120.0
@@ -62,7 +62,7 @@ class Rank:
         platform = detect("cpu") if gpu is None else detect("cuda", gpu)
         if gpu is not None:
             torch.cuda.set_device(gpu)
-        place = Place(tp=size, rank=rank, rendezvous=rendezvous, timeout_s=TIMEOUT_S)
+        place = ParallelConfig(tp=size, rank=rank, rendezvous=rendezvous, timeout_s=TIMEOUT_S)
         self._ranks = join_ranks(place, platform, HOST, secret)  # kept until all are done
         [group] = self._ranks.groups
         gb_per_s = time_all_reduce(group, torch.device(platform.device), nbytes)
@@ -71,7 +71,7 @@ class Rank:
         return {"backend": group.backend, "gb_per_s": gb_per_s}
 
 
-def time_all_reduce(group: "Group", device: "torch.device", nbytes: int) -> float:
+def time_all_reduce(group: "ProcessGroup", device: "torch.device", nbytes: int) -> float:
     import torch
 
     values = torch.ones(-(-nbytes // 4), device=device)
@@ -86,7 +86,7 @@ def time_all_reduce(group: "Group", device: "torch.device", nbytes: int) -> floa
     return float(f"{ROUNDS * values.nbytes / seconds / 1e9:.3g}")
 
 
-def prove_replay(group: "Group") -> None:
+def prove_replay(group: "ProcessGroup") -> None:
     """Decode steps hold their collectives in graphs."""
     import torch
 

@@ -16,14 +16,14 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from protocol.kv_transfer.pairing import PairMessage
-from protocol.layout import PageRows, Stream
+from protocol.layout import KVCacheGroup, PageRows
 from protocol.requests import MAX_LOGPROBS, Count, Logprobs, Seconds
 
 CHECKSUMS_DIFFER = "the received pages failed their checksums"
 
 
-class Target(Struct, frozen=True):
-    """A stream's rows from `start` to `end`, and the receiver's pages for them, in order.
+class TargetRows(Struct, frozen=True):
+    """A KV group's rows from `start` to `end`, and the receiver's pages for them, in order.
 
     Of a sliding window, only the pages that `granted_entries` lists are meant.
     """
@@ -33,22 +33,22 @@ class Target(Struct, frozen=True):
     pages: list[Count]
 
 
-class Order(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a grant asks for."""
 
     tokens: list[Count]  # all of them; the sender computes all but the last
-    targets: list[Target]  # one for each stream
+    targets: list[TargetRows]  # one for each KV group
     checksums: bool = True
     cache_salt: str = ""
     top_prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     trace_id: str = ""
 
 
-class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class TransferResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a commit claims."""
 
-    written: list[tuple[int, int]]  # each stream's rows, as start and end
-    checksums: list[bytes] | None = None  # for each of the receiver's ranks, each stream's
+    written: list[tuple[int, int]]  # each KV group's rows, as start and end
+    checksums: list[bytes] | None = None  # for each of the receiver's ranks, each KV group's
     cached_tokens: Count = 0
     prefill_s: Seconds = 0.0  # from the grant's arrival until the last step had run
     prompt_logprobs: list[Logprobs] | None = None
@@ -59,7 +59,7 @@ class AttemptMessage(PairMessage, frozen=True, kw_only=True):
 
 
 class Grant(AttemptMessage, frozen=True, kw_only=True):
-    order: Order
+    order: TransferRequest
     oldest_open: int  # the sender may forget earlier attempts, and must refuse their grants
 
 
@@ -76,14 +76,14 @@ class Working(AttemptMessage, frozen=True, kw_only=True):
 
 
 class Commit(AttemptMessage, frozen=True, kw_only=True):
-    receipt: Receipt
+    receipt: TransferResult
 
 
 class Drained(AttemptMessage, frozen=True, kw_only=True):
     reason: str
 
 
-class Duty(enum.Enum):
+class Action(enum.Enum):
     """What a machine needs its worker to do."""
 
     VERIFY = enum.auto()  # sum the granted rows in its own pool, and call `verified`
@@ -95,31 +95,31 @@ class Duty(enum.Enum):
 
 
 class Task(NamedTuple):
-    duty: Duty
+    duty: Action
     attempt: int
     reason: str = ""  # with FAIL
-    receipt: Receipt | None = None  # with ACCEPT
+    receipt: TransferResult | None = None  # with ACCEPT
 
 
 Effects = list[AttemptMessage | Task]
 
 
-def granted_entries(stream: Stream, start: int, tokens: int, block: int) -> list[int]:
+def granted_entries(kv_group: KVCacheGroup, start: int, tokens: int, block: int) -> list[int]:
     """The page-table entries that cross for `tokens` tokens, if the rows before `start` do not.
 
     They hold the rows that the next token reads, and those of the last resume point.
     """
-    size, end = stream.rows_per_page, stream.live_rows(tokens).stop
+    size, end = kv_group.rows_per_page, kv_group.live_rows(tokens).stop
     if start >= end:
         return []
     first = start // size
-    behind = [entry for entry in stream.resume_pages(tokens, block) if entry >= first]
-    return [*behind, *range(max(first, stream.first_live_page(tokens)), -(-end // size))]
+    behind = [entry for entry in kv_group.resume_pages(tokens, block) if entry >= first]
+    return [*behind, *range(max(first, kv_group.first_live_page(tokens)), -(-end // size))]
 
 
-def granted_rows(stream: Stream, target: Target, entries: list[int]) -> list[PageRows]:
+def granted_rows(kv_group: KVCacheGroup, target: TargetRows, entries: list[int]) -> list[PageRows]:
     """A target's rows in the receiver's pool, cut at the page edges."""
-    size = stream.rows_per_page
+    size = kv_group.rows_per_page
     return [
         PageRows(page, entry * size, min(size, target.end - entry * size))
         for page, entry in zip(target.pages, entries, strict=True)
@@ -135,11 +135,11 @@ class Receiving(enum.Enum):
 
 @dataclass(slots=True)
 class _Incoming:
-    order: Order
+    order: TransferRequest
     asked_at: float
     silent_since: float | None = None  # the first repeat that is still unanswered
     state: Receiving = Receiving.GRANTED
-    receipt: Receipt | None = None
+    receipt: TransferResult | None = None
 
 
 class Receiver:
@@ -159,7 +159,7 @@ class Receiver:
         times = (incoming.silent_since for incoming in self._open.values())
         return min((time for time in times if time is not None), default=now)
 
-    def grant(self, order: Order, now: float) -> Grant:
+    def grant(self, order: TransferRequest, now: float) -> Grant:
         attempt = self._next_attempt
         self._next_attempt += 1
         self._open[attempt] = _Incoming(order, asked_at=now)
@@ -175,11 +175,11 @@ class Receiver:
         match incoming.state, message:
             case Receiving.GRANTED, Commit(receipt=receipt):
                 if gap := _gap(incoming.order, receipt):
-                    return [Task(Duty.FAIL, attempt, gap), *self._quarantine(attempt)]
+                    return [Task(Action.FAIL, attempt, gap), *self._quarantine(attempt)]
                 incoming.state, incoming.receipt = Receiving.VERIFYING, receipt
-                return [Task(Duty.VERIFY, attempt)]
+                return [Task(Action.VERIFY, attempt)]
             case Receiving.GRANTED, Drained(reason=reason):
-                return [Task(Duty.FAIL, attempt, reason), *self._release(attempt)]
+                return [Task(Action.FAIL, attempt, reason), *self._release(attempt)]
             case Receiving.QUARANTINED, Drained():
                 return self._release(attempt)
         return []
@@ -192,9 +192,9 @@ class Receiver:
         if incoming.order.checksums and checksums != incoming.receipt.checksums:
             # The commit was untrue, so it is no proof that the writes have ended either.
             where = _ranks_that_differ(incoming.order, incoming.receipt.checksums, checksums)
-            failure = Task(Duty.FAIL, attempt, CHECKSUMS_DIFFER + where)
+            failure = Task(Action.FAIL, attempt, CHECKSUMS_DIFFER + where)
             return ([failure] if wanted else []) + self._quarantine(attempt)
-        acceptance = Task(Duty.ACCEPT, attempt, receipt=incoming.receipt)
+        acceptance = Task(Action.ACCEPT, attempt, receipt=incoming.receipt)
         return ([acceptance] if wanted else []) + self._release(attempt)
 
     def abort(self, attempt: int) -> Effects:
@@ -224,7 +224,7 @@ class Receiver:
         """The pairing is lost. Attempts that are already committed may still be verified."""
         effects: Effects = []
         for attempt in self._in_state(Receiving.GRANTED):
-            effects += [Task(Duty.FAIL, attempt, reason), *self._quarantine(attempt)]
+            effects += [Task(Action.FAIL, attempt, reason), *self._quarantine(attempt)]
         return effects
 
     def fenced(self) -> Effects:
@@ -241,10 +241,10 @@ class Receiver:
 
     def _release(self, attempt: int) -> Effects:
         del self._open[attempt]
-        return [Task(Duty.RELEASE, attempt)]
+        return [Task(Action.RELEASE, attempt)]
 
 
-def _gap(order: Order, receipt: Receipt) -> str | None:
+def _gap(order: TransferRequest, receipt: TransferResult) -> str | None:
     """Checksums of what was sent cannot show that everything was."""
     reserved = [(target.start, target.end) for target in order.targets]
     if receipt.written != reserved:
@@ -256,10 +256,12 @@ def _gap(order: Order, receipt: Receipt) -> str | None:
     return None
 
 
-def _ranks_that_differ(order: Order, claimed: list[bytes] | None, found: list[bytes] | None) -> str:
-    pairs, streams = list(zip(claimed or (), found or (), strict=False)), len(order.targets)
-    ranks = {index // streams for index, (one, other) in enumerate(pairs) if one != other}
-    return f" on rank {', '.join(map(str, sorted(ranks)))}" if len(pairs) > streams else ""
+def _ranks_that_differ(
+    order: TransferRequest, claimed: list[bytes] | None, found: list[bytes] | None
+) -> str:
+    pairs, kv_groups = list(zip(claimed or (), found or (), strict=False)), len(order.targets)
+    ranks = {index // kv_groups for index, (one, other) in enumerate(pairs) if one != other}
+    return f" on rank {', '.join(map(str, sorted(ranks)))}" if len(pairs) > kv_groups else ""
 
 
 class Sending(enum.Enum):
@@ -273,7 +275,7 @@ class Sending(enum.Enum):
 class _Outgoing:
     state: Sending
     reason: str = "aborted"
-    receipt: Receipt | None = None
+    receipt: TransferResult | None = None
 
 
 class Sender:
@@ -294,7 +296,7 @@ class Sender:
                 return []
             if isinstance(message, Grant):
                 self._attempts[attempt] = _Outgoing(Sending.WORKING)
-                return [Task(Duty.START, attempt)]
+                return [Task(Action.START, attempt)]
             # This message overtook its grant, or the grant is lost. Either way, refuse it later.
             outgoing = self._attempts[attempt] = _Outgoing(
                 Sending.CLOSED, "the grant never arrived"
@@ -302,12 +304,12 @@ class Sender:
         match outgoing.state, message:
             case Sending.WORKING, Abort():
                 outgoing.state = Sending.DRAINING
-                return [Task(Duty.STOP, attempt)]
+                return [Task(Action.STOP, attempt)]
             case Sending.COMMITTED, Abort():
                 outgoing.state, outgoing.receipt = Sending.CLOSED, None
         return self._report(attempt)
 
-    def written(self, attempt: int, receipt: Receipt) -> Effects:
+    def written(self, attempt: int, receipt: TransferResult) -> Effects:
         """Every write of an attempt that was not stopped is complete."""
         self._attempts[attempt] = _Outgoing(Sending.COMMITTED, receipt=receipt)
         return self._report(attempt)

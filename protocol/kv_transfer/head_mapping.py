@@ -7,11 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from protocol.errors import WireError
-from protocol.layout import Stream, held_heads
+from protocol.layout import KVCacheGroup, held_heads
 
 
 class Heads(NamedTuple):
-    """Neighbouring heads of a stream, numbered within each end's own page."""
+    """Neighbouring heads of a KV group, numbered within each end's own page."""
 
     source: int
     target: int
@@ -21,25 +21,27 @@ class Heads(NamedTuple):
 class Route(Struct, frozen=True):
     source: int  # a tensor-parallel rank
     target: int
-    heads: tuple[Heads, ...]  # for each stream
+    heads: tuple[Heads, ...]  # for each KV group
 
 
-def peer_streams(streams: Sequence[Stream], tp: int, heads: Sequence[int]) -> tuple[Stream, ...]:
-    """Our streams as each of a peer's `tp` ranks holds them, with `heads` in each."""
-    totals = [stream.whole.heads for stream in streams]
+def peer_streams(
+    kv_groups: Sequence[KVCacheGroup], tp: int, heads: Sequence[int]
+) -> tuple[KVCacheGroup, ...]:
+    """Our KV groups as each of a peer's `tp` ranks holds them, with `heads` in each."""
+    totals = [kv_group.whole.heads for kv_group in kv_groups]
     if len(heads) != len(totals) or any(
         own != total and (own != max(1, total // tp) or max(total, tp) % min(total, tp))
         for own, total in zip(heads, totals, strict=True)
     ):
         raise WireError(f"{tp} ranks cannot hold {list(heads)} each of {totals} KV heads")
     return tuple(
-        replace(stream, heads=own, all_heads=total)
-        for stream, own, total in zip(streams, heads, totals, strict=True)
+        replace(kv_group, heads=own, all_heads=total)
+        for kv_group, own, total in zip(kv_groups, heads, totals, strict=True)
     )
 
 
 def plan_routes(
-    sources: Sequence[Stream], source_tp: int, targets: Sequence[Stream], target_tp: int
+    sources: Sequence[KVCacheGroup], source_tp: int, targets: Sequence[KVCacheGroup], target_tp: int
 ) -> list[Route]:
     """Each target rank gets each of its heads once, in order. Ranks that hold the same head share
     the sending of it, and between equal sizes rank i writes only to rank i.
@@ -56,17 +58,17 @@ def plan_routes(
     return routes
 
 
-def _senders(stream: Stream, tp: int, wanted: range, target: int) -> dict[int, Heads]:
+def _senders(kv_group: KVCacheGroup, tp: int, wanted: range, target: int) -> dict[int, Heads]:
     senders: dict[int, Heads] = {}
     for head in wanted:
-        holders = [rank for rank in range(tp) if head in _held(stream, tp, rank)]
+        holders = [rank for rank in range(tp) if head in _held(kv_group, tp, rank)]
         source = target if target in holders else holders[target % len(holders)]
-        start = Heads(_held(stream, tp, source).index(head), wanted.index(head), 0)
+        start = Heads(_held(kv_group, tp, source).index(head), wanted.index(head), 0)
         run = senders.get(source, start)
         senders[source] = run._replace(length=run.length + 1)
     return senders
 
 
-def _held(stream: Stream, tp: int, rank: int) -> range:
-    total = stream.whole.heads
-    return range(total) if stream.heads == total else held_heads(total, tp, rank)
+def _held(kv_group: KVCacheGroup, tp: int, rank: int) -> range:
+    total = kv_group.whole.heads
+    return range(total) if kv_group.heads == total else held_heads(total, tp, rank)

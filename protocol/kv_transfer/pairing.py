@@ -34,7 +34,7 @@ class Hello(PairMessage, frozen=True, kw_only=True):
     generation: int  # counts the decode worker's pairings; only the newest is accepted
     fingerprint: dict[str, str]
     tp: Annotated[int, Meta(ge=1, le=MAX_TP)]
-    heads: tuple[Count, ...]  # that each of those ranks holds, in each stream
+    heads: tuple[Count, ...]  # that each of those ranks holds, in each KV group
 
 
 class Welcome(PairMessage, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ class Welcome(PairMessage, frozen=True, kw_only=True):
 
 class Open(PairMessage, frozen=True, kw_only=True):
     offers: list[dict[int, list[Offer]]]  # by target rank, then by source rank
-    pages: tuple[Count, ...]  # in each stream of the decode worker's pool
+    pages: tuple[Count, ...]  # in each KV group of the decode worker's pool
 
 
 class Linked(PairMessage, frozen=True, kw_only=True):
@@ -84,10 +84,10 @@ def slot_offset(layout: PoolLayout, slot: int) -> int:
 def full_fingerprint(model: dict[str, str], layout: PoolLayout) -> dict[str, str]:
     """All that two workers must share. The protocol version is checked in every frame."""
     fields = dict(model)
-    for stream in layout.streams:
-        for name, value in to_builtins(stream.whole).items():
-            fields[f"layout.{stream.name}.{name}"] = str(value)
-    fields["layout"] = ",".join(stream.name for stream in layout.streams)
+    for kv_group in layout.kv_groups:
+        for name, value in to_builtins(kv_group.whole).items():
+            fields[f"layout.{kv_group.name}.{name}"] = str(value)
+    fields["layout"] = ",".join(kv_group.name for kv_group in layout.kv_groups)
     return fields
 
 

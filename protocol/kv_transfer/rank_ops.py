@@ -43,7 +43,7 @@ class Read(Message, frozen=True, kw_only=True):
 
 
 class Sum(Message, frozen=True, kw_only=True):
-    """Gives each stream's checksums as `data`."""
+    """Gives each KV group's checksums as `data`."""
 
     rows: list[list[PageRows]]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from protocol.requests import LOWEST_LOGPROB, Delta, Logprobs
-from router.api.preprocessor import Job, Prompt
+from router.api.preprocessor import ParsedRequest, Prompt
 from router.api.schema import ChatBody, JsonObject
 from router.text.detokenizer import Detokenizer
 from router.text.parsers import ReasoningParser, ToolParser
@@ -15,7 +15,7 @@ from router.text.tokenizer import Pieces
 class Choice:
     """Gathers a choice's output until `take` hands it over: per step if streamed, else once."""
 
-    def __init__(self, index: int, job: Job, prompt: Prompt, pieces: Pieces) -> None:
+    def __init__(self, index: int, job: ParsedRequest, prompt: Prompt, pieces: Pieces) -> None:
         body = job.body
         self.index = index
         self.tokens = 0
@@ -133,7 +133,7 @@ class CompletionChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, job: Job, prompt: Prompt, pieces: Pieces) -> None:
+    def __init__(self, index: int, job: ParsedRequest, prompt: Prompt, pieces: Pieces) -> None:
         super().__init__(index, job, prompt, pieces)
         form = job.form
         self._reasoning = ReasoningParser(form.inside_reasoning) if form.reasoning else None

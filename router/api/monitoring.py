@@ -20,7 +20,7 @@ from router.shutdown import Shutdown
 class Monitoring:
     def __init__(self, dispatcher: Dispatcher, metrics: Metrics, shutdown: Shutdown) -> None:
         self._dispatcher = dispatcher
-        self._fleet = dispatcher.fleet
+        self._registry = dispatcher.registry
         self._metrics = metrics
         self._shutdown = shutdown
 
@@ -37,27 +37,27 @@ class Monitoring:
         return json_response({"status": "live"})
 
     async def ready(self, request: web.Request) -> web.Response:
-        return self._verdict(self._fleet.ready, "ready")
+        return self._verdict(self._registry.ready, "ready")
 
     async def accepting(self, request: web.Request) -> web.Response:
         """Holds while the whole cluster lacks workers: no other router would do better."""
-        fleet = self._fleet
-        listed = any(w.role == "decode" and w.state == "ready" for w in fleet.membership.workers)
-        cut_off = listed and not fleet.decodes and self._dispatcher.unavailable
-        return self._verdict(fleet.was_ready and not cut_off, "accepting")
+        registry = self._registry
+        listed = any(w.role == "decode" and w.state == "ready" for w in registry.membership.workers)
+        cut_off = listed and not registry.decodes and self._dispatcher.unavailable
+        return self._verdict(registry.was_ready and not cut_off, "accepting")
 
     async def metrics(self, request: web.Request) -> web.Response:
-        metrics, fleet = self._metrics, self._fleet
+        metrics, registry = self._metrics, self._registry
         metrics.waiting.set(len(self._dispatcher.waiting) + len(self._dispatcher.aside))
         metrics.running.set(len(self._dispatcher.running))
-        metrics.ready.set(fleet.ready and not self._shutdown.begun)
-        for role, loads in zip(ROLES, (fleet.prefills, fleet.decodes), strict=True):
+        metrics.ready.set(registry.ready and not self._shutdown.begun)
+        for role, loads in zip(ROLES, (registry.prefills, registry.decodes), strict=True):
             metrics.workers.labels(role).set(len(loads))
             metrics.charged_tokens.labels(role).set(sum(load.tokens for load in loads))
-            states = [worker.state for worker in fleet.membership.workers if worker.role == role]
+            states = [worker.state for worker in registry.membership.workers if worker.role == role]
             for state in get_args(WorkerState):
                 metrics.cluster_workers.labels(role, state).set(states.count(state))
-        metrics.membership_age.set(time.monotonic() - fleet.updated_at)
+        metrics.membership_age.set(time.monotonic() - registry.updated_at)
         return web.Response(
             body=prometheus_client.generate_latest(metrics.registry),
             headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
@@ -67,7 +67,7 @@ class Monitoring:
         """Prometheus's HTTP service discovery. Named by place, so that restarts add no series."""
         groups = {}
         # While a worker hands its place to the next, only one of them may have its series.
-        for worker in sorted(self._fleet.membership.workers, key=lambda w: w.state == "ready"):
+        for worker in sorted(self._registry.membership.workers, key=lambda w: w.state == "ready"):
             for scheduler in worker.schedulers:
                 if worker.state != "failed" and scheduler.metrics_url:
                     place = place_of(scheduler.id)
@@ -82,7 +82,7 @@ class Monitoring:
             raise shutting_down()
         if not holds:
             lacking = (
-                "prefill worker is paired" if self._fleet.decodes else "decode worker is ready"
+                "prefill worker is paired" if self._registry.decodes else "decode worker is ready"
             )
             raise ApiError(503, f"no {lacking}", code="unavailable")
         return json_response({"status": status})

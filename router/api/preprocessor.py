@@ -56,7 +56,7 @@ class Prompt:
 
 
 @dataclass
-class AnswerForm:
+class OutputFormat:
     """What to look for in an answer's text."""
 
     reasoning: bool = False
@@ -74,14 +74,14 @@ class AnswerForm:
 
 
 @dataclass
-class Job:
+class ParsedRequest:
     body: CompletionBody | ChatBody
     prompts: list[Prompt]
-    form: AnswerForm
+    form: OutputFormat
     pieces: Pieces  # as the text shows them
 
 
-class JobBuilder:
+class RequestPreprocessor:
     """Safe to call from several threads."""
 
     def __init__(self, config: RouterConfig) -> None:
@@ -94,20 +94,20 @@ class JobBuilder:
             config.reasoning_parser == "auto" and END_THINK in source
         )
 
-    def build(self, body: CompletionBody | ChatBody, model: ModelInfo) -> Job:
+    def build(self, body: CompletionBody | ChatBody, model: ModelInfo) -> ParsedRequest:
         _check_options(body, model)
         if isinstance(body, ChatBody):
             text = self._template.render(body)
             form = self._chat_form(body, text)
             prompts = [self._prompt(text, body, form, model)]
         else:
-            form = AnswerForm(grammar=_format_grammar(body))
+            form = OutputFormat(grammar=_format_grammar(body))
             prompts = [self._prompt(given, body, form, model) for given in _given_prompts(body)]
         _check_logprobs_fit(body, prompts)
         pieces = self.tokenizer.pieces
         if body.skip_special_tokens:
             pieces = self.tokenizer.without_special_tokens(form.markers)
-        return Job(body, prompts, form, pieces)
+        return ParsedRequest(body, prompts, form, pieces)
 
     def tokenize(self, body: TokenizeBody) -> list[int]:
         if (body.prompt is None) == (body.messages is None):
@@ -127,7 +127,7 @@ class JobBuilder:
         self,
         given: str | list[int],
         body: CompletionBody | ChatBody,
-        form: AnswerForm,
+        form: OutputFormat,
         model: ModelInfo,
     ) -> Prompt:
         name = "messages" if isinstance(body, ChatBody) else "prompt"
@@ -162,9 +162,9 @@ class JobBuilder:
         check_vocabulary([int(np.max(tokens))], model.vocab_size, name)
         return tokens
 
-    def _chat_form(self, body: ChatBody, prompt: str) -> AnswerForm:
+    def _chat_form(self, body: ChatBody, prompt: str) -> OutputFormat:
         ending = prompt.rstrip()
-        form = AnswerForm(self._reasons and not ending.endswith(END_THINK))
+        form = OutputFormat(self._reasons and not ending.endswith(END_THINK))
         form.inside_reasoning = form.reasoning and ending.endswith(THINK)
         start = None
         if form.reasoning:

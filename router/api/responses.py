@@ -10,7 +10,7 @@ from msgspec.json import Encoder
 from protocol.requests import Delta, Prefilled
 from router.api.choices import ChatChoice, Choice, CompletionChoice
 from router.api.middleware import Exchange
-from router.api.preprocessor import Job
+from router.api.preprocessor import ParsedRequest
 from router.api.schema import ChatBody, JsonObject, StreamOptions
 from router.errors import ApiError
 from router.metrics import Metrics
@@ -21,10 +21,12 @@ MAX_UNREAD_BYTES = 4 << 20
 _encode = Encoder().encode
 
 
-class Reply:
+class ResponseWriter:
     """Listens to a job's generations, and holds their output until all have ended."""
 
-    def __init__(self, job: Job, exchange: Exchange, model_name: str, pieces: Pieces) -> None:
+    def __init__(
+        self, job: ParsedRequest, exchange: Exchange, model_name: str, pieces: Pieces
+    ) -> None:
         body = job.body
         self.error: ApiError | None = None
         self.ended = asyncio.Event()
@@ -115,13 +117,15 @@ class Reply:
         pass
 
 
-class StreamedReply(Reply):
+class StreamingResponseWriter(ResponseWriter):
     """Writes each event straight to the socket, from the callback that brought its tokens.
 
     The headers wait for the first token, so that an earlier failure has a real status.
     """
 
-    def __init__(self, job: Job, exchange: Exchange, model_name: str, pieces: Pieces) -> None:
+    def __init__(
+        self, job: ParsedRequest, exchange: Exchange, model_name: str, pieces: Pieces
+    ) -> None:
         super().__init__(job, exchange, model_name, pieces)
         self.began = asyncio.Event()
         options = job.body.stream_options or StreamOptions()

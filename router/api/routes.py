@@ -12,8 +12,13 @@ from aiohttp import web
 
 from protocol.status import ModelInfo
 from router.api.middleware import EXCHANGE, json_response, read_body
-from router.api.preprocessor import Job, JobBuilder, check_vocabulary, needs_grammar
-from router.api.responses import Reply, StreamedReply
+from router.api.preprocessor import (
+    ParsedRequest,
+    RequestPreprocessor,
+    check_vocabulary,
+    needs_grammar,
+)
+from router.api.responses import ResponseWriter, StreamingResponseWriter
 from router.api.schema import (
     AnyBody,
     ChatBody,
@@ -39,7 +44,7 @@ class Api:
     def __init__(
         self,
         config: RouterConfig,
-        builder: JobBuilder,
+        builder: RequestPreprocessor,
         dispatcher: Dispatcher,
         metrics: Metrics,
         threads: Executor,
@@ -48,7 +53,7 @@ class Api:
         self._config = config
         self._builder = builder
         self._dispatcher = dispatcher
-        self._fleet = dispatcher.fleet
+        self._registry = dispatcher.registry
         self._metrics = metrics
         self._threads = threads
         self._turnstile = Turnstile(threads)
@@ -90,7 +95,7 @@ class Api:
         )
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        tokenizer, model = self._builder.tokenizer, self._fleet.model
+        tokenizer, model = self._builder.tokenizer, self._registry.model
         with self._admitted():
             body, size = await self._body(request, DetokenizeBody)
             vocab_size = max(tokenizer.size, model.vocab_size if model else 0)
@@ -106,9 +111,11 @@ class Api:
         return json_response(self._model_card())
 
     async def cluster(self, request: web.Request) -> web.Response:
-        return json_response(self._fleet.membership)
+        return json_response(self._registry.membership)
 
-    async def _job(self, request: web.Request, shape: type[CompletionBody | ChatBody]) -> Job:
+    async def _job(
+        self, request: web.Request, shape: type[CompletionBody | ChatBody]
+    ) -> ParsedRequest:
         with self._admitted():
             body, size = await self._body(request, shape)
             model = await self._known_model()
@@ -122,16 +129,18 @@ class Api:
         self._check_queue(len(job.prompts))
         return job
 
-    async def _answer(self, request: web.Request, job: Job) -> web.StreamResponse:
-        kind = StreamedReply if job.body.stream else Reply
+    async def _answer(self, request: web.Request, job: ParsedRequest) -> web.StreamResponse:
+        kind = StreamingResponseWriter if job.body.stream else ResponseWriter
         reply = kind(
             job, EXCHANGE.get(), self._config.served_model_name, self._builder.tokenizer.pieces
         )
         try:
             for generation in reply.generations:
                 self._dispatcher.submit(generation)
-            await (reply.began if isinstance(reply, StreamedReply) else reply.ended).wait()
-            if isinstance(reply, StreamedReply) and reply.has_output:
+            await (
+                reply.began if isinstance(reply, StreamingResponseWriter) else reply.ended
+            ).wait()
+            if isinstance(reply, StreamingResponseWriter) and reply.has_output:
                 return await self._stream(request, reply)
         finally:
             # A client that leaves cancels this task, wherever it waits.
@@ -146,7 +155,9 @@ class Api:
             body=await self._run(large, reply.whole), content_type="application/json"
         )
 
-    async def _stream(self, request: web.Request, reply: StreamedReply) -> web.StreamResponse:
+    async def _stream(
+        self, request: web.Request, reply: StreamingResponseWriter
+    ) -> web.StreamResponse:
         response = web.StreamResponse(
             headers={
                 "Content-Type": "text/event-stream; charset=utf-8",
@@ -196,12 +207,12 @@ class Api:
 
     async def _known_model(self) -> ModelInfo:
         timeout_s = self._config.unavailable_timeout_s
-        while self._fleet.model is None:
+        while self._registry.model is None:
             try:
-                await asyncio.wait_for(self._fleet.model_known.wait(), timeout_s)
+                await asyncio.wait_for(self._registry.model_known.wait(), timeout_s)
             except asyncio.TimeoutError:
                 raise no_worker_ready(timeout_s) from None
-        return self._fleet.model
+        return self._registry.model
 
     def _check_model(self, name: str) -> None:
         served = self._config.served_model_name
@@ -210,7 +221,7 @@ class Api:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def _max_model_len(self) -> int | None:
-        return self._fleet.model.max_model_len if self._fleet.model else None
+        return self._registry.model.max_model_len if self._registry.model else None
 
     def _model_card(self) -> dict[str, Any]:
         return {

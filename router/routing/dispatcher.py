@@ -18,9 +18,9 @@ from router.routing.generation import Attempt, Generation
 from router.routing.link import Connect
 from router.routing.load import Demand
 from router.routing.misses import SeenPrefixes
-from router.routing.poison_guard import Suspects
+from router.routing.poison_guard import PoisonRequestGuard
 from router.routing.policy import POLICIES, Placement, Wait, place
-from router.routing.registry import Fleet, Worker
+from router.routing.registry import WorkerHandle, WorkerRegistry
 from router.routing.working_set import WorkingSets
 
 logger = logging.getLogger(__name__)
@@ -34,11 +34,11 @@ RECENT_PROMPTS = 16
 
 class Dispatcher:
     def __init__(self, config: RouterConfig, connect: Connect, metrics: Metrics) -> None:
-        self.fleet = Fleet(connect, self, metrics)
+        self.registry = WorkerRegistry(connect, self, metrics)
         self.waiting: OrderedDict[Attempt, None] = OrderedDict()
         self.aside: dict[Attempt, float] = {}  # each until it goes to the front of the queue
         self.running: dict[int, Attempt] = {}
-        self._suspects = Suspects(self.fleet, config)
+        self._poison_guard = PoisonRequestGuard(self.registry, config)
         self._config = config
         self._metrics = metrics
         self._policy = POLICIES[config.policy]
@@ -80,9 +80,9 @@ class Dispatcher:
         while True:
             await asyncio.sleep(TICK_S)
             now = time.monotonic()
-            if self.fleet.was_ready and (self.fleet.decodes or self.fleet.replacing):
+            if self.registry.was_ready and (self.registry.decodes or self.registry.replacing):
                 self._could_serve_at = now
-            if self.fleet.ready or not self.fleet.decodes:
+            if self.registry.ready or not self.registry.decodes:
                 self._no_fallback_at = now
             self._move_off_drained(now)
             self._recall(now)
@@ -103,7 +103,7 @@ class Dispatcher:
                 return
         self._only_cold_wait = True
 
-    def handle(self, worker: Worker, outputs: Outputs) -> None:
+    def handle(self, worker: WorkerHandle, outputs: Outputs) -> None:
         now = time.monotonic()
         for event in outputs.events:
             attempt = self.running.get(event.request_id)
@@ -122,7 +122,7 @@ class Dispatcher:
         if self._room_was_made:
             self.place_waiting()
 
-    def worker_lost(self, worker: Worker) -> None:
+    def worker_lost(self, worker: WorkerHandle) -> None:
         # Newest first, since each goes to the front of the queue.
         for attempt in reversed(list(self.running.values())):
             if worker in (attempt.decode, attempt.prefill):
@@ -130,12 +130,14 @@ class Dispatcher:
 
     def _may_fall_back(self, attempt: Attempt) -> bool:
         waited = time.monotonic() - self._no_fallback_at
-        return self.fleet.was_ready and (attempt.moved or waited >= self._config.fallback_grace_s)
+        return self.registry.was_ready and (
+            attempt.moved or waited >= self._config.fallback_grace_s
+        )
 
     def _move_off_drained(self, now: float) -> None:
         """With nowhere to go, a request is better off where it is."""
         grace_s = self._config.drain_grace_s
-        for worker in self.fleet.draining if self.fleet.decodes else ():
+        for worker in self.registry.draining if self.registry.decodes else ():
             if worker.load.sequences and now - worker.draining_since >= grace_s:
                 self.worker_lost(worker)
 
@@ -148,7 +150,9 @@ class Dispatcher:
         unavailable = self.unavailable
         limit = config.unavailable_timeout_s if unavailable else config.queue_timeout_s
         for attempt in [a for a in (*self.waiting, *self.aside) if now - a.since > limit]:
-            if not unavailable and now - attempt.since <= limit + self._suspects.wait_s(attempt):
+            if not unavailable and now - attempt.since <= limit + self._poison_guard.wait_s(
+                attempt
+            ):
                 continue
             if unavailable:
                 error = no_worker_ready(limit)
@@ -165,12 +169,12 @@ class Dispatcher:
 
     def _place(self, attempt: Attempt, overtaking: bool) -> Wait | None:
         """Take an attempt out of the queue, to start it or to set it aside, or say why it stays."""
-        fleet, prompt = self.fleet, attempt.generation.prompt
-        falls_back = not fleet.ready
-        if not fleet.model or (falls_back and not self._may_fall_back(attempt)):
+        registry, prompt = self.registry, attempt.generation.prompt
+        falls_back = not registry.ready
+        if not registry.model or (falls_back and not self._may_fall_back(attempt)):
             return Wait.FULL
-        with_prefill = not (falls_back or fleet.membership.unified)
-        candidates = self._suspects.candidates(attempt, with_prefill)
+        with_prefill = not (falls_back or registry.membership.unified)
+        candidates = self._poison_guard.candidates(attempt, with_prefill)
         if candidates is None:
             del self.waiting[attempt]
             self.aside[attempt] = 0.0
@@ -179,8 +183,8 @@ class Dispatcher:
             len(prompt.token_ids) + len(attempt.emitted),
             # The logprobs of a prompt need every token of it computed.
             prompt.hashes if prompt.sampling.prompt_logprobs is None else (),
-            fleet.model.prefix_block,
-            fleet.model.prefix_rule,
+            registry.model.prefix_block,
+            registry.model.prefix_rule,
             attempt.avoid,
             needs_prefill=attempt.moved,  # It may be what broke its last worker.
         )
@@ -201,17 +205,17 @@ class Dispatcher:
         self._charge(attempt, placement, weighed)
         self._note_caches(attempt, demand)
         self._start(attempt)
-        self._suspects.placed(attempt)
+        self._poison_guard.placed(attempt)
         return None
 
     def _charge(self, attempt: Attempt, placement: Placement, demand: Demand) -> None:
         decode, prefill, attempt.local_tokens = placement
-        attempt.decode = self.fleet.workers[decode.worker]
+        attempt.decode = self.registry.workers[decode.worker]
         attempt.decode_tokens = decode.uncached_tokens
         attempt.decode.charge(decode.uncached_tokens, len(attempt.choices), requests=1)
         attempt.decode.load.local_tokens += attempt.local_tokens
         attempt.decode.load.last_chosen = attempt.request_id
-        attempt.source = self.fleet.workers[prefill.worker] if prefill else None
+        attempt.source = self.registry.workers[prefill.worker] if prefill else None
         if prefill and attempt.source and not attempt.local_tokens:
             attempt.prefill, load = attempt.source, attempt.source.load
             attempt.prefill_tokens = prefill.uncached_tokens
@@ -225,12 +229,12 @@ class Dispatcher:
         if (point := demand.resume_point(computing)) is not None:
             computing.resumed[point] += 1
         if attempt.prefill or not prefill:
-            pool = self.fleet.prefills if prefill else self.fleet.decodes
+            pool = self.registry.prefills if prefill else self.registry.decodes
             self._working_sets.add(demand, computing, sum(load.pool_tokens for load in pool))
 
     def _note_caches(self, attempt: Attempt, demand: Demand) -> None:
         attempt.note_caches(demand)
-        everyone = (*self.fleet.prefills, *self.fleet.decodes)
+        everyone = (*self.registry.prefills, *self.registry.decodes)
         for worker in filter(None, (attempt.decode, attempt.source)):
             attempt.reach[worker.status.role] = self._seen.reach(demand, worker.load, everyone)
 
@@ -261,9 +265,9 @@ class Dispatcher:
 
     def _decay_recent_work(self) -> None:
         self._prompts_since_decay += 1
-        if self._prompts_since_decay >= RECENT_PROMPTS * len(self.fleet.prefills):
+        if self._prompts_since_decay >= RECENT_PROMPTS * len(self.registry.prefills):
             self._prompts_since_decay = 0
-            for load in self.fleet.prefills:
+            for load in self.registry.prefills:
                 load.recent_tokens /= 2
 
     def _prefilled(self, attempt: Attempt, event: Prefilled, now: float) -> None:
@@ -288,10 +292,10 @@ class Dispatcher:
         self._metrics.computed_prompts.labels(role).inc()
         for reason, tokens in attempt.reach[role].explain(cached, len(prompt.token_ids)).items():
             self._metrics.computed_tokens.labels(reason).inc(tokens)
-        if self.fleet.model and attempt.decode and attempt.decode.status.prefix_caching:
-            self._seen.add(prompt.hashes, cached // self.fleet.model.prefix_block)
+        if self.registry.model and attempt.decode and attempt.decode.status.prefix_caching:
+            self._seen.add(prompt.hashes, cached // self.registry.model.prefix_block)
 
-    def _advance(self, attempt: Attempt, worker: Worker, delta: Delta, now: float) -> None:
+    def _advance(self, attempt: Attempt, worker: WorkerHandle, delta: Delta, now: float) -> None:
         if delta.choice not in attempt.choices:
             return
         generation = attempt.generation
@@ -312,7 +316,7 @@ class Dispatcher:
             if not attempt.choices:
                 self._release(attempt)
 
-    def _failed(self, attempt: Attempt, worker: Worker, event: Failed) -> None:
+    def _failed(self, attempt: Attempt, worker: WorkerHandle, event: Failed) -> None:
         if event.cause == "invalid":
             self._release(attempt)
             # All else was checked at the door, but a grammar can fail as it is followed.
@@ -323,7 +327,7 @@ class Dispatcher:
             culprit = attempt.source if event.cause == "handoff" and attempt.source else worker
             self._retry(attempt, event.cause, f"{worker.id} said: {event.message}", culprit)
 
-    def _retry(self, attempt: Attempt, cause: str, reason: str, culprit: Worker) -> None:
+    def _retry(self, attempt: Attempt, cause: str, reason: str, culprit: WorkerHandle) -> None:
         generation = attempt.generation
         drained = any(worker and worker.draining_since for worker in (culprit, attempt.decode))
         self._withdraw(attempt)
@@ -382,7 +386,7 @@ class Dispatcher:
         self._release_prefill(attempt)
         if attempt.decode:
             del self.running[attempt.request_id]
-            self._suspects.released(attempt)
+            self._poison_guard.released(attempt)
             self._refund(attempt.decode, attempt.decode_tokens, len(attempt.choices), requests=1)
             attempt.decode = None
 
@@ -395,7 +399,7 @@ class Dispatcher:
             attempt.prefill.load.cold_tokens -= attempt.cold_tokens
             attempt.prefill = None
 
-    def _refund(self, worker: Worker, tokens: int, sequences: int, requests: int = 0) -> None:
+    def _refund(self, worker: WorkerHandle, tokens: int, sequences: int, requests: int = 0) -> None:
         worker.charge(-tokens, -sequences, -requests)
         self._room_was_made = True
 

@@ -10,7 +10,7 @@ from router.api.preprocessor import Prompt
 from router.errors import ApiError
 from router.routing.load import Demand
 from router.routing.misses import Reach
-from router.routing.registry import Worker
+from router.routing.registry import WorkerHandle
 
 # A request that has gone on for this many tokens is not what broke its last worker. Even so, it
 # has only a few rounds of retries.
@@ -68,9 +68,9 @@ class Attempt:
     since: float = field(default_factory=time.monotonic)  # of its last progress
     cold: bool = False  # it last had to wait for other cold prompts
     request_id: int = 0
-    decode: Worker | None = None
-    prefill: Worker | None = None  # until the prompt has crossed
-    source: Worker | None = None  # the same for good, as a preempted sequence goes back to it
+    decode: WorkerHandle | None = None
+    prefill: WorkerHandle | None = None  # until the prompt has crossed
+    source: WorkerHandle | None = None  # the same for good, as a preempted sequence goes back to it
     cached_limit: int | None = None  # the rest of a hit may be the work of an earlier attempt
     decode_tokens: int = 0
     prefill_tokens: int = 0

@@ -9,7 +9,7 @@ from protocol.requests import CacheEvents
 
 
 @dataclass(slots=True)
-class Load:
+class WorkerLoad:
     """What a router knows about one worker."""
 
     id: str
@@ -63,27 +63,27 @@ class Demand:
     needs_prefill: bool = False  # A decode worker must not compute it while a prefill worker can.
     _matches: dict[str, Match] = field(default_factory=dict, init=False)
 
-    def match(self, load: Load) -> Match:
+    def match(self, load: WorkerLoad) -> Match:
         if load.id not in self._matches:
             self._matches[load.id] = self.rule.match(self.hashes, load.cached, load.windows)
         return self._matches[load.id]
 
-    def cached(self, load: Load) -> int:
+    def cached(self, load: WorkerLoad) -> int:
         """Return the tokens that the worker need not compute."""
         return self.match(load).hit * self.block
 
-    def uncached(self, load: Load) -> int:
+    def uncached(self, load: WorkerLoad) -> int:
         return self.tokens - self.cached(load)
 
-    def to_fetch(self, load: Load) -> int:
+    def to_fetch(self, load: WorkerLoad) -> int:
         """Return the tokens that a handoff must bring. It always brings the sliding windows."""
         return self.tokens - self.match(load).blocks * self.block
 
-    def resume_point(self, load: Load) -> int | None:
+    def resume_point(self, load: WorkerLoad) -> int | None:
         """Return the hash of the last block that the worker can reuse."""
         hit = self.match(load).hit
         return self.hashes[hit - 1] if hit else None
 
-    def is_cold(self, load: Load) -> bool:
+    def is_cold(self, load: WorkerLoad) -> bool:
         """Whether it is mostly uncached there, and takes more than one step."""
         return self.uncached(load) > max(load.step_tokens, self.cached(load))

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from router.routing.load import Demand, Load
+from router.routing.load import Demand, WorkerLoad
 
 MissReason = Literal["new", "evicted", "window_gone", "other_worker"]
 # The router remembers this many places where prompts ended or resumed, in some 30 MB.
@@ -50,7 +50,7 @@ class SeenPrefixes:
         while len(self._hashes) > REMEMBERED_PREFIXES:
             self._hashes.popitem(last=False)
 
-    def reach(self, demand: Demand, worker: Load, everyone: Iterable[Load]) -> Reach:
+    def reach(self, demand: Demand, worker: WorkerLoad, everyone: Iterable[WorkerLoad]) -> Reach:
         """Survey the caches for a prompt that `worker` may compute."""
         hashes = demand.hashes
         known = (end for end in range(len(hashes), 0, -1) if hashes[end - 1] in self._hashes)

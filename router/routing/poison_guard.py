@@ -7,8 +7,8 @@ from protocol.cluster import ROLES
 from protocol.config import Role
 from router.config import RouterConfig
 from router.routing.generation import Attempt
-from router.routing.load import Load
-from router.routing.registry import Fleet
+from router.routing.load import WorkerLoad
+from router.routing.registry import WorkerRegistry
 
 # One failure says little, as every request on that worker shares it.
 SUSPECT_AFTER = 2
@@ -18,19 +18,24 @@ VERDICT_S, VERDICT_MID_ANSWER_S = 10.0, 1.5
 # Longer than the controller's back-off. If no worker has begun to load by then, none is coming.
 REPLACEMENT_S = 60.0
 
-Candidates = tuple[list[Load], list[Load] | None]  # decode workers, and prefill ones if any is used
+Candidates = tuple[
+    list[WorkerLoad], list[WorkerLoad] | None
+]  # decode workers, and prefill ones if any is used
 
 
-class Suspects:
-    def __init__(self, fleet: Fleet, config: RouterConfig) -> None:
-        self._fleet = fleet
+class PoisonRequestGuard:
+    def __init__(self, registry: WorkerRegistry, config: RouterConfig) -> None:
+        self._registry = registry
         self._max_retries, self._wait_s = config.max_retries, config.suspect_wait_s
         self._running: set[Attempt] = set()
         self._loading_at = dict.fromkeys(ROLES, 0.0)  # when a worker was last seen to
 
     def candidates(self, attempt: Attempt, with_prefill: bool) -> Candidates | None:
         """None if it must stand aside for now."""
-        decodes, prefills = self._fleet.decodes, self._fleet.prefills if with_prefill else None
+        decodes, prefills = (
+            self._registry.decodes,
+            self._registry.prefills if with_prefill else None,
+        )
         if not attempt.moved:
             return decodes, prefills
         decodes, prefills = self._with_siblings(attempt, decodes, prefills)
@@ -58,12 +63,12 @@ class Suspects:
         self._running.discard(attempt)
 
     def _with_siblings(
-        self, attempt: Attempt, decodes: list[Load], prefills: list[Load] | None
+        self, attempt: Attempt, decodes: list[WorkerLoad], prefills: list[WorkerLoad] | None
     ) -> Candidates:
         """A prompt's choices stay together, or one attempt could reach every worker."""
         siblings = attempt.generation.attempts
         for load in (sibling.decode.load for sibling in siblings if sibling.decode):
-            if load.id != attempt.avoid and self._fleet.can_serve(load):
+            if load.id != attempt.avoid and self._registry.can_serve(load):
                 used = {other.source.id for other in siblings if other.source} - {attempt.avoid}
                 same = [p for p in prefills or () if p.id in used and p.id in load.partners]
                 # They have room, as they were one request.
@@ -76,32 +81,34 @@ class Suspects:
         group, waited = attempt.generation.new_on, time.monotonic() - attempt.since
         if waited >= self.wait_s(attempt):
             return False
-        if any(status.last_crashed == group for status in self._fleet.membership.workers):
+        if any(status.last_crashed == group for status in self._registry.membership.workers):
             return True
         patience = VERDICT_MID_ANSWER_S if attempt.emitted else VERDICT_S
-        return group in self._fleet.broken and waited < patience
+        return group in self._registry.broken and waited < patience
 
     def _must_wait(self, attempt: Attempt, with_prefill: bool) -> bool:
         """Whether it would endanger a pool's last worker, although it can wait for another."""
-        fleet, since, harmed = self._fleet, attempt.since, attempt.generation.blamed.values()
-        falls_back = not (with_prefill or fleet.membership.unified)
-        if self._is_one_worker(list(filter(fleet.can_serve, fleet.decodes))):
+        registry, since, harmed = self._registry, attempt.since, attempt.generation.blamed.values()
+        falls_back = not (with_prefill or registry.membership.unified)
+        if self._is_one_worker(list(filter(registry.can_serve, registry.decodes))):
             if (falls_back or "decode" in harmed) and self._expects("decode", 2, since):
                 return True
             if falls_back and self._expects("prefill", 1, since):
                 return True
         if not with_prefill or "prefill" not in harmed:
             return False
-        prefills = [p for p in fleet.prefills if any(p.id in d.partners for d in fleet.decodes)]
+        prefills = [
+            p for p in registry.prefills if any(p.id in d.partners for d in registry.decodes)
+        ]
         return self._is_one_worker(prefills) and self._expects("prefill", 2, since)
 
-    def _is_one_worker(self, loads: list[Load]) -> bool:
-        return len({self._fleet.workers[load.id].group for load in loads}) < 2
+    def _is_one_worker(self, loads: list[WorkerLoad]) -> bool:
+        return len({self._registry.workers[load.id].group for load in loads}) < 2
 
     def _expects(self, role: Role, workers: int, waiting_since: float) -> bool:
         """Whether a pool has that many places, and its empty ones are being filled."""
         now = time.monotonic()
-        pool = [status for status in self._fleet.membership.workers if status.role == role]
+        pool = [status for status in self._registry.membership.workers if status.role == role]
         if any(status.state == "starting" and status.pid for status in pool):
             self._loading_at[role] = now
         waited = now - max(waiting_since, self._loading_at[role])
@@ -117,4 +124,4 @@ class Suspects:
             for worker in (other.decode, other.prefill)
             if worker
         }
-        return {worker.id for worker in self._fleet.workers.values() if worker.group in groups}
+        return {worker.id for worker in self._registry.workers.values() if worker.group in groups}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from protocol.cluster import PolicyName
-from router.routing.load import Demand, Load
+from router.routing.load import Demand, WorkerLoad
 
 # A prefill worker is kept this many steps ahead, so that it never waits for the router.
 QUEUED_STEPS = 2
@@ -26,7 +26,7 @@ CROWDING_WEIGHT = 16
 OVERHEAD_TOKENS = 256
 
 
-class Leg(NamedTuple):
+class WorkerShare(NamedTuple):
     """A worker's share of a request, and the tokens that are charged to it."""
 
     worker: str
@@ -34,8 +34,8 @@ class Leg(NamedTuple):
 
 
 class Placement(NamedTuple):
-    decode: Leg
-    prefill: Leg | None = None
+    decode: WorkerShare
+    prefill: WorkerShare | None = None
     # The decode worker is expected to compute this many prompt tokens itself. The prefill worker
     # then only stands by, in case the decode worker's cache has changed.
     local_tokens: int = 0
@@ -48,7 +48,7 @@ class Wait(enum.Enum):
     COLD = enum.auto()  # It waits only for other cold prompts, so short turns may pass it.
 
 
-Cost = Callable[[Load, Demand], float]
+Cost = Callable[[WorkerLoad, Demand], float]
 
 
 class Policy(NamedTuple):
@@ -57,11 +57,11 @@ class Policy(NamedTuple):
     unified_cost: Cost  # This ranks decode workers while there is no prefill worker.
 
 
-def _turn(load: Load, demand: Demand) -> float:
+def _turn(load: WorkerLoad, demand: Demand) -> float:
     return load.last_chosen
 
 
-def _queue(load: Load, demand: Demand) -> float:
+def _queue(load: WorkerLoad, demand: Demand) -> float:
     """Return the work that would be done before this prompt's."""
     # Of other routers' prompts only the number is known.
     queued = load.tokens + load.foreign_sequences * demand.uncached(load)
@@ -70,12 +70,12 @@ def _queue(load: Load, demand: Demand) -> float:
     return queued
 
 
-def _fullness(load: Load, demand: Demand) -> float:
+def _fullness(load: WorkerLoad, demand: Demand) -> float:
     batch = (load.sequences + load.foreign_sequences) / load.max_sequences
     return load.tokens / load.pool_tokens + batch
 
 
-def _credit(load: Load, demand: Demand) -> float:
+def _credit(load: WorkerLoad, demand: Demand) -> float:
     """Return what a worker's cache is worth to this request.
 
     A prefix that many prompts resume from, such as a system prompt, is worth having on every
@@ -87,22 +87,22 @@ def _credit(load: Load, demand: Demand) -> float:
     return demand.cached(load) * max(1.0, AFFINITY / (1 + load.resumed[point]))
 
 
-def _crowding(load: Load, demand: Demand) -> float:
+def _crowding(load: WorkerLoad, demand: Demand) -> float:
     """Return the price of the room that a prompt's new tokens take in a worker's cache."""
     return CROWDING_WEIGHT * demand.uncached(load) * load.live_tokens / load.pool_tokens
 
 
-def _queue_and_misses(load: Load, demand: Demand) -> float:
+def _queue_and_misses(load: WorkerLoad, demand: Demand) -> float:
     past = RECENT_WEIGHT * load.recent_tokens
     return _queue(load, demand) + past + _crowding(load, demand) - _credit(load, demand)
 
 
-def _fullness_and_fetches(load: Load, demand: Demand) -> float:
+def _fullness_and_fetches(load: WorkerLoad, demand: Demand) -> float:
     saved = demand.tokens - demand.to_fetch(load)
     return _fullness(load, demand) - FETCH_WEIGHT * saved / load.pool_tokens
 
 
-def _fullness_and_misses(load: Load, demand: Demand) -> float:
+def _fullness_and_misses(load: WorkerLoad, demand: Demand) -> float:
     misses = _crowding(load, demand) - _credit(load, demand)
     return _fullness(load, demand) + FETCH_WEIGHT * misses / load.pool_tokens
 
@@ -117,8 +117,8 @@ POLICIES: dict[PolicyName, Policy] = {
 def place(
     policy: Policy,
     demand: Demand,
-    decodes: Sequence[Load],
-    prefills: Sequence[Load] | None,
+    decodes: Sequence[WorkerLoad],
+    prefills: Sequence[WorkerLoad] | None,
     overtaking: bool = False,
 ) -> Placement | Wait:
     """Choose a request's workers. Without `prefills`, decode workers do both parts.
@@ -131,28 +131,28 @@ def place(
     if prefills is None:
         decode = _ranked(roomy, demand, policy.unified_cost)[0]
         uncached = demand.uncached(decode)
-        return Placement(Leg(decode.id, uncached), local_tokens=uncached)
+        return Placement(WorkerShare(decode.id, uncached), local_tokens=uncached)
     sources = _ranked(prefills, demand, policy.prefill_cost)
     open_sources = [load for load in sources if _prefill_has_room(load, demand, overtaking)]
     for decode in _ranked(roomy, demand, policy.decode_cost):
         prefill = next((p for p in (*open_sources, *sources) if p.id in decode.partners), None)
         if prefill is None:
             continue
-        leg = Leg(decode.id, demand.to_fetch(decode))
+        leg = WorkerShare(decode.id, demand.to_fetch(decode))
         if _is_cheaper_locally(demand, decode, prefill, decodes):
-            return Placement(leg, Leg(prefill.id, 0), demand.uncached(decode))
+            return Placement(leg, WorkerShare(prefill.id, 0), demand.uncached(decode))
         if _prefill_has_room(prefill, demand, overtaking):
-            return Placement(leg, Leg(prefill.id, demand.uncached(prefill)))
+            return Placement(leg, WorkerShare(prefill.id, demand.uncached(prefill)))
     return Wait.COLD if sources and demand.is_cold(sources[0]) else Wait.FULL
 
 
-def _ranked(loads: Sequence[Load], demand: Demand, cost: Cost) -> list[Load]:
+def _ranked(loads: Sequence[WorkerLoad], demand: Demand, cost: Cost) -> list[WorkerLoad]:
     return sorted(
         loads, key=lambda load: (load.id == demand.avoid, cost(load, demand), load.last_chosen)
     )
 
 
-def _prefill_has_room(load: Load, demand: Demand, overtaking: bool) -> bool:
+def _prefill_has_room(load: WorkerLoad, demand: Demand, overtaking: bool) -> bool:
     """Cold prompts and other turns have a queue each, so that neither kind shuts the other out."""
     cold = demand.is_cold(load)
     if cold and overtaking:
@@ -162,7 +162,7 @@ def _prefill_has_room(load: Load, demand: Demand, overtaking: bool) -> bool:
     return queued < QUEUED_STEPS * load.step_tokens + _credit(load, demand)
 
 
-def _decode_has_room(load: Load, demand: Demand) -> bool:
+def _decode_has_room(load: WorkerLoad, demand: Demand) -> bool:
     """A request needs one place in the batch, since its extra choices yield theirs to others."""
     return not load.requests or (
         load.requests < load.max_sequences
@@ -171,7 +171,7 @@ def _decode_has_room(load: Load, demand: Demand) -> bool:
 
 
 def _is_cheaper_locally(
-    demand: Demand, decode: Load, prefill: Load, decodes: Sequence[Load]
+    demand: Demand, decode: WorkerLoad, prefill: WorkerLoad, decodes: Sequence[WorkerLoad]
 ) -> bool:
     """Compare the delay that each place causes, summed over the requests that suffer it."""
     if decode.min_remote_tokens is not None or demand.needs_prefill:

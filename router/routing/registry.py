@@ -14,7 +14,7 @@ from protocol.requests import CacheEvents, Outputs, WatchCache
 from protocol.status import Membership, ModelInfo, WorkerStatus
 from router.metrics import Metrics
 from router.routing.link import Connect
-from router.routing.load import Load
+from router.routing.load import WorkerLoad
 
 logger = logging.getLogger(__name__)
 
@@ -28,24 +28,24 @@ def place_of(worker_id: str) -> str:
     return _NEW_AT_EACH_START.sub("", worker_id)
 
 
-class FleetOwner(Protocol):
-    def handle(self, worker: "Worker", outputs: Outputs) -> None: ...
-    def worker_lost(self, worker: "Worker") -> None: ...
+class RegistryOwner(Protocol):
+    def handle(self, worker: "WorkerHandle", outputs: Outputs) -> None: ...
+    def worker_lost(self, worker: "WorkerHandle") -> None: ...
     def place_waiting(self) -> None: ...
 
 
-class Worker:
+class WorkerHandle:
     """One scheduler. With data-parallel attention, a worker of the membership has several."""
 
-    def __init__(self, fleet: "Fleet", status: WorkerStatus, group: str) -> None:
+    def __init__(self, registry: "WorkerRegistry", status: WorkerStatus, group: str) -> None:
         self.id = status.id
         self.group = group
         self.draining_since = 0.0
         self.status = status
-        self.load = Load(status.id, group)
-        self._fleet = fleet
+        self.load = WorkerLoad(status.id, group)
+        self._registry = registry
         self._peaks = deque([0], maxlen=_STALE_UPDATES)  # of this router's own sequences
-        self.link = fleet.connect(status.address, self)
+        self.link = registry.connect(status.address, self)
 
     def update(self, status: WorkerStatus) -> None:
         self.status, load = status, self.load
@@ -68,33 +68,33 @@ class Worker:
 
     def connected(self) -> None:
         self.link.send(WatchCache())
-        self._fleet.survey()
-        self._fleet.owner.place_waiting()
+        self._registry.survey()
+        self._registry.owner.place_waiting()
 
     def disconnected(self) -> None:
         logger.info("lost the connection to %s", self.id)
         self.load.apply(CacheEvents(reset=True))
-        self._fleet.survey()
-        self._fleet.owner.worker_lost(self)
+        self._registry.survey()
+        self._registry.owner.worker_lost(self)
 
     def received(self, message: Outputs | CacheEvents) -> None:
         if isinstance(message, Outputs):
-            self._fleet.owner.handle(self, message)
+            self._registry.owner.handle(self, message)
         else:
             self.load.apply(message)
 
 
-class Fleet:
-    def __init__(self, connect: Connect, owner: FleetOwner, metrics: Metrics) -> None:
+class WorkerRegistry:
+    def __init__(self, connect: Connect, owner: RegistryOwner, metrics: Metrics) -> None:
         self.connect = connect
         self.owner = owner
         self.membership = Membership(workers=[])
         self.updated_at = time.monotonic()
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, WorkerHandle] = {}
         # Those that are ready and connected.
-        self.decodes: list[Load] = []
-        self.prefills: list[Load] = []
-        self.draining: list[Worker] = []
+        self.decodes: list[WorkerLoad] = []
+        self.prefills: list[WorkerLoad] = []
+        self.draining: list[WorkerHandle] = []
         self.broken: set[str] = set()  # groups that are listed as serving, but are not connected
         self.replacing = False  # the last decode worker was drained, and another is on its way
         self.ready = False
@@ -116,7 +116,7 @@ class Fleet:
         gone = [self.workers.pop(name) for name in self.workers.keys() - listed.keys()]
         for status, group in listed.values():
             if status.state == "ready" and status.id not in self.workers:
-                self.workers[status.id] = Worker(self, status, group)
+                self.workers[status.id] = WorkerHandle(self, status, group)
             if status.id in self.workers:
                 self.workers[status.id].update(status)
         self._learn_model()
@@ -147,7 +147,7 @@ class Fleet:
         self._drained_last = not self.decodes and (self._drained_last or "draining" in states)
         self.replacing = self._drained_last and not states.isdisjoint(("draining", "starting"))
 
-    def can_serve(self, decode: Load) -> bool:
+    def can_serve(self, decode: WorkerLoad) -> bool:
         paired = any(prefill.id in decode.partners for prefill in self.prefills)
         alone = self.membership.unified or not self.ready
         return (paired or alone) and any(load is decode for load in self.decodes)

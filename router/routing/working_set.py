@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from router.routing.load import Demand, Load
+from router.routing.load import Demand, WorkerLoad
 
 # The most recent conversations count as going on, up to this share of all the workers' pools.
 LIVE_SHARE = 0.75
@@ -17,10 +17,10 @@ class WorkingSets:
 
     def __init__(self) -> None:
         # Each conversation is known by its worker and its last block, least recently used first.
-        self._conversations: OrderedDict[tuple[str, int], tuple[Load, int]] = OrderedDict()
+        self._conversations: OrderedDict[tuple[str, int], tuple[WorkerLoad, int]] = OrderedDict()
         self._tokens = 0
 
-    def add(self, demand: Demand, load: Load, pool_tokens: int) -> None:
+    def add(self, demand: Demand, load: WorkerLoad, pool_tokens: int) -> None:
         """Note a turn, in place of the one that it continues. `pool_tokens` is of all workers."""
         if not demand.hashes:
             return

@@ -9,7 +9,7 @@ import aiohttp
 import numpy as np
 import torch
 
-from engine.core.sequence import draw_key
+from engine.core.sequence import sampling_key
 from engine.kernels.twins import _gumbel
 from tests.support.oracle import NEAR_TIE, load_oracle
 from tests.support.tiny_models import VOCAB_SIZE
@@ -134,7 +134,7 @@ def judge(folder, requests):
 
 
 def _noise(seed, choice, first, count):
-    high, low = divmod(draw_key(seed, choice), 1 << 32)
+    high, low = divmod(sampling_key(seed, choice), 1 << 32)
     positions = np.arange(first, first + count)[:, None]
     return _gumbel(torch.arange(VOCAB_SIZE), low, high, positions)
 

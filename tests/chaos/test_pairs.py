@@ -52,7 +52,7 @@ def test_a_successor_on_the_same_port_is_not_taken_for_its_predecessor(
         address, survivor = old.status.address, rig.decode if role == "prefill" else rig.prefill
         source = rig.prefill.id
         rig.nodes.remove(old)
-        old.loop.mailbox.close()
+        old.loop.channel.close()
         with monkeypatch.context() as same_port:
             same_port.setattr(
                 zmq.Socket, "bind", lambda s, _, bind=zmq.Socket.bind: bind(s, address)

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from deploy.controller.watchdog import WorkerFailedError, WorkerLostError, check_alive
-from deploy.runtime.messages import VANISHED, Sighting
+from deploy.runtime.messages import VANISHED, ProcessStatus
 from protocol.cluster import ClusterConfig
 from tests.support.serving import environment, serve, wait_for
 from tests.support.streams import under_load
@@ -30,11 +30,11 @@ if "deploy.runtime.rank" in sys.orig_argv:
 @pytest.mark.parametrize(
     ("ranks", "verdict"),
     [
-        ([Sighting(ending="SIGSEGV"), Sighting()], WorkerFailedError),
-        ([Sighting(ending="exit status 1: an error")], WorkerFailedError),
-        ([Sighting(ending="SIGABRT"), Sighting(ending="SIGKILL")], WorkerLostError),
-        ([Sighting(ending=VANISHED)], WorkerLostError),
-        ([Sighting(stopped_s=11)], WorkerLostError),
+        ([ProcessStatus(ending="SIGSEGV"), ProcessStatus()], WorkerFailedError),
+        ([ProcessStatus(ending="exit status 1: an error")], WorkerFailedError),
+        ([ProcessStatus(ending="SIGABRT"), ProcessStatus(ending="SIGKILL")], WorkerLostError),
+        ([ProcessStatus(ending=VANISHED)], WorkerLostError),
+        ([ProcessStatus(stopped_s=11)], WorkerLostError),
     ],
 )
 def test_a_crash_is_told_from_an_end_from_outside(ranks, verdict):

@@ -13,7 +13,7 @@ import pytest
 from hardware.distributed.mesh import Mesh, open_rendezvous
 from protocol import control
 from protocol.admin import Action
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, RankError, WireError
 from tests.support.network import only_loopback
 from tests.support.oracle import assert_greedy, random_prompt
@@ -91,7 +91,9 @@ def test_ranks_still_meet_after_junk_and_a_wrong_secret():
     rendezvous, meshes = open_rendezvous("127.0.0.1"), []
 
     def join(rank, secret=SECRET):
-        meshes.append(Mesh(Place(tp=2, rank=rank, rendezvous=rendezvous), "127.0.0.1", secret))
+        meshes.append(
+            Mesh(ParallelConfig(tp=2, rank=rank, rendezvous=rendezvous), "127.0.0.1", secret)
+        )
 
     first = threading.Thread(target=join, args=[0], daemon=True)
     first.start()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from deploy.controller.budgets import Site, fix_budgets
 from deploy.controller.bundle import MOST_INCIDENTS, Incident, public_settings, remember
 from deploy.controller.placement import gpu_reservation
-from deploy.controller.pool_state import Roster, newcomer
+from deploy.controller.pool_state import PoolState, newcomer
 from deploy.controller.pools import Pools
 from protocol import control
 from protocol.admin import Drain
@@ -21,21 +21,21 @@ from protocol.status import Membership
 JOINED = {"ray_address": "auto"}
 
 
-def running(gpus=(0,), roster=None, **settings):
+def running(gpus=(0,), pool_state=None, **settings):
     """Pools whose workers are ready, on nodes with so many GPUs each."""
     config = parse_cluster_config({"model": "m"} | settings)
     nodes = {
         f"n{i}": (f"10.0.0.{i}", {"CPU": 8} | ({"GPU": n} if n else {})) for i, n in enumerate(gpus)
     }
-    pools = Pools(config, "secret", roster or Roster(), lambda: nodes)
+    pools = Pools(config, "secret", pool_state or PoolState(), lambda: nodes)
     pools.follow_settings()
-    for slot in [] if roster else pools.roster.slots:
-        pools.roster.seat(slot, ["n0"] * config.pool(slot.role).ranks)
+    for slot in [] if pool_state else pools.pool_state.slots:
+        pools.pool_state.seat(slot, ["n0"] * config.pool(slot.role).ranks)
         pools.measured[slot] = [
             site(s % gpus[0] if gpus[0] else None, gpus[0]) for _, s in slot.seats
         ]
         make_ready(pools, slot)
-    if not roster:
+    if not pool_state:
         pools.grant_budgets(slot)
     return pools
 
@@ -51,12 +51,12 @@ def make_ready(pools, slot):
 
 
 def successor(pools, **settings):
-    stored = msgspec.msgpack.decode(msgspec.msgpack.encode(pools.roster), type=Roster)
-    return running(roster=stored, **settings)
+    stored = msgspec.msgpack.decode(msgspec.msgpack.encode(pools.pool_state), type=PoolState)
+    return running(pool_state=stored, **settings)
 
 
 def fates(pools):
-    return [(slot.role[0] + str(slot.index), slot.fate) for slot in pools.roster.slots]
+    return [(slot.role[0] + str(slot.index), slot.fate) for slot in pools.pool_state.slots]
 
 
 def sizes(prefill, decode):
@@ -83,14 +83,14 @@ def test_workers_are_built_for_both_pools_batch_limits_only_if_that_lets_them_sw
     pools = running(decode=decode, **asked)
     assert "switches to prefill" in pools.scale(sizes(2, 1)).notes[0]
     after = successor(pools, decode=decode | {"max_num_seqs": 8}, **asked)
-    assert all(map(after.is_outdated, after.roster.slots))
+    assert all(map(after.is_outdated, after.pool_state.slots))
     apart = running(decode=decode | {"tp": 2}, **asked).config
     assert not apart.worker("w", "decode", "h", folder="f").limits_by_role
 
 
 def test_a_pool_shrinks_by_those_that_are_not_ready():
     pools = running(decode={"workers": 3})
-    pools.roster.slots[1].status = newcomer("decode", 0)
+    pools.pool_state.slots[1].status = newcomer("decode", 0)
     pools.scale(sizes(1, 2))
     assert fates(pools)[1:] == [("d0", "leave"), ("d1", None), ("d2", None)]
 
@@ -155,7 +155,7 @@ def test_ranks_share_cards_only_on_a_single_host_with_too_few():
 
 def test_cards_are_dealt_in_turn_with_a_warning(caplog):
     pools = running([2], decode={"tp": 2})
-    assert [b.site.gpu for slot in pools.roster.slots for b in slot.budgets] == [0, 1, 0]
+    assert [b.site.gpu for slot in pools.pool_state.slots for b in slot.budgets] == [0, 1, 0]
     assert "2 workers or ranks share GPU 0" in caplog.text
 
 
@@ -163,7 +163,7 @@ def test_a_pool_whose_gpus_are_all_cordoned_does_not_move_to_a_cpu():
     pools = running([2, 0], **JOINED)
     assert len(pools.drain(Drain(node="10.0.0.0")).draining) == 2
     assert pools.request("decode").bundle["GPU"] == 1 and pools.request("decode").avoid == ["n0"]
-    assert pools.roster.sizes() == sizes(1, 1)
+    assert pools.pool_state.sizes() == sizes(1, 1)
     pools.drain(Drain(node="10.0.0.0", undo=True))
     assert not pools.request("decode").avoid
 
@@ -179,7 +179,7 @@ def test_a_latecomer_takes_nothing_from_the_budgets_that_are_fixed():
 def test_the_last_of_a_pool_waits_for_a_successor_only_if_there_is_a_card_for_one():
     for cards, expected in ((3, [("d0", "leave"), ("d1", None)]), (2, [("d0", "replace")])):
         pools = running([cards], kv_cache_tokens=4096)
-        pools.drain(Drain(worker=pools.roster.slots[1].status.id))
+        pools.drain(Drain(worker=pools.pool_state.slots[1].status.id))
         assert fates(pools)[1:] == expected
 
 
@@ -187,11 +187,13 @@ def test_a_successor_keeps_sizes_and_budgets_until_the_settings_name_others():
     pools = running()
     pools.scale(sizes(2, 3))
     after = successor(pools, policy="round-robin")
-    assert after.roster.sizes() == sizes(2, 3)
-    assert [s.budgets for s in after.roster.slots] == [s.budgets for s in pools.roster.slots]
-    assert not any(map(after.is_outdated, after.roster.slots))
-    assert successor(pools, decode={"workers": 2}).roster.sizes() == sizes(2, 2)
-    assert successor(pools, max_workers=1).roster.sizes() == sizes(1, 1)
+    assert after.pool_state.sizes() == sizes(2, 3)
+    assert [s.budgets for s in after.pool_state.slots] == [
+        s.budgets for s in pools.pool_state.slots
+    ]
+    assert not any(map(after.is_outdated, after.pool_state.slots))
+    assert successor(pools, decode={"workers": 2}).pool_state.sizes() == sizes(2, 2)
+    assert successor(pools, max_workers=1).pool_state.sizes() == sizes(1, 1)
 
 
 def test_a_new_version_renews_one_worker_at_a_time(monkeypatch):
@@ -206,7 +208,7 @@ def test_a_new_version_renews_one_worker_at_a_time(monkeypatch):
 def test_the_last_worker_stays_while_new_settings_fail():
     after = successor(running(prefill={"workers": 0}), prefill={"workers": 0}, dtype="float16")
     after.renew_one()
-    old, new = after.roster.slots
+    old, new = after.pool_state.slots
     new.status = replace(new.status, state="failed")
     assert old.awaits_successor and not after.is_relieved(old)
     make_ready(after, new)
@@ -216,9 +218,9 @@ def test_the_last_worker_stays_while_new_settings_fail():
 def test_the_last_worker_waits_for_a_new_node_only_within_the_pools_bound():
     for most, waits in ((1, False), (2, True)):
         pools = running([2], max_workers=most, **JOINED)
-        last = pools.roster.slots[1]
+        last = pools.pool_state.slots[1]
         pools.drain(Drain(worker=last.status.id))
-        pools.unplaced.update(pools.roster.slots[2:])
+        pools.unplaced.update(pools.pool_state.slots[2:])
         assert (last.awaits_successor and not pools.is_relieved(last)) == waits
 
 

@@ -7,9 +7,9 @@ from ray.exceptions import AuthenticationError
 
 from deploy import standalone
 from deploy.controller import watchdog
-from deploy.controller.supervisor import Keeper
+from deploy.controller.supervisor import WorkerSupervisor
 from deploy.controller.watchdog import Watchdog, WorkerFailedError
-from deploy.runtime.messages import Order, Report, Sighting
+from deploy.runtime.messages import DesiredState, ProcessStatus, RankStatus
 from protocol.cluster import parse_cluster_config
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine, partners
@@ -60,7 +60,7 @@ def test_a_stalled_controller_blames_no_worker_and_still_finds_one_that_hangs(cl
 
 
 def test_a_failure_waits_a_while_for_the_end_of_a_rank_that_is_silent(clock, dog):
-    ranks = [Sighting(), Sighting(silent=True)]
+    ranks = [ProcessStatus(), ProcessStatus(silent=True)]
     assert not dog.awaits_cause(ranks, ["ready", "failed"])
     clock.poll(9, lambda: dog.awaits_cause(ranks, ["failed", "ready"]))
     assert dog.awaits_cause(ranks, ["failed", "ready"])
@@ -85,7 +85,7 @@ def measure(pools, slot, node, gpu):
 
 def test_a_download_holds_up_only_the_workers_on_its_node():
     pools = running([3, 3], decode={"workers": 2}, **JOINED)
-    downloading, beside, elsewhere = pools.roster.slots
+    downloading, beside, elsewhere = pools.pool_state.slots
     pools.measuring.add(downloading)
     measure(pools, beside, "n0", 1)
     measure(pools, elsewhere, "n1", 0)
@@ -94,7 +94,7 @@ def test_a_download_holds_up_only_the_workers_on_its_node():
 
 def test_a_dead_workers_budget_does_not_keep_its_gpu_from_the_one_that_ray_gave_it_to():
     pools = running([2], **JOINED)
-    dead, heir = pools.roster.slots
+    dead, heir = pools.pool_state.slots
     measure(pools, dead, "n0", 0)
     measure(pools, heir, "n0", 0)
     assert heir.budgets[0].memory_bytes == 900 and not dead.budgets
@@ -103,14 +103,16 @@ def test_a_dead_workers_budget_does_not_keep_its_gpu_from_the_one_that_ray_gave_
 def test_news_of_peers_holds_what_pairing_needs_and_not_their_own_pairs():
     pools = running([8], prefill={"dp": 2}, decode={"dp": 2})
     pairs = [PairStatus(peer=f"peer-{n}", healthy=True) for n in range(128)]
-    for slot in pools.roster.slots:
+    for slot in pools.pool_state.slots:
         own = replace(slot.status, dp=2, pairs=pairs)
         ranks = [replace(own, dp_rank=n, address=f"tcp://a:{n}", card=f"c{n}") for n in range(2)]
         slot.status = combine(ranks)
-    keeper = Keeper(slot, pools, None, None)
-    keeper._reports = [Report(status=rank) for rank in ranks]
-    order = msgspec.msgpack.encode(keeper._orders()[1])
-    [peer] = partners(ranks[1], msgspec.msgpack.decode(order, type=Order).peers, same_rail=True)
-    prefill = pools.roster.slots[0].status.id
+    supervisor = WorkerSupervisor(slot, pools, None, None)
+    supervisor._reports = [RankStatus(status=rank) for rank in ranks]
+    order = msgspec.msgpack.encode(supervisor._orders()[1])
+    [peer] = partners(
+        ranks[1], msgspec.msgpack.decode(order, type=DesiredState).peers, same_rail=True
+    )
+    prefill = pools.pool_state.slots[0].status.id
     assert (peer.id, peer.address, peer.card) == (f"{prefill}.1", "tcp://a:1", "c1")
     assert len(order) < 1000

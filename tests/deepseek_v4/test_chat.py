@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from protocol.status import ModelInfo
-from router.api.preprocessor import JobBuilder
+from router.api.preprocessor import RequestPreprocessor
 from router.api.schema import ChatBody
 from router.config import RouterConfig
 from router.errors import ApiError
@@ -114,7 +114,7 @@ def test_a_template_in_the_folder_wins(folder):
 def test_the_router_expects_reasoning_and_tool_calls_of_this_format(folder):
     save_byte_tokenizer(folder)
     (folder / "chat_template.jinja").unlink()
-    jobs = JobBuilder(RouterConfig(folder=str(folder), served_model_name="v4"))
+    jobs = RequestPreprocessor(RouterConfig(folder=str(folder), served_model_name="v4"))
     model = ModelInfo(max_model_len=4096, vocab_size=259, eos_token_ids=(1,), prefix_block=256)
     form = jobs.build(body(CHAT, tools=TOOLS, reasoning_effort="high"), model).form
     assert form.inside_reasoning

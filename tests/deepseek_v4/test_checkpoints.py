@@ -167,10 +167,12 @@ def test_full_shapes_are_checked_and_sized_from_headers_alone(tmp_path, config, 
 )
 def test_bytes_cached_for_each_token(tmp_path, config, dtype, per_token):
     save_index(tmp_path, config, {})
-    streams = State(read_v4_spec(tmp_path), dtype).streams
-    growing = [stream for stream in streams if stream.keep_tokens is None]
-    assert (len(streams), len(growing)) == (7, 3)
-    assert round(sum(stream.page_bytes / stream.page_tokens for stream in growing)) == per_token
+    kv_groups = State(read_v4_spec(tmp_path), dtype).kv_groups
+    growing = [kv_group for kv_group in kv_groups if kv_group.keep_tokens is None]
+    assert (len(kv_groups), len(growing)) == (7, 3)
+    assert (
+        round(sum(kv_group.page_bytes / kv_group.page_tokens for kv_group in growing)) == per_token
+    )
 
 
 def test_dummy_weights_and_a_packed_cache_give_the_same_tokens_across_the_pair(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from engine.kernels.checks import relative_error
 from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
 from engine.models.loader import load_model
-from engine.runner.model_runner import Runner
+from engine.runner.model_runner import ModelRunner
 from hardware.platform import resolve
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
@@ -69,7 +69,7 @@ def test_at_real_widths_graphs_equal_eager_steps_and_nothing_compiles_late(tmp_p
     sizes = {"kv_cache_tokens": 8192, "max_num_seqs": 8, "max_num_batched_tokens": 2048}
     setup = setup_for(tmp_path, load_format="dummy", memory_bytes=8 << 30, **sizes)
     model = load_model(setup, lambda stage: None)
-    runners = [Runner(model, replace(setup, graphs=on)) for on in (True, False)]
+    runners = [ModelRunner(model, replace(setup, graphs=on)) for on in (True, False)]
     compiled, knobs = [], triton_modules()[0].knobs
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"]))
     replayed, eager = map(changing_decodes, runners)

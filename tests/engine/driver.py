@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from engine.core.scheduler_output import PENDING_TOKEN, Admission, StepPlan, TableWrite
+from engine.core.scheduler_output import PENDING_TOKEN, NewRequest, SchedulerOutput, TableWrite
 from engine.runner.model_runner import load_runner
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
@@ -27,13 +27,13 @@ class Driver:
 
     def plan(self, feeds, sampled=None, sampling=GREEDY):
         """`feeds` maps rows to their next tokens, with None for the token sampled last."""
-        plan = StepPlan()
+        plan = SchedulerOutput()
         for row, tokens in feeds.items():
             if tokens is None:
                 tokens = [PENDING_TOKEN]
                 plan.decodes += 1
             if row not in self.lengths:
-                plan.admissions.append(Admission(row, sampling, draw_key=(row + 1) << 40 | 7))
+                plan.admissions.append(NewRequest(row, sampling, draw_key=(row + 1) << 40 | 7))
             start = self.lengths.get(row, 0)
             self.lengths[row] = start + len(tokens)
             if sampled is None or row in sampled:
@@ -42,23 +42,23 @@ class Driver:
             plan.starts.append(start)
             plan.counts.append(len(tokens))
             plan.token_ids += tokens
-            for index, stream in enumerate(self.runner.layout.streams):
+            for index, kv_group in enumerate(self.runner.layout.kv_groups):
                 table = self.tables.setdefault((index, row), [])
-                missing = stream.pages_for(self.lengths[row]) - len(table)
+                missing = kv_group.pages_for(self.lengths[row]) - len(table)
                 if pages := [self.free[index].pop() for _ in range(missing)]:
                     plan.table_writes.append(TableWrite(index, row, len(table), pages))
                     table += pages
-                self._poison(index, table, stream.live_rows(start).start)
+                self._poison(index, table, kv_group.live_rows(start).start)
         return plan
 
     def pages(self, index):
         layout = self.runner.layout
-        stream, count = layout.streams[index], layout.pages[index]
-        raw = self.runner.pool.tensor[layout.offset(index) :][: count * stream.page_bytes]
-        return raw.view(count, stream.planes, stream.rows_per_page, stream.row_bytes)
+        kv_group, count = layout.kv_groups[index], layout.pages[index]
+        raw = self.runner.pool.tensor[layout.offset(index) :][: count * kv_group.page_bytes]
+        return raw.view(count, kv_group.planes, kv_group.rows_per_page, kv_group.row_bytes)
 
     def _poison(self, index, table, dead_rows):
-        whole, rest = divmod(dead_rows, self.runner.layout.streams[index].rows_per_page)
+        whole, rest = divmod(dead_rows, self.runner.layout.kv_groups[index].rows_per_page)
         if dead_rows:
             self.pages(index)[table[:whole]] = 0xFF
             self.pages(index)[table[whole], :, :rest] = 0xFF

@@ -30,7 +30,7 @@ def test_fp8_rounds_but_stays_near_transformers(tiny_model, setting):
 
 def test_an_fp8_cache_takes_half_the_bytes_of_bfloat16(tiny_model):
     plain, fp8 = (
-        small_runner(tiny_model(), dtype="bfloat16", kv_cache_dtype=dtype).layout.streams[0]
+        small_runner(tiny_model(), dtype="bfloat16", kv_cache_dtype=dtype).layout.kv_groups[0]
         for dtype in ("auto", "fp8")
     )
     assert plain.page_bytes == 2 * fp8.page_bytes

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine.core.scheduler_output import PageCopy, StepPlan
+from engine.core.scheduler_output import PageCopy, SchedulerOutput
 from engine.kernels import twins
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
@@ -68,11 +68,14 @@ def test_a_step_may_only_copy_pages(tiny_model):
     driver = Driver(small_runner(tiny_model()))
     driver.generate([random_prompt(16)], 1)
     source, target = driver.tables[0, 0][0], driver.free[0][0]
-    step = driver.runner.launch(StepPlan(copies=[PageCopy(0, source, target)]))
+    step = driver.runner.launch(SchedulerOutput(copies=[PageCopy(0, source, target)]))
     assert step.done() and step.tokens() == []
     assert torch.equal(driver.pages(0)[target], driver.pages(0)[source])
 
 
 def test_mixed_layers_declare_two_streams(tiny_model):
-    streams = small_runner(tiny_model("qwen2-mixed")).layout.streams
-    assert [(stream.layers, stream.keep_tokens) for stream in streams] == [(1, None), (2, 19)]
+    kv_groups = small_runner(tiny_model("qwen2-mixed")).layout.kv_groups
+    assert [(kv_group.layers, kv_group.keep_tokens) for kv_group in kv_groups] == [
+        (1, None),
+        (2, 19),
+    ]

@@ -21,7 +21,7 @@ from protocol.requests import (
     SamplingParams,
 )
 from tests.support.workers import SECRET, worker_config
-from transport.channel import Mailbox
+from transport.channel import ZmqChannel
 from worker.worker import Worker
 
 # Quick to repeat itself, and too patient for a slow machine to trip.
@@ -56,8 +56,8 @@ class Node:
         self.frozen = False
         # Sees each message that this worker sends, and returns those to send instead.
         self.tamper = lambda message: [message]
-        send = self.loop.mailbox.send
-        self.loop.mailbox.send = lambda to, message: all(
+        send = self.loop.channel.send
+        self.loop.channel.send = lambda to, message: all(
             [send(to, replacement) for replacement in self.tamper(message)]  # noqa: C419
         )
         self._poison_unused_pages()
@@ -74,22 +74,22 @@ class Node:
     @property
     def link(self):
         """A prefill worker's link to its only peer."""
-        [[outlet]] = self.loop.crew.dock.outlets.values()
+        [[outlet]] = self.loop.rank_group.transfer_worker.outlets.values()
         return outlet.link
 
-    def page_bytes(self, stream, page):
+    def page_bytes(self, kv_group, page):
         layout = self.engine.runner.layout
-        size = layout.streams[stream].page_bytes
-        return self.engine.runner.pool.tensor[layout.offset(stream) + page * size :][:size]
+        size = layout.kv_groups[kv_group].page_bytes
+        return self.engine.runner.pool.tensor[layout.offset(kv_group) + page * size :][:size]
 
     def _poison_unused_pages(self):
         """A page is all NaN when it is handed out, so a row read too early spoils the answer."""
-        for stream, pages in enumerate(self.engine.cache.pages):
+        for kv_group, pages in enumerate(self.engine.cache.pages):
 
-            def allocate(count, stream=stream, allocate=pages.allocate):
+            def allocate(count, kv_group=kv_group, allocate=pages.allocate):
                 fresh = allocate(count)
                 for page in fresh:
-                    self.page_bytes(stream, page).fill_(0xFF)
+                    self.page_bytes(kv_group, page).fill_(0xFF)
                 if self.engine.runner.pool.gpu is not None:
                     torch.cuda.synchronize()
                 return fresh
@@ -108,8 +108,8 @@ class Rig:
         self._answers = {}
         self._lines = {}
         self.cache_events = []
-        self.mailbox = Mailbox("127.0.0.1", SECRET, Outputs | CacheEvents)
-        self._stack.callback(self.mailbox.close)
+        self.channel = ZmqChannel("127.0.0.1", SECRET, Outputs | CacheEvents)
+        self._stack.callback(self.channel.close)
         self.nodes = []
         for role in ["prefill"] * prefill + ["decode"] * decode:
             self.add(role)
@@ -148,7 +148,7 @@ class Rig:
 
     def turn(self):
         moved = [node.loop.turn() for node in self.nodes if not node.frozen]
-        for _, message in self.mailbox.receive(0 if any(moved) else 0.001):
+        for _, message in self.channel.receive(0 if any(moved) else 0.001):
             if isinstance(message, CacheEvents):
                 self.cache_events.append(message)
             else:
@@ -173,11 +173,11 @@ class Rig:
 
     def send(self, node, message):
         if node not in self._lines:
-            self._lines[node] = self.mailbox.dial(node.status.address)
-        assert self.mailbox.send(self._lines[node], message)
+            self._lines[node] = self.channel.dial(node.status.address)
+        assert self.channel.send(self._lines[node], message)
 
     def hang_up(self, node):
-        self.mailbox.hang_up(self._lines.pop(node))
+        self.channel.hang_up(self._lines.pop(node))
 
     def submit(self, prompt, max_tokens=8, decode=None, request=None, **sampling):
         message = Generate(

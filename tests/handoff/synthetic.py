@@ -1,26 +1,30 @@
-"""A model with three unlike streams, whose every token depends on every live row of each."""
+"""A model with three unlike KV groups, whose every token depends on every live row of each."""
 
 import torch
 
-from engine.runner.model_runner import Runner
+from engine.runner.model_runner import ModelRunner
 from hardware.platform import resolve
-from protocol.layout import Stream
+from protocol.layout import KVCacheGroup
 
 VOCAB_SIZE = 251
 MODULUS = 1_000_003
 STREAMS = (
-    Stream(
+    KVCacheGroup(
         name="groups", heads=1, layers=2, parts=1, row_bytes=8, rows_per_page=4, tokens_per_row=4
     ),
-    Stream(name="window", heads=2, layers=1, parts=2, row_bytes=4, rows_per_page=8, keep_tokens=11),
-    Stream(name="open", heads=1, layers=3, parts=1, row_bytes=12, rows_per_page=2, keep_tokens=3),
+    KVCacheGroup(
+        name="window", heads=2, layers=1, parts=2, row_bytes=4, rows_per_page=8, keep_tokens=11
+    ),
+    KVCacheGroup(
+        name="open", heads=1, layers=3, parts=1, row_bytes=12, rows_per_page=2, keep_tokens=3
+    ),
 )
 
 
-def stamp(stream, value):
+def stamp(kv_group, value):
     """What a row holds: a different number in each of its words."""
-    words = stream.planes * stream.row_bytes // 4
-    return ((value * 31 + torch.arange(words)) % MODULUS).int().view(stream.planes, -1)
+    words = kv_group.planes * kv_group.row_bytes // 4
+    return ((value * 31 + torch.arange(words)) % MODULUS).int().view(kv_group.planes, -1)
 
 
 def summary(rows, first):
@@ -34,15 +38,15 @@ def summary(rows, first):
 
 
 def step(position, token, read, write):
-    """Stores one token through `write(stream, row, words)`, and gives the next token."""
+    """Stores one token through `write(kv_group, row, words)`, and gives the next token."""
     for index in (1, 2):
         write(index, position, stamp(STREAMS[index], token + index))
     if position % 4 == 3:
         group = [read(2, row) for row in range(position - 3, position + 1)]
         write(0, position // 4, stamp(STREAMS[0], summary(group, 0) % MODULUS))
     total = 0
-    for index, stream in enumerate(STREAMS):
-        first, end = stream.live_rows(position).start, (position + 1) // stream.tokens_per_row
+    for index, kv_group in enumerate(STREAMS):
+        first, end = kv_group.live_rows(position).start, (position + 1) // kv_group.tokens_per_row
         total += summary([read(index, row) for row in range(first, end)], first)
     return total % VOCAB_SIZE
 
@@ -54,8 +58,8 @@ def expected_answer(prompt, count):
         following = step(
             position,
             tokens[position],
-            lambda stream, row: rows[stream, row],
-            lambda stream, row, words: rows.__setitem__((stream, row), words),
+            lambda kv_group, row: rows[kv_group, row],
+            lambda kv_group, row, words: rows.__setitem__((kv_group, row), words),
         )
         if position + 1 == len(tokens):
             tokens.append(following)
@@ -63,7 +67,7 @@ def expected_answer(prompt, count):
 
 
 class SyntheticModel:
-    streams = STREAMS
+    kv_groups = STREAMS
     vocab_size = VOCAB_SIZE
     max_positions = 1024
     eos_token_ids = ()
@@ -81,10 +85,10 @@ class SyntheticModel:
         ):
 
             def read(index, at, row=row):
-                stream = STREAMS[index]
-                page = pages[index][batch.tables[index][row, at // stream.rows_per_page]]
-                rows = page.view(torch.int32).view(stream.planes, stream.rows_per_page, -1)
-                return rows[:, at % stream.rows_per_page]
+                kv_group = STREAMS[index]
+                page = pages[index][batch.tables[index][row, at // kv_group.rows_per_page]]
+                rows = page.view(torch.int32).view(kv_group.planes, kv_group.rows_per_page, -1)
+                return rows[:, at % kv_group.rows_per_page]
 
             following.append(step(position, token, read, lambda i, at, new: read(i, at).copy_(new)))
         return batch.select(torch.tensor(following)[:, None])
@@ -94,4 +98,4 @@ class SyntheticModel:
 
 
 def load_synthetic(config, *_):
-    return Runner(SyntheticModel(), resolve(config))
+    return ModelRunner(SyntheticModel(), resolve(config))

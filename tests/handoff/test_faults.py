@@ -11,7 +11,7 @@ import zmq
 from msgspec.structs import replace
 
 from engine.runner.model_runner import LaunchedStep
-from protocol.kv_transfer.handoff import Abort, Commit, Drained, Grant, Query, Target
+from protocol.kv_transfer.handoff import Abort, Commit, Drained, Grant, Query, TargetRows
 from protocol.kv_transfer.pairing import (
     Challenge,
     Hello,
@@ -277,7 +277,7 @@ def test_writes_time_out_on_a_stuck_link_but_not_on_a_slow_one(folder, clock, mo
         rig.run_until(lambda: len(writes.held) >= 8)
 
         def is_answered():
-            receiver = rig.decode.loop.role._pairs[rig.prefill.id].intake.receiver
+            receiver = rig.decode.loop.role._pairs[rig.prefill.id].kv_receiver.receiver
             return receiver.unanswered_since(math.inf) == math.inf
 
         def land_one_write():
@@ -326,9 +326,9 @@ def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder)
     with Rig(folder) as rig:
         [pairing] = rig.prefill.loop.role._live.values()
         pairing._target = replace(pairing._target, pages=(1 << 20,))
-        [[outlet]] = rig.prefill.loop.crew.dock.outlets.values()
+        [[outlet]] = rig.prefill.loop.rank_group.transfer_worker.outlets.values()
         outlet.target = pairing._target
-        targets = [Target(0, 128, list(range(10**6, 10**6 + 8)))]
+        targets = [TargetRows(0, 128, list(range(10**6, 10**6 + 8)))]
         rig.decode.tamper = lambda m: [
             replace(m, order=replace(m.order, targets=targets)) if isinstance(m, Grant) else m
         ]
@@ -341,7 +341,11 @@ def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder)
 def test_a_failed_write_gets_its_writer_fenced_only_if_it_was_granted_pages(folder, granted):
     """A fence kills the writer, or on mori cuts every other pair."""
     with Rig(folder, handoff=replace(HANDOFF, proof_interval_s=1e6 if granted else 0.05)) as rig:
-        link, endpoint, fenced = rig.prefill.link, rig.decode.loop.crew.dock.endpoint, []
+        link, endpoint, fenced = (
+            rig.prefill.link,
+            rig.decode.loop.rank_group.transfer_worker.endpoint,
+            [],
+        )
         endpoint.fence = lambda writer, fence=endpoint.fence: fenced.append(writer) or fence(writer)
         link.write = lambda spans, after=None: Transfer.failed("cable pulled")
         if granted:
@@ -415,10 +419,10 @@ def test_workers_that_differ_refuse_to_pair(folder, tmp_path, field, model, engi
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"targets": [Target(0, 128, [0, 1, 2, 3, 4, 5, 6, 128])]}, "page 128 is outside"),
-        ({"targets": [Target(0, 128, [0] * 8)]}, "8 distinct pages"),
-        ({"targets": [Target(0, 144, list(range(9)))]}, "not the end of stream"),
-        ({"targets": []}, "0 streams"),
+        ({"targets": [TargetRows(0, 128, [0, 1, 2, 3, 4, 5, 6, 128])]}, "page 128 is outside"),
+        ({"targets": [TargetRows(0, 128, [0] * 8)]}, "8 distinct pages"),
+        ({"targets": [TargetRows(0, 144, list(range(9)))]}, "not the end of KV group"),
+        ({"targets": []}, "0 KV groups"),
         ({"tokens": [VOCAB_SIZE] * len(PROMPT)}, "outside the vocabulary"),
     ],
 )
@@ -504,8 +508,8 @@ def test_a_commit_goes_before_the_next_launch_while_the_device_has_work(folder, 
         with monkeypatch.context() as late:
             late.setattr(LaunchedStep, "done", lambda step: step in finished)
             answers = [rig.submit(prompt) for prompt in prompts]
-            rig.run_until(lambda: rig.prefill.status.grants == 3 and len(engine._flights) == 2)
-            finished.add(engine._flights[0].launched)
+            rig.run_until(lambda: rig.prefill.status.grants == 3 and len(engine._in_flight) == 2)
+            finished.add(engine._in_flight[0].launched)
             rig.run_for(0.1)
             assert rig.prefill.status.prompt_tokens_computed == 80
             writes.release()

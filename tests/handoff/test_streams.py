@@ -1,4 +1,4 @@
-"""Paging, prefix hits, forks and the handoff need only a model's declaration of its streams."""
+"""Paging, prefix hits, forks and the handoff need only a model's declaration of its KV groups."""
 
 from tests.handoff.rig import Rig
 from tests.handoff.synthetic import expected_answer, load_synthetic

@@ -16,7 +16,7 @@ EDGES = [1, 2, PAGE - 1, PAGE, PAGE + 1, PAGE + 2, CHUNK, CHUNK + 1, CHUNK + 2, 
 
 
 def token_bytes(node):
-    return sum(stream.page_bytes // PAGE for stream in node.engine.runner.layout.streams)
+    return sum(kv_group.page_bytes // PAGE for kv_group in node.engine.runner.layout.kv_groups)
 
 
 @pytest.fixture(scope="module", params=[*VARIANTS, "smollm2"])

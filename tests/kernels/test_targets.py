@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from engine.kernels.checks import TRIALS, Shape, Trial
-from hardware.platform import KERNEL_CHOICES, Platform, Setup
+from hardware.platform import KERNEL_CHOICES, Platform, ResolvedConfig
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
 
@@ -65,7 +65,7 @@ def compile_kernels(
     switches = {"dependent_launch": "on" if hopper else "off", "sparse_prefill": "on"}
     kernels = dict.fromkeys(KERNEL_CHOICES, "triton") | switches
     kernels["linear"] = "tma" if hopper else "triton"
-    setup = Setup(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
+    setup = ResolvedConfig(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
     with (
         compiling_for(platform) as built,
         mock.patch("torch.nn.functional.one_hot"),  # of tokens that were never written

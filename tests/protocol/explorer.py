@@ -14,17 +14,17 @@ import msgspec
 
 from protocol.kv_transfer.handoff import (
     Abort,
+    Action,
     Commit,
     Drained,
-    Duty,
     Grant,
-    Order,
     Query,
-    Receipt,
     Receiver,
     Sender,
-    Target,
+    TargetRows,
     Task,
+    TransferRequest,
+    TransferResult,
     Working,
 )
 
@@ -121,7 +121,7 @@ class World:
     def grant(self):
         request, needed = self.unasked.pop(0)
         pages = self._free()[:needed]
-        order = Order(tokens=[ord(request)], targets=[Target(0, len(pages), pages)])
+        order = TransferRequest(tokens=[ord(request)], targets=[TargetRows(0, len(pages), pages)])
         grant = self.receiver.grant(order, now=0)
         self.granted[grant.attempt] = request, tuple(pages)
         self.wanted.add(grant.attempt)
@@ -169,7 +169,7 @@ class World:
         elif not any(write[0] == attempt for write in self.in_flight):
             del self.jobs[attempt]
             sums = [repr(job.request).encode()] * len(job.pages)
-            receipt = Receipt(written=[(0, len(job.pages))], checksums=sums)
+            receipt = TransferResult(written=[(0, len(job.pages))], checksums=sums)
             done = (
                 self.sender.drained(attempt)
                 if job.stopped
@@ -200,25 +200,25 @@ class World:
                 self.network.add(msgspec.msgpack.encode(effect))
 
     def _do(self, duty, attempt, cause):
-        if duty in (Duty.ACCEPT, Duty.FAIL):
+        if duty in (Action.ACCEPT, Action.FAIL):
             if attempt not in self.wanted:
                 raise Violation("a request got two outcomes")
             self.wanted.remove(attempt)
-        if duty is Duty.ACCEPT:
+        if duty is Action.ACCEPT:
             request, pages = self.granted[attempt]
             if any(self.memory[page] != request for page in pages):
                 raise Violation("a page was read unverified")
-        elif duty is Duty.VERIFY:
+        elif duty is Action.VERIFY:
             self.verifying.add(attempt)
-        elif duty is Duty.RELEASE:
+        elif duty is Action.RELEASE:
             if attempt in self.wanted | self.verifying:
                 raise Violation("pages were released while they were awaited")
             del self.granted[attempt]
-        elif duty is Duty.START:
+        elif duty is Action.START:
             self.jobs[attempt] = Job(
                 chr(cause.order.tokens[0]), tuple(cause.order.targets[0].pages)
             )
-        elif duty is Duty.STOP:
+        elif duty is Action.STOP:
             self.jobs[attempt].stopped = True
 
 

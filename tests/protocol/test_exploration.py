@@ -1,6 +1,6 @@
 import pytest
 
-from protocol.kv_transfer.handoff import Abort, Duty, Grant, Receiver, Sender, Task
+from protocol.kv_transfer.handoff import Abort, Action, Grant, Receiver, Sender, Task
 from tests.protocol.explorer import Violation, explore
 
 
@@ -44,7 +44,7 @@ class ForgetsAnEarlyAbort(Sender):
 class ConfirmsBeforeItHasDrained(Sender):
     def receive(self, message):
         effects = super().receive(message)
-        if effects == [Task(Duty.STOP, message.attempt)]:
+        if effects == [Task(Action.STOP, message.attempt)]:
             effects += self.drained(message.attempt)
         return effects
 

@@ -1,12 +1,12 @@
-from protocol.layout import Stream, layout_for_tokens
+from protocol.layout import KVCacheGroup, layout_for_tokens
 
 SHAPE = {"heads": 1, "layers": 1, "parts": 1, "row_bytes": 4, "rows_per_page": 16}
-EVERYTHING = Stream(name="kv", **SHAPE)
-WINDOW = Stream(name="window", keep_tokens=32, **SHAPE)  # 4 pages for each sequence
+EVERYTHING = KVCacheGroup(name="kv", **SHAPE)
+WINDOW = KVCacheGroup(name="window", keep_tokens=32, **SHAPE)  # 4 pages for each sequence
 
 
-def pages(streams, tokens):
-    return layout_for_tokens(streams, tokens, max_num_seqs=256, max_num_batched_tokens=160).pages
+def pages(kv_groups, tokens):
+    return layout_for_tokens(kv_groups, tokens, max_num_seqs=256, max_num_batched_tokens=160).pages
 
 
 def test_windows_take_no_more_pages_than_the_tokens_have():

@@ -4,13 +4,13 @@ import pytest
 
 from protocol.errors import WireError
 from protocol.kv_transfer.head_mapping import peer_streams, plan_routes
-from protocol.layout import Stream, held_heads
+from protocol.layout import KVCacheGroup, held_heads
 
 SIZES = (1, 2, 4, 8, 16)
 
 
 def shard(heads, tp):
-    whole = Stream(name="kv", heads=heads, layers=1, parts=2, row_bytes=4, rows_per_page=4)
+    whole = KVCacheGroup(name="kv", heads=heads, layers=1, parts=2, row_bytes=4, rows_per_page=4)
     return peer_streams([whole], tp, [max(1, heads // tp)])
 
 

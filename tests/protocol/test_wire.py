@@ -4,7 +4,7 @@ import pytest
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole
 from protocol.errors import WireError
-from protocol.kv_transfer.handoff import Grant, Order, Target
+from protocol.kv_transfer.handoff import Grant, TargetRows, TransferRequest
 from protocol.requests import Cancel, Generate, SamplingParams
 from protocol.wire import MAX_FRAME_BYTES, Codec
 
@@ -16,7 +16,10 @@ GENERATE = Generate(
     sampling=SamplingParams(max_tokens=4, temperature=0.5, logit_bias={7: 1.0}, grammar="é"),
 )
 GRANT = Grant(
-    pairing="d/1", attempt=3, oldest_open=2, order=Order(tokens=[1, 2], targets=[Target(0, 1, [5])])
+    pairing="d/1",
+    attempt=3,
+    oldest_open=2,
+    order=TransferRequest(tokens=[1, 2], targets=[TargetRows(0, 1, [5])]),
 )
 
 

@@ -7,9 +7,9 @@ stay as they are.
 import contextlib
 
 from deploy.controller.bundle import Incident
-from deploy.controller.pool_state import Roster
-from deploy.controller.state_store import Ledger
-from deploy.runtime.messages import Evidence, Order, Report, Sighting
+from deploy.controller.pool_state import PoolState
+from deploy.controller.state_store import StateStore
+from deploy.runtime.messages import CrashReport, DesiredState, ProcessStatus, RankStatus
 from deploy.runtime.worker_group import WorkerActor
 from hardware.memory import HostPool
 from kvferry.bench.results import Results, load_results
@@ -38,7 +38,7 @@ __all__ = [
     "PROTOCOL_VERSION",
     "ClusterConfig",
     "Codec",
-    "Ledger",
+    "StateStore",
     "WorkerActor",
     "WorkerStatus",
     "app",
@@ -59,12 +59,12 @@ REQUEST_BODIES = {
 RESULTS = {"bench": Results, "matrix": Matrix, "gsm8k": Score}
 # A controller keeps these in Ray, or exchanges them with actors and routers.
 RECORDS = {
-    "roster": Roster,
+    "roster": PoolState,
     "incidents": list[Incident],
-    "order": Order,
-    "sighting": Sighting,
-    "report": Report,
-    "evidence": Evidence,
+    "order": DesiredState,
+    "sighting": ProcessStatus,
+    "report": RankStatus,
+    "evidence": CrashReport,
     "cluster state": ClusterState,
 }
 # These travel between workers as plain bytes inside the pairing messages.

@@ -147,7 +147,7 @@ def running_cluster():
         "store": {},
     }
     replace_ray(recording, lambda *_: None)
-    ledger = internals.Ledger()
+    ledger = internals.StateStore()
     ledger.write("roster", roster)
     ledger.write("incidents", sample(records["incidents"]))
     return recording

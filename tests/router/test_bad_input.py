@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from protocol.errors import ConfigError
-from router.api.preprocessor import JobBuilder
+from router.api.preprocessor import RequestPreprocessor
 from router.config import RouterConfig
 from tests.router.simulated import HELLO, SimulatedCluster
 
@@ -199,4 +199,4 @@ def test_broken_model_files_are_a_config_error(folder, tmp_path, files, complain
         if text:
             (tmp_path / name).write_text(text)
     with pytest.raises(ConfigError, match=complaint):
-        JobBuilder(RouterConfig(folder=str(tmp_path), served_model_name="model"))
+        RequestPreprocessor(RouterConfig(folder=str(tmp_path), served_model_name="model"))

@@ -7,8 +7,8 @@ import pytest
 
 from protocol.prefix import PrefixRule
 from protocol.status import PageCounts
-from router.routing.load import Demand, Load
-from router.routing.policy import POLICIES, Leg, Placement, Wait, place
+from router.routing.load import Demand, WorkerLoad
+from router.routing.policy import POLICIES, Placement, Wait, WorkerShare, place
 from tests.router.simulated import finish, wait_until
 from tests.router.test_failures import PATH
 
@@ -21,13 +21,13 @@ def prompt(tokens=1001, **more):
 
 
 def prefill(name, **load):
-    return Load(name, step_tokens=2048, **load)
+    return WorkerLoad(name, step_tokens=2048, **load)
 
 
 def decode(name, partners=("a", "b"), min_remote_tokens=0, group=None, **load):
     sizes = {"max_sequences": 100, "pool_tokens": 100_000, "step_tokens": 2048}
     load |= {"partners": partners, "min_remote_tokens": min_remote_tokens}
-    return Load(name, group or name, **sizes | load)
+    return WorkerLoad(name, group or name, **sizes | load)
 
 
 def chosen_prefill(policy, *prefills, demand=None, overtaking=False):
@@ -40,7 +40,9 @@ def chosen_decode(policy, *decodes):
     return placed if isinstance(placed, Wait) else placed.decode.worker
 
 
-@pytest.mark.parametrize(("queued", "expected"), [(700, Leg("a", 201)), (900, Leg("b", 1001))])
+@pytest.mark.parametrize(
+    ("queued", "expected"), [(700, WorkerShare("a", 201)), (900, WorkerShare("b", 1001))]
+)
 def test_a_shared_prefix_is_worth_the_tokens_that_it_saves(queued, expected):
     warm = prefill("a", cached=set(range(80)), resumed=SHARED, tokens=queued)
     assert chosen_prefill("cache-aware", warm, prefill("b")) == expected
@@ -50,14 +52,14 @@ def test_a_conversation_stays_with_its_history_behind_a_cold_prompt():
     busy = {"tokens": 300_000, "cold_tokens": 300_000, "recent_tokens": 600_000}
     warm = prefill("a", cached=set(range(10_000)), **busy)
     turn = prompt(101_001)
-    assert chosen_prefill("cache-aware", warm, prefill("b"), demand=turn) == Leg("a", 1001)
+    assert chosen_prefill("cache-aware", warm, prefill("b"), demand=turn) == WorkerShare("a", 1001)
 
 
 def test_a_prefix_whose_window_is_gone_draws_no_prompt():
     gone = prefill("a", cached=set(range(100)))
     shorter = prefill("b", cached=set(range(50)), windows={29, 70})
     placed = chosen_prefill("cache-aware", gone, shorter, demand=prompt(rule=WINDOWED))
-    assert placed == Leg("b", 701)
+    assert placed == WorkerShare("b", 701)
 
 
 def test_prefill_load_is_tokens_and_not_requests():
@@ -88,12 +90,12 @@ def test_decode_affinity_yields_to_load(sequences, expected):
 def test_without_prefill_workers_a_history_outweighs_more_load():
     warm = decode("warm", cached=set(range(100)), sequences=30)
     placed = place(POLICIES["cache-aware"], prompt(), [decode("cold"), warm], None)
-    assert placed == Placement(Leg("warm", 1), local_tokens=1)
+    assert placed == Placement(WorkerShare("warm", 1), local_tokens=1)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_policy_places_without_room_or_a_proven_pair(policy):
-    assert chosen_prefill(policy, prefill("a", tokens=4095)) == Leg("a", 1001)
+    assert chosen_prefill(policy, prefill("a", tokens=4095)) == WorkerShare("a", 1001)
     assert chosen_prefill(policy, prefill("a", tokens=4096), prefill("stranger")) is Wait.FULL
     assert chosen_decode(policy, decode("d", requests=100)) is Wait.FULL
     tight = decode("d", requests=1, tokens=99_500, pool_is_tight=True)
@@ -107,8 +109,10 @@ def test_no_policy_places_without_room_or_a_proven_pair(policy):
 def test_cold_prompts_and_short_turns_do_not_take_each_other_s_room():
     reading, cold = prefill("a", tokens=9000, cold_tokens=9000), prompt(5001)
     assert chosen_prefill("cache-aware", reading, demand=cold) is Wait.COLD
-    assert chosen_prefill("cache-aware", reading, overtaking=True) == Leg("a", 1001)
-    assert chosen_prefill("cache-aware", prefill("a", tokens=9000), demand=cold) == Leg("a", 5001)
+    assert chosen_prefill("cache-aware", reading, overtaking=True) == WorkerShare("a", 1001)
+    assert chosen_prefill("cache-aware", prefill("a", tokens=9000), demand=cold) == WorkerShare(
+        "a", 5001
+    )
     assert chosen_prefill("cache-aware", prefill("a"), demand=cold, overtaking=True) is Wait.COLD
 
 

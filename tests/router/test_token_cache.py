@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 
 from protocol.status import ModelInfo
-from router.api.preprocessor import JobBuilder
+from router.api.preprocessor import RequestPreprocessor
 from router.api.schema import ChatBody, CompletionBody, TokenizeBody
 from router.config import RouterConfig
 from router.errors import ApiError
@@ -61,7 +61,7 @@ def prose(seed, words=4000):
 
 
 def builder(folder):
-    return JobBuilder(RouterConfig(folder=folder, served_model_name="model"))
+    return RequestPreprocessor(RouterConfig(folder=folder, served_model_name="model"))
 
 
 def job_of(jobs, model=MODEL, **fields):

@@ -4,9 +4,9 @@ import functools
 import random
 
 from benchmarks.conversations import flash_streams
-from engine.core.kv_cache_manager import Cache
-from engine.core.scheduler import Progress, Scheduler
-from engine.core.sequence import Sequence, State
+from engine.core.kv_cache_manager import KVCacheManager
+from engine.core.scheduler import EngineOutput, Scheduler
+from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import layout_for_tokens
 from protocol.requests import SamplingParams
 
@@ -18,9 +18,9 @@ def text(length, seed):
 
 
 class Bare:
-    def __init__(self, tokens, max_num_seqs=4, step_tokens=8192, mtp=False, streams=None):
-        streams = streams or streams_of_flash(mtp)
-        self.cache = Cache(layout_for_tokens(streams, tokens, max_num_seqs, step_tokens))
+    def __init__(self, tokens, max_num_seqs=4, step_tokens=8192, mtp=False, kv_groups=None):
+        kv_groups = kv_groups or streams_of_flash(mtp)
+        self.cache = KVCacheManager(layout_for_tokens(kv_groups, tokens, max_num_seqs, step_tokens))
         self.scheduler = Scheduler(self.cache, max_num_seqs, step_tokens)
         self.steps = 0
 
@@ -34,16 +34,16 @@ class Bare:
     def step(self):
         """Returns the sequences that took part. A peer's pages arrive at once."""
         self.steps += 1
-        step = self.scheduler.schedule(progress := Progress())
+        step = self.scheduler.schedule(output := EngineOutput())
         if step:
-            self.scheduler.finish(step, [self.steps % 7] * len(step.plan.sampled), {}, progress)
-        for sequence in progress.reserved:
+            self.scheduler.finish(step, [self.steps % 7] * len(step.plan.sampled), {}, output)
+        for sequence in output.reserved:
             self.scheduler.received(sequence)
         return step.sequences if step else []
 
     def finish(self, *sequences):
         for sequence in sequences:
-            while sequence.state not in (State.PREFILLED, State.ENDED):
+            while sequence.state not in (SequenceStatus.PREFILLED, SequenceStatus.ENDED):
                 assert self.steps < 100_000, "the scheduler is stuck"
                 self.step()
             self.scheduler.end(sequence)

@@ -10,36 +10,37 @@ from collections import deque
 import pytest
 from msgspec.structs import replace
 
-from engine.core.kv_cache_manager import Cache
-from engine.core.kv_events import CacheFeed
-from engine.core.scheduler import Progress, Scheduler
+from engine.core.kv_cache_manager import KVCacheManager
+from engine.core.kv_events import KVEventPublisher
+from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.scheduler_output import PENDING_TOKEN
-from engine.core.sequence import Sequence, State
+from engine.core.sequence import Sequence, SequenceStatus
 from protocol.kv_transfer.handoff import granted_entries
-from protocol.layout import PoolLayout, Stream, prefix_block, prefix_rule
+from protocol.layout import KVCacheGroup, PoolLayout, prefix_block, prefix_rule
 from protocol.prefix import short_hash
 from protocol.requests import SamplingParams
-from router.routing.load import Demand, Load
+from router.routing.load import Demand, WorkerLoad
 
 STOP = 0
 
 
-def stream(rows_per_page, tokens_per_row=1, keep_tokens=None):
+def kv_group(rows_per_page, tokens_per_row=1, keep_tokens=None):
     shape = {"name": "", "heads": 1, "layers": 1, "parts": 1, "row_bytes": 4}
-    return Stream(
+    return KVCacheGroup(
         **shape, rows_per_page=rows_per_page, tokens_per_row=tokens_per_row, keep_tokens=keep_tokens
     )
 
 
 LAYOUTS = {
-    "plain": PoolLayout((stream(4),), (13,)),
-    "window": PoolLayout((stream(4, keep_tokens=6),), (4,)),
+    "plain": PoolLayout((kv_group(4),), (13,)),
+    "window": PoolLayout((kv_group(4, keep_tokens=6),), (4,)),
     "mixed": PoolLayout(
-        (stream(2, tokens_per_row=4), stream(4, keep_tokens=6), stream(2, keep_tokens=3)), (7, 9, 6)
+        (kv_group(2, tokens_per_row=4), kv_group(4, keep_tokens=6), kv_group(2, keep_tokens=3)),
+        (7, 9, 6),
     ),
     # Its blocks are longer than its windows, as DeepSeek-V4's are.
     "sparse": PoolLayout(
-        (stream(3, tokens_per_row=4), stream(2, keep_tokens=3), stream(1, keep_tokens=0)),
+        (kv_group(3, tokens_per_row=4), kv_group(2, keep_tokens=3), kv_group(1, keep_tokens=0)),
         (5, 14, 9),
     ),
 }
@@ -60,8 +61,8 @@ def expected_answer(prompt, max_tokens):
 
 class Device:
     def __init__(self, layout):
-        self.streams = layout.streams
-        self.memory = [{} for _ in layout.streams]  # page -> row within it -> prefix
+        self.kv_groups = layout.kv_groups
+        self.memory = [{} for _ in layout.kv_groups]  # page -> row within it -> prefix
         self.tables = {}
         self.last_token = {}
 
@@ -69,7 +70,7 @@ class Device:
         plan, tokens = step.plan, iter(step.plan.token_ids)
         for write in plan.table_writes:
             for entry, page in enumerate(write.pages, write.first):
-                self.tables[write.stream, write.row, entry] = page
+                self.tables[write.kv_group, write.row, entry] = page
         for index, source, target in plan.copies:
             self.memory[index][target] = dict(self.memory[index][source])
         for entry, (sequence, row, start) in enumerate(
@@ -79,7 +80,7 @@ class Device:
             known = sequence.tokens[:start] + [
                 self.last_token[row] if token == PENDING_TOKEN else token for token in fed
             ]
-            for index, kind in enumerate(self.streams):
+            for index, kind in enumerate(self.kv_groups):
                 live = kind.live_rows(start)
                 for at in range(live.start, len(known) // kind.tokens_per_row):
                     page = self.tables[index, row, at // kind.rows_per_page]
@@ -92,13 +93,13 @@ class Device:
         return [self.last_token[plan.rows[entry]] for entry in plan.sampled]
 
     def write(self, index, page, at, tokens):
-        kind = self.streams[index]
+        kind = self.kv_groups[index]
         rows = self.memory[index].setdefault(page, {})
         rows[at % kind.rows_per_page] = tokens[: (at + 1) * kind.tokens_per_row]
 
     def receive(self, sequence):
-        tokens, block = sequence.computed, prefix_block(self.streams)
-        for index, (kind, table) in enumerate(zip(self.streams, sequence.tables, strict=True)):
+        tokens, block = sequence.computed, prefix_block(self.kv_groups)
+        for index, (kind, table) in enumerate(zip(self.kv_groups, sequence.tables, strict=True)):
             size, end = kind.rows_per_page, kind.live_rows(tokens).stop
             for entry in granted_entries(kind, table.found * size, tokens, block):
                 for at in range(entry * size, min((entry + 1) * size, end)):
@@ -121,19 +122,21 @@ def assert_router_expects_the_real_hit(told, cache, tokens):
     probe = Sequence(tokens, len(tokens), None)
     match = cache.look_up(probe)
     hashes = list(map(short_hash, probe.hashes.digests))
-    assert Demand(len(tokens), hashes, cache.block, prefix_rule(cache.streams)).match(told) == match
+    assert (
+        Demand(len(tokens), hashes, cache.block, prefix_rule(cache.kv_groups)).match(told) == match
+    )
     hit = match.hit * cache.block
-    for index, kind in enumerate(cache.streams):
+    for index, kind in enumerate(cache.kv_groups):
         live = kind.pages_for(hit) - kind.first_live_page(hit)
         assert len(cache._cached_pages(index, probe, match, hit)) >= live
 
 
 def simulate(layout, depth, seed):
     draws = random.Random(seed)
-    cache, device = Cache(layout), Device(layout)
+    cache, device = KVCacheManager(layout), Device(layout)
     wipe_on_allocation(cache, device)
     scheduler = Scheduler(cache, max_num_seqs=4, max_num_batched_tokens=draws.choice([1, 3, 9]))
-    feed, told = CacheFeed(cache.prefixes), Load("worker")
+    feed, told = KVEventPublisher(cache.prefixes), WorkerLoad("worker")
     common = [draws.randrange(23) for _ in range(24)]
     in_flight, choices, forks, arrivals = deque(), [], {}, 25
 
@@ -155,7 +158,7 @@ def simulate(layout, depth, seed):
         scheduler.end(parent)
 
     for _ in range(100_000):
-        progress, luck = Progress(), draws.random()
+        output, luck = EngineOutput(), draws.random()
         if arrivals and luck < 0.1:
             arrivals -= 1
             arrive()
@@ -165,14 +168,14 @@ def simulate(layout, depth, seed):
             sequence = min(scheduler.receiving, key=lambda waiting: waiting.arrival)
             device.receive(sequence)
             scheduler.received(sequence)
-            if sequence.state is State.PREFILLED:
+            if sequence.state is SequenceStatus.PREFILLED:
                 fork(sequence)
         elif in_flight and luck < 0.6:
             step = in_flight.popleft()
-            scheduler.finish(step, device.run(step), {}, progress)
-        elif len(in_flight) < depth and (step := scheduler.schedule(progress)):
+            scheduler.finish(step, device.run(step), {}, output)
+        elif len(in_flight) < depth and (step := scheduler.schedule(output)):
             in_flight.append(step)
-        for parent in progress.prefilled:
+        for parent in output.prefilled:
             fork(parent)
         if news := feed.news():
             told.apply(news)
@@ -205,16 +208,20 @@ def test_every_token_reads_its_own_rows_and_no_page_leaks(layout, depth):
 
 
 def test_reusing_a_page_under_a_step_in_flight_would_be_caught(monkeypatch):
-    monkeypatch.setattr(Cache, "_release", lambda self, pages, released: pages.release(released))
+    monkeypatch.setattr(
+        KVCacheManager, "_release", lambda self, pages, released: pages.release(released)
+    )
     with pytest.raises((AssertionError, KeyError)):
         for seed in range(40):
             simulate(LAYOUTS["plain"], 2, seed)
 
 
 def test_telling_the_router_of_a_window_that_is_gone_would_be_caught(monkeypatch):
-    news = CacheFeed.news
+    news = KVEventPublisher.news
     monkeypatch.setattr(
-        CacheFeed, "news", lambda feed: (told := news(feed)) and replace(told, evicted_windows=[])
+        KVEventPublisher,
+        "news",
+        lambda feed: (told := news(feed)) and replace(told, evicted_windows=[]),
     )
     with pytest.raises(AssertionError, match="Match"):
         for seed in range(40):
@@ -222,32 +229,34 @@ def test_telling_the_router_of_a_window_that_is_gone_would_be_caught(monkeypatch
 
 
 def test_a_long_prompt_does_not_stall_younger_answers():
-    scheduler = Scheduler(Cache(PoolLayout((stream(4),), (100,))), 4, max_num_batched_tokens=8)
+    scheduler = Scheduler(
+        KVCacheManager(PoolLayout((kv_group(4),), (100,))), 4, max_num_batched_tokens=8
+    )
     sampling = SamplingParams(max_tokens=50)
     long = Sequence([1] * 100, 100, sampling)
     young = Sequence([2] * 5, 5, sampling, min_remote_tokens=0)
     scheduler.add(long)
     scheduler.add(young)
-    scheduler.finish(scheduler.schedule(Progress()), [], {}, Progress())
+    scheduler.finish(scheduler.schedule(EngineOutput()), [], {}, EngineOutput())
     scheduler.received(young)
     for _ in range(3):
-        step = scheduler.schedule(Progress())
+        step = scheduler.schedule(EngineOutput())
         assert step.sequences == [young, long] and step.plan.counts == [1, 7]
-        scheduler.finish(step, [3], {}, Progress())
+        scheduler.finish(step, [3], {}, EngineOutput())
 
 
 def test_a_sliding_window_does_not_put_off_the_preemption_that_the_oldest_needs():
-    layout = PoolLayout((stream(64), stream(1, keep_tokens=1)), (4, 200))
-    scheduler = Scheduler(Cache(layout), 4, max_num_batched_tokens=200)
+    layout = PoolLayout((kv_group(64), kv_group(1, keep_tokens=1)), (4, 200))
+    scheduler = Scheduler(KVCacheManager(layout), 4, max_num_batched_tokens=200)
     old, young = (Sequence([n] * n, n, SamplingParams(max_tokens=100)) for n in (120, 2))
     scheduler.add(old)
     scheduler.add(young)
-    in_flight = deque([scheduler.schedule(Progress())])
+    in_flight = deque([scheduler.schedule(EngineOutput())])
     scheduler.cache.pages[0].allocate(1)  # as a quarantine would hold it
     for _ in range(20):
-        in_flight += filter(None, [scheduler.schedule(Progress())])
+        in_flight += filter(None, [scheduler.schedule(EngineOutput())])
         step = in_flight.popleft()
-        scheduler.finish(step, [3] * len(step.plan.sampled), {}, Progress())
+        scheduler.finish(step, [3] * len(step.plan.sampled), {}, EngineOutput())
         if not in_flight:
-            in_flight += filter(None, [scheduler.schedule(Progress())])
+            in_flight += filter(None, [scheduler.schedule(EngineOutput())])
     assert scheduler.preemptions == 1 and len(old.answer) > 15

@@ -1,4 +1,4 @@
-"""Which prefixes stay reusable, with DeepSeek-V4-Flash's own streams."""
+"""Which prefixes stay reusable, with DeepSeek-V4-Flash's own KV groups."""
 
 import pytest
 

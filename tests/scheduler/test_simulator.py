@@ -87,7 +87,7 @@ def test_a_new_conversation_goes_to_the_cache_with_most_room():
         for _ in range(200):
             await cluster.complete(text(300, "short"), 1)
         await cluster.complete(text(100_000, "new"), 1)
-        return sorted(load.live_tokens // 1000 for load in cluster.dispatcher.fleet.prefills)
+        return sorted(load.live_tokens // 1000 for load in cluster.dispatcher.registry.prefills)
 
     assert simulate(shape(prefill=2), clients) == [130, 400]
 

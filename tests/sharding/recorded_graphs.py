@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hardware.distributed.collectives import Group
+from hardware.distributed.collectives import ProcessGroup
 
 _thread = threading.local()
 _interpreter = threading.Lock()  # it keeps its grid in a global
@@ -117,11 +117,14 @@ def recorded_graphs():
         stack.enter_context(mock.patch.multiple(torch.cuda, **stand_ins))
         for owner, name, lock in (
             (InterpretedFunction, "run", _interpreter),
-            (Group, "_run", nullcontext()),
+            (ProcessGroup, "_run", nullcontext()),
         ):
             stack.enter_context(
                 mock.patch.object(owner, name, _recorded(getattr(owner, name), lock))
             )
-        watchdog = {"_run": _watching(Group._run), "settle": lambda own: _watched().discard(own)}
-        stack.enter_context(mock.patch.multiple(Group, **watchdog))
+        watchdog = {
+            "_run": _watching(ProcessGroup._run),
+            "settle": lambda own: _watched().discard(own),
+        }
+        stack.enter_context(mock.patch.multiple(ProcessGroup, **watchdog))
         yield

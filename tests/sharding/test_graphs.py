@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine.models.loader import load_model
-from engine.runner.model_runner import Runner
+from engine.runner.model_runner import ModelRunner
 from hardware.distributed.collectives import join_ranks
 from hardware.platform import GRAPH_KERNELS, resolve
 from protocol.requests import SamplingParams
@@ -30,7 +30,7 @@ def load_with_graphs(config, host, secret):
     platform = replace(setup.platform, cores=1)  # for fewer and wider tiles
     ranks = join_ranks(config.place, platform, host, secret)
     setup = replace(setup, platform=platform, graphs=True, ranks=ranks)
-    return Runner(load_model(setup, lambda stage: None), setup)
+    return ModelRunner(load_model(setup, lambda stage: None), setup)
 
 
 def uneven_answers(group):

@@ -11,7 +11,7 @@ from engine.models.deepseek_v4.blueprint import Blueprint
 from engine.models.deepseek_v4.sources import RandomTensors
 from engine.models.deepseek_v4.spec import read_v4_spec
 from engine.models.sizes import check_sizes
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError
 from tests.deepseek_v4.official import SMALL, save_official
 from tests.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO
@@ -124,7 +124,7 @@ def test_flash_and_pro_fit_eight_and_sixteen_ranks(tmp_path, config, tp, dp):
 @pytest.mark.parametrize(("tp", "dp", "gib"), [(8, 1, 19), (1, 8, 26)])
 def test_one_of_eight_ranks_holds_its_share_of_flashs_145_gib(tmp_path, tp, dp, gib):
     spec, meta = read_v4_spec(with_config(tmp_path, FLASH | FP4 | HEAD)), torch.device("meta")
-    source, place = RandomTensors(torch.device("cpu"), 256), Place(tp=tp, dp=dp, rank=7)
+    source, place = RandomTensors(torch.device("cpu"), 256), ParallelConfig(tp=tp, dp=dp, rank=7)
     assert round(Blueprint(spec, place, source, torch.bfloat16, meta, False).nbytes / 2**30) == gib
 
 

@@ -16,8 +16,8 @@ import pytest
 
 from engine.engine import Engine
 from engine.runner.model_runner import load_runner
-from engine.runner.tp_follower import Follower
-from protocol.config import EngineConfig, Place
+from engine.runner.tp_follower import TPFollower
+from protocol.config import EngineConfig, ParallelConfig
 from protocol.errors import RankError
 from protocol.requests import SamplingParams
 from tests.support.oracle import assert_greedy, random_prompt
@@ -38,7 +38,7 @@ def run_rank(config):
     mesh, answers = runner.ranks.mesh, []
     with closing(runner):
         if place.tp_rank:
-            follower = Follower(runner)
+            follower = TPFollower(runner)
             while frame := mesh.receive(0, place.timeout_s):
                 follower.replay(frame)
             return runner.kernels, answers
@@ -61,7 +61,7 @@ def test_two_processes_replay_their_collectives(tiny_model, with_head, model, tp
     folder, drafts = (with_head.folder, 2) if model == "v4" else (tiny_model(model), None)
     with socket.create_server((HOST, 0)) as free:
         rendezvous = f"{HOST}:{free.getsockname()[1]}"
-    places = [Place(tp=tp, dp=dp, rank=rank, rendezvous=rendezvous) for rank in range(2)]
+    places = [ParallelConfig(tp=tp, dp=dp, rank=rank, rendezvous=rendezvous) for rank in range(2)]
     configs = [
         EngineConfig(folder=folder, speculative_tokens=drafts, place=place, **SETTINGS)
         for place in places

@@ -8,14 +8,14 @@ import torch
 
 from engine.engine import Engine
 from engine.models.loader import load_model
-from engine.runner.model_runner import Runner
+from engine.runner.model_runner import ModelRunner
 from hardware.distributed import collectives
 from hardware.distributed.mesh import Mesh, open_rendezvous
-from hardware.distributed.parallel_state import Ranks
+from hardware.distributed.parallel_state import ParallelState
 from hardware.platform import resolve
 from hardware.vendor import triton_modules
 from kvferry.doctor.ranks import check_collectives, prove_replay
-from protocol.config import EngineConfig, Place
+from protocol.config import EngineConfig, ParallelConfig
 from protocol.requests import SamplingParams
 from tests.deepseek_v4.published import FLASH, FP4
 from tests.sharding.test_tokens import PROMPTS, assert_answers, note_drafts, prompt_logprobs
@@ -60,11 +60,11 @@ def test_at_real_widths_two_ranks_stay_near_one_and_nothing_compiles_late(tmp_pa
 @pytest.fixture
 def nccl_ranks():
     """One rank, whose model calls every collective as if it had peers."""
-    mesh = Mesh(place := Place(rendezvous=open_rendezvous(HOST)), HOST, SECRET)
+    mesh = Mesh(place := ParallelConfig(rendezvous=open_rendezvous(HOST)), HOST, SECRET)
     groups = [collectives.Group(mesh, name, range(1), "nccl", HOST) for name in ("tensor", "data")]
     for group in groups:
         collectives.prove(group, torch.device("cuda"))
-    ranks = Ranks(place, mesh, *groups)
+    ranks = ParallelState(place, mesh, *groups)
     yield ranks
     ranks.close()
 
@@ -83,7 +83,7 @@ def test_nccl_is_captured_and_replays_equal_to_eager_steps(
 
     monkeypatch.setattr(collectives.Group, "_run", note_call)
     loaded = load_model(setup, lambda stage: None)
-    engines = [Engine(Runner(loaded, replace(setup, graphs=on))) for on in (True, False)]
+    engines = [Engine(ModelRunner(loaded, replace(setup, graphs=on))) for on in (True, False)]
     captured = {call.__name__ for call, capturing in calls if capturing}
     assert {"all_reduce", "all_to_all_single", "broadcast"} < captured
 

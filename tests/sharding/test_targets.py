@@ -12,13 +12,13 @@ from unittest import mock
 import pytest
 import torch
 
-from engine.core.scheduler_output import Load, StepPlan
+from engine.core.scheduler_output import SchedulerOutput, StepLoad
 from engine.models.deepseek_v4.blueprint import Blueprint
 from engine.models.loader import load_model
-from engine.runner.model_runner import Runner
-from hardware.distributed.parallel_state import Ranks
+from engine.runner.model_runner import ModelRunner
+from hardware.distributed.parallel_state import ParallelState
 from hardware.platform import Platform, resolve
-from protocol.config import EngineConfig, Place
+from protocol.config import EngineConfig, ParallelConfig
 from tests.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO
 from tests.kernels.test_targets import PLATFORMS, compiling_for
 
@@ -46,15 +46,15 @@ def empty_pool(nbytes, *_):
 
 def steps(dp):
     """Prompts of many lengths: beside idle peers, beside full ones, and then idle itself."""
-    idle, full = Load(0, 0, True), Load(8192, 1, False)
+    idle, full = StepLoad(0, 0, True), StepLoad(8192, 1, False)
     for length in LENGTHS:
-        plan = StepPlan([0], [0], [length], [0] * length, sampled=[0])
+        plan = SchedulerOutput([0], [0], [length], [0] * length, sampled=[0])
         if dp == 1:
             yield plan
             continue
         for peers in range(dp):
             yield replace(plan, loads=[plan.load, *[full] * peers, *[idle] * (dp - 1 - peers)])
-        yield StepPlan(loads=[idle, plan.load, *[idle] * (dp - 2)])
+        yield SchedulerOutput(loads=[idle, plan.load, *[idle] * (dp - 2)])
 
 
 def compile_rank(folder, platform, tp, dp):
@@ -62,7 +62,9 @@ def compile_rank(folder, platform, tp, dp):
     config = EngineConfig(
         folder=str(folder), load_format="dummy", memory_bytes=250 << 30, speculative_tokens=2
     )
-    ranks = Ranks(Place(tp=tp, dp=dp), **{"tensor" if tp > 1 else "data": Shapes()})
+    ranks = ParallelState(
+        ParallelConfig(tp=tp, dp=dp), **{"tensor" if tp > 1 else "data": Shapes()}
+    )
     setup = resolve(config, replace(platform, gpu=0))
     setup = replace(setup, platform=platform, graphs=False, ranks=ranks)
     with (
@@ -75,7 +77,7 @@ def compile_rank(folder, platform, tp, dp):
         mock.patch("engine.runner.model_runner.allocate_pool", empty_pool),
         mock.patch("engine.runner.model_runner.LaunchedStep"),
     ):
-        runner = Runner(load_model(setup, lambda stage: None), setup)
+        runner = ModelRunner(load_model(setup, lambda stage: None), setup)
         runner._warm_up(lambda stage: None)
         warm = len(built)
         for plan in steps(dp):

@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 from engine.core.sequence import Sequence
-from engine.spec_decode.drafts import Speculation
+from engine.spec_decode.drafts import DraftManager
 from tests.handoff.rig import Rig
 from tests.handoff.test_sampling import GRAMMAR
 from tests.speculation.injection import inject_answers
@@ -137,4 +137,4 @@ def test_ngram_drafts_speed_up_a_text_that_repeats_itself(tiny_model):
     ],
 )
 def test_ngram_drafts(tokens, drafts):
-    assert Speculation(DRAFTS, ()).propose(Sequence(tokens, 1, None), None) == drafts
+    assert DraftManager(DRAFTS, ()).propose(Sequence(tokens, 1, None), None) == drafts

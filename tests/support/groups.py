@@ -7,7 +7,7 @@ import threading
 from msgspec.structs import replace
 
 from hardware.distributed.mesh import open_rendezvous
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.group import combine, unproven
 from tests.support.serving import PATIENCE_S, wait_for
 from tests.support.workers import SECRET, worker_config
@@ -60,7 +60,7 @@ class Group:
         self.ranks = [Rank(opens=rank == 0 and tp * dp > 1) for rank in range(tp * dp)]
         rendezvous = self.ranks[0].pipe.recv() if tp * dp > 1 else ""
         for index, rank in enumerate(self.ranks):
-            place = Place(tp=tp, dp=dp, rank=index, rendezvous=rendezvous)
+            place = ParallelConfig(tp=tp, dp=dp, rank=index, rendezvous=rendezvous)
             rank.pipe.send(replace(config, engine=replace(config.engine, place=place)))
 
     def call(self, function, *arguments):

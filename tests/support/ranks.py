@@ -8,9 +8,9 @@ from pathlib import Path
 
 from engine.engine import Engine
 from engine.runner.model_runner import load_runner
-from engine.runner.tp_follower import Follower
+from engine.runner.tp_follower import TPFollower
 from hardware.distributed.mesh import open_rendezvous
-from protocol.config import EngineConfig, Place
+from protocol.config import EngineConfig, ParallelConfig
 from protocol.errors import RankError
 
 HOST, SECRET = "127.0.0.1", "a secret for tests"
@@ -20,7 +20,8 @@ SMALL = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 2048, "max_num_
 def places(tp, dp, **settings):
     rendezvous = open_rendezvous(HOST) if tp * dp > 1 else ""
     return [
-        Place(tp=tp, dp=dp, rank=rank, rendezvous=rendezvous, **settings) for rank in range(tp * dp)
+        ParallelConfig(tp=tp, dp=dp, rank=rank, rendezvous=rendezvous, **settings)
+        for rank in range(tp * dp)
     ]
 
 
@@ -77,7 +78,7 @@ class Group:
                 if rank % self._tp == 0:
                     lead(rank // self._tp)
                     return
-                follower = Follower(self.runners[rank])
+                follower = TPFollower(self.runners[rank])
                 for frame in iter(self._frames[rank].get, None):
                     follower.replay(frame)
             except BaseException:

@@ -53,8 +53,8 @@ def mend_links(worker):
 
 
 def shorten_patience(worker):
-    crew = worker.loop.crew
-    crew._config = replace(crew._config, peer_timeout_s=0.5)
+    rank_group = worker.loop.rank_group
+    rank_group._config = replace(rank_group._config, peer_timeout_s=0.5)
 
 
 def stats(worker):
@@ -73,4 +73,4 @@ def writers(worker):
 
 
 def _endpoint(worker):
-    return getattr(worker.loop, "crew", worker.loop).dock.endpoint
+    return getattr(worker.loop, "rank_group", worker.loop).transfer_worker.endpoint

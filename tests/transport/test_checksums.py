@@ -5,10 +5,10 @@ import pytest
 
 from hardware.checksums import start_checksums
 from hardware.memory import allocate_pool
-from protocol.layout import PageRows, PoolLayout, Stream
+from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 from transport.peer import wait_for
 
-STREAM = Stream(name="kv", heads=2, layers=2, parts=2, row_bytes=8, rows_per_page=4)
+STREAM = KVCacheGroup(name="kv", heads=2, layers=2, parts=2, row_bytes=8, rows_per_page=4)
 LAYOUT = PoolLayout((STREAM,), (3,))
 LISTED = PageRows(1, 5, 2)  # rows 1 and 2 of its page
 

@@ -9,13 +9,13 @@ import pytest
 from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
 from protocol.kv_transfer.offer import Offer
-from protocol.layout import PageRows, PoolLayout, Stream
+from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 from tests.transport.peers import Ends, eventually
 from transport.peer import pair
 from transport.spans import page_spans
 
 LAYOUT = PoolLayout(
-    (Stream(name="kv", heads=2, layers=4, parts=2, row_bytes=256, rows_per_page=16),), (64,)
+    (KVCacheGroup(name="kv", heads=2, layers=4, parts=2, row_bytes=256, rows_per_page=16),), (64,)
 )
 
 

@@ -34,10 +34,10 @@ def run_kernels(most_programs=1 << 17):
     from hardware import kernels
 
     pool, sums = random_pool(), []
-    for index, stream in enumerate(LAYOUT.streams):
+    for index, kv_group in enumerate(LAYOUT.kv_groups):
         table = row_table(LAYOUT, index, ROWS[index]) + np.array([pool.address, 0, 0])
-        result = torch.zeros(len(table) * stream.heads, dtype=torch.int64)
-        kernels.launch_checksums(torch.from_numpy(table), result, page_shape(stream))
+        result = torch.zeros(len(table) * kv_group.heads, dtype=torch.int64)
+        kernels.launch_checksums(torch.from_numpy(table), result, page_shape(kv_group))
         sums.append(result.numpy().tobytes())
     with mock.patch.object(kernels, "_MOST_PROGRAMS", most_programs):
         for spans in (ALIGNED_SPANS, RAGGED_SPANS):
@@ -84,12 +84,12 @@ def test_the_gpu_agrees_with_the_host(twins):
 
 @pytest.mark.gpu
 def test_offsets_beyond_32_bits():
-    stream = LAYOUT.streams[0]
-    last = (9 << 30) // stream.page_bytes
-    layout = PoolLayout((stream,), (last + 1,))
+    kv_group = LAYOUT.kv_groups[0]
+    last = (9 << 30) // kv_group.page_bytes
+    layout = PoolLayout((kv_group,), (last + 1,))
     pool, host = allocate_pool(layout.nbytes, 0), random_pool()
-    pool.write(0, host.read(0, stream.page_bytes))
-    spans = np.array([[0, last * stream.page_bytes, stream.page_bytes]])
+    pool.write(0, host.read(0, kv_group.page_bytes))
+    spans = np.array([[0, last * kv_group.page_bytes, kv_group.page_bytes]])
     copied = copy_on_gpu(pool, pool.address, pool.address, spans, None)
     sums = wait_for(start_checksums(pool, layout, [[PageRows(last, 16, 16)]], copied).poll)
     assert sums == wait_for(start_checksums(host, layout, [[PageRows(0, 16, 16)]]).poll)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from protocol.errors import WireError
-from protocol.layout import PageRows, PoolLayout, Stream
+from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 from transport.rdma.regions import HUGE_PAGE_BYTES, region_edges, split_by_region
 from transport.spans import batches, merge, page_spans
 
 GIB = 1 << 30
-STREAM = Stream(name="kv", heads=2, layers=3, parts=2, row_bytes=8, rows_per_page=4)
-OTHER = Stream(name="other", heads=1, layers=1, parts=1, row_bytes=12, rows_per_page=3)
+STREAM = KVCacheGroup(name="kv", heads=2, layers=3, parts=2, row_bytes=8, rows_per_page=4)
+OTHER = KVCacheGroup(name="other", heads=1, layers=1, parts=1, row_bytes=12, rows_per_page=3)
 SOURCE, TARGET = PoolLayout((OTHER, STREAM), (5, 6)), PoolLayout((OTHER, STREAM), (400, 9))
 
 
@@ -106,7 +106,7 @@ def test_page_spans_hold_the_listed_rows_and_no_others():
 
 
 @pytest.mark.parametrize(
-    ("stream", "rows", "pages"),
+    ("kv_group", "rows", "pages"),
     [
         (1, (6, 0, 4), [0]),
         (1, (-1, 0, 4), [0]),
@@ -123,6 +123,6 @@ def test_page_spans_hold_the_listed_rows_and_no_others():
         (-1, (0, 0, 4), [0]),
     ],
 )
-def test_pages_and_rows_out_of_range_are_refused(stream, rows, pages):
+def test_pages_and_rows_out_of_range_are_refused(kv_group, rows, pages):
     with pytest.raises(WireError):
-        page_spans(SOURCE, TARGET, stream, [PageRows(*rows)], pages)
+        page_spans(SOURCE, TARGET, kv_group, [PageRows(*rows)], pages)

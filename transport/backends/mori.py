@@ -38,9 +38,9 @@ class MoriBackend(Backend):
         self._pool = pool
         self._recipe = pool, config, host, finding.region_bytes
         # MORI's tables have no lock, so engines are made and destroyed on this one thread.
-        self._keeper = ThreadPoolExecutor(1, "mori")
+        self._supervisor = ThreadPoolExecutor(1, "mori")
         try:
-            self._engine = self._keeper.submit(MoriEngine, *self._recipe).result()
+            self._engine = self._supervisor.submit(MoriEngine, *self._recipe).result()
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"MORI cannot start on {host}: {error}") from error
         logger.info("registered %(regions)d regions of up to %(region_bytes)d bytes", self.stats())
@@ -104,7 +104,7 @@ class MoriBackend(Backend):
         with self._changed:
             self._problem = self._problem or "the endpoint is closed"
             self._retire(self._engine)
-        self._keeper.shutdown(wait=False)
+        self._supervisor.shutdown(wait=False)
 
     @contextmanager
     def _using(self) -> Iterator[MoriEngine]:
@@ -129,7 +129,7 @@ class MoriBackend(Backend):
                 gone.set_result(None)
                 return gone
             if self._retiring is None:
-                self._retiring = self._keeper.submit(self._rebuild)
+                self._retiring = self._supervisor.submit(self._rebuild)
             return self._retiring
 
     def _rebuild(self) -> None:

@@ -10,8 +10,8 @@ from protocol.config import HandoffConfig
 from protocol.errors import RankError
 from protocol.kv_transfer.rank_ops import Answer, Ask, Chore, Done, Step, Survey
 from protocol.requests import Message
-from transport.channel import Mailbox
-from transport.ranks.transfer_worker import Dock, Work
+from transport.channel import ZmqChannel
+from transport.ranks.transfer_worker import TransferWorker, Work
 
 if TYPE_CHECKING:
     from torch.cuda import Event
@@ -47,15 +47,19 @@ def first_error(results: Sequence[Done]) -> str:
     return ""
 
 
-class Crew:
+class RankGroup:
     def __init__(
-        self, dock: Dock, mailbox: Mailbox, members: Sequence[Member], config: HandoffConfig
+        self,
+        transfer_worker: TransferWorker,
+        channel: ZmqChannel,
+        members: Sequence[Member],
+        config: HandoffConfig,
     ) -> None:
-        self.dock = dock
+        self.transfer_worker = transfer_worker
         self.members = members
-        self._mailbox = mailbox
+        self._channel = channel
         self._config = config
-        self._lines = [mailbox.dial(member.address) for member in members[1:]]
+        self._lines = [channel.dial(member.address) for member in members[1:]]
         self._tickets = itertools.count()
         self._unanswered: dict[int, Errand] = {}
         self._survey: Errand | None = None
@@ -71,7 +75,7 @@ class Crew:
         ticket = next(self._tickets)
         if self._lines:
             self._tell(Ask(ticket=ticket, chore=chore))
-        errand = Errand(self.dock.start(chore, after), len(self))
+        errand = Errand(self.transfer_worker.start(chore, after), len(self))
         if self._lines:
             self._unanswered[ticket] = errand
         return errand
@@ -103,12 +107,12 @@ class Crew:
 
     def revoked(self) -> list[str]:
         """The pairings that have lost their way into some rank's pool since the last call."""
-        revoked, self._revoked = self._revoked + self.dock.revoked(), []
+        revoked, self._revoked = self._revoked + self.transfer_worker.revoked(), []
         return revoked
 
     def stats(self) -> dict[str, int]:
         """For any thread."""
-        ranks = [self.dock.endpoint.stats(), *self._stats]
+        ranks = [self.transfer_worker.endpoint.stats(), *self._stats]
         return {
             name: (max if name == "region_bytes" else sum)([rank.get(name, 0) for rank in ranks])
             for name in ranks[0]
@@ -116,5 +120,5 @@ class Crew:
 
     def _tell(self, message: Message) -> None:
         for member, line in zip(self.members[1:], self._lines, strict=True):
-            if not self._mailbox.send(line, message):
+            if not self._channel.send(line, message):
                 raise RankError(f"rank {member.rank} has stopped reading its steps")

@@ -10,7 +10,7 @@ import numpy as np
 from hardware.checksums import PendingChecksums, start_checksums
 from hardware.memory import Pool
 from protocol.errors import KvferryError, TransportError
-from protocol.kv_transfer import rank_ops as chores
+from protocol.kv_transfer import rank_ops as rank_ops
 from protocol.kv_transfer.head_mapping import Route
 from protocol.kv_transfer.pairing import PROOF_BYTES, slot_offset
 from protocol.kv_transfer.rank_ops import Chore, Done
@@ -57,7 +57,7 @@ class Outlet:
     free_at: float = field(default_factory=time.monotonic)  # when its last write was complete
 
 
-class Dock:
+class TransferWorker:
     def __init__(self, pool: Pool, layout: PoolLayout, endpoint: Endpoint, rank: int) -> None:
         self.endpoint = endpoint
         self.outlets: dict[str, list[Outlet]] = {}  # by pairing
@@ -74,43 +74,43 @@ class Dock:
     def _do(self, chore: Chore, after: "Event | None") -> Waiting[Done]:
         endpoint, pool, layout = self.endpoint, self._pool, self._layout
         match chore:
-            case chores.Survey():
+            case rank_ops.Survey():
                 return Done(stats=endpoint.stats(), revoked=self.revoked())
-            case chores.Admit(pairing=pairing, writers=writers):
+            case rank_ops.Admit(pairing=pairing, writers=writers):
                 self._sources[pairing] = list(writers[self._rank])
                 offers = {
                     source: endpoint.offer(_writer_id(pairing, source), writer)
                     for source, writer in writers[self._rank].items()
                 }
                 return Done(offers=offers)
-            case chores.Expect(pairing=pairing, backends=backends):
+            case rank_ops.Expect(pairing=pairing, backends=backends):
                 for source in self._sources[pairing]:
                     endpoint.use(_writer_id(pairing, source), backends[self._rank].get(source, ""))
-            case chores.Clear(slot=slot):
+            case rank_ops.Clear(slot=slot):
                 pool.write(slot_offset(layout, slot), bytes(PROOF_BYTES))
-            case chores.Read(slot=slot):
+            case rank_ops.Read(slot=slot):
                 return Done(data=[pool.read(slot_offset(layout, slot), PROOF_BYTES)])
-            case chores.Sum(rows=rows):
+            case rank_ops.Sum(rows=rows):
                 return Done(data=(yield from _sums(start_checksums(pool, layout, rows))))
-            case chores.Fence(pairing=pairing):
+            case rank_ops.Fence(pairing=pairing):
                 unfenced = [_writer_id(pairing, rank) for rank in self._sources.get(pairing, ())]
                 while unfenced := [writer for writer in unfenced if not endpoint.fence(writer)]:
                     yield
-            case chores.Forget(pairing=pairing):
+            case rank_ops.Forget(pairing=pairing):
                 for source in self._sources.pop(pairing, ()):
                     endpoint.forget(_writer_id(pairing, source))
-            case chores.Connect():
+            case rank_ops.Connect():
                 return (yield from self._connect(chore))
-            case chores.Prove():
+            case rank_ops.Prove():
                 yield from self._prove(chore)
-            case chores.Ship():
+            case rank_ops.Ship():
                 return (yield from self._ship(chore, after))
-            case chores.Disconnect(pairing=pairing):
+            case rank_ops.Disconnect(pairing=pairing):
                 for outlet in self.outlets.pop(pairing, ()):
                     (outlet.link or outlet.connecting).close()
         return Done()
 
-    def _connect(self, chore: chores.Connect) -> Waiting[Done]:
+    def _connect(self, chore: rank_ops.Connect) -> Waiting[Done]:
         self._pool.write(slot_offset(self._layout, 0), chore.pattern)
         outlets = self.outlets[chore.pairing] = []
         for route in chore.routes:
@@ -131,7 +131,7 @@ class Dock:
             outlet.link, links[outlet.route.target] = link, (link.backend, link.reason)
         return Done(links=links)
 
-    def _prove(self, chore: chores.Prove) -> Waiting[None]:
+    def _prove(self, chore: rank_ops.Prove) -> Waiting[None]:
         transfers = []
         for outlet, link in self._links(chore.pairing):
             source = slot_offset(self._layout, 0) + outlet.proof.start
@@ -141,7 +141,7 @@ class Dock:
             while not transfer.poll():
                 yield
 
-    def _ship(self, chore: chores.Ship, after: "Event | None") -> Waiting[Done]:
+    def _ship(self, chore: rank_ops.Ship, after: "Event | None") -> Waiting[Done]:
         links = self._links(chore.pairing)
         started_at, problem = time.monotonic(), ""
         transfers, writes = [], []
@@ -171,11 +171,11 @@ class Dock:
         sums = (yield from _sums(pending)) if pending else []
         return Done(error=problem, data=sums, writes=writes)
 
-    def _spans(self, chore: chores.Ship, outlet: Outlet) -> np.ndarray:
-        streams = zip(chore.rows, chore.target_pages, outlet.route.heads, strict=True)
+    def _spans(self, chore: rank_ops.Ship, outlet: Outlet) -> np.ndarray:
+        kv_groups = zip(chore.rows, chore.target_pages, outlet.route.heads, strict=True)
         spans = [
             page_spans(self._layout, outlet.target, index, rows, pages, heads)
-            for index, (rows, pages, heads) in enumerate(streams)
+            for index, (rows, pages, heads) in enumerate(kv_groups)
             if rows
         ]
         return np.concatenate(spans)

@@ -4,11 +4,11 @@ import functools
 
 from engine.kernels import bind_kernel
 from engine.kernels.deepseek_v4 import twins
-from hardware.platform import Setup
+from hardware.platform import ResolvedConfig
 
 
 class V4Kernels:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ResolvedConfig) -> None:
         bind = functools.partial(bind_kernel, setup, twins=twins)
         self.collapse = bind("hyper_connections", "deepseek_v4.hyper_connections", "collapse")
         self.expand = bind("hyper_connections", "deepseek_v4.hyper_connections", "expand")

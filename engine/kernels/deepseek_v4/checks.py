@@ -21,7 +21,7 @@ from engine.kernels.experts import ExpertKernels
 from engine.kernels.experts.operands import BLOCK, FP4_GROUP, Experts, Gate, Matrices
 from engine.kernels.operands import Rotation
 from engine.runner.batch import Batch, Span, pack_tokens, upload
-from hardware.platform import KERNEL_CHOICES, Setup
+from hardware.platform import KERNEL_CHOICES, ResolvedConfig
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class V4Shape(Shape):
 class V4Trial(Trial):
     shape: V4Shape
 
-    def __init__(self, setup: Setup, shape: V4Shape) -> None:
+    def __init__(self, setup: ResolvedConfig, shape: V4Shape) -> None:
         super().__init__(setup, shape)
         self.v4_ops, self.expert_ops = V4Kernels(setup), ExpertKernels(setup)
         extents = [(position, 1) for position in shape.decode_positions] + list(shape.chunks)
@@ -228,7 +228,7 @@ V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {
 }
 
 
-def check_v4_kernel(operation: str, setup: Setup, shape: V4Shape) -> Check:
+def check_v4_kernel(operation: str, setup: ResolvedConfig, shape: V4Shape) -> Check:
     plain = replace(setup, kernels=dict.fromkeys(KERNEL_CHOICES, "torch"))
     actual, expected = (V4_TRIALS[operation](V4Trial(each, shape)) for each in (setup, plain))
     rounds_to_fp8 = shape.fp8 and operation in ("rope", "compressor")

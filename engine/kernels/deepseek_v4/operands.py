@@ -41,7 +41,7 @@ class Plane(NamedTuple):
     """One layer's rows in one stream."""
 
     pages: Tensor  # uint8 [page, row, row_bytes]
-    stream: int
+    kv_group: int
     format: RowFormat
 
 
@@ -91,5 +91,5 @@ class HyperConnection(NamedTuple):
 def most_entries(batch: Batch, entries: Plane, ratio: int) -> int:
     """No token of the batch sees more. A graph knows no lengths, and must allow for any."""
     if not batch.spans:
-        return batch.tables[entries.stream].shape[1] * entries.pages.shape[1]
+        return batch.tables[entries.kv_group].shape[1] * entries.pages.shape[1]
     return max(span.start + span.length for span in batch.spans) // ratio

@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
 
 def place(plane: Plane, batch: Batch) -> Place:
-    form, table = plane.format, batch.tables[plane.stream]
+    form, table = plane.format, batch.tables[plane.kv_group]
     pages = plane.pages.view(form.dtype)
     page_stride = pages.stride(0) // pages.shape[2]
     constants = table.shape[1], page_stride, *pages.shape[1:], form.width, form.coarse

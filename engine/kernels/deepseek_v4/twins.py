@@ -49,7 +49,7 @@ def decode(rows: Tensor, form: RowFormat) -> Tensor:
 
 def _places(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor) -> tuple[Tensor, ...]:
     page_rows = plane.pages.shape[1]
-    pages = batch.tables[plane.stream][batch.rows[tokens, None], at // page_rows]
+    pages = batch.tables[plane.kv_group][batch.rows[tokens, None], at // page_rows]
     return pages, at % page_rows
 
 

@@ -13,14 +13,14 @@ from engine.kernels import bind_kernel
 from engine.kernels.experts import twins
 from engine.kernels.experts.operands import Experts
 from engine.runner.batch import PADDING, Batch
-from hardware.distributed.collectives import Group
-from hardware.platform import Setup
+from hardware.distributed.collectives import ProcessGroup
+from hardware.platform import ResolvedConfig
 
 NO_EXPERT = -1
 
 
 class ExpertKernels:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ResolvedConfig) -> None:
         bind = functools.partial(bind_kernel, setup, twins=twins)
         self.product = bind("experts", "experts.product", "product")
         self.route = bind("experts", "experts.routing", "route")
@@ -48,7 +48,7 @@ class ExpertKernels:
         self._exchange(self._peers, parcels, experts, peer_tokens)
 
     def _exchange(
-        self, peers: Group, parcels: Tensor, experts: Experts, counts: Sequence[int]
+        self, peers: ProcessGroup, parcels: Tensor, experts: Experts, counts: Sequence[int]
     ) -> Tensor:
         """What each rank's experts add to this one's tokens, as [rank, token, hidden].
 

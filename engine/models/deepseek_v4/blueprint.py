@@ -23,7 +23,7 @@ from engine.models.sharding import (
     mlp_share,
     vocabulary_share,
 )
-from protocol.config import Place
+from protocol.config import ParallelConfig
 from protocol.errors import ConfigError
 
 
@@ -33,7 +33,7 @@ class Blueprint:
     def __init__(
         self,
         spec: V4Spec,
-        place: Place,
+        place: ParallelConfig,
         source: sources.Source,
         dtype: torch.dtype,
         device: torch.device,

@@ -21,10 +21,10 @@ from engine.models.experts import expert_values
 from engine.models.rope import rope_frequencies
 from engine.models.spec import read_generation
 from engine.runner.memory import context_limit, spare_memory
-from hardware.platform import Setup
+from hardware.platform import ResolvedConfig
 
 
-def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV4:
+def load_deepseek_v4(setup: ResolvedConfig, progress: Callable[[str], None]) -> DeepseekV4:
     config, folder = setup.config, Path(setup.config.folder)
     device, dtype = torch.device(setup.platform.device), getattr(torch, setup.dtype)
     kv_dtype = getattr(torch, setup.platform.fp8) if config.kv_cache_dtype == "fp8" else dtype
@@ -63,7 +63,7 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
         group=setup.ranks.tensor,
         window_frequencies=window.to(device),
         compress_frequencies=compress.to(device),
-        streams=state.streams,
+        kv_groups=state.kv_groups,
         vocab_size=spec.vocab_size,
         max_positions=spec.max_position_embeddings,
         eos_token_ids=eos_token_ids,
@@ -82,7 +82,7 @@ def load_deepseek_v4(setup: Setup, progress: Callable[[str], None]) -> DeepseekV
     return model
 
 
-def _activation_bytes_per_token(spec: V4Spec, dtype: torch.dtype, setup: Setup) -> int:
+def _activation_bytes_per_token(spec: V4Spec, dtype: torch.dtype, setup: ResolvedConfig) -> int:
     """A layer's tensors, as if none were freed before its end."""
     place, hidden, width = setup.ranks.place, spec.hidden_size, spec.moe_intermediate_size
     attention = (

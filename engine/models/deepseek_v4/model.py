@@ -17,8 +17,8 @@ from engine.models.deepseek_v4.spec import V4Spec
 from engine.models.deepseek_v4.state import State
 from engine.models.sharding import embed, whole_logits
 from engine.runner.batch import Batch
-from hardware.distributed.collectives import Group
-from protocol.layout import Stream
+from hardware.distributed.collectives import ProcessGroup
+from protocol.layout import KVCacheGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Attention:
     sinks: Tensor
     group_outputs: Matrices
     output: Matrices
-    compressors: dict[str, Compressor]  # by the names of the streams that they fill
+    compressors: dict[str, Compressor]  # by the names of the KV groups that they fill
     # The raw rows of each compressor, then the weights of the indexer's heads.
     raw_rows: Matrices | None
     index_queries: Matrices | None
@@ -77,10 +77,10 @@ class DeepseekV4:
     common_ops: Kernels
     expert_ops: ExpertKernels
     ops: V4Kernels
-    group: Group | None  # the ranks that hold the other heads, channels and token rows
+    group: ProcessGroup | None  # the ranks that hold the other heads, channels and token rows
     window_frequencies: Tensor
     compress_frequencies: Tensor  # for everything in a layer that compresses, its window too
-    streams: tuple[Stream, ...]
+    kv_groups: tuple[KVCacheGroup, ...]
     vocab_size: int
     max_positions: int
     eos_token_ids: tuple[int, ...]

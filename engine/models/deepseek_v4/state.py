@@ -1,4 +1,4 @@
-"""The model's state, declared as streams, and each layer's place in them."""
+"""The model's state, declared as KV groups, and each layer's place in them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.kernels.deepseek_v4.operands import Plane, RowFormat
 from engine.models.deepseek_v4.spec import CSA, HCA, V4Spec
-from protocol.layout import Retention, Stream
+from protocol.layout import KVCacheGroup, Retention
 
 # Under one page of entries. Prefix hits end on multiples of it.
 PAGE_TOKENS = 256
@@ -20,7 +20,7 @@ RETENTION = Retention(interval=32768, tokens_per_window=8192)
 
 class State:
     def __init__(self, spec: V4Spec, dtype: torch.dtype, drafts: bool = False) -> None:
-        self._declared: list[tuple[Stream, RowFormat, list[int]]] = []
+        self._declared: list[tuple[KVCacheGroup, RowFormat, list[int]]] = []
         self._ratios = spec.compress_ratios
         kv = RowFormat(spec.head_dim, dtype, fine=spec.qk_rope_head_dim)
         compressors = [
@@ -38,27 +38,29 @@ class State:
             keep = {"keep_tokens": ratio * overlap, "slide_tokens": ratio}
             self._declare(f"{name}_raw", raw, ratio, 8 if overlap else 32, **keep)
         if drafts:
-            window = next(stream for stream, _, _ in self._declared if stream.name == "window")
-            stream = replace(window, name=DRAFTING_STREAM, layers=1, looks_ahead=True)
-            self._declared.append((stream, kv, [len(self._ratios)]))
-        self.streams = tuple(stream for stream, _, _ in self._declared)
+            window = next(
+                kv_group for kv_group, _, _ in self._declared if kv_group.name == "window"
+            )
+            kv_group = replace(window, name=DRAFTING_STREAM, layers=1, looks_ahead=True)
+            self._declared.append((kv_group, kv, [len(self._ratios)]))
+        self.kv_groups = tuple(kv_group for kv_group, _, _ in self._declared)
 
     def planes(self, pages: Sequence[Tensor]) -> list[dict[str, Plane]]:
-        """For each layer and then the drafting head, its planes by the names of their streams."""
+        """For each layer and then the drafting head, its planes by the names of their KV groups."""
         planes: list[dict[str, Plane]] = [{} for _ in range(len(self._ratios) + 1)]
-        for index, (stream, form, layers) in enumerate(self._declared):
-            stacked = pages[index].unflatten(1, (stream.layers, stream.rows_per_page, -1))
+        for index, (kv_group, form, layers) in enumerate(self._declared):
+            stacked = pages[index].unflatten(1, (kv_group.layers, kv_group.rows_per_page, -1))
             for layer, own in zip(layers, stacked.unbind(1), strict=True):
-                planes[layer][stream.name] = Plane(own, index, form)
+                planes[layer][kv_group.name] = Plane(own, index, form)
         return planes
 
     def _declare(
         self, name: str, form: RowFormat, ratio: int | None, page_rows: int, **settings: Any
     ) -> None:
-        """A stream for the layers of one ratio, or for all of them."""
+        """A KV group for the layers of one ratio, or for all of them."""
         layers = [layer for layer, own in enumerate(self._ratios) if ratio in (None, own)]
         if layers:
             settings |= {"row_bytes": form.row_bytes, "rows_per_page": page_rows}
             settings |= {"retention": RETENTION} if "keep_tokens" in settings else {}
-            stream = Stream(name=name, heads=1, layers=len(layers), parts=1, **settings)
-            self._declared.append((stream, form, layers))
+            kv_group = KVCacheGroup(name=name, heads=1, layers=len(layers), parts=1, **settings)
+            self._declared.append((kv_group, form, layers))
