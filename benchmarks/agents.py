@@ -23,7 +23,7 @@ from kvferry.bench.replay import replay
 from kvferry.bench.results import Load, Run, Workload
 from kvferry.client import connect
 from kvferry.report import print_run
-from tests.deepseek_v4.published import FLASH, FP4
+from tests.engine.deepseek_v4.published import FLASH, FP4
 from tests.support.serving import Server, serve
 
 LAYERS = 8
@@ -54,7 +54,7 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     config = FLASH | FP4 | {"num_hidden_layers": LAYERS}
     if options.tiny:
-        from tests.deepseek_v4.tiny import FLASH_LIKE
+        from tests.engine.deepseek_v4.tiny import FLASH_LIKE
 
         config = FLASH | FLASH_LIKE
     workload = Workload(

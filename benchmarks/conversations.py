@@ -29,7 +29,7 @@ from engine.models.deepseek_v4.state import State
 from kvferry.bench.traces import Trace, read_trace
 from protocol.errors import ConfigError
 from protocol.layout import KVCacheGroup
-from tests.deepseek_v4.published import FLASH
+from tests.engine.deepseek_v4.published import FLASH
 
 TRACES = Path(__file__).parents[2] / "shared/data/traces/coding-agents.tar.xz"
 ENDLESS_TOKENS_PER_CONVERSATION = 1 << 20

@@ -27,7 +27,7 @@ from hardware.distributed.parallel_state import ParallelState
 from hardware.platform import resolve
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
-from tests.deepseek_v4.published import FLASH, FP4
+from tests.engine.deepseek_v4.published import FLASH, FP4
 
 BATCH = 32
 TIMED_STEPS = 128
@@ -223,7 +223,7 @@ def main() -> None:
         parser.error(f"there is no part {min(unknown)}")
     config, sizes = FLASH, {}
     if options.tiny:
-        from tests.deepseek_v4.tiny import FLASH_LIKE
+        from tests.engine.deepseek_v4.tiny import FLASH_LIKE
 
         config = FLASH | FLASH_LIKE | {"compress_ratios": FLASH["compress_ratios"]}
         sizes = {"prompt": 256, "answer": 512, "long_prompt": 1024}

@@ -22,7 +22,7 @@ from hardware.distributed.mesh import Mesh, open_rendezvous
 from hardware.distributed.parallel_state import ParallelState
 from protocol.config import ParallelConfig
 from protocol.requests import SamplingParams
-from tests.deepseek_v4.published import FLASH, FP4
+from tests.engine.deepseek_v4.published import FLASH, FP4
 
 RANKS, LAYERS, HOST = 8, 8, "127.0.0.1"
 
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a small shape and load, for a CPU")
     config, sizes = FLASH | FP4 | {"num_hidden_layers": LAYERS}, {"long_prompt": 8192}
     if parser.parse_args().tiny:
-        from tests.deepseek_v4.tiny import FLASH_LIKE
+        from tests.engine.deepseek_v4.tiny import FLASH_LIKE
 
         config |= FLASH_LIKE | {"num_hidden_layers": 1, "num_attention_heads": RANKS}
         sizes = {"prompt": 16, "answer": 512, "long_prompt": 16}

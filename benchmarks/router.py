@@ -32,7 +32,8 @@ from protocol.requests import Generate, Outputs, SamplingParams
 from protocol.status import Membership
 from protocol.wire import Codec
 from router.config import RouterConfig
-from router.routing.policy import POLICIES, Demand, Load, place
+from router.routing.load import Demand, WorkerLoad
+from router.routing.policy import POLICIES, place
 from router.server import serve
 from router.text.tokenizer import Tokenizer
 
@@ -177,7 +178,7 @@ def placement() -> list[Figure]:
     hashes = [draws.getrandbits(64) for _ in range(8192 // BLOCK)]
     names = [f"worker-{i}" for i in range(256)]
     loads = [
-        Load(
+        WorkerLoad(
             name,
             step_tokens=8192,
             max_sequences=256,

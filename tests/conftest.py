@@ -49,7 +49,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_v4(tmp_path_factory):
-    from tests.deepseek_v4.tiny import VARIANTS, save_tiny_v4
+    from tests.engine.deepseek_v4.tiny import VARIANTS, save_tiny_v4
 
     @functools.cache
     def folder(variant="flash"):
@@ -60,7 +60,7 @@ def tiny_v4(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_head(tmp_path_factory):
-    from tests.speculation.head import ModelWithHead
+    from tests.engine.spec_decode.head import ModelWithHead
 
     return ModelWithHead(tmp_path_factory.mktemp("drafting"))
 

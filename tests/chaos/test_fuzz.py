@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from protocol.requests import CacheEvents, Outputs
-from tests.handoff.rig import HANDOFF, Rig
 from tests.support.network import only_loopback
 from tests.support.oracle import assert_greedy, random_prompt
+from tests.worker.rig import HANDOFF, Rig
 
 QUICK = replace(HANDOFF, repeat_s=0.01, proof_interval_s=0.02)
 TURNS = 80  # in each phase, however slow the machine

@@ -6,7 +6,7 @@ import re
 from tests.support.serving import ROOT
 
 PAGE = (ROOT / "docs/reliability.md").read_text()
-NAMED = re.compile(r"`(\w+/test_\w+\.py)::(\w+)`")
+NAMED = re.compile(r"`([\w/]+/test_\w+\.py)::(\w+)`")
 
 
 def test_every_named_test_exists_and_is_neither_slow_nor_for_a_gpu():

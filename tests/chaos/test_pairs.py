@@ -6,9 +6,9 @@ import pytest
 import zmq
 from tokenizers import Tokenizer
 
-from tests.handoff.rig import Rig
-from tests.handoff.test_faults import PAGE, PROMPT, HeldWrites
 from tests.support.oracle import assert_greedy, random_prompt
+from tests.worker.rig import Rig
+from tests.worker.test_faults import PAGE, PROMPT, HeldWrites
 
 
 def test_two_full_decode_workers_and_two_prefill_workers_do_not_deadlock(tiny_model):

@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.helm.kubernetes import pod_templates, render
+from tests.deploy.helm.kubernetes import pod_templates, render
 
 _OPERATOR_KINDS = ("PodMonitor", "ServiceMonitor", "ScrapeConfig", "PrometheusRule")
 

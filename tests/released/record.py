@@ -3,8 +3,8 @@
     python -m tests.released.record COMMIT
 
 This exports the commit to a temporary folder, runs the recorder there, and fills
-tests/released/COMMIT/. It needs Helm, which tests/helm/setup.sh installs. The tests find the new
-folder by themselves. Never edit a fixture, or record it again with later code.
+tests/released/COMMIT/. It needs Helm, which tests/deploy/helm/setup.sh installs. The tests find the
+new folder by themselves. Never edit a fixture, or record it again with later code.
 """
 
 import itertools

@@ -8,8 +8,8 @@ import pytest
 
 from protocol.kv_transfer.handoff import Receiver
 from protocol.status import Membership
+from tests.router.api.test_tools import TOOLS
 from tests.router.simulated import RouterUnderTest, wait_until
-from tests.router.test_tools import TOOLS
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import EOS
 from tests.support.workers import SECRET, running_workers

@@ -5,8 +5,8 @@ import sys
 
 import msgspec
 
-from tests.handoff.ranks import ranks
-from tests.handoff.rig import Rig
+from tests.worker.ranks import ranks
+from tests.worker.rig import Rig
 
 
 def report(rig, prompts):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from protocol.errors import TransportError
-from tests.cluster.test_network import NODES
+from tests.deploy.cluster.test_network import NODES
 from tests.support.ray_nodes import RAY_ADDRESS, ray_nodes
 from tests.support.serving import environment, kvferry
 from transport.peer import Peer, measure

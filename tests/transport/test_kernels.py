@@ -17,7 +17,7 @@ from hardware.selfcheck import (
     wait_for_checksums,
 )
 from protocol.layout import PageRows, PoolLayout
-from tests.kernels.test_targets import PLATFORMS, launches_only_compile
+from tests.engine.kernels.test_targets import PLATFORMS, launches_only_compile
 from transport.peer import wait_for
 
 

@@ -1,9 +1,0 @@
-import pytest
-
-from tests.bench.scripted import scripted_server
-
-
-@pytest.fixture
-def scripted():
-    with scripted_server() as server:
-        yield server

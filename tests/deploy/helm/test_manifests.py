@@ -1,0 +1,236 @@
+"""What the chart renders, judged by Helm, a real API server, and the programs that read it."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from deploy.pod import address
+from kvferry.config_file import check_settings
+from protocol.cluster import ROLES, parse_cluster_config
+from protocol.errors import ConfigError
+from tests.deploy.helm.kubernetes import CHART, Refused, api_server, helm, pod_templates, render
+from tests.support.serving import ROOT
+
+PRESETS = {"cpu": []} | {path.stem: ["--values", path] for path in CHART.glob("presets/*.yaml")}
+OPERATOR_KINDS = ["v1/PodMonitor", "v1/PrometheusRule", "v1alpha1/ScrapeConfig"]
+EVERYTHING = yaml.safe_load("""
+image: {tag: "1.0", pullSecrets: [registry]}
+config:
+  prefill: {workers: 0, min_workers: 0}
+  decode: {workers: 3, tp: 2}
+  min_workers: 2
+  autoscale: "false"
+  drain_grace_s: 0.5
+  max_body_bytes: 1MiB
+secrets: {existing: "123", requireApiKey: false}
+env: [{name: HOME, value: /models}, {name: HF_HOME, value: $(HOME)/hub}]
+volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
+volumeMounts: [{name: models, mountPath: /models}]
+head: {minAvailable: 0, nodeSelector: {pool: small}, annotations: {a: b}}
+router: {replicas: 3, tolerations: [{operator: Exists}]}
+workers:
+  {gpuResource: amd.com/gpu, hugePages: 1Gi, supplementalGroups: [110], env: [{name: BOTH}]}
+prefill:
+decode: {shmSize: 2Gi, env: [{name: ONLY, value: decode}], resources: {requests: {cpu: 5}}}
+cache: {size: 1Ti, storageClass: shared}
+network: {attachments: [rail0, other/rail1], interface: net1}
+rdma:
+  {enabled: true, resources: {rdma/a: 1}, gidIndex: 0, trafficClass: 104, hostFiles: [/lib/a.so]}
+service: {type: LoadBalancer, port: 80}
+ingress: {enabled: true, className: nginx, host: llm.example.com, tlsSecret: tls}
+networkPolicy: {clients: [{podSelector: {}}], nodeCidrs: [10.1.0.0/16]}
+""")
+
+
+@pytest.fixture(scope="module")
+def kubernetes(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as server:
+        server.kubectl("create", "namespace", "strict")
+        rule = "pod-security.kubernetes.io/enforce=restricted"
+        server.kubectl("label", "namespace", "strict", rule)
+        yield server
+
+
+def as_pods(manifests):
+    """KubeRay's schema knows a pod's fields, but not the rules for their values."""
+    return {
+        name: {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
+        | {"metadata": template["metadata"] | {"name": name}}
+        for name, template in pod_templates(manifests.values()).items()
+    }
+
+
+def cluster_config(manifests):
+    text = manifests["ConfigMap", "kvferry"]["data"]["cluster.yaml"]
+    return parse_cluster_config(check_settings(yaml.safe_load(text)))
+
+
+@pytest.mark.parametrize("preset", [*sorted(PRESETS), "every value"])
+def test_a_preset_is_accepted(kubernetes, preset):
+    flags, values = (PRESETS[preset], {}) if preset in PRESETS else ([], EVERYTHING)
+    helm("lint", "--strict", CHART, *flags, values=values)
+    manifests = render(*flags, values=values)
+    pods = as_pods(manifests)
+    kubernetes.create([*manifests.values(), *pods.values()], "--dry-run=server")
+
+    has_rdma = preset not in ("cpu", "nvidia")
+    unprivileged = [pod for name, pod in pods.items() if not (has_rdma and name in ROLES)]
+    kubernetes.create(unprivileged, "--dry-run=server", "--namespace=strict")
+    if has_rdma:
+        with pytest.raises(Refused, match="IPC_LOCK"):
+            kubernetes.create([pods["decode"]], "--dry-run=server", "--namespace=strict")
+
+
+@pytest.mark.parametrize("preset", sorted(PRESETS))
+def test_rays_autoscaler_sees_room_for_one_worker_in_each_pod(preset):
+    from ray.autoscaler._private.kuberay import autoscaling_config
+
+    manifests = render(*PRESETS[preset])
+    config = cluster_config(manifests)
+    kinds = autoscaling_config._derive_autoscaling_config_from_ray_cr(
+        manifests["RayCluster", "kvferry"]
+    )["available_node_types"]
+    for role in ROLES:
+        pool, offered = config.pool(role), kinds[role]["resources"]
+        assert offered[pool.ray_resource] == pool.ranks
+        assert offered["GPU"] == (pool.ranks if config.device == "cuda" else 0)
+        assert kinds[role]["max_workers"] == pool.max_workers > pool.workers
+
+
+@pytest.mark.parametrize("preset", [name for name in sorted(PRESETS) if "mi355x" in name])
+def test_deepseek_runs_as_dp8ep8_in_both_pools(preset):
+    config = cluster_config(render(*PRESETS[preset]))
+    assert [(config.pool(role).tp, config.pool(role).dp) for role in ROLES] == [(1, 8), (1, 8)]
+
+
+def test_a_wrong_manifest_is_refused(kubernetes):
+    cluster = render()["RayCluster", "kvferry"]
+    cluster["spec"]["workerGroupSpecs"][0]["maxReplica"] = 1
+    with pytest.raises(Refused, match=r"unknown field.*maxReplica"):
+        kubernetes.create([cluster], "--dry-run=server")
+    pod = as_pods(render(values={"workers": {"resources": {"requests": {"memory": "9Gi"}}}}))
+    with pytest.raises(Refused, match="less than or equal to memory limit"):
+        kubernetes.create([pod["decode"]], "--dry-run=server")
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("routers: {}", "routers"),
+        ("router: {replicas: two}", "replicas"),
+        ("config: {max_modle_len: 9}", "did you mean max_model_len"),
+        ("config: {decode: {worker: 2}}", "config.decode.worker .* did you mean workers"),
+        ("config: {transport: rdma}", "config.transport takes auto, "),
+        ("config: {decode: two}", "takes a number, not two"),
+        ("config: {decode: 9}", "raise config.max_workers"),
+        ("config: {min_workers: 2}", "config.prefill.workers is 1, which is below its min_workers"),
+        ("config: {decode: 0}", "config.decode must be at least 1"),
+        ("config: {decode: {tp: 0}}", "config.decode.tp must be at least 1, not 0"),
+        ("config: {decode: {tp: 1.5}}", "must be a whole number, not 1.5"),
+        ("config: {gpu_memory_utilization: '90'}", "must be at most 1, not 90"),
+        ("config: {queue_timeout_s: 0}", "must be above 0"),
+        ("config: {served_model_name: 1.10}", "served_model_name must be in quotes"),
+        ("config: {kernels: {sparse_prefill: on}}", "kernels.sparse_prefill must be in quotes"),
+        ("config: {transport: shm}", "cannot cross between pods"),
+        ("config: {autoscale: true}", "needs config.ttft_target_s"),
+        ("config: {api_key: x}", "set by the chart"),
+        ("config: {decode: {ray_resource: x}}", "set by the chart"),
+        ("networkPolicy:", "missing property 'networkPolicy'"),
+        ("workers: {resources: {requests: {cpu: null}}}", "missing property 'cpu'"),
+        ("config: {device: cuda}", "gpuResource"),
+        ("config: {drain_grace_s: 2m}", "plain seconds"),
+        ("network: {hostNetwork: true}", "nodeCidrs"),
+        ("cache: {size: 1Gi, volume: {emptyDir: {}}}", "not both"),
+    ],
+)
+def test_wrong_values_are_told_why(values, message):
+    with pytest.raises(Refused, match=message):
+        render(values=yaml.safe_load(values))
+
+
+def test_values_reach_the_pods_that_they_are_for():
+    manifests = render(values=EVERYTHING)
+    pods = as_pods(manifests)
+    containers = {name: pod["spec"]["containers"][0] for name, pod in pods.items()}
+    env = {name: {e["name"]: e.get("value") for e in c["env"]} for name, c in containers.items()}
+    wanted = {"HOME": "/models", "HF_HOME": "$(HOME)/hub", "KVFERRY_INTERFACE": "net1"}
+    wanted |= {"MORI_IB_GID_INDEX": "0", "MORI_IO_TC": "104"}
+    assert wanted.items() <= env["prefill"].items()
+    assert [name for name in env if "ONLY" in env[name]] == ["decode"]
+    names = [entry["name"] for entry in containers["decode"]["env"]]
+    assert len(names) == len(set(names)) and names[-2:] == ["BOTH", "ONLY"]
+    assert pods["decode"]["spec"]["securityContext"]["supplementalGroups"] == [110]
+    assert containers["decode"]["resources"] == {
+        "requests": {"cpu": 5, "memory": "4Gi"},
+        "limits": {"memory": "4Gi", "amd.com/gpu": 2, "rdma/a": 1, "hugepages-2Mi": "1Gi"},
+    }
+    assert containers["prefill"]["resources"]["limits"]["amd.com/gpu"] == 1
+    networks = pods["decode"]["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"]
+    assert networks == "rail0,other/rail1"
+    budgets = {name: m["spec"] for (kind, name), m in manifests.items() if "Budget" in kind}
+    kept = {name.removeprefix("kvferry-"): spec["minAvailable"] for name, spec in budgets.items()}
+    assert kept == {"head": 0, "router": 2, "prefill": 0, "decode": 2}
+    assert ("Secret", "kvferry") not in manifests
+    config = cluster_config(manifests)
+    assert (config.prefill.workers, config.max_body_bytes) == (0, 1 << 20)
+
+
+def test_the_dashboards_and_alerts_are_shipped_as_they_are():
+    manifests = render(*(f"--api-versions=monitoring.coreos.com/{k}" for k in OPERATOR_KINDS))
+    shipped = manifests["ConfigMap", "kvferry-dashboards"]["data"]
+    sources = sorted(ROOT.glob("deploy/grafana/*.json"))
+    assert sources and {name: json.loads(text) for name, text in shipped.items()} == {
+        f"kvferry-{path.name}": json.loads(path.read_text()) for path in sources
+    }
+    rules = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())
+    assert manifests["PrometheusRule", "kvferry"]["spec"] == rules
+    [discovery] = manifests["ScrapeConfig", "kvferry-workers"]["spec"]["httpSDConfigs"]
+    assert discovery["url"] == "http://kvferry.default.svc:8000/metrics/targets"
+
+
+def test_an_upgrade_and_a_rollback_keep_the_secrets_and_the_pods(kubernetes):
+    def state():
+        spec = kubernetes.get("raycluster", "a-kvferry")["spec"]
+        return kubernetes.get("secret", "a-kvferry")["data"], spec
+
+    def settings():
+        return kubernetes.get("configmap", "a-kvferry")["data"]["cluster.yaml"]
+
+    kubernetes.helm("install", "a", CHART)
+    as_rays_autoscaler = [
+        {"op": "replace", "path": "/spec/workerGroupSpecs/1/replicas", "value": 3}
+    ]
+    patch = ("patch", "raycluster", "a-kvferry", "--type=json")
+    kubernetes.kubectl(*patch, "--patch", json.dumps(as_rays_autoscaler))
+    secrets, spec = state()
+    assert len(set(secrets.values())) == 3
+
+    values = {"config": {"max_num_seqs": 7}}
+    kubernetes.helm("upgrade", "a", CHART, "--force-conflicts", values=values)
+    assert "max_num_seqs" in settings()
+    assert state() == (secrets, spec)  # KubeRay would replace every pod for a changed spec
+
+    kubernetes.rollback("a")
+    assert "max_num_seqs" not in settings()
+    assert state()[0] == secrets
+
+    kubernetes.helm("install", "b", CHART)
+    assert set(kubernetes.get("secret", "b-kvferry")["data"].values()).isdisjoint(secrets.values())
+
+
+def test_the_default_image_is_this_version():
+    [version] = re.findall(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text(), re.M)
+    images = {pod["spec"]["containers"][0]["image"] for pod in as_pods(render()).values()}
+    assert images == {f"kvferry:{version}"}
+
+
+def test_a_pod_advertises_the_interface_that_is_named(monkeypatch):
+    monkeypatch.setenv("POD_IP", "10.1.2.3")
+    assert address() == "10.1.2.3"
+    monkeypatch.setenv("KVFERRY_INTERFACE", "lo")
+    assert address() == "127.0.0.1"
+    monkeypatch.setenv("KVFERRY_INTERFACE", "net9")
+    with pytest.raises(ConfigError, match=r"net9 has no IPv4 address.* lo"):
+        address()

@@ -1,0 +1,150 @@
+"""The Triton kernels against their twins, in Triton's interpreter, which has no bfloat16."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from engine.kernels.checks import relative_error
+from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, V4Trial, check_v4_kernel
+from engine.kernels.deepseek_v4.operands import Compressor, Memory, RowFormat
+from engine.runner.batch import PADDING
+from hardware.platform import Platform, resolve
+from protocol.config import EngineConfig
+from tests.engine.deepseek_v4.tiny import VARIANTS, save_tiny_v4
+from tests.engine.driver import Driver, small_runner
+from tests.engine.kernels.test_interpreted import round_to_fp8_like_hardware
+from tests.support.oracle import oracle_logits, random_prompt
+
+TRITON = dict.fromkeys(V4_TRIALS, "triton")
+EVEN = V4Shape(
+    hidden=128,
+    inner=128,
+    heads=16,
+    head_dim=128,
+    window=40,
+    index_heads=16,
+    index_dim=64,
+    top_k=32,
+    experts=4,
+    per_token=2,
+    token_counts=(3,),
+    decode_positions=(0, 3, 255),
+    chunks=((126, 3),),
+)
+RAGGED = replace(
+    EVEN,
+    hidden=200,
+    inner=42,
+    heads=18,
+    head_dim=88,
+    rotated=12,
+    index_heads=6,
+    index_dim=24,
+    top_k=37,
+    streams=2,
+    experts=5,
+    per_token=3,
+    token_counts=(1, 30),
+    decode_positions=(2, 127, 4203),
+    chunks=((0, 4), (150, 3)),
+)
+SHAPES = {
+    "even": ("float16", EVEN),
+    "ragged": ("float32", RAGGED),
+    "even-packed": ("float32", replace(EVEN, fp8=True)),
+    "ragged-packed": ("float32", replace(RAGGED, fp8=True)),
+}
+WITHOUT_CACHE = ("experts", "hyper_connections")
+
+
+def setup_for(dtype="float32", **kernels):
+    round_to_fp8_like_hardware()
+    config = EngineConfig(folder="", dtype=dtype, kernels=TRITON | kernels)
+    return resolve(config, Platform("cpu", cores=2))
+
+
+def check(operation, dtype, shape):
+    return check_v4_kernel(operation, setup_for(dtype), shape)
+
+
+@pytest.mark.parametrize(
+    ("operation", "shape"),
+    [(o, s) for o in V4_TRIALS for s in SHAPES if not (o in WITHOUT_CACHE and "packed" in s)],
+)
+def test_kernel_matches_its_twin(interpreted, operation, shape):
+    result = interpreted(check, operation, *SHAPES[shape])
+    assert result.passed, result
+
+
+def test_the_tiles_of_long_prompts(interpreted):
+    shape = replace(EVEN, hidden=32, inner=32, experts=2, per_token=1, token_counts=(131,))
+    result = interpreted(check, "experts", "float32", replace(shape, weight_bits=(4,)))
+    assert result.passed, result
+
+
+def check_indexer_in_turns():
+    with mock.patch("engine.kernels.deepseek_v4.indexer.SCORES_BYTES", 4 * 4 * 64):
+        return check("indexer", "float32", EVEN)
+
+
+def test_queries_take_turns_in_a_bounded_buffer_of_scores(interpreted):
+    result = interpreted(check_indexer_in_turns)
+    assert result.passed, result
+
+
+def choose_among_ties():
+    trial = V4Trial(setup_for(), replace(EVEN, decode_positions=(4500,), chunks=()))
+    keys = trial.entries(trial.key_format, 4)
+    queries = trial.random(1, 16, 64)
+    return trial.v4_ops.choose(queries, torch.zeros(1, 16), keys, 4, 200, trial.batch)[0].tolist()
+
+
+def test_equal_scores_still_give_exactly_top_k_entries(interpreted):
+    chosen = interpreted(choose_among_ties)
+    assert len(set(chosen)) == 200
+    assert set(chosen) <= set(range(4501 // 4))
+
+
+def attention_with_both_settings():
+    trials = [V4Trial(setup_for(sparse_prefill=setting), EVEN) for setting in ("on", "off")]
+    return max(map(relative_error, *map(V4_TRIALS["sparse_attention"], trials)))
+
+
+def test_the_sparse_prefill_switch_does_not_change_the_result(interpreted):
+    assert interpreted(attention_with_both_settings) < 1e-5
+
+
+def step_of_padding():
+    trial = V4Trial(setup_for(), replace(EVEN, chunks=()))
+    ops, batch, form, norm = trial.v4_ops, trial.batch, trial.kv_format, trial.norm(128)
+    window, entries = trial.window(form, 1), trial.entries(form, 4)
+    raw = trial.window(RowFormat(512, torch.float32), 1)
+    before = [plane.pages.clone() for plane in (window, entries, raw)]
+    batch.positions.fill_(PADDING)
+    ops.store_window(trial.random(3, 128), norm, trial.rotation(), window, batch)
+    compressor = Compressor(trial.random(4, 256), norm)
+    ops.compress(trial.random(3, 512), compressor, trial.rotation(), raw, entries, batch)
+    queries = trial.random(3, 16, 128)
+    chosen = ops.choose(queries, trial.random(3, 16), entries, 4, 32, batch)
+    out = ops.attend(queries, trial.random(16), Memory(window, 40, entries, 4, chosen), batch)
+    return out, all(map(torch.equal, before, (window.pages, entries.pages, raw.pages)))
+
+
+def test_padding_touches_no_page(interpreted):
+    attended, unchanged = interpreted(step_of_padding)
+    assert unchanged
+    assert not attended.any()
+
+
+def logits_in_chunks(folder, prompt):
+    driver = Driver(small_runner(folder, kernels=TRITON))
+    return torch.cat([driver.prompt_logits(0, part) for part in (prompt[:-4], prompt[-4:])])
+
+
+def test_a_model_on_triton_kernels_equals_transformers(interpreted, tmp_path):
+    layers = {"num_hidden_layers": 2, "compress_ratios": [128, 4], "index_topk": 2}
+    folder, prompt = save_tiny_v4(tmp_path, VARIANTS["pro"] | layers), random_prompt(14)
+    logits = interpreted(logits_in_chunks, folder, prompt)
+    torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=1e-4, rtol=0)

@@ -1,0 +1,91 @@
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.kernels.checks import relative_error
+from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
+from engine.models.loader import load_model
+from engine.runner.model_runner import ModelRunner
+from hardware.platform import resolve
+from hardware.vendor import triton_modules
+from protocol.config import EngineConfig
+from tests.engine.deepseek_v4.published import FLASH, FP4
+from tests.engine.driver import Driver
+
+pytestmark = pytest.mark.gpu
+
+PRO = V4Shape(hidden=7168, inner=3072, heads=128, top_k=1024, weight_bits=(4,))
+CASES = {
+    **{operation: (operation, V4Shape(weight_bits=(4,))) for operation in V4_TRIALS},
+    "fp8-experts": ("experts", V4Shape(weight_bits=(8,))),
+    "plain-experts": ("experts", V4Shape(weight_bits=(None,))),
+    **{
+        f"packed-{operation}": (operation, V4Shape(fp8=True))
+        for operation in ("rope", "compressor", "indexer", "sparse_attention")
+    },
+    **{
+        f"pro-{operation}": (operation, PRO)
+        for operation in ("experts", "hyper_connections", "indexer")
+    },
+}
+
+
+def setup_for(folder="", **settings):
+    return resolve(EngineConfig(folder=str(folder), device="cuda", **settings))
+
+
+def test_the_pair_with_graphs_equals_transformers(tiny_v4):
+    from tests.engine.deepseek_v4.test_pair import assert_exact, submit
+    from tests.worker.rig import Rig
+
+    folder = tiny_v4("flash")
+    settings = {"max_num_batched_tokens": 60, "max_num_seqs": 8, "memory_bytes": 4 << 30}
+    with Rig(folder, device="cuda", **settings) as rig:
+        assert rig.decode.status.kernels["graphs"] == "on"
+        requests = [submit(rig, length, 20) for length in (1, 4, 17, 120, 129, 250)]
+        for prompt, answer in requests:
+            rig.finish(answer)
+            assert_exact(folder, prompt, answer)
+
+
+def changing_decodes(runner):
+    """The hidden states of steps that cross group and page boundaries, in batches of any size."""
+    driver, draws, hidden = Driver(runner), random.Random(0), []
+    for row, length in enumerate([1, 3, 100, 127, 200, 250, 2040]):
+        runner.launch(driver.plan({row: draws.choices(range(999), k=length)}))
+    for _ in range(150):
+        # Sizes that need no padding, so that graphs and eager steps round alike.
+        plan = driver.plan(dict.fromkeys(draws.sample(range(7), draws.choice([1, 2, 4]))))
+        runner.launch(plan, inspect=lambda states: hidden.append(states.clone()))
+    return torch.cat(hidden)
+
+
+def test_at_real_widths_graphs_equal_eager_steps_and_nothing_compiles_late(tmp_path, monkeypatch):
+    small = {"num_hidden_layers": 4, "n_routed_experts": 16, "vocab_size": 1000}
+    (tmp_path / "config.json").write_text(json.dumps(FLASH | FP4 | small))
+    sizes = {"kv_cache_tokens": 8192, "max_num_seqs": 8, "max_num_batched_tokens": 2048}
+    setup = setup_for(tmp_path, load_format="dummy", memory_bytes=8 << 30, **sizes)
+    model = load_model(setup, lambda stage: None)
+    runners = [ModelRunner(model, replace(setup, graphs=on)) for on in (True, False)]
+    compiled, knobs = [], triton_modules()[0].knobs
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"]))
+    replayed, eager = map(changing_decodes, runners)
+    assert relative_error(replayed, eager) < 1e-3
+    assert compiled == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_matches_its_twin(case):
+    operation, shape = CASES[case]
+    result = check_v4_kernel(operation, setup_for(), shape)
+    torch.cuda.empty_cache()
+    assert result.passed, result
+
+
+def test_attention_without_sparse_prefill_matches_its_twin():
+    setup = setup_for(kernels={"sparse_prefill": "off"})
+    result = check_v4_kernel("sparse_attention", setup, V4Shape())
+    assert result.passed, result

@@ -1,0 +1,32 @@
+"""Every kernel compiles at Flash's widths for cards that this machine lacks."""
+
+from dataclasses import replace
+
+import pytest
+
+from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, V4Trial
+from tests.engine.kernels.test_targets import PLATFORMS, compile_kernels, launched_kernels
+
+FLASH = V4Shape(
+    experts=2,
+    per_token=2,
+    weight_bits=(4,),
+    token_counts=(3, 130),
+    decode_positions=(5,),
+    chunks=((0, 2),),
+)
+PACKED = replace(FLASH, fp8=True, weight_bits=(None, 8))
+
+
+@pytest.mark.parametrize(
+    "arch", ["gfx942", "gfx950", pytest.param("sm_90", marks=pytest.mark.slow)]
+)
+def test_every_kernel_compiles_and_fits(compiling, arch):
+    platform, built = PLATFORMS[arch], []
+    for shape in (FLASH, PACKED):
+        trials = tuple(V4_TRIALS), "bfloat16", V4_TRIALS, V4Trial
+        built += compiling(compile_kernels, platform, shape, *trials)
+    packages = "engine.kernels.deepseek_v4", "engine.kernels.experts"
+    launched = {name for package in packages for name in compiling(launched_kernels, package)}
+    assert {name for name, _ in built} == launched
+    assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []

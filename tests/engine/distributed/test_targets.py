@@ -1,0 +1,99 @@
+"""One of eight ranks at the published widths, on AMD cards that this machine lacks.
+
+Its tensors have shapes and no memory, and its launches only compile. Triton's AMD back end has a
+variant of each kernel for tensors over 2 GiB, which no tiny model meets.
+"""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from engine.core.scheduler_output import SchedulerOutput, StepLoad
+from engine.models.deepseek_v4.blueprint import Blueprint
+from engine.models.loader import load_model
+from engine.runner.model_runner import ModelRunner
+from hardware.distributed.parallel_state import ParallelState
+from hardware.platform import Platform, resolve
+from protocol.config import EngineConfig, ParallelConfig
+from tests.engine.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO
+from tests.engine.kernels.test_targets import PLATFORMS, compiling_for
+
+RANKS = 8
+LAYERS = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_layers": 1}
+LENGTHS = (3, 50, 100, 300, 700, 1500, 2200, 3000, 4000, 5500, 7000, 8191)
+
+
+class Shapes:
+    """A group that gives results of the right shape."""
+
+    rank, size, backend = 0, RANKS, "nccl"
+    all_reduce = broadcast = staticmethod(lambda x: x)
+
+    def all_gather(self, x):
+        return x.new_empty(RANKS, *x.shape)
+
+    def all_to_all(self, x, sent, received):
+        return x.new_empty(sum(received), *x.shape[1:])
+
+
+def empty_pool(nbytes, *_):
+    return SimpleNamespace(tensor=torch.empty(nbytes, dtype=torch.uint8, device="meta"))
+
+
+def steps(dp):
+    """Prompts of many lengths: beside idle peers, beside full ones, and then idle itself."""
+    idle, full = StepLoad(0, 0, True), StepLoad(8192, 1, False)
+    for length in LENGTHS:
+        plan = SchedulerOutput([0], [0], [length], [0] * length, sampled=[0])
+        if dp == 1:
+            yield plan
+            continue
+        for peers in range(dp):
+            yield replace(plan, loads=[plan.load, *[full] * peers, *[idle] * (dp - 1 - peers)])
+        yield SchedulerOutput(loads=[idle, plan.load, *[idle] * (dp - 2)])
+
+
+def compile_rank(folder, platform, tp, dp):
+    """The kernels that its warm-up compiles, and those that later steps add."""
+    config = EngineConfig(
+        folder=str(folder), load_format="dummy", memory_bytes=250 << 30, speculative_tokens=2
+    )
+    ranks = ParallelState(
+        ParallelConfig(tp=tp, dp=dp), **{"tensor" if tp > 1 else "data": Shapes()}
+    )
+    setup = resolve(config, replace(platform, gpu=0))
+    setup = replace(setup, platform=platform, graphs=False, ranks=ranks)
+    with (
+        compiling_for(platform) as built,
+        mock.patch.object(Platform, "device", "meta"),
+        mock.patch.object(Blueprint, "fill"),
+        mock.patch("torch.Generator"),
+        mock.patch("torch.cuda.synchronize"),
+        mock.patch("engine.runner.batch.staged", lambda values, device: torch.tensor(values).int()),
+        mock.patch("engine.runner.model_runner.allocate_pool", empty_pool),
+        mock.patch("engine.runner.model_runner.LaunchedStep"),
+    ):
+        runner = ModelRunner(load_model(setup, lambda stage: None), setup)
+        runner._warm_up(lambda stage: None)
+        warm = len(built)
+        for plan in steps(dp):
+            runner.launch(plan)
+    return built[:warm], built[warm:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(("tp", "dp"), [(RANKS, 1), (1, RANKS)])
+@pytest.mark.parametrize("config", [FLASH | FP8, PRO | FP4], ids=["flash-fp8", "pro-fp4"])
+def test_a_ranks_kernels_compile_and_fit_and_none_is_late(
+    compiling, tmp_path, config, tp, dp, arch
+):
+    (tmp_path / "config.json").write_text(json.dumps(config | HEAD | LAYERS))
+    warm, late = compiling(compile_rank, tmp_path, PLATFORMS[arch], tp, dp)
+    assert {"_product", "_attend", "_add_weighted"} < {name for name, _ in warm}
+    assert [kernel for kernel in warm if kernel[1] > PLATFORMS[arch].shared_memory] == []
+    assert late == []

@@ -1,0 +1,126 @@
+"""Wrong drafts are only rejected, so right output says nothing of a head. Its logits do."""
+
+import itertools
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.runner.model_runner import load_runner
+from protocol.config import EngineConfig
+from protocol.errors import ConfigError
+from tests.engine.deepseek_v4.official import FORMATS, SMALL, save_official
+from tests.engine.deepseek_v4.published import HEAD
+from tests.engine.deepseek_v4.tiny import save_tiny_v4
+from tests.engine.spec_decode.head import SETTINGS, add_tensors
+from tests.engine.spec_decode.injection import inject_drafts
+from tests.support.oracle import assert_greedy, random_prompt
+from tests.worker.rig import Rig
+
+DRAFTS = 3
+
+
+def watch_head(node):
+    """Lists (tokens, drafts, their logits) after each step. Needs one request at a time."""
+    seen, logits = [], []
+    drafting, speculation = node.engine.runner._drafting, node.engine.speculation
+    sample, propose = drafting._sample, speculation.propose
+
+    def note_logits(values, *where):
+        logits.append(values.clone())
+        return sample(values, *where)
+
+    def note_drafts(sequence, from_head):
+        if sequence.final_length - sequence.computed >= DRAFTS:
+            seen.append((sequence.tokens[:], from_head[:], torch.cat(logits[-DRAFTS:])))
+        return propose(sequence, from_head)
+
+    drafting._sample, speculation.propose = note_logits, note_drafts
+    return seen
+
+
+def assert_drafts_match(with_head, seen):
+    assert seen
+    for tokens, drafts, logits in seen:
+        torch.testing.assert_close(
+            logits, with_head.draft_logits(tokens, drafts), atol=1e-4, rtol=0
+        )
+        assert drafts == logits.argmax(dim=1).tolist()
+    seen.clear()
+
+
+@pytest.fixture(scope="module")
+def rig(with_head):
+    with Rig(with_head.folder, speculative_tokens=DRAFTS, max_num_batched_tokens=100) as rig:
+        inject_drafts(rig.decode, with_head.folder, itertools.cycle([0, 3, 1, 2]))
+        rig.seen = watch_head(rig.decode)
+        yield rig
+
+
+@pytest.mark.parametrize("length", [1, 2, 30, 122])
+def test_draft_logits_match_the_oracle_after_every_accepted_length(rig, with_head, length):
+    prompt = random_prompt(length)
+    before = rig.decode.status.accepted_drafts
+    assert_greedy(with_head.folder, prompt, rig.ask(prompt, 15).tokens)
+    assert rig.decode.status.accepted_drafts - before >= 6
+    assert_drafts_match(with_head, rig.seen)
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_hit_on_the_heads_rows_needs_the_following_token_too(rig, with_head, split):
+    shared = random_prompt(256, seed=split)
+    hits = []
+    for ending in ([7, 8], [7, 9], [10, 8]):
+        answer = rig.ask(shared + ending, 5, request={} if split else {"prefill": None})
+        assert_greedy(with_head.folder, shared + ending, answer.tokens)
+        assert_drafts_match(with_head, rig.seen)
+        hits.append(answer.prefilled.cached_tokens)
+    assert hits == [0, 256, 0]
+
+
+def dequantized(weight, scale):
+    if weight.dtype == torch.int8:
+        codes = torch.stack([weight & 15, weight >> 4 & 15], dim=2).flatten(1).long()
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        return torch.cat([sizes, -sizes])[codes] * scale.float().repeat_interleave(32, dim=1)
+    scale = scale.float().repeat_interleave(128, dim=0).repeat_interleave(128, dim=1)
+    return weight.float() * scale[: weight.shape[0], : weight.shape[1]]
+
+
+@pytest.mark.parametrize("form", ["fp8", "fp4"])
+def test_a_quantized_head_drafts_like_its_dequantized_weights(tmp_path, form):
+    config = SMALL | FORMATS[form] | HEAD | {"num_hidden_layers": 2}
+
+    def draft_logits(changes):
+        with Rig(save_official(tmp_path, config, changes), speculative_tokens=DRAFTS) as rig:
+            seen = watch_head(rig.decode)
+            rig.ask(random_prompt(20), 2 + DRAFTS)
+        return torch.cat([logits for _, _, logits in seen])
+
+    packed, plain = draft_logits({}), {}
+    stored = {n: t for shard in tmp_path.glob("*.safetensors") for n, t in load_file(shard).items()}
+    for name, scale in stored.items():
+        if name.startswith("mtp.") and name.endswith(".scale"):
+            weight = name.replace(".scale", ".weight")
+            plain |= {name: None, weight: dequantized(stored[weight], scale)}
+    assert "mtp.0.e_proj.weight" in plain
+    torch.testing.assert_close(packed, draft_logits(plain), atol=1e-4, rtol=0)
+
+
+def test_workers_with_and_without_the_head_refuse_to_pair(with_head):
+    with Rig(with_head.folder, prefill=0, speculative_tokens=1) as rig:
+        rig.add("prefill", speculative_tokens=None)
+        rig.announce()
+        rig.run_until(lambda: rig.decode.status.pairs[0].refused)
+        assert "drafting_window" in rig.decode.status.pairs[0].detail
+
+
+def test_another_drafter_is_refused_by_name_only_when_speculation_is_asked_for(tmp_path):
+    folder = save_tiny_v4(tmp_path, SETTINGS)
+    assert (
+        load_runner(EngineConfig(folder=folder, speculative_tokens=2)).kernels["drafts"] == "ngram"
+    )
+    add_tensors(folder, {f"mtp.{stage}.main_proj.weight": torch.ones(2) for stage in range(3)})
+    assert load_runner(EngineConfig(folder=folder)).speculative_tokens == 0
+    with pytest.raises(ConfigError, match=r"mtp.0, mtp.1, mtp.2\) lacks mtp.0.e_proj.*DSpark"):
+        load_runner(EngineConfig(folder=folder, speculative_tokens=2))

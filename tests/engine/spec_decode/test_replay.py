@@ -1,0 +1,80 @@
+"""A graph that read a temporary host buffer would go wrong once that memory was used again."""
+
+import os
+import random
+
+import pytest
+import torch
+
+from engine.core.sequence import Sequence
+from engine.engine import Engine
+from engine.runner.model_runner import load_runner
+from protocol.config import EngineConfig
+from protocol.requests import SamplingParams
+from tests.engine.spec_decode.injection import spoil
+from tests.support.oracle import assert_greedy, random_prompt
+
+DRAFTS, ANSWER = 3, 60
+STEPS = int(os.environ.get("KVFERRY_REPLAY_STEPS", 2000))  # fewer under compute-sanitizer
+
+
+def build(folder, **settings):
+    config = EngineConfig(
+        folder=folder,
+        device="cuda",
+        dtype="float32",
+        speculative_tokens=DRAFTS,
+        kv_cache_tokens=8192,
+        max_num_batched_tokens=256,
+        max_num_seqs=8,
+        **settings,
+    )
+    return Engine(load_runner(config))
+
+
+@pytest.mark.gpu
+def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(with_head):
+    prompts = [random_prompt(length) for length in (1, 3, 17, 70, 101, 126, 128, 230)]
+    eager, eager_drafts = build(with_head.folder, enforce_eager=True), {}
+
+    def record(sequence, from_head):
+        eager_drafts[sequence.prompt_length, len(sequence.tokens)] = from_head
+        return []
+
+    eager.speculation.propose = record
+    answers = eager.generate(prompts, SamplingParams(max_tokens=ANSWER + 2 * DRAFTS))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(with_head.folder, prompt, answer)
+    expected = {len(prompt): answer for prompt, answer in zip(prompts, answers, strict=True)}
+
+    engine, draws, sequences, batches = build(with_head.folder), random.Random(0), [], []
+
+    def compare(sequence, from_head):
+        if sequence.capacity - sequence.computed >= DRAFTS:
+            assert from_head == eager_drafts[sequence.prompt_length, len(sequence.tokens)]
+        right = expected[sequence.prompt_length][len(sequence.answer) :]
+        return spoil(right, draws.randint(0, DRAFTS), DRAFTS)
+
+    engine.speculation.propose = compare
+    run_head = engine.runner._graphs.run_head
+    engine.runner._graphs.run_head = lambda *step: (
+        batches.append(step[1].decodes) or run_head(*step)
+    )
+    while len(batches) < STEPS:
+        if engine.newest_step:
+            # Reuses every staging buffer that the allocator believes to be free.
+            churn = [
+                torch.empty(1 << bits, dtype=torch.int32, pin_memory=True) for bits in range(12)
+            ]
+            for buffer in churn:
+                buffer.fill_(1 << 30)
+            engine.newest_step.wait()
+        if not engine.scheduler.active or draws.random() < 0.15:
+            prompt = draws.choice(prompts)
+            sampling = SamplingParams(max_tokens=draws.randint(2, ANSWER))
+            sequences.append(Sequence(prompt[:], len(prompt), sampling))
+            engine.scheduler.add(sequences[-1])
+        engine.turn()
+    for sequence in sequences:
+        assert sequence.answer == expected[sequence.prompt_length][: len(sequence.answer)]
+    assert engine.scheduler.accepted_drafts > STEPS / 2 and len(set(batches)) > 3
