@@ -84,7 +84,7 @@ class Subject:
         times = []
         for goal in (4, 4 + TIMED_STEPS):
             while len(running[-1].tokens) < prompt + goal:
-                self.engine.turn()
+                self.engine.step()
             times.append(time.perf_counter())
         if any(sequence.finish_reason for sequence in running) or self.engine.scheduler.preemptions:
             raise RuntimeError("the batch did not stay full")

@@ -27,14 +27,14 @@ def milliseconds_per_step(engine: Engine, batch: int, context: int) -> float:
     for sequence in sequences:
         engine.scheduler.add(sequence)
     while not sequences[-1].answer:
-        engine.turn()
+        engine.step()
     spent = 0.0
     for _ in range(STEPS):
         torch.cuda.synchronize()
         started = time.perf_counter()
-        engine.turn()
+        engine.step()
         spent += time.perf_counter() - started
-    if len(engine.scheduler.active) != batch:
+    if len(engine.scheduler.running) != batch:
         raise RuntimeError("the batch did not fit in the pool")
     for sequence in sequences:
         engine.scheduler.end(sequence)

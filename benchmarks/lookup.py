@@ -25,9 +25,9 @@ def prompt(token_ids: list[int]) -> Sequence:
 
 def compute(scheduler: Scheduler, sequence: Sequence) -> None:
     scheduler.add(sequence)
-    while sequence.state is not SequenceStatus.PREFILLED:
+    while sequence.status is not SequenceStatus.PREFILLED:
         if step := scheduler.schedule(output := EngineOutput()):
-            scheduler.finish(step, [], {}, output)
+            scheduler.update_from_output(step, [], {}, output)
 
 
 def measure(length: int) -> tuple[float, float]:
@@ -55,7 +55,7 @@ def measure(length: int) -> tuple[float, float]:
     for _ in range(WAITING_STEPS):
         scheduler.schedule(EngineOutput())
     step_s = (time.perf_counter() - started) / WAITING_STEPS
-    if waiting.state is not SequenceStatus.WAITING or waiting.uncached > length // 2:
+    if waiting.status is not SequenceStatus.WAITING or waiting.uncached > length // 2:
         raise RuntimeError("the request was meant to wait, with its prefix cached")
     return 1000 * statistics.median(lookups), 1000 * step_s
 

@@ -31,7 +31,7 @@ def loss(runner: ModelRunner, tokens: list[int]) -> float:
     for kv_group, pages in enumerate(runner.layout.pages):
         plan.table_writes.append(TableWrite(kv_group, 0, 0, list(range(pages))))
     hidden: list[torch.Tensor] = []
-    runner.launch(plan, inspect=hidden.append)
+    runner.launch(plan, inspect_hidden=hidden.append)
     logits = runner.logits(hidden[0][:-1]).cpu()
     return torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:])).item()
 

@@ -15,13 +15,10 @@ from protocol.kv_transfer.handoff import (
     Drained,
     Effects,
     Receiver,
-    TargetRows,
     Task,
     TransferRequest,
     TransferResult,
     Working,
-    granted_entries,
-    granted_rows,
 )
 from protocol.kv_transfer.rank_ops import Sum
 from protocol.layout import PageRows
@@ -73,18 +70,14 @@ class KVReceiver:
     @property
     def awaiting(self) -> bool:
         return any(
-            granted.sequence.state is SequenceStatus.RECEIVING for granted in self._granted.values()
+            granted.sequence.status is SequenceStatus.RECEIVING
+            for granted in self._granted.values()
         )
 
     def grant(self, sequence: Sequence, trace_id: str, now: float) -> None:
         """Ask for the rows that a RECEIVING sequence lacks."""
-        cache, tokens = self._engine.cache, sequence.computed
-        targets, rows = [], []
-        for kv_group, table in zip(cache.kv_groups, sequence.tables, strict=True):
-            start, end = table.found * kv_group.rows_per_page, kv_group.live_rows(tokens).stop
-            entries = granted_entries(kv_group, start, tokens, cache.block)
-            targets.append(TargetRows(start, end, [table.pages[entry] for entry in entries]))
-            rows.append(granted_rows(kv_group, targets[-1], entries))
+        cache = self._engine.cache
+        targets, rows = cache.missing_rows(sequence)
         order = TransferRequest(
             tokens=sequence.tokens[:],
             targets=targets,

@@ -155,11 +155,10 @@ class DecodeRole:
     def handoff_accepted(
         self, sequence: Sequence, receipt: TransferResult, transfer_s: float
     ) -> None:
-        sequence.cached_tokens = receipt.cached_tokens
-        sequence.prompt_logprobs = receipt.prompt_logprobs or []
-        self._engine.scheduler.received(sequence)
+        scheduler = self._engine.scheduler
+        scheduler.received(sequence, receipt.cached_tokens, receipt.prompt_logprobs or ())
         self._announce(self._request_of[sequence], sequence, receipt.prefill_s, transfer_s)
-        if sequence.state is SequenceStatus.PREFILLED:
+        if sequence.status is SequenceStatus.PREFILLED:
             self._fork(sequence)
 
     def handoff_failed(self, sequence: Sequence, reason: str) -> None:
@@ -183,11 +182,12 @@ class DecodeRole:
             top = None if message.emitted else sampling.prompt_logprobs
             # Then the prompt is a sequence of its own, from which the choices fork.
             forks = len(message.choices) > 1 or top is not None or sampling.max_tokens == 0
-            sequence = self._new_sequence(request, None if forks else message.choices[0])
-            sequence.top_prompt_logprobs = top
+            sequence = self._new_sequence(request, None if forks else message.choices[0], top)
             self._engine.scheduler.add(sequence)
 
-    def _new_sequence(self, request: Request, choice: int | None) -> Sequence:
+    def _new_sequence(
+        self, request: Request, choice: int | None, top_prompt_logprobs: int | None = None
+    ) -> Sequence:
         message, configured = request.message, self._home.config.min_remote_tokens
         threshold = message.min_remote_tokens if configured is None else configured
         sequence = Sequence(
@@ -197,6 +197,7 @@ class DecodeRole:
             choice=choice or 0,
             cache_salt=message.cache_salt,
             min_remote_tokens=threshold if message.prefill else None,
+            top_prompt_logprobs=top_prompt_logprobs,
         )
         request.sequences.append(sequence)
         self._request_of[sequence] = request
@@ -276,7 +277,7 @@ class DecodeRole:
         request.sequences.remove(sequence)
         del self._request_of[sequence]
         pair = self._pairs.get(request.message.prefill or "")
-        if pair and sequence.state is SequenceStatus.RECEIVING:
+        if pair and sequence.status is SequenceStatus.RECEIVING:
             pair.kv_receiver.abort(sequence)
         self._engine.scheduler.end(sequence)
 

@@ -35,17 +35,17 @@ class Engine:
         self.card = card_id(runner.device)
         self.cache = KVCacheManager(runner.layout, prefix_caching)
         self.scheduler = Scheduler(
-            self.cache, runner.max_num_seqs, runner.max_num_batched_tokens, runner.head_drafts
+            self.cache, runner.max_num_seqs, runner.max_num_batched_tokens, runner.mtp_drafts
         )
-        self.speculation: DraftManager | None = None
+        self.drafts: DraftManager | None = None
         if runner.speculative_tokens:
-            self.speculation = DraftManager(runner.speculative_tokens, runner.info.eos_token_ids)
+            self.drafts = DraftManager(runner.speculative_tokens, runner.info.eos_token_ids)
         self._edits = LogitsProcessor(runner, Grammars(tokenizer_file, runner.info))
         self._in_flight: deque[InFlightStep] = deque()
         self._relay = relay
         mesh = runner.ranks.mesh
         self._dp_coordinator = DPCoordinator(mesh) if mesh and mesh.place.dp > 1 else None
-        # When one of these descriptors is readable, another scheduler waits for a `turn`.
+        # When one of these descriptors is readable, another scheduler waits for a `step`.
         self.wakers = self._dp_coordinator.wakers if self._dp_coordinator else []
 
     @property
@@ -53,7 +53,7 @@ class Engine:
         """Once it is done, every token counted as computed really is."""
         return self._in_flight[-1].launched if self._in_flight else None
 
-    def turn(self, may_launch: Callable[[], bool] = lambda: True) -> EngineOutput:
+    def step(self, may_launch: Callable[[], bool] = lambda: True) -> EngineOutput:
         """Read what has finished, and launch a step if there is room. Never waits for a GPU."""
         output = EngineOutput()
         self._read(output)
@@ -73,8 +73,8 @@ class Engine:
         sequences = [Sequence(list(prompt), len(prompt), sampling) for prompt in prompts]
         for sequence in sequences:
             self.scheduler.add(sequence)
-        while self.scheduler.waiting or self.scheduler.active or self._in_flight:
-            if not self.turn().stepped and self._in_flight:
+        while self.scheduler.waiting or self.scheduler.running or self._in_flight:
+            if not self.step().stepped and self._in_flight:
                 self._in_flight[0].launched.wait()
         return [sequence.answer for sequence in sequences]
 
@@ -90,16 +90,16 @@ class Engine:
 
     def _has_room(self) -> bool:
         """Under speculation, the next positions depend on how many drafts a step accepts."""
-        if self.speculation and any(in_flight.step.plan.sampled for in_flight in self._in_flight):
+        if self.drafts and any(in_flight.step.plan.sampled for in_flight in self._in_flight):
             return False
-        return len(self._in_flight) < self.runner.depth
+        return len(self._in_flight) < self.runner.max_steps_in_flight
 
     def _read(self, output: EngineOutput) -> None:
         while self._in_flight and self._in_flight[0].launched.done():
             in_flight = self._in_flight.popleft()
-            self.scheduler.finish(in_flight.step, *in_flight.read(), output)
-            if self.speculation:
-                self.speculation.prepare(in_flight.step, in_flight.launched.drafts())
+            self.scheduler.update_from_output(in_flight.step, *in_flight.read(), output)
+            if self.drafts:
+                self.drafts.prepare(in_flight.step, in_flight.launched.drafts())
             output.stepped = True
         # NCCL's own deadline does not cover a collective inside a graph.
         if self._in_flight and (mesh := self.runner.ranks.mesh):

@@ -84,9 +84,9 @@ def _decode(runner: ModelRunner) -> Tensor:
         for row in rows:
             entry, within = divmod(lengths[row], PAGE_TOKENS)
             if lengths[row] == 0:
-                plan.admissions.append(NewRequest(row, SamplingParams(max_tokens=1), row))
+                plan.new_requests.append(NewRequest(row, SamplingParams(max_tokens=1), row))
             if within == 0:
                 plan.table_writes.append(TableWrite(0, row, entry, [entry * ROWS + row]))
             lengths[row] += 1
-        runner.launch(plan, inspect=lambda states: hidden.append(states.clone()))
+        runner.launch(plan, inspect_hidden=lambda states: hidden.append(states.clone()))
     return torch.cat(hidden)

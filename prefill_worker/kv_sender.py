@@ -101,11 +101,11 @@ class KVSender:
 
     @property
     def computed(self) -> bool:
-        return self._sequence.state is SequenceStatus.PREFILLED
+        return self._sequence.status is SequenceStatus.PREFILLED
 
     @property
     def stopped(self) -> bool:
-        return self._sequence.state is SequenceStatus.ENDED
+        return self._sequence.status is SequenceStatus.FINISHED
 
     def stop(self) -> None:
         self._engine.scheduler.end(self._sequence)
@@ -115,7 +115,7 @@ class KVSender:
         sequence = self._sequence
         if self.computed and self._prefill_s is None:
             self._prefill_s = time.monotonic() - self._granted_at
-        if sequence.state in (SequenceStatus.ACTIVE, SequenceStatus.PREFILLED) and not self.error:
+        if sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PREFILLED) and not self.error:
             self._ship()
         while self._shipments and self._has_arrived(self._shipments[0]):
             self._engine.cache.release_rows(self._shipments.popleft().rows)
@@ -139,14 +139,12 @@ class KVSender:
         sequence = self._sequence
         rows: list[list[PageRows]] = []
         target_pages: list[list[int]] = []
-        for kv_group, table, unsent in zip(
-            self._engine.cache.kv_groups, sequence.tables, self._unsent, strict=True
-        ):
+        cache = self._engine.cache
+        for index, (group, unsent) in enumerate(zip(cache.kv_groups, self._unsent, strict=True)):
             # A page goes in one piece, under one checksum.
-            ready = bisect_right(unsent, sequence.computed // kv_group.tokens_per_row, key=_end_row)
-            parts, size = unsent[:ready], kv_group.rows_per_page
-            rows.append([PageRows(table.pages[first // size], first, n) for _, first, n in parts])
-            target_pages.append([part.page for part in parts])
+            ready = bisect_right(unsent, sequence.computed // group.tokens_per_row, key=_end_row)
+            rows.append(cache.locate_rows(sequence, index, unsent[:ready]))
+            target_pages.append([part.page for part in unsent[:ready]])
             del unsent[:ready]
         if not any(rows):
             return

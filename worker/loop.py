@@ -103,9 +103,9 @@ class WorkerLoop:
         # After the messages: what came during a long step must count before any deadline does.
         self.rank_group.poll(now)
         self.role.poll(now)
-        active = self.engine.scheduler.active
+        active = self.engine.scheduler.running
         self._charge(len(active), now)
-        output = self.engine.turn(lambda: self.role.may_launch(now))
+        output = self.engine.step(lambda: self.role.may_launch(now))
         if output.stepped:
             # On a CPU, a sequence can come and go within one turn.
             finished = len(output.prefilled) + sum(bool(last[3]) for last in output.sampled)
@@ -124,7 +124,7 @@ class WorkerLoop:
                 return HOST_WAIT_S
             time.sleep(GPU_NAP_S)
             return 0.0
-        return HOST_WAIT_S if scheduler.active or scheduler.waiting else IDLE_WAIT_S
+        return HOST_WAIT_S if scheduler.running or scheduler.waiting else IDLE_WAIT_S
 
     def _attach(self, config: WorkerConfig) -> Role:
         name = scheduler_id(config.id, config.engine.place)

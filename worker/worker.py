@@ -189,7 +189,7 @@ class Worker:
             transport=",".join(sorted(transports)) or None,
             pairs=pairs,
             turns=loop.turns,
-            running=len(scheduler.active) + len(scheduler.receiving),
+            running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             tokens_generated=scheduler.tokens_generated,

@@ -11,7 +11,6 @@ from engine.core.kv_events import KVEventPublisher
 from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.sequence import Sequence
 from protocol.config import Role
-from protocol.kv_transfer.handoff import granted_entries
 from protocol.layout import KVCacheGroup, PoolLayout, layout_for_tokens, prefix_block, prefix_rule
 from protocol.requests import Delta, Failed, Generate, Message, Outputs, Prefilled, WatchCache
 from protocol.status import ModelInfo, PairStatus, WorkerStatus
@@ -57,7 +56,8 @@ class Rank:
     def __init__(self, id: str, config: RankConfig, wake: Callable[[], None]) -> None:
         self.id = id
         self.config = config
-        self.cache = KVCacheManager(config.layout)
+        self._layout = config.layout
+        self.cache = KVCacheManager(self._layout)
         self.scheduler = Scheduler(self.cache, config.max_num_seqs, config.max_num_batched_tokens)
         self.router: LinkOwner | None = None
         self._wake = wake
@@ -75,7 +75,7 @@ class Rank:
             max_num_batched_tokens=config.max_num_batched_tokens,
             kv_cache_tokens=config.kv_cache_tokens,
             min_remote_tokens=config.min_remote_tokens,
-            running=len(scheduler.active) + len(scheduler.receiving),
+            running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
             pages=self.cache.counts(),
             pairs=self._pairs(),
@@ -172,20 +172,15 @@ class DecodeRank(Rank):
         return [PairStatus(peer=peer, healthy=True) for peer in self._prefills]
 
     def _grant(self, sequence: Sequence) -> None:
-        granted_at, tokens, block = now(), sequence.computed, self.cache.block
-        nbytes = sum(
-            len(granted_entries(kv_group, table.found * kv_group.rows_per_page, tokens, block))
-            * kv_group.page_bytes
-            for kv_group, table in zip(self.cache.kv_groups, sequence.tables, strict=True)
-        )
+        granted_at = now()
+        nbytes = self._layout.bytes_of(self.cache.missing_rows(sequence)[1])
 
         def computed(cached_tokens: int) -> None:
-            sequence.cached_tokens = cached_tokens
-            delay_s = self._timing.transfer(nbytes)
-            asyncio.get_running_loop().call_later(delay_s, received, now() - granted_at)
+            delay_s, prefill_s = self._timing.transfer(nbytes), now() - granted_at
+            asyncio.get_running_loop().call_later(delay_s, received, cached_tokens, prefill_s)
 
-        def received(prefill_s: float) -> None:
-            self.scheduler.received(sequence)
+        def received(cached_tokens: int, prefill_s: float) -> None:
+            self.scheduler.received(sequence, cached_tokens)
             self._announce(sequence, prefill_s)
             self.advance(EngineOutput())
             self._wake()
@@ -224,7 +219,7 @@ class Worker:
             self._has_work.clear()
             steps = []
             for rank in self.ranks:
-                if rank.scheduler.active or rank.scheduler.waiting:
+                if rank.scheduler.running or rank.scheduler.waiting:
                     step = rank.scheduler.schedule(output := EngineOutput())
                     rank.advance(output)
                     steps += [(rank, step)] if step else []
@@ -234,5 +229,5 @@ class Worker:
             await asyncio.sleep(max(self._timing.step(step.plan) for _, step in steps))
             for rank, step in steps:
                 tokens = [ANSWER_TOKEN] * len(step.plan.sampled)
-                rank.scheduler.finish(step, tokens, {}, output := EngineOutput())
+                rank.scheduler.update_from_output(step, tokens, {}, output := EngineOutput())
                 rank.advance(output)

@@ -14,6 +14,7 @@ from engine.core.prefix_cache import CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
 from engine.core.scheduler_output import PageCopy
 from engine.core.sequence import PageTable, Sequence
+from protocol.kv_transfer.handoff import TargetRows, granted_entries, granted_rows
 from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
 from protocol.prefix import Match, PrefixHashes
 from protocol.status import PageCounts
@@ -88,7 +89,7 @@ class KVCacheManager:
         """
         plans, pages_needed = [], []
         for index, (kv_group, pages) in enumerate(zip(self.kv_groups, self.pages, strict=True)):
-            reach = sequence.goal if kv_group.keep_tokens is None else resume_at
+            reach = sequence.target_length if kv_group.keep_tokens is None else resume_at
             behind = kv_group.resume_pages(resume_at, self.block)
             live = range(kv_group.first_live_page(resume_at), kv_group.pages_for(reach))
             found = self._cached_pages(index, sequence, match, resume_at)
@@ -110,7 +111,7 @@ class KVCacheManager:
             beyond = len(found) - len(behind)
             first_missing = behind[len(found)] if beyond < 0 else live.start + beyond
             if sequence.sampling is None:  # A peer may ask for the last resume point.
-                behind = kv_group.resume_pages(sequence.goal, self.block)
+                behind = kv_group.resume_pages(sequence.target_length, self.block)
             sequence.tables.append(PageTable(entries, live.start, first_missing, pinned=behind))
         sequence.matched_blocks, sequence.published_blocks = match
         self._value_resume_points(sequence, range(max(1, match.hit), match.hit + 1))
@@ -138,7 +139,7 @@ class KVCacheManager:
         )
         return True
 
-    def settle(self, sequence: Sequence, tokens: int) -> None:
+    def mark_computed(self, sequence: Sequence, tokens: int) -> None:
         """The first `tokens` tokens are in the pool: cache full blocks, and slide the windows."""
         if self._prefix_caching and tokens // self.block > sequence.published_blocks:
             self._publish(sequence, tokens // self.block)
@@ -166,6 +167,21 @@ class KVCacheManager:
             self._release(pages, table.held)
         sequence.tables = []
         sequence.capacity = 0
+
+    def missing_rows(self, sequence: Sequence) -> tuple[list[TargetRows], list[list[PageRows]]]:
+        """Return what a peer must fill in each KV group: as a grant names it, and page by page."""
+        targets, rows, tokens = [], [], sequence.computed
+        for group, table in zip(self.kv_groups, sequence.tables, strict=True):
+            start, end = table.found * group.rows_per_page, group.live_rows(tokens).stop
+            entries = granted_entries(group, start, tokens, self.block)
+            targets.append(TargetRows(start, end, [table.pages[entry] for entry in entries]))
+            rows.append(granted_rows(group, targets[-1], entries))
+        return targets, rows
+
+    def locate_rows(self, sequence: Sequence, group: int, rows: list[PageRows]) -> list[PageRows]:
+        """Find rows that a peer has named by its own pages in this sequence's pages."""
+        pages, size = sequence.tables[group].pages, self.kv_groups[group].rows_per_page
+        return [PageRows(pages[first // size], first, count) for _, first, count in rows]
 
     def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
         """For a transfer, which may outlive the sequence. `rows` has one list for each KV group."""

@@ -1,6 +1,7 @@
 """Decides, in integers, which tokens the next step computes."""
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -47,35 +48,38 @@ class Scheduler:
         cache: KVCacheManager,
         max_num_seqs: int,
         max_num_batched_tokens: int,
-        head_drafts: int = 0,
+        mtp_drafts: int = 0,
     ) -> None:
-        """A drafting head that makes `head_drafts` tokens needs rows for all but the last."""
+        """A drafting head that makes `mtp_drafts` tokens needs rows for all but the last."""
         self.cache = cache
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
-        self.active: list[Sequence] = []
+        self.running: list[Sequence] = []
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
         self.preemptions = 0
         self.drafted_steps = 0  # for each sequence, the steps in which it had drafts
         self.accepted_drafts = 0
-        self._head_drafts = head_drafts
+        self._mtp_drafts = mtp_drafts
         self.limit(max_num_seqs, max_num_batched_tokens)
 
     def limit(self, max_num_seqs: int, max_num_batched_tokens: int) -> None:
         """To at most what the runner was built for, and only while no sequence holds a row."""
-        assert not self.active
+        assert not self.running
         self._max_num_seqs = max_num_seqs
         self._max_tokens = max_num_batched_tokens
-        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._free_indices = list(reversed(range(max_num_seqs)))
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_by_priority)
 
-    def received(self, sequence: Sequence) -> None:
-        """A peer's rows have been verified, so the sequence has all but its last token."""
+    def received(
+        self, sequence: Sequence, cached_tokens: int = 0, prompt_logprobs: Iterable[Logprobs] = ()
+    ) -> None:
+        """Start a sequence whose handoff has been verified, with what its peer reported."""
+        sequence.cached_tokens, sequence.prompt_logprobs = cached_tokens, list(prompt_logprobs)
         self.receiving.remove(sequence)
-        self.cache.settle(sequence, sequence.computed)
+        self.cache.mark_computed(sequence, sequence.computed)
         self._activate(sequence)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
@@ -85,10 +89,10 @@ class Scheduler:
         child.computed = parent.computed
         child.admitted = len(child.tokens)
         child.uncached = 1
-        child.state = SequenceStatus.ACTIVE
+        child.status = SequenceStatus.RUNNING
         child.siblings, child.extra = parent.siblings, bool(parent.siblings)
         child.siblings.append(child)
-        bisect.insort(self.active, child, key=_by_priority)
+        bisect.insort(self.running, child, key=_by_priority)
 
     def end(self, sequence: Sequence) -> None:
         """Safe in every state, and more than once."""
@@ -99,25 +103,25 @@ class Scheduler:
                 self._promote(sequence.siblings[0])
 
     def schedule(self, output: EngineOutput, even_if_empty: bool = False) -> ScheduledStep | None:
-        """Plan a step. Steps must be passed to `finish` in the order of their planning."""
+        """Plan a step. Steps must reach `update_from_output` in the order of their planning."""
         self.cache.begin_step()
         self._admit_overtakers(output)
         self._take_rows_from_extras()
         reserved = self._reserve_tokens()
         builder = StepBuilder(budget=self._max_tokens - sum(reserved.values()))
         starved = False
-        for sequence in self.active:
+        for sequence in self.running:
             builder.budget += reserved.get(sequence, 0)
             if not self._place(sequence, builder):
                 starved = True
                 # Its pages come back once the steps in flight end, so this one sits a step out.
-                if not self.cache.releasing and self.active[-1] is not sequence:
-                    self._preempt(self.active[-1])
+                if not self.cache.releasing and self.running[-1] is not sequence:
+                    self._preempt(self.running[-1])
         while not starved and self.waiting:
             oldest = self.waiting[0]
             if not self._admit(oldest, output, may_compute=builder.budget > 0):
                 break
-            starved = oldest.state is SequenceStatus.ACTIVE and not self._place(oldest, builder)
+            starved = oldest.status is SequenceStatus.RUNNING and not self._place(oldest, builder)
 
         if not (builder.decodes or builder.chunks or even_if_empty):
             self.cache.cancel_step()
@@ -126,7 +130,7 @@ class Scheduler:
         self.prompt_tokens_computed += builder.prompt_tokens
         return step
 
-    def finish(
+    def update_from_output(
         self,
         step: ScheduledStep,
         tokens: list[int],
@@ -142,8 +146,8 @@ class Scheduler:
             start, count, token = plan.starts[entry], plan.counts[entry], draws.get(entry)
             is_draft, previous = sequence is previous, sequence
             sequence.steps_in_flight -= 1
-            sequence.unread -= token is not None
-            if sequence.state is SequenceStatus.ENDED:
+            sequence.num_output_placeholders -= token is not None
+            if sequence.status is SequenceStatus.FINISHED:
                 continue
             if is_draft:
                 if sequence.tokens[start:] != [plan.token_ids[entry]]:
@@ -156,13 +160,13 @@ class Scheduler:
                 output.sampled.append(
                     (sequence, token, logprobs.get(entry), sequence.finish_reason)
                 )
-            if sequence.state is SequenceStatus.ACTIVE:
+            if sequence.status is SequenceStatus.RUNNING:
                 end = start + count
                 if count > 1 or end % page_edge == 0 or sequence.sampling is None:
-                    self.cache.settle(sequence, end)
-                if sequence.sampling is None and end == sequence.goal:
+                    self.cache.mark_computed(sequence, end)
+                if sequence.sampling is None and end == sequence.target_length:
                     self._deactivate(sequence)
-                    sequence.state = SequenceStatus.PREFILLED
+                    sequence.status = SequenceStatus.PREFILLED
                     output.prefilled.append(sequence)
             if sequence.finish_reason:
                 self.end(sequence)
@@ -175,13 +179,13 @@ class Scheduler:
         """
         if not self.waiting:
             return
-        computing = (s for s in self.active if s.computed + 1 < len(s.tokens) and not s.overtakes)
+        computing = (s for s in self.running if s.computed + 1 < len(s.tokens) and not s.overtakes)
         oldest = next(computing, self.waiting[0])
         for sequence in self.waiting[:OVERTAKING_DEPTH]:
             if sequence is oldest or sequence.extra:
                 continue
             tokens = self._uncached(sequence)
-            if oldest.state is SequenceStatus.ACTIVE and _is_remote(sequence, tokens):
+            if oldest.status is SequenceStatus.RUNNING and _is_remote(sequence, tokens):
                 if not self._admit(sequence, output, may_compute=False):
                     return
                 continue
@@ -219,7 +223,9 @@ class Scheduler:
             return False  # It was just preempted, and its last token is not known yet.
         if not (may_compute or _is_remote(sequence, self._uncached(sequence))):
             return False
-        admitted = [s for s in (*self.active, *self.receiving) if not s.extra or s.row is not None]
+        admitted = [
+            s for s in (*self.running, *self.receiving) if not s.extra or s.req_index is not None
+        ]
         if sum(not other.extra for other in admitted) >= self._max_num_seqs:
             return False
         # Leave a page for each answer that is growing, or the newcomer would be preempted at once.
@@ -242,56 +248,58 @@ class Scheduler:
         sequence.admitted = known
         sequence.prompt_logprobs = []
         if remote:
-            sequence.state = SequenceStatus.RECEIVING
+            sequence.status = SequenceStatus.RECEIVING
             self.receiving.add(sequence)
             output.reserved.append(sequence)
         else:
             self._activate(sequence)
-            if sequence.state is SequenceStatus.PREFILLED:
+            if sequence.status is SequenceStatus.PREFILLED:
                 output.prefilled.append(sequence)
         return True
 
     def _activate(self, sequence: Sequence) -> None:
-        if sequence.sampling is None and sequence.computed == sequence.goal:
-            sequence.state = SequenceStatus.PREFILLED
+        if sequence.sampling is None and sequence.computed == sequence.target_length:
+            sequence.status = SequenceStatus.PREFILLED
         else:
-            sequence.state = SequenceStatus.ACTIVE
-            bisect.insort(self.active, sequence, key=_by_priority)
+            sequence.status = SequenceStatus.RUNNING
+            bisect.insort(self.running, sequence, key=_by_priority)
 
     def _deactivate(self, sequence: Sequence) -> None:
-        self.active.remove(sequence)
-        self._free_row(sequence)
+        self.running.remove(sequence)
+        self._free_index(sequence)
 
-    def _free_row(self, sequence: Sequence) -> None:
-        if sequence.row is not None:
-            self._free_rows.append(sequence.row)
-            sequence.row = None
+    def _free_index(self, sequence: Sequence) -> None:
+        if sequence.req_index is not None:
+            self._free_indices.append(sequence.req_index)
+            sequence.req_index = None
 
     def _remove(self, sequence: Sequence) -> None:
-        if sequence.state is SequenceStatus.WAITING:
+        if sequence.status is SequenceStatus.WAITING:
             self.waiting.remove(sequence)
-        elif sequence.state is SequenceStatus.RECEIVING:
+        elif sequence.status is SequenceStatus.RECEIVING:
             self.receiving.remove(sequence)
-        elif sequence.state is SequenceStatus.ACTIVE:
+        elif sequence.status is SequenceStatus.RUNNING:
             self._deactivate(sequence)
         self.cache.release(sequence)
-        sequence.state = SequenceStatus.ENDED
+        sequence.status = SequenceStatus.FINISHED
 
     def _promote(self, choice: Sequence) -> None:
         """Let an extra choice count as its request, so that every request keeps advancing."""
         choice.extra = False
         self.waiting.sort(key=_by_priority)
-        self.active.sort(key=_by_priority)
+        self.running.sort(key=_by_priority)
 
     def _take_rows_from_extras(self) -> None:
         """Pause extra choices until every request has a row. They keep their pages."""
-        if not (self.active and self.active[-1].extra):
+        if not (self.running and self.running[-1].extra):
             return
-        rowless = sum(sequence.row is None and not sequence.extra for sequence in self.active)
-        for choice in reversed(self.active):
-            if rowless <= len(self._free_rows) or not choice.extra:
+        unseated = sum(
+            sequence.req_index is None and not sequence.extra for sequence in self.running
+        )
+        for choice in reversed(self.running):
+            if unseated <= len(self._free_indices) or not choice.extra:
                 return
-            self._free_row(choice)
+            self._free_index(choice)
             choice.capacity = 0  # Its tables must be uploaded again, to its next row.
             for table in choice.tables:
                 table.uploaded = 0
@@ -299,36 +307,36 @@ class Scheduler:
     def _reserve_tokens(self) -> dict[Sequence, int]:
         """Set aside what an older, long prompt must leave for answers and for its overtakers."""
         left = self._max_tokens - 1
-        running = [s for s in self.active if not s.extra or s.row is not None]
+        running = [s for s in self.running if not s.extra or s.req_index is not None]
         reserved = dict.fromkeys([s for s in running if s.answering][:left], 1)
         left -= len(reserved)
         for sequence in running:
             if sequence.overtakes and not sequence.answering:
-                reserved[sequence] = min(sequence.goal - sequence.computed, left)
+                reserved[sequence] = min(sequence.target_length - sequence.computed, left)
                 left -= reserved[sequence]
         return reserved
 
     def _place(self, sequence: Sequence, builder: StepBuilder) -> bool:
         """Add what a sequence can do now to the step. False if it lacks pages."""
-        count = min(sequence.goal - sequence.computed, builder.budget)
+        count = min(sequence.target_length - sequence.computed, builder.budget)
         if count <= 0:
             return True
-        if sequence.row is None and (sequence.steps_in_flight or not self._free_rows):
+        if sequence.req_index is None and (sequence.steps_in_flight or not self._free_indices):
             return True  # A paused choice's last token may still be in the row that it gave up.
-        if sequence.unread and sequence.sampling and sequence.sampling.grammar:
+        if sequence.num_output_placeholders and sequence.sampling and sequence.sampling.grammar:
             return True  # its next mask depends on a token that is still on the device
         decoding = sequence.sampling is not None and sequence.computed + 1 >= len(sequence.tokens)
         reach = sequence.computed + count
-        if decoding and (sequence.drafts or self._head_drafts):
+        if decoding and (sequence.drafts or self._mtp_drafts):
             left = sequence.final_length - sequence.computed
             count = min(1 + len(sequence.drafts), left, builder.budget)
-            reach = sequence.computed + min(count + max(0, self._head_drafts - 1), left)
+            reach = sequence.computed + min(count + max(0, self._mtp_drafts - 1), left)
         if reach > sequence.capacity:
             if not self.cache.grow(sequence, reach, builder.plan.copies):
                 return False
             count = min(count, sequence.capacity - sequence.computed)
-            if sequence.row is None:
-                builder.assign_row(sequence, self._free_rows.pop())
+            if sequence.req_index is None:
+                builder.assign_index(sequence, self._free_indices.pop())
             builder.upload_tables(sequence)
         builder.budget -= count
         if decoding:
@@ -336,13 +344,13 @@ class Scheduler:
             self.drafted_steps += count > 1
         else:
             builder.chunks.append((sequence, count))
-        if self._head_drafts and sequence.row is not None:
-            builder.plan.capacities[sequence.row] = sequence.capacity
+        if self._mtp_drafts and sequence.req_index is not None:
+            builder.plan.capacities[sequence.req_index] = sequence.capacity
         return True
 
     def _preempt(self, victim: Sequence) -> None:
         self._remove(victim)
-        victim.state = SequenceStatus.WAITING
+        victim.status = SequenceStatus.WAITING
         victim.computed = 0
         victim.uncached, victim.overtakes = None, False
         self.add(victim)

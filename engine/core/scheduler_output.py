@@ -12,9 +12,9 @@ PENDING_TOKEN = -1
 class NewRequest(NamedTuple):
     """A sequence takes over a row, and keeps it until it ends or is preempted."""
 
-    row: int
+    req_index: int
     sampling: SamplingParams
-    draw_key: int  # below 2**63; a random draw depends only on this and the position
+    sampling_key: int  # below 2**63; a random draw depends only on this and the position
 
 
 class TableWrite(NamedTuple):
@@ -24,7 +24,7 @@ class TableWrite(NamedTuple):
     """
 
     kv_group: int
-    row: int
+    req_index: int
     first: int
     pages: list[int]
 
@@ -45,12 +45,12 @@ class StepLoad(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """Entry i computes `counts[i]` tokens of the sequence in `rows[i]`, from position `starts[i]`.
+    """Entry i computes `counts[i]` tokens of request `req_indices[i]`, from `starts[i]` on.
 
     Admissions, table writes and copies take effect first.
     """
 
-    rows: list[int] = field(default_factory=list)
+    req_indices: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)  # of all entries, end to end
@@ -62,7 +62,7 @@ class SchedulerOutput:
     following: dict[int, int] = field(default_factory=dict)
     # By row, how many tokens its pages can hold. The head drafts no rows beyond that.
     capacities: dict[int, int] = field(default_factory=dict)
-    admissions: list[NewRequest] = field(default_factory=list)
+    new_requests: list[NewRequest] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
     loads: list[StepLoad] = field(
@@ -74,5 +74,5 @@ class SchedulerOutput:
 
     @property
     def load(self) -> StepLoad:
-        runs = len({self.rows[entry] for entry in self.sampled})
-        return StepLoad(len(self.token_ids), runs, self.decodes == len(self.rows))
+        runs = len({self.req_indices[entry] for entry in self.sampled})
+        return StepLoad(len(self.token_ids), runs, self.decodes == len(self.req_indices))

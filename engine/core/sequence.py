@@ -14,9 +14,9 @@ _arrivals = itertools.count()
 class SequenceStatus(enum.Enum):
     WAITING = enum.auto()  # holds no pages
     RECEIVING = enum.auto()  # holds pages that a peer is filling, and that nobody may read yet
-    ACTIVE = enum.auto()
+    RUNNING = enum.auto()
     PREFILLED = enum.auto()  # needs no more steps, and holds its pages until it is ended
-    ENDED = enum.auto()
+    FINISHED = enum.auto()
 
 
 @dataclass(slots=True)
@@ -53,15 +53,15 @@ class Sequence:
     top_prompt_logprobs: int | None = None
 
     arrival: int = field(default_factory=lambda: next(_arrivals))
-    state: SequenceStatus = SequenceStatus.WAITING
+    status: SequenceStatus = SequenceStatus.WAITING
     finish_reason: FinishReason | None = None
     computed: int = 0  # counts the steps in flight
     steps_in_flight: int = 0
-    unread: int = 0  # tokens that those steps sample
+    num_output_placeholders: int = 0  # tokens that those steps sample
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens after the known ones
     admitted: int = 0  # tokens that were known when it was last admitted
     cached_tokens: int = 0  # its least prefix hit, since a later one may be its own work
-    row: int | None = None
+    req_index: int | None = None
     tables: list[PageTable] = field(default_factory=list)
     capacity: int = 0  # it can compute this many tokens with no change to its tables
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
@@ -81,11 +81,11 @@ class Sequence:
     siblings: "list[Sequence]" = field(default_factory=list)  # its request's unfinished choices
 
     @property
-    def goal(self) -> int:
+    def target_length(self) -> int:
         """How many tokens can be computed with what is known, or soon will be."""
         if self.sampling is None:
             return len(self.tokens) - 1
-        return min(len(self.tokens) + self.unread, self.final_length)
+        return min(len(self.tokens) + self.num_output_placeholders, self.final_length)
 
     @property
     def final_length(self) -> int:

@@ -27,19 +27,19 @@ class StepBuilder:
         self.prompt_tokens = 0
         self._admitted: list[Sequence] = []
 
-    def assign_row(self, sequence: Sequence, row: int) -> None:
-        sequence.row = row
+    def assign_index(self, sequence: Sequence, req_index: int) -> None:
+        sequence.req_index = req_index
         sampling = sequence.sampling or _NO_SAMPLING
         key = sampling_key(sampling.seed, sequence.choice)
-        self.plan.admissions.append(NewRequest(row, sampling, key))
+        self.plan.new_requests.append(NewRequest(req_index, sampling, key))
         self._admitted.append(sequence)
 
     def upload_tables(self, sequence: Sequence) -> None:
-        assert sequence.row is not None
+        assert sequence.req_index is not None
         for kv_group, table in enumerate(sequence.tables):
             first = max(table.first, table.uploaded)
             if first < len(table.pages):
-                write = TableWrite(kv_group, sequence.row, first, table.pages[first:])
+                write = TableWrite(kv_group, sequence.req_index, first, table.pages[first:])
                 self.plan.table_writes.append(write)
                 table.uploaded = len(table.pages)
 
@@ -54,30 +54,30 @@ class StepBuilder:
     def _write_decodes(self) -> None:
         plan = self.plan
         for sequence in self.decodes:
-            assert sequence.row is not None
-            plan.rows.append(sequence.row)
+            assert sequence.req_index is not None
+            plan.req_indices.append(sequence.req_index)
             plan.starts.append(sequence.computed)
-            if not sequence.unread:
+            if not sequence.num_output_placeholders:
                 plan.token_ids.append(sequence.tokens[-1])
             else:
                 plan.token_ids.append(sequence.drafts.pop(0) if sequence.drafts else PENDING_TOKEN)
             self.prompt_tokens += sequence.computed < sequence.admitted
             sequence.computed += 1
             sequence.steps_in_flight += 1
-            sequence.unread += 1
+            sequence.num_output_placeholders += 1
         plan.decodes = len(self.decodes)
         plan.counts += [1] * plan.decodes
         plan.sampled += range(plan.decodes)
 
     def _write_chunk(self, sequence: Sequence, count: int) -> None:
-        assert sequence.row is not None
+        assert sequence.req_index is not None
         plan, start, end = self.plan, sequence.computed, sequence.computed + count
         if end == len(sequence.tokens):
-            plan.sampled.append(len(plan.rows))
-            sequence.unread += 1
+            plan.sampled.append(len(plan.req_indices))
+            sequence.num_output_placeholders += 1
         else:
-            plan.following[len(plan.rows)] = sequence.tokens[end]
-        plan.rows.append(sequence.row)
+            plan.following[len(plan.req_indices)] = sequence.tokens[end]
+        plan.req_indices.append(sequence.req_index)
         plan.starts.append(start)
         plan.counts.append(count)
         plan.token_ids += sequence.tokens[start:end]

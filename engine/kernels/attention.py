@@ -261,7 +261,7 @@ def _arguments(
     table = batch.tables[cache.kv_group]
     _, kv_heads, layers, _, page_rows, dim = cache.pages.shape
     return (
-        *(qkv, cache.pages, table, batch.rows, batch.positions, out, cache.layer, *extra),
+        *(qkv, cache.pages, table, batch.req_indices, batch.positions, out, cache.layer, *extra),
         *(table.shape[1], out.shape[1], kv_heads, layers, page_rows, dim),
         *(math.log2(math.e) / math.sqrt(dim), cache.window),
         *(tile.queries, tile.keys, max(16, power_of_2(dim))),

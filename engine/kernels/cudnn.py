@@ -40,6 +40,6 @@ def prefill_attention(
             )
         out[tokens] = attended[0].transpose(0, 1)
         if length < span.length:
-            rest.append(Span(span.row, length, span.length - length, tokens.stop))
+            rest.append(Span(span.req_index, length, span.length - length, tokens.stop))
     if rest:
         attend_spans(target, qkv, cache, batch, out, rest)

@@ -87,7 +87,16 @@ def rotate_and_store(
     table, block = batch.tables[cache.kv_group], 16
     largest = torch.finfo(cache.pages.dtype).max if cache.pages.itemsize == 1 else None
     _rotate_and_store[(tokens, cdiv(all_heads, block))](
-        *(qkv, query_gain, key_gain, *rotation, cache.pages, table, batch.rows, batch.positions),
+        *(
+            qkv,
+            query_gain,
+            key_gain,
+            *rotation,
+            cache.pages,
+            table,
+            batch.req_indices,
+            batch.positions,
+        ),
         *(cache.layer, eps, table.shape[1], all_heads - 2 * kv_heads, kv_heads, layers, page_rows),
         *(dim, largest, block, power_of_2(dim // 2)),
         **target.options(4),

@@ -80,7 +80,7 @@ def rotate_and_store(
 
     slots = batch.derive(
         ("slots", cache.kv_group),
-        lambda: _slots(cache, batch, batch.rows, batch.positions[:, None]),
+        lambda: _slots(cache, batch, batch.req_indices, batch.positions[:, None]),
     )
     stored = _saturated(qkv[:, -2 * kv_heads :], cache.pages.dtype).flatten(0, 1)
     _layer_words(cache).index_copy_(0, slots.flatten(), stored.view(torch.float32))
@@ -136,7 +136,7 @@ def prefill_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) ->
 
 
 def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _Group:
-    device, length = batch.rows.device, spans[0].length
+    device, length = batch.req_indices.device, spans[0].length
     window = cache.window or 1 << 30
     rows, starts, _, offsets = upload(spans, device).T
     width = max(min(span.start, window - 1) for span in spans) + length

@@ -18,7 +18,7 @@ PADDING = -1
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
-    row: int
+    req_index: int
     start: int  # the position of the first
     length: int
     offset: int  # the index of the first in the batch
@@ -27,41 +27,49 @@ class Span(NamedTuple):
 @dataclass
 class Batch:
     token_ids: Tensor  # int32 [tokens], like rows and positions
-    rows: Tensor
+    req_indices: Tensor
     positions: Tensor
     tables: Sequence[Tensor]  # for each KV group, int32 [row, entry] of page numbers
     decodes: int  # this many tokens, at the front, are each a span of their own
     spans: Sequence[Span]  # empty in a graph, which may read only the tensors
     # The tokens whose final hidden states are wanted, each the last of its span. None for all.
-    wanted: Tensor | None = None
-    wanted_spans: Sequence[Span] = ()
+    logits_indices: Tensor | None = None
+    logits_spans: Sequence[Span] = ()
     # How many tokens each data-parallel rank has. Empty if all have as many as this one.
     peer_tokens: Sequence[int] = ()
     # What a model leaves for its drafting head, shared by every view of this step.
     left_for_head: list[Tensor] = field(default_factory=list)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
-    def wanting(self, spans: Sequence[Span]) -> "Batch":
+    def with_logits_for(self, spans: Sequence[Span]) -> "Batch":
         """The same step, asked only for the last token of each of these spans."""
         if len(spans) == self.decodes == len(self.token_ids):
             return self
-        wanted = upload([span.offset + span.length - 1 for span in spans], self.rows.device)
-        return replace(self, wanted=wanted, wanted_spans=spans, _derived={})
+        logits_indices = upload(
+            [span.offset + span.length - 1 for span in spans], self.req_indices.device
+        )
+        return replace(self, logits_indices=logits_indices, logits_spans=spans, _derived={})
 
     def select(self, per_token: Tensor) -> Tensor:
-        return per_token if self.wanted is None else per_token.index_select(0, self.wanted)
+        return (
+            per_token
+            if self.logits_indices is None
+            else per_token.index_select(0, self.logits_indices)
+        )
 
     def narrowed(self) -> "Batch":
         """Only the wanted tokens, as decodes: all that matters once the last KV is written."""
-        return self if self.wanted is None else self.derive("narrowed", self._narrow)
+        return self if self.logits_indices is None else self.derive("narrowed", self._narrow)
 
     def _narrow(self) -> "Batch":
         spans = [
-            Span(span.row, span.start + span.length - 1, 1, offset)
-            for offset, span in enumerate(self.wanted_spans)
+            Span(span.req_index, span.start + span.length - 1, 1, offset)
+            for offset, span in enumerate(self.logits_spans)
         ]
-        token_ids, rows, positions = map(self.select, (self.token_ids, self.rows, self.positions))
-        return Batch(token_ids, rows, positions, self.tables, len(spans), spans)
+        token_ids, req_indices, positions = map(
+            self.select, (self.token_ids, self.req_indices, self.positions)
+        )
+        return Batch(token_ids, req_indices, positions, self.tables, len(spans), spans)
 
     def derive(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Work something out once for all the layers of this step."""
@@ -85,9 +93,9 @@ def upload(values: ArrayLike, device: torch.device) -> Tensor:
     return staged(values, device).to(device, non_blocking=True)
 
 
-def pack_tokens(token_ids: ArrayLike, rows: ArrayLike, positions: ArrayLike) -> np.ndarray:
+def pack_tokens(token_ids: ArrayLike, req_indices: ArrayLike, positions: ArrayLike) -> np.ndarray:
     """One array for one copy. Triton recompiles for a pointer that is not 16-byte aligned."""
     count = np.size(token_ids)
     packed = np.zeros((3, -(-count // 4) * 4), np.int32)
-    packed[0, :count], packed[1, :count], packed[2, :count] = token_ids, rows, positions
+    packed[0, :count], packed[1, :count], packed[2, :count] = token_ids, req_indices, positions
     return packed

@@ -61,7 +61,9 @@ class DecodeGraphs:
         for done, size in enumerate(reversed(self._sizes)):
             progress(f"capturing graphs {done + 1}/{len(self._sizes)}")
             inputs = self._padded(SchedulerOutput(), size).to(state.settings.device)
-            runs = upload(pack_runs(SchedulerOutput(), min(size, state.padding_row)), inputs.device)
+            runs = upload(
+                pack_runs(SchedulerOutput(), min(size, state.padding_index)), inputs.device
+            )
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # compiles, and lets the libraries allocate
                 batch = state.batch(inputs, size, size, ())
@@ -107,7 +109,7 @@ class DecodeGraphs:
         spare = size - plan.decodes
         packed = pack_tokens(
             plan.token_ids + [0] * spare,
-            plan.rows + [self._state.padding_row] * spare,
+            plan.req_indices + [self._state.padding_index] * spare,
             plan.starts + [PADDING] * spare,
         )
         return staged(packed, self._state.settings.device)

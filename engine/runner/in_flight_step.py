@@ -24,7 +24,7 @@ def _draw(step: ScheduledStep, index: int, sampling: SamplingParams) -> SamplePo
         first -= 1
     answered = plan.starts[entry] + plan.counts[entry] - sequence.prompt_length
     drafts = plan.token_ids[first + 1 : entry + 1]
-    return SamplePosition(index, plan.rows[entry], sequence, sampling, answered, drafts)
+    return SamplePosition(index, plan.req_indices[entry], sequence, sampling, answered, drafts)
 
 
 class _Inspected(NamedTuple):
@@ -40,7 +40,7 @@ def _inspected(step: ScheduledStep, most: int) -> list[_Inspected]:
     """The memory budget allows for the logits of `most` tokens at a time."""
     plan, parts = step.plan, []
     offset = plan.decodes
-    for entry in range(plan.decodes, len(plan.rows)):
+    for entry in range(plan.decodes, len(plan.req_indices)):
         sequence, start, count = step.sequences[entry], plan.starts[entry], plan.counts[entry]
         if (top := sequence.top_prompt_logprobs) is not None:
             following = sequence.tokens[start + 1 : start + count + 1]
@@ -89,8 +89,8 @@ class InFlightStep:
             relay(encode_step(plan))
         self.launched = runner.launch(
             plan,
-            adjust=self._adjust if plan.adjusted else None,
-            inspect=self._inspect if plan.inspected else None,
+            process_logits=self._adjust if plan.adjusted else None,
+            inspect_hidden=self._inspect if plan.inspected else None,
         )
         edits.count(self.launched.token_tensor, self._edited)
         if self._reported:

@@ -79,12 +79,12 @@ class ModelRunner:
         gpu = setup.platform.gpu
         self.device = torch.device(setup.platform.device)
         self.device_name = setup.platform.name
-        self.depth = 1 if gpu is None else 2
+        self.max_steps_in_flight = 1 if gpu is None else 2
         self.max_num_seqs = setup.max_num_seqs
         self.max_num_batched_tokens = setup.max_num_batched_tokens
         self.kernels = setup.kernels | {"graphs": "on" if setup.graphs else "off"}
         self.speculative_tokens = setup.speculative_tokens
-        self.head_drafts = self.speculative_tokens if model.drafter else 0
+        self.mtp_drafts = self.speculative_tokens if model.drafter else 0
         if self.speculative_tokens:
             self.kernels["drafts"] = "head" if model.drafter else "ngram"
         self.ranks = setup.ranks
@@ -110,7 +110,7 @@ class ModelRunner:
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
         self._drafting: MTPProposer | None = None
         if model.drafter:
-            self._drafting = MTPProposer(model.drafter, self.head_drafts, self._pages, self._draw)
+            self._drafting = MTPProposer(model.drafter, self.mtp_drafts, self._pages, self._draw)
         self._graphs: DecodeGraphs | None = None
         if setup.graphs:
             with torch.no_grad():
@@ -136,49 +136,52 @@ class ModelRunner:
     def launch(
         self,
         plan: SchedulerOutput,
-        adjust: TensorHook | None = None,
-        inspect: TensorHook | None = None,
+        process_logits: TensorHook | None = None,
+        inspect_hidden: TensorHook | None = None,
     ) -> LaunchedStep:
         """Queue one step.
 
-        `inspect` is shown the final hidden states of all its tokens. `adjust` may edit the
+        `inspect_hidden` sees all its final hidden states. `process_logits` may edit the
         float32 logits of its sampled entries in place.
         """
         self._state.update(plan)
         for kv_group, source, target in plan.copies:
             self._pages[kv_group][target].copy_(self._pages[kv_group][source])
-        if not (plan.rows or plan.loads):
+        if not (plan.req_indices or plan.loads):
             return LaunchedStep(self._no_tokens)
-        only_decodes = plan.decodes == len(plan.rows)
+        only_decodes = plan.decodes == len(plan.req_indices)
         if self._graphs and only_decodes and all(load.only_decodes for load in plan.loads):
-            return self._replay(self._graphs, plan, adjust, inspect)
-        return self._run_eagerly(plan, adjust, inspect)
+            return self._replay(self._graphs, plan, process_logits, inspect_hidden)
+        return self._run_eagerly(plan, process_logits, inspect_hidden)
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        """The head's float32 output for hidden states that `inspect` was shown."""
+        """The head's float32 output for hidden states that `inspect_hidden` was shown."""
         return self._model.logits(hidden.contiguous()).float()
 
     def _replay(
         self,
         graphs: DecodeGraphs,
         plan: SchedulerOutput,
-        adjust: TensorHook | None,
-        inspect: TensorHook | None,
+        process_logits: TensorHook | None,
+        inspect_hidden: TensorHook | None,
     ) -> LaunchedStep:
         bucket = graphs.run_model(plan)
-        if inspect is not None:
-            inspect(bucket.hidden[: plan.decodes])
+        if inspect_hidden is not None:
+            inspect_hidden(bucket.hidden[: plan.decodes])
         tokens = bucket.tokens[: plan.decodes]
-        if adjust is None:
+        if process_logits is None:
             bucket.sampler_graph.replay()
         else:
             bucket.tokens.zero_()  # the head looks up those of the padding too
-            tokens.copy_(self._sample(bucket.hidden[: plan.decodes], bucket.batch, adjust))
+            tokens.copy_(self._sample(bucket.hidden[: plan.decodes], bucket.batch, process_logits))
         return LaunchedStep(tokens, graphs.run_head(bucket, plan))
 
     def _run_eagerly(
-        self, plan: SchedulerOutput, adjust: TensorHook | None, inspect: TensorHook | None
+        self,
+        plan: SchedulerOutput,
+        process_logits: TensorHook | None,
+        inspect_hidden: TensorHook | None,
     ) -> LaunchedStep:
         peer_tokens = [load.tokens for load in plan.loads]
         peer_runs = [load.runs for load in plan.loads]
@@ -188,19 +191,23 @@ class ModelRunner:
                 self._drafting.assist(peer_tokens, peer_runs)
             return LaunchedStep(self._no_tokens)
         offsets = list(itertools.accumulate(plan.counts[:-1], initial=0))
-        spans = list(map(Span, plan.rows, plan.starts, plan.counts, offsets))
+        spans = list(map(Span, plan.req_indices, plan.starts, plan.counts, offsets))
         positions = np.arange(count) + np.repeat(np.subtract(plan.starts, offsets), plan.counts)
-        packed = pack_tokens(plan.token_ids, np.repeat(plan.rows, plan.counts), positions)
+        packed = pack_tokens(plan.token_ids, np.repeat(plan.req_indices, plan.counts), positions)
         whole = self._state.batch(upload(packed, self.device), count, plan.decodes, spans)
         whole.peer_tokens = peer_tokens
-        batch = whole.wanting([spans[entry] for entry in plan.sampled])
-        if inspect is None:
+        batch = whole.with_logits_for([spans[entry] for entry in plan.sampled])
+        if inspect_hidden is None:
             hidden = self._forward(batch)
         else:
             hidden = self._forward(whole)
-            inspect(hidden)
+            inspect_hidden(hidden)
             hidden = batch.select(hidden)
-        tokens = self._sample(hidden, batch.narrowed(), adjust) if plan.sampled else self._no_tokens
+        tokens = (
+            self._sample(hidden, batch.narrowed(), process_logits)
+            if plan.sampled
+            else self._no_tokens
+        )
         if self._drafting is None:
             return LaunchedStep(tokens)
         runs = upload(pack_runs(plan), self.device)
@@ -210,22 +217,24 @@ class ModelRunner:
     def _forward(self, batch: Batch) -> Tensor:
         return self._model.forward(batch, self._pages)
 
-    def _sample(self, hidden: Tensor, batch: Batch, adjust: TensorHook | None = None) -> Tensor:
+    def _sample(
+        self, hidden: Tensor, batch: Batch, process_logits: TensorHook | None = None
+    ) -> Tensor:
         logits = self._model.logits(hidden)
-        if adjust is not None:
+        if process_logits is not None:
             logits = logits.float()
-            adjust(logits)
-        rows, positions = batch.rows[: len(hidden)], batch.positions[: len(hidden)]
-        tokens = self._draw(logits, rows, positions)
-        self._state.last_tokens.index_copy_(0, rows.long(), tokens)
+            process_logits(logits)
+        req_indices, positions = batch.req_indices[: len(hidden)], batch.positions[: len(hidden)]
+        tokens = self._draw(logits, req_indices, positions)
+        self._state.last_tokens.index_copy_(0, req_indices.long(), tokens)
         return tokens
 
-    def _draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    def _draw(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
         """The leader draws for its followers, so that they cannot part ways."""
         group = self.ranks.tensor
         if group and group.rank:
-            return group.broadcast(rows.new_empty(len(logits)))
-        tokens = self._ops.sample(logits, self._state.settings, rows, positions)
+            return group.broadcast(req_indices.new_empty(len(logits)))
+        tokens = self._ops.sample(logits, self._state.settings, req_indices, positions)
         return group.broadcast(tokens) if group else tokens
 
     def _stream_pages(self, index: int) -> Tensor:
@@ -235,17 +244,17 @@ class ModelRunner:
 
     def _warm_up(self, progress: Progress) -> None:
         """Meet every variant of every kernel. The tables are still zero: only page 0 is written."""
-        budget, rows = self.max_num_batched_tokens, self.max_num_seqs
+        budget, req_indices = self.max_num_batched_tokens, self.max_num_seqs
         longest = min(budget, self.info.max_model_len)
 
         def prompts(tokens: int) -> list[int]:
-            return [min(longest, left) for left in range(tokens, 0, -longest)][:rows]
+            return [min(longest, left) for left in range(tokens, 0, -longest)][:req_indices]
 
         powers = [1 << bit for bit in range(9)]
         # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
         halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
         shapes = [prompts(size) for size in (*halves, *self._ops.planned_lengths, *powers)]
-        shapes += [[1] * min(count, rows, budget) for count in (*powers, rows)]
+        shapes += [[1] * min(count, req_indices, budget) for count in (*powers, req_indices)]
         for number, counts in enumerate(shapes, 1):
             progress(f"warming up {number}/{len(shapes)}")  # each may compile for a long time
             if sum(counts) > budget:
@@ -256,10 +265,10 @@ class ModelRunner:
             )
             self.launch(plan)
             if counts is shapes[0]:  # prompt logprobs take every token through the last layer
-                self.launch(plan, inspect=lambda hidden: None)
+                self.launch(plan, inspect_hidden=lambda hidden: None)
             if counts[0] == 1:
                 plan.decodes = len(entries)
-                self.launch(plan, adjust=lambda logits: None)
+                self.launch(plan, process_logits=lambda logits: None)
         torch.cuda.synchronize(self.device)
 
 

@@ -21,40 +21,44 @@ class RequestState:
     """Sampling settings and page tables share one buffer, so that one scatter updates them all."""
 
     def __init__(
-        self, kv_groups: Sequence[KVCacheGroup], rows: int, max_model_len: int, device: torch.device
+        self,
+        kv_groups: Sequence[KVCacheGroup],
+        req_indices: int,
+        max_model_len: int,
+        device: torch.device,
     ) -> None:
-        self.padding_row = rows
+        self.padding_index = req_indices
         widths = [SETTINGS_WORDS, *(kv_group.pages_for(max_model_len) for kv_group in kv_groups)]
-        sizes = [-(-(rows + 1) * width // 4) * 4 for width in widths]
+        sizes = [-(-(req_indices + 1) * width // 4) * 4 for width in widths]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         self.settings, *self.tables = (
-            part[: (rows + 1) * width].view(rows + 1, width)
+            part[: (req_indices + 1) * width].view(req_indices + 1, width)
             for part, width in zip(self._words.split(sizes), widths, strict=True)
         )
-        self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=device)
+        self.last_tokens = torch.zeros(req_indices + 1, dtype=torch.int32, device=device)
 
     def update(self, plan: SchedulerOutput) -> None:
         words: dict[int, int] = {}  # a scatter with repeated indexes has no order
-        for row, sampling, draw_key in plan.admissions:
+        for req_index, sampling, sampling_key in plan.new_requests:
             temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
             packed = SETTINGS.pack(
-                temperature, sampling.top_p, sampling.min_p, sampling.top_k, draw_key
+                temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling_key
             )
-            words.update(enumerate(memoryview(packed).cast("i"), row * SETTINGS_WORDS))
-        for kv_group, row, first, pages in plan.table_writes:
+            words.update(enumerate(memoryview(packed).cast("i"), req_index * SETTINGS_WORDS))
+        for kv_group, req_index, first, pages in plan.table_writes:
             table = self.tables[kv_group]
             width = table.shape[1]
             if first + len(pages) > width:
                 raise IndexError(f"a page table has {width} entries, not {first + len(pages)}")
-            words.update(enumerate(pages, int(table.storage_offset()) + row * width + first))
+            words.update(enumerate(pages, int(table.storage_offset()) + req_index * width + first))
         if words:
             indexes, values = upload([list(words), list(words.values())], self._words.device)
             self._words.index_copy_(0, indexes.long(), values)
 
     def batch(self, packed: Tensor, count: int, decodes: int, spans: Sequence[Span]) -> Batch:
         """Unpack `pack_tokens`, putting in the tokens that the host has not read yet."""
-        token_ids, rows, positions = packed[:, :count]
+        token_ids, req_indices, positions = packed[:, :count]
         if decodes:
-            last = self.last_tokens.index_select(0, rows)
+            last = self.last_tokens.index_select(0, req_indices)
             token_ids = torch.where(token_ids == PENDING_TOKEN, last, token_ids)
-        return Batch(token_ids, rows, positions, self.tables, decodes, spans)
+        return Batch(token_ids, req_indices, positions, self.tables, decodes, spans)

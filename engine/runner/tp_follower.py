@@ -12,7 +12,7 @@ from engine.runner.model_runner import ModelRunner
 
 def encode_step(plan: SchedulerOutput) -> bytes:
     """Only the leader draws tokens, so its followers need no sampling settings."""
-    return msgspec.msgpack.encode(replace(plan, admissions=[]))
+    return msgspec.msgpack.encode(replace(plan, new_requests=[]))
 
 
 class TPFollower:
@@ -35,6 +35,6 @@ class TPFollower:
 
         self.event = self.runner.launch(
             plan,
-            adjust=(lambda logits: None) if plan.adjusted else None,
-            inspect=inspect if plan.inspected else None,
+            process_logits=(lambda logits: None) if plan.adjusted else None,
+            inspect_hidden=inspect if plan.inspected else None,
         ).event

@@ -19,7 +19,7 @@ TOO_EARLY = -1e9
 
 class SamplePosition(NamedTuple):
     place: int  # among the step's logits
-    row: int
+    req_index: int
     sequence: Sequence
     sampling: SamplingParams
     answered: int  # tokens of the answer before this one, counting its drafts
@@ -52,7 +52,7 @@ class LogitsProcessor:
             prompt, answer = np.split(np.array(sequence.tokens), [sequence.prompt_length])
             seen = 2 * np.bincount(answer, minlength=self._shape[1])
             seen[prompt] += 1
-            self._seen[sequence.row] = upload(seen, self._device)
+            self._seen[sequence.req_index] = upload(seen, self._device)
 
     def apply(self, logits: Tensor, draws: list[SamplePosition]) -> list[tuple[Sequence, str]]:
         """Edits the logits in place. Returns the sequences whose grammars failed, and why."""
@@ -62,10 +62,10 @@ class LogitsProcessor:
 
     def count(self, tokens: Tensor, draws: list[SamplePosition]) -> None:
         """Note the tokens that were drawn, where they are."""
-        penalised = [(draw.place, draw.row) for draw in draws if is_penalised(draw.sampling)]
+        penalised = [(draw.place, draw.req_index) for draw in draws if is_penalised(draw.sampling)]
         if penalised:
-            indexes, rows = upload(penalised, self._device).T
-            self._seen[rows, tokens[indexes]] += 2
+            indexes, req_indices = upload(penalised, self._device).T
+            self._seen[req_indices, tokens[indexes]] += 2
 
     @functools.cached_property
     def _seen(self) -> Tensor:
@@ -88,13 +88,15 @@ class LogitsProcessor:
     def _penalise(self, logits: Tensor, draws: list[SamplePosition]) -> None:
         if not draws:
             return
-        indexes, rows = upload([(draw.place, draw.row) for draw in draws], self._device).T
+        indexes, req_indices = upload(
+            [(draw.place, draw.req_index) for draw in draws], self._device
+        ).T
         penalties = [
             (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
             for s in (draw.sampling for draw in draws)
         ]
         repetition, frequency, presence = self._floats(penalties).T[:, :, None]
-        edited, seen = logits[indexes], self._seen[rows]
+        edited, seen = logits[indexes], self._seen[req_indices]
         factor = torch.where(edited > 0, 1 / repetition, repetition)
         edited.mul_(factor.masked_fill_(seen == 0, 1.0))
         answered = seen.bitwise_right_shift_(1)
@@ -116,8 +118,8 @@ class LogitsProcessor:
             words = upload(np.stack(masks), self._device)[:, :, None]
             bits = torch.arange(32, dtype=torch.int32, device=self._device)
             forbidden = (words >> bits & 1 == 0).flatten(1)[:, : logits.shape[1]]
-            rows = upload(indexes, self._device)
-            logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
+            req_indices = upload(indexes, self._device)
+            logits[req_indices] = logits[req_indices].masked_fill_(forbidden, -torch.inf)
         return failures
 
     def _floats(self, values: list[float] | list[tuple[float, float, float]]) -> Tensor:

@@ -18,19 +18,19 @@ class DraftManager:
         self._eos_token_ids = eos_token_ids
         self._texts: WeakKeyDictionary[Sequence, bytearray] = WeakKeyDictionary()
 
-    def prepare(self, step: ScheduledStep, head_drafts: list[list[int]] | None) -> None:
-        """After a step is read. `head_drafts` has one list for each sequence that sampled."""
+    def prepare(self, step: ScheduledStep, mtp_drafts: list[list[int]] | None) -> None:
+        """After a step is read. `mtp_drafts` has one list for each sequence that sampled."""
         sampled = dict.fromkeys(step.sequences[entry] for entry in step.plan.sampled)
         for index, sequence in enumerate(sampled):
             sampling = sequence.sampling
             # Penalties count tokens on the device, where a rejected one could not be taken back.
             if (
-                sequence.state is not SequenceStatus.ACTIVE
+                sequence.status is not SequenceStatus.RUNNING
                 or sampling is None
                 or is_penalised(sampling)
             ):
                 continue
-            drafts = self.propose(sequence, None if head_drafts is None else head_drafts[index])
+            drafts = self.propose(sequence, None if mtp_drafts is None else mtp_drafts[index])
             if sampling.grammar:  # which cannot be rolled back over its end
                 ends = (i for i, token in enumerate(drafts) if token in self._eos_token_ids)
                 drafts = drafts[: next(ends, len(drafts))]

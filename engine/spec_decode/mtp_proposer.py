@@ -23,9 +23,9 @@ Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 def pack_runs(plan: SchedulerOutput, size: int = 0) -> np.ndarray:
     """Each run's first draw, its length and its sequence's capacity, padded with empty runs."""
     runs, first = [], 0
-    for _, group in itertools.groupby(plan.sampled, key=plan.rows.__getitem__):
+    for _, group in itertools.groupby(plan.sampled, key=plan.req_indices.__getitem__):
         entries = list(group)
-        runs.append((first, len(entries), plan.capacities.get(plan.rows[entries[0]], 0)))
+        runs.append((first, len(entries), plan.capacities.get(plan.req_indices[entries[0]], 0)))
         first += len(entries)
     runs += [(0, 0, 0)] * (size - len(runs))
     return np.array(runs, np.int32).reshape(-1, 3).T
@@ -59,10 +59,10 @@ class MTPProposer:
         `drawn` are the draws of the batch's wanted tokens. Returns int32 [run, draft].
         `peer_runs` is to runs what the batch's `peer_tokens` is to tokens.
         """
-        if batch.wanted is None:
+        if batch.logits_indices is None:
             following = drawn
         else:
-            following = following.index_copy(0, batch.wanted.long(), drawn)
+            following = following.index_copy(0, batch.logits_indices.long(), drawn)
         state = self._head.follow(batch, following, self._pages)
         if not len(drawn):
             self._assist_chains(peer_runs)
@@ -75,18 +75,24 @@ class MTPProposer:
             batch.select(batch.token_ids)[later] == drawn[later - 1]
         )
         last = first + agrees.cumprod(dim=1).sum(dim=1)
-        if batch.wanted is not None:
-            last = batch.wanted[last]
-        state, rows, positions = state[last], batch.rows[last], batch.positions[last]
+        if batch.logits_indices is not None:
+            last = batch.logits_indices[last]
+        state, req_indices, positions = state[last], batch.req_indices[last], batch.positions[last]
 
         drafts = []
         for step in range(1, self._count + 1):
             # With the noise that the model will use there, a good head is right when sampling too.
-            drafts.append(self._sample(self._head.logits(state), rows, positions + step))
+            drafts.append(self._sample(self._head.logits(state), req_indices, positions + step))
             if step < self._count:
                 slots = torch.where(positions + step < capacity, positions + step, PADDING)
                 chain = Batch(
-                    drafts[-1], rows, slots, batch.tables, len(rows), (), peer_tokens=peer_runs
+                    drafts[-1],
+                    req_indices,
+                    slots,
+                    batch.tables,
+                    len(req_indices),
+                    (),
+                    peer_tokens=peer_runs,
                 )
                 state = self._head.extend(state, chain, self._pages)
         return torch.stack(drafts, dim=1)

@@ -33,12 +33,14 @@ class Driver:
                 tokens = [PENDING_TOKEN]
                 plan.decodes += 1
             if row not in self.lengths:
-                plan.admissions.append(NewRequest(row, sampling, draw_key=(row + 1) << 40 | 7))
+                plan.new_requests.append(
+                    NewRequest(row, sampling, sampling_key=(row + 1) << 40 | 7)
+                )
             start = self.lengths.get(row, 0)
             self.lengths[row] = start + len(tokens)
             if sampled is None or row in sampled:
-                plan.sampled.append(len(plan.rows))
-            plan.rows.append(row)
+                plan.sampled.append(len(plan.req_indices))
+            plan.req_indices.append(row)
             plan.starts.append(start)
             plan.counts.append(len(tokens))
             plan.token_ids += tokens
@@ -79,5 +81,5 @@ class Driver:
 
     def prompt_logits(self, row, tokens):
         seen = []
-        self.runner.launch(self.plan({row: tokens}, sampled=()), inspect=seen.append)
+        self.runner.launch(self.plan({row: tokens}, sampled=()), inspect_hidden=seen.append)
         return self.runner.logits(torch.cat(seen)).cpu()

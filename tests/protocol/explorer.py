@@ -115,7 +115,7 @@ class World:
         yield ("fence",) if self.broken else ("break_off",)
         if self.unasked and not self.broken and len(self._free()) >= self.unasked[0][1]:
             yield ("grant",)
-        yield from (("abort", attempt) for attempt in self.wanted)
+        yield from (("abort", attempt) for attempt in self.logits_indices)
         yield from (("verify", attempt) for attempt in self.verifying)
 
     def grant(self):
@@ -124,11 +124,11 @@ class World:
         order = TransferRequest(tokens=[ord(request)], targets=[TargetRows(0, len(pages), pages)])
         grant = self.receiver.grant(order, now=0)
         self.granted[grant.attempt] = request, tuple(pages)
-        self.wanted.add(grant.attempt)
+        self.logits_indices.add(grant.attempt)
         self._carry_out([grant])
 
     def abort(self, attempt):
-        self.wanted.remove(attempt)
+        self.logits_indices.remove(attempt)
         self._carry_out(self.receiver.abort(attempt))
 
     def verify(self, attempt):
@@ -147,7 +147,7 @@ class World:
     def crash_receiver(self):
         """Its pool goes with it, but its messages still reach the sender."""
         self.receiver, self.fenced = None, True
-        self.granted, self.wanted, self.verifying, self.unasked = {}, set(), set(), []
+        self.granted, self.logits_indices, self.verifying, self.unasked = {}, set(), set(), []
         self.memory, self.broken, self.lies = [], True, 0
 
     def crash_sender(self):
@@ -201,9 +201,9 @@ class World:
 
     def _do(self, duty, attempt, cause):
         if duty in (Action.ACCEPT, Action.FAIL):
-            if attempt not in self.wanted:
+            if attempt not in self.logits_indices:
                 raise Violation("a request got two outcomes")
-            self.wanted.remove(attempt)
+            self.logits_indices.remove(attempt)
         if duty is Action.ACCEPT:
             request, pages = self.granted[attempt]
             if any(self.memory[page] != request for page in pages):
@@ -211,7 +211,7 @@ class World:
         elif duty is Action.VERIFY:
             self.verifying.add(attempt)
         elif duty is Action.RELEASE:
-            if attempt in self.wanted | self.verifying:
+            if attempt in self.logits_indices | self.verifying:
                 raise Violation("pages were released while they were awaited")
             del self.granted[attempt]
         elif duty is Action.START:

@@ -70,7 +70,7 @@ class Group:
             results[index] = jobs[index](engine)
             finished[index].set()
             while engine.newest_step or not all(event.is_set() for event in finished):
-                if not engine.turn().stepped:
+                if not engine.step().stepped:
                     select.select(engine.wakers, [], [], 0.01)
 
         def rank_main(rank):

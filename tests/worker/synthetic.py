@@ -81,7 +81,10 @@ class SyntheticModel:
     def forward(self, batch, pages):
         following = []
         for token, row, position in zip(
-            batch.token_ids.tolist(), batch.rows.tolist(), batch.positions.tolist(), strict=True
+            batch.token_ids.tolist(),
+            batch.req_indices.tolist(),
+            batch.positions.tolist(),
+            strict=True,
         ):
 
             def read(index, at, row=row):

@@ -503,7 +503,7 @@ def test_a_commit_goes_before_the_next_launch_while_the_device_has_work(folder, 
     prompts = [random_prompt(41, seed) for seed in range(3)]
     with Rig(folder, max_num_batched_tokens=40) as rig:
         engine, finished = rig.prefill.engine, set()
-        engine.runner.depth = 2
+        engine.runner.max_steps_in_flight = 2
         writes = HeldWrites(rig.prefill.link)
         with monkeypatch.context() as late:
             late.setattr(LaunchedStep, "done", lambda step: step in finished)

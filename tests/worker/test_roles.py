@@ -66,7 +66,7 @@ def test_a_switch_brings_the_batch_limits_of_the_new_role(folder):
         answers = [rig.submit(prompt, request={"prefill": None}) for prompt in prompts]
         rig.finish(*answers)
     assert max(len(plan.token_ids) for plan in plans) == 16
-    assert max(len(plan.rows) for plan in plans) == 3
+    assert max(len(plan.req_indices) for plan in plans) == 3
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(folder, prompt, answer.tokens)
 

@@ -115,7 +115,7 @@ def attend(
         tile = choose_tile(wide_tile, packed, row_bytes, target.platform.shared_memory)
         _attend[((end - first) * cdiv(heads, tile.heads),)](
             *(queries, sinks, place(window, batch), entries and place(entries, batch), chosen),
-            *(batch.rows, batch.positions, out, first, heads, window_tokens, ratio),
+            *(batch.req_indices, batch.positions, out, first, heads, window_tokens, ratio),
             *(0 if chosen is None else chosen.shape[1], math.log2(math.e) / math.sqrt(dim)),
             *(tile.heads, tile.rows, block),
             **target.options(tile.warps, min(tile.stages, target.platform.pipeline_stages)),

@@ -55,7 +55,7 @@ class V4Trial(Trial):
         extents = [(position, 1) for position in shape.decode_positions] + list(shape.chunks)
         offsets = itertools.accumulate((length for _, length in extents), initial=0)
         spans = [Span(row, *extent, next(offsets)) for row, extent in enumerate(extents)]
-        rows = [span.row for span in spans for _ in range(span.length)]
+        rows = [span.req_index for span in spans for _ in range(span.length)]
         positions = [span.start + step for span in spans for step in range(span.length)]
         self.tokens = len(rows)
         self._tables: list[Tensor] = []

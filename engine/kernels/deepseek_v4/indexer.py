@@ -111,7 +111,15 @@ def choose(
         count = min(turn, tokens - first)
         splits = min(cdiv(width, block), cdiv(4 * target.platform.cores, count))
         _score[(count, splits)](
-            *(queries, weights, place(keys, batch), batch.rows, batch.positions, ranks, first),
+            *(
+                queries,
+                weights,
+                place(keys, batch),
+                batch.req_indices,
+                batch.positions,
+                ranks,
+                first,
+            ),
             *(width, weights.stride(0), heads, ratio, top_k),
             *(max(16, power_of_2(heads)), block, max(16, power_of_2(dim))),
             **target.options(4, min(3, target.platform.pipeline_stages)),

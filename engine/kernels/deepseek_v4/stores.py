@@ -95,7 +95,7 @@ def store_window(
     target: Target, kv: Tensor, norm: Norm, rotation: Rotation, window: Plane, batch: Batch
 ) -> None:
     _store_window[(len(kv),)](
-        *(kv, *norm, *rotation, place(window, batch), batch.rows, batch.positions),
+        *(kv, *norm, *rotation, place(window, batch), batch.req_indices, batch.positions),
         *(kv.stride(0), rotation.cos.shape[1], power_of_2(kv.shape[1])),
         **target.options(warps=2),
     )
@@ -177,14 +177,14 @@ def compress(
 ) -> None:
     (tokens, width), ratio, raw_place = projected.shape, compressor.ratio, place(raw, batch)
     _store_raw[(tokens,)](
-        *(projected, compressor.position_bias, raw_place, batch.rows, batch.positions),
+        *(projected, compressor.position_bias, raw_place, batch.req_indices, batch.positions),
         *(projected.stride(0), ratio, power_of_2(width)),
         **target.options(warps=4),
     )
     span = ratio * (1 + compressor.overlaps)
     _pool[(tokens,)](
         *(*compressor.norm, *rotation, raw_place, place(entries, batch)),
-        *(batch.rows, batch.positions, ratio, span, rotation.cos.shape[1]),
+        *(batch.req_indices, batch.positions, ratio, span, rotation.cos.shape[1]),
         *(min(span, 16), power_of_2(entries.format.width)),
         **target.options(warps=4),
     )

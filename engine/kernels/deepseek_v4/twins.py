@@ -49,7 +49,7 @@ def decode(rows: Tensor, form: RowFormat) -> Tensor:
 
 def _places(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor) -> tuple[Tensor, ...]:
     page_rows = plane.pages.shape[1]
-    pages = batch.tables[plane.kv_group][batch.rows[tokens, None], at // page_rows]
+    pages = batch.tables[plane.kv_group][batch.req_indices[tokens, None], at // page_rows]
     return pages, at % page_rows
 
 
@@ -65,7 +65,7 @@ def _write(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor, value
 
 def _slices(batch: Batch, values_per_token: int) -> Iterator[slice]:
     size = max(1, GATHER_VALUES // max(1, values_per_token))
-    return (slice(first, first + size) for first in range(0, len(batch.rows), size))
+    return (slice(first, first + size) for first in range(0, len(batch.req_indices), size))
 
 
 def rotate(x: Tensor, rotation: Rotation, eps: float | None = None) -> None:
@@ -128,7 +128,7 @@ def choose(
     queries: Tensor, weights: Tensor, keys: Plane, ratio: int, top_k: int, batch: Batch
 ) -> Tensor:
     """For `Memory.chosen`: the entries with the highest weighted sums of ReLU(query . key)."""
-    chosen = batch.rows.new_zeros(len(queries), top_k)
+    chosen = batch.req_indices.new_zeros(len(queries), top_k)
     at = torch.arange(most_entries(batch, keys, ratio), device=queries.device)
     for tokens in _slices(batch, len(at) * sum(queries.shape[1:])):
         live = at < (batch.positions[tokens, None] + 1) // ratio

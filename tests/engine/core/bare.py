@@ -36,14 +36,16 @@ class Bare:
         self.steps += 1
         step = self.scheduler.schedule(output := EngineOutput())
         if step:
-            self.scheduler.finish(step, [self.steps % 7] * len(step.plan.sampled), {}, output)
+            self.scheduler.update_from_output(
+                step, [self.steps % 7] * len(step.plan.sampled), {}, output
+            )
         for sequence in output.reserved:
             self.scheduler.received(sequence)
         return step.sequences if step else []
 
     def finish(self, *sequences):
         for sequence in sequences:
-            while sequence.state not in (SequenceStatus.PREFILLED, SequenceStatus.ENDED):
+            while sequence.status not in (SequenceStatus.PREFILLED, SequenceStatus.FINISHED):
                 assert self.steps < 100_000, "the scheduler is stuck"
                 self.step()
             self.scheduler.end(sequence)

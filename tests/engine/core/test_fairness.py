@@ -32,18 +32,18 @@ def test_a_short_turn_behind_cold_prompts_is_computed_in_the_next_step(max_token
         bare.step()
     short = bare.add(turn(0), max_tokens)
     assert short in bare.step()
-    assert short.state in (SequenceStatus.PREFILLED, SequenceStatus.ENDED)
+    assert short.status in (SequenceStatus.PREFILLED, SequenceStatus.FINISHED)
 
 
 @pytest.mark.parametrize("turns_per_step", [1, 8])
 def test_a_long_prompt_loses_at_most_a_tenth_to_any_number_of_short_turns(turns_per_step):
     bare, turns = warm(), []
     cold = bare.add(COLD)
-    while cold.state is not SequenceStatus.PREFILLED:
+    while cold.status is not SequenceStatus.PREFILLED:
         turns += [bare.add(turn(len(turns) + i)) for i in range(turns_per_step)]
         bare.step()
     assert STEPS_ALONE < bare.steps <= 1.1 * STEPS_ALONE
-    assert sum(short.state is SequenceStatus.PREFILLED for short in turns) >= 20
+    assert sum(short.status is SequenceStatus.PREFILLED for short in turns) >= 20
 
 
 def test_short_turns_pass_a_prompt_that_waits_for_pages_but_do_not_starve_it():
@@ -52,11 +52,11 @@ def test_short_turns_pass_a_prompt_that_waits_for_pages_but_do_not_starve_it():
     bare.step()
     cold = bare.add(COLD, max_tokens=1)
     # Their answers overlap, so their history would be held for as long as they kept coming.
-    while cold.state is SequenceStatus.WAITING:
+    while cold.status is SequenceStatus.WAITING:
         assert bare.steps < 100
         running.append(bare.add(turn(bare.steps), max_tokens=10))
         bare.step()
-    assert sum(short.state is SequenceStatus.ENDED for short in running) >= 20
+    assert sum(short.status is SequenceStatus.FINISHED for short in running) >= 20
 
 
 def test_a_handoff_does_not_wait_for_prompts_that_are_computed_here():
@@ -96,7 +96,7 @@ def test_64_choices_take_the_whole_batch_only_while_nobody_else_wants_it(max_num
 def test_every_choice_ends_although_other_requests_always_wait():
     bare = Bare(1 << 20, max_num_seqs=2)
     choices = fork(bare, 8, max_tokens=3)
-    while any(choice.state is not SequenceStatus.ENDED for choice in choices):
+    while any(choice.status is not SequenceStatus.FINISHED for choice in choices):
         assert bare.steps < 50
         bare.add(text(10, bare.steps), max_tokens=3)
         bare.step()

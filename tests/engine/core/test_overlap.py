@@ -70,11 +70,11 @@ class Device:
         plan, tokens = step.plan, iter(step.plan.token_ids)
         for write in plan.table_writes:
             for entry, page in enumerate(write.pages, write.first):
-                self.tables[write.kv_group, write.row, entry] = page
+                self.tables[write.kv_group, write.req_index, entry] = page
         for index, source, target in plan.copies:
             self.memory[index][target] = dict(self.memory[index][source])
         for entry, (sequence, row, start) in enumerate(
-            zip(step.sequences, plan.rows, plan.starts, strict=True)
+            zip(step.sequences, plan.req_indices, plan.starts, strict=True)
         ):
             fed = [next(tokens) for _ in range(plan.counts[entry])]
             known = sequence.tokens[:start] + [
@@ -90,7 +90,7 @@ class Device:
                     assert held == known[: (at + 1) * kind.tokens_per_row]
             if entry in plan.sampled:
                 self.last_token[row] = next_token(known)
-        return [self.last_token[plan.rows[entry]] for entry in plan.sampled]
+        return [self.last_token[plan.req_indices[entry]] for entry in plan.sampled]
 
     def write(self, index, page, at, tokens):
         kind = self.kv_groups[index]
@@ -168,11 +168,11 @@ def simulate(layout, depth, seed):
             sequence = min(scheduler.receiving, key=lambda waiting: waiting.arrival)
             device.receive(sequence)
             scheduler.received(sequence)
-            if sequence.state is SequenceStatus.PREFILLED:
+            if sequence.status is SequenceStatus.PREFILLED:
                 fork(sequence)
         elif in_flight and luck < 0.6:
             step = in_flight.popleft()
-            scheduler.finish(step, device.run(step), {}, output)
+            scheduler.update_from_output(step, device.run(step), {}, output)
         elif len(in_flight) < depth and (step := scheduler.schedule(output)):
             in_flight.append(step)
         for parent in output.prefilled:
@@ -182,7 +182,7 @@ def simulate(layout, depth, seed):
             for sequence in choices[-4:]:
                 assert_router_expects_the_real_hit(told, cache, sequence.tokens)
         if not (
-            arrivals or in_flight or scheduler.waiting or scheduler.active or scheduler.receiving
+            arrivals or in_flight or scheduler.waiting or scheduler.running or scheduler.receiving
         ):
             break
     else:
@@ -237,12 +237,12 @@ def test_a_long_prompt_does_not_stall_younger_answers():
     young = Sequence([2] * 5, 5, sampling, min_remote_tokens=0)
     scheduler.add(long)
     scheduler.add(young)
-    scheduler.finish(scheduler.schedule(EngineOutput()), [], {}, EngineOutput())
+    scheduler.update_from_output(scheduler.schedule(EngineOutput()), [], {}, EngineOutput())
     scheduler.received(young)
     for _ in range(3):
         step = scheduler.schedule(EngineOutput())
         assert step.sequences == [young, long] and step.plan.counts == [1, 7]
-        scheduler.finish(step, [3], {}, EngineOutput())
+        scheduler.update_from_output(step, [3], {}, EngineOutput())
 
 
 def test_a_sliding_window_does_not_put_off_the_preemption_that_the_oldest_needs():
@@ -256,7 +256,7 @@ def test_a_sliding_window_does_not_put_off_the_preemption_that_the_oldest_needs(
     for _ in range(20):
         in_flight += filter(None, [scheduler.schedule(EngineOutput())])
         step = in_flight.popleft()
-        scheduler.finish(step, [3] * len(step.plan.sampled), {}, EngineOutput())
+        scheduler.update_from_output(step, [3] * len(step.plan.sampled), {}, EngineOutput())
         if not in_flight:
             in_flight += filter(None, [scheduler.schedule(EngineOutput())])
     assert scheduler.preemptions == 1 and len(old.answer) > 15

@@ -59,7 +59,7 @@ def changing_decodes(runner):
     for _ in range(150):
         # Sizes that need no padding, so that graphs and eager steps round alike.
         plan = driver.plan(dict.fromkeys(draws.sample(range(7), draws.choice([1, 2, 4]))))
-        runner.launch(plan, inspect=lambda states: hidden.append(states.clone()))
+        runner.launch(plan, inspect_hidden=lambda states: hidden.append(states.clone()))
     return torch.cat(hidden)
 
 

@@ -109,14 +109,14 @@ def test_idle_schedulers_run_nothing_until_one_calls_a_step(tiny_model):
 
         def assert_at_rest():
             for engine in group.engines:
-                assert not engine.turn().stepped
+                assert not engine.step().stepped
                 assert select.select(engine.wakers, [], [], 0)[0] == []
 
         assert_at_rest()
         busy.scheduler.add(Sequence([5, 6], 2, SamplingParams(max_tokens=1)))
         called = thread.submit(busy.turn)
         assert select.select(idle.wakers, [], [], 60)[0]
-        progress = idle.turn(may_launch=lambda: False)
+        progress = idle.step(may_launch=lambda: False)
         assert progress.stepped and not progress.launched
         assert len(called.result().sampled) == 1
         assert_at_rest()
@@ -130,4 +130,4 @@ def test_a_scheduler_gives_up_on_one_that_hangs_and_notices_one_that_is_gone(tin
         other.runner.close()
         assert select.select(busy.wakers, [], [], 60)[0]
         with pytest.raises(RankError, match="rank 1 is gone"):
-            busy.turn()
+            busy.step()

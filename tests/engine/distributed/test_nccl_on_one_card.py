@@ -49,7 +49,7 @@ def run_rank(config):
             mesh.send(1, b"")
         with suppress(RankError):  # until the first has left
             while place.dp_rank:
-                if not engine.turn().stepped:
+                if not engine.step().stepped:
                     select.select(engine.wakers, [], [], 1e-3)
     return runner.kernels, answers
 

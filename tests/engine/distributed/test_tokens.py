@@ -26,14 +26,14 @@ def assert_answers(folder, group, batches):
 
 def note_drafts(engine):
     """Fills with (tokens, the head's drafts after them), wherever the head had room for all."""
-    noted, propose = [], engine.speculation.propose
+    noted, propose = [], engine.drafts.propose
 
     def note(sequence, from_head):
         if sequence.final_length - sequence.computed >= len(from_head):
             noted.append((sequence.tokens[:], from_head[:]))
         return propose(sequence, from_head)
 
-    engine.speculation.propose = note
+    engine.drafts.propose = note
     return noted
 
 
@@ -43,7 +43,7 @@ def prompt_logprobs(group, prompt):
     def job(engine):
         sequence = Sequence(prompt[:], len(prompt), None, top_prompt_logprobs=1)
         engine.scheduler.add(sequence)
-        while not engine.turn().prefilled:
+        while not engine.step().prefilled:
             pass
         engine.scheduler.end(sequence)
         return torch.tensor([entry.logprob for entry in sequence.prompt_logprobs])

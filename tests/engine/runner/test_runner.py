@@ -59,7 +59,7 @@ def test_adjusted_logits_decide_the_token_and_feed_the_next_step(tiny_model):
         logits[0, 77] = 1e4
 
     plan = driver.plan({0: random_prompt(5), 1: prompt}, sampled=[1])
-    step = driver.runner.launch(plan, adjust=force_77, inspect=lambda hidden: None)
+    step = driver.runner.launch(plan, process_logits=force_77, inspect_hidden=lambda hidden: None)
     assert step.tokens() == step.token_tensor.tolist() == [77]
     assert_greedy(folder, [*prompt, 77], driver.runner.launch(driver.plan({1: None})).tokens())
 

@@ -21,7 +21,7 @@ def inject_drafts(node, folder, correct_counts):
             tokens.append(int(oracle_logits(folder, tokens)[-1].argmax()))
         return spoil(tokens[len(sequence.tokens) :], correct, count)
 
-    node.engine.speculation.propose = propose
+    node.engine.drafts.propose = propose
 
 
 def inject_answers(node, answers, correct_counts):
@@ -32,4 +32,4 @@ def inject_answers(node, answers, correct_counts):
         answer = answers[tuple(sequence.tokens[: sequence.prompt_length]), sequence.choice]
         return spoil(answer[len(sequence.answer) :], next(correct_counts), count)
 
-    node.engine.speculation.propose = propose
+    node.engine.drafts.propose = propose

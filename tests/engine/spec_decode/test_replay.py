@@ -41,7 +41,7 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
         eager_drafts[sequence.prompt_length, len(sequence.tokens)] = from_head
         return []
 
-    eager.speculation.propose = record
+    eager.drafts.propose = record
     answers = eager.generate(prompts, SamplingParams(max_tokens=ANSWER + 2 * DRAFTS))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(with_head.folder, prompt, answer)
@@ -55,7 +55,7 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
         right = expected[sequence.prompt_length][len(sequence.answer) :]
         return spoil(right, draws.randint(0, DRAFTS), DRAFTS)
 
-    engine.speculation.propose = compare
+    engine.drafts.propose = compare
     run_head = engine.runner._graphs.run_head
     engine.runner._graphs.run_head = lambda *step: (
         batches.append(step[1].decodes) or run_head(*step)
@@ -69,12 +69,12 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
             for buffer in churn:
                 buffer.fill_(1 << 30)
             engine.newest_step.wait()
-        if not engine.scheduler.active or draws.random() < 0.15:
+        if not engine.scheduler.running or draws.random() < 0.15:
             prompt = draws.choice(prompts)
             sampling = SamplingParams(max_tokens=draws.randint(2, ANSWER))
             sequences.append(Sequence(prompt[:], len(prompt), sampling))
             engine.scheduler.add(sequences[-1])
-        engine.turn()
+        engine.step()
     for sequence in sequences:
         assert sequence.answer == expected[sequence.prompt_length][: len(sequence.answer)]
     assert engine.scheduler.accepted_drafts > STEPS / 2 and len(set(batches)) > 3
