@@ -13,14 +13,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from deploy import control_plane
 from deploy.runtime.launcher import Driver, Order, launch
-from protocol import control
 from protocol.addresses import split_address
 from protocol.admin import SECRET_VARIABLE, Action
 from protocol.cluster import ClusterConfig, derive
-from protocol.control import ClusterState
 from protocol.errors import ConfigError, KvferryError
-from protocol.status import Membership
+from protocol.status import ClusterState, Membership
 from router.config import RouterConfig
 from router.server import serve
 
@@ -71,7 +70,7 @@ async def run_cluster(
 
     async def follow(driver: Driver) -> None:
         async with contextlib.aclosing(
-            control.watch(await driver.control_address, secret)
+            control_plane.watch(await driver.control_address, secret)
         ) as states:
             async for state in states:
                 if state.phase == "failed":
@@ -89,7 +88,9 @@ async def run_cluster(
         async def relay(action: Action, command: bytes) -> bytes:
             if not driver.control_address.done():
                 raise KvferryError("the controller has not started yet")
-            return await control.call(driver.control_address.result(), secret, action, command)
+            return await control_plane.call(
+                driver.control_address.result(), secret, action, command
+            )
 
         routing = serve(router_config, secret, listener, membership(), relay, stopping)
         await _until_one_ends(driver.attend(), follow(driver), routing)
@@ -102,8 +103,8 @@ async def run_router(
     assert config.control_address
     secret = cluster_secret(config)
     router_config = derive(RouterConfig, config, folder=str(folder))
-    relay = functools.partial(control.call, config.control_address, secret)
-    async with contextlib.aclosing(control.watch(config.control_address, secret)) as states:
+    relay = functools.partial(control_plane.call, config.control_address, secret)
+    async with contextlib.aclosing(control_plane.watch(config.control_address, secret)) as states:
         membership = (state.membership async for state in states)
         await serve(router_config, secret, listener, membership, relay, stopping)
 

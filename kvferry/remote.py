@@ -13,11 +13,13 @@ from urllib.parse import urlsplit
 import msgspec
 import typer
 
+from hardware.network import is_loopback
 from kvferry.cli.options import key_header, server_root
-from protocol.addresses import check_control_address, is_loopback
-from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, Action, admin_headers
+from protocol.addresses import check_control_address
+from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, Action
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.status import Membership
+from router.admin_auth import admin_headers
 
 _TIMEOUT_S = 10.0
 _COMMAND_TIMEOUT_S = 60.0
@@ -35,9 +37,9 @@ class Remote:
 
     def membership(self) -> Membership:
         if self.control_address:
-            from protocol import control
+            from deploy import control_plane
 
-            return asyncio.run(control.look(self.control_address, self._secret())).membership
+            return asyncio.run(control_plane.look(self.control_address, self._secret())).membership
         try:
             return msgspec.json.decode(self._fetch("/v1/cluster"), type=Membership)
         except msgspec.DecodeError as error:
@@ -45,9 +47,11 @@ class Remote:
 
     def send(self, action: Action, command: bytes) -> bytes:
         if self.control_address:
-            from protocol import control
+            from deploy import control_plane
 
-            return asyncio.run(control.call(self.control_address, self._secret(), action, command))
+            return asyncio.run(
+                control_plane.call(self.control_address, self._secret(), action, command)
+            )
         return self._fetch(ADMIN_PREFIX + action, command)
 
     def _secret(self) -> str:

@@ -1,1 +1,1 @@
-"""Internal: settings, messages, errors, the control plane and the handoff's state machines."""
+"""Internal: settings, messages, errors and the handoff's state machines. It does no I/O."""

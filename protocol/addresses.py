@@ -1,8 +1,5 @@
 """Addresses as users write them."""
 
-import ipaddress
-import socket
-
 from protocol.errors import ConfigError
 
 
@@ -17,11 +14,3 @@ def split_address(address: str, flag: str, expected: str = "HOST:PORT") -> tuple
 def check_control_address(address: str) -> None:
     """A client's goes to gRPC, which also takes the name of a resolver, as in dns:///HOST:PORT."""
     split_address(address.rpartition("///")[2], "--control-address")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        found = socket.getaddrinfo(host, None)
-    except (OSError, UnicodeError):
-        return False
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

@@ -1,12 +1,6 @@
 """Commands that change or inspect a cluster. They travel as JSON, directly or through a router."""
 
-import contextlib
-import hmac
-import os
-import secrets
-import tempfile
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import DecodeError, Meta, Struct, json
@@ -19,8 +13,6 @@ API_KEY_VARIABLE = "KVFERRY_API_KEY"
 ADMIN_PREFIX = "/admin/"
 ADMIN_HEADER = "X-Kvferry-Admin"
 USER_HEADER = "X-Kvferry-User"
-# Found now, since `kvferry serve` goes on to give Ray another HOME.
-USER_TOKEN_FILE = Path(os.path.expanduser("~/.cache/kvferry/admin_token"))
 
 Action = Literal["scale", "drain", "bundle"]
 # Takes a command's JSON to the controller, and brings back the answer's. It raises ConfigError
@@ -54,28 +46,3 @@ def parse_command(action: Action, body: bytes) -> Scale | Drain:
         return json.decode(body, type=Scale) if action == "scale" else json.decode(body, type=Drain)
     except (DecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"that is no {action} command: {error}") from None
-
-
-def admin_token(secret: str) -> str:
-    # It crosses in the clear, so it must not give away the key of the other planes.
-    return hmac.new(secret.encode(errors="surrogateescape"), b"admin routes", "sha256").hexdigest()
-
-
-def user_token() -> str:
-    """Shows that a command is this user's. Loopback does not: proxies and browsers use it too."""
-    try:
-        return USER_TOKEN_FILE.read_bytes().hex()
-    except OSError:
-        return ""
-
-
-def admin_headers() -> dict[str, str]:
-    """Each proof that can be had. A router that lacks the one it needs says so."""
-    if not user_token():
-        with contextlib.suppress(OSError):
-            USER_TOKEN_FILE.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=USER_TOKEN_FILE.parent, buffering=0) as private:
-                private.write(secrets.token_bytes(32))
-                os.link(private.name, USER_TOKEN_FILE)  # of two commands at once, the first wins
-    secret = os.environ.get(SECRET_VARIABLE)
-    return {USER_HEADER: user_token(), ADMIN_HEADER: admin_token(secret) if secret else ""}

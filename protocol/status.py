@@ -129,3 +129,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 class Membership(Struct, frozen=True, kw_only=True):
     workers: list[WorkerStatus]
     unified: bool = False  # no prefill workers were asked for
+
+
+class ClusterState(Struct, frozen=True, kw_only=True):
+    membership: Membership
+    # Of the first start-up only: once ready, a cluster replaces what fails.
+    phase: Literal["starting", "ready", "failed"] = "starting"
+    failure: str = ""

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import ray
 
+from deploy import control_plane
 from deploy.controller.autoscaler import autoscale
 from deploy.controller.bundle import Bundle, Incident, public_settings, remember, timestamp
 from deploy.controller.placement import Sizes
@@ -23,13 +24,11 @@ from deploy.controller.state_store import StateStore, SupersededError
 from deploy.controller.supervisor import POLL_S, WorkerSupervisor
 from deploy.logs import log_to_stderr
 from deploy.runtime.messages import version
-from protocol import control
 from protocol.admin import Accepted, Action, Scale, parse_command
 from protocol.cluster import ROLES, ClusterConfig
-from protocol.control import ClusterState
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import unproven
-from protocol.status import Membership, WorkerStatus
+from protocol.status import ClusterState, Membership, WorkerStatus
 
 _ADOPTION_S = 5.0
 _NODES_FRESH_S = 0.5
@@ -72,7 +71,7 @@ class Controller:
         ]
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*adopted), _ADOPTION_S)
-        self._server, port = await control.start_server(
+        self._server, port = await control_plane.start_server(
             address, self._secret, self._state, self._command
         )
         self._spawn(self._oversee())

@@ -22,7 +22,7 @@ from engine.runner.cuda_graphs import DecodeGraphs
 from engine.runner.memory import plan_pool
 from engine.runner.request_state import RequestState
 from engine.spec_decode.mtp_proposer import MTPProposer, following_tokens, pack_runs
-from hardware.distributed.collectives import join_ranks
+from hardware.distributed.bootstrap import join_ranks
 from hardware.memory import allocate_pool
 from hardware.platform import ResolvedConfig, resolve
 from protocol.config import EngineConfig

@@ -6,7 +6,6 @@ They use none of torch's global state, and meet through the mesh instead of torc
 import os
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -16,9 +15,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hardware.distributed.mesh import Mesh
-from hardware.distributed.parallel_state import ParallelState
-from hardware.platform import Platform
-from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, RankError
 
 # Renamed in torch 2.13.
@@ -118,30 +114,6 @@ class ProcessGroup:
             raise
         except RuntimeError as error:
             raise RankError(f"{call.__name__} failed over {self.backend}: {error}") from error
-
-
-def join_ranks(place: ParallelConfig, platform: Platform, host: str, secret: str) -> ParallelState:
-    """Waits for the worker's other ranks, and proves every collective with them."""
-    with ExitStack() as on_failure:
-        mesh = Mesh(place, host, secret)
-        on_failure.callback(mesh.close)
-        cards = mesh.exchange(card_id(torch.device(platform.device)).encode())
-        # NCCL refuses two ranks on one card.
-        backend = "nccl" if all(cards) and len(set(cards)) == len(cards) else "gloo"
-        first = place.rank - place.tp_rank
-
-        def group(name: str, members: range) -> ProcessGroup | None:
-            if len(members) == 1:
-                return None
-            joined = ProcessGroup(mesh, name, members, backend, host)
-            on_failure.callback(joined.close)
-            prove(joined, torch.device(platform.device))
-            return joined
-
-        tensor = group("tensor", range(first, first + place.tp))
-        data = group("data", range(place.tp_rank, place.size, place.tp))
-        on_failure.pop_all()
-    return ParallelState(place, mesh, tensor, data)
 
 
 def prove(group: ProcessGroup, device: torch.device) -> None:

@@ -13,8 +13,7 @@ from rich.text import Text
 from deploy.logs import as_json_line
 from protocol.admin import API_KEY_VARIABLE
 from protocol.cluster import ClusterConfig
-from protocol.control import ClusterState
-from protocol.status import WorkerStatus
+from protocol.status import ClusterState, WorkerStatus
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _COUNT = re.compile(r" [(\d].*")

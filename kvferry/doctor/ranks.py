@@ -57,7 +57,7 @@ class Rank:
     ) -> dict[str, Any]:
         import torch
 
-        from hardware.distributed.collectives import join_ranks
+        from hardware.distributed.bootstrap import join_ranks
 
         platform = detect("cpu") if gpu is None else detect("cuda", gpu)
         if gpu is not None:

@@ -15,10 +15,9 @@ from protocol.admin import (
     USER_HEADER,
     Action,
     Relay,
-    admin_token,
-    user_token,
 )
 from protocol.errors import ConfigError, KvferryError
+from router.admin_auth import admin_token, user_token
 from router.api.middleware import check_key, read_body
 from router.config import RouterConfig
 from router.errors import ApiError

@@ -9,7 +9,8 @@ from collections import Counter
 
 import psutil
 
-from protocol.admin import ADMIN_PREFIX, admin_headers
+from protocol.admin import ADMIN_PREFIX
+from router.admin_auth import admin_headers
 from tests.support.serving import PATIENCE_S
 
 # How often each is dealt, in a deck of 100. A pause is a SIGSTOP that ends, and a freeze one that

@@ -10,8 +10,8 @@ from typing import get_args
 import psutil
 import pytest
 
+from deploy import control_plane
 from hardware.distributed.mesh import Mesh, open_rendezvous
-from protocol import control
 from protocol.admin import Action
 from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, RankError, WireError
@@ -79,12 +79,12 @@ def test_each_command_refuses_a_wrong_secret_and_a_truncated_or_oversized_body(
 ):
     with changing_nothing(server, tiny_model(), action):
         with pytest.raises(WireError, match="refused the secret"):
-            asyncio.run(control.call(CONTROL, "another secret", action, b'{"decode": 2}'))
+            asyncio.run(control_plane.call(CONTROL, "another secret", action, b'{"decode": 2}'))
         with pytest.raises(ConfigError, match="larger than max"):
-            asyncio.run(control.call(CONTROL, SECRET, action, b" " * (1 << 20) + b"{}"))
+            asyncio.run(control_plane.call(CONTROL, SECRET, action, b" " * (1 << 20) + b"{}"))
         if action != "bundle":  # which reads no body
             with pytest.raises(ConfigError):
-                asyncio.run(control.call(CONTROL, SECRET, action, b'{"decode": 2'))
+                asyncio.run(control_plane.call(CONTROL, SECRET, action, b'{"decode": 2'))
 
 
 def test_ranks_still_meet_after_junk_and_a_wrong_secret():

@@ -6,6 +6,7 @@ stay as they are.
 
 import contextlib
 
+from deploy.control_plane import _authorization
 from deploy.controller.bundle import Incident
 from deploy.controller.pool_state import PoolState
 from deploy.controller.state_store import StateStore
@@ -19,13 +20,13 @@ from kvferry.eval.gsm8k import Score
 from kvferry.matrix.results import Matrix
 from kvferry.report import save_json
 from protocol import requests
-from protocol.admin import Drain, Scale, admin_token
+from protocol.admin import Drain, Scale
 from protocol.cluster import ClusterConfig, parse_cluster_config
 from protocol.config import TransportConfig
-from protocol.control import ClusterState, _authorization
 from protocol.kv_transfer import handoff, pairing
-from protocol.status import WorkerStatus
+from protocol.status import ClusterState, WorkerStatus
 from protocol.wire import PROTOCOL_VERSION, Codec
+from router.admin_auth import admin_token
 from router.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from transport.backends.mapped import IpcOffer, ShmOffer
 from transport.backends.mori_engine import MoriOffer

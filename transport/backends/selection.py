@@ -5,7 +5,7 @@ import mmap
 from collections.abc import Callable
 
 from hardware.memory import Pool
-from protocol.addresses import is_loopback
+from hardware.network import is_loopback
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError
 from transport.backends.mapped import IpcBackend, ShmBackend

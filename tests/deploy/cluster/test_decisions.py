@@ -7,16 +7,16 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from deploy import control_plane
 from deploy.controller.budgets import Site, fix_budgets
 from deploy.controller.bundle import MOST_INCIDENTS, Incident, public_settings, remember
 from deploy.controller.placement import gpu_reservation
 from deploy.controller.pool_state import PoolState, newcomer
 from deploy.controller.pools import Pools
-from protocol import control
 from protocol.admin import Drain
 from protocol.cluster import PoolConfig, parse_cluster_config
 from protocol.errors import ConfigError, WireError
-from protocol.status import Membership
+from protocol.status import ClusterState, Membership
 
 JOINED = {"ray_address": "auto"}
 
@@ -250,14 +250,16 @@ def test_commands_demand_the_secret_and_a_small_size(action):
         return b"done"
 
     async def scenario():
-        state = control.ClusterState(membership=Membership(workers=[]))
-        server, port = await control.start_server("127.0.0.1:0", "secret", lambda: state, obey)
+        state = ClusterState(membership=Membership(workers=[]))
+        server, port = await control_plane.start_server(
+            "127.0.0.1:0", "secret", lambda: state, obey
+        )
         address = f"127.0.0.1:{port}"
         with pytest.raises(WireError, match="refused the secret"):
-            await control.call(address, "wrong", action, b"{}")
+            await control_plane.call(address, "wrong", action, b"{}")
         with pytest.raises(ConfigError, match="larger than max"):
-            await control.call(address, "secret", action, b" " * (1 << 20))
-        assert await control.call(address, "secret", action, b"{}") == b"done"
+            await control_plane.call(address, "secret", action, b" " * (1 << 20))
+        assert await control_plane.call(address, "secret", action, b"{}") == b"done"
         await server.stop(None)
 
     asyncio.run(asyncio.wait_for(scenario(), 120))

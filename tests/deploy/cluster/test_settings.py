@@ -10,15 +10,14 @@ import ray
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from huggingface_hub import constants
 
-from deploy import download
+from deploy import control_plane, download
 from deploy.actor import reserved_gpu
 from deploy.controller.budgets import Site, fix_budgets, warn_of_sharing
 from kvferry.cli.flags import cluster_config
-from protocol import control
 from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
 from protocol.config import EngineConfig, HandoffConfig, TransportConfig
 from protocol.errors import ConfigError, WireError
-from protocol.status import Membership, WorkerStatus
+from protocol.status import ClusterState, Membership, WorkerStatus
 from router.config import RouterConfig
 from tests.conftest import SMOLLM2
 from tests.support.serving import ROOT, kvferry
@@ -153,21 +152,23 @@ def test_a_malformed_index_on_the_hub_is_named(monkeypatch, tmp_path, index):
 def test_the_control_plane_demands_the_secret_and_a_watch_outlasts_a_restart():
     def state(worker_id):
         worker = WorkerStatus(id=worker_id, role="decode", state="ready")
-        return control.ClusterState(membership=Membership(workers=[worker]))
+        return ClusterState(membership=Membership(workers=[worker]))
 
     async def scenario():
-        server, port = await control.start_server("127.0.0.1:0", "secret", lambda: state("old"))
+        server, port = await control_plane.start_server(
+            "127.0.0.1:0", "secret", lambda: state("old")
+        )
         address = f"127.0.0.1:{port}"
         with pytest.raises(WireError, match="refused the secret"):
-            await anext(control.watch(address, "wrong"))
+            await anext(control_plane.watch(address, "wrong"))
         async with grpc.aio.insecure_channel(address) as channel:
             check = health_pb2_grpc.HealthStub(channel).Check
             reply = await check(health_pb2.HealthCheckRequest())
             assert reply.status == health_pb2.HealthCheckResponse.SERVING
-        async with contextlib.aclosing(control.watch(address, "secret")) as states:
+        async with contextlib.aclosing(control_plane.watch(address, "secret")) as states:
             assert await anext(states) == state("old")
             await server.stop(None)
-            server, _ = await control.start_server(address, "secret", lambda: state("new"))
+            server, _ = await control_plane.start_server(address, "secret", lambda: state("new"))
             while await anext(states) != state("new"):
                 pass
         await server.stop(None)

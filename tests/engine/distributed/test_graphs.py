@@ -7,7 +7,7 @@ import torch
 
 from engine.models.loader import load_model
 from engine.runner.model_runner import ModelRunner
-from hardware.distributed.collectives import join_ranks
+from hardware.distributed.bootstrap import join_ranks
 from hardware.platform import GRAPH_KERNELS, resolve
 from protocol.requests import SamplingParams
 from tests.engine.deepseek_v4.official import save_official

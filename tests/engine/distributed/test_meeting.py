@@ -12,7 +12,8 @@ import torch
 from msgspec.structs import replace
 
 from engine.core.sequence import Sequence
-from hardware.distributed.collectives import join_ranks, prove
+from hardware.distributed.bootstrap import join_ranks
+from hardware.distributed.collectives import prove
 from hardware.distributed.mesh import Mesh
 from hardware.platform import Platform
 from protocol.errors import ConfigError, RankError

@@ -33,7 +33,7 @@ ANSWERS = [20, 6]
 def run_rank(config):
     place = config.place
     os.environ |= {"NCCL_HOSTID": f"host-{place.rank}", "NCCL_NET": "Socket"}
-    with mock.patch("hardware.distributed.collectives.card_id", return_value=f"card-{place.rank}"):
+    with mock.patch("hardware.distributed.bootstrap.card_id", return_value=f"card-{place.rank}"):
         runner = load_runner(config, host=HOST, secret=SECRET)
     mesh, answers = runner.ranks.mesh, []
     with closing(runner):

@@ -86,7 +86,7 @@ def test_nccl_is_captured_and_replays_equal_to_eager_steps(
         calls.append((call, torch.cuda.is_current_stream_capturing()))
         return run(group, call, *tensors, **options)
 
-    monkeypatch.setattr(collectives.Group, "_run", note_call)
+    monkeypatch.setattr(collectives.ProcessGroup, "_run", note_call)
     loaded = load_model(setup, lambda stage: None)
     engines = [Engine(ModelRunner(loaded, replace(setup, graphs=on))) for on in (True, False)]
     captured = {call.__name__ for call, capturing in calls if capturing}

@@ -4,10 +4,11 @@ import http.client
 
 import pytest
 
+from hardware.network import is_loopback
 from kvferry.remote import Remote
-from protocol.addresses import is_loopback
-from protocol.admin import ADMIN_HEADER, USER_HEADER, admin_headers, admin_token
+from protocol.admin import ADMIN_HEADER, USER_HEADER
 from protocol.errors import ConfigError, KvferryError
+from router.admin_auth import admin_headers, admin_token
 from tests.router.routing.test_failures import PATH, busy_decode
 from tests.router.simulated import SECRET, finish, wait_until
 
@@ -16,7 +17,7 @@ KEY = {"Authorization": "Bearer key"}
 
 @pytest.fixture(autouse=True)
 def token_file(monkeypatch, tmp_path):
-    monkeypatch.setattr("protocol.admin.USER_TOKEN_FILE", path := tmp_path / "cache/token")
+    monkeypatch.setattr("router.admin_auth.USER_TOKEN_FILE", path := tmp_path / "cache/token")
     return path
 
 

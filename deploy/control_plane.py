@@ -7,7 +7,7 @@ import hmac
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import Literal, get_args
+from typing import get_args
 
 import grpc
 import msgspec
@@ -15,7 +15,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from protocol.admin import Action, Relay
 from protocol.errors import ConfigError, UnreachableError, WireError
-from protocol.status import Membership
+from protocol.status import ClusterState
 
 SERVICE = "kvferry.v1.Control"
 WATCH_INTERVAL_S = 0.25
@@ -39,13 +39,6 @@ _CLIENT_OPTIONS = [
 ]
 
 log = logging.getLogger(__name__)
-
-
-class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
-    membership: Membership
-    # Of the first start-up only: once ready, a cluster replaces what fails.
-    phase: Literal["starting", "ready", "failed"] = "starting"
-    failure: str = ""
 
 
 def _authorization(secret: str) -> str:

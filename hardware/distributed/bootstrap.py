@@ -1,0 +1,35 @@
+"""Connects the ranks of a worker at start-up, and builds their process groups."""
+
+from contextlib import ExitStack
+
+import torch
+
+from hardware.distributed.collectives import ProcessGroup, card_id, prove
+from hardware.distributed.mesh import Mesh
+from hardware.distributed.parallel_state import ParallelState
+from hardware.platform import Platform
+from protocol.config import ParallelConfig
+
+
+def join_ranks(place: ParallelConfig, platform: Platform, host: str, secret: str) -> ParallelState:
+    """Waits for the worker's other ranks, and proves every collective with them."""
+    with ExitStack() as on_failure:
+        mesh = Mesh(place, host, secret)
+        on_failure.callback(mesh.close)
+        cards = mesh.exchange(card_id(torch.device(platform.device)).encode())
+        # NCCL refuses two ranks on one card.
+        backend = "nccl" if all(cards) and len(set(cards)) == len(cards) else "gloo"
+        first = place.rank - place.tp_rank
+
+        def group(name: str, members: range) -> ProcessGroup | None:
+            if len(members) == 1:
+                return None
+            joined = ProcessGroup(mesh, name, members, backend, host)
+            on_failure.callback(joined.close)
+            prove(joined, torch.device(platform.device))
+            return joined
+
+        tensor = group("tensor", range(first, first + place.tp))
+        data = group("data", range(place.tp_rank, place.size, place.tp))
+        on_failure.pop_all()
+    return ParallelState(place, mesh, tensor, data)
