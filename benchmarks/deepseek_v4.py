@@ -86,7 +86,10 @@ class Subject:
             while len(running[-1].tokens) < prompt + goal:
                 self.engine.step()
             times.append(time.perf_counter())
-        if any(sequence.finish_reason for sequence in running) or self.engine.scheduler.preemptions:
+        if (
+            any(sequence.finish_reason for sequence in running)
+            or self.engine.scheduler.counters.preemptions
+        ):
             raise RuntimeError("the batch did not stay full")
         used = [len(chosen.unique()) for chosen in self.chosen.values()]
         for sequence in running:

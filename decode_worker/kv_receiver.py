@@ -23,7 +23,7 @@ from protocol.kv_transfer.handoff import (
 from protocol.kv_transfer.rank_ops import Sum
 from protocol.layout import PageRows
 from protocol.requests import Message
-from protocol.status import Traffic
+from protocol.status import WorkerCounters
 from transport.ranks.rank_group import Errand, RankGroup
 
 
@@ -49,7 +49,7 @@ class KVReceiver:
         engine: Engine,
         rank_group: RankGroup,
         config: HandoffConfig,
-        traffic: Traffic,
+        counters: WorkerCounters,
         owner: Owner,
         send: Callable[[Message], object],
     ) -> None:
@@ -57,7 +57,7 @@ class KVReceiver:
         self._engine = engine
         self._rank_group = rank_group
         self._config = config
-        self._traffic = traffic
+        self._counters = counters
         self._owner = owner
         self._send = send
         self._granted: dict[int, _Granted] = {}
@@ -89,7 +89,7 @@ class KVReceiver:
         grant = self.receiver.grant(order, now)
         cache.hold_rows(rows)
         self._granted[grant.attempt] = _Granted(sequence, rows, time.monotonic())
-        self._traffic.grants += 1
+        self._counters.grants += 1
         self._send(grant)
 
     def abort(self, sequence: Sequence) -> None:
@@ -121,8 +121,8 @@ class KVReceiver:
                     assert effect.receipt is not None
                     self._accept(granted, effect.receipt)
                 case Action.FAIL:
-                    self._traffic.handoff_failures += 1
-                    self._traffic.checksum_failures += effect.reason.startswith(CHECKSUMS_DIFFER)
+                    self._counters.handoff_failures += 1
+                    self._counters.checksum_failures += effect.reason.startswith(CHECKSUMS_DIFFER)
                     self._owner.handoff_failed(granted.sequence, effect.reason)
                 case Action.RELEASE:
                     self._engine.cache.release_rows(self._granted.pop(effect.attempt).rows)
@@ -130,9 +130,9 @@ class KVReceiver:
     def _accept(self, granted: _Granted, receipt: TransferResult) -> None:
         transfer_s = max(0.0, time.monotonic() - granted.at - receipt.prefill_s)
         each_rank = self._engine.runner.layout.bytes_of(granted.rows)
-        self._traffic.kv_bytes_received += each_rank * len(self._rank_group)
-        self._traffic.handoffs += 1
-        self._traffic.transfer_s += transfer_s
+        self._counters.kv_bytes_received += each_rank * len(self._rank_group)
+        self._counters.handoffs += 1
+        self._counters.transfer_s += transfer_s
         self._owner.handoff_accepted(granted.sequence, receipt, transfer_s)
 
     def _verify(self, attempt: int, granted: _Granted) -> None:

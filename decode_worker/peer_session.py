@@ -22,7 +22,7 @@ from protocol.kv_transfer.pairing import (
 )
 from protocol.kv_transfer.rank_ops import Admit, Chore, Clear, Done, Expect, Fence, Forget, Read
 from protocol.requests import Message
-from protocol.status import PairStatus, Traffic, WorkerStatus
+from protocol.status import PairStatus, WorkerCounters, WorkerStatus
 from transport.channel import ZmqChannel
 from transport.ranks.rank_group import Errand, RankGroup, first_error
 
@@ -42,7 +42,7 @@ class Home:
     engine: Engine
     rank_group: RankGroup
     channel: ZmqChannel
-    traffic: Traffic
+    counters: WorkerCounters
     owner: Owner
     generation: int = 0
     retiring: bool = False  # it is changing its role, so nobody is greeted again
@@ -149,7 +149,7 @@ class Pair:
             home.engine,
             home.rank_group,
             home.config,
-            home.traffic,
+            home.counters,
             home.owner,
             self._send,
         )

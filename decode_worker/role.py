@@ -15,7 +15,7 @@ from protocol.config import HandoffConfig
 from protocol.kv_transfer.handoff import Commit, Drained, TransferResult, Working
 from protocol.kv_transfer.pairing import PROOF_SLOTS, Linked, PairMessage, Parted, Proof, Welcome
 from protocol.requests import Cancel, Delta, Failed, FailureCause, Generate, Outputs, Prefilled
-from protocol.status import PairStatus, Traffic, WorkerStatus
+from protocol.status import PairStatus, WorkerCounters, WorkerStatus
 from transport.channel import Address, ZmqChannel
 from transport.ranks.rank_group import RankGroup
 
@@ -46,10 +46,10 @@ class DecodeRole:
         engine: Engine,
         rank_group: RankGroup,
         channel: ZmqChannel,
-        traffic: Traffic,
+        counters: WorkerCounters,
     ) -> None:
-        self._traffic = traffic
-        self._home = Home(id, config, engine, rank_group, channel, traffic, owner=self)
+        self._counters = counters
+        self._home = Home(id, config, engine, rank_group, channel, counters, owner=self)
         self._engine = engine
         self._launched_at = 0.0
         self._pairs: dict[str, Pair] = {}
@@ -209,7 +209,7 @@ class DecodeRole:
         if pair and pair.status.healthy:
             pair.kv_receiver.grant(sequence, message.trace_id, now)
         else:
-            self._traffic.handoff_failures += 1
+            self._counters.handoff_failures += 1
             self.handoff_failed(sequence, pair.status.detail if pair else "no such worker is known")
 
     def _fork(self, parent: Sequence) -> None:
@@ -232,8 +232,8 @@ class DecodeRole:
         self._announce(request, sequence)
         if not request.message.emitted:
             waited_here = time.monotonic() - request.arrived_at
-            self._traffic.first_tokens += 1
-            self._traffic.first_token_s += request.message.waited_s + waited_here
+            self._counters.first_tokens += 1
+            self._counters.first_token_s += request.message.waited_s + waited_here
 
     def _announce(
         self,
@@ -253,8 +253,8 @@ class DecodeRole:
             prefill_s=prefill_s,
             transfer_s=transfer_s,
         )
-        self._traffic.prompt_tokens += sequence.prompt_length
-        self._traffic.cached_tokens += prefilled.cached_tokens
+        self._counters.prompt_tokens += sequence.prompt_length
+        self._counters.cached_tokens += prefilled.cached_tokens
         self._events[request.caller].append(prefilled)
 
     def _fail(self, request: Request, cause: FailureCause, reason: str) -> None:

@@ -15,14 +15,13 @@ from msgspec import structs
 
 from hardware.distributed.parallel_state import ParallelState
 from hardware.vendor import has_triton
-from protocol.config import EngineConfig
+from protocol.config import GPU_MEMORY_SHARE, HOST_MEMORY_SHARE, EngineConfig
 from protocol.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
-MEMORY_SHARE = 0.92
 
 # Each operation's choices. "torch" is the twin, which runs anywhere.
 KERNEL_CHOICES = {
@@ -157,8 +156,8 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
         if explicit.get(name) not in (None, "auto"):
             table[name] = Default(explicit[name], "set explicitly")
     if config.memory_bytes is None:
-        share = int(MEMORY_SHARE * free_memory(platform.gpu))
-        table["memory_bytes"] = Default(share, f"{MEMORY_SHARE:.0%} of what is free")
+        share, free = memory_share(platform.gpu), free_memory(platform.gpu)
+        table["memory_bytes"] = Default(int(share * free), f"{share:.0%} of what is free")
     else:
         table["memory_bytes"] = Default(config.memory_bytes, "this rank's share of the memory")
     for choice in dict.fromkeys(table.values()):
@@ -248,6 +247,11 @@ def gpu_count(device: str) -> int:
     if count == 0 and device == "cuda":
         raise ConfigError(f"device is cuda, but torch {torch.__version__} sees no GPU")
     return count
+
+
+def memory_share(gpu: int | None) -> float:
+    """Return the default share of a GPU's free memory, or of the host's for None."""
+    return HOST_MEMORY_SHARE if gpu is None else GPU_MEMORY_SHARE
 
 
 def free_memory(gpu: int | None) -> int:

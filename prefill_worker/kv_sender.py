@@ -18,7 +18,7 @@ from protocol.kv_transfer.handoff import (
 from protocol.kv_transfer.head_mapping import Route
 from protocol.kv_transfer.rank_ops import Ship
 from protocol.layout import PageRows, PoolLayout, prefix_block
-from protocol.status import ModelInfo, Traffic
+from protocol.status import ModelInfo, WorkerCounters
 from transport.ranks.rank_group import Errand, RankGroup, first_error
 
 
@@ -64,7 +64,7 @@ class KVSender:
         routes: list[Route],
         engine: Engine,
         rank_group: RankGroup,
-        traffic: Traffic,
+        counters: WorkerCounters,
     ) -> None:
         self.error = ""  # then some of its writes may still land
         self._order = order
@@ -72,7 +72,7 @@ class KVSender:
         self._pairing = pairing
         self._routes = routes
         self._rank_group = rank_group
-        self._traffic = traffic
+        self._counters = counters
         self._shipments: deque[_Shipment] = deque()
         # For each KV group, the granted rows that are still to be sent, in the receiver's pages.
         self._unsent: list[list[PageRows]] = []
@@ -123,8 +123,8 @@ class KVSender:
             return None
         self.stop()
         order = self._order
-        self._traffic.prompt_tokens += len(order.tokens)
-        self._traffic.cached_tokens += sequence.cached_tokens
+        self._counters.prompt_tokens += len(order.tokens)
+        self._counters.cached_tokens += sequence.cached_tokens
         return TransferResult(
             written=[
                 (rows.start, end) for rows, end in zip(order.targets, self._written, strict=True)
@@ -168,7 +168,7 @@ class KVSender:
             for index, more in enumerate(done.data):
                 sums[index] += more
             for backend, size, seconds in done.writes:
-                self._traffic.count_write(backend, size, seconds)
+                self._counters.count_write(backend, size, seconds)
         return True
 
     def _checksums(self) -> list[bytes]:

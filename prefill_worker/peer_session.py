@@ -34,7 +34,7 @@ from protocol.kv_transfer.pairing import (
 )
 from protocol.kv_transfer.rank_ops import Connect, Disconnect, Done, Prove
 from protocol.layout import PoolLayout
-from protocol.status import PairStatus, Traffic
+from protocol.status import PairStatus, WorkerCounters
 from transport.channel import Address, ZmqChannel
 from transport.ranks.rank_group import Errand, RankGroup, first_error
 
@@ -52,7 +52,7 @@ class Home:
     engine: Engine
     rank_group: RankGroup
     channel: ZmqChannel
-    traffic: Traffic
+    counters: WorkerCounters
     pattern: bytes  # in slot 0 of the scratch
 
 
@@ -116,12 +116,12 @@ class Pairing:
     def poll(self, now: float) -> None:
         timeout_s = self._home.config.peer_timeout_s
         self._poll_link()
-        sent = self._home.traffic.kv_bytes_sent
+        sent = self._home.counters.kv_bytes_sent
         # A write begun after a step is timed from the next turn: `now` is from before that step.
         waiting = any(job.writing for job in self._jobs.values())
         for attempt, job in list(self._jobs.items()):
             self._poll_job(attempt, job)
-        if not waiting or self._home.traffic.kv_bytes_sent > sent:
+        if not waiting or self._home.counters.kv_bytes_sent > sent:
             self._stuck_since = None
         elif self._stuck_since is None:
             self._stuck_since = now
@@ -253,9 +253,9 @@ class Pairing:
             self._carry_out(self._sender.reject(attempt, fault))
             return
         log.info("request %s is granted by %s", order.trace_id, self.decode)
-        home.traffic.grants += 1
+        home.counters.grants += 1
         self._jobs[attempt] = KVSender(
-            order, self.id, self._routes, home.engine, home.rank_group, home.traffic
+            order, self.id, self._routes, home.engine, home.rank_group, home.counters
         )
 
     def _say_farewell(self) -> None:

@@ -16,7 +16,7 @@ from protocol.kv_transfer.pairing import (
     Part,
     Parted,
 )
-from protocol.status import PairStatus, Traffic, WorkerStatus
+from protocol.status import PairStatus, WorkerCounters, WorkerStatus
 from transport.channel import Address, ZmqChannel
 from transport.ranks.rank_group import RankGroup
 
@@ -34,10 +34,10 @@ class PrefillRole:
         engine: Engine,
         rank_group: RankGroup,
         channel: ZmqChannel,
-        traffic: Traffic,
+        counters: WorkerCounters,
     ) -> None:
         pattern = secrets.token_bytes(PROOF_BYTES)
-        self._home = Home(config, engine, rank_group, channel, traffic, pattern)
+        self._home = Home(config, engine, rank_group, channel, counters, pattern)
         self._live: dict[str, Pairing] = {}
         self._over: dict[str, Pairing] = {}
         self._peers: set[str] = set()

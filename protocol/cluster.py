@@ -9,6 +9,8 @@ from msgspec.structs import asdict
 
 from protocol.addresses import check_control_address
 from protocol.config import (
+    GPU_MEMORY_SHARE,
+    HOST_MEMORY_SHARE,
     Backend,
     BatchLimits,
     Device,
@@ -20,6 +22,7 @@ from protocol.config import (
     Settings,
     TransportConfig,
     WorkerConfig,
+    about,
 )
 from protocol.errors import ConfigError
 
@@ -37,10 +40,6 @@ Share = Annotated[float, Meta(gt=0, le=1)]
 S = TypeVar("S", bound=Settings)
 
 
-def about(description: str) -> Meta:
-    return Meta(description=description)
-
-
 class RoleSettings(Settings, frozen=True, kw_only=True):
     """Set for the whole cluster, or for one pool, which then wins."""
 
@@ -48,7 +47,8 @@ class RoleSettings(Settings, frozen=True, kw_only=True):
         Share | None,
         about(
             "Each worker's share of the memory that is free at start-up. By default the workers "
-            "on a GPU split 0.9 of it, and those on a CPU split 0.5 of the host's."
+            f"on a GPU split {GPU_MEMORY_SHARE} of it, "
+            f"and those on a CPU split {HOST_MEMORY_SHARE} of the host's."
         ),
     ] = None
     kv_cache_tokens: Annotated[

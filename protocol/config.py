@@ -2,13 +2,22 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Role = Literal["prefill", "decode"]
 Device = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LoadFormat = Literal["auto", "dummy"]
 Backend = Literal["auto", "mori", "ipc", "shm", "tcp"]
+
+# These are the shares of the free memory that the workers on one device take by default.
+GPU_MEMORY_SHARE = 0.9
+HOST_MEMORY_SHARE = 0.5  # A host's memory also serves the page cache, Ray, the router and the user.
+
+
+def about(description: str, title: str | None = None) -> Meta:
+    """Annotate a field with the help text of its flag or metric."""
+    return Meta(description=description, title=title)
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -6,16 +6,10 @@ from typing import TypeVar
 from msgspec.structs import astuple, replace
 
 from protocol.config import ParallelConfig
-from protocol.status import PageCounts, Traffic, WorkerState, WorkerStatus
+from protocol.status import PageCounts, WorkerCounters, WorkerState, WorkerStatus
 
 Number = TypeVar("Number", int, float)
-_BY_TRANSPORT = ("bytes_by_transport", "write_s_by_transport")
-_SUMMED = (
-    *(name for name in Traffic.__struct_fields__ if name not in _BY_TRANSPORT),
-    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting"),
-    *("prompt_tokens_computed", "tokens_generated", "preemptions", "refused_frames"),
-    *("drafted_steps", "accepted_drafts"),
-)
+_GAUGES = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting")
 _WORST_FIRST: tuple[WorkerState, ...] = ("failed", "starting", "draining", "ready")
 
 
@@ -43,9 +37,13 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
         pairs=[pair for rank in schedulers for pair in rank.pairs],
         transport=",".join(sorted(transports)) or None,
         pages=PageCounts(*map(sum, counts)),
-        **{name: sum(getattr(rank, name) for rank in schedulers) for name in _SUMMED},
-        **{name: add_up(getattr(rank, name) for rank in schedulers) for name in _BY_TRANSPORT},
+        **{name: _total(schedulers, name) for name in _GAUGES + WorkerCounters.__struct_fields__},
     )
+
+
+def _total(ranks: Sequence[WorkerStatus], field: str) -> object:
+    values = [getattr(rank, field) for rank in ranks]
+    return add_up(values) if isinstance(values[0], dict) else sum(values)
 
 
 def _failures(ranks: Sequence[WorkerStatus], fatal: bool) -> str:

@@ -1,10 +1,10 @@
 """What workers say about themselves. The controller gathers it, and routers watch it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from protocol.config import Role
+from protocol.config import Role, about
 from protocol.prefix import PrefixRule
 
 WorkerState = Literal["starting", "ready", "draining", "failed"]
@@ -34,35 +34,54 @@ class PairStatus(Struct, frozen=True, kw_only=True):
     refused: bool = False  # the fingerprints or transports can never match
 
 
-class Traffic(Struct):
-    """What a role counts. Each is a field of WorkerStatus too."""
+class WorkerCounters(Struct, kw_only=True):
+    """The totals since a worker started, which its scheduler, role and loop add to.
 
-    grants: int = 0
-    kv_bytes_sent: int = 0
-    kv_bytes_received: int = 0
-    handoffs: int = 0  # received and verified
-    transfer_s: float = 0.0  # what they took beyond computing the prompt
-    bytes_by_transport: dict[str, int] = {}  # sent
-    write_s_by_transport: dict[str, float] = {}  # for which each link had a write in flight
-    handoff_failures: int = 0
-    checksum_failures: int = 0
-    busy_s: float = 0.0  # spent with sequences to compute
-    sequence_s: float = 0.0  # the same, once for each of those sequences
-    prompt_tokens: int = 0  # of the prompts that it served, wherever they were computed
-    cached_tokens: int = 0  # of those, the ones that nobody computed
-    first_tokens: int = 0  # requests whose answer began here
-    first_token_s: float = 0.0  # their times to that token, from their arrival at a router
+    A field here is all that a counter needs. It appears in WorkerStatus and /v1/cluster, is summed
+    over data-parallel ranks, and becomes a Prometheus counter with its description as help text.
+    The metric's name is the field's title or name, with a final `_s` spelled as `_seconds`.
+    A dictionary holds one total for each transport.
+    """
+
+    prompt_tokens: Annotated[int, about("Tokens of prompts served here, wherever computed")] = 0
+    cached_tokens: Annotated[int, about("Prompt tokens that a prefix cache supplied")] = 0
+    prompt_tokens_computed: Annotated[int, about("Prompt tokens computed or recomputed here")] = 0
+    tokens_generated: Annotated[int, about("Tokens sampled")] = 0
+    preemptions: Annotated[int, about("Sequences that gave up their pages to an older one")] = 0
+    drafted_steps: Annotated[int, about("Steps of a sequence in which drafts were verified")] = 0
+    accepted_drafts: Annotated[int, about("Draft tokens that equalled the sampled token")] = 0
+    first_tokens: Annotated[int, about("Requests whose answer began here")] = 0
+    first_token_s: Annotated[float, about("Time from arrival at a router to a first token")] = 0.0
+    busy_s: Annotated[float, about("Time with sequences to compute")] = 0.0
+    sequence_s: Annotated[float, about("Busy time, counted once for each sequence")] = 0.0
+    grants: Annotated[int, about("Grants issued (decode) or accepted (prefill)")] = 0
+    handoffs: Annotated[int, about("Handoffs received and verified")] = 0
+    handoff_failures: Annotated[int, about("Handoffs that gave no readable pages")] = 0
+    checksum_failures: Annotated[int, about("Handoffs whose pages failed their checksums")] = 0
+    transfer_s: Annotated[float, about("Time that received handoffs took beyond prefill")] = 0.0
+    kv_bytes_sent: Annotated[int, about("KV bytes written into decode workers' pools")] = 0
+    kv_bytes_received: Annotated[int, about("KV bytes received and verified")] = 0
+    refused_frames: Annotated[int, about("Frames that were malformed, or lacked the secret")] = 0
+    bytes_by_transport: Annotated[
+        dict[str, int], about("KV bytes written to decode workers", "written_bytes")
+    ] = {}
+    write_s_by_transport: Annotated[
+        dict[str, float], about("Time with a write in flight, summed over links", "write_seconds")
+    ] = {}
 
     def count_write(self, transport: str, size: int, seconds: float) -> None:
-        # New dictionaries: another thread may be reading the last ones in a status.
+        # The dictionaries are replaced, because another thread may be reading them in a status.
         sizes, times = self.bytes_by_transport, self.write_s_by_transport
         self.kv_bytes_sent += size
         self.bytes_by_transport = sizes | {transport: sizes.get(transport, 0) + size}
         self.write_s_by_transport = times | {transport: times.get(transport, 0.0) + seconds}
 
 
-class WorkerStatus(Struct, frozen=True, kw_only=True):
-    """An entry of /v1/cluster, so fields may be added but not renamed."""
+class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
+    """A snapshot of one worker. It is an entry of /v1/cluster, so no field may be renamed.
+
+    It is not `kw_only`, which makes msgspec write its own fields before the counters.
+    """
 
     id: str
     role: Role
@@ -97,27 +116,6 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     turns: int = 0  # of its loop, also while idle: this stops only if it or its GPU hangs
     running: int = 0
     waiting: int = 0
-    prompt_tokens_computed: int = 0
-    tokens_generated: int = 0
-    preemptions: int = 0
-    drafted_steps: int = 0
-    accepted_drafts: int = 0
-    grants: int = 0
-    kv_bytes_sent: int = 0
-    kv_bytes_received: int = 0
-    handoffs: int = 0
-    transfer_s: float = 0.0
-    bytes_by_transport: dict[str, int] = {}
-    write_s_by_transport: dict[str, float] = {}
-    handoff_failures: int = 0
-    checksum_failures: int = 0
-    busy_s: float = 0.0
-    sequence_s: float = 0.0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    first_tokens: int = 0
-    first_token_s: float = 0.0
-    refused_frames: int = 0
     pages: PageCounts = PageCounts()
 
     @property

@@ -12,7 +12,7 @@ from protocol.config import WorkerConfig
 from protocol.group import scheduler_id
 from protocol.kv_transfer.rank_ops import Answer
 from protocol.requests import WatchCache
-from protocol.status import PairStatus, Traffic, WorkerStatus
+from protocol.status import PairStatus, WorkerStatus
 from transport.channel import Address, ZmqChannel
 from transport.ranks.rank_group import RankGroup
 
@@ -57,7 +57,7 @@ class WorkerLoop:
     ) -> None:
         self.engine = engine
         self.turns = 0
-        self.traffic = Traffic()
+        self.counters = engine.scheduler.counters
         self.channel = channel
         self.rank_group = rank_group
         self._feed = KVEventPublisher(engine.cache.prefixes)
@@ -128,7 +128,7 @@ class WorkerLoop:
 
     def _attach(self, config: WorkerConfig) -> Role:
         name = scheduler_id(config.id, config.engine.place)
-        parts = config.handoff, self.engine, self.rank_group, self.channel, self.traffic
+        parts = config.handoff, self.engine, self.rank_group, self.channel, self.counters
         role: Role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
         self.channel.accept(role.ACCEPTS | WatchCache | Answer)
         return role
@@ -136,5 +136,5 @@ class WorkerLoop:
     def _charge(self, sequences: int, now: float) -> None:
         elapsed, self._turned_at = now - self._turned_at, now
         if sequences:
-            self.traffic.busy_s += elapsed
-            self.traffic.sequence_s += elapsed * sequences
+            self.counters.busy_s += elapsed
+            self.counters.sequence_s += elapsed * sequences

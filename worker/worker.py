@@ -183,6 +183,7 @@ class Worker:
             peers = partners(self._status, self._new_peers.get(), config.handoff.same_rail)
             loop.role.set_peers(peers, time.monotonic())
         scheduler, pairs = loop.engine.scheduler, loop.role.pairs()
+        loop.counters.refused_frames = loop.channel.refused_frames
         transports = {pair.transport for pair in pairs if pair.healthy and pair.transport}
         self._status = replace(
             self._status,
@@ -191,14 +192,8 @@ class Worker:
             turns=loop.turns,
             running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
-            prompt_tokens_computed=scheduler.prompt_tokens_computed,
-            tokens_generated=scheduler.tokens_generated,
-            preemptions=scheduler.preemptions,
-            drafted_steps=scheduler.drafted_steps,
-            accepted_drafts=scheduler.accepted_drafts,
-            refused_frames=loop.channel.refused_frames,
             pages=loop.engine.cache.counts(),
-            **asdict(loop.traffic),
+            **asdict(loop.counters),
         )
 
     def _serve(self, loop: Loop) -> None:

@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hardware.platform import free_memory
+from hardware.platform import free_memory, memory_share
 from protocol.cluster import PoolConfig
 from protocol.errors import ConfigError
 
-# A host's memory also serves the page cache, Ray, the router and the user.
-GPU_SHARE = 0.9
-HOST_SHARE = 0.5
 _PROCESS_BYTES = 256 << 20  # Python, Ray and torch, before any model
 
 log = logging.getLogger(__name__)
@@ -88,20 +85,16 @@ def warn_of_sharing(new: Sequence[Budget], held: Sequence[Budget] = ()) -> None:
             log.warning("%d workers or ranks share %s, and slow each other down", sharers, site)
 
 
-def _default_share(site: Site) -> float:
-    return HOST_SHARE if site.gpu is None else GPU_SHARE
-
-
 def _shares(asked: list[float | None], site: Site) -> list[float]:
     """Ranks that asked for nothing split what the others leave of the default."""
     claimed = round(sum(share or 0 for share in asked), 6)
-    if claimed > 1 or (None in asked and claimed >= _default_share(site)):
+    if claimed > 1 or (None in asked and claimed >= memory_share(site.gpu)):
         raise ConfigError(
             f"{len(asked)} workers share the memory of {site}, and --gpu-memory-utilization "
             f"gives away {claimed:g} of it. It is each worker's own share: "
             "set it for each role, so that the sum stays within 1"
         )
-    return [share or (_default_share(site) - claimed) / asked.count(None) for share in asked]
+    return [share or (memory_share(site.gpu) - claimed) / asked.count(None) for share in asked]
 
 
 def _beside(holders: list[Budget], asked: list[float | None], site: Site) -> list[float]:
@@ -110,7 +103,7 @@ def _beside(holders: list[Budget], asked: list[float | None], site: Site) -> lis
     taken = sum(budget.memory_bytes for budget in holders)
     usual = min(budget.memory_bytes for budget in holders)
     sizes = [share * whole if share else usual for share in asked]
-    if taken + sum(sizes) <= whole * (1 if any(asked) else _default_share(site)) + len(sizes):
+    if taken + sum(sizes) <= whole * (1 if any(asked) else memory_share(site.gpu)) + len(sizes):
         return sizes
     if any(asked) or any(budget.filled for budget in holders):
         raise ConfigError(
@@ -118,4 +111,4 @@ def _beside(holders: list[Budget], asked: list[float | None], site: Site) -> lis
             f"{taken / whole:.2f} of it. To leave room for more, start the cluster with "
             "a smaller --gpu-memory-utilization, or with --kv-cache-tokens and no share"
         )
-    return [min(usual, site.free_memory * _default_share(site) / len(asked))] * len(asked)
+    return [min(usual, site.free_memory * memory_share(site.gpu) / len(asked))] * len(asked)

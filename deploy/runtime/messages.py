@@ -35,7 +35,7 @@ class Node(Struct, frozen=True, kw_only=True):
     reserved_gpu: int | None
 
 
-class Peer(WorkerStatus, frozen=True, omit_defaults=True):
+class Peer(WorkerStatus, frozen=True, omit_defaults=True):  # type: ignore[misc]
     """What pairing needs. With each peer's own pairs, orders would grow as a cluster's cube."""
 
     @classmethod

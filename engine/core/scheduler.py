@@ -10,6 +10,7 @@ from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import ScheduledStep, StepBuilder
 from protocol.prefix import Match
 from protocol.requests import FinishReason, Logprobs
+from protocol.status import WorkerCounters
 
 Sampled = tuple[Sequence, int, Logprobs | None, FinishReason | None]
 
@@ -55,11 +56,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
         self.running: list[Sequence] = []
-        self.prompt_tokens_computed = 0
-        self.tokens_generated = 0
-        self.preemptions = 0
-        self.drafted_steps = 0  # for each sequence, the steps in which it had drafts
-        self.accepted_drafts = 0
+        self.counters = WorkerCounters()
         self._mtp_drafts = mtp_drafts
         self.limit(max_num_seqs, max_num_batched_tokens)
 
@@ -127,7 +124,7 @@ class Scheduler:
             self.cache.cancel_step()
             return None
         step = builder.build()
-        self.prompt_tokens_computed += builder.prompt_tokens
+        self.counters.prompt_tokens_computed += builder.prompt_tokens
         return step
 
     def update_from_output(
@@ -153,10 +150,10 @@ class Scheduler:
                 if sequence.tokens[start:] != [plan.token_ids[entry]]:
                     sequence.computed = len(sequence.tokens) - 1  # the whole of a rollback
                     continue
-                self.accepted_drafts += 1
+                self.counters.accepted_drafts += 1
             if token is not None:
                 sequence.accept(token)
-                self.tokens_generated += 1
+                self.counters.tokens_generated += 1
                 output.sampled.append(
                     (sequence, token, logprobs.get(entry), sequence.finish_reason)
                 )
@@ -341,7 +338,7 @@ class Scheduler:
         builder.budget -= count
         if decoding:
             builder.decodes += [sequence] * count
-            self.drafted_steps += count > 1
+            self.counters.drafted_steps += count > 1
         else:
             builder.chunks.append((sequence, count))
         if self._mtp_drafts and sequence.req_index is not None:
@@ -354,7 +351,7 @@ class Scheduler:
         victim.computed = 0
         victim.uncached, victim.overtakes = None, False
         self.add(victim)
-        self.preemptions += 1
+        self.counters.preemptions += 1
 
 
 def _is_remote(sequence: Sequence, uncached: int) -> bool:

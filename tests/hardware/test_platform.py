@@ -4,8 +4,10 @@ from unittest import mock
 
 import pytest
 
+from deploy.controller.budgets import Site, fix_budgets
 from hardware import platform
 from hardware.platform import KERNEL_CHOICES, Platform, defaults, free_memory, gpu_count, resolve
+from protocol.cluster import PoolConfig
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 
@@ -103,3 +105,15 @@ def test_free_memory_keeps_within_a_container_limit(tmp_path, monkeypatch, files
         (tmp_path / name).write_text(content)
     monkeypatch.setattr(platform, "CGROUP_ROOT", tmp_path)
     assert free_memory(None) == 4300
+
+
+@pytest.mark.parametrize(
+    ("card", "share"), [(Platform("cpu"), 0.5), (Platform("cuda", gpu=0), 0.9)]
+)
+def test_an_engine_and_the_controller_take_the_documented_share(monkeypatch, card, share):
+    monkeypatch.setattr("hardware.platform.free_memory", lambda gpu: 1000)
+    site = Site(host="a", gpu=card.gpu, free_memory=1000, cores=1)
+    (budget,) = fix_budgets([(PoolConfig(), site)])
+    assert (
+        resolve(EngineConfig(folder=""), card).memory_bytes == budget.memory_bytes == 1000 * share
+    )

@@ -1,7 +1,7 @@
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from protocol.group import combine, unproven
-from protocol.status import PageCounts, PairStatus, WorkerStatus
+from protocol.status import PageCounts, PairStatus, WorkerCounters, WorkerStatus
 
 
 def ranks(name, tp, dp, **fields):
@@ -16,6 +16,15 @@ def test_a_worker_holds_the_sums_of_its_schedulers():
     assert [(rank.id, rank.pid) for rank in status.ranks] == [("decode-0.0", 1), ("decode-0.1", 3)]
     assert (status.pids, status.running) == ([1, 2, 3, 4], 6)
     assert (status.pages, status.bytes_by_transport) == (PageCounts(16, 8, 6, 2), {"shm": 10})
+
+
+def test_every_declared_counter_is_summed():
+    def counters(n):
+        zeros = asdict(WorkerCounters())
+        return {name: {"shm": n} if zero == {} else n for name, zero in zeros.items()}
+
+    status = combine(ranks("decode-0", 1, 3, **counters(2)))
+    assert counters(6).items() <= asdict(status).items()
 
 
 def test_the_rank_that_knows_why_is_quoted():

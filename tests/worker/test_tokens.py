@@ -122,7 +122,7 @@ def test_pages_go_out_while_the_prompt_is_still_computed(tiny_model):
         write = rig.prefill.link.write
 
         def note(spans, after=None):
-            writes.append(rig.prefill.engine.scheduler.prompt_tokens_computed)
+            writes.append(rig.prefill.engine.scheduler.counters.prompt_tokens_computed)
             return write(spans, after)
 
         rig.prefill.link.write = note

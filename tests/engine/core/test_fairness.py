@@ -90,7 +90,7 @@ def test_64_choices_take_the_whole_batch_only_while_nobody_else_wants_it(max_num
     assert set(bare.step()) == {choices[0], *others}
     bare.finish(*others, *choices)
     assert {len(choice.answer) for choice in choices} == {20}
-    assert not bare.scheduler.preemptions and not bare.cache.counts().held
+    assert not bare.scheduler.counters.preemptions and not bare.cache.counts().held
 
 
 def test_every_choice_ends_although_other_requests_always_wait():

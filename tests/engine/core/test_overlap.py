@@ -195,7 +195,7 @@ def simulate(layout, depth, seed):
         assert (
             sequence.answer == expected[: None if sequence.finish_reason else len(sequence.answer)]
         )
-    return scheduler.preemptions, sum(sequence.cached_tokens for sequence in choices)
+    return scheduler.counters.preemptions, sum(sequence.cached_tokens for sequence in choices)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -259,4 +259,4 @@ def test_a_sliding_window_does_not_put_off_the_preemption_that_the_oldest_needs(
         scheduler.update_from_output(step, [3] * len(step.plan.sampled), {}, EngineOutput())
         if not in_flight:
             in_flight += filter(None, [scheduler.schedule(EngineOutput())])
-    assert scheduler.preemptions == 1 and len(old.answer) > 15
+    assert scheduler.counters.preemptions == 1 and len(old.answer) > 15

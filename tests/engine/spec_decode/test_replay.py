@@ -77,4 +77,4 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
         engine.step()
     for sequence in sequences:
         assert sequence.answer == expected[sequence.prompt_length][: len(sequence.answer)]
-    assert engine.scheduler.accepted_drafts > STEPS / 2 and len(set(batches)) > 3
+    assert engine.scheduler.counters.accepted_drafts > STEPS / 2 and len(set(batches)) > 3
