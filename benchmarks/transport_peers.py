@@ -10,7 +10,7 @@ import xxhash
 from hardware.checksums import start_checksums
 from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 from transport.child import serve
-from transport.peer import Peer, wait_for
+from transport.peer import CheckPeer, wait_for
 from transport.spans import page_spans
 
 # Qwen3-8B in bfloat16: 147,456 bytes a token.
@@ -24,7 +24,7 @@ def rows_of(pages: list[int]) -> list[PageRows]:
     return [PageRows(page, index * rows, rows) for index, page in enumerate(pages)]
 
 
-class Contender(Peer):
+class Contender(CheckPeer):
     """Methods that move pages return when they began and ended, on the host's monotonic clock."""
 
     def lay_out(self, pool_pages: int) -> None:

@@ -13,7 +13,7 @@ from protocol.config import TransportConfig
 from protocol.errors import KvferryError, TransportError
 from transport.check import failure
 from transport.child import Child, serve
-from transport.peer import TIMEOUT_S, Peer, measure
+from transport.peer import TIMEOUT_S, CheckPeer, measure
 
 _CALL_TIMEOUT_S = 300.0
 
@@ -27,7 +27,7 @@ def check_nodes(address: str, config: TransportConfig, pool_bytes: int) -> list[
 
 class _PeerActor:
     def __init__(self) -> None:
-        self._peer = Peer()
+        self._peer = CheckPeer()
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._peer, method)(*arguments)

@@ -31,7 +31,7 @@ def wait_for(poll: Callable[[], T | None], pause_s: float = 2e-4) -> T:
     return result
 
 
-class Peer:
+class CheckPeer:
     """Its methods block, and take and return only what msgpack can carry."""
 
     def open(self, nbytes: int, gpu: int | None, config: Any, host: str, secret: str) -> None:
@@ -69,7 +69,7 @@ class Peer:
 
 
 class Callee(Protocol):
-    """A Peer in another process."""
+    """A CheckPeer in another process."""
 
     def call(self, method: str, *arguments: Any) -> Any: ...
 
@@ -105,4 +105,4 @@ def measure(writer: Callee, target: Callee, pool_bytes: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    serve(Peer())
+    serve(CheckPeer())

@@ -5,7 +5,7 @@ import time
 from engine.runner.model_runner import ModelRunner
 from engine.runner.tp_follower import TPFollower
 from protocol.errors import RankError
-from protocol.kv_transfer.rank_ops import Answer, Ask, Step
+from protocol.kv_transfer.rank_ops import Ask, RankReply, Step
 from transport.channel import Address, ZmqChannel
 from transport.ranks.transfer_worker import TransferWorker, Work
 from worker.loop import GPU_NAP_S, HOST_WAIT_S, IDLE_WAIT_S
@@ -63,6 +63,6 @@ class FollowerLoop:
             if done := work.poll():
                 del self._open[ticket]
                 assert self._leader is not None
-                answer = Answer(ticket=ticket, rank=self._rank, done=done)
+                answer = RankReply(ticket=ticket, rank=self._rank, done=done)
                 if not self._channel.send(self._leader, answer):
                     raise RankError(LOST_LINE)

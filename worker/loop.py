@@ -10,7 +10,7 @@ from engine.engine import Engine
 from prefill_worker.role import PrefillRole
 from protocol.config import WorkerConfig
 from protocol.group import scheduler_id
-from protocol.kv_transfer.rank_ops import Answer
+from protocol.kv_transfer.rank_ops import RankReply
 from protocol.requests import WatchCache
 from protocol.status import PairStatus, WorkerStatus
 from transport.channel import Address, ZmqChannel
@@ -80,7 +80,7 @@ class WorkerLoop:
         if type(former) is not type(self.role):
             self._former = former
         self.channel.accept(
-            self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache | Answer
+            self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache | RankReply
         )
         return True
 
@@ -92,7 +92,7 @@ class WorkerLoop:
             if isinstance(message, WatchCache):
                 self._watchers.add(sender)
                 self.channel.send(sender, self._feed.everything())
-            elif isinstance(message, Answer):
+            elif isinstance(message, RankReply):
                 self.rank_group.receive(message)
             elif self._former and not isinstance(message, self.role.ACCEPTS):
                 # Those who have not heard yet are refused, or told again that it has drained.
@@ -130,7 +130,7 @@ class WorkerLoop:
         name = scheduler_id(config.id, config.engine.place)
         parts = config.handoff, self.engine, self.rank_group, self.channel, self.counters
         role: Role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
-        self.channel.accept(role.ACCEPTS | WatchCache | Answer)
+        self.channel.accept(role.ACCEPTS | WatchCache | RankReply)
         return role
 
     def _charge(self, sequences: int, now: float) -> None:

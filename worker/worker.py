@@ -19,11 +19,11 @@ from hardware.platform import defaults, detect
 from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import partners
-from protocol.kv_transfer.rank_ops import Answer
+from protocol.kv_transfer.rank_ops import RankReply
 from protocol.status import WorkerStatus
 from transport.channel import ZmqChannel
 from transport.endpoint import Endpoint
-from transport.ranks.rank_group import Member, RankGroup
+from transport.ranks.rank_group import RankGroup, RankInfo
 from transport.ranks.transfer_worker import TransferWorker
 from worker.follower_loop import FollowerLoop
 from worker.loop import WorkerLoop
@@ -119,11 +119,11 @@ class Worker:
         self._report_stage("registering memory")
         endpoint = Endpoint(runner.pool, config.transport, config.host, self._secret)
         stack.callback(endpoint.close)
-        channel = ZmqChannel(config.host, self._secret, Answer)
+        channel = ZmqChannel(config.host, self._secret, RankReply)
         stack.callback(channel.close)
         transfer_worker = TransferWorker(runner.pool, runner.layout, endpoint, place.tp_rank)
-        own = Member(place.rank, channel.address, endpoint.describe())
-        everyone = [decode(member, type=Member) for member in runner.ranks.exchange(encode(own))]
+        own = RankInfo(place.rank, channel.address, endpoint.describe())
+        everyone = [decode(member, type=RankInfo) for member in runner.ranks.exchange(encode(own))]
         self._status = replace(self._status, device=runner.device_name)
         if place.tp_rank:
             self._status = replace(self._status, state="ready", detail="")

@@ -105,7 +105,7 @@ class Done(Struct, frozen=True, kw_only=True, omit_defaults=True):
     revoked: list[str] = []
 
 
-class Answer(Message, frozen=True, kw_only=True):
+class RankReply(Message, frozen=True, kw_only=True):
     ticket: int
     rank: int
     done: Done

@@ -17,7 +17,7 @@ from protocol.kv_transfer.offer import Offer
 from protocol.layout import PageRows, PoolLayout
 from transport.backends.mori_engine import MoriEngine
 from transport.child import Child, serve
-from transport.peer import Peer, wait_for
+from transport.peer import CheckPeer, wait_for
 
 SECRET = "the tests' secret"
 PATIENCE_S = 300
@@ -48,7 +48,7 @@ class Remote(Child):
         return np.frombuffer(self.call("read_pool"), np.uint8).copy()
 
 
-class ScriptedPeer(Peer):
+class ScriptedPeer(CheckPeer):
     def read_pool(self):
         return self.pool.read(0, self.pool.nbytes)
 

@@ -10,7 +10,7 @@ from protocol.errors import TransportError
 from tests.deploy.cluster.test_network import NODES
 from tests.support.ray_nodes import RAY_ADDRESS, ray_nodes
 from tests.support.serving import environment, kvferry
-from transport.peer import Peer, measure
+from transport.peer import CheckPeer, measure
 
 SMALL = ("--pool-bytes", 1_000_003)
 
@@ -57,7 +57,7 @@ def test_check_names_cause_and_fix(arguments, cause):
     assert report["fix"]
 
 
-class DamagingPeer(Peer):
+class DamagingPeer(CheckPeer):
     def call(self, method, *arguments):
         result = getattr(self, method)(*arguments)
         if method == "send_pool":

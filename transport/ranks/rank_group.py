@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from protocol.config import HandoffConfig
 from protocol.errors import RankError
-from protocol.kv_transfer.rank_ops import Answer, Ask, Chore, Done, Step, Survey
+from protocol.kv_transfer.rank_ops import Ask, Chore, Done, RankReply, Step, Survey
 from protocol.requests import Message
 from transport.channel import ZmqChannel
 from transport.ranks.transfer_worker import TransferWorker, Work
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch.cuda import Event
 
 
-class Member(Struct, frozen=True):
+class RankInfo(Struct, frozen=True):
     """What a rank tells the others at start-up."""
 
     rank: int  # within the whole worker
@@ -52,7 +52,7 @@ class RankGroup:
         self,
         transfer_worker: TransferWorker,
         channel: ZmqChannel,
-        members: Sequence[Member],
+        members: Sequence[RankInfo],
         config: HandoffConfig,
     ) -> None:
         self.transfer_worker = transfer_worker
@@ -83,7 +83,7 @@ class RankGroup:
     def relay(self, frame: bytes) -> None:
         self._tell(Step(frame=frame))
 
-    def receive(self, answer: Answer) -> None:
+    def receive(self, answer: RankReply) -> None:
         if (errand := self._unanswered.get(answer.ticket)) and 0 < answer.rank < len(self):
             errand.answers[answer.rank] = answer.done
             if len(errand.answers) == len(self._lines):
