@@ -8,8 +8,8 @@ from pathlib import Path
 if sys.path[0] == os.getcwd() and Path.cwd() != Path(__file__).resolve().parent.parent:
     del sys.path[0]
 
-from kvferry.api import follow_parent
 from kvferry.cli import main
+from kvferry.parent import follow_parent
 
 follow_parent()
 main()

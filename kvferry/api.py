@@ -1,10 +1,8 @@
 """Runs `kvferry serve` as a child, so that the caller's process loads neither Ray nor torch."""
 
 import contextlib
+import json
 import os
-import re
-import select
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,11 +14,10 @@ import yaml
 
 from deploy.runtime.launcher import python_path
 from kvferry.config_file import check_settings, overlay, read_config
+from kvferry.parent import PIPE_VARIABLE
 from protocol.cluster import parse_cluster_config
 from protocol.errors import ConfigError, KvferryError
 
-_CHILD_VARIABLE = "KVFERRY_ENDS_WITH_STDIN"
-_READY = re.compile(r"Ready in \d+ s: .+ at (http://\S+),")
 _CLEAN_UP_S = 60.0
 
 
@@ -49,7 +46,7 @@ class Cluster:
         self._config = parse_cluster_config(self._settings)
         self._log = log
         self._process: subprocess.Popen[str] | None = None
-        self._url = self._failure = ""
+        self._url = ""
 
     @property
     def url(self) -> str:
@@ -67,42 +64,52 @@ class Cluster:
         """Returns when the cluster is ready. Raises KvferryError with the reason if it fails."""
         if self._process:
             raise KvferryError("the cluster is running already")
-        self._failure = ""
-        settled = threading.Event()
-        with tempfile.NamedTemporaryFile("w", prefix="kvferry-", suffix=".yaml") as file:
-            yaml.safe_dump(self._settings, file)
-            file.flush()
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "kvferry", "serve", "--config", file.name],
-                env=os.environ | {_CHILD_VARIABLE: "1", "PYTHONPATH": python_path()},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                start_new_session=True,  # Ctrl-C is for the caller, who may catch it
-            )
-            self._reader = threading.Thread(
-                target=self._read, args=(self._process.stdout, settled), daemon=True
-            )
-            self._reader.start()
+        pipe, child_end = os.pipe()
+        with (
+            open(pipe, "rb") as startup,
+            tempfile.NamedTemporaryFile("w", prefix="kvferry-", suffix=".yaml") as file,
+        ):
             try:
-                settled.wait()  # the child has the deadlines: it ends if start-up stalls
+                yaml.safe_dump(self._settings, file)
+                file.flush()
+                self._start(file.name, child_end)
+            finally:
+                os.close(child_end)
+            try:
+                # This needs no deadline, because the child ends if its start-up stalls.
+                outcome = json.loads(startup.read() or "{}")
             except BaseException:
                 self._stop()
                 raise
-        if not self._url:
+        if "url" not in outcome:
             status = self._stop()
-            raise KvferryError(self._failure or f"kvferry serve ended with status {status}")
+            raise KvferryError(outcome.get("failure", f"kvferry serve ended with status {status}"))
+        self._url = outcome["url"]
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()
 
+    def _start(self, config_file: str, pipe: int) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "kvferry", "serve", "--config", config_file],
+            env=os.environ | {PIPE_VARIABLE: str(pipe), "PYTHONPATH": python_path()},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[pipe],
+            errors="replace",
+            start_new_session=True,  # Ctrl-C goes only to the caller, who may catch it.
+        )
+        output = self._process.stdout
+        self._reader = threading.Thread(target=self._relay_log, args=[output], daemon=True)
+        self._reader.start()
+
     def _stop(self) -> int:
         process, self._process, self._url = self._process, None, ""
         assert process and process.stdin
         with contextlib.suppress(BrokenPipeError), process.stdin:
-            process.stdin.write("\n")  # closing is not enough: the caller's forks hold it open
+            process.stdin.write("\n")  # Closing is not enough: the caller's forks hold it open.
         try:
             process.wait(self._config.drain_grace_s + _CLEAN_UP_S)
         except subprocess.TimeoutExpired:
@@ -110,30 +117,8 @@ class Cluster:
         self._reader.join(_CLEAN_UP_S)
         return process.wait()
 
-    def _read(self, output: TextIO, settled: threading.Event) -> None:
+    def _relay_log(self, output: TextIO) -> None:
         with output:
             for line in output:
-                with contextlib.suppress(OSError, ValueError):  # a closed log must not block it
+                with contextlib.suppress(OSError, ValueError):  # A closed log must not block it.
                     print(line, end="", file=self._log or sys.stderr, flush=True)
-                if settled.is_set():
-                    continue
-                if ready := _READY.search(line):
-                    self._url = ready[1]
-                    settled.set()
-                elif line.startswith("Error: "):  # the last is ours: a library may print one too
-                    self._failure = line.removeprefix("Error: ").strip()
-                elif self._failure:
-                    self._failure += f"\n{line.rstrip()}"
-        settled.set()
-
-
-def follow_parent() -> None:
-    """Ends the child of a Cluster when its input has a line or closes, or its parent is gone."""
-
-    def wait(parent: int) -> None:
-        while os.getppid() == parent and not select.select([0], [], [], 1)[0]:
-            pass
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    if os.environ.pop(_CHILD_VARIABLE, None):
-        threading.Thread(target=wait, args=[os.getppid()], daemon=True).start()

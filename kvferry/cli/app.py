@@ -12,6 +12,7 @@ from kvferry.cli.status import status
 from kvferry.doctor.command import doctor
 from kvferry.eval import command as evaluate
 from kvferry.matrix.command import matrix
+from kvferry.parent import report_startup
 from protocol.errors import KvferryError
 
 app = typer.Typer(
@@ -39,4 +40,5 @@ def main() -> None:
     try:
         app(prog_name="kvferry")
     except KvferryError as error:
+        report_startup(failure=str(error))
         sys.exit(f"Error: {error}")

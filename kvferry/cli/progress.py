@@ -53,11 +53,11 @@ class StartupProgress(logging.Handler):
 
     def starting(self, config: ClusterConfig, address: tuple[str, int]) -> None:
         host = _ANY_ADDRESS.get(address[0], address[0])
-        self._url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
         self._config = config
         stage = f"joining Ray at {config.ray_address}" if config.ray_address else "starting Ray"
         self._spinner.update(Text(stage))
-        log.info("listening on %s, and %s", self._url, stage)
+        log.info("listening on %s, and %s", self.url, stage)
 
     def update(self, state: ClusterState) -> None:
         workers = state.membership.workers
@@ -89,9 +89,9 @@ class StartupProgress(logging.Handler):
         body = {"model": name, "prompt": "The capital of France is", "max_tokens": 16}
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._config.api_key else ""
         return (
-            f"\nReady in {time.monotonic() - self._began:.0f} s: {name} at {self._url}, "
+            f"\nReady in {time.monotonic() - self._began:.0f} s: {name} at {self.url}, "
             f"up to {limit:,} tokens a request. Try:\n\n"
-            f"  curl {self._url}/v1/completions -H 'Content-Type: application/json'{key} "
+            f"  curl {self.url}/v1/completions -H 'Content-Type: application/json'{key} "
             f"-d {shlex.quote(json.dumps(body))}\n"
         )
 

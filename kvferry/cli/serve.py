@@ -13,7 +13,9 @@ import typer
 from msgspec.structs import replace
 
 from kvferry.cli.flags import cluster_config, cluster_signature
+from kvferry.parent import report_startup
 from protocol.errors import ConfigError
+from protocol.status import ClusterState
 from router.config import RouterConfig
 
 ROUTER_SETTINGS = {
@@ -38,12 +40,17 @@ def serve(**flags: Any) -> None:
     from deploy.logs import log_to
     from kvferry.cli.progress import StartupProgress
 
+    def on_state(state: ClusterState) -> None:
+        progress.update(state)
+        if state.phase == "ready":
+            report_startup(url=progress.url)
+
     with listen(config.host, config.port) as listener, StartupProgress(config) as progress:
         log_to(progress, "router", config.log_format)
         config, folder = pin_model(config)
         progress.starting(config, listener.getsockname()[:2])
         stopping = asyncio.Event()
-        cluster = run_cluster(config, folder, listener, progress.update, progress.relay, stopping)
+        cluster = run_cluster(config, folder, listener, on_state, progress.relay, stopping)
         uvloop.run(_until_signalled(cluster, stopping))
 
 
