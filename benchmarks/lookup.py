@@ -12,6 +12,7 @@ import time
 from benchmarks.conversations import flash_streams
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler import EngineOutput, Scheduler
+from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import layout_for_tokens
 
@@ -27,7 +28,7 @@ def compute(scheduler: Scheduler, sequence: Sequence) -> None:
     scheduler.add(sequence)
     while sequence.status is not SequenceStatus.PREFILLED:
         if step := scheduler.schedule(output := EngineOutput()):
-            scheduler.update_from_output(step, [], {}, output)
+            scheduler.update_from_output(step, ModelRunnerOutput([]), output)
 
 
 def measure(length: int) -> tuple[float, float]:
@@ -43,7 +44,7 @@ def measure(length: int) -> tuple[float, float]:
     lookups = []
     for _ in range(5):
         question, started = prompt(document), time.perf_counter()
-        cache.look_up(question)
+        cache.find_cached_prefix(question)
         lookups.append(time.perf_counter() - started)
 
     compute(scheduler, first := prompt(document))

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from engine.core.kv_cache_manager import KVCacheManager
@@ -22,6 +23,8 @@ from protocol.requests import SamplingParams
 
 
 class Engine:
+    """Joins a scheduler to a model runner. A worker's loop calls `step` again and again."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -29,7 +32,7 @@ class Engine:
         tokenizer_file: Path | None = None,
         relay: Callable[[bytes], None] | None = None,
     ) -> None:
-        """`relay` carries each step to the `Follower` of every other tensor-parallel rank."""
+        """`relay` carries each step to the `TPFollower` of every other tensor-parallel rank."""
         self.runner = runner
         self.fingerprint = full_fingerprint(runner.fingerprint, runner.layout)
         self.card = card_id(runner.device)
@@ -40,27 +43,27 @@ class Engine:
         self.drafts: DraftManager | None = None
         if runner.speculative_tokens:
             self.drafts = DraftManager(runner.speculative_tokens, runner.info.eos_token_ids)
-        self._edits = LogitsProcessor(runner, Grammars(tokenizer_file, runner.info))
+        self._logits_processor = LogitsProcessor(runner, Grammars(tokenizer_file, runner.info))
         self._in_flight: deque[InFlightStep] = deque()
         self._relay = relay
         mesh = runner.ranks.mesh
         self._dp_coordinator = DPCoordinator(mesh) if mesh and mesh.place.dp > 1 else None
-        # When one of these descriptors is readable, another scheduler waits for a `step`.
+        # When one of these descriptors is readable, another scheduler waits for this one to step.
         self.wakers = self._dp_coordinator.wakers if self._dp_coordinator else []
 
     @property
     def newest_step(self) -> LaunchedStep | None:
-        """Once it is done, every token counted as computed really is."""
+        """The step launched last. Once it is done, all tokens that count as computed really are."""
         return self._in_flight[-1].launched if self._in_flight else None
 
     def step(self, may_launch: Callable[[], bool] = lambda: True) -> EngineOutput:
-        """Read what has finished, and launch a step if there is room. Never waits for a GPU."""
+        """Read what has finished, and launch a step if there is room. It never waits for a GPU."""
         output = EngineOutput()
         self._read(output)
         if self._has_room() and (step := self._plan(output, may_launch)):
-            self._in_flight.append(
-                in_flight := InFlightStep(step, self.runner, self._edits, self._relay)
-            )
+            in_flight = InFlightStep(step, self.runner, self._logits_processor)
+            in_flight.launch(self._relay)
+            self._in_flight.append(in_flight)
             for sequence, reason in in_flight.failures:
                 self.scheduler.end(sequence)
                 output.failed.append((sequence, reason))
@@ -75,21 +78,22 @@ class Engine:
             self.scheduler.add(sequence)
         while self.scheduler.waiting or self.scheduler.running or self._in_flight:
             if not self.step().stepped and self._in_flight:
-                self._in_flight[0].launched.wait()
+                self._in_flight[0].launched.result()
         return [sequence.answer for sequence in sequences]
 
     def _plan(self, output: EngineOutput, may_launch: Callable[[], bool]) -> ScheduledStep | None:
-        """A step that another scheduler calls runs anyway, so this one's work may as well join."""
-        called = self._dp_coordinator is not None and self._dp_coordinator.called()
-        if not (called or may_launch()):
+        """Schedule a step. If another data-parallel rank wants one, this rank must take part."""
+        forced = self._dp_coordinator is not None and self._dp_coordinator.peer_is_waiting()
+        if not (forced or may_launch()):
             return None
-        step = self.scheduler.schedule(output, even_if_empty=called)
+        step = self.scheduler.schedule(output, even_if_empty=forced)
         if step and self._dp_coordinator:
-            step.plan.loads = self._dp_coordinator.agree(step.plan)
+            loads = self._dp_coordinator.agree(step.plan)
+            return replace(step, plan=replace(step.plan, loads=loads))
         return step
 
     def _has_room(self) -> bool:
-        """Under speculation, the next positions depend on how many drafts a step accepts."""
+        # With speculation, the next positions depend on how many drafts a step accepts.
         if self.drafts and any(in_flight.step.plan.sampled for in_flight in self._in_flight):
             return False
         return len(self._in_flight) < self.runner.max_steps_in_flight
@@ -97,9 +101,10 @@ class Engine:
     def _read(self, output: EngineOutput) -> None:
         while self._in_flight and self._in_flight[0].launched.done():
             in_flight = self._in_flight.popleft()
-            self.scheduler.update_from_output(in_flight.step, *in_flight.read(), output)
+            step, result = in_flight.step, in_flight.read()
+            self.scheduler.update_from_output(step, result, output)
             if self.drafts:
-                self.drafts.prepare(in_flight.step, in_flight.launched.drafts())
+                self.scheduler.set_drafts(self.drafts.prepare(step, result.drafts))
             output.stepped = True
         # NCCL's own deadline does not cover a collective inside a graph.
         if self._in_flight and (mesh := self.runner.ranks.mesh):

@@ -9,6 +9,7 @@ from benchmarks.simulator.timing import Timing
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.kv_events import KVEventPublisher
 from engine.core.scheduler import EngineOutput, Scheduler
+from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence
 from protocol.config import Role
 from protocol.layout import KVCacheGroup, PoolLayout, layout_for_tokens, prefix_block, prefix_rule
@@ -107,7 +108,7 @@ class PrefillRank(Rank):
     def compute(self, wanted: Sequence, done: Callable[[int], None]) -> None:
         """Compute a decode worker's prompt, and call `done` with its cached tokens."""
         sequence = Sequence(wanted.tokens, len(wanted.tokens), None, cache_salt=wanted.cache_salt)
-        sequence.hashes = wanted.hashes and wanted.hashes.fork()
+        sequence.kv.hashes = wanted.kv.hashes and wanted.kv.hashes.fork()
         self._jobs[sequence] = done
         self.scheduler.add(sequence)
         self._wake()
@@ -229,5 +230,7 @@ class Worker:
             await asyncio.sleep(max(self._timing.step(step.plan) for _, step in steps))
             for rank, step in steps:
                 tokens = [ANSWER_TOKEN] * len(step.plan.sampled)
-                rank.scheduler.update_from_output(step, tokens, {}, output := EngineOutput())
+                rank.scheduler.update_from_output(
+                    step, ModelRunnerOutput(tokens), output := EngineOutput()
+                )
                 rank.advance(output)

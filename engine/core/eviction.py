@@ -14,7 +14,7 @@ class EvictionQueue:
 
     def __init__(self) -> None:
         self._lru: OrderedDict[int, None] = OrderedDict()
-        self._entries: dict[int, tuple[int, int, int]] = {}  # Priority, tie-break and page.
+        self._entries: dict[int, tuple[int, int, int]] = {}  # Each is (priority, order, page).
         self._heap: list[tuple[int, int, int]] = []  # It also keeps entries that were removed.
         self._floor = 0
         self._order = itertools.count()

@@ -1,18 +1,19 @@
 """Gives sequences their pages in every KV group, and finds prefixes that are already there.
 
 One rule keeps pages safe: none is reused while a step or a transfer can still touch it. A
-transfer holds its pages itself. For steps, a release waits for every step launched before it.
+transfer takes references of its own. For steps, each release is deferred until every step that was
+launched before it has ended.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from engine.core.page_pool import PagePool
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
-from engine.core.scheduler_output import PageCopy
+from engine.core.scheduler_output import PageCopy, TableWrite
 from engine.core.sequence import PageTable, Sequence
 from protocol.kv_transfer.handoff import TargetRows, granted_entries, granted_rows
 from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
@@ -30,14 +31,15 @@ class KVCacheManager:
         self.prefixes = PrefixCache(layout)
         self.pages = self.prefixes.pools
         self.block = prefix_block(layout.kv_groups)
-        # Pages fill up only at multiples of this many tokens.
-        self.page_edge = math.gcd(*(kv_group.page_tokens for kv_group in layout.kv_groups))
+        # A page can fill up, or a window slide, only at a multiple of this many tokens.
+        self.page_edge = math.gcd(*(group.page_tokens for group in layout.kv_groups))
         self._prefix_caching = prefix_caching
         self._rule = prefix_rule(layout.kv_groups)
         self._resume_points: ResumePoints | None = None
         if self._rule.window_blocks:
             self._resume_points = ResumePoints(layout.kv_groups, self.prefixes.windows)
-        self._after_step: deque[list[tuple[PagePool, list[int]]]] = deque()
+        # For each step in flight, these are the pages to release once it has ended.
+        self._deferred: deque[list[tuple[PagePool, list[int]]]] = deque()
 
     def counts(self) -> PageCounts:
         counts = [pages.counts() for pages in self.pages]
@@ -49,23 +51,23 @@ class KVCacheManager:
         )
 
     def begin_step(self) -> None:
-        self._after_step.append([])
+        self._deferred.append([])
 
     def cancel_step(self) -> None:
-        """The step begun last will not be launched."""
-        for pages, released in self._after_step.pop():
+        """Undo `begin_step`, because that step has nothing to compute."""
+        for pages, released in self._deferred.pop():
             self._release(pages, released)
 
     def end_step(self) -> None:
-        for pages, released in self._after_step.popleft():
+        for pages, released in self._deferred.popleft():
             pages.release(released)
 
     @property
     def releasing(self) -> bool:
         """Whether a KV group that has run out gets pages back when the steps in flight end."""
-        return any(not pages.available for step in self._after_step for pages, _ in step)
+        return any(not pages.available for step in self._deferred for pages, _ in step)
 
-    def look_up(self, sequence: Sequence) -> Match:
+    def find_cached_prefix(self, sequence: Sequence) -> Match:
         """Match all of a sequence's tokens but the last, which must be computed to sample from."""
         if not self._prefix_caching:
             return Match(0, 0)
@@ -80,29 +82,31 @@ class KVCacheManager:
         pools = zip(pages_needed, self.pages, strict=True)
         return all(needed + spare <= pages.available for needed, pages in pools)
 
-    def admit(self, sequence: Sequence, match: Match, resume_at: int, spare: int) -> bool:
-        """Give a sequence the pages to reach its goal, if that leaves `spare` in each KV group.
+    def allocate(self, sequence: Sequence, match: Match, resume_at: int, spare: int) -> bool:
+        """Give a sequence pages for its known tokens, if that leaves `spare` in each KV group.
 
-        It will compute from `resume_at` on. Of the rows that are live there, each KV group takes
-        what it has cached, and a peer must fill the rest. A windowed KV group gets no pages beyond
-        them, since it grows as it slides.
+        It will compute from `resume_at` on. Of the rows that it needs there, each group takes what
+        is cached, and a peer must fill the rest. A sliding window gets no pages for later tokens,
+        since `extend` adds those as it slides.
         """
         plans, pages_needed = [], []
-        for index, (kv_group, pages) in enumerate(zip(self.kv_groups, self.pages, strict=True)):
-            reach = sequence.target_length if kv_group.keep_tokens is None else resume_at
-            behind = kv_group.resume_pages(resume_at, self.block)
-            live = range(kv_group.first_live_page(resume_at), kv_group.pages_for(reach))
+        for index, (group, pages) in enumerate(zip(self.kv_groups, self.pages, strict=True)):
+            reach = sequence.target_length if group.keep_tokens is None else resume_at
+            behind = group.resume_pages(resume_at, self.block)
+            live = range(group.first_live_page(resume_at), group.pages_for(reach))
             found = self._cached_pages(index, sequence, match, resume_at)
             plans.append((behind, live, found))
-            pages_needed.append(len(behind) + len(live) - len(found) + pages.count_unheld(found))
+            pages_needed.append(
+                len(behind) + len(live) - len(found) + pages.count_unreferenced(found)
+            )
         if not self.has_room(pages_needed, spare):
-            sequence.pages_needed = pages_needed
+            sequence.kv.pages_needed = pages_needed
             return False
-        sequence.pages_needed = None
+        sequence.kv.pages_needed = None
         # An eviction takes a block from several KV groups, so all hits are held before the first.
         for pages, (_, _, found) in zip(self.pages, plans, strict=True):
-            pages.hold(found)
-        for kv_group, pages, (behind, live, found) in zip(
+            pages.add_refs(found)
+        for group, pages, (behind, live, found) in zip(
             self.kv_groups, self.pages, plans, strict=True
         ):
             owned = found + pages.allocate(len(behind) + len(live) - len(found))
@@ -111,40 +115,40 @@ class KVCacheManager:
             beyond = len(found) - len(behind)
             first_missing = behind[len(found)] if beyond < 0 else live.start + beyond
             if sequence.sampling is None:  # A peer may ask for the last resume point.
-                behind = kv_group.resume_pages(sequence.target_length, self.block)
-            sequence.tables.append(PageTable(entries, live.start, first_missing, pinned=behind))
-        sequence.matched_blocks, sequence.published_blocks = match
+                behind = group.resume_pages(sequence.target_length, self.block)
+            sequence.kv.tables.append(PageTable(entries, live.start, first_missing, pinned=behind))
+        sequence.kv.matched_blocks, sequence.kv.cached_blocks = match
         self._value_resume_points(sequence, range(max(1, match.hit), match.hit + 1))
         return True
 
-    def grow(self, sequence: Sequence, tokens: int, copies: list[PageCopy]) -> bool:
-        """Raise a sequence's capacity towards `tokens`. False, and no change, if nothing fits."""
-        parts = list(zip(self.kv_groups, self.pages, sequence.tables, strict=True))
-        for kv_group, pages, table in parts:
-            table.forked = table.forked and pages.holders(table.pages[-1]) > 1
+    def extend(self, sequence: Sequence, tokens: int, copies: list[PageCopy]) -> bool:
+        """Add pages for up to `tokens` tokens. Return False, and change nothing, if none fits."""
+        parts = list(zip(self.kv_groups, self.pages, sequence.kv.tables, strict=True))
+        for group, pages, table in parts:
+            table.forked = table.forked and pages.ref_count(table.pages[-1]) > 1
             room = len(table.pages) - table.forked + pages.available
-            tokens = min(tokens, room * kv_group.page_tokens)
+            tokens = min(tokens, room * group.page_tokens)
         if tokens <= sequence.computed:
             return False
-        for index, (kv_group, pages, table) in enumerate(parts):
+        for index, (group, pages, table) in enumerate(parts):
             if table.forked:
                 shared = table.pages.pop()
                 table.pages += pages.allocate(1)
                 table.forked = False
                 copies.append(PageCopy(index, shared, table.pages[-1]))
                 self._release(pages, [shared])
-            table.pages += pages.allocate(max(0, kv_group.pages_for(tokens) - len(table.pages)))
-        sequence.capacity = min(
-            len(table.pages) * kv_group.page_tokens for kv_group, _, table in parts
+            table.pages += pages.allocate(max(0, group.pages_for(tokens) - len(table.pages)))
+        sequence.kv.capacity = min(
+            len(table.pages) * group.page_tokens for group, _, table in parts
         )
         return True
 
     def mark_computed(self, sequence: Sequence, tokens: int) -> None:
         """The first `tokens` tokens are in the pool: cache full blocks, and slide the windows."""
-        if self._prefix_caching and tokens // self.block > sequence.published_blocks:
-            self._publish(sequence, tokens // self.block)
-        for kv_group, pages, table in zip(self.kv_groups, self.pages, sequence.tables, strict=True):
-            first = kv_group.first_live_page(tokens)
+        if self._prefix_caching and tokens // self.block > sequence.kv.cached_blocks:
+            self._cache_blocks(sequence, tokens // self.block)
+        for group, pages, table in zip(self.kv_groups, self.pages, sequence.kv.tables, strict=True):
+            first = group.first_live_page(tokens)
             if table.pinned and sequence.sampling is not None:
                 self._release(pages, table.pages[table.pinned.start : table.pinned.stop])
                 table.pinned = range(0)
@@ -153,25 +157,39 @@ class KVCacheManager:
                 self._release(pages, [table.pages[entry] for entry in passed])
                 table.first = first
 
+    def take_table_writes(self, sequence: Sequence, req_index: int) -> Iterator[TableWrite]:
+        """Yield the entries of a sequence's page tables that the runner does not have yet."""
+        for index, table in enumerate(sequence.kv.tables):
+            if (first := max(table.first, table.uploaded)) < len(table.pages):
+                table.uploaded = len(table.pages)
+                yield TableWrite(index, req_index, first, table.pages[first:])
+
+    def forget_uploads(self, sequence: Sequence) -> None:
+        """Note that the runner no longer has a sequence's page tables."""
+        sequence.kv.capacity = 0
+        for table in sequence.kv.tables:
+            table.uploaded = 0
+
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        for kv_group, pages, table in zip(self.kv_groups, self.pages, parent.tables, strict=True):
-            entries = table.pages[: kv_group.pages_for(parent.computed)]
-            pages.hold(entries[table.first :])
-            partial = parent.computed % kv_group.page_tokens != 0
-            child.tables.append(PageTable(entries, table.first, forked=partial))
-        child.hashes = parent.hashes and parent.hashes.fork()
-        child.published_blocks = parent.published_blocks
+        """Let a choice share its prompt's pages. It copies the last one before it writes there."""
+        for group, pages, table in zip(self.kv_groups, self.pages, parent.kv.tables, strict=True):
+            entries = table.pages[: group.pages_for(parent.computed)]
+            pages.add_refs(entries[table.first :])
+            partial = parent.computed % group.page_tokens != 0
+            child.kv.tables.append(PageTable(entries, table.first, forked=partial))
+        child.kv.hashes = parent.kv.hashes and parent.kv.hashes.fork()
+        child.kv.cached_blocks = parent.kv.cached_blocks
 
     def release(self, sequence: Sequence) -> None:
-        for pages, table in zip(self.pages, sequence.tables, strict=False):
+        for pages, table in zip(self.pages, sequence.kv.tables, strict=False):
             self._release(pages, table.held)
-        sequence.tables = []
-        sequence.capacity = 0
+        sequence.kv.tables = []
+        sequence.kv.capacity = 0
 
     def missing_rows(self, sequence: Sequence) -> tuple[list[TargetRows], list[list[PageRows]]]:
         """Return what a peer must fill in each KV group: as a grant names it, and page by page."""
         targets, rows, tokens = [], [], sequence.computed
-        for group, table in zip(self.kv_groups, sequence.tables, strict=True):
+        for group, table in zip(self.kv_groups, sequence.kv.tables, strict=True):
             start, end = table.found * group.rows_per_page, group.live_rows(tokens).stop
             entries = granted_entries(group, start, tokens, self.block)
             targets.append(TargetRows(start, end, [table.pages[entry] for entry in entries]))
@@ -180,66 +198,66 @@ class KVCacheManager:
 
     def locate_rows(self, sequence: Sequence, group: int, rows: list[PageRows]) -> list[PageRows]:
         """Find rows that a peer has named by its own pages in this sequence's pages."""
-        pages, size = sequence.tables[group].pages, self.kv_groups[group].rows_per_page
+        pages, size = sequence.kv.tables[group].pages, self.kv_groups[group].rows_per_page
         return [PageRows(pages[first // size], first, count) for _, first, count in rows]
 
     def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
-        """For a transfer, which may outlive the sequence. `rows` has one list for each KV group."""
+        """Keep the pages of a transfer, which may outlive its sequence. `rows` is by KV group."""
         for pages, listed in zip(self.pages, rows, strict=True):
-            pages.hold(part.page for part in listed)
+            pages.add_refs(part.page for part in listed)
 
     def release_rows(self, rows: Iterable[list[PageRows]]) -> None:
-        # No step waits on a transfer's hold: the sequence's own release covers those.
+        # This needs no deferring: the sequence's own references protect the steps in flight.
         for pages, listed in zip(self.pages, rows, strict=True):
             pages.release([part.page for part in listed])
 
     def _release(self, pages: PagePool, released: list[int]) -> None:
-        if self._after_step:
-            self._after_step[-1].append((pages, released))
+        if self._deferred:
+            self._deferred[-1].append((pages, released))
         else:
             pages.release(released)
 
     def _hashes(self, sequence: Sequence, blocks: int) -> list[bytes]:
         """Return the sequence's block hashes, of which there are at least `blocks`."""
-        if sequence.hashes is None:
-            sequence.hashes = PrefixHashes(self.block, sequence.cache_salt, self._rule.lookahead)
-        sequence.hashes.extend(sequence.tokens, blocks * self.block)
-        return sequence.hashes.digests
+        if sequence.kv.hashes is None:
+            sequence.kv.hashes = PrefixHashes(self.block, sequence.cache_salt, self._rule.lookahead)
+        sequence.kv.hashes.extend(sequence.tokens, blocks * self.block)
+        return sequence.kv.hashes.digests
 
     def _cached_pages(self, index: int, sequence: Sequence, match: Match, tokens: int) -> list[int]:
         """Return a KV group's cached pages for resuming after `tokens`, up to the first missing."""
         if not self._prefix_caching:
             return []
-        kv_group, point = self.kv_groups[index], tokens // self.block
+        group, point = self.kv_groups[index], tokens // self.block
         hashes = self._hashes(sequence, point)
-        if kv_group.keep_tokens is None:
+        if group.keep_tokens is None:
             return self.prefixes.full.pages(index, hashes[: min(point, match.blocks)])
-        windows, first = self.prefixes.windows, kv_group.first_live_page(point * self.block)
-        first_block, offset = divmod(first, self.block // kv_group.page_tokens)
-        uncached = self.block // kv_group.page_tokens - kv_group.cached_pages_per_block(self.block)
+        windows, first = self.prefixes.windows, group.first_live_page(point * self.block)
+        first_block, offset = divmod(first, self.block // group.page_tokens)
+        uncached = self.block // group.page_tokens - group.cached_pages_per_block(self.block)
         cached = takewhile(windows.pages_of.__contains__, hashes[first_block:point])
         return windows.pages(index, cached)[max(0, offset - uncached) :]
 
-    def _publish(self, sequence: Sequence, blocks: int) -> None:
+    def _cache_blocks(self, sequence: Sequence, blocks: int) -> None:
         full, windows = self.prefixes.full, self.prefixes.windows
-        hashes, first = self._hashes(sequence, blocks), sequence.published_blocks
-        if sequence.matched_blocks >= first:  # Others may have cached more of it meanwhile.
-            since = takewhile(full.pages_of.__contains__, hashes[sequence.matched_blocks :])
-            sequence.matched_blocks += len(list(since))
+        hashes, first = self._hashes(sequence, blocks), sequence.kv.cached_blocks
+        if sequence.kv.matched_blocks >= first:  # Others may have cached more of it meanwhile.
+            since = takewhile(full.pages_of.__contains__, hashes[sequence.kv.matched_blocks :])
+            sequence.kv.matched_blocks += len(list(since))
         for block in range(first, blocks):
             if pages := self._held_pages(full, sequence, block):
                 full.store(hashes[block], pages)
                 full.replace_if_unused(hashes[block], pages)
             if pages := self._held_pages(windows, sequence, block):
                 windows.store(hashes[block], pages)
-        sequence.published_blocks = blocks
+        sequence.kv.cached_blocks = blocks
         self._value_resume_points(sequence, range(first + 1, blocks + 1))
 
     def _held_pages(self, part: CachedBlocks, sequence: Sequence, block: int) -> tuple[int, ...]:
         """Return a sequence's pages for one part of a block, or nothing if it lacks any."""
         pages: list[int] = []
         for index, place in part.slices.items():
-            table = sequence.tables[index]
+            table = sequence.kv.tables[index]
             end = (block + 1) * self.block // self.kv_groups[index].page_tokens
             start = end - (place.stop - place.start)
             if not table.holds(start):
@@ -248,7 +266,10 @@ class KVCacheManager:
         return tuple(pages)
 
     def _value_resume_points(self, sequence: Sequence, points: range) -> None:
-        if self._resume_points and sequence.hashes:
-            hashes, prompt_end = sequence.hashes.digests, (sequence.prompt_length - 1) // self.block
+        if self._resume_points and sequence.kv.hashes:
+            hashes, prompt_end = (
+                sequence.kv.hashes.digests,
+                (sequence.prompt_length - 1) // self.block,
+            )
             for point in points:
-                self._resume_points.reached(hashes, point, sequence.matched_blocks, prompt_end)
+                self._resume_points.reached(hashes, point, sequence.kv.matched_blocks, prompt_end)

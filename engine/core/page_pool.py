@@ -1,4 +1,4 @@
-"""Who holds each page of one KV group, and which unheld pages still cache a prefix."""
+"""Reference counts for the pages of one KV group."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,14 +7,18 @@ from protocol.status import PageCounts
 
 
 class PagePool:
-    """A page is free, held (by one or more), or cached: unheld, and kept until room is needed."""
+    """Hands out pages, and takes them back when their last reference is dropped.
+
+    A page is free, held (it has references), or cached. A cached page has no reference, but keeps
+    its contents for the prefix cache until its room is needed.
+    """
 
     def __init__(self, total: int, evict: Callable[[bytes], None]) -> None:
         """`evict` must `uncache` every page of the block with that hash."""
         self.total = total
         self._evict = evict
         self._free = list(reversed(range(total)))
-        self._holders = [0] * total
+        self._ref_counts = [0] * total
         self._evictable = EvictionQueue()
         self._hash_of: dict[int, bytes] = {}
         self._value_of: dict[int, int] = {}
@@ -27,11 +31,11 @@ class PagePool:
         free, cached = len(self._free), len(self._evictable)
         return PageCounts(self.total, free, cached, held=self.total - free - cached)
 
-    def holders(self, page: int) -> int:
-        return self._holders[page]
+    def ref_count(self, page: int) -> int:
+        return self._ref_counts[page]
 
-    def count_unheld(self, pages: Iterable[int]) -> int:
-        return [self._holders[page] for page in pages].count(0)
+    def count_unreferenced(self, pages: Iterable[int]) -> int:
+        return [self._ref_counts[page] for page in pages].count(0)
 
     def allocate(self, count: int) -> list[int]:
         """The caller has checked that `count` pages are available."""
@@ -39,22 +43,22 @@ class PagePool:
             self._evict(self._hash_of[self._evictable.next_victim()])
         pages = [self._free.pop() for _ in range(count)]
         for page in pages:
-            self._holders[page] = 1
+            self._ref_counts[page] = 1
         return pages
 
-    def hold(self, pages: Iterable[int]) -> None:
+    def add_refs(self, pages: Iterable[int]) -> None:
         for page in pages:
-            if not self._holders[page]:
+            if not self._ref_counts[page]:
                 self._evictable.remove(page)
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
 
     def release(self, pages: list[int]) -> None:
-        # Last first: a prefix is useless without its start, so its end should be evicted sooner.
+        # A prefix is useless without its start, so its last page joins the eviction queue first.
         for page in reversed(pages):
-            if not self._holders[page]:
+            if not self._ref_counts[page]:
                 raise RuntimeError(f"page {page} was released more often than it was held")
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self._hash_of:
                 self._evictable.add(page, self._value_of.get(page, 0))
@@ -68,13 +72,13 @@ class PagePool:
     def uncache(self, page: int) -> None:
         del self._hash_of[page]
         self._value_of.pop(page, None)
-        if not self._holders[page]:
+        if not self._ref_counts[page]:
             self._evictable.remove(page)
             self._free.append(page)
 
     def set_value(self, page: int, value: int) -> None:
         """Say what a cached page is worth to the eviction queue. This counts as a use."""
         self._value_of[page] = value
-        if not self._holders[page]:
+        if not self._ref_counts[page]:
             self._evictable.remove(page)
             self._evictable.add(page, value)

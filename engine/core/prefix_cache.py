@@ -44,7 +44,7 @@ class CachedBlocks:
 
         The old copy would be evicted before the blocks that follow it, and make them useless.
         """
-        if not any(map(PagePool.holders, self._pools, self.pages_of[block_hash])):
+        if not any(map(PagePool.ref_count, self._pools, self.pages_of[block_hash])):
             self._unlink(block_hash)
             self._link(block_hash, pages)
 

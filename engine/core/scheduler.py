@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from engine.core.kv_cache_manager import KVCacheManager
+from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import ScheduledStep, StepBuilder
 from protocol.prefix import Match
@@ -27,14 +28,15 @@ _by_priority = attrgetter("extra", "arrival")
 
 @dataclass(slots=True)
 class EngineOutput:
-    """What a role must hear of."""
+    """What happened in one call of `Engine.step`, for the worker's role to act on."""
 
-    reserved: list[Sequence] = field(default_factory=list)  # now RECEIVING
-    prefilled: list[Sequence] = field(default_factory=list)  # now PREFILLED
+    # These have pages and are now RECEIVING, so their prompts must be granted to a peer.
+    reserved: list[Sequence] = field(default_factory=list)
+    prefilled: list[Sequence] = field(default_factory=list)  # These are now PREFILLED.
     sampled: list[Sampled] = field(default_factory=list)
-    failed: list[tuple[Sequence, str]] = field(default_factory=list)  # by its own fault; ENDED
-    launched: bool = False
-    stepped: bool = False  # a step was launched or read
+    failed: list[tuple[Sequence, str]] = field(default_factory=list)  # Their grammars failed.
+    launched: bool = False  # A step with some of this scheduler's own work was launched.
+    stepped: bool = False  # Any step was launched or read.
 
 
 class Scheduler:
@@ -51,7 +53,7 @@ class Scheduler:
         max_num_batched_tokens: int,
         mtp_drafts: int = 0,
     ) -> None:
-        """A drafting head that makes `mtp_drafts` tokens needs rows for all but the last."""
+        """An MTP module that drafts `mtp_drafts` tokens needs KV rows for all but the last."""
         self.cache = cache
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
@@ -61,7 +63,7 @@ class Scheduler:
         self.limit(max_num_seqs, max_num_batched_tokens)
 
     def limit(self, max_num_seqs: int, max_num_batched_tokens: int) -> None:
-        """To at most what the runner was built for, and only while no sequence holds a row."""
+        """Set the batch limits, up to those that the runner was built for. Nothing may run."""
         assert not self.running
         self._max_num_seqs = max_num_seqs
         self._max_tokens = max_num_batched_tokens
@@ -84,7 +86,7 @@ class Scheduler:
         self.cache.fork(parent, child)
         child.arrival = parent.arrival
         child.computed = parent.computed
-        child.admitted = len(child.tokens)
+        child.admitted_length = len(child.tokens)
         child.uncached = 1
         child.status = SequenceStatus.RUNNING
         child.siblings, child.extra = parent.siblings, bool(parent.siblings)
@@ -92,7 +94,7 @@ class Scheduler:
         bisect.insort(self.running, child, key=_by_priority)
 
     def end(self, sequence: Sequence) -> None:
-        """Safe in every state, and more than once."""
+        """Finish a sequence and release its pages. This is safe in any status, and to repeat."""
         self._remove(sequence)
         if sequence in sequence.siblings:
             sequence.siblings.remove(sequence)
@@ -103,22 +105,24 @@ class Scheduler:
         """Plan a step. Steps must reach `update_from_output` in the order of their planning."""
         self.cache.begin_step()
         self._admit_overtakers(output)
-        self._take_rows_from_extras()
+        self._pause_extra_choices()
         reserved = self._reserve_tokens()
         builder = StepBuilder(budget=self._max_tokens - sum(reserved.values()))
         starved = False
         for sequence in self.running:
             builder.budget += reserved.get(sequence, 0)
-            if not self._place(sequence, builder):
+            if not self._schedule_sequence(sequence, builder):
                 starved = True
-                # Its pages come back once the steps in flight end, so this one sits a step out.
+                # If the steps in flight are about to give pages back, waiting for them is enough.
                 if not self.cache.releasing and self.running[-1] is not sequence:
                     self._preempt(self.running[-1])
         while not starved and self.waiting:
             oldest = self.waiting[0]
             if not self._admit(oldest, output, may_compute=builder.budget > 0):
                 break
-            starved = oldest.status is SequenceStatus.RUNNING and not self._place(oldest, builder)
+            starved = oldest.status is SequenceStatus.RUNNING and not self._schedule_sequence(
+                oldest, builder
+            )
 
         if not (builder.decodes or builder.chunks or even_if_empty):
             self.cache.cancel_step()
@@ -128,19 +132,17 @@ class Scheduler:
         return step
 
     def update_from_output(
-        self,
-        step: ScheduledStep,
-        tokens: list[int],
-        logprobs: dict[int, Logprobs],
-        output: EngineOutput,
+        self, step: ScheduledStep, result: ModelRunnerOutput, output: EngineOutput
     ) -> None:
-        """Take in a step's results: a token for each sampled entry, and logprobs by entry."""
+        """Take in the results of the oldest step in flight, and report them in `output`."""
         self.cache.end_step()
-        plan, page_edge = step.plan, self.cache.page_edge
-        draws = dict(zip(plan.sampled, tokens, strict=True))
+        plan, page_edge, logprobs = step.plan, self.cache.page_edge, result.logprobs
+        tokens = dict(zip(plan.sampled, result.tokens, strict=True))
+        for entry, scores in result.prompt_logprobs.items():
+            step.sequences[entry].prompt_logprobs += scores
         previous = None
         for entry, sequence in enumerate(step.sequences):
-            start, count, token = plan.starts[entry], plan.counts[entry], draws.get(entry)
+            start, count, token = plan.starts[entry], plan.counts[entry], tokens.get(entry)
             is_draft, previous = sequence is previous, sequence
             sequence.steps_in_flight -= 1
             sequence.num_output_placeholders -= token is not None
@@ -148,11 +150,12 @@ class Scheduler:
                 continue
             if is_draft:
                 if sequence.tokens[start:] != [plan.token_ids[entry]]:
-                    sequence.computed = len(sequence.tokens) - 1  # the whole of a rollback
+                    # The rows of a rejected draft are simply overwritten by the next step.
+                    sequence.computed = len(sequence.tokens) - 1
                     continue
                 self.counters.accepted_drafts += 1
             if token is not None:
-                sequence.accept(token)
+                sequence.append_output_token(token)
                 self.counters.tokens_generated += 1
                 output.sampled.append(
                     (sequence, token, logprobs.get(entry), sequence.finish_reason)
@@ -167,6 +170,11 @@ class Scheduler:
                     output.prefilled.append(sequence)
             if sequence.finish_reason:
                 self.end(sequence)
+
+    def set_drafts(self, drafts: dict[Sequence, list[int]]) -> None:
+        """Have the next step verify these drafts."""
+        for sequence, tokens in drafts.items():
+            sequence.drafts = tokens
 
     def _admit_overtakers(self, output: EngineOutput) -> None:
         """Start short prompts ahead of the oldest unfinished one, as far as its allowance goes.
@@ -201,7 +209,7 @@ class Scheduler:
         return sequence.uncached or 0
 
     def _look_up(self, sequence: Sequence) -> Match:
-        match = self.cache.look_up(sequence)
+        match = self.cache.find_cached_prefix(sequence)
         sequence.uncached = len(sequence.tokens) - match.hit * self.cache.block
         return match
 
@@ -220,14 +228,12 @@ class Scheduler:
             return False  # It was just preempted, and its last token is not known yet.
         if not (may_compute or _is_remote(sequence, self._uncached(sequence))):
             return False
-        admitted = [
-            s for s in (*self.running, *self.receiving) if not s.extra or s.req_index is not None
-        ]
+        admitted = [other for other in (*self.running, *self.receiving) if not other.paused]
         if sum(not other.extra for other in admitted) >= self._max_num_seqs:
             return False
         # Leave a page for each answer that is growing, or the newcomer would be preempted at once.
         spare = sum(other.sampling is not None for other in admitted)
-        if sequence.pages_needed and not self.cache.has_room(sequence.pages_needed, spare):
+        if (needed := sequence.kv.pages_needed) and not self.cache.has_room(needed, spare):
             sequence.refusals += 1
             if sequence.refusals % REFUSALS_PER_LOOKUP:
                 return False
@@ -237,12 +243,14 @@ class Scheduler:
         resume_at = known - 1 if remote else hit
         if known - hit > most_tokens or not (remote or may_compute):
             return False
-        if not self.cache.admit(sequence, match, resume_at, spare):
+        if not self.cache.allocate(sequence, match, resume_at, spare):
             return False
         self.waiting.remove(sequence)
-        sequence.cached_tokens = min(hit, sequence.cached_tokens) if sequence.admitted else hit
+        sequence.cached_tokens = (
+            min(hit, sequence.cached_tokens) if sequence.admitted_length else hit
+        )
         sequence.computed = resume_at
-        sequence.admitted = known
+        sequence.admitted_length = known
         sequence.prompt_logprobs = []
         if remote:
             sequence.status = SequenceStatus.RECEIVING
@@ -286,25 +294,24 @@ class Scheduler:
         self.waiting.sort(key=_by_priority)
         self.running.sort(key=_by_priority)
 
-    def _take_rows_from_extras(self) -> None:
-        """Pause extra choices until every request has a row. They keep their pages."""
+    def _pause_extra_choices(self) -> None:
+        """Take request indices from extra choices until every request has one.
+
+        A paused choice keeps its pages, and goes on when an index is free again.
+        """
         if not (self.running and self.running[-1].extra):
             return
-        unseated = sum(
-            sequence.req_index is None and not sequence.extra for sequence in self.running
-        )
+        needed = sum(s.req_index is None and not s.extra for s in self.running)
         for choice in reversed(self.running):
-            if unseated <= len(self._free_indices) or not choice.extra:
+            if needed <= len(self._free_indices) or not choice.extra:
                 return
             self._free_index(choice)
-            choice.capacity = 0  # Its tables must be uploaded again, to its next row.
-            for table in choice.tables:
-                table.uploaded = 0
+            self.cache.forget_uploads(choice)
 
     def _reserve_tokens(self) -> dict[Sequence, int]:
         """Set aside what an older, long prompt must leave for answers and for its overtakers."""
         left = self._max_tokens - 1
-        running = [s for s in self.running if not s.extra or s.req_index is not None]
+        running = [sequence for sequence in self.running if not sequence.paused]
         reserved = dict.fromkeys([s for s in running if s.answering][:left], 1)
         left -= len(reserved)
         for sequence in running:
@@ -313,28 +320,28 @@ class Scheduler:
                 left -= reserved[sequence]
         return reserved
 
-    def _place(self, sequence: Sequence, builder: StepBuilder) -> bool:
-        """Add what a sequence can do now to the step. False if it lacks pages."""
+    def _schedule_sequence(self, sequence: Sequence, builder: StepBuilder) -> bool:
+        """Add what a sequence can compute now to the step. Return False if it lacks pages."""
         count = min(sequence.target_length - sequence.computed, builder.budget)
         if count <= 0:
             return True
         if sequence.req_index is None and (sequence.steps_in_flight or not self._free_indices):
-            return True  # A paused choice's last token may still be in the row that it gave up.
+            return True  # A paused choice's last token was sampled at the index that it gave up.
         if sequence.num_output_placeholders and sequence.sampling and sequence.sampling.grammar:
-            return True  # its next mask depends on a token that is still on the device
+            return True  # Its grammar's next mask depends on a token that is still on the device.
         decoding = sequence.sampling is not None and sequence.computed + 1 >= len(sequence.tokens)
         reach = sequence.computed + count
         if decoding and (sequence.drafts or self._mtp_drafts):
             left = sequence.final_length - sequence.computed
             count = min(1 + len(sequence.drafts), left, builder.budget)
             reach = sequence.computed + min(count + max(0, self._mtp_drafts - 1), left)
-        if reach > sequence.capacity:
-            if not self.cache.grow(sequence, reach, builder.plan.copies):
+        if reach > sequence.kv.capacity:
+            if not self.cache.extend(sequence, reach, builder.plan.copies):
                 return False
-            count = min(count, sequence.capacity - sequence.computed)
-            if sequence.req_index is None:
-                builder.assign_index(sequence, self._free_indices.pop())
-            builder.upload_tables(sequence)
+            count = min(count, sequence.kv.capacity - sequence.computed)
+            if (index := sequence.req_index) is None:
+                builder.assign_index(sequence, index := self._free_indices.pop())
+            builder.plan.table_writes += self.cache.take_table_writes(sequence, index)
         builder.budget -= count
         if decoding:
             builder.decodes += [sequence] * count
@@ -342,10 +349,11 @@ class Scheduler:
         else:
             builder.chunks.append((sequence, count))
         if self._mtp_drafts and sequence.req_index is not None:
-            builder.plan.capacities[sequence.req_index] = sequence.capacity
+            builder.plan.capacities[sequence.req_index] = sequence.kv.capacity
         return True
 
     def _preempt(self, victim: Sequence) -> None:
+        """Take a sequence's pages away. It will be admitted again, and recompute what is lost."""
         self._remove(victim)
         victim.status = SequenceStatus.WAITING
         victim.computed = 0

@@ -1,26 +1,26 @@
-"""What the scheduler hands the runner: one step, in integers."""
+"""What the scheduler and the model runner tell each other about one step, in integers."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from protocol.requests import SamplingParams
+from protocol.requests import Logprobs, SamplingParams
 
-# Stands for the token that this row sampled last, which the host has not read yet.
+# This stands for the token that a request sampled last, which the host has not read yet.
 PENDING_TOKEN = -1
 
 
 class NewRequest(NamedTuple):
-    """A sequence takes over a row, and keeps it until it ends or is preempted."""
+    """A sequence takes a request index, and keeps it until it ends, pauses or is preempted."""
 
     req_index: int
     sampling: SamplingParams
-    sampling_key: int  # below 2**63; a random draw depends only on this and the position
+    sampling_key: int  # Its sampling noise depends only on this and the position.
 
 
 class TableWrite(NamedTuple):
-    """Sets `pages` in a row's page table, from entry `first` on.
+    """Sets `pages` in a request's page table, from entry `first` on.
 
-    Entries that were never set, or lie before a window, are stale and must not be followed.
+    Entries that were never set, or lie before a sliding window, are stale and must not be read.
     """
 
     kv_group: int
@@ -30,6 +30,8 @@ class TableWrite(NamedTuple):
 
 
 class PageCopy(NamedTuple):
+    """Gives a choice its own copy of a partly filled page that it shared (copy-on-write)."""
+
     kv_group: int
     source: int
     target: int
@@ -39,40 +41,49 @@ class StepLoad(NamedTuple):
     """What data-parallel schedulers must know of each other's share of a step."""
 
     tokens: int
-    runs: int  # sequences that sample
+    sampling_sequences: int
     only_decodes: bool
 
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """Entry i computes `counts[i]` tokens of request `req_indices[i]`, from `starts[i]` on.
+    """The plan of one step, as parallel lists of entries.
 
-    Admissions, table writes and copies take effect first.
+    Entry i computes `counts[i]` tokens of request `req_indices[i]`, from position `starts[i]` on.
+    New requests, table writes and copies take effect before any entry.
     """
 
     req_indices: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)  # of all entries, end to end
+    token_ids: list[int] = field(default_factory=list)  # The entries' tokens follow one another.
     # The first `decodes` entries are one token long and sample. Only they can be PENDING_TOKEN.
-    # A sequence's drafts are such entries too, each in its row and one position further on.
+    # Each draft is such an entry too, right after the token before it.
     decodes: int = 0
-    sampled: list[int] = field(default_factory=list)  # ascending entries that yield a token
-    # For a drafting head. By entry, the token after a chunk that does not sample.
+    sampled: list[int] = field(default_factory=list)  # These entries yield a token. They ascend.
+    # The MTP module needs the token after each chunk that does not sample. It is keyed by entry.
     following: dict[int, int] = field(default_factory=dict)
-    # By row, how many tokens its pages can hold. The head drafts no rows beyond that.
+    # The MTP module must not write beyond a request's pages, which hold this many tokens.
     capacities: dict[int, int] = field(default_factory=dict)
     new_requests: list[NewRequest] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
-    loads: list[StepLoad] = field(
-        default_factory=list
-    )  # by `dp_rank`; empty if all are like this one
-    # For followers: whether the leader edits logits, and the runs of tokens whose logits it reads.
-    adjusted: bool = False
-    inspected: list[tuple[int, int]] = field(default_factory=list)
+    # Under data parallelism, this has every scheduler's load in the order of `dp_rank`.
+    loads: list[StepLoad] = field(default_factory=list)
 
     @property
     def load(self) -> StepLoad:
-        runs = len({self.req_indices[entry] for entry in self.sampled})
-        return StepLoad(len(self.token_ids), runs, self.decodes == len(self.req_indices))
+        sequences = len({self.req_indices[entry] for entry in self.sampled})
+        return StepLoad(len(self.token_ids), sequences, self.decodes == len(self.req_indices))
+
+
+@dataclass(slots=True)
+class ModelRunnerOutput:
+    """The results of one step, once they are on the host."""
+
+    tokens: list[int]  # There is one for each sampled entry.
+    # The MTP module, if there is one, gives drafts for each sequence that sampled.
+    drafts: list[list[int]] | None = None
+    # These two are keyed by entry, and hold only what requests have asked for.
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""One run of tokens, tracked as tokens known against tokens computed."""
+"""A sequence of tokens, whose progress is the tokens that are known against those computed."""
 
 import enum
 import itertools
@@ -12,10 +12,12 @@ _arrivals = itertools.count()
 
 
 class SequenceStatus(enum.Enum):
-    WAITING = enum.auto()  # holds no pages
-    RECEIVING = enum.auto()  # holds pages that a peer is filling, and that nobody may read yet
+    """Where a sequence is in its life. A preempted one goes back to WAITING."""
+
+    WAITING = enum.auto()  # It holds no pages.
+    RECEIVING = enum.auto()  # A peer is filling its pages, which nobody may read yet.
     RUNNING = enum.auto()
-    PREFILLED = enum.auto()  # needs no more steps, and holds its pages until it is ended
+    PREFILLED = enum.auto()  # It needs no more steps, and holds its pages until it is ended.
     FINISHED = enum.auto()
 
 
@@ -24,11 +26,11 @@ class PageTable:
     """A sequence's pages in one KV group. Entry i covers the tokens from i * page_tokens on."""
 
     pages: list[int]
-    first: int  # earlier entries are behind the window, and are not held
-    found: int = 0  # earlier entries came from the prefix cache
-    uploaded: int = 0  # the runner's copy of the table is right up to here
-    forked: bool = False  # the last page is partly filled, and siblings may hold it too
-    pinned: range = range(0)  # these entries are held although the window has passed them
+    first: int  # The entries before this one have left the sliding window, and were released.
+    found: int = 0  # The entries before this one came from the prefix cache.
+    uploaded: int = 0  # The runner has the entries before this one.
+    forked: bool = False  # The last page is partly filled, and other choices may share it.
+    pinned: range = range(0)  # These entries stay held for a handoff, even behind the window.
 
     @property
     def held(self) -> list[int]:
@@ -39,57 +41,67 @@ class PageTable:
         return entry >= self.first or entry in self.pinned
 
 
+@dataclass(slots=True)
+class SequenceKV:
+    """A sequence's share of the KV cache. Only the KVCacheManager writes it."""
+
+    tables: list[PageTable] = field(default_factory=list)  # There is one for each KV group.
+    capacity: int = 0  # The tables that the runner has can hold this many tokens.
+    hashes: PrefixHashes | None = None
+    matched_blocks: int = 0  # Other sequences cached this many of its leading blocks first.
+    cached_blocks: int = 0  # This many of its leading blocks need not be offered to the cache.
+    pages_needed: list[int] | None = None  # Its last admission failed for want of these, by group.
+
+
 @dataclass(eq=False)
 class Sequence:
+    """One choice of a request, or a prompt alone. Once added, only the scheduler writes it."""
+
     tokens: list[int]
     prompt_length: int
-    # None computes all but the last token and samples nothing: for a peer, or to fork from.
+    # With None, all tokens but the last are computed and nothing is sampled. That serves a prefill
+    # worker, and a prompt from which several choices will fork.
     sampling: SamplingParams | None
     choice: int = 0
     cache_salt: str = ""
     # With at least this many tokens uncached, a peer computes them. None computes them here.
     min_remote_tokens: int | None = None
-    # How many alternatives to report for each prompt token. Needs `sampling` to be None.
+    # This many alternatives are reported for each prompt token. It needs `sampling` to be None.
     top_prompt_logprobs: int | None = None
 
+    kv: SequenceKV = field(default_factory=SequenceKV)
     arrival: int = field(default_factory=lambda: next(_arrivals))
     status: SequenceStatus = SequenceStatus.WAITING
     finish_reason: FinishReason | None = None
-    computed: int = 0  # counts the steps in flight
+    req_index: int | None = None  # The runner keeps its settings and page tables at this index.
+    computed: int = 0  # This counts the tokens of steps that are still in flight too.
     steps_in_flight: int = 0
-    num_output_placeholders: int = 0  # tokens that those steps sample
-    drafts: list[int] = field(default_factory=list)  # guesses at the tokens after the known ones
-    admitted: int = 0  # tokens that were known when it was last admitted
-    cached_tokens: int = 0  # its least prefix hit, since a later one may be its own work
-    req_index: int | None = None
-    tables: list[PageTable] = field(default_factory=list)
-    capacity: int = 0  # it can compute this many tokens with no change to its tables
+    num_output_placeholders: int = 0  # Those steps will sample this many tokens.
+    drafts: list[int] = field(default_factory=list)  # The next step verifies these.
+    admitted_length: int = 0  # It had this many tokens when it was last admitted.
+    # This is the smallest of its prefix hits, since after a preemption it may hit its own work.
+    cached_tokens: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
-    hashes: PrefixHashes | None = None
-    matched_blocks: int = 0  # leading blocks that other sequences cached before it
-    published_blocks: int = 0  # leading blocks that it has no more to put in the prefix cache
-    uncached: int | None = None  # tokens that it had to compute at its last lookup
-    pages_needed: list[int] | None = None  # by KV group, if it was last refused for lack of them
-    refusals: int = 0  # how often it has been refused for lack of pages
-
-    overtaken: int = 0  # tokens of younger prompts that have gone before it
-    overtakes: bool = False  # it was admitted ahead of an older prompt
+    uncached: int | None = None  # Its last lookup left this many tokens to compute.
+    refusals: int = 0  # It has been kept waiting for pages this many times.
+    overtaken: int = 0  # Younger prompts of this many tokens in all have gone before it.
+    overtakes: bool = False  # It was admitted ahead of an older prompt.
     # One choice of a request counts as the request. The others are extra: they come after every
     # request, so that a large `n` holds nobody up.
     extra: bool = False
-    siblings: "list[Sequence]" = field(default_factory=list)  # its request's unfinished choices
+    siblings: "list[Sequence]" = field(default_factory=list)  # These choices have not finished.
 
     @property
     def target_length(self) -> int:
-        """How many tokens can be computed with what is known, or soon will be."""
+        """How many tokens can be computed, counting those that steps in flight will sample."""
         if self.sampling is None:
             return len(self.tokens) - 1
         return min(len(self.tokens) + self.num_output_placeholders, self.final_length)
 
     @property
     def final_length(self) -> int:
-        """The most tokens that it will ever compute: its last is never an input."""
+        """The most tokens that it will ever compute. Its very last token is never an input."""
         return self.prompt_length + (self.sampling.max_tokens if self.sampling else 0) - 1
 
     @property
@@ -97,11 +109,16 @@ class Sequence:
         return self.sampling is not None and self.computed + 1 >= self.prompt_length
 
     @property
+    def paused(self) -> bool:
+        """Whether it is an extra choice that has no place in the batch."""
+        return self.extra and self.req_index is None
+
+    @property
     def answer(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
-    def accept(self, token: int) -> None:
-        """Every sampled token passes through here once, the first like any other."""
+    def append_output_token(self, token: int) -> None:
+        """Every sampled token passes through here once, so the first obeys the same stop rules."""
         assert self.sampling is not None
         self.tokens.append(token)
         if token in self.sampling.stop_token_ids:
@@ -111,5 +128,6 @@ class Sequence:
 
 
 def sampling_key(seed: int, choice: int) -> int:
+    """Derive the 63-bit key that, with a position, fixes a choice's sampling noise."""
     digest = blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1

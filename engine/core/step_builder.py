@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.core.scheduler_output import PENDING_TOKEN, NewRequest, SchedulerOutput, TableWrite
+from engine.core.scheduler_output import PENDING_TOKEN, NewRequest, SchedulerOutput
 from engine.core.sequence import Sequence, sampling_key
 from protocol.requests import SamplingParams
 
@@ -11,13 +11,15 @@ _NO_SAMPLING = SamplingParams(max_tokens=0)
 
 @dataclass(slots=True)
 class ScheduledStep:
+    """A step's plan, with the sequences that its integers stand for."""
+
     plan: SchedulerOutput
-    sequences: list[Sequence]  # one for each entry of the plan
-    admitted: list[Sequence]  # one for each of its admissions
+    sequences: list[Sequence]  # There is one for each entry of the plan.
+    admitted: list[Sequence]  # There is one for each of its new requests.
 
 
 class StepBuilder:
-    """Gathers a step's work in any order, and writes it with the decodes first."""
+    """The scheduler's helper, which gathers a step's work and writes it with the decodes first."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget  # The step still has room for this many tokens.
@@ -33,15 +35,6 @@ class StepBuilder:
         key = sampling_key(sampling.seed, sequence.choice)
         self.plan.new_requests.append(NewRequest(req_index, sampling, key))
         self._admitted.append(sequence)
-
-    def upload_tables(self, sequence: Sequence) -> None:
-        assert sequence.req_index is not None
-        for kv_group, table in enumerate(sequence.tables):
-            first = max(table.first, table.uploaded)
-            if first < len(table.pages):
-                write = TableWrite(kv_group, sequence.req_index, first, table.pages[first:])
-                self.plan.table_writes.append(write)
-                table.uploaded = len(table.pages)
 
     def build(self) -> ScheduledStep:
         """Write the plan, and count its tokens as computed in their sequences."""
@@ -61,7 +54,7 @@ class StepBuilder:
                 plan.token_ids.append(sequence.tokens[-1])
             else:
                 plan.token_ids.append(sequence.drafts.pop(0) if sequence.drafts else PENDING_TOKEN)
-            self.prompt_tokens += sequence.computed < sequence.admitted
+            self.prompt_tokens += sequence.computed < sequence.admitted_length
             sequence.computed += 1
             sequence.steps_in_flight += 1
             sequence.num_output_placeholders += 1

@@ -11,7 +11,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-# The position of a token that only fills a graph's batch. Kernels touch no page for it.
+# A token at this position only pads a CUDA graph's batch. Kernels touch no page for it.
 PADDING = -1
 
 
@@ -19,30 +19,32 @@ class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     req_index: int
-    start: int  # the position of the first
+    start: int  # This is the first token's position in its sequence.
     length: int
-    offset: int  # the index of the first in the batch
+    offset: int  # This is the first token's index in the batch.
 
 
 @dataclass
 class Batch:
-    token_ids: Tensor  # int32 [tokens], like rows and positions
+    """The inputs of one forward pass. The first three are int32, with one value for each token."""
+
+    token_ids: Tensor
     req_indices: Tensor
     positions: Tensor
-    tables: Sequence[Tensor]  # for each KV group, int32 [row, entry] of page numbers
-    decodes: int  # this many tokens, at the front, are each a span of their own
-    spans: Sequence[Span]  # empty in a graph, which may read only the tensors
-    # The tokens whose final hidden states are wanted, each the last of its span. None for all.
+    tables: Sequence[Tensor]  # Each KV group's page tables are int32 [request index, entry].
+    decodes: int  # This many tokens, at the front, are each a span of their own.
+    spans: Sequence[Span]  # This is empty in a CUDA graph, which may read only tensors.
+    # Logits are needed for these tokens, each the last of its span. None means all tokens.
     logits_indices: Tensor | None = None
     logits_spans: Sequence[Span] = ()
-    # How many tokens each data-parallel rank has. Empty if all have as many as this one.
+    # Each data-parallel rank has this many tokens. It is empty if all have as many as this one.
     peer_tokens: Sequence[int] = ()
-    # What a model leaves for its drafting head, shared by every view of this step.
+    # The model leaves its hidden states here for its MTP module. Every view of a step shares it.
     left_for_head: list[Tensor] = field(default_factory=list)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def with_logits_for(self, spans: Sequence[Span]) -> "Batch":
-        """The same step, asked only for the last token of each of these spans."""
+        """Return a view of this step that needs logits only for these spans' last tokens."""
         if len(spans) == self.decodes == len(self.token_ids):
             return self
         logits_indices = upload(
@@ -58,7 +60,7 @@ class Batch:
         )
 
     def narrowed(self) -> "Batch":
-        """Only the wanted tokens, as decodes: all that matters once the last KV is written."""
+        """Keep only the tokens that need logits. Once the last KV is written, no other matters."""
         return self if self.logits_indices is None else self.derive("narrowed", self._narrow)
 
     def _narrow(self) -> "Batch":
@@ -79,7 +81,7 @@ class Batch:
 
 
 def staged(values: ArrayLike, device: torch.device) -> Tensor:
-    """Integers in host memory from which `device` can copy without making the host wait.
+    """Put integers in host memory from which `device` can copy without making the host wait.
 
     torch's pinned allocator reuses a block only after every copy from it has finished.
     """
@@ -94,7 +96,10 @@ def upload(values: ArrayLike, device: torch.device) -> Tensor:
 
 
 def pack_tokens(token_ids: ArrayLike, req_indices: ArrayLike, positions: ArrayLike) -> np.ndarray:
-    """One array for one copy. Triton recompiles for a pointer that is not 16-byte aligned."""
+    """Pack three arrays into one, so that a single copy uploads them.
+
+    Each is padded to 16 bytes, because Triton recompiles a kernel for an unaligned pointer.
+    """
     count = np.size(token_ids)
     packed = np.zeros((3, -(-count // 4) * 4), np.int32)
     packed[0, :count], packed[1, :count], packed[2, :count] = token_ids, req_indices, positions

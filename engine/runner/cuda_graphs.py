@@ -1,4 +1,8 @@
-"""Decode steps as captured graphs. They read only device buffers that outlive them."""
+"""Decode steps as captured CUDA graphs.
+
+A graph reads only device buffers that outlive it. A replay repeats every copy that was captured,
+so one from a temporary host buffer would read whatever has taken that memory since.
+"""
 
 import bisect
 from collections.abc import Callable
@@ -19,14 +23,19 @@ def bucket_sizes(largest: int) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-class HeadGraph(NamedTuple):
+class MTPGraph(NamedTuple):
+    """The MTP proposer's graph, with its input and its output."""
+
     runs: Tensor
     graph: torch.cuda.CUDAGraph
     drafts: Tensor
 
 
 class Bucket(NamedTuple):
-    """The sampler has a graph of its own, so that a step can edit its logits instead."""
+    """The graphs and buffers for one batch size.
+
+    Sampling has its own graph, which a step that must process its logits can leave out.
+    """
 
     inputs: Tensor
     batch: Batch
@@ -34,17 +43,19 @@ class Bucket(NamedTuple):
     hidden: Tensor
     sampler_graph: torch.cuda.CUDAGraph
     tokens: Tensor
-    head: HeadGraph | None
+    mtp: MTPGraph | None
 
 
 class DecodeGraphs:
+    """Captures a bucket for each size at start-up. A step is padded up to the next size."""
+
     def __init__(
         self,
         state: RequestState,
         most_tokens: int,
         forward: Callable[[Batch], Tensor],
         sample: Callable[[Tensor, Batch], Tensor],
-        drafting: MTPProposer | None,
+        proposer: MTPProposer | None,
         groups: list[ProcessGroup],
         progress: Callable[[str], None],
     ) -> None:
@@ -65,11 +76,11 @@ class DecodeGraphs:
                 pack_runs(SchedulerOutput(), min(size, state.padding_index)), inputs.device
             )
             stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):  # compiles, and lets the libraries allocate
+            with torch.cuda.stream(stream):  # Compiling and library set-up cannot be captured.
                 batch = state.batch(inputs, size, size, ())
                 tokens = sample(forward(batch), batch)
-                if drafting:
-                    drafting(batch, tokens, tokens, runs)
+                if proposer:
+                    proposer(batch, tokens, tokens, runs)
             for group in groups:
                 group.settle()
             model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
@@ -78,16 +89,16 @@ class DecodeGraphs:
                 hidden = forward(batch)
             with capture(sampler_graph):
                 tokens = sample(hidden, batch)
-            head = None
-            if drafting:
-                with capture(head_graph := torch.cuda.CUDAGraph()):
-                    head = HeadGraph(runs, head_graph, drafting(batch, tokens, tokens, runs))
+            mtp = None
+            if proposer:
+                with capture(mtp_graph := torch.cuda.CUDAGraph()):
+                    mtp = MTPGraph(runs, mtp_graph, proposer(batch, tokens, tokens, runs))
             self._buckets[size] = Bucket(
-                inputs, batch, model_graph, hidden, sampler_graph, tokens, head
+                inputs, batch, model_graph, hidden, sampler_graph, tokens, mtp
             )
 
     def run_model(self, plan: SchedulerOutput) -> Bucket:
-        """The bucket's tensors hold this step until the next replay of any bucket."""
+        """Replay the model. The results last only until the next replay of any bucket."""
         # Data-parallel ranks exchange buffers of one shape, so all take the fullest one's bucket.
         tokens = max((load.tokens for load in plan.loads), default=plan.decodes)
         size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
@@ -96,14 +107,14 @@ class DecodeGraphs:
         bucket.model_graph.replay()
         return bucket
 
-    def run_head(self, bucket: Bucket, plan: SchedulerOutput) -> Tensor | None:
-        """Once the bucket holds its tokens: accept drafts, and make the next ones."""
-        if (head := bucket.head) is None:
+    def run_mtp(self, bucket: Bucket, plan: SchedulerOutput) -> Tensor | None:
+        """Check the drafts against the tokens that the bucket has sampled, and draft again."""
+        if (mtp := bucket.mtp) is None:
             return None
-        runs = staged(pack_runs(plan, head.runs.shape[1]), head.runs.device)
-        head.runs.copy_(runs, non_blocking=True)
-        head.graph.replay()
-        return head.drafts
+        runs = staged(pack_runs(plan, mtp.runs.shape[1]), mtp.runs.device)
+        mtp.runs.copy_(runs, non_blocking=True)
+        mtp.graph.replay()
+        return mtp.drafts
 
     def _padded(self, plan: SchedulerOutput, size: int) -> Tensor:
         spare = size - plan.decodes

@@ -1,6 +1,6 @@
-"""Keeps a worker's data-parallel schedulers in step, since each step needs everyone's experts.
+"""Keeps a worker's data-parallel schedulers in step, since each step needs every rank's experts.
 
-A scheduler with work calls a step by sending the others its load. Each answers with its own, which
+A scheduler with work starts a step by sending the others its load. Each answers with its own, which
 may be empty, and then all launch. While nobody has work, nothing is sent and nothing runs.
 """
 
@@ -11,6 +11,8 @@ from hardware.distributed.mesh import Mesh
 
 
 class DPCoordinator:
+    """One scheduler's end of that exchange."""
+
     def __init__(self, mesh: Mesh) -> None:
         place = mesh.place
         self._mesh = mesh
@@ -18,11 +20,11 @@ class DPCoordinator:
         self._decoder = msgspec.msgpack.Decoder(StepLoad)
         self.wakers = [mesh.descriptor(rank) for rank in self._others]
 
-    def called(self) -> bool:
+    def peer_is_waiting(self) -> bool:
         return self._mesh.has_message(self._others)
 
     def agree(self, plan: SchedulerOutput) -> list[StepLoad]:
-        """Every scheduler's load. The others answer once they have room for a step."""
+        """Exchange loads with the other schedulers. This blocks until each has room for a step."""
         mesh, own = self._mesh, plan.load
         frame = msgspec.msgpack.encode(own)
         for rank in self._others:

@@ -1,4 +1,4 @@
-"""One step from its launch until it is read, with what its requests ask beyond a plain draw."""
+"""One step from its launch until it is read, with its logits processing and logprobs."""
 
 import time
 from collections.abc import Callable
@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence
 from engine.core.step_builder import ScheduledStep
 from engine.runner.batch import upload
 from engine.runner.model_runner import ModelRunner
 from engine.runner.tp_follower import encode_step
 from engine.sample.logits_processor import LogitsProcessor, SamplePosition, needs_processing
-from engine.sample.logprobs import PendingLogprobs
-from protocol.requests import Logprobs, SamplingParams
+from engine.sample.logprobs import LogprobsTensors
+from protocol.requests import SamplingParams
 
 
-def _draw(step: ScheduledStep, index: int, sampling: SamplingParams) -> SamplePosition:
+def _sample_position(step: ScheduledStep, index: int, sampling: SamplingParams) -> SamplePosition:
     plan = step.plan
     first = entry = plan.sampled[index]
     sequence = step.sequences[entry]
@@ -27,96 +28,93 @@ def _draw(step: ScheduledStep, index: int, sampling: SamplingParams) -> SamplePo
     return SamplePosition(index, plan.req_indices[entry], sequence, sampling, answered, drafts)
 
 
-class _Inspected(NamedTuple):
+class _PromptSlice(NamedTuple):
     """Consecutive tokens of a prompt whose logprobs were asked for."""
 
-    sequence: Sequence
+    entry: int
     alternatives: int
-    first: int  # among the step's tokens
-    following: list[int]
+    first: int  # This is its index among the step's tokens.
+    following: list[int]  # Each position reports the logprob of the token after it.
 
 
-def _inspected(step: ScheduledStep, most: int) -> list[_Inspected]:
-    """The memory budget allows for the logits of `most` tokens at a time."""
-    plan, parts = step.plan, []
+def _prompt_slices(step: ScheduledStep, longest: int) -> list[_PromptSlice]:
+    """Cut such prompts up, since the memory budget allows for `longest` rows of logits."""
+    plan, slices = step.plan, []
     offset = plan.decodes
     for entry in range(plan.decodes, len(plan.req_indices)):
         sequence, start, count = step.sequences[entry], plan.starts[entry], plan.counts[entry]
         if (top := sequence.top_prompt_logprobs) is not None:
             following = sequence.tokens[start + 1 : start + count + 1]
-            for done in range(0, count, most):
-                parts.append(
-                    _Inspected(sequence, top, offset + done, following[done : done + most])
-                )
+            for at in range(0, count, longest):
+                slices.append(_PromptSlice(entry, top, offset + at, following[at : at + longest]))
         offset += count
-    return parts
+    return slices
 
 
 class InFlightStep:
-    def __init__(
-        self,
-        step: ScheduledStep,
-        runner: ModelRunner,
-        edits: LogitsProcessor,
-        relay: Callable[[bytes], None] | None,
-    ) -> None:
-        """Launches the step. One that asks for nothing more stays wholly inside its graphs."""
+    """Hooks what a step's requests ask for into the runner, and gathers the results afterwards.
+
+    A step that needs neither logits processing nor logprobs runs wholly inside its CUDA graphs.
+    """
+
+    def __init__(self, step: ScheduledStep, runner: ModelRunner, processor: LogitsProcessor):
         self.step = step
-        self.launched_at = time.monotonic()
-        self.failures: list[tuple[Sequence, str]] = []
+        self.failures: list[tuple[Sequence, str]] = []  # These sequences' grammars have failed.
         self._runner = runner
-        self._edits = edits
-        self._edited: list[SamplePosition] = []
-        self._reported: dict[int, int] = {}  # how many alternatives, by row of the logits
-        self._answer_logprobs: PendingLogprobs | None = None
-        self._prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = []
-        plan = step.plan
-        for sequence in step.admitted:
-            edits.admit(sequence)
-        for index, entry in enumerate(plan.sampled):
-            sequence = step.sequences[entry]
-            assert sequence.sampling is not None
-            if needs_processing(sequence.sampling):
-                self._edited.append(_draw(step, index, sequence.sampling))
-            if sequence.sampling.logprobs is not None:
-                self._reported[index] = sequence.sampling.logprobs
-        self._inspected = _inspected(step, runner.max_num_seqs)
-        plan.inspected = [
-            (part.first, part.first + len(part.following)) for part in self._inspected
-        ]
-        plan.adjusted = bool(self._edited or self._reported)
+        self._processor = processor
+        self._processed: list[SamplePosition] = []
+        self._alternatives: dict[int, int] = {}  # These rows of the logits report logprobs.
+        self._logprobs: LogprobsTensors | None = None
+        self._prompt_slices = _prompt_slices(step, runner.max_num_seqs)
+        self._prompt_logprobs: list[LogprobsTensors] = []
+        for index, entry in enumerate(step.plan.sampled):
+            sampling = step.sequences[entry].sampling
+            assert sampling is not None
+            if needs_processing(sampling):
+                self._processed.append(_sample_position(step, index, sampling))
+            if sampling.logprobs is not None:
+                self._alternatives[index] = sampling.logprobs
+
+    def launch(self, relay: Callable[[bytes], None] | None) -> None:
+        """Queue the step on this rank, and through `relay` on its tensor-parallel followers."""
+        self.launched_at = time.monotonic()
+        for sequence in self.step.admitted:
+            self._processor.add_request(sequence)
+        needs_logits = bool(self._processed or self._alternatives)
         if relay:
-            relay(encode_step(plan))
-        self.launched = runner.launch(
-            plan,
-            process_logits=self._adjust if plan.adjusted else None,
-            inspect_hidden=self._inspect if plan.inspected else None,
+            slices = [(part.first, len(part.following)) for part in self._prompt_slices]
+            relay(encode_step(self.step.plan, needs_logits, slices))
+        self.launched = launched = self._runner.launch(
+            self.step.plan,
+            process_logits=self._process_logits if needs_logits else None,
+            inspect_hidden=self._score_prompts if self._prompt_slices else None,
         )
-        edits.count(self.launched.token_tensor, self._edited)
-        if self._reported:
-            tokens = self.launched.token_tensor[self._reported_rows]
-            alternatives = list(self._reported.values())
-            self._answer_logprobs = PendingLogprobs(self._unedited, tokens, alternatives)
-            del self._unedited
-            self.launched.mark_end()
+        self._processor.count_tokens(launched.token_tensor, self._processed)
+        if self._alternatives:
+            tokens = launched.token_tensor[self._reported_rows]
+            alternatives = list(self._alternatives.values())
+            self._logprobs = LogprobsTensors(self._raw_logprobs, tokens, alternatives)
+            del self._raw_logprobs
+            launched.mark_end()
 
-    def read(self) -> tuple[list[int], dict[int, Logprobs]]:
-        """Once done: the sampled tokens, and their logprobs by entry of the plan."""
-        for sequence, pending in self._prompt_logprobs:
-            sequence.prompt_logprobs += pending.read()
-        logprobs = self._answer_logprobs.read() if self._answer_logprobs else []
-        entries = (self.step.plan.sampled[index] for index in self._reported)
-        return self.launched.tokens(), dict(zip(entries, logprobs, strict=True))
+    def read(self) -> ModelRunnerOutput:
+        """Call this once the step is done."""
+        output = self.launched.result()
+        for part, tensors in zip(self._prompt_slices, self._prompt_logprobs, strict=True):
+            output.prompt_logprobs.setdefault(part.entry, []).extend(tensors.to_lists())
+        if self._logprobs:
+            entries = (self.step.plan.sampled[index] for index in self._alternatives)
+            output.logprobs.update(zip(entries, self._logprobs.to_lists(), strict=True))
+        return output
 
-    def _adjust(self, logits: Tensor) -> None:
-        if self._reported:
-            self._reported_rows = upload(list(self._reported), logits.device)
-            self._unedited = logits[self._reported_rows].log_softmax(dim=1)
-        self.failures = self._edits.apply(logits, self._edited)
+    def _process_logits(self, logits: Tensor) -> None:
+        if self._alternatives:  # Logprobs are the model's own, so they are taken first.
+            self._reported_rows = upload(list(self._alternatives), logits.device)
+            self._raw_logprobs = logits[self._reported_rows].log_softmax(dim=1)
+        self.failures = self._processor.apply(logits, self._processed)
 
-    def _inspect(self, hidden: Tensor) -> None:
-        for sequence, top, first, following in self._inspected:
-            logits = self._runner.logits(hidden[first : first + len(following)])
+    def _score_prompts(self, hidden: Tensor) -> None:
+        for _, top, first, following in self._prompt_slices:
+            logprobs = self._runner.logits(hidden[first : first + len(following)]).log_softmax(1)
             tokens = upload(following, hidden.device)
-            pending = PendingLogprobs(logits.log_softmax(dim=1), tokens, [top] * len(following))
-            self._prompt_logprobs.append((sequence, pending))
+            self._prompt_logprobs.append(LogprobsTensors(logprobs, tokens, [top] * len(following)))

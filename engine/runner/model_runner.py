@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.core.scheduler_output import SchedulerOutput
+from engine.core.scheduler_output import ModelRunnerOutput, SchedulerOutput
 from engine.kernels import Kernels
 from engine.models import Model
 from engine.models.loader import load_model
@@ -24,6 +24,7 @@ from engine.runner.request_state import RequestState
 from engine.spec_decode.mtp_proposer import MTPProposer, following_tokens, pack_runs
 from hardware.distributed.bootstrap import join_ranks
 from hardware.memory import allocate_pool
+from hardware.pending import Pending
 from hardware.platform import ResolvedConfig, resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
@@ -32,7 +33,7 @@ from protocol.status import ModelInfo
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[str], None]
+ReportStage = Callable[[str], None]
 TensorHook = Callable[[Tensor], None]
 
 
@@ -40,45 +41,46 @@ def _silent(stage: str) -> None:
     pass
 
 
-class LaunchedStep:
-    def __init__(self, token_tensor: Tensor, drafts: Tensor | None = None) -> None:
-        # int32, on the device. The next launch may overwrite it, so queue its readers first.
-        self.token_tensor = token_tensor
-        self._host = token_tensor.to("cpu", non_blocking=True)
-        self._drafts = None if drafts is None else drafts.to("cpu", non_blocking=True)
-        self.event: torch.cuda.Event | None = None
+class LaunchedStep(Pending[ModelRunnerOutput]):
+    """A step that has been queued on the device. Asking for its result waits until it is done."""
+
+    def __init__(self, tokens: Tensor, drafts: Tensor | None = None) -> None:
+        # The next launch may overwrite this device tensor, so queue whatever reads it first.
+        self.token_tensor = tokens
+        host_tokens = tokens.to("cpu", non_blocking=True)
+        host_drafts = None if drafts is None else drafts.to("cpu", non_blocking=True)
+        self.event = event = torch.cuda.Event() if tokens.is_cuda else None
         self.mark_end()
 
+        def result() -> ModelRunnerOutput:
+            if event:
+                event.synchronize()
+            return ModelRunnerOutput(
+                host_tokens.tolist(), None if host_drafts is None else host_drafts.tolist()
+            )
+
+        super().__init__(event.query if event else lambda: True, result)
+
     def mark_end(self) -> None:
-        """The step is done once all that has been queued so far is."""
-        if self.token_tensor.is_cuda:
-            self.event = torch.cuda.Event()
+        """Count all that has been queued on the device so far as part of this step."""
+        if self.event:
             self.event.record()
-
-    def done(self) -> bool:
-        return self.event is None or self.event.query()
-
-    def wait(self) -> None:
-        if self.event is not None:
-            self.event.synchronize()
-
-    def tokens(self) -> list[int]:
-        self.wait()
-        return self._host.tolist()
-
-    def drafts(self) -> list[list[int]] | None:
-        """If the model has a drafting head: its guesses for each sequence that sampled."""
-        self.wait()
-        return None if self._drafts is None else self._drafts.tolist()
 
 
 class ModelRunner:
-    """Build it on the thread that will launch: torch keeps the device and its plans per thread."""
+    """Owns a rank's model, KV pool and CUDA graphs, and runs each step on them.
 
-    def __init__(self, model: Model, setup: ResolvedConfig, progress: Progress = _silent) -> None:
+    Build it on the thread that will launch steps, since torch keeps the current device and cuDNN's
+    plans for each thread.
+    """
+
+    def __init__(
+        self, model: Model, setup: ResolvedConfig, progress: ReportStage = _silent
+    ) -> None:
         gpu = setup.platform.gpu
         self.device = torch.device(setup.platform.device)
         self.device_name = setup.platform.name
+        # A GPU computes one step while the host prepares the next.
         self.max_steps_in_flight = 1 if gpu is None else 2
         self.max_num_seqs = setup.max_num_seqs
         self.max_num_batched_tokens = setup.max_num_batched_tokens
@@ -101,16 +103,18 @@ class ModelRunner:
             prefix_rule=prefix_rule(model.kv_groups),
         )
         progress("allocating the KV cache")
-        twins = [operation for operation, choice in setup.kernels.items() if choice == "torch"]
-        self.pool = allocate_pool(self.layout.nbytes, gpu, twins)
-        self._pages = [self._stream_pages(index) for index in range(len(model.kv_groups))]
+        in_torch = [operation for operation, choice in setup.kernels.items() if choice == "torch"]
+        self.pool = allocate_pool(self.layout.nbytes, gpu, in_torch)
+        self._pages = [self._group_pages(index) for index in range(len(model.kv_groups))]
         self._model = model
         self._ops = Kernels(setup)
         self._state = RequestState(model.kv_groups, self.max_num_seqs, max_model_len, self.device)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
-        self._drafting: MTPProposer | None = None
+        self._proposer: MTPProposer | None = None
         if model.drafter:
-            self._drafting = MTPProposer(model.drafter, self.mtp_drafts, self._pages, self._draw)
+            self._proposer = MTPProposer(
+                model.drafter, self.mtp_drafts, self._pages, self._sample_tokens
+            )
         self._graphs: DecodeGraphs | None = None
         if setup.graphs:
             with torch.no_grad():
@@ -119,13 +123,13 @@ class ModelRunner:
                     setup.most_draws,
                     self._forward,
                     self._sample,
-                    self._drafting,
+                    self._proposer,
                     self.ranks.groups,
                     progress,
                 )
         if gpu is not None:
             self._warm_up(progress)
-        self.ranks.exchange(b"")  # none is ready before all are
+        self.ranks.exchange(b"")  # No rank may be ready before all of them are.
 
     def close(self) -> None:
         """Leave the other ranks. NCCL would wait for the graphs that use it, so they go first."""
@@ -141,8 +145,8 @@ class ModelRunner:
     ) -> LaunchedStep:
         """Queue one step.
 
-        `inspect_hidden` sees all its final hidden states. `process_logits` may edit the
-        float32 logits of its sampled entries in place.
+        `inspect_hidden` is given the final hidden states of all its tokens. `process_logits` may
+        change the float32 logits of its sampled entries in place.
         """
         self._state.update(plan)
         for kv_group, source, target in plan.copies:
@@ -156,7 +160,7 @@ class ModelRunner:
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        """The head's float32 output for hidden states that `inspect_hidden` was shown."""
+        """Run the LM head on hidden states that `inspect_hidden` was given, in float32."""
         return self._model.logits(hidden.contiguous()).float()
 
     def _replay(
@@ -173,9 +177,9 @@ class ModelRunner:
         if process_logits is None:
             bucket.sampler_graph.replay()
         else:
-            bucket.tokens.zero_()  # the head looks up those of the padding too
+            bucket.tokens.zero_()  # The MTP module embeds the padding's tokens too.
             tokens.copy_(self._sample(bucket.hidden[: plan.decodes], bucket.batch, process_logits))
-        return LaunchedStep(tokens, graphs.run_head(bucket, plan))
+        return LaunchedStep(tokens, graphs.run_mtp(bucket, plan))
 
     def _run_eagerly(
         self,
@@ -184,11 +188,11 @@ class ModelRunner:
         inspect_hidden: TensorHook | None,
     ) -> LaunchedStep:
         peer_tokens = [load.tokens for load in plan.loads]
-        peer_runs = [load.runs for load in plan.loads]
+        peer_runs = [load.sampling_sequences for load in plan.loads]
         if not (count := len(plan.token_ids)):
             self._model.assist(peer_tokens)
-            if self._drafting:
-                self._drafting.assist(peer_tokens, peer_runs)
+            if self._proposer:
+                self._proposer.dummy_run(peer_tokens, peer_runs)
             return LaunchedStep(self._no_tokens)
         offsets = list(itertools.accumulate(plan.counts[:-1], initial=0))
         spans = list(map(Span, plan.req_indices, plan.starts, plan.counts, offsets))
@@ -208,11 +212,11 @@ class ModelRunner:
             if plan.sampled
             else self._no_tokens
         )
-        if self._drafting is None:
+        if self._proposer is None:
             return LaunchedStep(tokens)
         runs = upload(pack_runs(plan), self.device)
         following = upload(following_tokens(plan), self.device)
-        return LaunchedStep(tokens, self._drafting(batch, following, tokens, runs, peer_runs))
+        return LaunchedStep(tokens, self._proposer(batch, following, tokens, runs, peer_runs))
 
     def _forward(self, batch: Batch) -> Tensor:
         return self._model.forward(batch, self._pages)
@@ -225,38 +229,38 @@ class ModelRunner:
             logits = logits.float()
             process_logits(logits)
         req_indices, positions = batch.req_indices[: len(hidden)], batch.positions[: len(hidden)]
-        tokens = self._draw(logits, req_indices, positions)
+        tokens = self._sample_tokens(logits, req_indices, positions)
         self._state.last_tokens.index_copy_(0, req_indices.long(), tokens)
         return tokens
 
-    def _draw(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
-        """The leader draws for its followers, so that they cannot part ways."""
+    def _sample_tokens(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
+        """Sample on the first tensor-parallel rank alone, so that all get the same tokens."""
         group = self.ranks.tensor
         if group and group.rank:
             return group.broadcast(req_indices.new_empty(len(logits)))
         tokens = self._ops.sample(logits, self._state.settings, req_indices, positions)
         return group.broadcast(tokens) if group else tokens
 
-    def _stream_pages(self, index: int) -> Tensor:
+    def _group_pages(self, index: int) -> Tensor:
         pages, page_bytes = self.layout.pages[index], self.layout.kv_groups[index].page_bytes
         start = self.layout.offset(index)
         return self.pool.tensor[start : start + pages * page_bytes].view(pages, page_bytes)
 
-    def _warm_up(self, progress: Progress) -> None:
-        """Meet every variant of every kernel. The tables are still zero: only page 0 is written."""
-        budget, req_indices = self.max_num_batched_tokens, self.max_num_seqs
+    def _warm_up(self, progress: ReportStage) -> None:
+        """Compile every variant of every kernel. All page tables still point at page 0."""
+        budget, seqs = self.max_num_batched_tokens, self.max_num_seqs
         longest = min(budget, self.info.max_model_len)
 
         def prompts(tokens: int) -> list[int]:
-            return [min(longest, left) for left in range(tokens, 0, -longest)][:req_indices]
+            return [min(longest, left) for left in range(tokens, 0, -longest)][:seqs]
 
         powers = [1 << bit for bit in range(9)]
         # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
         halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
         shapes = [prompts(size) for size in (*halves, *self._ops.planned_lengths, *powers)]
-        shapes += [[1] * min(count, req_indices, budget) for count in (*powers, req_indices)]
+        shapes += [[1] * min(count, seqs, budget) for count in (*powers, seqs)]
         for number, counts in enumerate(shapes, 1):
-            progress(f"warming up {number}/{len(shapes)}")  # each may compile for a long time
+            progress(f"warming up {number}/{len(shapes)}")  # Each may compile for a long time.
             if sum(counts) > budget:
                 continue
             entries = list(range(len(counts)))
@@ -264,7 +268,7 @@ class ModelRunner:
                 entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries
             )
             self.launch(plan)
-            if counts is shapes[0]:  # prompt logprobs take every token through the last layer
+            if counts is shapes[0]:  # Prompt logprobs need every token's last hidden state.
                 self.launch(plan, inspect_hidden=lambda hidden: None)
             if counts[0] == 1:
                 plan.decodes = len(entries)
@@ -273,7 +277,7 @@ class ModelRunner:
 
 
 def load_runner(
-    config: EngineConfig, progress: Progress = _silent, host: str = "127.0.0.1", secret: str = ""
+    config: EngineConfig, progress: ReportStage = _silent, host: str = "127.0.0.1", secret: str = ""
 ) -> ModelRunner:
     """Load the model and warm it up, so that nothing compiles afterwards.
 
@@ -310,7 +314,7 @@ def _joined(setup: ResolvedConfig, host: str, secret: str) -> ResolvedConfig:
 
 
 def _check_alike(setup: ResolvedConfig) -> None:
-    """Defaults follow each rank's own machine. With others, it would call other collectives."""
+    """Refuse ranks whose machines gave them different defaults: their collectives would differ."""
     own = setup.kernels | {"dtype": setup.dtype, "fp8": setup.platform.fp8, "graphs": setup.graphs}
     first, *others = map(json.loads, setup.ranks.exchange(json.dumps(own).encode()))
     for rank, settings in enumerate(others, 1):

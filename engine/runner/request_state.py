@@ -10,7 +10,7 @@ from engine.core.scheduler_output import PENDING_TOKEN, SchedulerOutput
 from engine.runner.batch import Batch, Span, upload
 from protocol.layout import KVCacheGroup
 
-# A row of sampling settings: temperature, top_p and min_p as float32, then top_k and the draw key.
+# A request's settings are temperature, top_p and min_p as float32, top_k, and its sampling key.
 SETTINGS = struct.Struct("<fffiq")
 SETTINGS_WORDS = SETTINGS.size // 4
 # Dividing by a smaller temperature overflows, and would pick the same token.
@@ -18,27 +18,30 @@ GREEDY_BELOW = 1e-5
 
 
 class RequestState:
-    """Sampling settings and page tables share one buffer, so that one scatter updates them all."""
+    """Each running request's sampling settings, page tables and last token, by request index.
+
+    The settings and the tables share one buffer, so that one scatter updates them all.
+    """
 
     def __init__(
         self,
         kv_groups: Sequence[KVCacheGroup],
-        req_indices: int,
+        max_num_seqs: int,
         max_model_len: int,
         device: torch.device,
     ) -> None:
-        self.padding_index = req_indices
-        widths = [SETTINGS_WORDS, *(kv_group.pages_for(max_model_len) for kv_group in kv_groups)]
-        sizes = [-(-(req_indices + 1) * width // 4) * 4 for width in widths]
+        self.padding_index = max_num_seqs  # A graph's padding tokens point at this spare index.
+        widths = [SETTINGS_WORDS, *(group.pages_for(max_model_len) for group in kv_groups)]
+        sizes = [-(-(max_num_seqs + 1) * width // 4) * 4 for width in widths]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         self.settings, *self.tables = (
-            part[: (req_indices + 1) * width].view(req_indices + 1, width)
+            part[: (max_num_seqs + 1) * width].view(max_num_seqs + 1, width)
             for part, width in zip(self._words.split(sizes), widths, strict=True)
         )
-        self.last_tokens = torch.zeros(req_indices + 1, dtype=torch.int32, device=device)
+        self.last_tokens = torch.zeros(max_num_seqs + 1, dtype=torch.int32, device=device)
 
     def update(self, plan: SchedulerOutput) -> None:
-        words: dict[int, int] = {}  # a scatter with repeated indexes has no order
+        words: dict[int, int] = {}  # The last write must win, which a scatter does not promise.
         for req_index, sampling, sampling_key in plan.new_requests:
             temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
             packed = SETTINGS.pack(

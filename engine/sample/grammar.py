@@ -15,10 +15,12 @@ COMPILED_GRAMMARS = 16
 
 
 class GrammarError(Exception):
-    """The request's fault, so only it ends."""
+    """A request's grammar could not be compiled or followed. Only that request ends."""
 
 
 class Grammars:
+    """Keeps a matcher for each sequence with structured output, in step with its tokens."""
+
     def __init__(self, tokenizer_file: Path | None, model: ModelInfo) -> None:
         self._tokenizer_file = tokenizer_file
         self._model = model
@@ -26,7 +28,7 @@ class Grammars:
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
 
     def allowed(self, sequence: Sequence, grammar: str, drafts: list[int]) -> np.ndarray:
-        """After the drafts: one bit for each token id, lowest first, in 32-bit words."""
+        """Return the tokens that may follow the drafts, as a bitmask in 32-bit words."""
         if sequence not in self._matchers:
             self._matchers[sequence] = self._compiled(grammar).deep_copy(), sequence.prompt_length
         matcher, consumed = self._matchers[sequence]
@@ -35,7 +37,7 @@ class Grammars:
             if not matcher.is_stopped():
                 matcher.consume_token(token)
         self._matchers[sequence] = matcher, len(sequence.tokens)
-        # A draft that the grammar refuses is never drawn, so the masks after it do not matter.
+        # A draft that the grammar refuses is never sampled, so the masks after it do not matter.
         tried = 0 if matcher.is_stopped() or not drafts else matcher.try_consume_tokens(drafts)
         mask = matcher.compute_bitmask()
         if tried:

@@ -1,4 +1,4 @@
-"""Biases, penalties, minimum lengths and grammars: what a request changes before the draw."""
+"""Biases, penalties, minimum lengths and grammars: what a request changes before sampling."""
 
 import functools
 from typing import NamedTuple
@@ -13,17 +13,20 @@ from engine.runner.model_runner import ModelRunner
 from engine.sample.grammar import GrammarError, Grammars
 from protocol.requests import SamplingParams
 
-# Below any logit, yet finite: where a grammar allows nothing but a stop token, it still wins.
+# This bias bans stop tokens before `min_tokens`. It is finite, so that a stop token still wins
+# where a grammar allows nothing else.
 TOO_EARLY = -1e9
 
 
 class SamplePosition(NamedTuple):
-    place: int  # among the step's logits
+    """One row of a step's logits that needs processing."""
+
+    logits_row: int
     req_index: int
     sequence: Sequence
     sampling: SamplingParams
-    answered: int  # tokens of the answer before this one, counting its drafts
-    drafts: list[int]  # that must be accepted for this draw to count
+    answered: int  # This many tokens of the answer come before it, counting drafts.
+    drafts: list[int]  # Its token counts only if these drafts are accepted.
 
 
 def is_penalised(sampling: SamplingParams) -> bool:
@@ -39,61 +42,70 @@ def needs_processing(sampling: SamplingParams) -> bool:
 
 
 class LogitsProcessor:
-    """Only grammars need the last token on the host. The rest keeps steps overlapped."""
+    """Changes a step's logits on the device, as each request asks.
+
+    Only a grammar needs the previous token on the host. The rest lets steps overlap.
+    """
 
     def __init__(self, runner: ModelRunner, grammars: Grammars) -> None:
         self._device = runner.device
         self._shape = (runner.max_num_seqs, runner.info.vocab_size)
         self._grammars = grammars
 
-    def admit(self, sequence: Sequence) -> None:
-        """Call when a sequence takes a row."""
+    def add_request(self, sequence: Sequence) -> None:
+        """Count a sequence's tokens for its penalties, when it takes a request index."""
         if sequence.sampling and is_penalised(sequence.sampling):
             prompt, answer = np.split(np.array(sequence.tokens), [sequence.prompt_length])
             seen = 2 * np.bincount(answer, minlength=self._shape[1])
             seen[prompt] += 1
             self._seen[sequence.req_index] = upload(seen, self._device)
 
-    def apply(self, logits: Tensor, draws: list[SamplePosition]) -> list[tuple[Sequence, str]]:
-        """Edits the logits in place. Returns the sequences whose grammars failed, and why."""
-        self._bias(logits, draws)
-        self._penalise(logits, [draw for draw in draws if is_penalised(draw.sampling)])
-        return self._constrain(logits, draws)
+    def apply(self, logits: Tensor, positions: list[SamplePosition]) -> list[tuple[Sequence, str]]:
+        """Edit the logits in place. Return the sequences whose grammars failed, and why."""
+        self._bias(logits, positions)
+        self._penalise(
+            logits, [position for position in positions if is_penalised(position.sampling)]
+        )
+        return self._constrain(logits, positions)
 
-    def count(self, tokens: Tensor, draws: list[SamplePosition]) -> None:
-        """Note the tokens that were drawn, where they are."""
-        penalised = [(draw.place, draw.req_index) for draw in draws if is_penalised(draw.sampling)]
+    def count_tokens(self, tokens: Tensor, positions: list[SamplePosition]) -> None:
+        """Add the sampled tokens to the penalties' counts, without reading them on the host."""
+        penalised = [
+            (position.logits_row, position.req_index)
+            for position in positions
+            if is_penalised(position.sampling)
+        ]
         if penalised:
             indexes, req_indices = upload(penalised, self._device).T
             self._seen[req_indices, tokens[indexes]] += 2
 
     @functools.cached_property
     def _seen(self) -> Tensor:
-        """By row and token: twice its count in the answer, plus one if it is in the prompt."""
+        """For each request and token, twice its count in the answer, plus 1 if in the prompt."""
         return torch.zeros(self._shape, dtype=torch.int32, device=self._device)
 
-    def _bias(self, logits: Tensor, draws: list[SamplePosition]) -> None:
-        places: list[tuple[int, int]] = []
+    def _bias(self, logits: Tensor, positions: list[SamplePosition]) -> None:
+        cells: list[tuple[int, int]] = []
         amounts: list[float] = []
-        for index, _, _, sampling, answered, _ in draws:
+        for index, _, _, sampling, answered, _ in positions:
             biases = sampling.logit_bias
             if answered < sampling.min_tokens:
                 biases = biases | dict.fromkeys(sampling.stop_token_ids, TOO_EARLY)
-            places += [(index, token) for token in biases]
+            cells += [(index, token) for token in biases]
             amounts += biases.values()
-        if places:
-            indexes, tokens = upload(places, self._device).T
+        if cells:
+            indexes, tokens = upload(cells, self._device).T
             logits[indexes, tokens] += self._floats(amounts)
 
-    def _penalise(self, logits: Tensor, draws: list[SamplePosition]) -> None:
-        if not draws:
+    def _penalise(self, logits: Tensor, positions: list[SamplePosition]) -> None:
+        if not positions:
             return
         indexes, req_indices = upload(
-            [(draw.place, draw.req_index) for draw in draws], self._device
+            [(position.logits_row, position.req_index) for position in positions], self._device
         ).T
         penalties = [
             (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
-            for s in (draw.sampling for draw in draws)
+            for s in (position.sampling for position in positions)
         ]
         repetition, frequency, presence = self._floats(penalties).T[:, :, None]
         edited, seen = logits[indexes], self._seen[req_indices]
@@ -104,9 +116,11 @@ class LogitsProcessor:
         edited.addcmul_(answered.clamp_(max=1), presence, value=-1)
         logits[indexes] = edited
 
-    def _constrain(self, logits: Tensor, draws: list[SamplePosition]) -> list[tuple[Sequence, str]]:
+    def _constrain(
+        self, logits: Tensor, positions: list[SamplePosition]
+    ) -> list[tuple[Sequence, str]]:
         indexes, masks, failures = [], [], []
-        for index, _, sequence, sampling, _, drafts in draws:
+        for index, _, sequence, sampling, _, drafts in positions:
             if not sampling.grammar:
                 continue
             try:

@@ -5,18 +5,18 @@ from torch import Tensor
 from protocol.requests import LOWEST_LOGPROB, Logprobs
 
 
-class PendingLogprobs:
-    """Holds its numbers once the work queued on the device so far is done."""
+class LogprobsTensors:
+    """Starts copying logprobs to the host. They can be read once their step is done."""
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
-        """For each row of `logprobs`: the token to report, and how many of the likeliest."""
+        """Each row reports its token in `tokens`, and its `alternatives` likeliest ones."""
         self._alternatives = alternatives
         chosen = logprobs.gather(1, tokens.long()[:, None])[:, 0]
         top, ids = logprobs.topk(min(max(alternatives), logprobs.shape[1]), dim=1)
         chosen, top = (each.nan_to_num(LOWEST_LOGPROB, 0, LOWEST_LOGPROB) for each in (chosen, top))
         self._parts = [part.to("cpu", non_blocking=True) for part in (chosen, ids, top)]
 
-    def read(self) -> list[Logprobs]:
+    def to_lists(self) -> list[Logprobs]:
         chosen, ids, top = (part.tolist() for part in self._parts)
         return [
             Logprobs(chosen[i], ids[i][:count], top[i][:count])

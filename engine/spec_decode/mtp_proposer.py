@@ -1,8 +1,8 @@
-"""Runs a model's drafting head behind a step, wholly on the device, so that a graph can replay it.
+"""Runs the MTP module after a step, wholly on the device, so that a CUDA graph can replay it.
 
-A sequence's share of a step is a *run* of draws: its last token, then its drafts. A draft is
-accepted if it equals the draw before it. Rolling back the rest is only a matter of position, since
-the rows of rejected tokens are overwritten before anything reads them.
+In a step, a sequence samples at a *run* of consecutive positions: its last token, then each draft.
+A draft is accepted if it equals the token that was sampled before it. Rejected drafts need no
+rollback, since their KV rows are overwritten before anything reads them.
 """
 
 import itertools
@@ -16,12 +16,12 @@ from engine.core.scheduler_output import SchedulerOutput
 from engine.models import Drafter
 from engine.runner.batch import PADDING, Batch
 
-# From logits, rows and positions.
+# It samples tokens, given logits, request indices and positions.
 Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def pack_runs(plan: SchedulerOutput, size: int = 0) -> np.ndarray:
-    """Each run's first draw, its length and its sequence's capacity, padded with empty runs."""
+    """List where each run starts, its length and its sequence's capacity. Pad to `size` runs."""
     runs, first = [], 0
     for _, group in itertools.groupby(plan.sampled, key=plan.req_indices.__getitem__):
         entries = list(group)
@@ -32,7 +32,7 @@ def pack_runs(plan: SchedulerOutput, size: int = 0) -> np.ndarray:
 
 
 def following_tokens(plan: SchedulerOutput) -> np.ndarray:
-    """For each token of a step, the next one. That of a sampled token is filled in later."""
+    """Return the token after each token of a step. Those yet to be sampled are filled in later."""
     following = np.roll(plan.token_ids, -1)
     for entry, end in enumerate(itertools.accumulate(plan.counts)):
         following[end - 1] = plan.following.get(entry, 0)
@@ -40,8 +40,10 @@ def following_tokens(plan: SchedulerOutput) -> np.ndarray:
 
 
 class MTPProposer:
-    def __init__(self, head: Drafter, count: int, pages: Sequence[Tensor], sample: Sampler) -> None:
-        self._head = head
+    """Finds how many drafts each sequence had right, and drafts `count` tokens from there."""
+
+    def __init__(self, mtp: Drafter, count: int, pages: Sequence[Tensor], sample: Sampler) -> None:
+        self._mtp = mtp
         self._count = count
         self._pages = pages
         self._sample = sample
@@ -50,29 +52,29 @@ class MTPProposer:
         self,
         batch: Batch,
         following: Tensor,
-        drawn: Tensor,
+        sampled: Tensor,
         runs: Tensor,
         peer_runs: Sequence[int] = (),
     ) -> Tensor:
-        """Fill the head's rows for a batch that the model has just run, and draft for each run.
+        """Write the MTP module's KV for a batch that the model has just run, and draft.
 
-        `drawn` are the draws of the batch's wanted tokens. Returns int32 [run, draft].
-        `peer_runs` is to runs what the batch's `peer_tokens` is to tokens.
+        `sampled` has the tokens that the model sampled for the batch. `peer_runs` has the number
+        of runs on each data-parallel rank. The result is int32 [run, draft].
         """
         if batch.logits_indices is None:
-            following = drawn
+            following = sampled
         else:
-            following = following.index_copy(0, batch.logits_indices.long(), drawn)
-        state = self._head.follow(batch, following, self._pages)
-        if not len(drawn):
-            self._assist_chains(peer_runs)
-            return drawn.new_empty(0, self._count)
+            following = following.index_copy(0, batch.logits_indices.long(), sampled)
+        state = self._mtp.follow(batch, following, self._pages)
+        if not len(sampled):
+            self._dummy_draft_steps(peer_runs)
+            return sampled.new_empty(0, self._count)
 
         first, length, capacity = runs
         steps = torch.arange(1, self._count + 1, device=first.device)
-        later = (first[:, None] + steps).clamp(max=len(drawn) - 1)
+        later = (first[:, None] + steps).clamp(max=len(sampled) - 1)
         agrees = (steps < length[:, None]) & (
-            batch.select(batch.token_ids)[later] == drawn[later - 1]
+            batch.select(batch.token_ids)[later] == sampled[later - 1]
         )
         last = first + agrees.cumprod(dim=1).sum(dim=1)
         if batch.logits_indices is not None:
@@ -81,8 +83,8 @@ class MTPProposer:
 
         drafts = []
         for step in range(1, self._count + 1):
-            # With the noise that the model will use there, a good head is right when sampling too.
-            drafts.append(self._sample(self._head.logits(state), req_indices, positions + step))
+            # Using the model's own noise for that position keeps drafts right at any temperature.
+            drafts.append(self._sample(self._mtp.logits(state), req_indices, positions + step))
             if step < self._count:
                 slots = torch.where(positions + step < capacity, positions + step, PADDING)
                 chain = Batch(
@@ -94,15 +96,15 @@ class MTPProposer:
                     (),
                     peer_tokens=peer_runs,
                 )
-                state = self._head.extend(state, chain, self._pages)
+                state = self._mtp.extend(state, chain, self._pages)
         return torch.stack(drafts, dim=1)
 
-    def assist(self, peer_tokens: Sequence[int], peer_runs: Sequence[int]) -> None:
-        """On a data-parallel rank with no tokens: lend the head's experts to the others."""
-        self._head.assist(peer_tokens)
-        self._assist_chains(peer_runs)
+    def dummy_run(self, peer_tokens: Sequence[int], peer_runs: Sequence[int]) -> None:
+        """Run without tokens, since other data-parallel ranks need this rank's experts."""
+        self._mtp.assist(peer_tokens)
+        self._dummy_draft_steps(peer_runs)
 
-    def _assist_chains(self, peer_runs: Sequence[int]) -> None:
+    def _dummy_draft_steps(self, peer_runs: Sequence[int]) -> None:
         if any(peer_runs):
             for _ in range(self._count - 1):
-                self._head.assist(peer_runs)
+                self._mtp.assist(peer_runs)

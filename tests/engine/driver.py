@@ -74,7 +74,7 @@ class Driver:
             feeds |= {row: prompt[:chunk] for row, prompt in waiting.items()}
             waiting = {row: prompt[chunk:] for row, prompt in waiting.items() if prompt[chunk:]}
             sampled = [row for row in feeds if row not in waiting]
-            tokens = self.runner.launch(self.plan(feeds, sampled, sampling)).tokens()
+            tokens = self.runner.launch(self.plan(feeds, sampled, sampling)).result().tokens
             for row, token in zip(sampled, tokens, strict=True):
                 answers[row].append(token)
         return list(answers.values())

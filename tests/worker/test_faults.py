@@ -10,7 +10,6 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from engine.runner.model_runner import LaunchedStep
 from protocol.kv_transfer.handoff import Abort, Commit, Drained, Grant, Query, TargetRows
 from protocol.kv_transfer.pairing import (
     Challenge,
@@ -24,6 +23,7 @@ from protocol.kv_transfer.pairing import (
 )
 from protocol.requests import Cancel, Outputs
 from protocol.wire import Codec
+from tests.support.late_runner import finishing_when
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.sabotage import revoke_writers
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
@@ -505,8 +505,12 @@ def test_a_commit_goes_before_the_next_launch_while_the_device_has_work(folder, 
         engine, finished = rig.prefill.engine, set()
         engine.runner.max_steps_in_flight = 2
         writes = HeldWrites(rig.prefill.link)
+
+        def is_finished(step):
+            return step in finished or "all" in finished
+
         with monkeypatch.context() as late:
-            late.setattr(LaunchedStep, "done", lambda step: step in finished)
+            late.setattr(engine.runner, "launch", finishing_when(engine.runner, is_finished))
             answers = [rig.submit(prompt) for prompt in prompts]
             rig.run_until(lambda: rig.prefill.status.grants == 3 and len(engine._in_flight) == 2)
             finished.add(engine._in_flight[0].launched)
@@ -514,6 +518,7 @@ def test_a_commit_goes_before_the_next_launch_while_the_device_has_work(folder, 
             assert rig.prefill.status.prompt_tokens_computed == 80
             writes.release()
             rig.run_until(lambda: rig.prefill.status.prompt_tokens_computed == 120)
+            finished.add("all")
         rig.finish(*answers)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(folder, prompt, answer.tokens)

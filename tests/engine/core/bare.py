@@ -6,6 +6,7 @@ import random
 from benchmarks.conversations import flash_streams
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler import EngineOutput, Scheduler
+from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import layout_for_tokens
 from protocol.requests import SamplingParams
@@ -37,7 +38,7 @@ class Bare:
         step = self.scheduler.schedule(output := EngineOutput())
         if step:
             self.scheduler.update_from_output(
-                step, [self.steps % 7] * len(step.plan.sampled), {}, output
+                step, ModelRunnerOutput([self.steps % 7] * len(step.plan.sampled)), output
             )
         for sequence in output.reserved:
             self.scheduler.received(sequence)
@@ -56,4 +57,7 @@ class Bare:
 
     def hit(self, prompt):
         """The tokens that this prompt would find cached. Looking changes nothing."""
-        return self.cache.look_up(Sequence(prompt, len(prompt), None)).hit * self.cache.block
+        return (
+            self.cache.find_cached_prefix(Sequence(prompt, len(prompt), None)).hit
+            * self.cache.block
+        )

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.kv_events import KVEventPublisher
 from engine.core.scheduler import EngineOutput, Scheduler
-from engine.core.scheduler_output import PENDING_TOKEN
+from engine.core.scheduler_output import PENDING_TOKEN, ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from protocol.kv_transfer.handoff import granted_entries
 from protocol.layout import KVCacheGroup, PoolLayout, prefix_block, prefix_rule
@@ -99,7 +99,7 @@ class Device:
 
     def receive(self, sequence):
         tokens, block = sequence.computed, prefix_block(self.kv_groups)
-        for index, (kind, table) in enumerate(zip(self.kv_groups, sequence.tables, strict=True)):
+        for index, (kind, table) in enumerate(zip(self.kv_groups, sequence.kv.tables, strict=True)):
             size, end = kind.rows_per_page, kind.live_rows(tokens).stop
             for entry in granted_entries(kind, table.found * size, tokens, block):
                 for at in range(entry * size, min((entry + 1) * size, end)):
@@ -120,8 +120,8 @@ def wipe_on_allocation(cache, device):
 def assert_router_expects_the_real_hit(told, cache, tokens):
     """The hit is also checked against the pages: those that the next token reads are all cached."""
     probe = Sequence(tokens, len(tokens), None)
-    match = cache.look_up(probe)
-    hashes = list(map(short_hash, probe.hashes.digests))
+    match = cache.find_cached_prefix(probe)
+    hashes = list(map(short_hash, probe.kv.hashes.digests))
     assert (
         Demand(len(tokens), hashes, cache.block, prefix_rule(cache.kv_groups)).match(told) == match
     )
@@ -172,7 +172,7 @@ def simulate(layout, depth, seed):
                 fork(sequence)
         elif in_flight and luck < 0.6:
             step = in_flight.popleft()
-            scheduler.update_from_output(step, device.run(step), {}, output)
+            scheduler.update_from_output(step, ModelRunnerOutput(device.run(step)), output)
         elif len(in_flight) < depth and (step := scheduler.schedule(output)):
             in_flight.append(step)
         for parent in output.prefilled:
@@ -237,12 +237,14 @@ def test_a_long_prompt_does_not_stall_younger_answers():
     young = Sequence([2] * 5, 5, sampling, min_remote_tokens=0)
     scheduler.add(long)
     scheduler.add(young)
-    scheduler.update_from_output(scheduler.schedule(EngineOutput()), [], {}, EngineOutput())
+    scheduler.update_from_output(
+        scheduler.schedule(EngineOutput()), ModelRunnerOutput([]), EngineOutput()
+    )
     scheduler.received(young)
     for _ in range(3):
         step = scheduler.schedule(EngineOutput())
         assert step.sequences == [young, long] and step.plan.counts == [1, 7]
-        scheduler.update_from_output(step, [3], {}, EngineOutput())
+        scheduler.update_from_output(step, ModelRunnerOutput([3]), EngineOutput())
 
 
 def test_a_sliding_window_does_not_put_off_the_preemption_that_the_oldest_needs():
@@ -256,7 +258,9 @@ def test_a_sliding_window_does_not_put_off_the_preemption_that_the_oldest_needs(
     for _ in range(20):
         in_flight += filter(None, [scheduler.schedule(EngineOutput())])
         step = in_flight.popleft()
-        scheduler.update_from_output(step, [3] * len(step.plan.sampled), {}, EngineOutput())
+        scheduler.update_from_output(
+            step, ModelRunnerOutput([3] * len(step.plan.sampled)), EngineOutput()
+        )
         if not in_flight:
             in_flight += filter(None, [scheduler.schedule(EngineOutput())])
     assert scheduler.counters.preemptions == 1 and len(old.answer) > 15

@@ -129,8 +129,10 @@ def test_a_request_that_waits_for_pages_is_not_looked_up_in_every_step(monkeypat
     bare, looked_up = Bare(1 << 16), []
     running = bare.add(text(40_000, 0), max_tokens=300)
     waiting = bare.add(text(40_000, 1))
-    look_up = bare.cache.look_up
-    monkeypatch.setattr(bare.cache, "look_up", lambda s: looked_up.append(s) or look_up(s))
+    look_up = bare.cache.find_cached_prefix
+    monkeypatch.setattr(
+        bare.cache, "find_cached_prefix", lambda s: looked_up.append(s) or look_up(s)
+    )
     bare.finish(running)
     assert looked_up.count(waiting) <= 5
     assert bare.step() == [waiting]

@@ -50,9 +50,9 @@ def replayed_answers(folder, tp):
         Group(folder, tp, 2, load=load_with_graphs, kernels=kernels, **SETTINGS) as group,
     ):
         graphs = group.engines[1].runner._graphs
-        run_head = graphs.run_head
-        graphs.run_head = lambda bucket, plan: (
-            buckets.append((plan.decodes, len(bucket.tokens))) or run_head(bucket, plan)
+        run_mtp = graphs.run_mtp
+        graphs.run_mtp = lambda bucket, plan: (
+            buckets.append((plan.decodes, len(bucket.tokens))) or run_mtp(bucket, plan)
         )
         return uneven_answers(group), buckets
 

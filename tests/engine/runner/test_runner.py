@@ -60,8 +60,10 @@ def test_adjusted_logits_decide_the_token_and_feed_the_next_step(tiny_model):
 
     plan = driver.plan({0: random_prompt(5), 1: prompt}, sampled=[1])
     step = driver.runner.launch(plan, process_logits=force_77, inspect_hidden=lambda hidden: None)
-    assert step.tokens() == step.token_tensor.tolist() == [77]
-    assert_greedy(folder, [*prompt, 77], driver.runner.launch(driver.plan({1: None})).tokens())
+    assert step.result().tokens == step.token_tensor.tolist() == [77]
+    assert_greedy(
+        folder, [*prompt, 77], driver.runner.launch(driver.plan({1: None})).result().tokens
+    )
 
 
 def test_a_step_may_only_copy_pages(tiny_model):
@@ -69,7 +71,7 @@ def test_a_step_may_only_copy_pages(tiny_model):
     driver.generate([random_prompt(16)], 1)
     source, target = driver.tables[0, 0][0], driver.free[0][0]
     step = driver.runner.launch(SchedulerOutput(copies=[PageCopy(0, source, target)]))
-    assert step.done() and step.tokens() == []
+    assert step.done() and step.result().tokens == []
     assert torch.equal(driver.pages(0)[target], driver.pages(0)[source])
 
 

@@ -23,7 +23,7 @@ DRAFTS = 3
 def watch_head(node):
     """Lists (tokens, drafts, their logits) after each step. Needs one request at a time."""
     seen, logits = [], []
-    drafting, speculation = node.engine.runner._drafting, node.engine.drafts
+    drafting, speculation = node.engine.runner._proposer, node.engine.drafts
     sample, propose = drafting._sample, speculation.propose
 
     def note_logits(values, *where):

@@ -50,16 +50,14 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
     engine, draws, sequences, batches = build(with_head.folder), random.Random(0), [], []
 
     def compare(sequence, from_head):
-        if sequence.capacity - sequence.computed >= DRAFTS:
+        if sequence.kv.capacity - sequence.computed >= DRAFTS:
             assert from_head == eager_drafts[sequence.prompt_length, len(sequence.tokens)]
         right = expected[sequence.prompt_length][len(sequence.answer) :]
         return spoil(right, draws.randint(0, DRAFTS), DRAFTS)
 
     engine.drafts.propose = compare
-    run_head = engine.runner._graphs.run_head
-    engine.runner._graphs.run_head = lambda *step: (
-        batches.append(step[1].decodes) or run_head(*step)
-    )
+    run_mtp = engine.runner._graphs.run_mtp
+    engine.runner._graphs.run_mtp = lambda *step: batches.append(step[1].decodes) or run_mtp(*step)
     while len(batches) < STEPS:
         if engine.newest_step:
             # Reuses every staging buffer that the allocator believes to be free.
@@ -68,7 +66,7 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
             ]
             for buffer in churn:
                 buffer.fill_(1 << 30)
-            engine.newest_step.wait()
+            engine.newest_step.result()
         if not engine.scheduler.running or draws.random() < 0.15:
             prompt = draws.choice(prompts)
             sampling = SamplingParams(max_tokens=draws.randint(2, ANSWER))
