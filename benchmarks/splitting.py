@@ -18,7 +18,7 @@ from benchmarks.clients import TIMEOUT_S, checked
 from kvferry.bench.load import Bench
 from kvferry.bench.plot import check_plottable
 from kvferry.bench.results import Load, Workload, summarise
-from kvferry.client import Exchange, connect
+from kvferry.client import TimedRequest, connect
 from tests.support.serving import serve
 
 LAYOUTS = {
@@ -31,7 +31,7 @@ ARRIVAL_RATE = Load(request_rate=0.25)
 HEAD_START_S = 2
 
 
-async def mixed_load(url: str) -> tuple[list[Exchange], list[Exchange]]:
+async def mixed_load(url: str) -> tuple[list[TimedRequest], list[TimedRequest]]:
     """The streams, and the long prompts."""
     async with connect(url, None, None, TIMEOUT_S) as client:
         streams, arrivals = [await Bench.prepare(client, load) for load in (STREAMS, ARRIVALS)]
@@ -42,7 +42,7 @@ async def mixed_load(url: str) -> tuple[list[Exchange], list[Exchange]]:
         return await streaming, long
 
 
-def draw_gaps(streams: dict[str, Exchange], path: Path) -> None:
+def draw_gaps(streams: dict[str, TimedRequest], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")

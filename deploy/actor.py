@@ -33,8 +33,8 @@ class WorkerActor:
         greetings = [assignment, msgspec.msgpack.encode(self._node)]
         self._process = RankProcess(greetings, secret, log_format, env)
 
-    def tell(self, order: bytes) -> bytes:
-        return msgspec.msgpack.encode(self._process.tell(order))
+    def tell(self, desired: bytes) -> bytes:
+        return msgspec.msgpack.encode(self._process.tell(desired))
 
     def inspect(self, doomed: bool) -> bytes:
         return msgspec.msgpack.encode(replace(self._process.inspect(doomed), host=self._node.host))

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from deploy import control_plane
-from deploy.runtime.launcher import Driver, Order, launch
+from deploy.runtime.launcher import DriverHandle, LaunchSpec, launch
 from protocol.addresses import split_address
 from protocol.admin import SECRET_VARIABLE, Action
 from protocol.cluster import ClusterConfig, derive
@@ -68,10 +68,9 @@ async def run_cluster(
     router_config = derive(RouterConfig, config, folder=str(folder))
     latest: asyncio.Queue[ClusterState] = asyncio.Queue(1)
 
-    async def follow(driver: Driver) -> None:
-        async with contextlib.aclosing(
-            control_plane.watch(await driver.control_address, secret)
-        ) as states:
+    async def follow(driver: DriverHandle) -> None:
+        address = await driver.control_address
+        async with contextlib.aclosing(control_plane.watch(address, secret)) as states:
             async for state in states:
                 if state.phase == "failed":
                     raise KvferryError(state.failure)
@@ -83,7 +82,7 @@ async def run_cluster(
             yield state.membership
             on_state(state)  # only now, so that "ready" is true of the router too
 
-    async with launch(Order(replace(config, api_key=None), secret), on_log) as driver:
+    async with launch(LaunchSpec(replace(config, api_key=None), secret), on_log) as driver:
 
         async def relay(action: Action, command: bytes) -> bytes:
             if not driver.control_address.done():
@@ -93,7 +92,7 @@ async def run_cluster(
             )
 
         routing = serve(router_config, secret, listener, membership(), relay, stopping)
-        await _until_one_ends(driver.attend(), follow(driver), routing)
+        await _until_one_ends(driver.watch(), follow(driver), routing)
 
 
 async def run_router(

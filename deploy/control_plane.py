@@ -48,7 +48,7 @@ def _authorization(secret: str) -> str:
 
 
 async def start_server(
-    address: str, secret: str, current: Callable[[], ClusterState], obey: Relay | None = None
+    address: str, secret: str, current: Callable[[], ClusterState], on_command: Relay | None = None
 ) -> tuple[grpc.aio.Server, int]:
     """Returns the server and its port. Health alone is open to all, as probes carry no secret."""
     expected = _authorization(secret).encode()
@@ -60,9 +60,9 @@ async def start_server(
 
     async def command(action: Action, body: bytes, call: grpc.aio.ServicerContext) -> bytes:
         await authenticate(call)
-        assert obey
+        assert on_command
         try:
-            return await obey(action, body)
+            return await on_command(action, body)
         except ConfigError as error:
             return await call.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000])
 
@@ -78,7 +78,7 @@ async def start_server(
             await asyncio.sleep(WATCH_INTERVAL_S - time.monotonic() % WATCH_INTERVAL_S)
 
     methods = {"Watch": grpc.unary_stream_rpc_method_handler(stream_states)}
-    for action in get_args(Action) if obey else ():
+    for action in get_args(Action) if on_command else ():
         handler = functools.partial(command, action)
         methods[action.title()] = grpc.unary_unary_rpc_method_handler(handler)
     server = grpc.aio.server(
@@ -113,7 +113,7 @@ async def call(address: str, secret: str, action: Action, command: bytes) -> byt
     raise UnreachableError(f"the controller at {address} did not answer: {details}")
 
 
-async def look(address: str, secret: str) -> ClusterState:
+async def get_state(address: str, secret: str) -> ClusterState:
     async with contextlib.aclosing(watch(address, secret)) as states:
         try:
             return await asyncio.wait_for(anext(states), _LOOK_TIMEOUT_S)

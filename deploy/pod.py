@@ -69,7 +69,7 @@ def _await_head(head: str) -> None:
 
 async def check_ready(control_address: str) -> None:
     """So that a disruption budget counts loaded models, and not merely started pods."""
-    state = await control_plane.look(control_address, os.environ[SECRET_VARIABLE])
+    state = await control_plane.get_state(control_address, os.environ[SECRET_VARIABLE])
     if address() not in {w.node for w in state.membership.workers if w.state == "ready"}:
         raise KvferryError("no worker is ready on this pod")
 

@@ -42,7 +42,7 @@ KERNEL_CHOICES = {
     "checksum": ("triton", "torch"),
     "dependent_launch": ("on", "off"),
 }
-# The twins of these read lengths or settings on the host, which a graph cannot replay.
+# The references of these read lengths or settings on the host, which a graph cannot replay.
 GRAPH_KERNELS = (
     "rope",
     "decode_attention",
@@ -140,7 +140,7 @@ class ResolvedConfig:
         return self.config.speculative_tokens or 0
 
     @property
-    def most_draws(self) -> int:
+    def max_samples(self) -> int:
         """In one step: one for each sequence, and one for each of its drafts."""
         verified = self.max_num_seqs * (1 + self.speculative_tokens)
         return max(self.max_num_seqs, min(verified, self.max_num_batched_tokens))
@@ -168,10 +168,10 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
     _check_kernels(kernels, platform, explicit["dtype"])
     if "fp8" in (config.quantization, config.kv_cache_dtype):
         require_fp8(platform)
-    twins = [operation for operation in GRAPH_KERNELS if kernels[operation] == "torch"]
+    references = [name for name in GRAPH_KERNELS if kernels[name] == "torch"]
     graphs = platform.gpu is not None and not config.enforce_eager
-    if graphs and twins:
-        log.warning("graphs are off: they cannot replay the torch twin of %s", ", ".join(twins))
+    if graphs and references:
+        log.warning("graphs are off: they cannot replay the reference of %s", ", ".join(references))
     return ResolvedConfig(
         config=config,
         platform=platform,
@@ -180,7 +180,7 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
         max_num_batched_tokens=table["max_num_batched_tokens"].value,
         memory_bytes=table["memory_bytes"].value,
         kernels=kernels,
-        graphs=graphs and not twins,
+        graphs=graphs and not references,
     )
 
 

@@ -16,12 +16,7 @@ from protocol.errors import KvferryError
 COMPLETIONS: Final = "/v1/completions"
 CHAT: Final = "/v1/chat/completions"
 _LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=30)
-_FAILURES = (
-    aiohttp.ClientError,
-    aiohttp.http.HttpProcessingError,
-    asyncio.TimeoutError,
-    ValueError,
-)
+_FAILURES = aiohttp.ClientError, aiohttp.http.HttpProcessingError, asyncio.TimeoutError, ValueError
 
 
 class _Choice(msgspec.Struct):
@@ -63,7 +58,7 @@ _decode_event = msgspec.json.Decoder(Event).decode
 
 
 @dataclass
-class Exchange:
+class TimedRequest:
     """One request. Times are from `time.perf_counter`."""
 
     sent: float = 0.0
@@ -111,10 +106,10 @@ class Client:
     root: str
     model: str
 
-    async def stream(self, endpoint: str, body: dict[str, Any]) -> Exchange:
+    async def stream(self, endpoint: str, body: dict[str, Any]) -> TimedRequest:
         streaming = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         data = msgspec.json.encode(streaming | body)
-        exchange = Exchange(sent=time.perf_counter())
+        exchange = TimedRequest(sent=time.perf_counter())
         try:
             async with self.session.post(self.root + endpoint, data=data) as reply:
                 if reply.status != 200:

@@ -30,7 +30,7 @@ ControlAddress = Annotated[
 
 
 @dataclass(frozen=True)
-class Remote:
+class AdminClient:
     url: str
     api_key: str | None = None
     control_address: str | None = None
@@ -39,7 +39,8 @@ class Remote:
         if self.control_address:
             from deploy import control_plane
 
-            return asyncio.run(control_plane.look(self.control_address, self._secret())).membership
+            state = asyncio.run(control_plane.get_state(self.control_address, self._secret()))
+            return state.membership
         try:
             return msgspec.json.decode(self._fetch("/v1/cluster"), type=Membership)
         except msgspec.DecodeError as error:
@@ -49,9 +50,8 @@ class Remote:
         if self.control_address:
             from deploy import control_plane
 
-            return asyncio.run(
-                control_plane.call(self.control_address, self._secret(), action, command)
-            )
+            call = control_plane.call(self.control_address, self._secret(), action, command)
+            return asyncio.run(call)
         return self._fetch(ADMIN_PREFIX + action, command)
 
     def _secret(self) -> str:

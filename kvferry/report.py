@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 from kvferry.bench.results import Run, TurnGroup
+from kvferry.text_file import write_text
 from protocol.errors import ConfigError
 
 _ERRORS_SHOWN = 5
@@ -18,14 +19,11 @@ _ERRORS_SHOWN = 5
 @contextlib.contextmanager
 def progress_bar(title: str, total: int | None) -> Iterator[Callable[[bool], None]]:
     """Gives a function to call for each request that ends, with whether it failed."""
-    columns = (
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[note]}"),
-    )
+    columns = MofNCompleteColumn(), TextColumn("{task.fields[note]}")
     console = Console(stderr=True)
-    # Drawing competes with the timing of arrivals, so it is rare.
+    # The bar is redrawn rarely, because drawing competes with the timing of arrivals.
     with Progress(
+        *Progress.get_default_columns(),
         *columns,
         console=console,
         transient=True,
@@ -134,7 +132,4 @@ def check_writable(path: Path | None) -> None:
 
 
 def save_json(path: Path, document: msgspec.Struct) -> None:
-    try:
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    write_text(path, msgspec.json.format(msgspec.json.encode(document)).decode())

@@ -1,4 +1,4 @@
-"""Turns a user's file into text."""
+"""Reads and writes the user's text files, with errors that name the file."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,13 @@ def read_text(path: Path) -> str:
         return decode_text(str(path), path.read_bytes())
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
 def decode_text(name: str, data: bytes) -> str:

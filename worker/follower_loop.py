@@ -10,7 +10,7 @@ from transport.channel import Address, ZmqChannel
 from transport.ranks.transfer_worker import TransferWorker, Work
 from worker.loop import GPU_NAP_S, HOST_WAIT_S, IDLE_WAIT_S
 
-LOST_LINE = "the line to the rank that holds its scheduler broke"
+LEADER_LOST = "the line to the rank that holds its scheduler broke"
 
 
 class FollowerLoop:
@@ -36,7 +36,7 @@ class FollowerLoop:
         stepped = False
         for sender, message in self._channel.receive(wait_s):
             if self._leader not in (None, sender):
-                raise RankError(LOST_LINE)  # and steps may have been lost with it
+                raise RankError(LEADER_LOST)  # and steps may have been lost with it
             self._leader = sender
             if isinstance(message, Ask):
                 self._open[message.ticket] = self.transfer_worker.start(
@@ -65,4 +65,4 @@ class FollowerLoop:
                 assert self._leader is not None
                 answer = RankReply(ticket=ticket, rank=self._rank, done=done)
                 if not self._channel.send(self._leader, answer):
-                    raise RankError(LOST_LINE)
+                    raise RankError(LEADER_LOST)

@@ -22,7 +22,7 @@ GPU_NAP_S = 30e-6
 HOST_WAIT_S = 1e-3
 
 
-class Role(Protocol):
+class WorkerRole(Protocol):
     @property
     def ACCEPTS(self) -> Any:
         """The union of the messages that it handles."""
@@ -60,10 +60,10 @@ class WorkerLoop:
         self.counters = engine.scheduler.counters
         self.channel = channel
         self.rank_group = rank_group
-        self._feed = KVEventPublisher(engine.cache.prefixes)
+        self._kv_events = KVEventPublisher(engine.cache.prefixes)
         self._watchers: set[Address] = set()
         self._turned_at = time.monotonic()
-        self._former: Role | None = None
+        self._former: WorkerRole | None = None
         self.role = self._attach(config)
         for descriptor in engine.wakers:
             channel.wake_on(descriptor)
@@ -91,7 +91,7 @@ class WorkerLoop:
         for sender, message in messages:
             if isinstance(message, WatchCache):
                 self._watchers.add(sender)
-                self.channel.send(sender, self._feed.everything())
+                self.channel.send(sender, self._kv_events.everything())
             elif isinstance(message, RankReply):
                 self.rank_group.receive(message)
             elif self._former and not isinstance(message, self.role.ACCEPTS):
@@ -111,7 +111,7 @@ class WorkerLoop:
             finished = len(output.prefilled) + sum(bool(last[3]) for last in output.sampled)
             self._charge(len(active) + finished, time.monotonic())
         self.role.advance(output, now)
-        if news := self._feed.news():
+        if news := self._kv_events.news():
             self._watchers = {to for to in self._watchers if self.channel.send(to, news)}
         self.turns += output.stepped or not self.engine.newest_step
         return output.stepped
@@ -126,10 +126,10 @@ class WorkerLoop:
             return 0.0
         return HOST_WAIT_S if scheduler.running or scheduler.waiting else IDLE_WAIT_S
 
-    def _attach(self, config: WorkerConfig) -> Role:
+    def _attach(self, config: WorkerConfig) -> WorkerRole:
         name = scheduler_id(config.id, config.engine.place)
         parts = config.handoff, self.engine, self.rank_group, self.channel, self.counters
-        role: Role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
+        role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
         self.channel.accept(role.ACCEPTS | WatchCache | RankReply)
         return role
 

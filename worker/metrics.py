@@ -49,11 +49,8 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily(PREFIX + "unhealthy_pairs", meaning, down)
         for name, value in (NO_RDMA | self._transport()).items():
             yield GaugeMetricFamily(f"{PREFIX}transport_{name}", name.replace("_", " "), value)
-        kernels = GaugeMetricFamily(
-            PREFIX + "kernel_info",
-            "The kernel behind each operation",
-            labels=["operation", "kernel"],
-        )
+        meaning = "The kernel behind each operation"
+        kernels = GaugeMetricFamily(PREFIX + "kernel_info", meaning, labels=["operation", "kernel"])
         for operation, kernel in status.kernels.items():
             kernels.add_metric([operation, kernel], 1)
         yield kernels

@@ -111,9 +111,8 @@ class Worker:
         self._limits = _limits_by_role(config)
         both = self._limits.values()
         most = {name: max(each[name] for each in both) for limits in both for name in limits}
-        runner = self._load(
-            replace(config.engine, **most), self._report_stage, config.host, self._secret
-        )
+        engine_config = replace(config.engine, **most)
+        runner = self._load(engine_config, self._report_stage, config.host, self._secret)
         stack.callback(runner.pool.close)
         stack.callback(runner.close)
         self._report_stage("registering memory")
@@ -141,15 +140,14 @@ class Worker:
         relay = rank_group.relay if len(rank_group) > 1 else None
         engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
         loop = WorkerLoop(config, engine, rank_group, channel)
+        metrics = serve_metrics(config.host, self.status, rank_group.stats)
         pool_tokens = zip(runner.layout.kv_groups, runner.layout.pages, strict=True)
         self._status = replace(
             self._status,
             state="ready",
             detail="",
             address=loop.channel.address,
-            metrics_url=stack.enter_context(
-                serve_metrics(config.host, self.status, rank_group.stats)
-            ),
+            metrics_url=stack.enter_context(metrics),
             model=runner.info,
             card=engine.card,
             kernels=runner.kernels,

@@ -7,14 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from deploy.controller.autoscaler_policy import (
-    Goals,
-    Memory,
-    PoolLoad,
-    Window,
-    decide,
-    smaller_steps,
-)
+from deploy.controller import autoscaler_policy as policy
+from deploy.controller.autoscaler_policy import Goals, History, PoolLoad, Window
 from deploy.controller.placement import Sizes
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import Role
@@ -32,7 +26,7 @@ async def autoscale(
     resize: Callable[[Sizes], Awaitable[object]],
 ) -> None:
     """Runs until cancelled. `workers` lists every place in the pools, whatever its state."""
-    goals, memory, refused = goals_of(config), Memory(), False
+    goals, history, refused = goals_of(config), History(), False
     while True:
         before, began = list(workers()), time.monotonic()
         await asyncio.sleep(config.autoscale_window_s)
@@ -42,9 +36,9 @@ async def autoscale(
         sizes = {role: sum(worker.role == role for worker in after) for role in ROLES}
         window = measure(before, after, time.monotonic() - began)
         window = replace(window, no_room=window.no_room or refused)
-        wanted, memory = decide(goals, sizes, window, memory)
+        wanted, history = policy.decide(goals, sizes, window, history)
         refusals = []
-        for step in smaller_steps(sizes, wanted):
+        for step in policy.smaller_steps(sizes, wanted):
             try:
                 await resize(step)
             except KvferryError as error:
@@ -53,9 +47,8 @@ async def autoscale(
                 log.info("autoscaling %s", _explain(sizes, step, window))
                 break
         if refusals:
-            log.warning(
-                "the autoscaler wanted %s: %s", _explain(sizes, wanted, window), refusals[0]
-            )
+            wish = _explain(sizes, wanted, window)
+            log.warning("the autoscaler wanted %s: %s", wish, refusals[0])
         if wanted != sizes:
             refused = bool(refusals)
 

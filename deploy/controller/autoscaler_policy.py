@@ -63,25 +63,25 @@ class Ceiling:
 
 
 @dataclass(frozen=True)
-class Memory:
+class History:
     windows: tuple[Window, ...] = ()  # since the pools last changed
     ceilings: Mapping[Role, Ceiling] = field(default_factory=dict)
 
 
-def decide(goals: Goals, sizes: Sizes, window: Window, memory: Memory) -> tuple[Sizes, Memory]:
-    """`sizes` also counts workers that are still to come. Pass the memory on to the next call."""
-    memory = _remember(memory, window)
+def decide(goals: Goals, sizes: Sizes, window: Window, history: History) -> tuple[Sizes, History]:
+    """`sizes` also counts workers that are still to come. Pass the history on to the next call."""
+    history = _remember(history, window)
     wanted = {role: min(max(n, goals.least[role]), goals.most[role]) for role, n in sizes.items()}
-    if wanted == sizes and len(memory.windows) >= WINDOWS_TO_GROW:
-        wanted = _resized(goals, sizes, memory)
+    if wanted == sizes and len(history.windows) >= WINDOWS_TO_GROW:
+        wanted = _resized(goals, sizes, history)
     if wanted == sizes:
-        return sizes, memory
+        return sizes, history
     ceilings = {
         role: Ceiling(pool.tokens_per_s / pool.ready)
         for role, pool in window.pools.items()
         if wanted[role] > sizes[role] and pressure(goals, window, role) > 1
     }
-    return wanted, Memory(ceilings={**memory.ceilings, **ceilings})
+    return wanted, History(ceilings={**history.ceilings, **ceilings})
 
 
 def smaller_steps(sizes: Sizes, wanted: Sizes) -> Iterator[Sizes]:
@@ -107,29 +107,29 @@ def pressure(goals: Goals, window: Window, role: Role) -> float:
     return max(decode.fullness / HEADROOM, min(slow, decode.sequences / SHARING_SEQUENCES))
 
 
-def _remember(memory: Memory, window: Window) -> Memory:
+def _remember(history: History, window: Window) -> History:
     def ready(window: Window) -> list[int]:
         return [pool.ready for pool in window.pools.values()]
 
-    comparable = memory.windows and ready(memory.windows[-1]) == ready(window)
-    windows = (*memory.windows, window)[-WINDOWS_TO_SHRINK:] if comparable else (window,)
+    comparable = history.windows and ready(history.windows[-1]) == ready(window)
+    windows = (*history.windows, window)[-WINDOWS_TO_SHRINK:] if comparable else (window,)
     ceilings = {
         role: replace(ceiling, windows_left=ceiling.windows_left - 1)
-        for role, ceiling in memory.ceilings.items()
+        for role, ceiling in history.ceilings.items()
         if ceiling.windows_left
     }
-    return Memory(windows, ceilings)
+    return History(windows, ceilings)
 
 
-def _resized(goals: Goals, sizes: Sizes, memory: Memory) -> Sizes:
-    recent = memory.windows[-WINDOWS_TO_GROW:]
+def _resized(goals: Goals, sizes: Sizes, history: History) -> Sizes:
+    recent = history.windows[-WINDOWS_TO_GROW:]
     if any(sizes[role] and not pool.ready for role, pool in recent[-1].pools.items()):
         return sizes  # the other pool's load then says nothing about the traffic
     needed = {role: _needed(goals, recent, role) for role in sizes}
     lacking = sum(max(0, needed[role] - pool.ready) for role, pool in recent[-1].pools.items())
 
     def spare(role: Role, windows: Sequence[Window]) -> int:
-        enough = _enough(goals, windows, role, memory.ceilings.get(role))
+        enough = _enough(goals, windows, role, history.ceilings.get(role))
         surplus = 0 if needed[role] or enough is None else sizes[role] - enough
         return surplus if surplus >= LEAST_SHRINKAGE * sizes[role] else 0
 
@@ -141,9 +141,9 @@ def _resized(goals: Goals, sizes: Sizes, memory: Memory) -> Sizes:
             role: max(size, needed[role]) - min(spare(role, recent), lacking)
             for role, size in sizes.items()
         }
-    if len(memory.windows) < WINDOWS_TO_SHRINK:
+    if len(history.windows) < WINDOWS_TO_SHRINK:
         return sizes
-    return {role: size - spare(role, memory.windows) for role, size in sizes.items()}
+    return {role: size - spare(role, history.windows) for role, size in sizes.items()}
 
 
 def _needed(goals: Goals, windows: Sequence[Window], role: Role) -> int:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hardware.platform import free_memory, memory_share
@@ -15,7 +15,7 @@ _PROCESS_BYTES = 256 << 20  # Python, Ray and torch, before any model
 log = logging.getLogger(__name__)
 
 
-class Site(Struct, frozen=True, kw_only=True):
+class DeviceInfo(Struct, frozen=True, kw_only=True):
     """Where a rank landed, as it saw it before it took memory."""
 
     node: str = ""  # Ray's id: two pods can have one address, and each a GPU 0 of its own
@@ -26,7 +26,7 @@ class Site(Struct, frozen=True, kw_only=True):
     cores: int
 
     @property
-    def device(self) -> tuple[str, str, int | None]:
+    def key(self) -> tuple[str, str, int | None]:
         return self.node, self.host, self.gpu
 
     def __str__(self) -> str:
@@ -34,7 +34,8 @@ class Site(Struct, frozen=True, kw_only=True):
 
 
 class Budget(Struct, frozen=True, kw_only=True):
-    site: Site  # with the memory that was free before any rank loaded there
+    # Its `free_memory` is what was free before any rank loaded a model there.
+    device: DeviceInfo = field(name="site")
     memory_bytes: int
     cpu_threads: int
     filled: bool  # whether its pool grows to take all of it
@@ -52,63 +53,63 @@ def check_host_fits(processes: int) -> None:
 
 
 def fix_budgets(
-    ranks: Sequence[tuple[PoolConfig, Site]], held: Sequence[Budget] = ()
+    ranks: Sequence[tuple[PoolConfig, DeviceInfo]], held: Sequence[Budget] = ()
 ) -> list[Budget]:
     """For ranks that have yet to load. The budgets of those that have, `held`, never change."""
     budgets = {}
-    hosts = [site.device[:2] for site in (*(s for _, s in ranks), *(b.site for b in held))]
-    for device in dict.fromkeys(site.device for _, site in ranks):
-        here = {i: rank for i, rank in enumerate(ranks) if rank[1].device == device}
-        holders = [budget for budget in held if budget.site.device == device]
+    hosts = [device.key[:2] for device in (*(s for _, s in ranks), *(b.device for b in held))]
+    for key in dict.fromkeys(device.key for _, device in ranks):
+        here = {i: rank for i, rank in enumerate(ranks) if rank[1].key == key}
+        holders = [budget for budget in held if budget.device.key == key]
         # The last to look saw what the others' GPU contexts had taken.
-        site = min((site for _, site in here.values()), key=lambda site: site.free_memory)
+        device = min((device for _, device in here.values()), key=lambda device: device.free_memory)
         asked = [pool.gpu_memory_utilization for pool, _ in here.values()]
         if holders:
-            sizes = _beside(holders, asked, site)
-            site = replace(site, free_memory=holders[0].site.free_memory)
+            sizes = _beside(holders, asked, device)
+            device = replace(device, free_memory=holders[0].device.free_memory)
         else:
-            sizes = [share * site.free_memory for share in _shares(asked, site)]
+            sizes = [share * device.free_memory for share in _shares(asked, device)]
         for (i, (pool, _)), size in zip(here.items(), sizes, strict=True):
             budgets[i] = Budget(
-                site=site,
+                device=device,
                 memory_bytes=int(size),
-                cpu_threads=pool.cpu_threads or max(1, site.cores // hosts.count(device[:2])),
-                filled=site.gpu is not None and pool.kv_cache_tokens is None,
+                cpu_threads=pool.cpu_threads or max(1, device.cores // hosts.count(key[:2])),
+                filled=device.gpu is not None and pool.kv_cache_tokens is None,
             )
     return [budgets[i] for i in range(len(ranks))]
 
 
 def warn_of_sharing(new: Sequence[Budget], held: Sequence[Budget] = ()) -> None:
-    devices = [budget.site.device for budget in (*new, *held)]
-    for device, site in {budget.site.device: budget.site for budget in new}.items():
-        if site.gpu is not None and (sharers := devices.count(device)) > 1:
-            log.warning("%d workers or ranks share %s, and slow each other down", sharers, site)
+    keys = [budget.device.key for budget in (*new, *held)]
+    for key, device in {budget.device.key: budget.device for budget in new}.items():
+        if device.gpu is not None and (sharers := keys.count(key)) > 1:
+            log.warning("%d workers or ranks share %s, and slow each other down", sharers, device)
 
 
-def _shares(asked: list[float | None], site: Site) -> list[float]:
+def _shares(asked: list[float | None], device: DeviceInfo) -> list[float]:
     """Ranks that asked for nothing split what the others leave of the default."""
     claimed = round(sum(share or 0 for share in asked), 6)
-    if claimed > 1 or (None in asked and claimed >= memory_share(site.gpu)):
+    if claimed > 1 or (None in asked and claimed >= memory_share(device.gpu)):
         raise ConfigError(
-            f"{len(asked)} workers share the memory of {site}, and --gpu-memory-utilization "
+            f"{len(asked)} workers share the memory of {device}, and --gpu-memory-utilization "
             f"gives away {claimed:g} of it. It is each worker's own share: "
             "set it for each role, so that the sum stays within 1"
         )
-    return [share or (memory_share(site.gpu) - claimed) / asked.count(None) for share in asked]
+    return [share or (memory_share(device.gpu) - claimed) / asked.count(None) for share in asked]
 
 
-def _beside(holders: list[Budget], asked: list[float | None], site: Site) -> list[float]:
+def _beside(holders: list[Budget], asked: list[float | None], device: DeviceInfo) -> list[float]:
     """Latecomers get what is not given away, or else what the holders have left unused."""
-    whole = holders[0].site.free_memory
+    whole = holders[0].device.free_memory
     taken = sum(budget.memory_bytes for budget in holders)
     usual = min(budget.memory_bytes for budget in holders)
     sizes = [share * whole if share else usual for share in asked]
-    if taken + sum(sizes) <= whole * (1 if any(asked) else memory_share(site.gpu)) + len(sizes):
+    if taken + sum(sizes) <= whole * (1 if any(asked) else memory_share(device.gpu)) + len(sizes):
         return sizes
     if any(asked) or any(budget.filled for budget in holders):
         raise ConfigError(
-            f"the memory of {site} is given away: {len(holders)} workers or ranks hold "
+            f"the memory of {device} is given away: {len(holders)} workers or ranks hold "
             f"{taken / whole:.2f} of it. To leave room for more, start the cluster with "
             "a smaller --gpu-memory-utilization, or with --kv-cache-tokens and no share"
         )
-    return [min(usual, site.free_memory * memory_share(site.gpu) / len(asked))] * len(asked)
+    return [min(usual, device.free_memory * memory_share(device.gpu) / len(asked))] * len(asked)

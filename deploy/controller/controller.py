@@ -30,6 +30,7 @@ from protocol.errors import ConfigError, KvferryError
 from protocol.group import unproven
 from protocol.status import ClusterState, Membership, WorkerStatus
 
+_STATE_KEY = "roster"  # Earlier releases stored the PoolState under this name, so it stays.
 _ADOPTION_S = 5.0
 _NODES_FRESH_S = 0.5
 
@@ -50,12 +51,10 @@ class Controller:
     async def start(self, address: str) -> str:
         """Adopts the workers that run, and only then serves. Returns the address, with its port."""
         self._crashed: asyncio.Future[None] = asyncio.Future()
-        self._state_store = StateStore()
-        self._pool_state = self._state_store.read("roster", PoolState) or PoolState()
-        self._incidents = self._state_store.read("incidents", list[Incident]) or []
-        self._pools = Pools(
-            self._config, self._secret, self._pool_state, self._nodes, self._persistent
-        )
+        self._store = StateStore()
+        self._pool_state = state = self._store.read(_STATE_KEY, PoolState) or PoolState()
+        self._incidents = self._store.read("incidents", list[Incident]) or []
+        self._pools = Pools(self._config, self._secret, state, self._nodes, self._persistent)
         self._pools.follow_settings()
         try:
             self._pools.check_placeable(self._pool_state.sizes())
@@ -66,9 +65,7 @@ class Controller:
         if self._config.expects_switches and (why_not := why_no_switch(self._config)):
             log.warning(why_not)
         self._changed()
-        adopted = [
-            supervisor.heard.wait() for slot, supervisor in self._supervisors.items() if slot.group
-        ]
+        adopted = [each.heard.wait() for slot, each in self._supervisors.items() if slot.group]
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*adopted), _ADOPTION_S)
         self._server, port = await control_plane.start_server(
@@ -126,16 +123,12 @@ class Controller:
         return answer
 
     async def _bundle(self) -> Bundle:
-        groups = {slot.status.id: k.group for slot, k in self._supervisors.items() if k.group}
+        groups = {slot.status.id: s.group for slot, s in self._supervisors.items() if s.group}
         ranks = await asyncio.gather(*(group.inspect(doomed=False) for group in groups.values()))
-        nodes = self._nodes()
+        nodes, python = self._nodes(), platform.python_version()
         return Bundle(
             time=timestamp(),
-            versions={
-                "kvferry": version(),
-                "ray": ray.__version__,
-                "python": platform.python_version(),
-            },
+            versions={"kvferry": version(), "ray": ray.__version__, "python": python},
             settings=public_settings(self._config),
             cordoned=[nodes[node][0] for node in self._pool_state.cordoned if node in nodes],
             workers=self._state().membership.workers,
@@ -144,35 +137,28 @@ class Controller:
         )
 
     async def _oversee(self) -> None:
-        pool_state, scaling = self._pool_state, False
+        scaling = False
         while not self._failure:
-            self._state_store.check_owned()
-            if not pool_state.started:
+            self._store.check_owned()
+            if not self._pool_state.started:
                 self._follow_startup()
             elif self._config.autoscale and not scaling:
                 self._spawn(autoscale(self._config, self._members, self._resize))
                 scaling = True
-            # The first prefill worker of a unified cluster is waited for only once it can be used.
-            pairs = (pair for slot in pool_state.pool("prefill") for pair in slot.status.pairs)
-            if pool_state.unified and any(pair.healthy for pair in pairs):
-                pool_state.unified = False
+            if self._pools.end_unified():
                 self._save()
-            fates = [slot.fate for slot in pool_state.slots]
-            self._pools.renew_one()
-            if fates != [slot.fate for slot in pool_state.slots]:
+            if self._pools.renew_one():
                 self._changed()
             await asyncio.sleep(POLL_S)
 
     def _members(self) -> list[WorkerStatus]:
         slots = self._pool_state.slots
-        return [s.status for s in slots if s.fate != "leave" or s.status.state == "draining"]
+        return [s.status for s in slots if not s.leaving or s.status.state == "draining"]
 
     def _follow_startup(self) -> None:
         """It ends when every decode worker has verified a transfer from every prefill one."""
         workers = [slot.status for slot in self._pool_state.slots]
-        problems = [
-            supervisor.hopeless for supervisor in self._supervisors.values() if supervisor.hopeless
-        ]
+        problems = [s.fatal_error for s in self._supervisors.values() if s.fatal_error]
         problems += [
             f"{worker.id} cannot work with {pair.peer}: {pair.detail}"
             for worker in workers
@@ -182,16 +168,15 @@ class Controller:
         if any(worker.state != "ready" for worker in workers):
             self._unpaired_since = time.monotonic()
         elif not (missing := unproven(workers, self._config.same_rail)):
-            self._pool_state.started = True
+            self._pools.mark_started()
             if self._persistent:
                 log.info("all %d workers are ready, and paired", len(workers))
             return self._save()
         elif time.monotonic() - self._unpaired_since > self._config.startup_stall_timeout_s:
             prefill, decode = missing[0]
             details = [pair.detail for pair in decode.pairs if pair.peer == prefill.id]
-            problems += [
-                ": ".join([f"no transfer from {prefill.id} reached {decode.id}", *details])
-            ]
+            problem = f"no transfer from {prefill.id} reached {decode.id}"
+            problems.append(": ".join([problem, *details]))
         if problems and not self._persistent:
             self._failure = problems[0]
         return None
@@ -200,23 +185,21 @@ class Controller:
         self._save()
         for slot in self._pool_state.slots:
             if slot not in self._supervisors:
-                self._supervisors[slot] = WorkerSupervisor(
-                    slot, self._pools, self._save, self._note
-                )
-                self._spawn(self._keep(slot))
+                supervisor = WorkerSupervisor(slot, self._pools, self._save, self._note)
+                self._supervisors[slot] = supervisor
+                self._spawn(self._supervise(slot))
 
-    async def _keep(self, slot: Slot) -> None:
+    async def _supervise(self, slot: Slot) -> None:
         await self._supervisors[slot].run()
         del self._supervisors[slot]
-        self._pool_state.slots.remove(slot)
         self._save()
 
     def _save(self) -> None:
-        self._state_store.write("roster", self._pool_state)
+        self._store.write(_STATE_KEY, self._pool_state)
 
     def _note(self, incident: Incident) -> None:
         self._incidents = remember(self._incidents, incident)
-        self._state_store.write("incidents", self._incidents)
+        self._store.write("incidents", self._incidents)
 
     def _nodes(self) -> Nodes:
         if time.monotonic() - self._nodes_seen[0] > _NODES_FRESH_S:

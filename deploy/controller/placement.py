@@ -17,7 +17,7 @@ Sizes = dict[Role, int]
 _CPU_RESERVATION = 0.01
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class Placement(Struct, frozen=True, kw_only=True):
     """A placement group."""
 
     bundle: Resources  # for each rank
@@ -47,7 +47,9 @@ def gpu_reservation(config: ClusterConfig, sizes: Sizes, nodes: Sequence[Resourc
     return 1
 
 
-def request(pool: PoolConfig, gpu: float, nodes: Sequence[Resources], avoid: list[str]) -> Request:
+def request(
+    pool: PoolConfig, gpu: float, nodes: Sequence[Resources], avoid: list[str]
+) -> Placement:
     bundle = {"CPU": _CPU_RESERVATION}
     if gpu:
         bundle["GPU"] = gpu
@@ -55,15 +57,15 @@ def request(pool: PoolConfig, gpu: float, nodes: Sequence[Resources], avoid: lis
         bundle[pool.ray_resource] = 1
     one_node = any(_room(node, bundle) >= pool.ranks for node in nodes)
     one_node = one_node or not any(_room(node, bundle) for node in nodes)  # one may yet join
-    return Request(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
+    return Placement(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
 
 
-def describe(wanted: Request) -> str:
+def describe(wanted: Placement) -> str:
     parts = [f"{n:g} {name}" for name, n in wanted.bundle.items() if name != "CPU"] or ["a CPU"]
     return " and ".join(parts) + (f" for each of {wanted.ranks} ranks" if wanted.ranks > 1 else "")
 
 
-def fits(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]) -> bool:
+def fits(requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]) -> bool:
     left = [dict(node) for node in nodes]
     for role in sorted(requests, key=lambda r: (-len(requests[r].bundle), -requests[r].ranks)):
         wanted = requests[role]
@@ -78,7 +80,9 @@ def fits(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resourc
     return True
 
 
-def check_fits(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]) -> None:
+def check_fits(
+    requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]
+) -> None:
     """Counts what the nodes have, and not what is free: others' work may end."""
     if fits(requests, sizes, nodes):
         return
@@ -94,7 +98,7 @@ def check_fits(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[R
 
 
 def _fewer_workers(
-    requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]
+    requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]
 ) -> str:
     fewer = {
         role: min(sizes[role], sum(_room(node, wanted.bundle) for node in nodes) // wanted.ranks)
@@ -105,7 +109,9 @@ def _fewer_workers(
     return " ".join(f"--{role} {n}" for role, n in fewer.items()) if fewer.get("decode", 1) else ""
 
 
-def _fewer_ranks(requests: Mapping[Role, Request], sizes: Sizes, nodes: Sequence[Resources]) -> str:
+def _fewer_ranks(
+    requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]
+) -> str:
     for most in range(max(wanted.ranks for wanted in requests.values()) - 1, 0, -1):
         smaller = {role: replace(r, ranks=min(r.ranks, most)) for role, r in requests.items()}
         if fits(smaller, sizes, nodes):

@@ -6,11 +6,11 @@ import secrets
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from deploy.controller.budgets import Budget
-from deploy.controller.placement import Request, Sizes
+from deploy.controller.placement import Placement, Sizes
 from deploy.runtime.messages import STARTING, version
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, Role
@@ -18,19 +18,26 @@ from protocol.status import WorkerStatus
 
 
 class Slot(Struct, eq=False, kw_only=True):
-    """One place in a pool, held by one worker after another."""
+    """One place in a pool, which one worker after another fills.
 
-    role: Role  # its worker has the other one until a switch is over
+    Each field has one writer. `Pools` decides `role`, `index`, `pending_action`,
+    `awaits_successor`, `local_ranks` and `budgets`. The slot's `WorkerSupervisor` records the rest.
+    Slots are stored in Ray and read by later releases, so a renamed field keeps its stored name.
+    """
+
+    role: Role  # During a switch of roles, the worker still has the other one.
     index: int
     status: WorkerStatus
-    named: tuple[Role, str]  # the role and id that its worker has, or was told to take
-    # What follows once its worker has drained.
-    fate: Literal["leave", "replace", "switch"] | None = None
-    awaits_successor: bool = False
-    build: str = ""  # the digest of its worker's settings
-    group: str = ""  # the name of its worker in Ray
-    request: Request | None = None
-    seats: list[tuple[str, int]] = []  # each rank's node, and its turn for that node's cards
+    # This is the role and id that the worker has, or has been told to switch to.
+    identity: tuple[Role, str] = field(name="named")
+    # Setting this drains the worker, and the action is taken once it has drained.
+    pending_action: Literal["leave", "replace", "switch"] | None = field(default=None, name="fate")
+    awaits_successor: bool = False  # The drain is put off until another worker can serve.
+    build: str = ""  # This is the `build_digest` of the settings that the worker started with.
+    group: str = ""  # This names the worker's placement group in Ray, while it has one.
+    request: Placement | None = None
+    # Each rank has a node, and a number that is unique on that node and selects its GPU.
+    local_ranks: list[tuple[str, int]] = field(default_factory=list, name="seats")
     budgets: list[Budget] = []
     restarts: int = 0
     last_failure: str = ""
@@ -38,12 +45,24 @@ class Slot(Struct, eq=False, kw_only=True):
 
     @classmethod
     def new(cls, role: Role, index: int) -> "Slot":
-        status = newcomer(role, index)
-        return cls(role=role, index=index, status=status, named=(role, status.id))
+        status = new_status(role, index)
+        return cls(role=role, index=index, status=status, identity=(role, status.id))
 
     @property
     def nodes(self) -> set[str]:
-        return {node for node, _ in self.seats}
+        return {node for node, _ in self.local_ranks}
+
+    @property
+    def leaving(self) -> bool:
+        return self.pending_action == "leave"
+
+    @property
+    def settled(self) -> bool:
+        return self.status.state == "ready" and not self.pending_action
+
+    def completes_switch(self, status: WorkerStatus) -> bool:
+        """Return whether `status` is the first report under the id that a switch gave out."""
+        return status.id == self.identity[1] != self.status.id
 
     @property
     def reserves_gpus(self) -> bool:
@@ -59,7 +78,7 @@ class PoolState(Struct, kw_only=True):
     unified: bool = False
 
     def pool(self, role: Role) -> list[Slot]:
-        return [slot for slot in self.slots if slot.role == role and slot.fate != "leave"]
+        return [slot for slot in self.slots if slot.role == role and not slot.leaving]
 
     def sizes(self) -> Sizes:
         return {role: len(self.pool(role)) for role in ROLES}
@@ -71,11 +90,7 @@ class PoolState(Struct, kw_only=True):
 
     def surplus(self, sizes: Sizes) -> list[Slot]:
         """Those whose loss costs least: not ready, or else the newest."""
-
-        def worth(slot: Slot) -> tuple[bool, int]:
-            return slot.status.state == "ready" and not slot.fate, -slot.index
-
-        pools = {role: sorted(self.pool(role), key=worth) for role in ROLES}
+        pools = {r: sorted(self.pool(r), key=lambda s: (s.settled, -s.index)) for r in ROLES}
         return [s for role, pool in pools.items() for s in pool[: max(0, len(pool) - sizes[role])]]
 
     def switchable(self, sizes: Sizes, builds: dict[Role, str]) -> list[Slot]:
@@ -85,7 +100,7 @@ class PoolState(Struct, kw_only=True):
             slot
             for slot in self.surplus(sizes)
             if slot.status.state in ("ready", "draining")
-            and slot.fate != "replace"
+            and slot.pending_action != "replace"
             and slot.build == builds[other(slot.role)]
         ][: max(0, lacking)]
 
@@ -94,9 +109,9 @@ class PoolState(Struct, kw_only=True):
         for slot in self.surplus(sizes):
             if slot in switching:
                 role = other(slot.role)
-                slot.role, slot.index, slot.fate = role, self._free_index(role), "switch"
+                slot.role, slot.index, slot.pending_action = role, self._free_index(role), "switch"
             else:
-                slot.fate = "leave"
+                slot.pending_action = "leave"
         for role in ROLES:
             for _ in range(sizes[role] - len(self.pool(role))):
                 self.add(role)
@@ -110,14 +125,15 @@ class PoolState(Struct, kw_only=True):
         self.slots.append(Slot.new(role, self._free_index(role)))
         self._sort()
 
-    def seat(self, slot: Slot, nodes: list[str]) -> None:
+    def assign_local_ranks(self, slot: Slot, nodes: list[str]) -> None:
         """A replacement on the same node gets the same cards."""
-        if [node for node, _ in slot.seats] == nodes:
+        if [node for node, _ in slot.local_ranks] == nodes:
             return
-        slot.seats = []
+        slot.local_ranks = []
         for node in nodes:
-            taken = {seat for each in self.slots for seat in each.seats}
-            slot.seats.append(next((node, n) for n in itertools.count() if (node, n) not in taken))
+            taken = {local_rank for each in self.slots for local_rank in each.local_ranks}
+            free = next(n for n in itertools.count() if (node, n) not in taken)
+            slot.local_ranks.append((node, free))
 
     def _sort(self) -> None:
         self.slots.sort(key=lambda slot: (ROLES.index(slot.role), slot.index))
@@ -131,12 +147,12 @@ def other(role: Role) -> Role:
     return "decode" if role == "prefill" else "prefill"
 
 
-def newcomer(role: Role, index: int) -> WorkerStatus:
+def new_status(role: Role, index: int) -> WorkerStatus:
     worker_id = f"{role}-{index}-{secrets.token_hex(4)}"
     return WorkerStatus(id=worker_id, role=role, state="starting", detail=STARTING)
 
 
-def build_of(config: ClusterConfig, role: Role, secret: str) -> str:
+def build_digest(config: ClusterConfig, role: Role, secret: str) -> str:
     """A digest of all that a worker is started with, except its role."""
     pool = replace(config.pool(role), workers=0, min_workers=None, max_workers=None)
     worker = replace(config.worker("", role, "", folder=config.model), role="decode")

@@ -2,20 +2,24 @@
 
 import logging
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec.structs import replace
 
 from deploy.controller import placement
-from deploy.controller.budgets import Site, check_host_fits, fix_budgets, warn_of_sharing
-from deploy.controller.placement import Request, Resources, Sizes
-from deploy.controller.pool_state import PoolState, Slot, build_of
+from deploy.controller.budgets import DeviceInfo, check_host_fits, fix_budgets, warn_of_sharing
+from deploy.controller.placement import Placement, Resources, Sizes
+from deploy.controller.pool_state import PoolState, Slot, build_digest
 from protocol.admin import Accepted, Drain
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, Role
 from protocol.errors import ConfigError
+from protocol.status import WorkerStatus
 
 # The live nodes by their ids, each with its address and resources.
 Nodes = dict[str, tuple[str, Resources]]
+# Ray has no room for an unplaced worker. A measuring one has yet to report its free memory.
+Stage = Literal["unplaced", "measuring"]
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +27,8 @@ log = logging.getLogger(__name__)
 def why_no_switch(config: ClusterConfig) -> str:
     if not (obstacles := config.obstacles_to_switching()):
         return ""
-    hint = (
-        ". --switchable would allow it" if {*obstacles} <= {*BatchLimits.__struct_fields__} else ""
-    )
+    only_limits = {*obstacles} <= {*BatchLimits.__struct_fields__}
+    hint = ". --switchable would allow it" if only_limits else ""
     return f"no worker can switch roles, since the pools differ in {', '.join(obstacles)}{hint}"
 
 
@@ -34,49 +37,43 @@ class Pools:
         self,
         config: ClusterConfig,
         secret: str,
-        pool_state: PoolState,
+        state: PoolState,
         nodes: Callable[[], Nodes],
         persistent: bool = False,
     ) -> None:
         self.persistent = persistent  # whether the workers outlive the command that started them
-        self.config, self.secret, self.pool_state, self._nodes = config, secret, pool_state, nodes
-        self.builds = {role: build_of(config, role, secret) for role in ROLES}
-        self.measuring: set[Slot] = set()
-        self.measured: dict[Slot, list[Site]] = {}  # and without a budget
-        self.unplaced: set[Slot] = set()  # Ray has no room for them now
+        self.config, self.secret, self.state, self._nodes = config, secret, state, nodes
+        self.builds = {role: build_digest(config, role, secret) for role in ROLES}
+        self._stages: dict[Slot, Stage | None] = {}
+        self._measured: dict[Slot, list[DeviceInfo]] = {}  # These slots wait for their budgets.
 
     def follow_settings(self) -> None:
         """A size that was scaled holds until the settings name another."""
-        pool_state, sizes = self.pool_state, self.pool_state.sizes()
+        state, sizes = self.state, self.state.sizes()
         for role in ROLES:
             pool = self.config.pool(role)
-            if pool_state.configured.get(role) != pool.workers:
-                sizes[role] = pool_state.configured[role] = pool.workers
+            if state.configured.get(role) != pool.workers:
+                sizes[role] = state.configured[role] = pool.workers
             sizes[role] = max(sizes[role], pool.min_workers or 0)
             sizes[role] = min(sizes[role], pool.max_workers or sizes[role])
-        if not pool_state.slots or any(map(self.is_outdated, pool_state.slots)):
-            pool_state.gpu_reservation = placement.gpu_reservation(
-                self.config, sizes, self._usable()
-            )
-        pool_state.resize(sizes, self.builds)
+        if not state.slots or any(map(self.is_outdated, state.slots)):
+            state.gpu_reservation = placement.gpu_reservation(self.config, sizes, self._usable())
+        state.resize(sizes, self.builds)
 
-    def request(self, role: Role) -> Request:
-        avoid = [node for node in self._nodes() if node in self.pool_state.cordoned]
+    def request(self, role: Role) -> Placement:
         # A pool that ran on GPUs waits for more. Where Ray sees none, torch may still find some.
         seen = any("GPU" in resources for _, resources in self._nodes().values()) or any(
-            "GPU" in slot.request.bundle for slot in self.pool_state.slots if slot.request
+            "GPU" in slot.request.bundle for slot in self.state.slots if slot.request
         )
         due = placement.may_grow(self.config, role) or self.config.pool(role).ray_resource
         on_gpus = seen or (due and self.config.device == "cuda")
-        gpu = self.pool_state.gpu_reservation if on_gpus else 0
-        return placement.request(self.config.pool(role), gpu, self._usable(), avoid)
+        gpu = self.state.gpu_reservation if on_gpus else 0
+        return placement.request(self.config.pool(role), gpu, self._usable(), self._cordoned())
 
     def check_placeable(self, sizes: Sizes) -> None:
         fixed = [role for role in ROLES if not placement.may_grow(self.config, role)]
         try:
-            placement.check_fits(
-                {role: self.request(role) for role in fixed}, sizes, self._usable()
-            )
+            placement.check_fits({r: self.request(r) for r in fixed}, sizes, self._usable())
         except ConfigError as error:
             hint = ". If Ray's autoscaler can add nodes, say how far with --max-workers"
             raise ConfigError(f"{error}{hint if self.config.ray_address else ''}") from None
@@ -84,11 +81,11 @@ class Pools:
     def scale(self, sizes: Sizes) -> Accepted:
         pools = {role: replace(getattr(self.config, role), workers=sizes[role]) for role in ROLES}
         replace(self.config, **pools).__post_init__()  # the same bounds as at start-up
-        before = self.pool_state.sizes()
-        switching = self.pool_state.switchable(sizes, self.builds)
+        before = self.state.sizes()
+        switching = self.state.switchable(sizes, self.builds)
         growing = [role for role in ROLES if sizes[role] > before[role]]
         added = {role: sizes[role] - before[role] - len(switching) for role in growing}
-        leaving = [slot for slot in self.pool_state.surplus(sizes) if slot not in switching]
+        leaving = [slot for slot in self.state.surplus(sizes) if slot not in switching]
         if any(added.values()):
             self._check_memory(added, leaving)
             self.check_placeable(sizes)
@@ -97,7 +94,7 @@ class Pools:
         notes += [f"{n} more for {role} start" for role, n in added.items() if n]
         if leaving and any(added.values()) and (why_not := why_no_switch(self.config)):
             notes.append(why_not)
-        self.pool_state.resize(sizes, self.builds)
+        self.state.resize(sizes, self.builds)
         for note in notes:
             log.info("scaling to %d prefill and %d decode: %s", *sizes.values(), note)
         return Accepted(sizes=sizes, notes=notes)
@@ -113,128 +110,180 @@ class Pools:
             raise ConfigError(f"Ray has no node at {command.node}, only at {known}")
         if not self.config.ray_address:
             raise ConfigError("this cluster has a single node: drain a worker by its id instead")
-        others = [node for node in self._nodes() if node in self.pool_state.cordoned]
-        others = [node for node in others if node not in nodes]
-        self.pool_state.cordoned = others if command.undo else others + nodes
+        others = [node for node in self._cordoned() if node not in nodes]
+        self.state.cordoned = others if command.undo else others + nodes
         note = f"{command.node} takes {'workers again' if command.undo else 'no more workers'}"
         log.info(note)
-        there = [s for s in self.pool_state.slots if s.nodes.intersection(nodes)]
-        there = [slot for slot in there if slot.group and slot not in self.unplaced]
-        for slot in [] if command.undo else there:
+        placed = [s for s in self.state.slots if s.group and not self.is_unplaced(s)]
+        there = [] if command.undo else [s for s in placed if s.nodes.intersection(nodes)]
+        for slot in there:
             slot.awaits_successor = False  # its node may be about to end
-            if slot.fate != "leave":
-                slot.fate = "leave"
-                self.pool_state.add(slot.role)
-        draining = [] if command.undo else [slot.status.id for slot in there]
-        return Accepted(sizes=self.pool_state.sizes(), draining=draining, notes=[note])
+            if not slot.leaving:
+                slot.pending_action = "leave"
+                self.state.add(slot.role)
+        draining = [slot.status.id for slot in there]
+        return Accepted(sizes=self.state.sizes(), draining=draining, notes=[note])
 
-    def renew_one(self) -> None:
+    def renew_one(self) -> bool:
         """Replaces a worker that was started with other settings, once all is well."""
-        slots = self.pool_state.slots
-        for slot in filter(self.is_outdated, slots):
-            if slot.status.state == "starting" and not slot.fate:
-                slot.fate = "replace"
-        if all(slot.status.state == "ready" and not slot.fate for slot in slots):
-            for slot in list(filter(self.is_outdated, slots))[:1]:
-                log.info("%s has other settings or another version, and is renewed", slot.status.id)
-                self._retire(slot)
+        outdated = list(filter(self.is_outdated, self.state.slots))
+        if outdated and all(slot.settled for slot in self.state.slots):
+            self._retire(slot := outdated[0])
+            log.info("%s has other settings or another version, and is renewed", slot.status.id)
+            return True
+        starting = [s for s in outdated if s.status.state == "starting" and not s.pending_action]
+        for slot in starting:
+            slot.pending_action = "replace"
+        return bool(starting)
+
+    def end_unified(self) -> bool:
+        """Leave unified mode once a prefill worker has a verified pair. Return whether it did."""
+        pairs = (pair for slot in self.state.pool("prefill") for pair in slot.status.pairs)
+        if ends := self.state.unified and any(pair.healthy for pair in pairs):
+            self.state.unified = False
+        return ends
+
+    def mark_started(self) -> None:
+        self.state.started = True
+
+    def on_stage(self, slot: Slot, stage: Stage | None) -> None:
+        """Note how far a slot's new worker has come. With None, nobody has to wait for it."""
+        self._stages[slot] = stage
+        self._measured.pop(slot, None)
+
+    def on_reserving(self, slot: Slot) -> None:
+        """Forget the slot's budgets if its next worker has other settings than its last."""
+        if slot.build != self.builds[slot.role]:
+            slot.budgets = []
+
+    def on_placed(self, slot: Slot, nodes: list[str]) -> None:
+        self.on_stage(slot, "measuring")
+        self.state.assign_local_ranks(slot, nodes)
+
+    def on_measured(self, slot: Slot, devices: list[DeviceInfo]) -> None:
+        """Give a worker its budgets if that is possible yet. Until then, repeat the call."""
+        self.on_stage(slot, None)
+        slot.budgets, self._measured[slot] = [], devices
+        self._grant_budgets(slot)
+
+    def on_status(self, slot: Slot, status: WorkerStatus) -> None:
+        """Update a slot's pending action from a report, before that becomes `slot.status`."""
+        if slot.completes_switch(status):
+            if slot.pending_action == "switch" and status.role == slot.role:
+                slot.pending_action = None
+        elif status.state == "draining":  # A worker also drains by itself, after SIGTERM.
+            slot.pending_action, slot.awaits_successor = slot.pending_action or "replace", False
+        if slot.awaits_successor and self.is_relieved(slot):
+            slot.awaits_successor = False
+
+    def on_dismissed(self, slot: Slot) -> bool:
+        """Carry out the pending action of a slot whose worker is gone. Return whether it stays."""
+        if not slot.leaving:
+            slot.pending_action = None
+            return True
+        self.state.slots.remove(slot)
+        self._stages.pop(slot, None)
+        self._measured.pop(slot, None)
+        return False
+
+    def is_unplaced(self, slot: Slot) -> bool:
+        return self._stages.get(slot) == "unplaced"
 
     def is_outdated(self, slot: Slot) -> bool:
-        return bool(slot.group) and slot.build != self.builds[slot.named[0]]
+        return bool(slot.group) and slot.build != self.builds[slot.identity[0]]
 
     def is_relieved(self, slot: Slot) -> bool:
         """Whether the last of a pool has a successor, or waits for one in vain."""
-        successors = self.pool_state.pool(slot.role)
+        successors = self.state.pool(slot.role)
         if any(other.status.state == "ready" for other in successors):
             return True
         patient = placement.may_grow(self.config, slot.role)  # until a wait for a node times out
         return all(
-            (other in self.unplaced and (other.restarts or not patient))
+            (self.is_unplaced(other) and (other.restarts or not patient))
             # An outdated worker stays for as long as the new settings fail.
             or (other.status.state == "failed" and not self.is_outdated(slot))
             for other in successors
         )
 
-    def grant_budgets(self, asker: Slot) -> None:
+    def _grant_budgets(self, asker: Slot) -> None:
         """Nobody loads until all who are starting on its nodes, or may land there, have measured.
 
         A slow download on one node thus holds up no other.
         """
-        near = [s for s in self.measured if s.nodes & asker.nodes]
+        near = [s for s in self._measured if s.nodes & asker.nodes]
         nodes = {node for slot in near for node in slot.nodes}
-        if any(s.nodes & nodes or not s.seats for s in self.measuring):
+        measuring = (slot for slot, stage in self._stages.items() if stage == "measuring")
+        if any(s.nodes & nodes or not s.local_ranks for s in measuring):
             return
-        ranks = [(self.config.pool(s.role), site) for s in near for site in self.measured[s]]
+        ranks = [(self.config.pool(s.role), device) for s in near for device in self._measured[s]]
         # Ray gives a whole GPU to one rank, so another's budget there is that of a dead worker.
-        cards = {site.device for s in near if s.reserves_gpus for site in self.measured[s]}
-        for slot in self.pool_state.slots:
-            if slot.reserves_gpus and any(b.site.device in cards for b in slot.budgets):
+        cards = {device.key for s in near if s.reserves_gpus for device in self._measured[s]}
+        for slot in self.state.slots:
+            if slot.reserves_gpus and any(b.device.key in cards for b in slot.budgets):
                 slot.budgets = []
-        held = [budget for slot in self.pool_state.slots for budget in slot.budgets]
+        held = [budget for slot in self.state.slots for budget in slot.budgets]
         budgets = fix_budgets(ranks, held)
         warn_of_sharing(budgets, held)
         for slot in near:
-            count = len(self.measured.pop(slot))
+            count = len(self._measured.pop(slot))
             slot.budgets, budgets = budgets[:count], budgets[count:]
 
     def _drain_worker(self, command: Drain) -> Accepted:
         if command.undo:
             raise ConfigError("--undo is for a --node: a drained worker is replaced")
-        ids = {slot.status.id: slot for slot in self.pool_state.slots}
+        ids = {slot.status.id: slot for slot in self.state.slots}
         if command.worker not in ids:
             raise ConfigError(f"there is no worker {command.worker}, only {', '.join(ids)}")
         slot = ids[command.worker]
-        if not slot.fate:
+        if not slot.pending_action:
             self._retire(slot)
-        notes = []
-        if slot.awaits_successor:
-            notes = [f"it is the last ready {slot.role} worker, and serves until its successor can"]
-        return Accepted(sizes=self.pool_state.sizes(), draining=[slot.status.id], notes=notes)
+        note = f"it is the last ready {slot.role} worker, and serves until its successor can"
+        notes = [note] if slot.awaits_successor else []
+        return Accepted(sizes=self.state.sizes(), draining=[slot.status.id], notes=notes)
 
     def _retire(self, slot: Slot) -> None:
-        ready = [
-            s for s in self.pool_state.pool(slot.role) if s.status.state == "ready" and not s.fate
-        ]
+        ready = [other for other in self.state.pool(slot.role) if other.settled]
         if ready == [slot] and self._has_room_for_one_more(slot.role):
-            slot.fate, slot.awaits_successor = "leave", True
-            self.pool_state.add(slot.role)
+            slot.pending_action, slot.awaits_successor = "leave", True
+            self.state.add(slot.role)
         else:
-            slot.fate = "replace"
+            slot.pending_action = "replace"
 
     def _has_room_for_one_more(self, role: Role) -> bool:
-        sizes = self.pool_state.sizes()
+        sizes = self.state.sizes()
         sizes[role] += 1
         if placement.may_grow(self.config, role):
             return sizes[role] <= (self.config.pool(role).max_workers or 0)
         try:
             self.check_placeable(sizes)
-            sites = self._check_memory({role: 1}, [])
+            devices = self._check_memory({role: 1}, [])
         except ConfigError:
             return False
         # A successor that shared a card would keep its small budget for good.
-        cards = {b.site.device for s in self.pool_state.slots for b in s.budgets}
-        return not any(site.gpu is not None and site.device in cards for site in sites)
+        cards = {b.device.key for s in self.state.slots for b in s.budgets}
+        return not any(device.gpu is not None and device.key in cards for device in devices)
 
-    def _check_memory(self, added: Sizes, leaving: list[Slot]) -> list[Site]:
+    def _check_memory(self, added: Sizes, leaving: list[Slot]) -> list[DeviceInfo]:
         """On a single host, where new ranks land is known before they start. Returns that."""
         if self.config.ray_address:
             return []
         ranks = {role: n * self.config.pool(role).ranks for role, n in added.items()}
         check_host_fits(sum(ranks.values()))
         pools = [self.config.pool(role) for role, n in ranks.items() for _ in range(n)]
-        staying = [s for s in self.pool_state.slots if s not in leaving and s.fate != "leave"]
+        staying = [s for s in self.state.slots if s not in leaving and not s.leaving]
         held = [budget for slot in staying for budget in slot.budgets]
         if not held:
             return []
-        taken = {seat for slot in staying for _, seat in slot.seats}
-        seats = [seat for seat in range(len(taken) + len(pools)) if seat not in taken]
-        like = held[0].site
-        sites = [
-            replace(like, gpu=None if like.gpu is None else seat % like.gpus) for seat in seats
-        ]
-        fix_budgets(list(zip(pools, sites, strict=False)), held)
-        return sites[: len(pools)]
+        taken = {n for slot in staying for _, n in slot.local_ranks}
+        free = [n for n in range(len(taken) + len(pools)) if n not in taken]
+        like = held[0].device
+        devices = [replace(like, gpu=None if like.gpu is None else n % like.gpus) for n in free]
+        fix_budgets(list(zip(pools, devices, strict=False)), held)
+        return devices[: len(pools)]
+
+    def _cordoned(self) -> list[str]:
+        return [node for node in self._nodes() if node in self.state.cordoned]
 
     def _usable(self) -> list[Resources]:
         nodes = self._nodes().items()
-        return [resources for node, (_, resources) in nodes if node not in self.pool_state.cordoned]
+        return [resources for node, (_, resources) in nodes if node not in self.state.cordoned]

@@ -34,7 +34,7 @@ class StateStore:
         internal_kv._internal_kv_put(_key(name), msgspec.msgpack.encode(record))
 
 
-def erase_ledger() -> None:
+def erase_state() -> None:
     internal_kv._internal_kv_del(_key(""), del_by_prefix=True)
 
 

@@ -11,18 +11,11 @@ from msgspec.structs import replace
 
 from deploy.controller import placement
 from deploy.controller.bundle import Incident
-from deploy.controller.pool_state import Slot, newcomer, other
+from deploy.controller.pool_state import Slot, new_status, other
 from deploy.controller.pools import Pools
 from deploy.controller.watchdog import Watchdog, WorkerFailedError, WorkerLostError, check_alive
-from deploy.runtime.messages import (
-    STARTING,
-    VANISHED,
-    Assignment,
-    DesiredState,
-    Peer,
-    RankStatus,
-    version,
-)
+from deploy.runtime import messages
+from deploy.runtime.messages import STARTING, Assignment, DesiredState, PeerStatus, RankStatus
 from deploy.runtime.worker_group import WorkerGroup
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine
@@ -52,7 +45,7 @@ class WorkerSupervisor:
         self.slot, self._pools, self._config = slot, pools, pools.config
         self._save, self._on_incident = save, on_incident
         self.group: WorkerGroup | None = None
-        self.hopeless = ""  # why the first start-up of the cluster should end
+        self.fatal_error = ""  # why the first start-up of the cluster should end
         self.heard = asyncio.Event()
         self._failures = 0
         self._begin()
@@ -60,20 +53,17 @@ class WorkerSupervisor:
     async def run(self) -> None:
         """Returns when the slot has left its pool."""
         slot = self.slot
-        try:
-            while True:
-                try:
-                    await self._attend()
-                except KvferryError as error:
-                    await self._recover(error)
-                await self.dismiss()
-                if slot.fate == "leave":
-                    return
-                slot.status = newcomer(slot.role, slot.index)
-                slot.named, slot.fate = (slot.role, slot.status.id), None
-                self._begin()
-        finally:
-            self._stop_measuring()
+        while True:
+            try:
+                await self._supervise()
+            except KvferryError as error:
+                await self._recover(error)
+            await self.dismiss()
+            if not self._pools.on_dismissed(slot):
+                return
+            slot.status = new_status(slot.role, slot.index)
+            slot.identity = slot.role, slot.status.id
+            self._begin()
 
     async def dismiss(self) -> None:
         if self.group:
@@ -87,14 +77,14 @@ class WorkerSupervisor:
         self._drain_began: float | None = None
         self._publish(self.slot.status)
         if not self.slot.group:
-            self._pools.measuring.add(self.slot)
+            self._pools.on_stage(self.slot, "measuring")
 
-    async def _attend(self) -> None:
+    async def _supervise(self) -> None:
         """Returns when the worker may be removed, and raises why it must be."""
         slot = self.slot
         if (slot.group and not self._adopt()) or slot.status.state == "failed":
             return
-        while not (slot.fate and slot.status.state == "starting"):
+        while not (slot.pending_action and slot.status.state == "starting"):
             if self.group and self.group.started:
                 await self._poll(self.group)
                 if self._has_drained() and not self._switch():
@@ -104,7 +94,7 @@ class WorkerSupervisor:
                 await self._place()
             self.heard.set()
             # Each look at a pending group is a call of Ray's head, which holds the whole loop up.
-            await asyncio.sleep(_PENDING_POLL_S if slot in self._pools.unplaced else POLL_S)
+            await asyncio.sleep(_PENDING_POLL_S if self._pools.is_unplaced(slot) else POLL_S)
 
     def _adopt(self) -> bool:
         slot = self.slot
@@ -114,7 +104,7 @@ class WorkerSupervisor:
             log.info("adopted %s", slot.status.id)
             return True
         if slot.status.state in ("ready", "draining"):
-            raise WorkerLostError(f"its process died ({VANISHED})")
+            raise WorkerLostError(f"its process died ({messages.VANISHED})")
         return False
 
     async def _place(self) -> None:
@@ -125,30 +115,26 @@ class WorkerSupervisor:
             await self.dismiss()
         if not self.group:
             exclusive = request.reserves_gpus or self._config.pool(slot.role).ray_resource
-            leavers = (s for s in pools.pool_state.slots if s.fate == "leave" and s is not slot)
+            leavers = (s for s in pools.state.slots if s.leaving and s is not slot)
             if not (exclusive or slot.budgets) and any(not s.awaits_successor for s in leavers):
-                self._watchdog.excuse()
-                self._stop_measuring()
+                self._watchdog.extend_deadline()
+                pools.on_stage(slot, None)
                 return self._say("waiting for the memory of the workers that leave")
-            if slot.build != pools.builds[slot.role]:
-                slot.budgets = []
+            pools.on_reserving(slot)
             slot.group, slot.request, slot.build = slot.status.id, request, pools.builds[slot.role]
             self._save()  # first, so that Ray holds nothing that a successor would not know of
             self.group, self._reserved_at = WorkerGroup(slot.group, request), time.monotonic()
             self.group.reserve(pools.persistent)
         if nodes := self.group.nodes():
-            self._start(self.group, nodes, dealt=not request.reserves_gpus)
+            self._start(self.group, nodes)
         elif time.monotonic() - self._reserved_at > _PLACEMENT_S:
-            self._stop_measuring()
-            pools.unplaced.add(slot)
+            pools.on_stage(slot, "unplaced")
             self._say(f"waiting for Ray to find or add a node with {placement.describe(request)}")
         return None
 
-    def _start(self, group: WorkerGroup, nodes: list[str], dealt: bool) -> None:
+    def _start(self, group: WorkerGroup, nodes: list[str]) -> None:
         slot, pools = self.slot, self._pools
-        pools.unplaced.discard(slot)
-        pools.measuring.add(slot)
-        pools.pool_state.seat(slot, nodes)
+        pools.on_placed(slot, nodes)
         self._say(STARTING)
         self._save()
         assignments = [
@@ -156,29 +142,29 @@ class WorkerSupervisor:
                 worker_id=slot.status.id,
                 role=slot.role,
                 rank=rank,
-                seat=seat if dealt else None,
+                local_rank=None if slot.reserves_gpus else local_rank,
                 config=self._config,
                 secret=pools.secret,
-                version=version(),
+                version=messages.version(),
             )
-            for rank, (_, seat) in enumerate(slot.seats)
+            for rank, (_, local_rank) in enumerate(slot.local_ranks)
         ]
         group.start(assignments, self._config.pool(slot.role).env)
 
     async def _poll(self, group: WorkerGroup) -> None:
         slot = self.slot
-        sightings = await group.tell(self._orders())
-        check_alive(sightings, self._config)
-        if not all(sighting.report for sighting in sightings):
+        processes = await group.tell(self._desired_states())
+        check_alive(processes, self._config)
+        if not all(process.report for process in processes):
             if slot.status.state == "starting":
                 return self._watchdog.check_start(STARTING, STARTING)
-            return self._watchdog.check_turns([-1] * len(sightings))
-        self._reports = [msgspec.msgpack.decode(s.report, type=RankStatus) for s in sightings]
+            return self._watchdog.check_turns([-1] * len(processes))
+        self._reports = [msgspec.msgpack.decode(p.report, type=RankStatus) for p in processes]
         ranks = [report.status for report in self._reports]
         status = combine(ranks)
         if status.state == "failed":
             states = [rank.state for rank in ranks]
-            if not status.fatal and self._watchdog.awaits_cause(sightings, states):
+            if not status.fatal and self._watchdog.awaits_cause(processes, states):
                 return None
             raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
         if status.state == "starting":
@@ -189,30 +175,29 @@ class WorkerSupervisor:
             if self._watchdog.ready_s > _STABLE_AFTER_S:
                 self._failures = 0
         before = slot.status
-        self._follow_fate(status)
+        self._follow_status(status)
         if status.state == "starting":
             self._find_budgets()
         if (before.id, before.state) != (slot.status.id, slot.status.state):
             self._save()
         return None
 
-    def _orders(self) -> list[DesiredState]:
-        slot, (role, worker_id) = self.slot, self.slot.named
+    def _desired_states(self) -> list[DesiredState]:
+        slot, (role, worker_id) = self.slot, self.slot.identity
         settled = slot.status.id == worker_id and slot.status.state != "starting"
-        peers = self._pools.pool_state.serving(other(role))
+        peers = self._pools.state.serving(other(role))
         digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
-        order = DesiredState(
-            worker_id=worker_id, role=role, drain=settled and bool(self._drain_began)
-        )
+        drain = settled and bool(self._drain_began)
+        desired = DesiredState(worker_id=worker_id, role=role, drain=drain)
         assert slot.request
         if not self._reports:
-            return [order] * slot.request.ranks
-        funded = all(report.site for report in self._reports) and slot.budgets
+            return [desired] * slot.request.ranks
+        funded = all(report.device for report in self._reports) and slot.budgets
         behind = settled and any(report.peers_digest != digest for report in self._reports)
-        news = [Peer.of(peer) for peer in peers] if behind else None
+        news = [PeerStatus.of(peer) for peer in peers] if behind else None
         return [
             replace(
-                order,
+                desired,
                 budget=slot.budgets[rank] if funded else None,
                 rendezvous=self._reports[0].rendezvous,
                 peers=news if report.peers_digest != digest else None,
@@ -223,31 +208,26 @@ class WorkerSupervisor:
 
     def _find_budgets(self) -> None:
         """A replacement on the same devices inherits."""
-        slot, pools = self.slot, self._pools
-        sites = [report.site for report in self._reports if report.site]
-        if len(sites) < len(self._reports):
-            return
-        pools.measuring.discard(slot)
-        if [budget.site.device for budget in slot.budgets] != [site.device for site in sites]:
-            slot.budgets, pools.measured[slot] = [], sites
-            pools.grant_budgets(slot)
-            if slot.budgets:
-                self._save()
-            else:
-                self._watchdog.excuse()
-
-    def _follow_fate(self, status: WorkerStatus) -> None:
         slot = self.slot
-        if status.id == slot.named[1] != slot.status.id:
+        devices = [report.device for report in self._reports if report.device]
+        if len(devices) < len(self._reports):
+            return
+        if [budget.device.key for budget in slot.budgets] == [device.key for device in devices]:
+            self._pools.on_stage(slot, None)
+            return
+        self._pools.on_measured(slot, devices)
+        if slot.budgets:
+            self._save()
+        else:
+            self._watchdog.extend_deadline()
+
+    def _follow_status(self, status: WorkerStatus) -> None:
+        slot = self.slot
+        self._pools.on_status(slot, status)
+        if slot.completes_switch(status):
             log.info("%s has switched its role, and is now %s", slot.status.id, status.id)
             self._drain_began = None
-            if slot.fate == "switch" and status.role == slot.role:
-                slot.fate = None
-        elif status.state == "draining":
-            slot.fate, slot.awaits_successor = slot.fate or "replace", False  # as after SIGTERM
-        if slot.awaits_successor and self._pools.is_relieved(slot):
-            slot.awaits_successor = False
-        if slot.fate and not slot.awaits_successor and status.state != "starting":
+        if slot.pending_action and not slot.awaits_successor and status.state != "starting":
             self._drain_began = self._drain_began or time.monotonic()
             ranks = [replace(rank, state="draining") for rank in status.ranks]
             status = replace(status, state="draining", ranks=ranks)
@@ -258,7 +238,7 @@ class WorkerSupervisor:
             return False
         waited = time.monotonic() - self._drain_began
         overdue = waited - self._config.drain_grace_s - _NOTICE_S - _MOVING_S
-        if self.slot.status.id != self.slot.named[1]:
+        if self.slot.status.id != self.slot.identity[1]:
             if overdue > self._config.worker_stall_timeout_s:
                 raise WorkerFailedError("it did not finish its switch of roles")
             return False
@@ -266,9 +246,9 @@ class WorkerSupervisor:
 
     def _switch(self) -> bool:
         slot = self.slot
-        if slot.fate != "switch" or not _is_idle(slot.status):
+        if slot.pending_action != "switch" or not _is_idle(slot.status):
             return False
-        slot.named = slot.role, newcomer(slot.role, slot.index).id
+        slot.identity = slot.role, new_status(slot.role, slot.index).id
         self._save()
         return True
 
@@ -281,37 +261,32 @@ class WorkerSupervisor:
         failed = replace(slot.status, state="failed", detail=str(error), fatal=fatal)
         self._publish(replace(failed, pairs=[], ranks=[]))
         self.heard.set()
-        self._stop_measuring()
-        self.hopeless = ""
-        if not pools.pool_state.started and fatal:
-            self.hopeless = f"a {slot.role} worker cannot start: {error}"
-        elif not pools.pool_state.started and self._failures >= _STARTUP_ATTEMPTS:
-            self.hopeless = f"a {slot.role} worker failed to start {self._failures} times: {error}"
-        elif not pools.pool_state.started and not slot.budgets:
-            pools.measuring.add(slot)  # or the others would divide its memory among themselves
+        pools.on_stage(slot, None)
+        self.fatal_error = ""
+        if not pools.state.started:
+            if fatal or self._failures >= _STARTUP_ATTEMPTS:
+                how = "cannot start" if fatal else f"failed to start {self._failures} times"
+                self.fatal_error = f"a {slot.role} worker {how}: {error}"
+            elif not slot.budgets:  # The others must not divide its memory among themselves.
+                pools.on_stage(slot, "measuring")
         delay = min(_FIRST_BACKOFF_S * 2 ** min(self._failures - 1, 16), _MAX_BACKOFF_S)
         again_at = time.monotonic() + delay
         ranks = await self.group.inspect(doomed=True) if self.group else []
-        plan = "" if slot.fate == "leave" or self.hopeless else f", and is replaced in {delay:g} s"
+        plan = "" if slot.leaving or self.fatal_error else f", and is replaced in {delay:g} s"
         log.warning("%s failed%s: %s", slot.status.id, plan, error)
         self._on_incident(Incident.now(slot.status, ranks))
         await self.dismiss()
         self._save()
-        while slot.fate != "leave" and time.monotonic() < again_at:
+        while not slot.leaving and time.monotonic() < again_at:
             await asyncio.sleep(POLL_S / 2)
-
-    def _stop_measuring(self) -> None:
-        self._pools.measuring.discard(self.slot)
-        self._pools.unplaced.discard(self.slot)
-        self._pools.measured.pop(self.slot, None)
 
     def _say(self, detail: str) -> None:
         self._publish(replace(self.slot.status, detail=detail))
 
     def _publish(self, status: WorkerStatus) -> None:
         slot = self.slot
-        site = self._reports[0].site if self._reports else None
-        node = site.host if site else status.node
+        device = self._reports[0].device if self._reports else None
+        node = device.host if device else status.node
         past = {name: getattr(slot, name) for name in ("restarts", "last_failure", "last_crashed")}
         slot.status = replace(status, node=node, **past)
 

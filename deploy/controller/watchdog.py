@@ -50,7 +50,7 @@ class Watchdog:
     def ready_s(self) -> float:
         return self._now - self._progressed_at
 
-    def excuse(self) -> None:
+    def extend_deadline(self) -> None:
         """While it waits for other workers, which have deadlines of their own."""
         self._progressed_at = self._now
 

@@ -20,7 +20,7 @@ import msgspec
 from deploy.controller.budgets import check_host_fits
 from deploy.download import fetch_small_files
 from deploy.logs import log_to_stderr
-from deploy.runtime.launcher import Order, Reply, clean_up
+from deploy.runtime.launcher import DriverReply, LaunchSpec, clean_up
 from protocol.addresses import split_address
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError
@@ -107,14 +107,14 @@ def check_ranks(config: ClusterConfig) -> None:
 
 def remove_cluster() -> None:
     """All that this namespace holds, and nothing of Ray's other users."""
-    from deploy.controller.state_store import erase_ledger
+    from deploy.controller.state_store import erase_state
     from deploy.runtime.worker_group import remove_all_groups
 
-    erase_ledger()  # first, which ends a controller that still runs
+    erase_state()  # first, which ends a controller that still runs
     remove_all_groups()
 
 
-def _run_controllers(order: Order, replies: socket.socket, leave: threading.Event) -> None:
+def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.Event) -> None:
     """One after another, on one address. Each adopts the workers of the last."""
     import ray
     from ray.exceptions import RayActorError, RayError, RayTaskError
@@ -125,7 +125,7 @@ def _run_controllers(order: Order, replies: socket.socket, leave: threading.Even
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(Controller)
-    address, announced, failed_starts = order.config.control_address or "127.0.0.1:0", False, 0
+    address, announced, failed_starts = spec.config.control_address or "127.0.0.1:0", False, 0
 
     def result(call: ray.ObjectRef, patience_s: float) -> Any:
         """Counts looks and not time: a stall of the head, or of this machine, costs only one."""
@@ -143,12 +143,12 @@ def _run_controllers(order: Order, replies: socket.socket, leave: threading.Even
 
     while not leave.is_set():
         options = actor_class.options(num_cpus=0, scheduling_strategy=here)
-        controller = options.remote(order.config, order.secret)
+        controller = options.remote(spec.config, spec.secret)
         try:
             failed_starts += 1
             if address := result(controller.start.remote(address), _FROZEN_AT_START_S):
                 if not announced:
-                    _send(replies, Reply(address=address))
+                    _send(replies, address=address)
                 announced, failed_starts = True, 0
                 result(controller.run.remote(), _FROZEN_S)
                 ray.wait([controller.stop.remote()], timeout=_STOP_TIMEOUT_S)
@@ -163,7 +163,7 @@ def _run_controllers(order: Order, replies: socket.socket, leave: threading.Even
             # Once it serves, a controller's bug or a failed call of Ray must not end the workers.
             replaceable = announced or isinstance(error, RayActorError)
             if not replaceable or failed_starts >= _CONTROLLER_ATTEMPTS:
-                return _send(replies, Reply(failure=f"the controller failed: {cause_of(error)}"))
+                return _send(replies, failure=f"the controller failed: {cause_of(error)}")
             log.warning(_REPLACED, cause_of(error))
             leave.wait(0 if isinstance(error, RayActorError) else _CRASH_PAUSE_S)
         finally:
@@ -178,9 +178,9 @@ def _await_closing(address: str, leave: threading.Event) -> None:
             socket.create_connection(endpoint, _CONNECT_TIMEOUT_S).close()
 
 
-def _send(replies: socket.socket, reply: Reply) -> None:
+def _send(replies: socket.socket, **reply: str) -> None:
     with contextlib.suppress(OSError):  # the parent may be gone
-        replies.sendall(msgspec.json.encode(reply) + b"\n")
+        replies.sendall(msgspec.json.encode(DriverReply(**reply)) + b"\n")
 
 
 def main() -> None:
@@ -202,11 +202,11 @@ def main() -> None:
 
     if not (line := parent.makefile("rb").readline()):
         end()
-    order = msgspec.json.decode(line, type=Order)
+    spec = msgspec.json.decode(line, type=LaunchSpec)
     threading.Thread(target=await_parent).start()
     os.environ.update(QUIET_RAY)
     options = {"namespace": f"kvferry-{secrets.token_hex(8)}", "logging_level": logging.ERROR}
-    config = order.config
+    config = spec.config
     log_to_stderr("driver", config.log_format)
     try:
         check_ranks(config)
@@ -217,13 +217,13 @@ def main() -> None:
             _start_ray(folder, options)
         with has_actors:
             try:
-                _run_controllers(order, parent, leave)
+                _run_controllers(spec, parent, leave)
             finally:
                 remove_cluster()
     except ConfigError as error:
-        _send(parent, Reply(failure=str(error)))
+        _send(parent, failure=str(error))
     except (Exception, SystemExit) as error:  # Ray turns SIGTERM into SystemExit
-        _send(parent, Reply(failure=f"Ray failed: {error!r}"))
+        _send(parent, failure=f"Ray failed: {error!r}")
     leave.wait()
 
 

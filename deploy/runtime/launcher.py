@@ -28,43 +28,43 @@ _RAY_PREFIX = re.compile(r"^\((WorkerActor|Controller) pid=[^)]*\) ")
 _RAY_OBITUARY = "A worker died or was killed while executing a task"
 
 
-class Order(msgspec.Struct):
+class LaunchSpec(msgspec.Struct):
     """Sent over a socket, since arguments and environments can be read by others."""
 
     config: ClusterConfig
     secret: str
 
 
-class Reply(msgspec.Struct):
+class DriverReply(msgspec.Struct):
     address: str = ""  # of the control plane
     failure: str = ""
 
 
-class Driver:
+class DriverHandle:
     def __init__(self, replies: asyncio.StreamReader) -> None:
         self._replies = replies
         self.control_address: asyncio.Future[str] = asyncio.Future()
 
-    async def attend(self) -> None:
+    async def watch(self) -> None:
         """Sets `control_address`, and then raises the reason if the cluster ever ends."""
         try:
             reply = await asyncio.wait_for(self._next_reply(), _RAY_TIMEOUT_S)
         except asyncio.TimeoutError:
-            reply = Reply(failure=f"Ray did not start the controller in {_RAY_TIMEOUT_S:g} s")
+            reply = DriverReply(failure=f"Ray did not start the controller in {_RAY_TIMEOUT_S:g} s")
         if reply.address:
             self.control_address.set_result(reply.address)
             reply = await self._next_reply()
         raise KvferryError(reply.failure)
 
-    async def _next_reply(self) -> Reply:
+    async def _next_reply(self) -> DriverReply:
         with contextlib.suppress(ConnectionError):
             if line := await self._replies.readline():
-                return msgspec.json.decode(line, type=Reply)
-        return Reply(failure="the connection to Ray was lost")
+                return msgspec.json.decode(line, type=DriverReply)
+        return DriverReply(failure="the connection to Ray was lost")
 
 
 @contextlib.asynccontextmanager
-async def launch(order: Order, on_log: Callable[[str], None]) -> AsyncIterator[Driver]:
+async def launch(spec: LaunchSpec, on_log: Callable[[str], None]) -> AsyncIterator[DriverHandle]:
     """`on_log` gets each line that the controller, the workers and Ray write."""
     async with contextlib.AsyncExitStack() as cleanup:
         folder = make_ray_folder()
@@ -84,10 +84,10 @@ async def launch(order: Order, on_log: Callable[[str], None]) -> AsyncIterator[D
         cleanup.callback(asyncio.create_task(_relay(process.stdout, on_log)).cancel)
         cleanup.callback(clean_up, process.pid, folder)  # in case the driver could not
         cleanup.push_async_callback(_await_exit, process)
-        replies, orders = await asyncio.open_connection(sock=ours)
-        cleanup.callback(orders.close)
-        orders.write(msgspec.json.encode(order) + b"\n")
-        yield Driver(replies)
+        replies, writer = await asyncio.open_connection(sock=ours)
+        cleanup.callback(writer.close)
+        writer.write(msgspec.json.encode(spec) + b"\n")
+        yield DriverHandle(replies)
 
 
 async def _await_exit(process: asyncio.subprocess.Process) -> None:

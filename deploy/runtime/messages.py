@@ -5,9 +5,9 @@ They travel as msgpack, which ignores added fields, so a controller can adopt ol
 
 from importlib import metadata
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from deploy.controller.budgets import Budget, Site
+from deploy.controller.budgets import Budget, DeviceInfo
 from protocol.cluster import ClusterConfig
 from protocol.config import Role
 from protocol.status import WorkerStatus
@@ -20,7 +20,8 @@ class Assignment(Struct, frozen=True, kw_only=True):
     worker_id: str
     role: Role
     rank: int
-    seat: int | None  # its turn when its node's cards are dealt out, unless Ray reserves one
+    # The rank uses the GPU with this number, modulo their count. None means that Ray reserves one.
+    local_rank: int | None = field(name="seat")
     config: ClusterConfig
     secret: str
     version: str
@@ -35,7 +36,7 @@ class Node(Struct, frozen=True, kw_only=True):
     reserved_gpu: int | None
 
 
-class Peer(WorkerStatus, frozen=True, omit_defaults=True):  # type: ignore[misc]
+class PeerStatus(WorkerStatus, frozen=True, omit_defaults=True):  # type: ignore[misc]
     """What pairing needs. With each peer's own pairs, orders would grow as a cluster's cube."""
 
     @classmethod
@@ -59,7 +60,7 @@ class DesiredState(Struct, frozen=True, kw_only=True):
 
 class RankStatus(Struct, frozen=True, kw_only=True):
     status: WorkerStatus
-    site: Site | None = None
+    device: DeviceInfo | None = field(default=None, name="site")
     rendezvous: str = ""
     peers_digest: int = 0
 

@@ -1,4 +1,4 @@
-"""The process of one rank. Its actor starts it, and passes it the controller's orders."""
+"""The process of one rank. Its actor starts it, and passes it the controller's desired_states."""
 
 import ctypes
 import faulthandler
@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from deploy import download
-from deploy.controller.budgets import Site
+from deploy.controller.budgets import DeviceInfo
 from deploy.controller.bundle import hide, secrets_in
 from deploy.logs import log_to_stderr
 from deploy.runtime.messages import STARTING, Assignment, DesiredState, Node, RankStatus, version
@@ -36,8 +36,11 @@ _STOP_TIMEOUT_S = 3.0
 log = logging.getLogger("deploy.runtime.rank")
 
 
-class Rank:
-    """`run` has the main thread, and `obey` another, so that orders are answered at once."""
+class RankRunner:
+    """Prepares and runs one rank's Worker, and applies the controller's desired state to it.
+
+    `run` has the main thread and `apply` has another, so that the controller never waits long.
+    """
 
     def __init__(self, assignment: Assignment, node: Node) -> None:
         self._assignment, self._config, self._node = assignment, assignment.config, node
@@ -45,7 +48,7 @@ class Rank:
         self._status = WorkerStatus(
             id=self._id, role=assignment.role, state="starting", detail=STARTING, pid=os.getpid()
         )
-        self._site: Site | None = None
+        self._device: DeviceInfo | None = None
         self._rendezvous = ""
         self._peers_digest = 0
         self._go: Future[DesiredState] = Future()
@@ -64,26 +67,26 @@ class Rank:
             self._worker.run()
         self._ended.set()
 
-    def obey(self, order: DesiredState) -> RankStatus:
-        if order.budget and not self._go.done():
-            self._go.set_result(order)
+    def apply(self, desired: DesiredState) -> RankStatus:
+        if desired.budget and not self._go.done():
+            self._go.set_result(desired)
         if worker := self._worker:
-            if order.worker_id != self._id:
-                self._id = order.worker_id
+            if desired.worker_id != self._id:
+                self._id = desired.worker_id
                 self._name_the_log()
-                worker.switch_role(order.role, order.worker_id)
-            elif order.drain and worker.status().state == "ready":
+                worker.switch_role(desired.role, desired.worker_id)
+            elif desired.drain and worker.status().state == "ready":
                 worker.drain()
-            if order.peers is not None:
-                worker.set_peers(order.peers)
-                self._peers_digest = order.peers_digest
+            if desired.peers is not None:
+                worker.set_peers(desired.peers)
+                self._peers_digest = desired.peers_digest
             self._status = worker.status()
         if self._status.state == "failed":  # status and the bundle show the reason
             secrets = [self._assignment.secret, *secrets_in(os.environ)]
             self._status = replace(self._status, detail=hide(self._status.detail, secrets))
         return RankStatus(
             status=self._status,
-            site=self._site,
+            device=self._device,
             rendezvous=self._rendezvous,
             peers_digest=self._peers_digest,
         )
@@ -109,13 +112,13 @@ class Rank:
         weights = ThreadPoolExecutor(1).submit(download.fetch_weights, config, folder)
         from worker.worker import Worker
 
-        gpu = None
+        gpu, local_rank = None, assignment.local_rank
         if gpus := gpu_count(config.device):
-            gpu = node.reserved_gpu if assignment.seat is None else assignment.seat % gpus
+            gpu = node.reserved_gpu if local_rank is None else local_rank % gpus
         self._await_download(weights, folder)  # or a rank would wait for another in a collective
         if pool.ranks > 1 and assignment.rank == 0:
             self._rendezvous = open_rendezvous(node.host)
-        self._site = Site(
+        self._device = DeviceInfo(
             node=node.id,
             host=node.host,
             gpu=gpu,
@@ -123,10 +126,10 @@ class Rank:
             free_memory=free_memory(gpu),
             cores=node.cores,
         )
-        order = self._go.result()
-        assert order.budget
+        desired = self._go.result()
+        assert desired.budget
         place = ParallelConfig(
-            tp=pool.tp, dp=pool.dp, rank=assignment.rank, rendezvous=order.rendezvous
+            tp=pool.tp, dp=pool.dp, rank=assignment.rank, rendezvous=desired.rendezvous
         )
         settings = config.worker(
             self._id,
@@ -134,8 +137,8 @@ class Rank:
             node.host,
             folder=str(folder),
             gpu=gpu,
-            memory_bytes=order.budget.memory_bytes,
-            cpu_threads=order.budget.cpu_threads,
+            memory_bytes=desired.budget.memory_bytes,
+            cpu_threads=desired.budget.cpu_threads,
             place=replace(place, timeout_s=max(place.timeout_s, config.worker_stall_timeout_s)),
         )
         return Worker(settings, assignment.secret)
@@ -155,12 +158,12 @@ class Rank:
         log_to_stderr(source, self._config.log_format)
 
 
-def _answer(actor: Connection, rank: Rank, stacks: int) -> None:
-    """An empty order asks for the stacks. The process ends when its actor hangs up."""
+def _answer(actor: Connection, rank: RankRunner, stacks: int) -> None:
+    """An empty desired asks for the stacks. The process ends when its actor hangs up."""
     try:
         while True:
-            if order := actor.recv_bytes():
-                report = rank.obey(msgspec.msgpack.decode(order, type=DesiredState))
+            if desired := actor.recv_bytes():
+                report = rank.apply(msgspec.msgpack.decode(desired, type=DesiredState))
                 actor.send_bytes(msgspec.msgpack.encode(report))
             else:
                 faulthandler.dump_traceback(stacks)
@@ -169,7 +172,7 @@ def _answer(actor: Connection, rank: Rank, stacks: int) -> None:
         rank.stop()
         os._exit(0)
     except Exception:
-        log.exception("an order failed")
+        log.exception("a desired state could not be applied")
         os._exit(1)
 
 
@@ -184,7 +187,7 @@ def main() -> None:
         assignment = msgspec.msgpack.decode(actor.recv_bytes(), type=Assignment)
     except msgspec.ValidationError as error:
         sys.exit(f"kvferry {version()} on this node cannot read the controller's settings: {error}")
-    rank = Rank(assignment, msgspec.msgpack.decode(actor.recv_bytes(), type=Node))
+    rank = RankRunner(assignment, msgspec.msgpack.decode(actor.recv_bytes(), type=Node))
     answering = threading.Thread(target=_answer, args=(actor, rank, stacks), daemon=True)
     answering.start()
     try:

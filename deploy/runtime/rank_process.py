@@ -22,7 +22,7 @@ from deploy.runtime.messages import CrashReport, ProcessStatus
 from protocol.cluster import LogFormat
 
 LOG_VARIABLE = "KVFERRY_WORKER_LOG"
-EVIDENCE_BYTES = 16 << 10  # of the stacks, and of the output
+REPORT_BYTES = 16 << 10  # of the stacks, and of the output
 STOP_TIMEOUT_S = 4.0
 EXIT_TIMEOUT_S = 30.0  # after SIGKILL, for a driver to take back a whole card's pinned memory
 _ANSWER_S = 0.1
@@ -55,15 +55,15 @@ class RankProcess:
         self._output: deque[str] = deque(maxlen=_LINES)
         self._relay = threading.Thread(target=self._relay_output, args=[log_format], daemon=True)
         self._relay.start()
-        self._line = ThreadPoolExecutor(1)
-        self._asking: Future[None] = self._line.submit(self._greet, greetings)
+        self._caller = ThreadPoolExecutor(1)
+        self._asking: Future[None] = self._caller.submit(self._greet, greetings)
         self._report = b""
         self._stopped_at: float | None = None
 
-    def tell(self, order: bytes) -> ProcessStatus:
-        """Never waits long. A rank that has yet to answer an earlier order misses this one."""
+    def tell(self, desired: bytes) -> ProcessStatus:
+        """Never waits long. A rank that has yet to answer an earlier desired misses this one."""
         if self._asking.done():
-            self._asking = self._line.submit(self._ask, order)
+            self._asking = self._caller.submit(self._ask, desired)
         wait([self._asking], _ANSWER_S)
         if self._process.poll() is not None:
             return ProcessStatus(report=self._report, ending=self._ending())
@@ -86,16 +86,16 @@ class RankProcess:
             self._process.send_signal(signal.SIGCONT)
             self._await_stacks()
         elif alive and wait([self._asking], _STACKS_S).done:
-            self._asking = self._line.submit(self._ask, b"")
+            self._asking = self._caller.submit(self._ask, b"")
             wait([self._asking], _STACKS_S)
         # The main thread, which runs the worker, comes last.
         size = os.fstat(self._stacks.fileno()).st_size
-        stacks = os.pread(self._stacks.fileno(), EVIDENCE_BYTES, max(0, size - EVIDENCE_BYTES))
+        stacks = os.pread(self._stacks.fileno(), REPORT_BYTES, max(0, size - REPORT_BYTES))
         return CrashReport(
             pid=self._process.pid,
             process=state,
             stacks=stacks.decode(errors="replace"),
-            output="\n".join(self._output.copy())[-EVIDENCE_BYTES:],
+            output="\n".join(self._output.copy())[-REPORT_BYTES:],
         )
 
     def stop(self) -> None:
@@ -111,8 +111,8 @@ class RankProcess:
         for greeting in greetings:
             self._connection.send_bytes(greeting)
 
-    def _ask(self, order: bytes) -> None:
-        self._connection.send_bytes(order)
+    def _ask(self, desired: bytes) -> None:
+        self._connection.send_bytes(desired)
         self._report = self._connection.recv_bytes() or self._report
 
     def _await_stacks(self) -> None:

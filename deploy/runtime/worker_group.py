@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
-from deploy.controller.placement import Request
+from deploy.controller.placement import Placement
 from deploy.runtime.messages import VANISHED, Assignment, CrashReport, DesiredState, ProcessStatus
 from deploy.runtime.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
 
@@ -25,11 +25,11 @@ _ACTOR_CLASS: Any = ray.remote(WorkerActor)  # once, since Ray's head keeps each
 
 
 class WorkerGroup:
-    def __init__(self, name: str, request: Request) -> None:
+    def __init__(self, name: str, request: Placement) -> None:
         self._name, self._request = _qualified(name), request
         self._actors: list[ActorHandle] = []
         self._calls: dict[int, asyncio.Future[bytes]] = {}
-        self._sightings = [ProcessStatus()] * request.ranks
+        self._processes = [ProcessStatus()] * request.ranks
 
     @property
     def started(self) -> bool:
@@ -76,10 +76,8 @@ class WorkerGroup:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
                 **options,
             )
-            encoded = msgspec.msgpack.encode(assignment)
-            self._actors.append(
-                actor.remote(encoded, assignment.secret, assignment.config.log_format, env)
-            )
+            encoded, log_format = msgspec.msgpack.encode(assignment), assignment.config.log_format
+            self._actors.append(actor.remote(encoded, assignment.secret, log_format, env))
 
     def adopt(self) -> bool:
         """Returns whether every rank's actor was found."""
@@ -88,22 +86,22 @@ class WorkerGroup:
                 self._actors.append(ray.get_actor(f"{self._name}/{rank}"))
         return len(self._actors) == self._request.ranks
 
-    async def tell(self, orders: list[DesiredState]) -> list[ProcessStatus]:
+    async def tell(self, desired_states: list[DesiredState]) -> list[ProcessStatus]:
         """A rank whose actor does not answer soon is as it was last seen."""
-        for rank, (actor, order) in enumerate(zip(self._actors, orders, strict=True)):
+        for rank, (actor, desired) in enumerate(zip(self._actors, desired_states, strict=True)):
             if rank not in self._calls:
-                call: Any = actor.tell.remote(msgspec.msgpack.encode(order))
+                call: Any = actor.tell.remote(msgspec.msgpack.encode(desired))
                 self._calls[rank] = asyncio.ensure_future(call)
         await asyncio.wait(self._calls.values(), timeout=_PATIENCE_S)
         for rank in [rank for rank, call in self._calls.items() if call.done()]:
             try:
                 answer = self._calls.pop(rank).result()
-                self._sightings[rank] = msgspec.msgpack.decode(answer, type=ProcessStatus)
+                self._processes[rank] = msgspec.msgpack.decode(answer, type=ProcessStatus)
             except ActorUnavailableError:
                 pass  # it may come back
             except RayError as error:
-                self._sightings[rank] = ProcessStatus(ending=_loss(error))
-        return list(self._sightings)
+                self._processes[rank] = ProcessStatus(ending=_loss(error))
+        return list(self._processes)
 
     async def inspect(self, doomed: bool) -> list[CrashReport]:
         async def one(actor: ActorHandle) -> CrashReport:

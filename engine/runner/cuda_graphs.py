@@ -82,7 +82,7 @@ class DecodeGraphs:
                 if proposer:
                     proposer(batch, tokens, tokens, runs)
             for group in groups:
-                group.settle()
+                group.wait_for_pending()
             model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
             with capture(model_graph):
                 batch = state.batch(inputs, size, size, ())

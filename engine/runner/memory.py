@@ -43,10 +43,10 @@ def plan_pool(model: Model, setup: ResolvedConfig) -> tuple[PoolLayout, int]:
     """The pool's layout, and the longest sequence that the worker can take."""
     context = context_limit(setup, model.max_positions)
     # Graphs keep activations of their own, which with the peers' tokens outgrow their allowance.
-    in_graphs = setup.most_draws if setup.graphs and setup.ranks.data else 0
+    in_graphs = setup.max_samples if setup.graphs and setup.ranks.data else 0
     working_bytes = (  # activations, logits and page tables
         (setup.max_num_batched_tokens + in_graphs) * model.activation_bytes_per_token
-        + setup.most_draws * model.vocab_size * BYTES_PER_LOGIT
+        + setup.max_samples * model.vocab_size * BYTES_PER_LOGIT
         + setup.max_num_seqs * 4 * sum(kv_group.pages_for(context) for kv_group in model.kv_groups)
     )
     # Ranks must have the same pages, so the one with least room decides.

@@ -120,7 +120,7 @@ class ModelRunner:
             with torch.no_grad():
                 self._graphs = DecodeGraphs(
                     self._state,
-                    setup.most_draws,
+                    setup.max_samples,
                     self._forward,
                     self._sample,
                     self._proposer,

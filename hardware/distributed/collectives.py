@@ -88,7 +88,7 @@ class ProcessGroup:
         splits = {"output_split_sizes": list(received), "input_split_sizes": list(sent)}
         return self._run(dist.all_to_all_single, out, x, **splits)
 
-    def settle(self) -> None:
+    def wait_for_pending(self) -> None:
         """Call before a capture. Until then a thread of torch's polls the events of past calls,
         and on ROCm a poll during a capture aborts the process.
         """

@@ -1,4 +1,4 @@
-"""A line between every two ranks of a worker, for the few bytes that their hosts must agree on.
+"""A sock between every two ranks of a worker, for the few bytes that their hosts must agree on.
 
 Only a holder of the cluster's secret can join, and the ports close once all ranks have.
 """
@@ -47,7 +47,7 @@ class Mesh:
         self.place = place
         self.published: dict[str, bytes] = {}
         self._key = f"ranks {place.rendezvous} {place.tp} {place.dp} {secret}".encode()
-        self._lines: dict[int, socket.socket] = {}
+        self._sockets: dict[int, socket.socket] = {}
         self._unread: list[deque[bytes]] = [deque() for _ in range(place.size)]
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -56,8 +56,8 @@ class Mesh:
 
     def send(self, rank: int, data: bytes, key: str = "", timeout_s: float | None = None) -> None:
         try:
-            self._lines[rank].settimeout(timeout_s or self.place.timeout_s)
-            _write(self._lines[rank], msgspec.msgpack.encode((key, data)))
+            self._sockets[rank].settimeout(timeout_s or self.place.timeout_s)
+            _write(self._sockets[rank], msgspec.msgpack.encode((key, data)))
         except OSError as error:
             raise RankError(f"rank {rank} is gone: {error}") from error
 
@@ -73,14 +73,14 @@ class Mesh:
 
     def descriptor(self, rank: int) -> int:
         """Readable when that rank has sent something, or has gone."""
-        return self._lines[rank].fileno()
+        return self._sockets[rank].fileno()
 
     def exchange(self, data: bytes) -> list[bytes]:
         """At start-up, what every rank gave. They take turns, so no two block in writing."""
         gathered = []
         for rank in range(self.place.size):
             if rank == self.place.rank:
-                for other in self._lines:  # one that is still loading reads nothing yet
+                for other in self._sockets:  # one that is still loading reads nothing yet
                     self.send(other, data, timeout_s=START_TIMEOUT_S)
                 gathered.append(data)
             else:
@@ -89,18 +89,18 @@ class Mesh:
 
     def publish(self, key: str, value: bytes) -> None:
         self.published[key] = value
-        for rank in self._lines:
+        for rank in self._sockets:
             self.send(rank, value, key)
 
     def look_up(self, key: str) -> bytes:
         while key not in self.published:
-            if not self._take(self._lines, self.place.timeout_s):
+            if not self._take(self._sockets, self.place.timeout_s):
                 raise RankError(f"no rank published {key} within {self.place.timeout_s:g} s")
         return self.published[key]
 
     def close(self) -> None:
-        for line in self._lines.values():
-            line.close()
+        for sock in self._sockets.values():
+            sock.close()
 
     def _take(self, ranks: Iterable[int], timeout_s: float) -> bool:
         """Reads one frame from each of these ranks that has one. False if none had in time."""
@@ -110,7 +110,7 @@ class Mesh:
         ready = [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * timeout_s)]
         for rank in ready:
             try:
-                frame = _read(self._lines[rank], MAX_FRAME_BYTES)
+                frame = _read(self._sockets[rank], MAX_FRAME_BYTES)
             except OSError as error:
                 raise RankError(f"rank {rank} is gone: {error}") from error
             key, data = msgspec.msgpack.decode(frame, type=tuple[str, bytes])
@@ -127,7 +127,7 @@ class Mesh:
         if rank == 0:
             with _held_open.pop(rendezvous, None) or _listen(*_split(rendezvous)) as listener:
                 addresses = self._accept(listener, deadline)
-            for other in self._lines:
+            for other in self._sockets:
                 self.send(other, msgspec.msgpack.encode(addresses))
             return
         with _listen(host, 0) as listener:
@@ -142,11 +142,11 @@ class Mesh:
 
     def _call(self, rank: int, address: str, own: str, deadline: float) -> None:
         try:
-            line = self._lines[rank] = _connect(address, self.place.timeout_s, deadline)
+            sock = self._sockets[rank] = _connect(address, self.place.timeout_s, deadline)
             nonce, greeting = os.urandom(_NONCE_BYTES), f"{self.place.rank} {own}".encode()
-            challenge = _read(line, _NONCE_BYTES)
-            _write(line, self._tag(f"call {rank}", challenge + greeting) + nonce + greeting)
-            answer = _read(line, _TAG_BYTES)
+            challenge = _read(sock, _NONCE_BYTES)
+            _write(sock, self._tag(f"call {rank}", challenge + greeting) + nonce + greeting)
+            answer = _read(sock, _TAG_BYTES)
             if not hmac.compare_digest(answer, self._tag(f"answer {rank}", nonce)):
                 raise ConnectionError("it does not hold this cluster's secret")
         except OSError as error:
@@ -159,32 +159,32 @@ class Mesh:
         while missing := higher - addresses.keys():
             listener.settimeout(max(1e-3, deadline - time.monotonic()))
             try:
-                line, caller = listener.accept()
+                sock, caller = listener.accept()
             except TimeoutError:
                 raise RankError(
                     f"rank {min(missing)} did not join within {self.place.timeout_s:g} s"
                 ) from None
             try:
-                rank, address = self._greet(line, missing)
+                rank, address = self._greet(sock, missing)
             except OSError as error:
                 log.warning("refused %s as a rank: %s", caller[0], error)
-                line.close()
+                sock.close()
             else:
-                self._lines[rank], addresses[rank] = line, address
+                self._sockets[rank], addresses[rank] = sock, address
         return addresses
 
-    def _greet(self, line: socket.socket, expected: set[int]) -> tuple[int, str]:
-        line.settimeout(GREETING_TIMEOUT_S)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _write(line, challenge := os.urandom(_NONCE_BYTES))
-        frame, split = _read(line, _GREETING_BYTES), _TAG_BYTES + _NONCE_BYTES
+    def _greet(self, sock: socket.socket, expected: set[int]) -> tuple[int, str]:
+        sock.settimeout(GREETING_TIMEOUT_S)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _write(sock, challenge := os.urandom(_NONCE_BYTES))
+        frame, split = _read(sock, _GREETING_BYTES), _TAG_BYTES + _NONCE_BYTES
         tag, nonce, greeting = frame[:_TAG_BYTES], frame[_TAG_BYTES:split], frame[split:]
         if not hmac.compare_digest(tag, self._tag(f"call {self.place.rank}", challenge + greeting)):
             raise ConnectionError("it has another secret, or belongs to another worker")
         rank, address = greeting.decode().split()
         if int(rank) not in expected:
             raise ConnectionError(f"rank {rank} is not awaited")
-        _write(line, self._tag(f"answer {self.place.rank}", nonce))
+        _write(sock, self._tag(f"answer {self.place.rank}", nonce))
         return int(rank), address
 
     def _tag(self, purpose: str, content: bytes) -> bytes:
@@ -206,25 +206,25 @@ def _listen(host: str, port: int) -> socket.socket:
 def _connect(address: str, timeout_s: float, deadline: float) -> socket.socket:
     while True:
         try:
-            line = socket.create_connection(_split(address), timeout_s)
+            sock = socket.create_connection(_split(address), timeout_s)
         except ConnectionRefusedError:  # rank 0 may start last
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.05)
         else:
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return line
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return sock
 
 
-def _write(line: socket.socket, frame: bytes) -> None:
-    line.sendall(len(frame).to_bytes(4, "little") + frame)
+def _write(sock: socket.socket, frame: bytes) -> None:
+    sock.sendall(len(frame).to_bytes(4, "little") + frame)
 
 
-def _read(line: socket.socket, most: int) -> bytes:
+def _read(sock: socket.socket, most: int) -> bytes:
     def exactly(count: int) -> bytes:
         data = bytearray()
         while len(data) < count:
-            if not (part := line.recv(count - len(data))):
+            if not (part := sock.recv(count - len(data))):
                 raise ConnectionError("it hung up")
             data += part
         return bytes(data)

@@ -6,6 +6,7 @@ import math
 import random
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,19 +14,12 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer import Option
 
-from kvferry.bench.results import (
-    GOODPUT_METRICS,
-    Dataset,
-    Endpoint,
-    Load,
-    Results,
-    Workload,
-    load_results,
-)
-from kvferry.cli.options import DEFAULT_URL, ApiKey, Model, ResultFile, Timeout, Url
+from kvferry.bench.results import Dataset, Load, Results, Route, Workload, load_results
+from kvferry.cli.options import DEFAULT_URL, ApiKey, ModelName, ResultFile, Timeout, Url
 from protocol.errors import ConfigError, KvferryError
 
 Number = TypeVar("Number", int, float)
+GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 _DEFAULT = Workload()
 _INPUT_LEN = ("--input-len", "--random-input-len", "--prefix-repetition-suffix-len")
 _OUTPUT_LEN = (
@@ -34,7 +28,8 @@ _OUTPUT_LEN = (
     "--prefix-repetition-output-len",
     "--custom-output-len",
 )
-_CHAT: Endpoint = "/v1/chat/completions"
+_CHAT: Route = "/v1/chat/completions"
+_PLOT = Path("bench.png")
 _REPLAYS = ("trace", "sharegpt")
 # These flags mean something only for the data sets beside them.
 _DATASETS_OF_FLAG = {
@@ -60,9 +55,9 @@ def bench(
     context: typer.Context,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
-    model: Model = None,
+    model: ModelName = None,
     endpoint: Annotated[
-        Endpoint | None, Option(help="The route to load: /v1/completions, or chat for sharegpt.")
+        Route | None, Option(help="The route to load: /v1/completions, or chat for sharegpt.")
     ] = None,
     dataset_name: Annotated[
         Dataset | None, Option(help="The prompts: random, or custom with --dataset-path.")
@@ -238,9 +233,7 @@ def bench(
 @app.command("plot")
 def compare(
     results: Annotated[list[Path], typer.Argument(help="Files saved with --result-filename.")],
-    output: Annotated[Path, Option("--output", "-o", help="A PNG, SVG or PDF.")] = Path(
-        "bench.png"
-    ),
+    output: Annotated[Path, Option("--output", "-o", help="A PNG, SVG or PDF.")] = _PLOT,
 ) -> None:
     """Compare saved results in one plot."""
     from kvferry.bench.plot import draw
@@ -273,21 +266,17 @@ def _check_dataset_flags(context: typer.Context, dataset_name: Dataset) -> None:
 
 def _shares(flag: str, text: str) -> tuple[float, float]:
     low, comma, high = text.partition(",")
-    try:
+    with suppress(ValueError):
         shares = float(low), float(high if comma else low)
         if 0 <= shares[0] <= shares[1] <= 1:
             return shares
-    except ValueError:
-        pass
     raise ConfigError(f"{flag} takes shares from 0 to 1, such as 0.25,0.75, not {text!r}")
 
 
 def _positive(flag: str, text: str, parse: Callable[[str], Number]) -> Number:
-    try:
+    with suppress(ValueError):
         if 0 < (value := parse(text)) < math.inf:
             return value
-    except ValueError:
-        pass
     kind = "whole numbers" if parse is int else "numbers"
     raise ConfigError(f"{flag} takes {kind} above 0, not {text!r}")
 
@@ -308,9 +297,7 @@ def _latency_limits(entries: list[str]) -> dict[str, float]:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
+    with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
             return value
-    except ValueError:
-        pass
     raise ConfigError(f"--extra-body must be a JSON object, not {text}")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from kvferry.bench.prompts import WORDS, Conversation, Turn, conversations, request_body
+from kvferry.bench.prompts import WORDS, Prompt, Transcript, conversations, request_body
 from kvferry.bench.results import Load, Run, Workload, summarise
-from kvferry.client import COMPLETIONS, Client, Exchange
+from kvferry.client import COMPLETIONS, Client, TimedRequest
 from kvferry.report import progress_bar
 from protocol.errors import KvferryError
 
@@ -47,13 +47,13 @@ class Bench:
     async def run(self, load: Load) -> Run:
         return summarise(await self.exchanges(load), load, self.workload.goodput_ms)
 
-    async def exchanges(self, load: Load) -> list[Exchange]:
+    async def exchanges(self, load: Load) -> list[TimedRequest]:
         planned = conversations(self.workload, self.token_ids, self._draws)
         slots = asyncio.Semaphore(load.max_concurrency or len(planned))
-        exchanges: list[Exchange] = []
+        exchanges: list[TimedRequest] = []
         with progress_bar(str(load), sum(map(len, planned))) as advance:
 
-            def record(exchange: Exchange) -> None:
+            def record(exchange: TimedRequest) -> None:
                 exchanges.append(exchange)
                 advance(bool(exchange.error))
 
@@ -67,9 +67,9 @@ class Bench:
         return exchanges
 
     async def _converse(
-        self, turns: Conversation, slots: asyncio.Semaphore, record: Callable[[Exchange], None]
+        self, turns: list[Prompt], slots: asyncio.Semaphore, record: Callable[[TimedRequest], None]
     ) -> None:
-        history: list[tuple[Turn, str]] = []
+        history: Transcript = []
         async with slots:
             for turn in turns:
                 exchange = await self._send(history, turn)
@@ -78,8 +78,8 @@ class Bench:
                 if exchange.error:
                     break
         for _ in turns[len(history) :]:
-            record(Exchange(error="not sent, because an earlier turn failed"))
+            record(TimedRequest(error="not sent, because an earlier turn failed"))
 
-    async def _send(self, history: list[tuple[Turn, str]], turn: Turn) -> Exchange:
+    async def _send(self, history: Transcript, turn: Prompt) -> TimedRequest:
         body = request_body(self.workload, history, turn)
         return await self.client.stream(self.workload.endpoint, body)

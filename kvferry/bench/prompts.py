@@ -24,7 +24,7 @@ WORDS = (
 )
 
 
-class Turn(Struct, frozen=True):
+class Prompt(Struct, frozen=True):
     """One request, and also a record of a JSONL file."""
 
     prompt: str | list[int] | None = None
@@ -36,12 +36,12 @@ class Turn(Struct, frozen=True):
             raise ValueError("a record needs either `prompt` or `messages`, not empty")
 
 
-Conversation = list[Turn]
+Transcript = list[tuple[Prompt, str]]  # It pairs each earlier turn with the server's answer.
 
 
 def conversations(
     workload: Workload, token_ids: list[int], draws: random.Random
-) -> list[Conversation]:
+) -> list[list[Prompt]]:
     """Synthetic prompts are drawn from `token_ids`, or from words where that is empty."""
     if workload.dataset_path:
         return [[turn] for turn in _from_file(Path(workload.dataset_path), workload)]
@@ -51,9 +51,9 @@ def conversations(
         spread = int(length * workload.range_ratio)
         return draws.randint(length - spread, length + spread)
 
-    def turn(prefix: list[Any]) -> Turn:
+    def turn(prefix: list[Any]) -> Prompt:
         units = prefix + draws.choices(vocabulary, k=near(workload.input_len))
-        return Turn(units if token_ids else "".join(units), None, near(workload.output_len))
+        return Prompt(units if token_ids else "".join(units), None, near(workload.output_len))
 
     prefix_len = workload.prefix_len if workload.dataset_name == "prefix_repetition" else 0
     prefixes = [draws.choices(vocabulary, k=prefix_len) for _ in range(workload.num_prefixes)]
@@ -64,8 +64,8 @@ def conversations(
     return result
 
 
-def _from_file(path: Path, workload: Workload) -> list[Turn]:
-    turns = read_records(path, Turn)
+def _from_file(path: Path, workload: Workload) -> list[Prompt]:
+    turns = read_records(path, Prompt)
     if workload.endpoint == CHAT and any(isinstance(turn.prompt, list) for turn in turns):
         raise ConfigError(f"{path} has prompts of token ids, which {CHAT} cannot take")
     if workload.endpoint != CHAT and any(turn.messages for turn in turns):
@@ -73,7 +73,7 @@ def _from_file(path: Path, workload: Workload) -> list[Turn]:
     return list(islice(cycle(turns), workload.num_prompts or len(turns)))
 
 
-def request_body(workload: Workload, history: list[tuple[Turn, str]], turn: Turn) -> dict[str, Any]:
+def request_body(workload: Workload, history: Transcript, turn: Prompt) -> dict[str, Any]:
     """`history` has the earlier turns of the conversation, each with the server's answer."""
     body: dict[str, Any] = {
         "max_tokens": turn.output_tokens or workload.output_len,

@@ -11,18 +11,17 @@ from msgspec import Struct
 from protocol.errors import ConfigError
 
 if TYPE_CHECKING:
-    from kvferry.client import Exchange
+    from kvferry.client import TimedRequest
 
 VERSION = 1
-GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 Dataset = Literal["random", "prefix_repetition", "multi_turn", "custom", "trace", "sharegpt"]
-Endpoint = Literal["/v1/completions", "/v1/chat/completions"]
+Route = Literal["/v1/completions", "/v1/chat/completions"]
 
 
 class Workload(Struct, frozen=True, kw_only=True):
     dataset_name: Dataset = "random"
     dataset_path: str | None = None
-    endpoint: Endpoint = "/v1/completions"
+    endpoint: Route = "/v1/completions"
     num_prompts: int | None = None  # None is 100, or all of a file
     input_len: int = 1024
     output_len: int = 128
@@ -137,7 +136,7 @@ class Results(Struct, kw_only=True, tag_field="format", tag="kvferry-bench"):
     runs: list[Run]
 
 
-def summarise(exchanges: list["Exchange"], load: Load, goodput_ms: dict[str, float]) -> Run:
+def summarise(exchanges: list["TimedRequest"], load: Load, goodput_ms: dict[str, float]) -> Run:
     duration = max(e.ended for e in exchanges) - min(e.sent for e in exchanges if e.sent)
     done = [e for e in exchanges if not e.error]
     timings = [_timings(e) for e in done]
@@ -167,7 +166,7 @@ def summarise(exchanges: list["Exchange"], load: Load, goodput_ms: dict[str, flo
     )
 
 
-def hit_rate(exchanges: list["Exchange"]) -> float | None:
+def hit_rate(exchanges: list["TimedRequest"]) -> float | None:
     inputs = sum(e.input_tokens for e in exchanges)
     reported = inputs and any(e.has_cached_tokens for e in exchanges)
     return sum(e.cached_tokens for e in exchanges) / inputs if reported else None
@@ -177,7 +176,7 @@ def tokens_per_user(tpot_ms: Latency | None) -> float | None:
     return 1e3 / tpot_ms.p50 if tpot_ms and tpot_ms.p50 else None
 
 
-def _timings(exchange: "Exchange") -> dict[str, float]:
+def _timings(exchange: "TimedRequest") -> dict[str, float]:
     first, last = (1e3 * (exchange.arrivals[i] - exchange.sent) for i in (0, -1))
     later_tokens = exchange.output_tokens - 1
     tpot = {"tpot": (last - first) / later_tokens} if later_tokens > 0 else {}

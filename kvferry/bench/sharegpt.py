@@ -78,9 +78,5 @@ def _chat(messages: list[_Message]) -> Chat:
         (role, "\n\n".join(text for _, text in group))
         for role, group in groupby(spoken, key=lambda message: message[0])
     ]
-    return Chat(
-        system="\n\n".join(text for role, text in said if role == "system"),
-        turns=[
-            (asked, answer) for (role, asked), (_, answer) in pairwise(joined) if role == "user"
-        ],
-    )
+    turns = [(asked, answer) for (role, asked), (_, answer) in pairwise(joined) if role == "user"]
+    return Chat("\n\n".join(text for role, text in said if role == "system"), turns)

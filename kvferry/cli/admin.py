@@ -9,14 +9,14 @@ import msgspec
 import typer
 
 from kvferry.cli.options import DEFAULT_URL, ApiKey, Url
-from kvferry.remote import ControlAddress, Remote
+from kvferry.remote import AdminClient, ControlAddress
 from protocol.admin import Accepted, Action, Drain, Scale
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.group import partners
 from protocol.status import WorkerStatus
 
 _POLL_S = 0.25
-Wait = Annotated[bool, typer.Option(help="Return only when it is done.")]
+WaitOption = Annotated[bool, typer.Option(help="Return only when it is done.")]
 Patience = Annotated[float, typer.Option(min=0, max=1e9, help="The most seconds to wait.")]
 
 
@@ -26,13 +26,13 @@ def scale(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     control_address: ControlAddress = None,
-    wait: Wait = True,
+    wait: WaitOption = True,
     timeout: Patience = 1800,
 ) -> None:
     """Resize the pools of a running cluster. A pool that is not named keeps its size."""
     if prefill is None and decode is None:
         raise ConfigError("give --prefill, --decode or both")
-    remote = Remote(url, api_key, control_address)
+    remote = AdminClient(url, api_key, control_address)
     sizes = _send(remote, "scale", Scale(prefill=prefill, decode=decode)).sizes
 
     def outstanding(workers: list[WorkerStatus]) -> list[str]:
@@ -46,9 +46,7 @@ def scale(
 
     if wait:
         _await(remote, outstanding, timeout)
-    print(
-        f"{sizes['prefill']} prefill and {sizes['decode']} decode {'ready' if wait else 'wanted'}"
-    )
+    print(f"{sizes['prefill']} prefill and {sizes['decode']} decode", "ready" if wait else "wanted")
 
 
 def drain(
@@ -61,13 +59,13 @@ def drain(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     control_address: ControlAddress = None,
-    wait: Wait = True,
+    wait: WaitOption = True,
     timeout: Patience = 1800,
 ) -> None:
     """Let a worker finish or hand over its requests, and replace it."""
     if (worker is None) == (node is None):
         raise ConfigError("name either a worker or a --node")
-    remote = Remote(url, api_key, control_address)
+    remote = AdminClient(url, api_key, control_address)
     ids = _send(remote, "drain", Drain(worker=worker, node=node, undo=undo)).draining
     if wait:
         _await(remote, lambda workers: [_describe(w) for w in workers if w.id in ids], timeout)
@@ -75,7 +73,7 @@ def drain(
         print(f"{worker_id} {'has drained' if wait else 'will drain'}")
 
 
-def _send(remote: Remote, action: Action, command: Scale | Drain) -> Accepted:
+def _send(remote: AdminClient, action: Action, command: Scale | Drain) -> Accepted:
     answer = remote.send(action, msgspec.json.encode(command))
     try:
         accepted = msgspec.json.decode(answer, type=Accepted)
@@ -87,7 +85,7 @@ def _send(remote: Remote, action: Action, command: Scale | Drain) -> Accepted:
 
 
 def _await(
-    remote: Remote, outstanding: Callable[[list[WorkerStatus]], list[str]], timeout: float
+    remote: AdminClient, outstanding: Callable[[list[WorkerStatus]], list[str]], timeout: float
 ) -> None:
     deadline, told = time.monotonic() + timeout, set[str]()
     time.sleep(4 * _POLL_S)  # a router's news may be a second old

@@ -7,7 +7,8 @@ import msgspec
 import typer
 
 from kvferry.cli.options import DEFAULT_URL, ApiKey, Url
-from kvferry.remote import ControlAddress, Remote
+from kvferry.remote import AdminClient, ControlAddress
+from kvferry.text_file import write_text
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerStatus
 
@@ -30,7 +31,7 @@ def status(
     from rich.table import Table
     from rich.text import Text
 
-    remote = Remote(url, api_key, control_address)
+    remote = AdminClient(url, api_key, control_address)
     if bundle:
         _export(remote, file)
         return
@@ -56,18 +57,15 @@ def status(
                 print(f"{worker.id}: no verified path to {pair.peer}: {pair.detail}")
 
 
-def _export(remote: Remote, file: Path | None) -> None:
+def _export(remote: AdminClient, file: Path | None) -> None:
     try:
         text = msgspec.json.format(remote.send("bundle", b"{}")).decode()
     except msgspec.DecodeError as error:
         raise KvferryError(f"the answer is not that of a kvferry cluster: {error}") from None
-    if not file:
+    if file:
+        write_text(file, text)
+    else:
         print(text)
-        return
-    try:
-        file.write_text(text + "\n", encoding="utf-8")
-    except OSError as error:
-        raise ConfigError(f"cannot write {file}: {error.strerror}") from None
 
 
 def _figures(worker: WorkerStatus) -> list[str]:

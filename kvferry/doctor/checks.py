@@ -24,7 +24,7 @@ COLLECTIVE_BYTES = 64 << 20
 SHARED_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 
 
-class Result(Struct, frozen=True, omit_defaults=True):
+class Check(Struct, frozen=True, omit_defaults=True):
     name: str
     status: Literal["ok", "note", "failed"]
     detail: str
@@ -39,7 +39,7 @@ def run_checks(
     kernels: bool,
     ray_address: str | None,
     ranks: int | None,
-) -> Iterator[Result]:
+) -> Iterator[Check]:
     gpus = gpu_count("auto")
     gpu = 0 if gpus else None
     yield from _gpus(gpus)
@@ -69,32 +69,30 @@ def run_checks(
         yield from _kernels(gpu)
 
 
-def _gpus(count: int) -> Iterator[Result]:
+def _gpus(count: int) -> Iterator[Check]:
     if not count:
         fix = "If this machine has one, install its driver and the ROCm or CUDA build of torch."
-        yield Result("GPU", "note", "none is visible, so models run on the CPU", fix)
+        yield Check("GPU", "note", "none is visible, so models run on the CPU", fix)
         return
     import torch
 
     stack = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    yield Result("torch", "ok", f"{torch.__version__} with {stack}")
+    yield Check("torch", "ok", f"{torch.__version__} with {stack}")
     for gpu in range(count):
         card, memory = detect("cuda", gpu), torch.cuda.get_device_properties(gpu).total_memory
-        yield Result(f"GPU {gpu}", "ok", f"{card.name} ({card.arch}), {memory / 2**30:.0f} GiB")
+        yield Check(f"GPU {gpu}", "ok", f"{card.name} ({card.arch}), {memory / 2**30:.0f} GiB")
     if not has_triton():
         fix = "Install the Triton that belongs to this build of torch."
-        yield Result("Triton", "note", "not installed, so every kernel runs as its slow twin", fix)
+        yield Check("Triton", "note", "not installed, so slow torch references run instead", fix)
 
 
-def _host() -> Iterator[Result]:
+def _host() -> Iterator[Check]:
     nics = sysfs_devices()
     for name, active in nics:
         fix = "" if active else "Bring its port up, if it should carry KV pages."
-        yield Result(
-            "NIC", "ok" if active else "note", f"{name} is {'up' if active else 'down'}", fix
-        )
+        yield _advice("NIC", f"{name} is {'up' if active else 'down'}", fix)
     if not nics:
-        yield Result("NIC", "note", "no RDMA NIC, so pages cross between machines over TCP")
+        yield Check("NIC", "note", "no RDMA NIC, so pages cross between machines over TCP")
 
     # Both limits matter only to RDMA.
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
@@ -104,7 +102,7 @@ def _host() -> Iterator[Result]:
     try:
         mode = re.findall(r"\[(\w+)\]", SHARED_HUGE_PAGES.read_text())[0]
     except (OSError, IndexError):
-        yield Result("huge pages", "note", "this kernel has no transparent huge pages")
+        yield Check("huge pages", "note", "this kernel has no transparent huge pages")
         return
     enabled = mode not in ("never", "deny")
     detail = f"{'on' if enabled else 'off'} for pools in host memory ({mode})"
@@ -112,78 +110,76 @@ def _host() -> Iterator[Result]:
     yield _advice("huge pages", detail, fix if nics and not enabled else "")
 
 
-def _advice(name: str, detail: str, fix: str) -> Result:
-    return Result(name, "note" if fix else "ok", detail, fix)
+def _advice(name: str, detail: str, fix: str) -> Check:
+    return Check(name, "note" if fix else "ok", detail, fix)
 
 
-def _registration(found: Finding, pool_bytes: int) -> Result:
+def _registration(found: Finding, pool_bytes: int) -> Check:
     if not found.region_bytes:
-        return Result("RDMA", "failed", f"{found.cause}: {found.detail}", found.fix, found.cause)
+        return Check("RDMA", "failed", f"{found.cause}: {found.detail}", found.fix, found.cause)
     detail = f"a pool of {pool_bytes:,} bytes registers, in regions of {found.region_bytes:,}"
     if found.cause:
-        return Result("RDMA", "note", f"{detail}, the NIC's limit", cause=found.cause)
-    return Result("RDMA", "ok", detail)
+        return Check("RDMA", "note", f"{detail}, the NIC's limit", cause=found.cause)
+    return Check("RDMA", "ok", detail)
 
 
-def _transfer(name: str, report: dict[str, Any]) -> Result:
+def _transfer(name: str, report: dict[str, Any]) -> Check:
     if report["ok"]:
-        return Result(name, "ok", describe(report), gb_per_s=report["gb_per_s"])
-    return Result(name, "failed", report["detail"], report["fix"], report["cause"])
+        return Check(name, "ok", describe(report), gb_per_s=report["gb_per_s"])
+    return Check(name, "failed", report["detail"], report["fix"], report["cause"])
 
 
-def _collectives(ranks: int, gpus: int, nbytes: int) -> Result:
+def _collectives(ranks: int, gpus: int, nbytes: int) -> Check:
     try:
         report = check_collectives(ranks, gpus, min(nbytes, COLLECTIVE_BYTES))
     except KvferryError as error:
-        fix = (
-            "Only workers of several ranks need them. On GPUs, set NCCL_DEBUG and NCCL_DEBUG_FILE."
-        )
-        return Result("collectives", "failed", str(error), fix)
+        fix = "Only a worker with TP or DP needs them. On GPUs, set NCCL_DEBUG and NCCL_DEBUG_FILE."
+        return Check("collectives", "failed", str(error), fix)
     backend, gb_per_s = report["backend"], report["gb_per_s"]
     detail = f"verified among {ranks} ranks over {backend}, all-reduce at {gb_per_s} GB/s"
     if gpus and backend == "gloo":
         fix = "Ranks that share a GPU run slowly and without graphs. Give each its own."
-        return Result("collectives", "note", detail, fix, gb_per_s=gb_per_s)
-    return Result("collectives", "ok", detail, gb_per_s=gb_per_s)
+        return Check("collectives", "note", detail, fix, gb_per_s=gb_per_s)
+    return Check("collectives", "ok", detail, gb_per_s=gb_per_s)
 
 
-def _nodes(address: str, config: TransportConfig, pool_bytes: int) -> Iterator[Result]:
+def _nodes(address: str, config: TransportConfig, pool_bytes: int) -> Iterator[Check]:
     from deploy.node_check import check_nodes
 
     try:
         reports = check_nodes(address, config, pool_bytes)
     except KvferryError as error:
         fix = "Check the address, and that RAY_AUTH_TOKEN and Ray's version are the cluster's."
-        yield Result("Ray", "failed", str(error), fix)
+        yield Check("Ray", "failed", str(error), fix)
         return
     if not reports:
-        yield Result("Ray", "note", "workers would all run on one node, so no pair was tested")
+        yield Check("Ray", "note", "workers would all run on one node, so no pair was tested")
     for report in reports:
         yield _transfer(f"{report['writer']} -> {report['target']}", report)
 
 
-def _kernels(gpu: int | None) -> Iterator[Result]:
+def _kernels(gpu: int | None) -> Iterator[Check]:
     if gpu is None or not has_triton():
         fix = "Run this where the workers run, with the ROCm or CUDA build of torch and its Triton."
-        yield Result("kernels", "failed", "they need a GPU and Triton", fix)
+        yield Check("kernels", "failed", "they need a GPU and Triton", fix)
         return
     from engine.selfcheck import check_engine
     from hardware.selfcheck import check_pool_kernels
 
     try:
         for name, equal in check_pool_kernels(gpu).items():
-            yield _kernel(name, equal, f"{'equals' if equal else 'differs from'} its twin")
+            yield _kernel(name, equal, f"{'equals' if equal else 'differs from'} its reference")
         for trial in check_engine(EngineConfig(folder="", device="cuda", gpu=gpu)):
             detail = f"relative error {trial.error:.1e}, of {trial.tolerance:.0e} allowed"
             yield _kernel(trial.name, trial.passed, detail)
     except Exception as error:  # compilers and drivers share no type of error
         fix = "Switch the kernel that it names to `torch` under `kernels` in the config file."
-        yield Result("kernels", "failed", f"{type(error).__name__}: {error}", fix)
+        yield Check("kernels", "failed", f"{type(error).__name__}: {error}", fix)
 
 
-def _kernel(name: str, passed: bool, detail: str) -> Result:
+def _kernel(name: str, passed: bool, detail: str) -> Check:
     if passed:
-        return Result(name, "ok", detail)
+        return Check(name, "ok", detail)
     if name == "graphs":
-        return Result(name, "failed", detail, "Serve with --enforce-eager.")
-    return Result(name, "failed", detail, f"Set `kernels.{name}` to `torch` in the config file.")
+        return Check(name, "failed", detail, "Serve with --enforce-eager.")
+    return Check(name, "failed", detail, f"Set `kernels.{name}` to `torch` in the config file.")

@@ -27,41 +27,31 @@ def check_collectives(ranks: int, gpus: int, nbytes: int) -> dict[str, Any]:
     secret = secrets.token_hex(16)
     # The children end first, which frees the threads that still wait for them.
     with ThreadPoolExecutor(ranks) as threads, ExitStack() as stack:
-        children = [
-            stack.enter_context(closing(Child(__name__, 2 * TIMEOUT_S))) for _ in range(ranks)
-        ]
+        started = (Child(__name__, 2 * TIMEOUT_S) for _ in range(ranks))
+        children = [stack.enter_context(closing(child)) for child in started]
         rendezvous = children[0].call("open")
         calls = [
-            threads.submit(
-                child.call,
-                "run",
-                rank,
-                ranks,
-                rank % gpus if gpus else None,
-                rendezvous,
-                secret,
-                nbytes,
-            )
+            threads.submit(child.call, "run", rank, ranks, gpus, rendezvous, secret, nbytes)
             for rank, child in enumerate(children)
         ]
         reports = [call.result() for call in as_completed(calls)]
     return reports[0]
 
 
-class Rank:
+class CollectiveTester:
     def open(self) -> str:
         return open_rendezvous(HOST)
 
     def run(
-        self, rank: int, size: int, gpu: int | None, rendezvous: str, secret: str, nbytes: int
+        self, rank: int, size: int, gpus: int, rendezvous: str, secret: str, nbytes: int
     ) -> dict[str, Any]:
         import torch
 
         from hardware.distributed.bootstrap import join_ranks
 
-        platform = detect("cpu") if gpu is None else detect("cuda", gpu)
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
+        platform = detect("cuda", rank % gpus) if gpus else detect("cpu")
+        if gpus:
+            torch.cuda.set_device(platform.device)
         place = ParallelConfig(tp=size, rank=rank, rendezvous=rendezvous, timeout_s=TIMEOUT_S)
         self._ranks = join_ranks(place, platform, HOST, secret)  # kept until all are done
         [group] = self._ranks.groups
@@ -91,7 +81,7 @@ def prove_replay(group: "ProcessGroup") -> None:
     import torch
 
     each, given = [1] * group.size, torch.zeros(group.size, device="cuda")
-    group.settle()
+    group.wait_for_pending()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         sums = group.all_reduce(group.all_to_all(given, each, each))
     for value in (1, 2):
@@ -102,4 +92,4 @@ def prove_replay(group: "ProcessGroup") -> None:
 
 
 if __name__ == "__main__":
-    serve(Rank())
+    serve(CollectiveTester())

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from kvferry.cli.options import DEFAULT_URL, ApiKey, Model, ResultFile, Timeout, Url
+from kvferry.cli.options import DEFAULT_URL, ApiKey, ModelName, ResultFile, Timeout, Url
 from protocol.errors import KvferryError
 
 app = typer.Typer(help="Measure the accuracy of an OpenAI-compatible server.", no_args_is_help=True)
@@ -16,7 +16,7 @@ app = typer.Typer(help="Measure the accuracy of an OpenAI-compatible server.", n
 def gsm8k(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
-    model: Model = None,
+    model: ModelName = None,
     dataset_path: Annotated[
         Path | None, Option(help="A JSONL file of questions. By default, the hub's test set.")
     ] = None,

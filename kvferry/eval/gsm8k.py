@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.bench.results import Load, Run, summarise
-from kvferry.client import COMPLETIONS, Client, Exchange
+from kvferry.client import COMPLETIONS, Client, TimedRequest
 from kvferry.jsonl import read_records
 from kvferry.report import progress_bar
 from protocol.errors import ConfigError
@@ -30,7 +30,7 @@ class Problem(Struct, frozen=True):
             raise ValueError("its `answer` has no number")
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class GradedAnswer(Struct, frozen=True, kw_only=True):
     expected: str
     given: str | None  # None if the text has no number, or the request failed
     text: str
@@ -47,7 +47,7 @@ class Score(Struct, frozen=True, kw_only=True, tag_field="format", tag="kvferry-
     correct: int
     invalid: int
     run: Run
-    answers: list[Answer]
+    answers: list[GradedAnswer]
 
 
 def final_number(text: str) -> str | None:
@@ -102,7 +102,7 @@ async def score(
     slots = asyncio.Semaphore(load.max_concurrency or len(questions))
     with progress_bar("GSM8K", len(questions)) as advance:
 
-        async def ask(problem: Problem) -> Exchange:
+        async def ask(problem: Problem) -> TimedRequest:
             async with slots:
                 body = {"prompt": examples + _ask(problem)} | settings
                 exchange = await client.stream(COMPLETIONS, body)
@@ -112,7 +112,7 @@ async def score(
         # The first goes alone, and leaves the examples in the prefix cache for the rest.
         exchanges = [await ask(questions[0]), *await asyncio.gather(*map(ask, questions[1:]))]
     answers = [
-        Answer(
+        GradedAnswer(
             expected=str(final_number(str(problem.answer))),
             given=None if e.error else final_number(e.text.partition(_NEXT_QUESTION)[0]),
             text=e.text,

@@ -9,12 +9,13 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from kvferry.cli.options import ApiKey, Model, ResultFile, Timeout
+from kvferry.cli.options import ApiKey, ModelName, ResultFile, Timeout
 from kvferry.config_file import read_config
 from kvferry.matrix.results import Matrix, Row, print_table
 from protocol.errors import ConfigError, KvferryError
 
 CONFIGURATIONS = ("base", "mtp", "dp-ep", "dp-ep-mtp")
+_ALL = ",".join(CONFIGURATIONS)
 
 
 def matrix(
@@ -24,12 +25,10 @@ def matrix(
     ] = None,
     url: Annotated[str | None, Option(help="Check this running server instead.")] = None,
     api_key: ApiKey = None,
-    model: Model = None,
+    model: ModelName = None,
     ranks: Annotated[int, Option(min=1, help="GPUs in each worker: its TP, or its DP.")] = 8,
     speculative_tokens: Annotated[int, Option(min=1, help="Drafts a step, with mtp.")] = 3,
-    configurations: Annotated[str, Option(help="Those to run for each checkpoint.")] = ",".join(
-        CONFIGURATIONS
-    ),
+    configurations: Annotated[str, Option(help="Those to run for each checkpoint.")] = _ALL,
     config: Annotated[Path | None, Option(help="A YAML file of the other settings.")] = None,
     min_accuracy: Annotated[float, Option(min=0, max=1, help="Fail below this accuracy.")] = 0.9,
     dataset_path: Annotated[
@@ -62,12 +61,12 @@ def matrix(
 
     from kvferry import Cluster
     from kvferry.eval.gsm8k import load_problems
-    from kvferry.matrix.trial import Trial
+    from kvferry.matrix.trial import MatrixTrial
     from kvferry.report import check_writable, save_json
 
     check_writable(result_filename)
     shots, questions = load_problems(dataset_path, shots_path, num_shots)
-    trial = Trial(
+    trial = MatrixTrial(
         shots=shots,
         questions=questions[:num_questions],
         max_tokens=max_tokens,

@@ -10,7 +10,7 @@ from kvferry.bench.results import Load, Run, Workload
 from kvferry.client import Client, connect
 from kvferry.eval.gsm8k import Problem, score
 from kvferry.matrix.results import Row
-from kvferry.remote import Remote
+from kvferry.remote import AdminClient
 from protocol.errors import KvferryError
 from protocol.status import Membership
 
@@ -18,7 +18,7 @@ _STATUS_AGE_S = 1.0  # /v1/cluster is at most this stale
 
 
 @dataclass(frozen=True)
-class Trial:
+class MatrixTrial:
     shots: list[Problem]
     questions: list[Problem]
     max_tokens: int
@@ -110,4 +110,4 @@ def _failed_requests(part: str, run: Run) -> list[str]:
 
 async def _workers(url: str, api_key: str | None) -> Membership:
     await asyncio.sleep(_STATUS_AGE_S)
-    return await asyncio.to_thread(Remote(url, api_key).membership)
+    return await asyncio.to_thread(AdminClient(url, api_key).membership)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from deploy.controller.budgets import Site, fix_budgets
+from deploy.controller.budgets import DeviceInfo, fix_budgets
 from hardware import platform
 from hardware.platform import KERNEL_CHOICES, Platform, defaults, free_memory, gpu_count, resolve
 from protocol.cluster import PoolConfig
@@ -112,7 +112,7 @@ def test_free_memory_keeps_within_a_container_limit(tmp_path, monkeypatch, files
 )
 def test_an_engine_and_the_controller_take_the_documented_share(monkeypatch, card, share):
     monkeypatch.setattr("hardware.platform.free_memory", lambda gpu: 1000)
-    site = Site(host="a", gpu=card.gpu, free_memory=1000, cores=1)
+    site = DeviceInfo(host="a", gpu=card.gpu, free_memory=1000, cores=1)
     (budget,) = fix_budgets([(PoolConfig(), site)])
     assert (
         resolve(EngineConfig(folder=""), card).memory_bytes == budget.memory_bytes == 1000 * share

@@ -10,11 +10,11 @@ from functools import partial
 from itertools import accumulate, count
 
 from kvferry.bench.prompts import DEFAULT_NUM_PROMPTS
-from kvferry.bench.replay.sender import Sender, SentTurn
+from kvferry.bench.replay.sender import SentTurn, TurnSender
 from kvferry.bench.replay.source import Fit, Planned
 from kvferry.bench.results import Workload
 from kvferry.bench.sharegpt import Chat
-from kvferry.client import Client, Exchange
+from kvferry.client import Client, TimedRequest
 
 CHARACTERS_PER_TOKEN = 4  # The usual figure for English, for a server without /tokenize.
 _TOKENIZING_AT_ONCE = 8
@@ -95,7 +95,7 @@ async def _script(client: Client, chat: Chat, workload: Workload) -> _Script:
     return _Script(system, list(map(_Question, texts, outputs, accumulate(added))))
 
 
-async def _play(script: _Script, lap: int, sender: Sender, due: float) -> None:
+async def _play(script: _Script, lap: int, sender: TurnSender, due: float) -> None:
     messages = [{"role": "system", "content": script.system}] if script.system else []
     computed = 0
     for number, question in enumerate(script.questions, 1):
@@ -111,7 +111,7 @@ async def _play(script: _Script, lap: int, sender: Sender, due: float) -> None:
             return
         exchange = sent.exchange
         if exchange.error:
-            unsent = Exchange(error="not sent, because an earlier turn failed")
+            unsent = TimedRequest(error="not sent, because an earlier turn failed")
             for skipped in later:
                 sender.record(SentTurn(skipped, unsent, due))
             return

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from kvferry.bench.load import WARM_UP_TOKENS, Bench
 from kvferry.bench.replay.chat_source import ChatSource
 from kvferry.bench.replay.figures import summarise_turns
-from kvferry.bench.replay.sender import Sender
-from kvferry.bench.replay.source import Planned, Source
+from kvferry.bench.replay.sender import TurnSender
+from kvferry.bench.replay.source import Planned, ReplaySource
 from kvferry.bench.replay.tasks import task_group
 from kvferry.bench.replay.trace_source import TraceSource
 from kvferry.bench.results import Load, Run, Workload
@@ -49,7 +49,7 @@ async def replay(
 class Replay:
     """Runs a recorded data set under one load after another, each from a cold cache."""
 
-    def __init__(self, synthetic: Bench, workload: Workload, source: Source) -> None:
+    def __init__(self, synthetic: Bench, workload: Workload, source: ReplaySource) -> None:
         self.token_ids, self.fit = synthetic.token_ids, source.fit
         self._synthetic, self._workload, self._source = synthetic, workload, source
         self._runs = 0
@@ -63,7 +63,7 @@ class Replay:
         synthetic = await Bench.prepare(client, brief)
         limit = workload.max_model_len or await client.max_model_len()
         if isinstance(dataset, Trace):
-            source: Source = TraceSource(dataset, workload, synthetic.token_ids, limit)
+            source: ReplaySource = TraceSource(dataset, workload, synthetic.token_ids, limit)
         else:
             source = await ChatSource.prepare(client, dataset, workload, limit)
         return cls(synthetic, workload, source)
@@ -81,7 +81,7 @@ class Replay:
             plan = list(islice(plan, count))
             total = sum(planned.turns for planned in plan)
         with progress_bar(load.describe(self._source.timed), total) as advance:
-            sender = Sender(self._synthetic.client, workload, advance)
+            sender = TurnSender(self._synthetic.client, workload, advance)
             started = await self._start_all(plan, sender, load, live, endless=not count)
         if not sender.turns:
             raise KvferryError(
@@ -119,7 +119,7 @@ class Replay:
         return live
 
     async def _start_all(
-        self, plan: Iterable[Planned], sender: Sender, load: Load, live: int, endless: bool
+        self, plan: Iterable[Planned], sender: TurnSender, load: Load, live: int, endless: bool
     ) -> int:
         """Gives how many it started, once they have ended."""
         slots, draws = asyncio.Semaphore(live), random.Random(self._workload.seed)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry.bench.results import Workload
-from kvferry.client import Client, Exchange
+from kvferry.client import Client, TimedRequest
 
 
 @dataclass
@@ -17,13 +17,13 @@ class SentTurn:
     """One request, with what the report needs beside its timings."""
 
     number: int  # From 1, for the first turn that was sent of a conversation or subagent.
-    exchange: Exchange
+    exchange: TimedRequest
     due: float
     prompt_len: int = 0
     best_cached: int = 0  # Of `prompt_len`, what a cache without limit would have held.
 
 
-class Sender:
+class TurnSender:
     """The state that a run's conversations share: its deadline, its salt and its record."""
 
     def __init__(self, client: Client, workload: Workload, advance: Callable[[bool], None]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvferry.bench.replay.sender import Sender
+from kvferry.bench.replay.sender import TurnSender
 from protocol.errors import ConfigError
 
 
@@ -14,7 +14,7 @@ class Planned:
 
     turns: int
     start_s: float  # From the start of the run. It is 0 unless the data set is timed.
-    play: Callable[[Sender, float], Awaitable[None]]  # Takes the time at which it was due.
+    play: Callable[[TurnSender, float], Awaitable[None]]  # Takes the time at which it was due.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Fit:
         )
 
 
-class Source(Protocol):
+class ReplaySource(Protocol):
     """A data set that is scaled, and cut to the server's context."""
 
     timed: bool

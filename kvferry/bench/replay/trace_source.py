@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from kvferry.bench.prompts import WORDS
-from kvferry.bench.replay.sender import Sender
+from kvferry.bench.replay.sender import TurnSender
 from kvferry.bench.replay.source import Fit, Planned
 from kvferry.bench.replay.tasks import task_group
 from kvferry.bench.results import Workload
@@ -63,13 +63,13 @@ class TraceSource:
             yield Planned(sum(1 for _ in conversation.all_turns()), conversation.start_s, play)
 
     async def _play(
-        self, conversation: Conversation, scope: int, best: BestHit, sender: Sender, ready: float
+        self, conversation: Conversation, scope: int, best: BestHit, sender: TurnSender, due: float
     ) -> None:
         """A turn that fails does not end it, since no prompt depends on an answer."""
         loop = asyncio.get_running_loop()
         async with task_group() as start:
             for number, turn in enumerate(conversation.turns, 1):
-                due = ready + turn.pause_s
+                due += turn.pause_s
                 body = await loop.run_in_executor(_BUILDER, self._body, turn, scope)
                 if not await sender.wait_until(due):
                     break
@@ -85,7 +85,7 @@ class TraceSource:
                     task = start(self._play(subagent.conversation, scope, best, sender, launched))
                     awaited += [task] if subagent.awaited else []
                 await asyncio.gather(*awaited)
-                ready = time.perf_counter()
+                due = time.perf_counter()
 
     def _body(self, turn: Turn, scope: int) -> dict[str, Any]:
         """Writes the prompt's JSON with numpy, which leaves the interpreter free meanwhile."""

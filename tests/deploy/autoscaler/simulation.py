@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deploy.controller.autoscaler import measure
-from deploy.controller.autoscaler_policy import Memory, decide
+from deploy.controller.autoscaler_policy import History, decide
 from protocol.cluster import ROLES
 from protocol.status import WorkerStatus
 
@@ -69,7 +69,7 @@ class Simulation:
         self._waiting = deque()  # of [requests, arrival, mix]
         self._answering = []  # a heap of (the step that ends them, requests)
         self._sequences = self._steps = 0.0
-        self._totals, self._memory = Counter(), Memory()
+        self._totals, self._memory = Counter(), History()
         self._before = self._statuses()
 
     @property

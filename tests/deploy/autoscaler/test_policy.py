@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from deploy.controller.autoscaler_policy import Goals, Memory, PoolLoad, Window, decide
+from deploy.controller.autoscaler_policy import Goals, History, PoolLoad, Window, decide
 from protocol.cluster import ROLES
 from tests.deploy.autoscaler.simulation import Mix, Simulation, fewest_workers
 
@@ -112,7 +112,7 @@ def test_one_bad_window_changes_nothing_and_the_policy_keeps_no_state():
     calm = PoolLoad(ready=4, busy=0.7, sequences=20, fullness=0.7, tokens_per_s=1000)
     swamped = PoolLoad(ready=4, busy=1, sequences=20, fullness=0.7, tokens_per_s=1000)
     bad = Window(30, 5.0, 0.02, {"prefill": swamped, "decode": calm})
-    wanted, memory = decide(goals(), sizes, bad, Memory())
+    wanted, memory = decide(goals(), sizes, bad, History())
     assert wanted == sizes
     arguments = (goals(), sizes, bad, memory)
     untouched = copy.deepcopy(arguments)

@@ -1,5 +1,6 @@
 """What the controller makes of commands and settings, on nodes that exist only as numbers."""
 
+import ast
 import asyncio
 import json
 
@@ -8,15 +9,16 @@ import pytest
 from msgspec.structs import replace
 
 from deploy import control_plane
-from deploy.controller.budgets import Site, fix_budgets
+from deploy.controller.budgets import DeviceInfo, fix_budgets
 from deploy.controller.bundle import MOST_INCIDENTS, Incident, public_settings, remember
 from deploy.controller.placement import gpu_reservation
-from deploy.controller.pool_state import PoolState, newcomer
+from deploy.controller.pool_state import PoolState, Slot, new_status
 from deploy.controller.pools import Pools
 from protocol.admin import Drain
 from protocol.cluster import PoolConfig, parse_cluster_config
 from protocol.errors import ConfigError, WireError
 from protocol.status import ClusterState, Membership
+from tests.support.serving import ROOT
 
 JOINED = {"ray_address": "auto"}
 
@@ -29,19 +31,18 @@ def running(gpus=(0,), pool_state=None, **settings):
     }
     pools = Pools(config, "secret", pool_state or PoolState(), lambda: nodes)
     pools.follow_settings()
-    for slot in [] if pool_state else pools.pool_state.slots:
-        pools.pool_state.seat(slot, ["n0"] * config.pool(slot.role).ranks)
-        pools.measured[slot] = [
-            site(s % gpus[0] if gpus[0] else None, gpus[0]) for _, s in slot.seats
-        ]
+    new = [] if pool_state else pools.state.slots
+    for slot in new:
+        pools.on_placed(slot, ["n0"] * config.pool(slot.role).ranks)
         make_ready(pools, slot)
-    if not pool_state:
-        pools.grant_budgets(slot)
+    for slot in new:
+        cards = [n % gpus[0] if gpus[0] else None for _, n in slot.local_ranks]
+        pools.on_measured(slot, [site(card, gpus[0]) for card in cards])
     return pools
 
 
 def site(gpu=None, gpus=1, free=1000):
-    return Site(host="a", gpu=gpu, gpus=gpus, free_memory=free, cores=8)
+    return DeviceInfo(host="a", gpu=gpu, gpus=gpus, free_memory=free, cores=8)
 
 
 def make_ready(pools, slot):
@@ -51,12 +52,12 @@ def make_ready(pools, slot):
 
 
 def successor(pools, **settings):
-    stored = msgspec.msgpack.decode(msgspec.msgpack.encode(pools.pool_state), type=PoolState)
+    stored = msgspec.msgpack.decode(msgspec.msgpack.encode(pools.state), type=PoolState)
     return running(pool_state=stored, **settings)
 
 
-def fates(pools):
-    return [(slot.role[0] + str(slot.index), slot.fate) for slot in pools.pool_state.slots]
+def actions(pools):
+    return [(slot.role[0] + str(slot.index), slot.pending_action) for slot in pools.state.slots]
 
 
 def sizes(prefill, decode):
@@ -66,11 +67,11 @@ def sizes(prefill, decode):
 def test_roles_switch_only_between_pools_of_equal_settings():
     pools = running(decode={"workers": 3})
     pools.scale(sizes(2, 1))
-    assert set(fates(pools)) == {("p0", None), ("p1", "switch"), ("d0", None), ("d1", "leave")}
+    assert set(actions(pools)) == {("p0", None), ("p1", "switch"), ("d0", None), ("d1", "leave")}
     for different in ({"tp": 2}, {"max_num_seqs": 7}, {"env": {"A": "b"}}):
         pools = running(decode={"workers": 2} | different)
         assert f"pools differ in {next(iter(different))}" in pools.scale(sizes(2, 1)).notes[-1]
-        assert fates(pools) == [("p0", None), ("p1", None), ("d0", None), ("d1", "leave")]
+        assert actions(pools) == [("p0", None), ("p1", None), ("d0", None), ("d1", "leave")]
 
 
 AUTOSCALE = {"autoscale": True, "ttft_target_s": 1, "tpot_target_s": 1, "max_workers": 2}
@@ -83,16 +84,16 @@ def test_workers_are_built_for_both_pools_batch_limits_only_if_that_lets_them_sw
     pools = running(decode=decode, **asked)
     assert "switches to prefill" in pools.scale(sizes(2, 1)).notes[0]
     after = successor(pools, decode=decode | {"max_num_seqs": 8}, **asked)
-    assert all(map(after.is_outdated, after.pool_state.slots))
+    assert all(map(after.is_outdated, after.state.slots))
     apart = running(decode=decode | {"tp": 2}, **asked).config
     assert not apart.worker("w", "decode", "h", folder="f").limits_by_role
 
 
 def test_a_pool_shrinks_by_those_that_are_not_ready():
     pools = running(decode={"workers": 3})
-    pools.pool_state.slots[1].status = newcomer("decode", 0)
+    pools.state.slots[1].status = new_status("decode", 0)
     pools.scale(sizes(1, 2))
-    assert fates(pools)[1:] == [("d0", "leave"), ("d1", None), ("d2", None)]
+    assert actions(pools)[1:] == [("d0", "leave"), ("d1", None), ("d2", None)]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_a_size_that_cannot_be_had_is_refused_and_changes_nothing(gpus, settings
     pools = running(gpus, **settings)
     with pytest.raises(ConfigError, match=reason):
         pools.scale(sizes(1, decode))
-    assert fates(pools) == [("p0", None), ("d0", None)]
+    assert actions(pools) == [("p0", None), ("d0", None)]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_ranks_share_cards_only_on_a_single_host_with_too_few():
 
 def test_cards_are_dealt_in_turn_with_a_warning(caplog):
     pools = running([2], decode={"tp": 2})
-    assert [b.site.gpu for slot in pools.pool_state.slots for b in slot.budgets] == [0, 1, 0]
+    assert [b.device.gpu for slot in pools.state.slots for b in slot.budgets] == [0, 1, 0]
     assert "2 workers or ranks share GPU 0" in caplog.text
 
 
@@ -163,7 +164,7 @@ def test_a_pool_whose_gpus_are_all_cordoned_does_not_move_to_a_cpu():
     pools = running([2, 0], **JOINED)
     assert len(pools.drain(Drain(node="10.0.0.0")).draining) == 2
     assert pools.request("decode").bundle["GPU"] == 1 and pools.request("decode").avoid == ["n0"]
-    assert pools.pool_state.sizes() == sizes(1, 1)
+    assert pools.state.sizes() == sizes(1, 1)
     pools.drain(Drain(node="10.0.0.0", undo=True))
     assert not pools.request("decode").avoid
 
@@ -179,19 +180,17 @@ def test_a_latecomer_takes_nothing_from_the_budgets_that_are_fixed():
 def test_the_last_of_a_pool_waits_for_a_successor_only_if_there_is_a_card_for_one():
     for cards, expected in ((3, [("d0", "leave"), ("d1", None)]), (2, [("d0", "replace")])):
         pools = running([cards], kv_cache_tokens=4096)
-        pools.drain(Drain(worker=pools.pool_state.slots[1].status.id))
-        assert fates(pools)[1:] == expected
+        pools.drain(Drain(worker=pools.state.slots[1].status.id))
+        assert actions(pools)[1:] == expected
 
 
 def test_a_successor_keeps_sizes_and_budgets_until_the_settings_name_others():
     pools = running()
     pools.scale(sizes(2, 3))
     after = successor(pools, policy="round-robin")
-    assert after.pool_state.sizes() == sizes(2, 3)
-    assert [s.budgets for s in after.pool_state.slots] == [
-        s.budgets for s in pools.pool_state.slots
-    ]
-    assert not any(map(after.is_outdated, after.pool_state.slots))
+    assert after.state.sizes() == sizes(2, 3)
+    assert [s.budgets for s in after.state.slots] == [s.budgets for s in pools.state.slots]
+    assert not any(map(after.is_outdated, after.state.slots))
     assert successor(pools, decode={"workers": 2}).pool_state.sizes() == sizes(2, 2)
     assert successor(pools, max_workers=1).pool_state.sizes() == sizes(1, 1)
 
@@ -202,13 +201,13 @@ def test_a_new_version_renews_one_worker_at_a_time(monkeypatch):
     after = successor(pools, prefill={"workers": 2})
     for _ in range(3):
         after.renew_one()
-    assert fates(after) == [("p0", "replace"), ("p1", None), ("d0", None)]
+    assert actions(after) == [("p0", "replace"), ("p1", None), ("d0", None)]
 
 
 def test_the_last_worker_stays_while_new_settings_fail():
     after = successor(running(prefill={"workers": 0}), prefill={"workers": 0}, dtype="float16")
     after.renew_one()
-    old, new = after.pool_state.slots
+    old, new = after.state.slots
     new.status = replace(new.status, state="failed")
     assert old.awaits_successor and not after.is_relieved(old)
     make_ready(after, new)
@@ -218,15 +217,39 @@ def test_the_last_worker_stays_while_new_settings_fail():
 def test_the_last_worker_waits_for_a_new_node_only_within_the_pools_bound():
     for most, waits in ((1, False), (2, True)):
         pools = running([2], max_workers=most, **JOINED)
-        last = pools.pool_state.slots[1]
+        last = pools.state.slots[1]
         pools.drain(Drain(worker=last.status.id))
-        pools.unplaced.update(pools.pool_state.slots[2:])
+        for slot in pools.state.slots[2:]:
+            pools.on_stage(slot, "unplaced")
         assert (last.awaits_successor and not pools.is_relieved(last)) == waits
+
+
+def test_each_field_of_the_stored_state_has_one_writer():
+    def assigned(*modules):
+        sources = [(ROOT / f"deploy/controller/{name}.py").read_text() for name in modules]
+        return {*Slot.__struct_fields__, *PoolState.__struct_fields__} & {
+            node.attr
+            for source in sources
+            for node in ast.walk(ast.parse(source))
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        }
+
+    decided, observed = assigned("pools", "pool_state"), assigned("supervisor")
+    assert "pending_action" in decided and "status" in observed
+    assert not decided & observed and not assigned("controller")
+
+
+def test_a_worker_that_drains_by_itself_is_replaced_in_its_slot():
+    pools = running()
+    slot = pools.state.slots[0]
+    pools.on_status(slot, replace(slot.status, state="draining"))
+    assert actions(pools)[0] == ("p0", "replace")
+    assert pools.on_dismissed(slot) and actions(pools)[0] == ("p0", None)
 
 
 def test_incidents_are_bounded_and_a_crash_loop_crowds_none_out():
     def incidents(*indices):
-        kept, all_of_them = [], [Incident.now(newcomer("decode", i), []) for i in indices]
+        kept, all_of_them = [], [Incident.now(new_status("decode", i), []) for i in indices]
         for incident in all_of_them:
             kept = remember(kept, incident)
         return [all_of_them.index(incident) for incident in kept]

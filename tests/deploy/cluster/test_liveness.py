@@ -78,15 +78,14 @@ def test_a_head_that_was_replaced_ends_the_controller_with_one_line(monkeypatch)
 
 
 def measure(pools, slot, node, gpu):
-    slot.seats, slot.budgets = [(node, 0)], []
-    pools.measured[slot] = [replace(site(gpu), node=node)]
-    pools.grant_budgets(slot)
+    slot.local_ranks, slot.budgets = [(node, 0)], []
+    pools.on_measured(slot, [replace(site(gpu), node=node)])
 
 
 def test_a_download_holds_up_only_the_workers_on_its_node():
     pools = running([3, 3], decode={"workers": 2}, **JOINED)
-    downloading, beside, elsewhere = pools.pool_state.slots
-    pools.measuring.add(downloading)
+    downloading, beside, elsewhere = pools.state.slots
+    pools.on_stage(downloading, "measuring")
     measure(pools, beside, "n0", 1)
     measure(pools, elsewhere, "n1", 0)
     assert elsewhere.budgets and not beside.budgets
@@ -94,7 +93,7 @@ def test_a_download_holds_up_only_the_workers_on_its_node():
 
 def test_a_dead_workers_budget_does_not_keep_its_gpu_from_the_one_that_ray_gave_it_to():
     pools = running([2], **JOINED)
-    dead, heir = pools.pool_state.slots
+    dead, heir = pools.state.slots
     measure(pools, dead, "n0", 0)
     measure(pools, heir, "n0", 0)
     assert heir.budgets[0].memory_bytes == 900 and not dead.budgets
@@ -103,16 +102,16 @@ def test_a_dead_workers_budget_does_not_keep_its_gpu_from_the_one_that_ray_gave_
 def test_news_of_peers_holds_what_pairing_needs_and_not_their_own_pairs():
     pools = running([8], prefill={"dp": 2}, decode={"dp": 2})
     pairs = [PairStatus(peer=f"peer-{n}", healthy=True) for n in range(128)]
-    for slot in pools.pool_state.slots:
+    for slot in pools.state.slots:
         own = replace(slot.status, dp=2, pairs=pairs)
         ranks = [replace(own, dp_rank=n, address=f"tcp://a:{n}", card=f"c{n}") for n in range(2)]
         slot.status = combine(ranks)
     supervisor = WorkerSupervisor(slot, pools, None, None)
     supervisor._reports = [RankStatus(status=rank) for rank in ranks]
-    order = msgspec.msgpack.encode(supervisor._orders()[1])
+    order = msgspec.msgpack.encode(supervisor._desired_states()[1])
     [peer] = partners(
         ranks[1], msgspec.msgpack.decode(order, type=DesiredState).peers, same_rail=True
     )
-    prefill = pools.pool_state.slots[0].status.id
+    prefill = pools.state.slots[0].status.id
     assert (peer.id, peer.address, peer.card) == (f"{prefill}.1", "tcp://a:1", "c1")
     assert len(order) < 1000

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from deploy import control_plane, download
 from deploy.actor import reserved_gpu
-from deploy.controller.budgets import Site, fix_budgets, warn_of_sharing
+from deploy.controller.budgets import DeviceInfo, fix_budgets, warn_of_sharing
 from kvferry.cli.flags import cluster_config
 from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
 from protocol.config import EngineConfig, HandoffConfig, TransportConfig
@@ -24,7 +24,7 @@ from tests.support.serving import ROOT, kvferry
 
 
 def site(gpu=None, free=1000, host="a", cores=8):
-    return Site(host=host, gpu=gpu, free_memory=free, cores=cores)
+    return DeviceInfo(host=host, gpu=gpu, free_memory=free, cores=cores)
 
 
 def budgets(*workers):

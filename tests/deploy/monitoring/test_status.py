@@ -1,7 +1,7 @@
 """The table of `kvferry status`, with no cluster."""
 
 from kvferry.cli.status import status
-from kvferry.remote import Remote
+from kvferry.remote import AdminClient
 from protocol.status import Membership, WorkerStatus
 
 
@@ -11,7 +11,7 @@ def test_a_worker_has_a_hit_rate_from_its_first_prompt_on(monkeypatch, capsys):
         WorkerStatus(id=name, role="decode", state="ready", cached_tokens=hit, prompt_tokens=asked)
         for name, (hit, asked) in counts.items()
     ]
-    monkeypatch.setattr(Remote, "membership", lambda _: Membership(workers=workers))
+    monkeypatch.setattr(AdminClient, "membership", lambda _: Membership(workers=workers))
     status()
     heading, *rows = map(str.split, capsys.readouterr().out.splitlines())
     assert heading[-2:] == ["hit", "rate"]

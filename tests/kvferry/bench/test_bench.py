@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from kvferry.bench.results import Latency, Load, summarise
-from kvferry.client import Event, Exchange
+from kvferry.client import Event, TimedRequest
 from tests.kvferry.bench.scripted import answer
 from tests.support.serving import ROOT, kvferry, the_one_error
 
@@ -30,7 +30,7 @@ def bench(scripted, tmp_path):
 
 def exchange(sent, arrivals, **fields):
     counts = {"input_tokens": 10, "output_tokens": len(arrivals), "has_usage": True}
-    return Exchange(sent=sent, ended=arrivals[-1], arrivals=arrivals, **counts | fields)
+    return TimedRequest(sent=sent, ended=arrivals[-1], arrivals=arrivals, **counts | fields)
 
 
 def test_the_figures_of_known_timings():
@@ -51,7 +51,7 @@ def test_the_figures_of_known_timings():
 
 @pytest.mark.parametrize("body", [{"prompt": "a"}, {"messages": []}])
 def test_only_events_with_tokens_are_timed(body):
-    received, events = Exchange(), answer(body, ["a", "", "b"])
+    received, events = TimedRequest(), answer(body, ["a", "", "b"])
     for now, event in enumerate(events, start=-("messages" in body)):
         received.receive(msgspec.convert(event, Event), now)
     assert (received.arrivals, received.text) == ([0, 1, 2], "ab")

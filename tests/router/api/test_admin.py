@@ -5,7 +5,7 @@ import http.client
 import pytest
 
 from hardware.network import is_loopback
-from kvferry.remote import Remote
+from kvferry.remote import AdminClient
 from protocol.admin import ADMIN_HEADER, USER_HEADER
 from protocol.errors import ConfigError, KvferryError
 from router.admin_auth import admin_headers, admin_token
@@ -65,7 +65,7 @@ def test_a_home_that_cannot_be_written_leaves_the_secret(token_file, monkeypatch
 @pytest.mark.parametrize("loopback", [True, False])
 def test_the_users_token_stays_on_this_machine(simulate, monkeypatch, loopback):
     _, router = simulate(relay=echo)
-    remote = Remote(f"localhost:{router.port}")
+    remote = AdminClient(f"localhost:{router.port}")
     if loopback:
         assert remote.send("scale", b"{}") == b'{"scale": {}}'
         return
