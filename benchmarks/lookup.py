@@ -56,7 +56,7 @@ def measure(length: int) -> tuple[float, float]:
     for _ in range(WAITING_STEPS):
         scheduler.schedule(EngineOutput())
     step_s = (time.perf_counter() - started) / WAITING_STEPS
-    if waiting.status is not SequenceStatus.WAITING or waiting.uncached > length // 2:
+    if waiting.status is not SequenceStatus.WAITING or waiting.work.uncached > length // 2:
         raise RuntimeError("the request was meant to wait, with its prefix cached")
     return 1000 * statistics.median(lookups), 1000 * step_s
 

@@ -8,7 +8,7 @@ launched before it has ended.
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from engine.core.page_pool import PagePool
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
@@ -82,6 +82,19 @@ class KVCacheManager:
         pools = zip(pages_needed, self.pages, strict=True)
         return all(needed + spare <= pages.available for needed, pages in pools)
 
+    def shortfall(self, pages_needed: list[int], spare: int) -> list[int]:
+        """Count the pages that each KV group will still lack once the steps in flight end."""
+        pools = zip(pages_needed, self.pages, strict=True)
+        lacking = {pages: needed + spare - pages.available for needed, pages in pools}
+        for pages, released in chain.from_iterable(self._deferred):
+            lacking[pages] -= pages.count(released, references=1)
+        return list(lacking.values())
+
+    def count_unshared(self, sequence: Sequence) -> list[int]:
+        """Count the pages that releasing a sequence would free in each KV group."""
+        tables = zip(self.pages, sequence.kv.tables, strict=True)
+        return [pages.count(table.held, references=1) for pages, table in tables]
+
     def allocate(self, sequence: Sequence, match: Match, resume_at: int, spare: int) -> bool:
         """Give a sequence pages for its known tokens, if that leaves `spare` in each KV group.
 
@@ -97,7 +110,7 @@ class KVCacheManager:
             found = self._cached_pages(index, sequence, match, resume_at)
             plans.append((behind, live, found))
             pages_needed.append(
-                len(behind) + len(live) - len(found) + pages.count_unreferenced(found)
+                len(behind) + len(live) - len(found) + pages.count(found, references=0)
             )
         if not self.has_room(pages_needed, spare):
             sequence.kv.pages_needed = pages_needed
@@ -246,8 +259,7 @@ class KVCacheManager:
             sequence.kv.matched_blocks += len(list(since))
         for block in range(first, blocks):
             if pages := self._held_pages(full, sequence, block):
-                full.store(hashes[block], pages)
-                full.replace_if_unused(hashes[block], pages)
+                full.store(hashes[block], pages, replace_unused=True)
             if pages := self._held_pages(windows, sequence, block):
                 windows.store(hashes[block], pages)
         sequence.kv.cached_blocks = blocks

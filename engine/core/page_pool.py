@@ -34,8 +34,8 @@ class PagePool:
     def ref_count(self, page: int) -> int:
         return self._ref_counts[page]
 
-    def count_unreferenced(self, pages: Iterable[int]) -> int:
-        return [self._ref_counts[page] for page in pages].count(0)
+    def count(self, pages: Iterable[int], references: int) -> int:
+        return [self._ref_counts[page] for page in pages].count(references)
 
     def allocate(self, count: int) -> list[int]:
         """The caller has checked that `count` pages are available."""
@@ -64,6 +64,9 @@ class PagePool:
                 self._evictable.add(page, self._value_of.get(page, 0))
             else:
                 self._free.append(page)
+
+    def is_cached(self, page: int) -> bool:
+        return page in self._hash_of
 
     def cache(self, page: int, block_hash: bytes) -> None:
         """Keep a full, held page after its release, as part of a cached block."""

@@ -31,20 +31,23 @@ class CachedBlocks:
         own, pages_of = self.slices.get(kv_group, slice(0)), self.pages_of
         return [page for block_hash in hashes for page in pages_of[block_hash][own]]
 
-    def store(self, block_hash: bytes, pages: tuple[int, ...]) -> None:
-        """Cache a block from full pages that the caller holds."""
-        if block_hash in self.pages_of:
-            return
-        self._link(block_hash, pages)
-        for watcher in self.watchers:
-            watcher(block_hash, True)
+    def store(
+        self, block_hash: bytes, pages: tuple[int, ...], replace_unused: bool = False
+    ) -> None:
+        """Cache a block from full pages that the caller holds.
 
-    def replace_if_unused(self, block_hash: bytes, pages: tuple[int, ...]) -> None:
-        """Prefer the caller's copy of a cached block to one that nobody holds.
-
-        The old copy would be evicted before the blocks that follow it, and make them useless.
+        With `replace_unused`, they take the place of an older copy that nobody holds. That copy
+        would be evicted before the blocks that follow it, and make them useless.
         """
-        if not any(map(PagePool.ref_count, self._pools, self.pages_of[block_hash])):
+        # Choices that part within a block share its first pages. A page can belong to one block
+        # only, or evicting one would free it under the other.
+        if any(map(PagePool.is_cached, self._pools, pages)):
+            return
+        if (older := self.pages_of.get(block_hash)) is None:
+            self._link(block_hash, pages)
+            for watcher in self.watchers:
+                watcher(block_hash, True)
+        elif replace_unused and not any(map(PagePool.ref_count, self._pools, older)):
             self._unlink(block_hash)
             self._link(block_hash, pages)
 

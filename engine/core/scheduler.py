@@ -3,20 +3,19 @@
 import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, sub
 
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import ScheduledStep, StepBuilder
+from protocol.overtaking import PromptWork
 from protocol.prefix import Match
 from protocol.requests import FinishReason, Logprobs
 from protocol.status import WorkerCounters
 
 Sampled = tuple[Sequence, int, Logprobs | None, FinishReason | None]
 
-# Short prompts may go before a long one until they add up to this share of its tokens.
-OVERTAKING_SHARE = 1 / 12
 # Only this many of the oldest waiting sequences may overtake, which bounds a step's host time.
 OVERTAKING_DEPTH = 256
 # A sequence that lacks pages is looked up again when they are free. It also is after this many
@@ -87,7 +86,6 @@ class Scheduler:
         child.arrival = parent.arrival
         child.computed = parent.computed
         child.admitted_length = len(child.tokens)
-        child.uncached = 1
         child.status = SequenceStatus.RUNNING
         child.siblings, child.extra = parent.siblings, bool(parent.siblings)
         child.siblings.append(child)
@@ -106,23 +104,26 @@ class Scheduler:
         self.cache.begin_step()
         self._admit_overtakers(output)
         self._pause_extra_choices()
+        self._preempt_extra_choices()
         reserved = self._reserve_tokens()
         builder = StepBuilder(budget=self._max_tokens - sum(reserved.values()))
-        starved = False
+        starved = None  # This is the first sequence that lacked pages.
         for sequence in self.running:
             builder.budget += reserved.get(sequence, 0)
             if not self._schedule_sequence(sequence, builder):
-                starved = True
+                starved = starved or sequence
                 # If the steps in flight are about to give pages back, waiting for them is enough.
                 if not self.cache.releasing and self.running[-1] is not sequence:
                     self._preempt(self.running[-1])
-        while not starved and self.waiting:
+        while self.waiting:
             oldest = self.waiting[0]
+            if starved and starved.extra <= oldest.extra:
+                break  # A newcomer would only take the pages that a running sequence lacks.
             if not self._admit(oldest, output, may_compute=builder.budget > 0):
                 break
-            starved = oldest.status is SequenceStatus.RUNNING and not self._schedule_sequence(
-                oldest, builder
-            )
+            running = oldest.status is SequenceStatus.RUNNING
+            if running and not self._schedule_sequence(oldest, builder):
+                starved = oldest
 
         if not (builder.decodes or builder.chunks or even_if_empty):
             self.cache.cancel_step()
@@ -189,28 +190,34 @@ class Scheduler:
         for sequence in self.waiting[:OVERTAKING_DEPTH]:
             if sequence is oldest or sequence.extra:
                 continue
-            tokens = self._uncached(sequence)
-            if oldest.status is SequenceStatus.RUNNING and _is_remote(sequence, tokens):
+            # A handoff takes none of the step's tokens, so it need not wait for a running prompt.
+            if oldest.status is SequenceStatus.RUNNING and self._is_remote(sequence):
                 if not self._admit(sequence, output, may_compute=False):
                     return
-                continue
-            allowance = int(self._uncached(oldest) * OVERTAKING_SHARE) - oldest.overtaken
-            # A prompt of several steps must leave most of the allowance to shorter ones.
-            if tokens <= min(allowance, max(self._max_tokens, allowance // 4)):
-                if not self._admit(sequence, output, may_compute=True, most_tokens=allowance):
+            elif self._may_overtake(sequence, oldest):
+                if not self._admit(sequence, output, may_compute=True, ahead_of=oldest):
                     return
                 sequence.overtakes = True
-                oldest.overtaken += self._uncached(sequence)
+                oldest.overtaken += self._work(sequence).delay_to(self._work(oldest))
 
-    def _uncached(self, sequence: Sequence) -> int:
-        """Return how many tokens a sequence lacked at its last lookup, or look it up."""
-        if sequence.uncached is None:
+    def _may_overtake(self, short: Sequence, long: Sequence) -> bool:
+        return self._work(short).may_overtake(self._work(long), long.overtaken, self._max_tokens)
+
+    def _is_remote(self, sequence: Sequence) -> bool:
+        """Whether a peer computes the prompt. The last token is always computed here."""
+        threshold = sequence.min_remote_tokens
+        return threshold is not None and self._work(sequence).uncached >= max(threshold, 2)
+
+    def _work(self, sequence: Sequence) -> PromptWork:
+        """Return what a sequence had left to compute at its last lookup, or look it up."""
+        if sequence.work is None:
             self._look_up(sequence)
-        return sequence.uncached or 0
+        assert sequence.work is not None
+        return sequence.work
 
     def _look_up(self, sequence: Sequence) -> Match:
-        match = self.cache.find_cached_prefix(sequence)
-        sequence.uncached = len(sequence.tokens) - match.hit * self.cache.block
+        match, known = self.cache.find_cached_prefix(sequence), len(sequence.tokens)
+        sequence.work = PromptWork(known, known - match.hit * self.cache.block)
         return match
 
     def _admit(
@@ -218,31 +225,31 @@ class Scheduler:
         sequence: Sequence,
         output: EngineOutput,
         may_compute: bool,
-        most_tokens: int = 1 << 62,
+        ahead_of: Sequence | None = None,
     ) -> bool:
-        """Give a waiting sequence its pages, if it lacks at most `most_tokens` tokens.
+        """Give a waiting sequence its pages, if it can have them now.
 
-        A refusal takes no lookup, whose time would grow with the prompt.
+        Most refusals need no lookup, whose time would grow with the prompt.
         """
         if sequence.steps_in_flight:
             return False  # It was just preempted, and its last token is not known yet.
-        if not (may_compute or _is_remote(sequence, self._uncached(sequence))):
+        if not (may_compute or self._is_remote(sequence)):
             return False
-        admitted = [other for other in (*self.running, *self.receiving) if not other.paused]
-        if sum(not other.extra for other in admitted) >= self._max_num_seqs:
+        requests, spare = self._count_admitted(sequence)
+        if requests >= self._max_num_seqs:
             return False
-        # Leave a page for each answer that is growing, or the newcomer would be preempted at once.
-        spare = sum(other.sampling is not None for other in admitted)
         if (needed := sequence.kv.pages_needed) and not self.cache.has_room(needed, spare):
             sequence.refusals += 1
             if sequence.refusals % REFUSALS_PER_LOOKUP:
                 return False
+        # The cache may have changed since the lookup on which the checks above rest.
         match = self._look_up(sequence)
         known, hit = len(sequence.tokens), match.hit * self.cache.block
-        remote = _is_remote(sequence, known - hit)
-        resume_at = known - 1 if remote else hit
-        if known - hit > most_tokens or not (remote or may_compute):
+        if not ((remote := self._is_remote(sequence)) or may_compute):
             return False
+        if ahead_of and not self._may_overtake(sequence, ahead_of):
+            return False
+        resume_at = known - 1 if remote else hit
         if not self.cache.allocate(sequence, match, resume_at, spare):
             return False
         self.waiting.remove(sequence)
@@ -261,6 +268,15 @@ class Scheduler:
             if sequence.status is SequenceStatus.PREFILLED:
                 output.prefilled.append(sequence)
         return True
+
+    def _count_admitted(self, newcomer: Sequence) -> tuple[int, int]:
+        """Count the requests that hold pages, and the answers that come before a newcomer.
+
+        It must leave a page for each of those answers, or it would be preempted at once.
+        """
+        admitted = [s for s in (*self.running, *self.receiving) if s.extra <= newcomer.extra]
+        answers = sum(s.sampling is not None and not s.paused for s in admitted)
+        return sum(not s.extra for s in admitted), answers
 
     def _activate(self, sequence: Sequence) -> None:
         if sequence.sampling is None and sequence.computed == sequence.target_length:
@@ -307,6 +323,18 @@ class Scheduler:
                 return
             self._free_index(choice)
             self.cache.forget_uploads(choice)
+
+    def _preempt_extra_choices(self) -> None:
+        """Free as many extra choices' pages as the oldest waiting request was refused for."""
+        if not (self.waiting and self.running and self.running[-1].extra):
+            return
+        if (oldest := self.waiting[0]).extra or not oldest.kv.pages_needed:
+            return
+        lacking = self.cache.shortfall(oldest.kv.pages_needed, self._count_admitted(oldest)[1])
+        while max(lacking) > 0 and self.running and self.running[-1].extra:
+            freed = self.cache.count_unshared(self.running[-1])
+            lacking = list(map(sub, lacking, freed))
+            self._preempt(self.running[-1])
 
     def _reserve_tokens(self) -> dict[Sequence, int]:
         """Set aside what an older, long prompt must leave for answers and for its overtakers."""
@@ -357,12 +385,6 @@ class Scheduler:
         self._remove(victim)
         victim.status = SequenceStatus.WAITING
         victim.computed = 0
-        victim.uncached, victim.overtakes = None, False
+        victim.work, victim.overtakes = None, False
         self.add(victim)
         self.counters.preemptions += 1
-
-
-def _is_remote(sequence: Sequence, uncached: int) -> bool:
-    """Whether a peer computes the prompt. The last token is always computed here."""
-    threshold = sequence.min_remote_tokens
-    return threshold is not None and uncached >= max(threshold, 2)

@@ -5,6 +5,7 @@ import itertools
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from protocol.overtaking import PromptWork
 from protocol.prefix import PrefixHashes
 from protocol.requests import FinishReason, Logprobs, SamplingParams
 
@@ -83,9 +84,9 @@ class Sequence:
     cached_tokens: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
-    uncached: int | None = None  # Its last lookup left this many tokens to compute.
+    work: PromptWork | None = None  # Its last lookup left this to compute.
     refusals: int = 0  # It has been kept waiting for pages this many times.
-    overtaken: int = 0  # Younger prompts of this many tokens in all have gone before it.
+    overtaken: float = 0.0  # Younger prompts have delayed it by this many of its own tokens.
     overtakes: bool = False  # It was admitted ahead of an older prompt.
     # One choice of a request counts as the request. The others are extra: they come after every
     # request, so that a large `n` holds nobody up.

@@ -38,7 +38,9 @@ class Bare:
         step = self.scheduler.schedule(output := EngineOutput())
         if step:
             self.scheduler.update_from_output(
-                step, ModelRunnerOutput([self.steps % 7] * len(step.plan.sampled)), output
+                step,
+                ModelRunnerOutput([step.sequences[entry].choice for entry in step.plan.sampled]),
+                output,
             )
         for sequence in output.reserved:
             self.scheduler.received(sequence)

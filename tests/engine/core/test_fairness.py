@@ -3,6 +3,7 @@
 import pytest
 
 from engine.core.sequence import Sequence, SequenceStatus
+from protocol.overtaking import PromptWork
 from protocol.requests import SamplingParams
 from tests.engine.core.bare import Bare, text
 
@@ -91,6 +92,30 @@ def test_64_choices_take_the_whole_batch_only_while_nobody_else_wants_it(max_num
     bare.finish(*others, *choices)
     assert {len(choice.answer) for choice in choices} == {20}
     assert not bare.scheduler.counters.preemptions and not bare.cache.counts().held
+
+
+@pytest.mark.parametrize("steps_before", [300, 700])
+def test_extra_choices_give_up_their_pages_too(steps_before):
+    bare = Bare(16_384, max_num_seqs=64, step_tokens=512)
+    choices = fork(bare, 64, max_tokens=1500)
+    for _ in range(steps_before):
+        bare.step()
+    newcomer = bare.add(text(2000, "newcomer"), max_tokens=2)
+    assert any(newcomer in bare.step() for _ in range(3))
+    for choice in choices:
+        bare.scheduler.end(choice)
+    bare.finish(newcomer)
+    assert not bare.cache.counts().held
+
+
+def test_turns_with_long_histories_use_up_the_allowance_sooner():
+    cold, passing = PromptWork(300_000, 300_000), []
+    for history in 115_000, 500_000:
+        turn = PromptWork(history + 1000, 1000)
+        passing.append(
+            sum(turn.may_overtake(cold, n * turn.delay_to(cold), 8192) for n in range(99))
+        )
+    assert passing == [25, 13]
 
 
 def test_every_choice_ends_although_other_requests_always_wait():

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.kv_events import KVEventPublisher
+from engine.core.page_pool import PagePool
 from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.scheduler_output import PENDING_TOKEN, ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
@@ -46,14 +47,14 @@ LAYOUTS = {
 }
 
 
-def next_token(tokens):
-    return hash(tuple(tokens)) % 23
+def next_token(tokens, choice):
+    return hash((choice, *tokens)) % 23
 
 
-def expected_answer(prompt, max_tokens):
+def expected_answer(prompt, max_tokens, choice):
     tokens = list(prompt)
     while len(tokens) < len(prompt) + max_tokens:
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, choice))
         if tokens[-1] == STOP:
             break
     return tokens[len(prompt) :]
@@ -89,7 +90,7 @@ class Device:
                     held = self.memory[index].get(page, {}).get(at % kind.rows_per_page)
                     assert held == known[: (at + 1) * kind.tokens_per_row]
             if entry in plan.sampled:
-                self.last_token[row] = next_token(known)
+                self.last_token[row] = next_token(known, sequence.choice)
         return [self.last_token[plan.req_indices[entry]] for entry in plan.sampled]
 
     def write(self, index, page, at, tokens):
@@ -152,8 +153,8 @@ def simulate(layout, depth, seed):
         scheduler.add(sequence)
 
     def fork(parent):
-        for _ in range(draws.randint(1, 6)):
-            choices.append(Sequence(parent.tokens[:], parent.prompt_length, forks[parent]))
+        for choice in range(draws.randint(1, 6)):
+            choices.append(Sequence(parent.tokens[:], parent.prompt_length, forks[parent], choice))
             scheduler.fork(parent, choices[-1])
         scheduler.end(parent)
 
@@ -191,7 +192,7 @@ def simulate(layout, depth, seed):
     assert cache.counts().held == 0
     for sequence in choices:
         prompt = sequence.tokens[: sequence.prompt_length]
-        expected = expected_answer(prompt, sequence.sampling.max_tokens)
+        expected = expected_answer(prompt, sequence.sampling.max_tokens, sequence.choice)
         assert (
             sequence.answer == expected[: None if sequence.finish_reason else len(sequence.answer)]
         )
@@ -214,6 +215,13 @@ def test_reusing_a_page_under_a_step_in_flight_would_be_caught(monkeypatch):
     with pytest.raises((AssertionError, KeyError)):
         for seed in range(40):
             simulate(LAYOUTS["plain"], 2, seed)
+
+
+def test_caching_a_page_under_the_blocks_of_two_choices_would_be_caught(monkeypatch):
+    monkeypatch.setattr(PagePool, "is_cached", lambda pool, page: False)
+    with pytest.raises((AssertionError, KeyError)):
+        for seed in range(40):
+            simulate(LAYOUTS["sparse"], 1, seed)
 
 
 def test_telling_the_router_of_a_window_that_is_gone_would_be_caught(monkeypatch):
