@@ -183,6 +183,7 @@ def placement() -> list[Figure]:
             step_tokens=8192,
             max_sequences=256,
             pool_tokens=1 << 20,
+            min_remote_tokens=0,
             partners=set(names[:128]),
             cached={*hashes[: draws.randint(1, len(hashes))], *range(4096)},
             tokens=draws.randrange(8192),
@@ -190,9 +191,10 @@ def placement() -> list[Figure]:
         )
         for name in names
     ]
-    demand, times = Demand(8193, hashes=hashes, block=BLOCK), []
+    times = []
     for _ in range(500):
         began = time.perf_counter()
+        demand = Demand(8193, hashes=hashes, block=BLOCK)  # An old one would remember its lookups.
         place(POLICIES["cache-aware"], demand, loads[128:], loads[:128])
         times.append(time.perf_counter() - began)
     median = round(1000 * statistics.median(times), 2)

@@ -103,6 +103,7 @@ class DecodeWorker(Port):
                 max_num_seqs=4096,
                 max_num_batched_tokens=2048,
                 kv_cache_tokens=1 << 24,
+                min_remote_tokens=0,  # Every prompt goes to a prefill worker, if there is one.
             )
             for worker in [self, *self.prefills.values()]
         ]

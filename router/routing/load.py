@@ -1,14 +1,15 @@
 """What placement weighs: each worker's load and cache, and what a request asks for."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from protocol.prefix import Match, PrefixRule
 from protocol.requests import CacheEvents
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class WorkerLoad:
     """What a router knows about one worker."""
 
@@ -53,15 +54,34 @@ class WorkerLoad:
 
 @dataclass(slots=True)
 class Demand:
-    """One request at one moment. It remembers its lookups, so it must not outlive that moment."""
+    """What one request needs at one moment.
+
+    It remembers its cache lookups, so each attempt to place a request builds a new one.
+    """
 
     tokens: int
     hashes: Sequence[int] = ()
-    block: int = 1
+    block: int = 1  # Each hash covers this many tokens.
     rule: PrefixRule = field(default_factory=PrefixRule)
-    avoid: str | None = None  # a worker that has just failed this request
+    avoid: str | None = None  # This worker has just failed the request.
     needs_prefill: bool = False  # A decode worker must not compute it while a prefill worker can.
     _matches: dict[str, Match] = field(default_factory=dict, init=False)
+    _estimate: "Demand | None" = field(default=None, init=False)
+
+    def estimate(self, loads: Iterable[WorkerLoad]) -> "Demand":
+        """Return a copy whose matches on these workers were found by binary search.
+
+        A cache can hold a block whose earlier blocks were evicted, and the search may jump over
+        such a gap. So an estimated hit is never too short, but it may be too long.
+        """
+        estimate = self._estimate = self._estimate or replace(self)
+        hashes, backwards, known = self.hashes, self.hashes[::-1], estimate._matches
+        rule = PrefixRule(window_blocks=self.rule.window_blocks, full_attention=False)
+        for load in [load for load in loads if self.rule.full_attention and load.id not in known]:
+            end = len(hashes) - bisect_left(backwards, True, key=load.cached.__contains__)
+            hit = rule.match(hashes[:end], (), load.windows).hit if rule.window_blocks else end
+            known[load.id] = Match(end, hit)
+        return estimate
 
     def match(self, load: WorkerLoad) -> Match:
         if load.id not in self._matches:
@@ -72,8 +92,16 @@ class Demand:
         """Return the tokens that the worker need not compute."""
         return self.match(load).hit * self.block
 
+    def most_cached(self, loads: Collection[WorkerLoad]) -> int:
+        """Return the tokens of the best hit among these workers."""
+        best, estimate = 0, self.estimate(loads)
+        for load in loads:
+            if estimate.cached(load) > best:
+                best = max(best, self.cached(load))
+        return best
+
     def uncached(self, load: WorkerLoad) -> int:
-        return self.tokens - self.cached(load)
+        return self.tokens - self.match(load).hit * self.block
 
     def to_fetch(self, load: WorkerLoad) -> int:
         """Return the tokens that a handoff must bring. It always brings the sliding windows."""
@@ -85,5 +113,5 @@ class Demand:
         return self.hashes[hit - 1] if hit else None
 
     def is_cold(self, load: WorkerLoad) -> bool:
-        """Whether it is mostly uncached there, and takes more than one step."""
+        """Whether the prompt is mostly uncached there, and takes more than one step."""
         return self.uncached(load) > max(load.step_tokens, self.cached(load))

@@ -1,7 +1,7 @@
 """Explains why each computed token of a prompt was not served from a cache."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from router.routing.load import Demand, WorkerLoad
@@ -50,13 +50,13 @@ class SeenPrefixes:
         while len(self._hashes) > REMEMBERED_PREFIXES:
             self._hashes.popitem(last=False)
 
-    def reach(self, demand: Demand, worker: WorkerLoad, everyone: Iterable[WorkerLoad]) -> Reach:
+    def reach(self, demand: Demand, worker: WorkerLoad, everyone: Sequence[WorkerLoad]) -> Reach:
         """Survey the caches for a prompt that `worker` may compute."""
         hashes = demand.hashes
         known = (end for end in range(len(hashes), 0, -1) if hashes[end - 1] in self._hashes)
         return Reach(
             reusable=demand.cached(worker),
             matched=demand.tokens - demand.to_fetch(worker),
-            elsewhere=max((demand.cached(load) for load in everyone), default=0),
+            elsewhere=demand.most_cached(everyone),
             seen=next(known, 0) * demand.block,
         )

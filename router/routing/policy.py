@@ -5,6 +5,7 @@ Costs on prefill workers are counted in tokens: the time that it takes to comput
 
 import enum
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from protocol.cluster import PolicyName
@@ -64,8 +65,9 @@ def _turn(load: WorkerLoad, demand: Demand) -> float:
 def _queue(load: WorkerLoad, demand: Demand) -> float:
     """Return the work that would be done before this prompt's."""
     # Of other routers' prompts only the number is known.
-    queued = load.tokens + load.foreign_sequences * demand.uncached(load)
-    if demand.uncached(load) <= load.step_tokens:  # The scheduler lets it overtake cold prompts.
+    uncached = demand.uncached(load)
+    queued = load.tokens + load.foreign_sequences * uncached
+    if uncached <= load.step_tokens:  # The scheduler lets it overtake cold prompts.
         queued -= max(0, load.cold_tokens - QUEUED_STEPS * load.step_tokens)
     return queued
 
@@ -81,10 +83,9 @@ def _credit(load: WorkerLoad, demand: Demand) -> float:
     A prefix that many prompts resume from, such as a system prompt, is worth having on every
     worker. Its credit falls to the tokens that it saves, so that it spreads.
     """
-    point = demand.resume_point(load)
-    if point is None:
-        return 0.0
-    return demand.cached(load) * max(1.0, AFFINITY / (1 + load.resumed[point]))
+    hit = demand.match(load).hit
+    resumed = load.resumed.get(demand.hashes[hit - 1], 0) if hit else 0
+    return hit * demand.block * max(1.0, AFFINITY / (1 + resumed))
 
 
 def _crowding(load: WorkerLoad, demand: Demand) -> float:
@@ -124,7 +125,28 @@ def place(
     """Choose a request's workers. Without `prefills`, decode workers do both parts.
 
     A request that is `overtaking` an older, cold one may not take the room for cold prompts.
+
+    Matching every block on every worker is too slow, so workers are ranked by estimated hits. If a
+    chosen worker's real hit differs, the choice is made again from real hits alone.
     """
+    everyone = (*decodes, *(prefills or ()))
+    estimate = demand.estimate(everyone)
+    placement = _choose(policy, estimate, decodes, prefills, overtaking)
+    if isinstance(placement, Wait):
+        return placement
+    names = {share.worker for share in (placement.decode, placement.prefill) if share}
+    if all(demand.match(load) == estimate.match(load) for load in everyone if load.id in names):
+        return placement
+    return _choose(policy, demand, decodes, prefills, overtaking)
+
+
+def _choose(
+    policy: Policy,
+    demand: Demand,
+    decodes: Sequence[WorkerLoad],
+    prefills: Sequence[WorkerLoad] | None,
+    overtaking: bool,
+) -> Placement | Wait:
     roomy = [load for load in decodes if _decode_has_room(load, demand)]
     if not roomy:
         return Wait.FULL
@@ -133,15 +155,16 @@ def place(
         uncached = demand.uncached(decode)
         return Placement(WorkerShare(decode.id, uncached), local_tokens=uncached)
     sources = _ranked(prefills, demand, policy.prefill_cost)
-    open_sources = [load for load in sources if _prefill_has_room(load, demand, overtaking)]
+    has_room = cache(partial(_prefill_has_room, demand=demand, overtaking=overtaking))
     for decode in _ranked(roomy, demand, policy.decode_cost):
-        prefill = next((p for p in (*open_sources, *sources) if p.id in decode.partners), None)
-        if prefill is None:
+        partners = [load for load in sources if load.id in decode.partners]
+        if not partners:
             continue
+        prefill = next(filter(has_room, partners), partners[0])
         leg = WorkerShare(decode.id, demand.to_fetch(decode))
         if _is_cheaper_locally(demand, decode, prefill, decodes):
             return Placement(leg, WorkerShare(prefill.id, 0), demand.uncached(decode))
-        if _prefill_has_room(prefill, demand, overtaking):
+        if has_room(prefill):
             return Placement(leg, WorkerShare(prefill.id, demand.uncached(prefill)))
     return Wait.COLD if sources and demand.is_cold(sources[0]) else Wait.FULL
 

@@ -62,6 +62,44 @@ def test_a_prefix_whose_window_is_gone_draws_no_prompt():
     assert placed == WorkerShare("b", 701)
 
 
+GAPPED = set(range(100)) - {10}  # A binary search jumps over this gap.
+
+
+def test_blocks_behind_a_gap_are_no_hit():
+    gapped, whole = prefill("a", cached=GAPPED), prefill("b", cached=set(range(40)))
+    assert prompt().estimate([gapped]).cached(gapped) == 1000
+    assert chosen_prefill("cache-aware", gapped) == WorkerShare("a", 901)
+    assert chosen_prefill("cache-aware", gapped, whole) == WorkerShare("b", 601)
+    assert prompt().most_cached([gapped, whole]) == 400
+    decodes = decode("gapped", cached=GAPPED), decode("whole", cached=whole.cached)
+    assert chosen_decode("cache-aware", *decodes) == "whole"
+
+
+@pytest.mark.parametrize("rule", [PrefixRule(), WINDOWED, PrefixRule(0, 2, full_attention=False)])
+def test_an_estimate_is_exact_without_gaps_and_never_too_short(rule):
+    draws = random.Random(0)
+    for gaps in [0, 2] * 200:
+        blocks = set(range(draws.randint(0, 100))) - set(draws.sample(range(100), gaps))
+        load = prefill("a", cached=blocks, windows=set(draws.sample(range(100), 30)))
+        demand = prompt(rule=rule)
+        exact, estimate = demand.match(load), demand.estimate([load]).match(load)
+        assert estimate.blocks >= exact.blocks and estimate.hit >= exact.hit
+        assert gaps or estimate == exact
+
+
+def test_only_the_chosen_workers_are_matched_block_by_block():
+    class Counting(set):
+        lookups = 0
+
+        def __contains__(self, block_hash):
+            self.lookups += 1
+            return super().__contains__(block_hash)
+
+    best, other = Counting(range(90)), Counting(range(80))
+    chosen_prefill("cache-aware", prefill("a", cached=other), prefill("b", cached=best))
+    assert other.lookups < 10 and best.lookups > 90
+
+
 def test_prefill_load_is_tokens_and_not_requests():
     few_long, many_short = (
         prefill("a", tokens=3000, sequences=1),
