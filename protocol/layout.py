@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from protocol.prefix import PrefixRule
 
-STREAM_ALIGNMENT = 4096
-# Every pool ends with this much scratch, through which pairs prove their data path.
+GROUP_ALIGNMENT = 4096
+# Every pool ends with this much scratch space, which the test transfers between workers use.
 SCRATCH_BYTES = 1 << 20
-TOKENS_PER_WINDOW = 2048
-LEAST_WINDOWS = 16
+# A small pool has sliding windows for one running sequence in this many tokens, but at least 16.
+TOKENS_PER_SEQUENCE, LEAST_SEQUENCES = 2048, 16
 # A small pool holds short conversations, so its first resume points come at this closer spacing.
 SMALL_POOL_POINTS, SMALL_POOL_TOKENS_PER_POINT = 256, 512
 
@@ -31,29 +31,33 @@ class Retention(Struct, frozen=True):
 
 
 class KVCacheGroup(Struct, frozen=True, kw_only=True):
-    """One kind of state. A page of it is laid out as [head, layer, part, row, row_bytes]."""
+    """The layers that keep the same kind of state, and so share their pages and page tables.
+
+    Llama has one group, and a model that mixes full attention and sliding windows has two. A row
+    is one KV entry, and a page is laid out as [head, layer, part, row, row_bytes].
+    """
 
     name: str
     heads: int
     layers: int
-    parts: int  # 2 for keys and values
-    row_bytes: int  # of one head, layer and part; a multiple of 4
+    parts: int  # This is 2 where keys and values are stored apart.
+    row_bytes: int  # This covers one head, layer and part, and is a multiple of 4.
     rows_per_page: int
-    tokens_per_row: int = 1
-    # How many earlier tokens the next token reads; None for all of them.
+    tokens_per_row: int = 1  # It is more where the model compresses several tokens into a row.
+    # A token reads this many earlier ones, in a sliding window. None means full attention.
     keep_tokens: int | None = None
-    # A window slides by this many tokens at once, for rows that are read a whole group at a time.
+    # The window slides by this many tokens at once, where the model compresses that many together.
     slide_tokens: int = 1
-    # Only a window has a use for this. A KV group that keeps all rows is cached whole.
+    # This applies to a sliding window only, since full-attention state is cached whole.
     retention: Retention = Retention()
     # Each row depends on the following token too, so that token is part of a block's hash.
     looks_ahead: bool = False
-    # The model's heads, where tensor parallelism may leave this rank only `heads` of them.
+    # The model has this many heads, of which tensor parallelism leaves this rank only `heads`.
     all_heads: int | None = None
 
     @property
     def whole(self) -> "KVCacheGroup":
-        """As a worker of one rank would hold it."""
+        """The same group without tensor parallelism, by which two workers compare their layouts."""
         return replace(self, heads=self.all_heads or self.heads, all_heads=None)
 
     @property
@@ -88,9 +92,9 @@ class KVCacheGroup(Struct, frozen=True, kw_only=True):
         return -(-tokens // self.page_tokens)
 
     def resume_pages(self, tokens: int, block: int) -> range:
-        """The pages behind the window after `tokens` tokens that the last whole block's has.
+        """The pages that resuming at the last whole block needs, but the next token does not.
 
-        They cross with a handoff, so that the receiver can later resume from that block.
+        They cross with a handoff too, so that a later turn can resume there on the receiver.
         """
         point = tokens - tokens % block
         end = min(point // self.page_tokens, self.first_live_page(tokens))
@@ -105,20 +109,20 @@ class PageRows(NamedTuple):
     """Consecutive rows within one page. The page's other rows may be someone else's."""
 
     page: int
-    first_row: int  # counted from the start of the sequence
+    first_row: int  # This counts from the start of the sequence.
     rows: int
 
 
 class PoolLayout(Struct, frozen=True):
-    """One buffer: each KV group's pages in turn, then the scratch."""
+    """Where everything lies in a rank's KV pool: each group's pages in turn, then the scratch."""
 
     kv_groups: tuple[KVCacheGroup, ...]
     pages: tuple[int, ...]
 
-    def offset(self, kv_group: int) -> int:
+    def offset(self, group: int) -> int:
         """Where a KV group's page 0 starts, in bytes."""
-        sizes = (self.kv_groups[i].page_bytes * self.pages[i] for i in range(kv_group))
-        return sum(-(-size // STREAM_ALIGNMENT) * STREAM_ALIGNMENT for size in sizes)
+        sizes = (self.kv_groups[i].page_bytes * self.pages[i] for i in range(group))
+        return sum(-(-size // GROUP_ALIGNMENT) * GROUP_ALIGNMENT for size in sizes)
 
     @property
     def scratch_offset(self) -> int:
@@ -129,19 +133,19 @@ class PoolLayout(Struct, frozen=True):
         return self.scratch_offset + SCRATCH_BYTES
 
     def bytes_of(self, rows: Sequence[Sequence[PageRows]]) -> int:
-        """`rows` has one list for each KV group."""
+        """Return the size of some rows, given as one list for each KV group."""
         return sum(
-            kv_group.planes * kv_group.row_bytes * sum(part.rows for part in parts)
-            for kv_group, parts in zip(self.kv_groups, rows, strict=True)
+            group.planes * group.row_bytes * sum(part.rows for part in parts)
+            for group, parts in zip(self.kv_groups, rows, strict=True)
         )
 
     @property
     def longest_sequence(self) -> int | None:
         """The most tokens that one sequence can reach here, or None if windows lift the limit."""
         limits = [
-            pages * kv_group.page_tokens
-            for kv_group, pages in zip(self.kv_groups, self.pages, strict=True)
-            if kv_group.keep_tokens is None or pages < kv_group.window_pages
+            pages * group.page_tokens
+            for group, pages in zip(self.kv_groups, self.pages, strict=True)
+            if group.keep_tokens is None or pages < group.window_pages
         ]
         return min(limits, default=None)
 
@@ -157,47 +161,41 @@ def layout_for_tokens(
 ) -> PoolLayout:
     """Size every KV group for `tokens` tokens.
 
-    Beside a KV group that keeps everything, a windowed one gets what a full batch and two steps of
+    Beside full attention, a sliding window gets what a full batch and two steps of
     prompt tokens can use, and room for its cached windows. In a small pool that batch is smaller
     too, or its windows would leave no room for a long context.
     """
-    sequences = min(max_num_seqs, max(LEAST_WINDOWS, tokens // TOKENS_PER_WINDOW))
+    sequences = min(max_num_seqs, max(LEAST_SEQUENCES, tokens // TOKENS_PER_SEQUENCE))
     rule, block = prefix_rule(kv_groups), prefix_block(kv_groups)
     pages = []
-    for kv_group in kv_groups:
-        count = kv_group.pages_for(tokens)
-        if rule.full_attention and kv_group.keep_tokens is not None:
-            in_use = sequences * kv_group.window_pages + 2 * kv_group.pages_for(
-                max_num_batched_tokens
-            )
+    for group in kv_groups:
+        count = group.pages_for(tokens)
+        if rule.full_attention and group.keep_tokens is not None:
+            in_use = sequences * group.window_pages + 2 * group.pages_for(max_num_batched_tokens)
             # During a handoff, each sequence also holds the window of its last resume point.
-            points = sequences + resume_points(kv_group, tokens)
-            per_point = rule.window_blocks * kv_group.cached_pages_per_block(block)
+            points = sequences + resume_points(group, tokens)
+            per_point = rule.window_blocks * group.cached_pages_per_block(block)
             count = min(count, in_use + points * per_point)
         pages.append(count)
     return PoolLayout(tuple(kv_groups), tuple(pages))
 
 
-def resume_points(kv_group: KVCacheGroup, tokens: int) -> int:
+def resume_points(group: KVCacheGroup, tokens: int) -> int:
     """How many cached windows a pool of `tokens` tokens has room for beside a full batch."""
     # Long windows would take a small pool's whole memory at the closer spacing.
-    spacing = max(SMALL_POOL_TOKENS_PER_POINT, 4 * (kv_group.keep_tokens or 0))
-    return tokens // kv_group.retention.tokens_per_window + min(
-        SMALL_POOL_POINTS, tokens // spacing
-    )
+    spacing = max(SMALL_POOL_TOKENS_PER_POINT, 4 * (group.keep_tokens or 0))
+    return tokens // group.retention.tokens_per_window + min(SMALL_POOL_POINTS, tokens // spacing)
 
 
 def prefix_block(kv_groups: Sequence[KVCacheGroup]) -> int:
     """The tokens under one prefix hash: each multiple of it ends a page in every KV group."""
-    return math.lcm(
-        *(math.lcm(kv_group.page_tokens, kv_group.slide_tokens) for kv_group in kv_groups)
-    )
+    return math.lcm(*(math.lcm(group.page_tokens, group.slide_tokens) for group in kv_groups))
 
 
 def prefix_rule(kv_groups: Sequence[KVCacheGroup]) -> PrefixRule:
-    windows = [kv_group.keep_tokens for kv_group in kv_groups if kv_group.keep_tokens is not None]
+    windows = [group.keep_tokens for group in kv_groups if group.keep_tokens is not None]
     return PrefixRule(
-        lookahead=int(any(kv_group.looks_ahead for kv_group in kv_groups)),
+        lookahead=int(any(group.looks_ahead for group in kv_groups)),
         window_blocks=-(-max(windows, default=0) // prefix_block(kv_groups)),
         full_attention=len(windows) < len(kv_groups),
     )
