@@ -1,1 +1,1 @@
-"""Internal: builds workers, and runs them under Ray."""
+"""Internal: runs the controller and the workers under Ray."""

@@ -1,4 +1,4 @@
-"""The Ray actor of one rank. It holds no torch, and answers whatever becomes of the rank."""
+"""The Ray actor of one rank. It loads no torch, so it still answers if the rank hangs or dies."""
 
 import os
 
@@ -11,7 +11,8 @@ from deploy.runtime.messages import Node
 from deploy.runtime.rank_process import RankProcess
 from protocol.cluster import LogFormat
 
-# Ray still reserves GPUs, but hides none: a rank can map a peer's pool only if it sees that GPU.
+# Ray still reserves GPUs but hides none, because a rank can map a peer's KV pool only if it sees
+# that peer's GPU.
 KEEP_GPUS_VISIBLE = {
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
@@ -19,7 +20,11 @@ KEEP_GPUS_VISIBLE = {
 
 
 class WorkerActor:
-    """Messages are those of deploy.runtime.messages, encoded."""
+    """Runs one rank as a child process, and passes the controller's messages to it.
+
+    The messages are those of deploy.runtime.messages, as msgpack. A newer controller adopts running
+    actors, so this class's module, name and methods must not change.
+    """
 
     def __init__(
         self, assignment: bytes, secret: str, log_format: LogFormat, env: dict[str, str]
@@ -44,7 +49,10 @@ class WorkerActor:
 
 
 def reserved_gpu() -> int | None:
-    """Ray names the GPU by its entry in the node's list of visible ones, and torch by position."""
+    """Return torch's ordinal for the GPU that Ray reserved for this actor, if it reserved one.
+
+    Ray names a GPU by its entry in the node's list of visible ones, and torch by its position.
+    """
     if not (reserved := ray.get_gpu_ids()):
         return None
     visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -52,7 +60,7 @@ def reserved_gpu() -> int | None:
 
 
 def _usable_cores() -> int:
-    """Ray knows a container's quota. Hyperthreads do not speed matrix products up."""
+    """Count physical cores, within the container's quota. Hyperthreads do not speed up GEMMs."""
     here = ray.get_runtime_context().get_node_id()
     quota = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
     limits = [int(quota), psutil.cpu_count(logical=False)]

@@ -27,7 +27,7 @@ SHORTEST_SECRET = 16
 
 
 def cluster_secret(config: ClusterConfig) -> str:
-    """New at each start, unless further routers must know it."""
+    """Return a new random secret, or the operator's if separate routers must know it too."""
     if not config.control_address:
         return secrets.token_hex(32)
     if len(secret := os.environ.get(SECRET_VARIABLE, "")) < SHORTEST_SECRET:
@@ -62,7 +62,7 @@ async def run_cluster(
     on_log: Callable[[str], None],
     stopping: asyncio.Event,
 ) -> None:
-    """Serves until stopped. `config` and `folder` are those of `download.pin_model`."""
+    """Serve until stopped. `config` and `folder` come from `download.pin_model`."""
     secret = cluster_secret(config)
     check_control_port(config)
     router_config = derive(RouterConfig, config, folder=str(folder))
@@ -80,7 +80,7 @@ async def run_cluster(
         while True:
             state = await latest.get()
             yield state.membership
-            on_state(state)  # only now, so that "ready" is true of the router too
+            on_state(state)  # The router has the state now, so "ready" is true of it too.
 
     async with launch(LaunchSpec(replace(config, api_key=None), secret), on_log) as driver:
 
@@ -98,7 +98,7 @@ async def run_cluster(
 async def run_router(
     config: ClusterConfig, folder: Path, listener: socket.socket, stopping: asyncio.Event
 ) -> None:
-    """One more router for a cluster that runs elsewhere. Serves until stopped."""
+    """Run one more router for a cluster that runs elsewhere, until stopped."""
     assert config.control_address
     secret = cluster_secret(config)
     router_config = derive(RouterConfig, config, folder=str(folder))

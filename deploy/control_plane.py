@@ -20,7 +20,7 @@ from protocol.status import ClusterState
 SERVICE = "kvferry.v1.Control"
 WATCH_INTERVAL_S = 0.25
 _RECONNECT_S = 0.5
-_CALL_TIMEOUT_S = 20.0  # long enough for a controller to restart
+_CALL_TIMEOUT_S = 20.0  # This is long enough for a controller to restart.
 _LOOK_TIMEOUT_S = 10.0
 _MAX_WATCHERS = 256
 _SERVER_OPTIONS = [
@@ -30,7 +30,8 @@ _SERVER_OPTIONS = [
 ]
 _CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
-    ("grpc.keepalive_time_ms", 10_000),  # a controller whose node is lost closes no connection
+    # A controller whose node is lost closes no connection, so the client pings it.
+    ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 def _authorization(secret: str) -> str:
-    # It crosses in the clear, so it must not give away the key of the other planes.
+    # The token is sent unencrypted, so it must not reveal the secret, which other ports use too.
     key = secret.encode(errors="surrogateescape")
     return "Bearer " + hmac.new(key, b"control plane", "sha256").hexdigest()
 
@@ -50,7 +51,7 @@ def _authorization(secret: str) -> str:
 async def start_server(
     address: str, secret: str, current: Callable[[], ClusterState], on_command: Relay | None = None
 ) -> tuple[grpc.aio.Server, int]:
-    """Returns the server and its port. Health alone is open to all, as probes carry no secret."""
+    """Return the server and its port. Only health checks need no secret, since probes have none."""
     expected = _authorization(secret).encode()
 
     async def authenticate(call: grpc.aio.ServicerContext) -> None:
@@ -68,7 +69,7 @@ async def start_server(
 
     @functools.lru_cache(1)
     def encoded(_interval: int) -> bytes:
-        """Once for all watchers: with hundreds of workers it is megabytes."""
+        """Encode the state once per interval for all watchers, since it can reach megabytes."""
         return msgspec.msgpack.encode(current())
 
     async def stream_states(_: bytes, call: grpc.aio.ServicerContext) -> AsyncIterator[bytes]:
@@ -96,7 +97,7 @@ async def start_server(
 
 
 async def call(address: str, secret: str, action: Action, command: bytes) -> bytes:
-    """A command's JSON, and the answer's."""
+    """Send a command's JSON to the controller, and return the answer's JSON."""
     metadata = [("authorization", _authorization(secret))]
     async with grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS) as channel:
         method = channel.unary_unary(f"/{SERVICE}/{action.title()}")
@@ -122,7 +123,7 @@ async def get_state(address: str, secret: str) -> ClusterState:
 
 
 async def watch(address: str, secret: str) -> AsyncGenerator[ClusterState, None]:
-    """Yields the whole state a few times a second, and outlasts the controller's absence."""
+    """Yield the whole state a few times a second, and reconnect if the controller goes away."""
     decoder = msgspec.msgpack.Decoder(ClusterState)
     metadata = [("authorization", _authorization(secret))]
     async with grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS) as channel:

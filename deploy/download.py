@@ -26,20 +26,23 @@ _SMALL_FILES = [
     *_SETTINGS_FILES,
     "tokenizer.json",
     "chat_template.jinja",
-    "encoding/encoding_dsv4.py",  # read for its fixed texts, and never run
+    "encoding/encoding_dsv4.py",  # The router reads its fixed texts, and never runs it.
     _SHARD_INDEX,
 ]
 
 
 class _ShardIndex(msgspec.Struct):
+    """The part of a checkpoint's index that says which file holds each tensor."""
+
     weight_map: dict[str, str]
 
 
 def pin_model(config: ClusterConfig) -> tuple[ClusterConfig, Path]:
-    """Fetches all but the weights, and names the model so that every node gets the same one."""
+    """Fetch all but the weights, and pin the path or revision so that all nodes get one model."""
     config = replace(config, served_model_name=config.served_model_name or config.model)
     local = Path(os.path.expanduser(config.model))
-    is_local = os.path.isdir(local)  # pathlib raises on a name too long or a closed folder
+    # pathlib would raise if the name is too long or the folder is unreadable.
+    is_local = os.path.isdir(local)
     if is_local:
         if config.revision:
             raise ConfigError(f"--revision is for models on the hub, and {local} is a folder")
@@ -54,7 +57,7 @@ def pin_model(config: ClusterConfig) -> tuple[ClusterConfig, Path]:
 
 
 def _check_json_object(path: Path) -> None:
-    """Before Ray starts, and here because the router and the workers race to read it."""
+    """Refuse a broken file now, or the router and the workers would race to report it."""
     try:
         if not isinstance(json.loads(path.read_bytes()), dict):
             raise ConfigError(f"{path} must hold a JSON object")
@@ -73,7 +76,8 @@ def fetch_small_files(config: ClusterConfig) -> Path:
 def fetch_weights(config: ClusterConfig, folder: Path) -> None:
     if config.load_format == "dummy" or os.path.isdir(config.model):
         return
-    _download(config, [_SINGLE_FILE])  # the loader prefers it, so an index beside it is stale
+    # The loader prefers this file, so an index beside it is stale.
+    _download(config, [_SINGLE_FILE])
     index = folder / _SHARD_INDEX
     if (folder / _SINGLE_FILE).exists() or not index.exists():
         return
@@ -85,10 +89,10 @@ def fetch_weights(config: ClusterConfig, folder: Path) -> None:
 
 
 def downloaded_bytes(folder: Path) -> int:
-    """Read from the hub's cache, so that it also counts what another worker is fetching."""
+    """Measure the hub's cache, so that what another worker is fetching counts too."""
     total = 0
     for blob in (folder.parent.parent / "blobs").glob("*"):
-        with contextlib.suppress(FileNotFoundError):  # a finished file is renamed
+        with contextlib.suppress(FileNotFoundError):  # A file is renamed when it is complete.
             total += blob.stat().st_blocks * 512
     return total
 
@@ -104,7 +108,7 @@ def _download(config: ClusterConfig, names: list[str]) -> Path:
         raise ConfigError(
             f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
         ) from None
-    except Exception as error:  # the hub's client lets those of its HTTP libraries through
+    except Exception as error:  # The hub's client passes on its HTTP libraries' errors.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ConfigError(
             f"the model {name} is not a folder, and could not be fetched from the hub: {reason}"

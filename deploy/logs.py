@@ -22,6 +22,8 @@ PACKAGES = (
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats each record as one line of JSON, for `--log-format json`."""
+
     def __init__(self, source: str) -> None:
         super().__init__()
         self._source = source
@@ -41,7 +43,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def log_to(handler: logging.Handler, source: str, log_format: LogFormat = "text") -> None:
-    """Our own packages report their choices. Libraries are heard only when they warn."""
+    """Send all logs to `handler`: our packages' from INFO up, and libraries' from WARNING up."""
     text = logging.Formatter(f"%(asctime)s %(levelname)s {source}: %(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonFormatter(source) if log_format == "json" else text)
     logging.captureWarnings(log_format == "json")
@@ -55,7 +57,7 @@ def log_to_stderr(source: str, log_format: LogFormat = "text") -> None:
 
 
 def as_json_line(line: str, source: str) -> str:
-    """For output that is relayed: Ray and native libraries write text, whatever we ask for."""
+    """Wrap relayed output in JSON unless it is JSON. Ray and native libraries write plain text."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(json.loads(line), dict):
             return line

@@ -19,13 +19,15 @@ _CALL_TIMEOUT_S = 300.0
 
 
 def check_nodes(address: str, config: TransportConfig, pool_bytes: int) -> list[dict[str, Any]]:
-    """For each pair, a report as `transport.check` gives it, with `writer` and `target` added."""
-    # Ray takes the actors down when the process that made them ends.
+    """Return a `transport.check` report for each pair of nodes, plus `writer` and `target`."""
+    # A child process makes the actors, because Ray removes them when their creator ends.
     with closing(Child(__name__, TIMEOUT_S)) as driver:
         return driver.call("check", address, config, pool_bytes)
 
 
 class _PeerActor:
+    """The Ray actor that holds one end of a test transfer on a node."""
+
     def __init__(self) -> None:
         self._peer = CheckPeer()
 
@@ -34,6 +36,8 @@ class _PeerActor:
 
 
 class _RemotePeer:
+    """Starts a _PeerActor on a given node, and calls it as if it were a local child."""
+
     def __init__(self, node: dict[str, Any]) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -55,6 +59,8 @@ class _RemotePeer:
 
 
 class _Driver:
+    """Runs in the child process, where it joins Ray and tests each pair of nodes."""
+
     def check(self, address: str, config: Any, pool_bytes: int) -> list[dict[str, Any]]:
         os.environ.update(QUIET_RAY)
         join_ray(address, {"logging_level": logging.ERROR})

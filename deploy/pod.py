@@ -54,7 +54,11 @@ def start(flags: list[str], command: list[str]) -> None:
 
 
 def _await_head(head: str) -> None:
-    """Ray gives up sooner than a head's image is pulled, and each restart of a pod waits longer."""
+    """Wait until Ray's head accepts connections.
+
+    Ray itself gives up before a head's image has been pulled, and Kubernetes waits longer before
+    each restart of a failed pod.
+    """
     endpoint = split_address(head, "--address")
     deadline = time.monotonic() + _HEAD_TIMEOUT_S
     print(f"waiting for the Ray head at {head}", flush=True)
@@ -68,7 +72,7 @@ def _await_head(head: str) -> None:
 
 
 async def check_ready(control_address: str) -> None:
-    """So that a disruption budget counts loaded models, and not merely started pods."""
+    """Fail unless a worker is ready here, so that disruption budgets count only loaded models."""
     state = await control_plane.get_state(control_address, os.environ[SECRET_VARIABLE])
     if address() not in {w.node for w in state.membership.workers if w.state == "ready"}:
         raise KvferryError("no worker is ready on this pod")

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def ray_connection(address: str, name: str) -> Iterator[None]:
     os.environ.update(QUIET_RAY)
-    os.chdir("/")  # Ray puts this folder first on every worker's path, so it is not the user's
+    # Ray puts the working folder first on every worker's import path, so it must not be the user's.
+    os.chdir("/")
     # Ray would relay only the logs of workers that this very process started.
     options = {"log_to_driver": False, "logging_level": logging.ERROR}
     join_ray(address, options | {"namespace": f"kvferry-{name}"})
@@ -31,7 +32,7 @@ def ray_connection(address: str, name: str) -> Iterator[None]:
 
 
 async def run_controller(config: ClusterConfig, secret: str) -> None:
-    """Until cancelled, or until another one takes over."""
+    """Run until cancelled, or until another controller takes over."""
     from deploy.controller.controller import Controller
 
     assert config.control_address

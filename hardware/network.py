@@ -1,4 +1,4 @@
-"""Questions about this host's network, which only its resolver can answer."""
+"""Tells whether a host name means this machine's loopback. That may take a DNS look-up."""
 
 import ipaddress
 import socket

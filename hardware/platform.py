@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
-# Each operation's choices. "torch" is the twin, which runs anywhere.
+# These are each operation's kernels. "torch" is the reference, which runs anywhere.
 KERNEL_CHOICES = {
     "linear": ("tma", "triton", "onednn", "torch"),
     "norm": ("triton", "torch"),
@@ -37,12 +37,13 @@ KERNEL_CHOICES = {
     "compressor": ("triton", "torch"),
     "indexer": ("triton", "torch"),
     "sparse_attention": ("triton", "torch"),
-    "sparse_prefill": ("on", "off"),  # off gives prompts the tiling of decodes
+    "sparse_prefill": ("on", "off"),  # With off, prompts use the same tiling as decode steps.
     "copy": ("triton", "torch"),
     "checksum": ("triton", "torch"),
     "dependent_launch": ("on", "off"),
 }
-# The references of these read lengths or settings on the host, which a graph cannot replay.
+# The references of these operations read lengths or settings on the host, so a CUDA graph cannot
+# replay them.
 GRAPH_KERNELS = (
     "rope",
     "decode_attention",
@@ -56,14 +57,16 @@ GRAPH_KERNELS = (
 
 @dataclass(frozen=True)
 class Platform:
+    """The device that one rank computes on, and the properties that select its kernels."""
+
     kind: Literal["cpu", "cuda", "rocm"]
     name: str = "cpu"
     gpu: int | None = None
-    arch: str = ""  # such as sm_90 or gfx942
-    capability: int = 0  # CUDA's, such as 90
-    cores: int = 8  # multiprocessors or compute units
-    shared_memory: int = 64 << 10  # bytes that one program may use
-    onednn: bool = False  # an x86 CPU, and a torch that was built with it
+    arch: str = ""  # Examples are sm_90 and gfx942.
+    capability: int = 0  # This is CUDA's compute capability, such as 90.
+    cores: int = 8  # This counts NVIDIA's multiprocessors or AMD's compute units.
+    shared_memory: int = 64 << 10  # One Triton program may use this many bytes.
+    onednn: bool = False  # oneDNN needs an x86 CPU, and a torch that was built with it.
 
     @property
     def device(self) -> str:
@@ -71,22 +74,24 @@ class Platform:
 
     @property
     def pipeline_stages(self) -> int:
-        """Triton's AMD back end is built around two."""
+        """Return the most stages for Triton's pipelining. Its AMD back end is built around two."""
         return 2 if self.kind == "rocm" else 16
 
     @property
     def fp8(self) -> str:
-        """The name of its 8-bit float in torch."""
+        """Return the name in torch of this device's 8-bit float."""
         return "float8_e4m3fnuz" if self.arch == "gfx942" else "float8_e4m3fn"
 
 
 class Default(NamedTuple):
+    """A default value, and the reason for it that is logged."""
+
     value: Any
     reason: str
 
 
 def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
-    """The table: settings by their EngineConfig name, and kernels by operation."""
+    """Return the platform's defaults: settings by EngineConfig name, and kernels by operation."""
     on_gpu = platform.kind != "cpu"
     if on_gpu:
         table = {
@@ -123,7 +128,7 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
 
 @dataclass(frozen=True)
 class ResolvedConfig:
-    """An engine's config with nothing left to the platform."""
+    """An engine's config with every default filled in for its platform."""
 
     config: EngineConfig
     platform: Platform
@@ -141,7 +146,7 @@ class ResolvedConfig:
 
     @property
     def max_samples(self) -> int:
-        """In one step: one for each sequence, and one for each of its drafts."""
+        """Return the most tokens that a step samples: one per sequence, and one per draft token."""
         verified = self.max_num_seqs * (1 + self.speculative_tokens)
         return max(self.max_num_seqs, min(verified, self.max_num_batched_tokens))
 
@@ -237,7 +242,7 @@ def detect(device: str, gpu: int = 0) -> Platform:
 
 
 def gpu_count(device: str) -> int:
-    """How many GPUs this `device` setting may use here."""
+    """Return how many GPUs this `device` setting may use here."""
     has_driver = sys.platform != "linux" or any(map(os.path.exists, GPU_DEVICE_FILES))
     if device == "cpu" or (device == "auto" and not has_driver):
         return 0
@@ -255,7 +260,7 @@ def memory_share(gpu: int | None) -> float:
 
 
 def free_memory(gpu: int | None) -> int:
-    """Bytes free on a GPU, which gives this process a context there, or on the host for None."""
+    """Return the free bytes of a GPU, or of the host for None. It creates a context on that GPU."""
     if gpu is not None:
         import torch
 
@@ -264,7 +269,7 @@ def free_memory(gpu: int | None) -> int:
 
 
 def _cgroup_headrooms() -> list[int]:
-    """What each limit above this process leaves, counting file cache as free."""
+    """Return the bytes left under each cgroup limit of this process. File cache counts as free."""
     try:
         memberships = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -279,7 +284,7 @@ def _cgroup_headrooms() -> list[int]:
         try:
             headroom = int((folder / limit).read_text()) - int((folder / usage).read_text())
             stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        except (OSError, ValueError):  # no such controller, or a limit of "max"
+        except (OSError, ValueError):  # The controller is absent, or its limit is "max".
             continue
         cached = sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
         headrooms.append(max(0, headroom + cached))

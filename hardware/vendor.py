@@ -21,9 +21,10 @@ def has_triton() -> bool:
 
 
 def triton_modules() -> tuple[Any, Any]:
-    """`triton` and `triton.language`, for modules that define kernels.
+    """Return `triton` and `triton.language`, for modules that define kernels.
 
-    Without Triton such a module still imports, and the platform table selects none of its kernels.
+    Without Triton it returns stubs, so such a module still imports. The platform's defaults then
+    select none of its kernels.
     """
     if has_triton():
         return importlib.import_module("triton"), importlib.import_module("triton.language")
@@ -36,7 +37,7 @@ def triton_modules() -> tuple[Any, Any]:
 
 @functools.cache
 def gpu_runtime() -> tuple[ctypes.CDLL, str]:
-    """The very CUDA or HIP runtime that torch has loaded, and the prefix of its functions."""
+    """Return the CUDA or HIP runtime that torch has loaded, and the prefix of its functions."""
     import torch
 
     torch.cuda.init()
@@ -46,7 +47,7 @@ def gpu_runtime() -> tuple[ctypes.CDLL, str]:
 
 
 def mori_problem() -> str:
-    """Why MORI cannot be used, as far as that shows without loading it. Empty if it can."""
+    """Return why MORI cannot be used, as far as that shows without loading it, or else ""."""
     if importlib.util.find_spec("mori") is None:
         return "amd-mori is not installed"
     for package in importlib.metadata.distributions(name="amd-mori"):
@@ -60,7 +61,7 @@ def mori_io() -> Any:
 
 
 def verbs_library() -> ctypes.CDLL:
-    """libibverbs, looked for in the same order as MORI does."""
+    """Load libibverbs, trying the same names in the same order as MORI does."""
     try:
         return ctypes.CDLL("libibverbs.so", use_errno=True)
     except OSError:

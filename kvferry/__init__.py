@@ -9,7 +9,8 @@ __all__ = ["Cluster", "ConfigError", "KvferryError"]
 
 
 def __getattr__(name: str) -> Any:
-    # Not at the top: `python -m kvferry` gets here while the working folder can shadow `protocol`.
+    # The import is late, because `python -m kvferry` loads this module while the working folder can
+    # still shadow `protocol`.
     if name not in __all__:
         raise AttributeError(f"module 'kvferry' has no attribute {name!r}")
     from kvferry import api

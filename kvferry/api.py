@@ -61,7 +61,7 @@ class Cluster:
         return self._config.served_model_name or self._config.model
 
     def __enter__(self) -> "Cluster":
-        """Returns when the cluster is ready. Raises KvferryError with the reason if it fails."""
+        """Return when the cluster is ready, or raise KvferryError with the reason why it failed."""
         if self._process:
             raise KvferryError("the cluster is running already")
         pipe, child_end = os.pipe()

@@ -20,37 +20,51 @@ _FAILURES = aiohttp.ClientError, aiohttp.http.HttpProcessingError, asyncio.Timeo
 
 
 class _Choice(msgspec.Struct):
+    """One choice of a streamed event, from either completions or chat."""
+
     text: str | None = None
     delta: dict[str, Any] | None = None
     finish_reason: str | None = None
 
 
 class _UsageDetails(msgspec.Struct):
+    """The `prompt_tokens_details` of an event's usage."""
+
     cached_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
+    """The token counts that a server reports at the end of a stream."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
     prompt_tokens_details: _UsageDetails | None = None
 
 
 class Event(msgspec.Struct):
+    """One server-sent event of a streamed answer."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
 
 
 class _Model(msgspec.Struct):
+    """One entry of /v1/models."""
+
     id: str
     max_model_len: Any = None  # Not every server has it, and OpenAI's API does not define it.
 
 
 class _Models(msgspec.Struct):
+    """The reply of /v1/models."""
+
     data: list[_Model]
 
 
 class _Tokens(msgspec.Struct):
+    """The reply of /tokenize."""
+
     tokens: list[int]
 
 
@@ -59,11 +73,11 @@ _decode_event = msgspec.json.Decoder(Event).decode
 
 @dataclass
 class TimedRequest:
-    """One request. Times are from `time.perf_counter`."""
+    """What came of one request: its text, token counts and times from `time.perf_counter`."""
 
     sent: float = 0.0
     ended: float = 0.0
-    arrivals: list[float] = field(default_factory=list)  # of each event that carried output
+    arrivals: list[float] = field(default_factory=list)  # Each event that carried output has one.
     text: str = ""
     input_tokens: int = 0
     output_tokens: int = 0
@@ -75,7 +89,10 @@ class TimedRequest:
 
     @property
     def beyond_context(self) -> bool:
-        """kvferry, vLLM and SGLang have no common code for this refusal, but the same words."""
+        """Return whether the request was refused as too long for the model.
+
+        kvferry, vLLM and SGLang have no common code for this refusal, but use the same words.
+        """
         error = self.error or ""
         return error.startswith("HTTP 400") and "context length" in error
 
@@ -102,6 +119,8 @@ class TimedRequest:
 
 @dataclass
 class Client:
+    """Sends requests for one model to an OpenAI-compatible server."""
+
     session: aiohttp.ClientSession
     root: str
     model: str
@@ -126,7 +145,7 @@ class Client:
         return exchange
 
     async def tokenize(self, text: str) -> list[int]:
-        """Empty if the server has no /tokenize."""
+        """Return the text's token ids, or an empty list if the server has no /tokenize."""
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}
         url = f"{self.root}/tokenize"
         with contextlib.suppress(*_FAILURES, msgspec.DecodeError):
@@ -135,7 +154,7 @@ class Client:
         return []
 
     async def max_model_len(self) -> int | None:
-        """None if the server does not state its context."""
+        """Return the model's context length, or None if the server does not state it."""
         url = f"{self.root}/v1/models"
         with contextlib.suppress(*_FAILURES, msgspec.DecodeError):
             async with self.session.get(url, timeout=_LOOKUP_TIMEOUT) as reply:
@@ -149,7 +168,7 @@ class Client:
 async def connect(
     url: str, api_key: str | None, model: str | None, timeout_s: float
 ) -> AsyncIterator[Client]:
-    """With no `model`, takes the first that the server lists."""
+    """Open a client. With no `model`, it takes the first that the server lists."""
     root = server_root(url)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),

@@ -31,7 +31,7 @@ _SIZES = {
     for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _TIMES = {"ms": Decimal("0.001"), "s": 1, "m": 60, "min": 60, "h": 3600}
-# By the end of a setting's name: its units, and an example.
+# This maps the last word of a setting's name to its units and an example.
 _UNITS: dict[str, tuple[dict[str, Any], str]] = {
     "bytes": (_SIZES | {"b": 1}, "a size such as 1048576 or 8GiB"),
     "s": (_TIMES, "a time such as 30, 500ms or 5m"),
@@ -41,13 +41,15 @@ _NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge"))
 
 
 class _Misread(Exception):
+    """A mistake at one node of the file. Its message begins with the line number."""
+
     def __init__(self, node: yaml.Node, problem: str) -> None:
         line = f"line {node.start_mark.line + 1}: " if node.start_mark else ""
         super().__init__(line + problem)
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The settings that the file gives, each valid by itself."""
+    """Return the settings that the file gives, each of them checked by itself."""
     text = read_text(path)
     try:
         documents = [d for d in yaml.compose_all(text, yaml.SafeLoader) if d.tag != _NULL]
@@ -65,7 +67,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def check_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Reads Python values by the rules of a file."""
+    """Check and convert Python values by the same rules as those of a file."""
     try:
         plain = json.loads(json.dumps(settings, default=os.fspath))
         return _document(SafeRepresenter(default_style='"').represent_data(plain))
@@ -81,7 +83,7 @@ def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_number(name: str, text: str, kind: type) -> int | float:
-    """Raises ValueError with what the setting `name` takes."""
+    """Parse a number with an optional unit, or raise ValueError with what the setting takes."""
     plain = "a whole number such as 8192" if kind is int else "a number such as 0.9"
     units, example = _UNITS.get(name.rpartition("_")[2], ({}, plain))
     match = _NUMBER.fullmatch(text.strip().lower())
@@ -148,7 +150,7 @@ def _value(node: yaml.Node, kind: types.Type, name: str) -> Any:
     match kind:
         case types.Metadata():
             return _value(node, kind.type, name)
-        case types.UnionType():  # with None, which leaves a setting out
+        case types.UnionType():  # The other member is None, which means unset.
             return _value(node, next(t for t in kind.types if t != types.NoneType()), name)
         case types.StructType() if kind.cls is PoolConfig and isinstance(node, yaml.ScalarNode):
             return {"workers": parse_number(name, node.value, int)}
@@ -192,7 +194,7 @@ def _unknown(name: str) -> str:
         return re.sub(r"[\W_]", "", text.lower())
 
     known = {letters(path): path for path in ["version", *_paths(ClusterConfig)]}
-    # Also one that is only in the wrong section.
+    # The guesses also find a setting that is only in the wrong section.
     guesses = [letters(name.rpartition(".")[2]), letters(ROLES[-1] + name)]
     found = [guess for guess in [letters(name), *guesses] if guess in known]
     found += difflib.get_close_matches(letters(name), known, n=1, cutoff=0.7)

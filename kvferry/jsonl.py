@@ -14,7 +14,7 @@ from kvferry.text_file import read_text
 from protocol.errors import ConfigError
 
 T = TypeVar("T", bound=msgspec.Struct)
-_VALUE_START = re.compile(r"[^\s,\ufeff]")  # joined files keep their byte-order marks
+_VALUE_START = re.compile(r"[^\s,\ufeff]")  # Concatenated files keep their byte-order marks.
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def read_records(path: Path, kind: type[T]) -> list[T]:
 
 
 def json_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    """Gives each record with its place, such as "line 3". `name` is the file's, for errors."""
+    """Yield each record with its place, such as "line 3". Errors call the file `name`."""
     decoder, line, previous, end = json.JSONDecoder(object_pairs_hook=_object), 1, 0, 0
     while start := _VALUE_START.search(text, end):
         line += text.count("\n", previous, start.start())

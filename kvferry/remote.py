@@ -31,6 +31,10 @@ ControlAddress = Annotated[
 
 @dataclass(frozen=True)
 class AdminClient:
+    """Reads a cluster's workers and sends it commands, by a router's URL or the controller's
+    address.
+    """
+
     url: str
     api_key: str | None = None
     control_address: str | None = None
@@ -66,7 +70,9 @@ class AdminClient:
             headers |= admin_headers() | {"Content-Type": "application/json"}
             host = urlsplit(server_root(url)).hostname or ""
             if not (host in ("0.0.0.0", "::") or is_loopback(host)):
-                del headers[USER_HEADER]  # it is of no use there, and opens this machine's routers
+                # Another machine cannot use this token, and could command this machine's routers
+                # with it.
+                del headers[USER_HEADER]
         request = urllib.request.Request(server_root(url) + path, command, headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:

@@ -18,7 +18,7 @@ _ERRORS_SHOWN = 5
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int | None) -> Iterator[Callable[[bool], None]]:
-    """Gives a function to call for each request that ends, with whether it failed."""
+    """Yield a function to call as each request ends, with whether it failed."""
     columns = MofNCompleteColumn(), TextColumn("{task.fields[note]}")
     console = Console(stderr=True)
     # The bar is redrawn rarely, because drawing competes with the timing of arrivals.
@@ -75,7 +75,7 @@ def print_run(run: Run) -> None:
 
 
 def print_sweep(runs: list[Run]) -> None:
-    """What the server gains in throughput as the load grows, and what each user loses."""
+    """Print what the server gains in throughput as the load grows, and what each user loses."""
     speeds = ("output tokens/s", "total tokens/s", "tokens/s per user")
     table = _table("load", *speeds, "hit rate", "best possible", "TTFT p50, ms")
     for run in runs:
@@ -126,7 +126,7 @@ def _percent(share: float | None) -> str:
 
 
 def check_writable(path: Path | None) -> None:
-    """Before a long run, not after it."""
+    """Refuse a bad output path before a long run, instead of after it."""
     if path and (path.is_dir() or not path.absolute().parent.is_dir()):
         raise ConfigError(f"cannot write {path}: it must name a file in a folder that exists")
 

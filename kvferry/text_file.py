@@ -24,7 +24,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def decode_text(name: str, data: bytes) -> str:
-    """From UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, as JSON and YAML allow."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, as JSON and YAML allow."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -15,29 +15,31 @@ ADMIN_HEADER = "X-Kvferry-Admin"
 USER_HEADER = "X-Kvferry-User"
 
 Action = Literal["scale", "drain", "bundle"]
-# Takes a command's JSON to the controller, and brings back the answer's. It raises ConfigError
-# if the controller refuses, and another KvferryError if it cannot be reached in time.
+# A relay takes a command's JSON to the controller, and returns the answer's JSON. It raises
+# ConfigError if the controller refuses, and another KvferryError if that does not answer in time.
 Relay = Callable[[Action, bytes], Awaitable[bytes]]
 
 
 class Scale(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A pool that is not named keeps its size."""
+    """Resizes the pools. A pool that is not named keeps its size."""
 
     prefill: Annotated[int, Meta(ge=0)] | None = None
     decode: Annotated[int, Meta(ge=1)] | None = None
 
 
 class Drain(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    worker: str | None = None  # its id
-    node: str | None = None  # an address, for all of the workers there
-    undo: bool = False  # lets the node take workers again
+    """Drains and replaces one worker, or all the workers of one node."""
+
+    worker: str | None = None  # This is a worker's id.
+    node: str | None = None  # This is a node's address.
+    undo: bool = False  # This lets the node take workers again.
 
 
 class Accepted(Struct, frozen=True, kw_only=True):
-    """The answer to both, which comes before the work is done."""
+    """The answer to Scale and Drain, which is sent before the work is done."""
 
     sizes: dict[Role, int]
-    draining: list[str] = []  # the ids of those that a Drain removes
+    draining: list[str] = []  # These are the ids of the workers that a Drain removes.
     notes: list[str] = []
 
 

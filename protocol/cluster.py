@@ -41,7 +41,7 @@ S = TypeVar("S", bound=Settings)
 
 
 class RoleSettings(Settings, frozen=True, kw_only=True):
-    """Set for the whole cluster, or for one pool, which then wins."""
+    """Settings that may be given for the whole cluster or for one pool. The pool's value wins."""
 
     gpu_memory_utilization: Annotated[
         Share | None,
@@ -77,6 +77,8 @@ class RoleSettings(Settings, frozen=True, kw_only=True):
 
 
 class PoolConfig(RoleSettings, frozen=True, kw_only=True):
+    """The size and settings of the prefill pool or the decode pool."""
+
     workers: Count = 1
     tp: Annotated[
         Positive, about("Tensor parallelism: the ranks that share each request of a worker.")
@@ -91,6 +93,8 @@ class PoolConfig(RoleSettings, frozen=True, kw_only=True):
 
 
 class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
+    """Every setting of a cluster. The flags and the config file's keys are made from its fields."""
+
     model: Annotated[Text, about("A Hugging Face model id, or a folder.")]
     prefill: Annotated[
         PoolConfig, about("Prefill workers. With 0, decode workers compute every prompt.")
@@ -257,7 +261,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError(f"--{role} {pool.workers} is below min_workers, {pool.min_workers}")
 
     def pool(self, role: Role) -> PoolConfig:
-        """A role's settings, with the cluster's filled in."""
+        """Return a role's settings, with the cluster's filled in."""
         own: PoolConfig = getattr(self, role)
         return derive(PoolConfig, self, own, env=self.env | own.env)
 
@@ -266,7 +270,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         return self.switchable or (self.autoscale and self.prefill.workers > 0)
 
     def obstacles_to_switching(self) -> list[str]:
-        """The settings in which the pools differ, and which a running worker cannot change."""
+        """List the settings in which the pools differ, and which a running worker cannot change."""
         free = {"workers", "min_workers", "max_workers"}
         if self.expects_switches:
             free.update(BatchLimits.__struct_fields__)
@@ -274,7 +278,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         return [name for name in prefill if name not in free and prefill[name] != decode[name]]
 
     def worker(self, worker_id: str, role: Role, host: str, **engine: Any) -> WorkerConfig:
-        """`engine` has what only the worker's node can tell: its folder, GPU and budget."""
+        """Build a worker's config. `engine` has what its node decides: folder, GPU and budget."""
         limits = {each: derive(BatchLimits, self.pool(each)) for each in ROLES}
         if self.obstacles_to_switching() or limits["prefill"] == limits["decode"]:
             limits = {}
@@ -290,14 +294,14 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
 
 
 def derive(kind: type[S], *sources: Settings, **extra: Any) -> S:
-    """Builds `kind` from settings of the same name. Later ones win, and None leaves a default."""
+    """Build `kind` from settings of the same name. Later sources win, and None leaves a default."""
     layers = [*map(asdict, sources), extra]
     given = {name: value for layer in layers for name, value in layer.items() if value is not None}
     return kind(**{name: given[name] for name in kind.__struct_fields__ if name in given})
 
 
 def flag_name(*path: str) -> str:
-    """("decode", "max_num_seqs") is --decode-max-num-seqs, and ("decode", "workers") --decode."""
+    """Return a flag's name: ("decode", "tp") is --decode-tp, ("decode", "workers") --decode."""
     return "--" + "-".join(part for part in path if part != "workers").replace("_", "-")
 
 
@@ -311,6 +315,6 @@ def parse_cluster_config(settings: dict[str, Any]) -> ClusterConfig:
 
 
 def problem_in(error: msgspec.ValidationError) -> str:
-    """Without its place, which a user knows by another name."""
+    """Return the error's text without msgspec's path, since users know a flag or a line instead."""
     problem = str(error).partition(" - at ")[0].replace("`", "")
     return problem[0].lower() + problem[1:]

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Meta, Struct
 
 Role = Literal["prefill", "decode"]
-Device = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too
+Device = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too.
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LoadFormat = Literal["auto", "dummy"]
 Backend = Literal["auto", "mori", "ipc", "shm", "tcp"]
@@ -21,17 +21,18 @@ def about(description: str, title: str | None = None) -> Meta:
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """The base of all settings, which are immutable and refuse unknown keys."""
 
 
 class ParallelConfig(Settings, frozen=True, kw_only=True):
-    """One process among a worker's tp x dp ranks. Each run of `tp` ranks shares a scheduler."""
+    """One process's place among a worker's tp x dp ranks. Each `tp` in a row share a scheduler."""
 
     tp: int = 1
     dp: int = 1
     rank: int = 0
-    rendezvous: str = ""  # where the ranks find each other; rank 0 opens it
-    timeout_s: float = 120.0  # for the others to join, and then for each step and collective
+    rendezvous: str = ""  # The ranks meet at this address, which rank 0 opens.
+    # This limits the wait for others to join, and each step and collective.
+    timeout_s: float = 120.0
 
     @property
     def size(self) -> int:
@@ -47,14 +48,16 @@ class ParallelConfig(Settings, frozen=True, kw_only=True):
 
 
 class EngineConfig(Settings, frozen=True, kw_only=True):
-    folder: str  # local; whoever builds the engine has downloaded the model
+    """The settings of one rank's engine: its model, device, memory and batch limits."""
+
+    folder: str  # The model must already have been downloaded to this local folder.
     load_format: LoadFormat = "auto"
     device: Device = "auto"
-    gpu: int = 0  # ordinal among the visible GPUs
+    gpu: int = 0  # This is an ordinal among the visible GPUs.
     dtype: Dtype = "auto"
-    quantization: Literal["fp8"] | None = None  # an FP8 checkpoint needs no setting
+    quantization: Literal["fp8"] | None = None  # An FP8 checkpoint needs no setting.
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    # For weights, activations and the pool together. None takes a share of what is free now.
+    # This covers weights, activations and the KV pool. None takes a share of what is free now.
     memory_bytes: int | None = None
     kv_cache_tokens: int | None = None
     block_size: int = 16
@@ -63,50 +66,58 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
-    speculative_tokens: int | None = None  # drafts that a step verifies for each sequence
-    kernels: dict[str, str] = {}  # overrides of the platform table, by operation
+    speculative_tokens: int | None = None  # A step verifies this many draft tokens per sequence.
+    kernels: dict[str, str] = {}  # These override the platform's defaults, by operation.
     cpu_threads: int | None = None
     place: ParallelConfig = ParallelConfig()
 
 
 class TransportConfig(Settings, frozen=True, kw_only=True):
+    """The settings of the back ends that move KV pages between workers."""
+
     backend: Backend = "auto"
-    # Lets `auto` use TCP on a machine with RDMA NICs, where that would hide a fault.
+    # This lets `auto` use TCP on a machine with RDMA NICs, where that could hide a fault.
     allow_tcp_fallback: bool = False
-    rdma_devices: tuple[str, ...] = ()  # empty for all that are active
-    rdma_queue_pairs: int = 4  # for each peer
-    rdma_region_bytes: int = 1 << 30  # lowered to what the NIC accepts
+    rdma_devices: tuple[str, ...] = ()  # If this is empty, all active NICs are used.
+    rdma_queue_pairs: int = 4  # Each peer gets this many.
+    rdma_region_bytes: int = 1 << 30  # It is lowered to what the NIC accepts.
     # A peer that takes no bytes for this long has failed.
     timeout_s: float = 30.0
 
 
 class HandoffConfig(Settings, frozen=True, kw_only=True):
-    min_remote_tokens: int | None = None  # None takes the one that comes with each request
+    """The settings of pairing, and of the KV handoff from a prefill to a decode worker."""
+
+    min_remote_tokens: int | None = None  # None leaves it to the router, request by request.
     checksums: bool = True
-    same_rail: bool = False  # a scheduler pairs only with those of its own dp_rank
-    # Seconds between decode steps while a prefill worker on the same GPU computes a prompt.
+    same_rail: bool = False  # If set, a scheduler pairs only with those of its own dp_rank.
+    # Decode steps are this far apart while a prefill worker on the same GPU computes a prompt.
     shared_gpu_step_interval_s: float = 0.08
     # A peer that says nothing for this long is given up. A busy one still answers between steps.
     peer_timeout_s: float = 60.0
-    # How long a live peer that was told to stop has to confirm it, before it is fenced.
+    # A live peer that was told to stop has this long to confirm it, and is then fenced.
     drain_timeout_s: float = 30.0
-    # How often unanswered messages are repeated.
+    # Unanswered messages are repeated this often.
     repeat_s: float = 1.0
-    # How often an idle pair proves its data path again.
+    # An idle pair verifies its data path this often.
     proof_interval_s: float = 10.0
 
 
 class BatchLimits(Settings, frozen=True, kw_only=True):
+    """The limits on one step's batch, which may differ between the two roles."""
+
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
 
 
 class WorkerConfig(Settings, frozen=True, kw_only=True):
-    id: str  # new at each start
+    """Everything that one rank of a worker is started with."""
+
+    id: str  # A worker's id is new at each start.
     role: Role
     engine: EngineConfig
     transport: TransportConfig = TransportConfig()
     handoff: HandoffConfig = HandoffConfig()
     # If given, the engine is built for the larger of each limit, and keeps to those of its role.
     limits_by_role: dict[Role, BatchLimits] = {}
-    host: str = "127.0.0.1"  # the address that its ports bind and advertise
+    host: str = "127.0.0.1"  # Its ports bind and advertise this address.

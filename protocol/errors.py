@@ -1,8 +1,8 @@
-"""Errors, by whose fault they are. A bug of ours is none of these and keeps its traceback."""
+"""The errors, grouped by whose fault they are. A bug is none of these, and keeps its traceback."""
 
 
 class KvferryError(Exception):
-    """Its message is complete, and fit to show to a user without a traceback."""
+    """An error whose message is complete, and fit to show to a user without a traceback."""
 
 
 class ConfigError(KvferryError):

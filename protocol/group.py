@@ -14,7 +14,7 @@ _WORST_FIRST: tuple[WorkerState, ...] = ("failed", "starting", "draining", "read
 
 
 def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
-    """A worker's status, from those of its ranks in order. It is only as well as the worst."""
+    """Merge the statuses of a worker's ranks, given in rank order. The worst state wins."""
     first = ranks[0]
     # A rank that fails on its settings takes the others with it, and only it knows why.
     worst = min(ranks, key=lambda rank: (_WORST_FIRST.index(rank.state), not rank.fatal))
@@ -47,7 +47,7 @@ def _total(ranks: Sequence[WorkerStatus], field: str) -> object:
 
 
 def _failures(ranks: Sequence[WorkerStatus], fatal: bool) -> str:
-    """Each reason once: nothing tells the first failure from those that it caused."""
+    """List each distinct reason, since the first failure cannot be told from those it caused."""
     reasons: dict[str, int] = {}
     for index, rank in enumerate(ranks):
         if (rank.state, rank.fatal) == ("failed", fatal):
@@ -56,6 +56,7 @@ def _failures(ranks: Sequence[WorkerStatus], fatal: bool) -> str:
 
 
 def add_up(counts: Iterable[Mapping[str, Number]]) -> dict[str, Number]:
+    """Sum mappings key by key."""
     total: dict[str, Number] = {}
     for count in counts:
         for name, value in count.items():
@@ -70,7 +71,7 @@ def scheduler_id(worker_id: str, rank: ParallelConfig | WorkerStatus) -> str:
 def partners(
     scheduler: WorkerStatus, workers: Sequence[WorkerStatus], same_rail: bool
 ) -> list[WorkerStatus]:
-    """The schedulers of `workers` that this one pairs with."""
+    """Return the schedulers of `workers` that this scheduler pairs with."""
     return [
         other
         for worker in workers
@@ -82,7 +83,7 @@ def partners(
 def unproven(
     workers: Sequence[WorkerStatus], same_rail: bool
 ) -> list[tuple[WorkerStatus, WorkerStatus]]:
-    """The prefill and decode schedulers that should have verified a transfer, and have not."""
+    """Return the pairs of schedulers that should have verified a transfer, and have not."""
     decodes = [each for worker in workers if worker.role == "decode" for each in worker.schedulers]
     proven = {(pair.peer, each.id) for each in decodes for pair in each.pairs if pair.healthy}
     return [

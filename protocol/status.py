@@ -11,27 +11,35 @@ WorkerState = Literal["starting", "ready", "draining", "failed"]
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
-    max_model_len: int  # the most that the model, the settings and this worker's pool allow
+    """What a router must know about the model that a worker has loaded."""
+
+    # This is the most that the model, the settings and this worker's pool allow.
+    max_model_len: int
     vocab_size: int
     eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float] = {}  # from the generation config, by SamplingParams name
+    # These come from the model's generation config, and have SamplingParams' names.
+    sampling_defaults: dict[str, float] = {}
     prefix_block: int
     prefix_rule: PrefixRule = PrefixRule()
 
 
 class PageCounts(Struct, frozen=True):
+    """How many pages of a worker's KV pool are in each state."""
+
     total: int = 0
     free: int = 0
     cached: int = 0
-    held: int = 0  # by requests, transfers and quarantine
+    held: int = 0  # Requests, transfers and quarantine hold these.
 
 
 class PairStatus(Struct, frozen=True, kw_only=True):
+    """The state of one prefill-decode pair, as one of its two workers sees it."""
+
     peer: str
-    healthy: bool  # its last transfer was verified
+    healthy: bool  # Its last transfer was verified.
     transport: str | None = None
-    detail: str = ""  # why this transport was chosen, or why the pair is down
-    refused: bool = False  # the fingerprints or transports can never match
+    detail: str = ""  # This says why the transport was chosen, or why the pair is down.
+    refused: bool = False  # The fingerprints or the transports can never match.
 
 
 class WorkerCounters(Struct, kw_only=True):
@@ -86,51 +94,56 @@ class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
     id: str
     role: Role
     state: WorkerState
-    detail: str = ""  # the start-up stage, or the reason for a failure
-    fatal: bool = False  # it failed on its settings, so a restart would fail too
-    pid: int = 0  # of its first rank
-    pids: list[int] = []  # of every rank
-    node: str = ""  # the address of its first rank's node
+    detail: str = ""  # This is the start-up stage, or the reason for a failure.
+    fatal: bool = False  # It failed on its settings, so a restart would fail too.
+    pid: int = 0  # This is the first rank's process.
+    pids: list[int] = []  # These are every rank's processes.
+    node: str = ""  # This is the address of the first rank's node.
     tp: int = 1
     dp: int = 1
     dp_rank: int = 0
-    # With dp above 1, its schedulers: each has an id, an address, pairs and a cache of its own,
+    # With dp above 1, these are its schedulers. Each has its own id, address, pairs and cache,
     # and this entry holds their sums.
     ranks: "list[WorkerStatus]" = []
-    restarts: int = 0  # how many workers have failed in its place
-    last_failure: str = ""  # why the last of those failed
-    last_crashed: str = ""  # the id of the last that had served, unless it was ended from outside
-    address: str = ""  # of its request-plane port, as tcp://host:port
+    restarts: int = 0  # This many workers have failed in its slot.
+    last_failure: str = ""  # This says why the last of those failed.
+    # This is the id of the last one that failed while serving, unless it was ended from outside.
+    last_crashed: str = ""
+    address: str = ""  # This is its request-plane port, as tcp://host:port.
     metrics_url: str = ""
     model: ModelInfo | None = None
     device: str = ""
-    card: str = ""  # its GPU's UUID
+    card: str = ""  # This is its GPU's UUID.
     kernels: dict[str, str] = {}
-    transport: str | None = None  # those of its healthy pairs, joined by commas
-    pairs: list[PairStatus] = []  # a decode worker's entries decide where traffic may go
+    transport: str | None = None  # This joins the transports of its healthy pairs with commas.
+    pairs: list[PairStatus] = []  # A decode worker's entries decide where traffic may go.
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
     kv_cache_tokens: int = 0
     prefix_caching: bool = True
     min_remote_tokens: int | None = None  # None leaves it to the router, request by request
-    turns: int = 0  # of its loop, also while idle: this stops only if it or its GPU hangs
+    turns: int = 0  # Its loop counts iterations even while idle, so this stops only in a hang.
     running: int = 0
     waiting: int = 0
     pages: PageCounts = PageCounts()
 
     @property
     def schedulers(self) -> list["WorkerStatus"]:
-        """What requests are placed on, and what pairs are made of."""
+        """Return the statuses of its schedulers. Routers place requests on these, and they pair."""
         return self.ranks or [self]
 
 
 class Membership(Struct, frozen=True, kw_only=True):
+    """Every worker of a cluster, as routers and /v1/cluster see them."""
+
     workers: list[WorkerStatus]
-    unified: bool = False  # no prefill workers were asked for
+    unified: bool = False  # No prefill workers were asked for.
 
 
 class ClusterState(Struct, frozen=True, kw_only=True):
+    """What the controller streams to routers: the workers, and how start-up is going."""
+
     membership: Membership
-    # Of the first start-up only: once ready, a cluster replaces what fails.
+    # The phase describes only the first start-up. Once ready, a cluster replaces what fails.
     phase: Literal["starting", "ready", "failed"] = "starting"
     failure: str = ""

@@ -1,4 +1,4 @@
-"""The one thread of a rank that holds no scheduler: it replays steps, and does its chores."""
+"""The loop of a tensor-parallel rank that has no scheduler."""
 
 import time
 
@@ -10,10 +10,12 @@ from transport.channel import Address, ZmqChannel
 from transport.ranks.transfer_worker import TransferWorker, Work
 from worker.loop import GPU_NAP_S, HOST_WAIT_S, IDLE_WAIT_S
 
-LEADER_LOST = "the line to the rank that holds its scheduler broke"
+LEADER_LOST = "it lost the connection to the rank that holds its scheduler"
 
 
 class FollowerLoop:
+    """Replays the steps of the rank that has the scheduler (the leader), and runs its rank ops."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -32,18 +34,18 @@ class FollowerLoop:
         channel.accept(Step | Ask)
 
     def turn(self, wait_s: float = 0.0) -> bool:
-        """Returns whether a step was launched. Waits up to `wait_s` for a message first."""
+        """Wait up to `wait_s` for messages, handle them, and return whether a step ran."""
         stepped = False
         for sender, message in self._channel.receive(wait_s):
             if self._leader not in (None, sender):
-                raise RankError(LEADER_LOST)  # and steps may have been lost with it
+                raise RankError(LEADER_LOST)  # Steps may have been lost with the connection.
             self._leader = sender
             if isinstance(message, Ask):
                 self._open[message.ticket] = self.transfer_worker.start(
                     message.chore, self._follower.event
                 )
             else:
-                self._answer()  # or a commit would wait behind the launch
+                self._answer()  # Replies go first, or a commit would wait behind the launch.
                 self._follower.replay(message.frame)
                 stepped = True
         self._answer()

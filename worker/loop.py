@@ -1,4 +1,4 @@
-"""A worker's one thread: messages in, a turn of the engine, messages out."""
+"""The loop of a rank that has a scheduler: it reads messages, steps the engine and replies."""
 
 import time
 from typing import Any, Protocol
@@ -23,20 +23,22 @@ HOST_WAIT_S = 1e-3
 
 
 class WorkerRole(Protocol):
+    """What the loop needs of the prefill role and the decode role."""
+
     @property
     def ACCEPTS(self) -> Any:
-        """The union of the messages that it handles."""
+        """Return the union of the message types that the role handles."""
 
     @property
     def awaits_device(self) -> bool:
-        """Whether something is under way whose end no message will announce."""
+        """Return whether the role must poll, because no message will announce some work's end."""
 
     @property
     def retired(self) -> bool:
-        """Whether it holds no page any more, and no write of its pairs can still land."""
+        """Return whether the role holds no page, and no write of its pairs can still land."""
 
     def retire(self, now: float) -> None:
-        """End all requests and pairs, and take no more. May be repeated."""
+        """End all requests and pairs, and take no more. The call may be repeated."""
 
     def pairs(self) -> list[PairStatus]: ...
 
@@ -52,6 +54,8 @@ class WorkerRole(Protocol):
 
 
 class WorkerLoop:
+    """Drives one engine and its role on a single thread, and publishes prefix cache events."""
+
     def __init__(
         self, config: WorkerConfig, engine: Engine, rank_group: RankGroup, channel: ZmqChannel
     ) -> None:
@@ -69,9 +73,9 @@ class WorkerLoop:
             channel.wake_on(descriptor)
 
     def switch(self, config: WorkerConfig) -> bool:
-        """Retire the role. Call it until it says that the new one has taken over.
+        """Retire the role. Call this until it returns True, when the new role has taken over.
 
-        Both roles cache a prefix in the same rows under the same name, so the cache stays.
+        Both roles cache a prefix in the same rows under the same block hashes, so the cache stays.
         """
         self.role.retire(time.monotonic())
         if not self.role.retired:
@@ -85,7 +89,7 @@ class WorkerLoop:
         return True
 
     def turn(self, wait_s: float = 0.0) -> bool:
-        """Returns whether the engine moved. Waits up to `wait_s` for a message first."""
+        """Wait up to `wait_s` for messages, do the work due, and return whether a step ran."""
         messages = self.channel.receive(wait_s)
         now = time.monotonic()
         for sender, message in messages:
@@ -95,12 +99,14 @@ class WorkerLoop:
             elif isinstance(message, RankReply):
                 self.rank_group.receive(message)
             elif self._former and not isinstance(message, self.role.ACCEPTS):
-                # Those who have not heard yet are refused, or told again that it has drained.
+                # Senders that have not heard of the switch are refused by the former role, or told
+                # again that it has drained.
                 self._former.handle(sender, message, now)
                 self._former.advance(EngineOutput(), now)
             else:
                 self.role.handle(sender, message, now)
-        # After the messages: what came during a long step must count before any deadline does.
+        # Polling comes after the messages, so that one which arrived during a long step counts
+        # before any deadline does.
         self.rank_group.poll(now)
         self.role.poll(now)
         active = self.engine.scheduler.running
@@ -117,7 +123,7 @@ class WorkerLoop:
         return output.stepped
 
     def pause(self) -> float:
-        """After a turn that moved nothing: naps if it must, and gives the next turn's `wait_s`."""
+        """After an idle iteration, sleep briefly if the GPU is busy. Return the next `wait_s`."""
         scheduler = self.engine.scheduler
         if self.engine.newest_step or self.role.awaits_device:
             if self.engine.runner.pool.gpu is None:
@@ -134,6 +140,7 @@ class WorkerLoop:
         return role
 
     def _charge(self, sequences: int, now: float) -> None:
+        """Add the time since the last call to the counters of busy time."""
         elapsed, self._turned_at = now - self._turned_at, now
         if sequences:
             self.counters.busy_s += elapsed

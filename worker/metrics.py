@@ -1,4 +1,4 @@
-"""A worker's Prometheus series, read from its last status so that a scrape never slows the loop."""
+"""A worker's Prometheus metrics. They come from its last status, so a scrape never slows it."""
 
 import re
 import socket
@@ -19,6 +19,8 @@ NO_RDMA = {"regions": 0, "region_bytes": 0}
 
 
 class _StatusCollector(Collector):
+    """Turns a worker's status and its transport's statistics into Prometheus metrics."""
+
     def __init__(
         self, status: Callable[[], WorkerStatus], transport: Callable[[], dict[str, int]]
     ) -> None:
@@ -69,14 +71,14 @@ def _labelled(
 def serve_metrics(
     host: str, status: Callable[[], WorkerStatus], transport: Callable[[], dict[str, int]]
 ) -> Iterator[str]:
-    """Gives the URL. The port is read-only and holds no request's data, so it asks no secret."""
+    """Serve metrics and yield their URL. They hold no request's data, so no secret is asked."""
     registry = CollectorRegistry()
     registry.register(_StatusCollector(status, transport))
     server, _ = start_http_server(0, host, registry)
     try:
         yield f"http://{host}:{server.server_port}/metrics"
     finally:
-        with suppress(OSError):  # wakes its thread, which would sleep for half a second more
+        with suppress(OSError):  # This wakes the server's thread, which would sleep for 0.5 s.
             server.socket.shutdown(socket.SHUT_RDWR)
         server.shutdown()
         server.server_close()

@@ -38,7 +38,11 @@ Loop = WorkerLoop | FollowerLoop
 
 
 class Worker:
-    """`run` takes a thread for itself. The other methods are for any thread, and never wait."""
+    """One rank of a worker. It builds the engine, transport and loop, and publishes a status.
+
+    `run` occupies one thread. `status`, `set_peers`, `drain`, `switch_role` and `stop` may be
+    called from any thread, and never wait.
+    """
 
     def __init__(self, config: WorkerConfig, secret: str, load: RunnerLoader = load_runner) -> None:
         self._config = config
@@ -56,20 +60,20 @@ class Worker:
             dp=place.dp,
             dp_rank=place.dp_rank,
         )
-        self._draining: str | None = None  # the identity that was told to
+        self._draining: str | None = None  # This is the worker id that was told to drain.
         self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._limits: dict[Role, dict[str, int]] = {}
 
     def status(self) -> WorkerStatus:
-        """Of this rank alone. `protocol.group.combine` gives that of a worker of several."""
+        """Return this rank's status. `protocol.group.combine` merges those of a worker's ranks."""
         status = self._status
         if status.state == "ready" and status.id == self._draining:
             return replace(status, state="draining")
         return status
 
     def set_peers(self, workers: list[WorkerStatus]) -> None:
-        """Include those that drain: one that is left out with a handoff open gets fenced."""
+        """Set the peers, draining ones included. One left out with a handoff open gets fenced."""
         self._new_peers.put(workers)
 
     def drain(self) -> None:
@@ -92,7 +96,7 @@ class Worker:
         with ExitStack() as stack:
             try:
                 loop = self.build(stack)
-                gc.freeze()  # a full collection over torch's objects would stall a step by 30 ms
+                gc.freeze()  # A full collection of torch's objects would stall a step by 30 ms.
                 self._serve(loop)
             except Exception as error:
                 explained = isinstance(error, KvferryError)
@@ -106,7 +110,7 @@ class Worker:
                 )
 
     def build(self, stack: ExitStack) -> Loop:
-        """Everything that must be closed goes on `stack`."""
+        """Load the model and build this rank's loop. Whatever must be closed goes on `stack`."""
         config, place = self._config, self._config.engine.place
         self._limits = _limits_by_role(config)
         both = self._limits.values()
@@ -135,6 +139,7 @@ class Worker:
     def _lead(
         self, stack: ExitStack, runner: ModelRunner, rank_group: RankGroup, channel: ZmqChannel
     ) -> WorkerLoop:
+        """Build the engine and the loop of a rank that has a scheduler."""
         config = self._config
         tokenizer_file = Path(config.engine.folder, "tokenizer.json")
         relay = rank_group.relay if len(rank_group) > 1 else None
@@ -167,9 +172,9 @@ class Worker:
             self._status = replace(self._status, **limits)
 
     def refresh(self, loop: Loop) -> None:
-        """On the loop's thread: take in the news of peers, and publish a new status."""
+        """Apply new peers or a new role, and publish a new status. Call it on the loop's thread."""
         config = self._config
-        if isinstance(loop, FollowerLoop):  # which does the same in either role
+        if isinstance(loop, FollowerLoop):  # A follower does the same work in either role.
             self._new_peers = queue.SimpleQueue()
             self._status = replace(self._status, id=config.id, role=config.role, turns=loop.turns)
             return
@@ -207,7 +212,7 @@ class Worker:
 
 
 def _limits_by_role(config: WorkerConfig) -> dict[Role, dict[str, int]]:
-    """With the platform's defaults filled in."""
+    """Return each role's batch limits, with the platform's defaults filled in."""
     if not config.limits_by_role:
         return {}
     table = defaults(detect(config.engine.device, config.engine.gpu))

@@ -15,7 +15,8 @@ from protocol.config import Role
 from protocol.errors import KvferryError
 from protocol.status import WorkerStatus
 
-Interval = tuple[WorkerStatus, WorkerStatus]  # one scheduler, at a window's start and end
+# An interval is one scheduler's status at the start and at the end of a window.
+Interval = tuple[WorkerStatus, WorkerStatus]
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +26,14 @@ async def autoscale(
     workers: Callable[[], Sequence[WorkerStatus]],
     resize: Callable[[Sizes], Awaitable[object]],
 ) -> None:
-    """Runs until cancelled. `workers` lists every place in the pools, whatever its state."""
+    """Run until cancelled. `workers` lists the worker of every slot, whatever its state."""
     goals, history, refused = goals_of(config), History(), False
     while True:
         before, began = list(workers()), time.monotonic()
         await asyncio.sleep(config.autoscale_window_s)
         after = workers()
         if any(worker.state == "draining" for worker in after):
-            continue  # it may be leaving, or on its way to the other pool
+            continue  # It may be leaving or switching roles, so the pools' sizes are unclear.
         sizes = {role: sum(worker.role == role for worker in after) for role in ROLES}
         window = measure(before, after, time.monotonic() - began)
         window = replace(window, no_room=window.no_room or refused)
@@ -54,7 +55,7 @@ async def autoscale(
 
 
 def goals_of(config: ClusterConfig) -> Goals:
-    """A pool never empties, since an empty one gives no sign of when it is needed again."""
+    """Read the targets and bounds. A pool never empties, since it could then not show demand."""
     assert config.ttft_target_s and config.tpot_target_s
     pools = {role: config.pool(role) for role in ROLES}
     return Goals(
@@ -69,7 +70,7 @@ def goals_of(config: ClusterConfig) -> Goals:
 def measure(
     before: Sequence[WorkerStatus], after: Sequence[WorkerStatus], seconds: float
 ) -> Window:
-    """Counts only the workers that were ready, in one role, at both ends of the window."""
+    """Measure a window, over the workers that were ready in the same role at both of its ends."""
     earlier = {(worker.id, worker.role): worker for worker in before if worker.state == "ready"}
     intervals: dict[Role, list[Interval]] = {role: [] for role in ROLES}
     ready = dict.fromkeys(ROLES, 0)

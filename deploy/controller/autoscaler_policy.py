@@ -1,7 +1,7 @@
-"""How large each pool should be. Pure functions: no clock, no I/O and no hidden state.
+"""Decides how large each pool should be, in pure functions with no clock, I/O or hidden state.
 
-A pool's *pressure* is 1 where it is about to miss a target, and is taken to rise in proportion
-to each worker's load. A pool grows above 1, and shrinks only if it would stay below SHRINK_TO.
+A pool's *pressure* is 1 where it is about to miss a target, and is taken to rise in proportion to
+each worker's load. A pool grows above 1, and shrinks only if it would stay below SHRINK_TO.
 """
 
 import math
@@ -11,15 +11,15 @@ from dataclasses import dataclass, field, replace
 from deploy.controller.placement import Sizes
 from protocol.config import Role
 
-HEADROOM = 0.9  # of a target or a capacity, at which the pressure is 1
+HEADROOM = 0.9  # The pressure is 1 at this share of a target or a capacity.
 GROW_TO = 0.85
 SHRINK_TO = 0.8
 MOST_GROWTH = 3.0
-LEAST_SHRINKAGE = 0.05  # of a pool: less is not worth moving requests for
+LEAST_SHRINKAGE = 0.05  # Shrinking a pool by a smaller share is not worth moving requests for.
 # Below these, time goes to the requests themselves and not to waiting, so workers would not help.
 QUEUEING_BUSY = 0.5
 SHARING_SEQUENCES = 2.0
-RECOVERING = 0.9  # a backlog whose wait falls to this share in one window is left to clear
+RECOVERING = 0.9  # A backlog is left to clear if its wait falls to this share in one window.
 WINDOWS_TO_GROW = 2
 WINDOWS_TO_SHRINK = 8
 WINDOWS_TO_FORGET = 240
@@ -27,49 +27,55 @@ WINDOWS_TO_FORGET = 240
 
 @dataclass(frozen=True)
 class Goals:
+    """The latency targets, and the least and most workers of each pool."""
+
     ttft_s: float
     tpot_s: float
     least: Sizes
     most: Sizes
-    share_nodes: bool = True  # then what one pool gives up is of use to the other
+    share_nodes: bool = True  # If so, one pool can use what the other gives up.
 
 
 @dataclass(frozen=True)
 class PoolLoad:
-    """Means over one window, and over the pool's ready workers."""
+    """A pool's load, as means over one window and over its ready workers."""
 
     ready: int = 0
-    busy: float = 0.0  # the share of the time
-    sequences: float = 0.0  # in a step
-    fullness: float = 0.0  # of the batch or of the pages, whichever is fuller
-    tokens_per_s: float = 0.0  # of the whole pool
+    busy: float = 0.0  # A worker had sequences to compute for this share of the time.
+    sequences: float = 0.0  # A step had this many sequences.
+    fullness: float = 0.0  # This share of the batch or of the pages was in use, whichever is more.
+    tokens_per_s: float = 0.0  # This is the whole pool's throughput.
 
 
 @dataclass(frozen=True)
 class Window:
+    """The cluster's latency and load during one period of observation."""
+
     seconds: float
-    ttft_s: float  # the mean, or 0 if no answer began
+    ttft_s: float  # This is the mean, or 0 if no answer began.
     tpot_s: float
     pools: Mapping[Role, PoolLoad]
-    no_room: bool = False  # a worker that was asked for could not be placed
+    no_room: bool = False  # A worker that was asked for could not be placed.
 
 
 @dataclass(frozen=True)
 class Ceiling:
-    """A load at which a pool had to grow. Shrinking back into it is what flapping is made of."""
+    """A load at which a pool had to grow. Shrinking back to that load would make the pool flap."""
 
-    tokens_per_s: float  # for each worker
+    tokens_per_s: float  # This is one worker's throughput.
     windows_left: int = WINDOWS_TO_FORGET
 
 
 @dataclass(frozen=True)
 class History:
-    windows: tuple[Window, ...] = ()  # since the pools last changed
+    """What one decision hands on to the next."""
+
+    windows: tuple[Window, ...] = ()  # These are the windows since the pools last changed.
     ceilings: Mapping[Role, Ceiling] = field(default_factory=dict)
 
 
 def decide(goals: Goals, sizes: Sizes, window: Window, history: History) -> tuple[Sizes, History]:
-    """`sizes` also counts workers that are still to come. Pass the history on to the next call."""
+    """Return the wanted sizes, and the next call's history. `sizes` counts starting workers too."""
     history = _remember(history, window)
     wanted = {role: min(max(n, goals.least[role]), goals.most[role]) for role, n in sizes.items()}
     if wanted == sizes and len(history.windows) >= WINDOWS_TO_GROW:
@@ -85,7 +91,7 @@ def decide(goals: Goals, sizes: Sizes, window: Window, history: History) -> tupl
 
 
 def smaller_steps(sizes: Sizes, wanted: Sizes) -> Iterator[Sizes]:
-    """What to ask for as each is refused: half as many new workers, and at last only switches."""
+    """Yield the sizes to try in turn: half as many new workers each time, then only switches."""
     while wanted != sizes:
         yield wanted
         if (added := sum(wanted.values()) - sum(sizes.values())) <= 0:
@@ -124,7 +130,8 @@ def _remember(history: History, window: Window) -> History:
 def _resized(goals: Goals, sizes: Sizes, history: History) -> Sizes:
     recent = history.windows[-WINDOWS_TO_GROW:]
     if any(sizes[role] and not pool.ready for role, pool in recent[-1].pools.items()):
-        return sizes  # the other pool's load then says nothing about the traffic
+        # While one pool has no ready worker, the other's load says nothing about demand.
+        return sizes
     needed = {role: _needed(goals, recent, role) for role in sizes}
     lacking = sum(max(0, needed[role] - pool.ready) for role, pool in recent[-1].pools.items())
 
@@ -147,13 +154,14 @@ def _resized(goals: Goals, sizes: Sizes, history: History) -> Sizes:
 
 
 def _needed(goals: Goals, windows: Sequence[Window], role: Role) -> int:
-    """The size to grow to, or 0."""
+    """Return the size to grow to, or 0 if the pool need not grow."""
     first, last = windows[0], windows[-1]
     least = min(pressure(goals, window, role) for window in windows)
     recovering = first.ttft_s > goals.ttft_s and 0 < last.ttft_s < RECOVERING * first.ttft_s
     if least <= 1 or recovering:
         return 0
-    if last.ttft_s > goals.ttft_s:  # a backlog's length tells its age, and its growth the load
+    # A backlog's length only shows its age. Its growth shows the load.
+    if last.ttft_s > goals.ttft_s:
         least = min(least, _overload(goals, windows) / HEADROOM)
     growth = min(least / GROW_TO, MOST_GROWTH)
     return min(math.ceil(last.pools[role].ready * growth), goals.most[role])
@@ -162,7 +170,7 @@ def _needed(goals: Goals, windows: Sequence[Window], role: Role) -> int:
 def _enough(
     goals: Goals, windows: Sequence[Window], role: Role, ceiling: Ceiling | None
 ) -> int | None:
-    """The size that the pool may shrink to, or None if its ready workers are hard pressed."""
+    """Return the size that the pool may shrink to, or None if its pressure is too high."""
     ready = windows[-1].pools[role].ready
     # A pool behind a bottleneck is about to get more work, if there is room to widen that.
     overload = 1.0 if windows[-1].no_room and goals.share_nodes else _overload(goals, windows)
@@ -170,7 +178,7 @@ def _enough(
     if most > SHRINK_TO:
         return None
     proportional = math.ceil(ready * most / SHRINK_TO)
-    # Only half the way, since latency rises faster than load near a pool's limit.
+    # The pool shrinks only half the way, since latency rises faster than load near its limit.
     sizes = [goals.least[role], (ready + proportional) // 2]
     if ceiling and ceiling.tokens_per_s:
         load = overload * max(window.pools[role].tokens_per_s for window in windows)
@@ -179,7 +187,7 @@ def _enough(
 
 
 def _overload(goals: Goals, windows: Sequence[Window]) -> float:
-    """Arrivals over departures. In a queue, each second adds 1 - 1/overload to the wait."""
+    """Estimate arrivals over departures. Each second adds 1 - 1/overload to a queue's wait."""
     before, last = windows[-2:]
     if last.ttft_s <= goals.ttft_s:
         return 1.0

@@ -10,18 +10,18 @@ from hardware.platform import free_memory, memory_share
 from protocol.cluster import PoolConfig
 from protocol.errors import ConfigError
 
-_PROCESS_BYTES = 256 << 20  # Python, Ray and torch, before any model
+_PROCESS_BYTES = 256 << 20  # Python, Ray and torch take this much before any model loads.
 
 log = logging.getLogger(__name__)
 
 
 class DeviceInfo(Struct, frozen=True, kw_only=True):
-    """Where a rank landed, as it saw it before it took memory."""
+    """The GPU or host that a rank landed on, as the rank saw it before it took any memory."""
 
-    node: str = ""  # Ray's id: two pods can have one address, and each a GPU 0 of its own
+    node: str = ""  # Ray's id tells apart two pods that have one address and a GPU 0 each.
     host: str
     gpu: int | None
-    gpus: int = 1  # that it sees
+    gpus: int = 1  # The rank sees this many GPUs.
     free_memory: int
     cores: int
 
@@ -34,15 +34,20 @@ class DeviceInfo(Struct, frozen=True, kw_only=True):
 
 
 class Budget(Struct, frozen=True, kw_only=True):
+    """The memory and CPU threads that one rank may use, fixed for as long as it runs."""
+
     # Its `free_memory` is what was free before any rank loaded a model there.
     device: DeviceInfo = field(name="site")
     memory_bytes: int
     cpu_threads: int
-    filled: bool  # whether its pool grows to take all of it
+    filled: bool  # If so, its KV pool grows to take all of that memory.
 
 
 def check_host_fits(processes: int) -> None:
-    """Budgets are fixed once the processes run, which is too late if even they do not fit."""
+    """Refuse to start more processes than the host has memory for.
+
+    Budgets cannot catch this, because they are fixed only once the processes run.
+    """
     free = free_memory(None)
     if processes * _PROCESS_BYTES > free:
         raise ConfigError(
@@ -55,13 +60,13 @@ def check_host_fits(processes: int) -> None:
 def fix_budgets(
     ranks: Sequence[tuple[PoolConfig, DeviceInfo]], held: Sequence[Budget] = ()
 ) -> list[Budget]:
-    """For ranks that have yet to load. The budgets of those that have, `held`, never change."""
+    """Return budgets for ranks that have yet to load. Those already `held` never change."""
     budgets = {}
     hosts = [device.key[:2] for device in (*(s for _, s in ranks), *(b.device for b in held))]
     for key in dict.fromkeys(device.key for _, device in ranks):
         here = {i: rank for i, rank in enumerate(ranks) if rank[1].key == key}
         holders = [budget for budget in held if budget.device.key == key]
-        # The last to look saw what the others' GPU contexts had taken.
+        # The smallest figure is the latest, and excludes what the ranks' GPU contexts have taken.
         device = min((device for _, device in here.values()), key=lambda device: device.free_memory)
         asked = [pool.gpu_memory_utilization for pool, _ in here.values()]
         if holders:
@@ -87,7 +92,7 @@ def warn_of_sharing(new: Sequence[Budget], held: Sequence[Budget] = ()) -> None:
 
 
 def _shares(asked: list[float | None], device: DeviceInfo) -> list[float]:
-    """Ranks that asked for nothing split what the others leave of the default."""
+    """Return each rank's share. Those that asked for none split what is left of the default."""
     claimed = round(sum(share or 0 for share in asked), 6)
     if claimed > 1 or (None in asked and claimed >= memory_share(device.gpu)):
         raise ConfigError(
@@ -99,7 +104,10 @@ def _shares(asked: list[float | None], device: DeviceInfo) -> list[float]:
 
 
 def _beside(holders: list[Budget], asked: list[float | None], device: DeviceInfo) -> list[float]:
-    """Latecomers get what is not given away, or else what the holders have left unused."""
+    """Size the budgets of ranks that join a device on which others already hold budgets.
+
+    They get memory that is in no budget, or else part of what the holders have left unused.
+    """
     whole = holders[0].device.free_memory
     taken = sum(budget.memory_bytes for budget in holders)
     usual = min(budget.memory_bytes for budget in holders)

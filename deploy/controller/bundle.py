@@ -1,4 +1,4 @@
-"""What `kvferry status --bundle` exports. Workers are sent token ids, and log none of them."""
+"""What `kvferry status --bundle` exports. It holds no prompts, since workers never log tokens."""
 
 import re
 from collections.abc import Mapping
@@ -20,8 +20,10 @@ _SHORTEST_SECRET = 6
 
 
 class Incident(Struct, frozen=True, kw_only=True):
+    """The record of one worker's failure."""
+
     time: str
-    worker: WorkerStatus  # its detail is the reason
+    worker: WorkerStatus  # Its `detail` is the reason.
     ranks: list[CrashReport]
 
     @classmethod
@@ -34,17 +36,23 @@ class Incident(Struct, frozen=True, kw_only=True):
 
 
 class Bundle(Struct, frozen=True, kw_only=True):
+    """A snapshot of a cluster and its past failures, for a bug report."""
+
     time: str
     versions: dict[str, str]
     settings: dict[str, Any]
     cordoned: list[str]
     workers: list[WorkerStatus]
-    ranks: dict[str, list[CrashReport]]  # of the workers that run, by id
+    ranks: dict[str, list[CrashReport]]  # These are the running workers' ranks, by worker id.
     incidents: list[Incident]
 
 
 def remember(incidents: list[Incident], new: Incident) -> list[Incident]:
-    """A crash loop keeps its first failure, which is often the cause, and crowds no others out."""
+    """Add an incident to the bounded list.
+
+    A crash loop keeps its first failure, which is often the cause, and does not push out the
+    failures of other slots.
+    """
     same = [incident for incident in incidents if incident.slot == new.slot]
     dropped = same[1] if len(same) >= _MOST_FOR_A_SLOT else None
     return [*(incident for incident in incidents if incident is not dropped), new][-MOST_INCIDENTS:]

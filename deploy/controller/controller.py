@@ -38,8 +38,10 @@ log = logging.getLogger(__name__)
 
 
 class Controller:
+    """Runs a supervisor for each slot, saves the pools' state, and serves the control plane."""
+
     def __init__(self, config: ClusterConfig, secret: str, persistent: bool = False) -> None:
-        """A persistent one never gives up on start-up: nodes may join, or be repaired."""
+        """A `persistent` controller never gives up on start-up, since nodes may still join."""
         log_to_stderr("controller", config.log_format)
         self._config, self._secret, self._persistent = config, secret, persistent
         self._supervisors: dict[Slot, WorkerSupervisor] = {}
@@ -49,7 +51,7 @@ class Controller:
         self._nodes_seen: tuple[float, Nodes] = (-_NODES_FRESH_S, {})
 
     async def start(self, address: str) -> str:
-        """Adopts the workers that run, and only then serves. Returns the address, with its port."""
+        """Adopt the running workers, and only then serve. Return the address, with its port."""
         self._crashed: asyncio.Future[None] = asyncio.Future()
         self._store = StateStore()
         self._pool_state = state = self._store.read(_STATE_KEY, PoolState) or PoolState()
@@ -75,22 +77,23 @@ class Controller:
         return f"{address.rpartition(':')[0]}:{port}"
 
     async def run(self) -> None:
-        """Never returns. Raises a bug of ours, which would otherwise leave a slot unattended."""
+        """Wait for ever, but raise if a task crashes, which would leave a slot unsupervised."""
         try:
             await self._crashed
         except SupersededError:
             raise KvferryError("another controller has taken over this cluster") from None
 
     async def ping(self) -> None:
-        """Returns if the event loop turns."""
+        """Return at once, which shows the driver that the event loop runs."""
 
     async def leave(self) -> None:
-        """The workers go on."""
+        """Stop the controller, and leave the workers running."""
         for task in self._tasks:
             task.cancel()
         await self._server.stop(None)
 
     async def stop(self) -> None:
+        """Stop the controller and remove its workers."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*(supervisor.dismiss() for supervisor in self._supervisors.values()))
@@ -156,7 +159,7 @@ class Controller:
         return [s.status for s in slots if not s.leaving or s.status.state == "draining"]
 
     def _follow_startup(self) -> None:
-        """It ends when every decode worker has verified a transfer from every prefill one."""
+        """End start-up once every decode worker has verified a transfer from each peer."""
         workers = [slot.status for slot in self._pool_state.slots]
         problems = [s.fatal_error for s in self._supervisors.values() if s.fatal_error]
         problems += [
@@ -182,6 +185,7 @@ class Controller:
         return None
 
     def _changed(self) -> None:
+        """Save the state, and start a supervisor for each new slot."""
         self._save()
         for slot in self._pool_state.slots:
             if slot not in self._supervisors:

@@ -13,17 +13,17 @@ from protocol.errors import ConfigError
 Resources = dict[str, float]
 Sizes = dict[Role, int]
 
-# Enough to keep workers off a head that offers no CPU, and little enough for all to fit a laptop.
+# This is enough to keep workers off a head that offers no CPU, and little enough for a laptop.
 _CPU_RESERVATION = 0.01
 
 
 class Placement(Struct, frozen=True, kw_only=True):
-    """A placement group."""
+    """What one worker's placement group asks of Ray."""
 
-    bundle: Resources  # for each rank
+    bundle: Resources  # Each rank reserves these resources.
     ranks: int
     one_node: bool
-    avoid: list[str]  # the ids of cordoned nodes
+    avoid: list[str]  # These are the ids of the cordoned nodes.
 
     @property
     def reserves_gpus(self) -> bool:
@@ -31,14 +31,14 @@ class Placement(Struct, frozen=True, kw_only=True):
 
 
 def may_grow(config: ClusterConfig, role: Role) -> bool:
-    """Ray does not tell whether its autoscaler can add nodes, so a pool's bound says it."""
+    """Return whether Ray may add nodes. Ray does not say, so `max_workers` is taken as a yes."""
     return bool(config.ray_address and config.pool(role).max_workers)
 
 
 def gpu_reservation(config: ClusterConfig, sizes: Sizes, nodes: Sequence[Resources]) -> float:
-    """How much of a GPU each rank reserves. Below 1, the controller deals the cards out itself."""
+    """Return how much of a GPU each rank reserves. Below 1, the controller assigns the GPUs."""
     if config.device == "cpu" or not config.ray_address:
-        return 0  # a Ray of our own has no other users, and its pools may outgrow its cards
+        return 0  # A Ray that we started has no other users, and its ranks may outnumber its GPUs.
     cards = [int(node["GPU"]) for node in nodes if node.get("GPU")]
     ranks = sum(sizes[role] * config.pool(role).ranks for role in ROLES)
     fixed = not any(may_grow(config, role) or config.pool(role).ray_resource for role in ROLES)
@@ -56,7 +56,8 @@ def request(
     if pool.ray_resource:
         bundle[pool.ray_resource] = 1
     one_node = any(_room(node, bundle) >= pool.ranks for node in nodes)
-    one_node = one_node or not any(_room(node, bundle) for node in nodes)  # one may yet join
+    # A node that fits may yet join.
+    one_node = one_node or not any(_room(node, bundle) for node in nodes)
     return Placement(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
 
 
@@ -83,7 +84,7 @@ def fits(requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resou
 def check_fits(
     requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]
 ) -> None:
-    """Counts what the nodes have, and not what is free: others' work may end."""
+    """Refuse sizes that exceed the nodes' totals. Resources in use count, as they may be freed."""
     if fits(requests, sizes, nodes):
         return
     needs = [f"{sizes[r]} {r} with {describe(requests[r])}" for r in requests if sizes[r]]

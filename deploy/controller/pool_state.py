@@ -1,4 +1,4 @@
-"""The places in both pools, and what is to become of each. A successor reads it back."""
+"""The slots of both pools. They are stored in Ray, and the next controller reads them back."""
 
 import hashlib
 import itertools
@@ -70,10 +70,12 @@ class Slot(Struct, eq=False, kw_only=True):
 
 
 class PoolState(Struct, kw_only=True):
+    """Everything that a controller knows about the pools. It is changed only through `Pools`."""
+
     slots: list[Slot] = []
-    configured: Sizes = {}  # the sizes in the settings, to tell when those change
+    configured: Sizes = {}  # These are the sizes in the settings, kept to notice when they change.
     gpu_reservation: float = 0
-    cordoned: list[str] = []  # Ray's ids of nodes
+    cordoned: list[str] = []  # These nodes, by Ray's ids, take no new workers.
     started: bool = False
     unified: bool = False
 
@@ -84,17 +86,20 @@ class PoolState(Struct, kw_only=True):
         return {role: len(self.pool(role)) for role in ROLES}
 
     def serving(self, role: Role) -> list[WorkerStatus]:
-        """With the draining, whose handoffs would be cut off if their peers forgot them."""
+        """Return a role's ready and draining workers.
+
+        A draining worker's handoffs would be cut off if its peers forgot it.
+        """
         statuses = (slot.status for slot in self.slots if slot.status.role == role)
         return [status for status in statuses if status.state in ("ready", "draining")]
 
     def surplus(self, sizes: Sizes) -> list[Slot]:
-        """Those whose loss costs least: not ready, or else the newest."""
+        """Return the slots beyond `sizes`, choosing first the unready and then the newest."""
         pools = {r: sorted(self.pool(r), key=lambda s: (s.settled, -s.index)) for r in ROLES}
         return [s for role, pool in pools.items() for s in pool[: max(0, len(pool) - sizes[role])]]
 
     def switchable(self, sizes: Sizes, builds: dict[Role, str]) -> list[Slot]:
-        """Of the surplus, those that the other pool can take as they are."""
+        """Return the surplus slots whose workers can join the other pool without a restart."""
         lacking = max(sizes[role] - len(self.pool(role)) for role in ROLES)
         return [
             slot
@@ -126,7 +131,7 @@ class PoolState(Struct, kw_only=True):
         self._sort()
 
     def assign_local_ranks(self, slot: Slot, nodes: list[str]) -> None:
-        """A replacement on the same node gets the same cards."""
+        """Number a worker's ranks on their nodes. A replacement there keeps the same GPUs."""
         if [node for node, _ in slot.local_ranks] == nodes:
             return
         slot.local_ranks = []
@@ -148,15 +153,16 @@ def other(role: Role) -> Role:
 
 
 def new_status(role: Role, index: int) -> WorkerStatus:
+    """Return the status of a worker that is about to start, with a new id."""
     worker_id = f"{role}-{index}-{secrets.token_hex(4)}"
     return WorkerStatus(id=worker_id, role=role, state="starting", detail=STARTING)
 
 
 def build_digest(config: ClusterConfig, role: Role, secret: str) -> str:
-    """A digest of all that a worker is started with, except its role."""
+    """Return a digest of every setting that a worker starts with, except its role."""
     pool = replace(config.pool(role), workers=0, min_workers=None, max_workers=None)
     worker = replace(config.worker("", role, "", folder=config.model), role="decode")
-    if worker.limits_by_role:  # those of both roles stand for its own
+    if worker.limits_by_role:  # The limits of both roles then stand in for its own.
         own = dict.fromkeys(BatchLimits.__struct_fields__)
         pool, worker = replace(pool, **own), replace(worker, engine=replace(worker.engine, **own))
     settings = [pool, worker, config.revision, config.log_format, secret, version()]

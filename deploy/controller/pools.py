@@ -1,4 +1,4 @@
-"""Decides what the pools may become: their sizes, who leaves, and everyone's memory."""
+"""Decides the pools' sizes, which workers leave or are replaced, and each rank's memory."""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from protocol.config import BatchLimits, Role
 from protocol.errors import ConfigError
 from protocol.status import WorkerStatus
 
-# The live nodes by their ids, each with its address and resources.
+# This maps each live node's id to its address and resources.
 Nodes = dict[str, tuple[str, Resources]]
 # Ray has no room for an unplaced worker. A measuring one has yet to report its free memory.
 Stage = Literal["unplaced", "measuring"]
@@ -33,6 +33,12 @@ def why_no_switch(config: ClusterConfig) -> str:
 
 
 class Pools:
+    """Makes every decision about the slots, and does no I/O.
+
+    Commands and the autoscaler call `scale` and `drain`. Supervisors report what became of their
+    workers through the `on_` methods, and carry out each slot's `pending_action`.
+    """
+
     def __init__(
         self,
         config: ClusterConfig,
@@ -41,14 +47,14 @@ class Pools:
         nodes: Callable[[], Nodes],
         persistent: bool = False,
     ) -> None:
-        self.persistent = persistent  # whether the workers outlive the command that started them
+        self.persistent = persistent  # If so, workers outlive the command that started them.
         self.config, self.secret, self.state, self._nodes = config, secret, state, nodes
         self.builds = {role: build_digest(config, role, secret) for role in ROLES}
         self._stages: dict[Slot, Stage | None] = {}
         self._measured: dict[Slot, list[DeviceInfo]] = {}  # These slots wait for their budgets.
 
     def follow_settings(self) -> None:
-        """A size that was scaled holds until the settings name another."""
+        """Apply the configured sizes. A size set by `scale` holds until the settings change."""
         state, sizes = self.state, self.state.sizes()
         for role in ROLES:
             pool = self.config.pool(role)
@@ -80,7 +86,7 @@ class Pools:
 
     def scale(self, sizes: Sizes) -> Accepted:
         pools = {role: replace(getattr(self.config, role), workers=sizes[role]) for role in ROLES}
-        replace(self.config, **pools).__post_init__()  # the same bounds as at start-up
+        replace(self.config, **pools).__post_init__()  # This checks the same bounds as at start-up.
         before = self.state.sizes()
         switching = self.state.switchable(sizes, self.builds)
         growing = [role for role in ROLES if sizes[role] > before[role]]
@@ -117,7 +123,7 @@ class Pools:
         placed = [s for s in self.state.slots if s.group and not self.is_unplaced(s)]
         there = [] if command.undo else [s for s in placed if s.nodes.intersection(nodes)]
         for slot in there:
-            slot.awaits_successor = False  # its node may be about to end
+            slot.awaits_successor = False  # Its node may be about to shut down.
             if not slot.leaving:
                 slot.pending_action = "leave"
                 self.state.add(slot.role)
@@ -125,7 +131,11 @@ class Pools:
         return Accepted(sizes=self.state.sizes(), draining=draining, notes=[note])
 
     def renew_one(self) -> bool:
-        """Replaces a worker that was started with other settings, once all is well."""
+        """Begin to replace workers whose settings are outdated, and return whether any was marked.
+
+        A worker that is still starting is replaced at once. Ready ones are replaced one at a time,
+        and only while all others are ready.
+        """
         outdated = list(filter(self.is_outdated, self.state.slots))
         if outdated and all(slot.settled for slot in self.state.slots):
             self._retire(slot := outdated[0])
@@ -193,11 +203,12 @@ class Pools:
         return bool(slot.group) and slot.build != self.builds[slot.identity[0]]
 
     def is_relieved(self, slot: Slot) -> bool:
-        """Whether the last of a pool has a successor, or waits for one in vain."""
+        """Return whether a pool's last worker may drain: its successor is ready or not coming."""
         successors = self.state.pool(slot.role)
         if any(other.status.state == "ready" for other in successors):
             return True
-        patient = placement.may_grow(self.config, slot.role)  # until a wait for a node times out
+        # If Ray may add a node, the worker waits until a successor's wait for that node times out.
+        patient = placement.may_grow(self.config, slot.role)
         return all(
             (self.is_unplaced(other) and (other.restarts or not patient))
             # An outdated worker stays for as long as the new settings fail.
@@ -206,9 +217,10 @@ class Pools:
         )
 
     def _grant_budgets(self, asker: Slot) -> None:
-        """Nobody loads until all who are starting on its nodes, or may land there, have measured.
+        """Give out budgets on the asker's nodes, once every worker that starts there has measured.
 
-        A slow download on one node thus holds up no other.
+        Workers that are not placed yet might land there, so they are waited for too. A slow
+        download on one node holds up no other node.
         """
         near = [s for s in self._measured if s.nodes & asker.nodes]
         nodes = {node for slot in near for node in slot.nodes}
@@ -242,6 +254,9 @@ class Pools:
         return Accepted(sizes=self.state.sizes(), draining=[slot.status.id], notes=notes)
 
     def _retire(self, slot: Slot) -> None:
+        """Replace a slot's worker. A pool's last ready one first gets a successor, if there is
+        room.
+        """
         ready = [other for other in self.state.pool(slot.role) if other.settled]
         if ready == [slot] and self._has_room_for_one_more(slot.role):
             slot.pending_action, slot.awaits_successor = "leave", True
@@ -259,12 +274,15 @@ class Pools:
             devices = self._check_memory({role: 1}, [])
         except ConfigError:
             return False
-        # A successor that shared a card would keep its small budget for good.
+        # A successor that shared a GPU would keep its small budget for good.
         cards = {b.device.key for s in self.state.slots for b in s.budgets}
         return not any(device.gpu is not None and device.key in cards for device in devices)
 
     def _check_memory(self, added: Sizes, leaving: list[Slot]) -> list[DeviceInfo]:
-        """On a single host, where new ranks land is known before they start. Returns that."""
+        """Refuse new workers that would not fit in memory, and return the devices they would use.
+
+        Those are known beforehand only on a single host, so a joined Ray cluster is not checked.
+        """
         if self.config.ray_address:
             return []
         ranks = {role: n * self.config.pool(role).ranks for role, n in added.items()}

@@ -11,11 +11,14 @@ T = TypeVar("T")
 
 
 class SupersededError(Exception):
-    """Not a KvferryError, since nothing but the controller's end may follow from it."""
+    """A newer controller owns the store.
+
+    This is not a KvferryError, so that no handler mistakes it for a worker's failure.
+    """
 
 
 class StateStore:
-    """The newest controller owns it."""
+    """Reads and writes records in Ray's key-value store. Only the newest controller may write."""
 
     def __init__(self) -> None:
         self._owner = secrets.token_bytes(16)

@@ -25,16 +25,19 @@ POLL_S = 0.2
 _PENDING_POLL_S = 1.5
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 30.0
-_STABLE_AFTER_S = 60.0  # a worker that stays ready this long clears its slot's back-off
+_STABLE_AFTER_S = 60.0  # A worker that stays ready this long clears its slot's back-off.
 _STARTUP_ATTEMPTS = 3
-_PLACEMENT_S = 3.0  # Ray places a group in less, if it has room
-_NOTICE_S = 1.5  # for every router to hear of a drain, and for what they sent before to arrive
-_MOVING_S = 5.0  # for them to move the requests that outlast the grace
+_PLACEMENT_S = 3.0  # Ray places a group in less time than this, if it has room.
+# This gives every router time to hear of a drain, and its earlier requests time to arrive.
+_NOTICE_S = 1.5
+_MOVING_S = 5.0  # Routers get this long to move the requests that outlast the grace period.
 
 log = logging.getLogger(__name__)
 
 
 class WorkerSupervisor:
+    """Runs the life cycle of one slot's workers. It reports events to `Pools`, which decides."""
+
     def __init__(
         self,
         slot: Slot,
@@ -45,13 +48,14 @@ class WorkerSupervisor:
         self.slot, self._pools, self._config = slot, pools, pools.config
         self._save, self._on_incident = save, on_incident
         self.group: WorkerGroup | None = None
-        self.fatal_error = ""  # why the first start-up of the cluster should end
+        # If set, this is why the cluster's first start-up should be given up.
+        self.fatal_error = ""
         self.heard = asyncio.Event()
         self._failures = 0
         self._begin()
 
     async def run(self) -> None:
-        """Returns when the slot has left its pool."""
+        """Return when the slot has left its pool."""
         slot = self.slot
         while True:
             try:
@@ -80,7 +84,7 @@ class WorkerSupervisor:
             self._pools.on_stage(self.slot, "measuring")
 
     async def _supervise(self) -> None:
-        """Returns when the worker may be removed, and raises why it must be."""
+        """Return when the worker has drained or is not needed, and raise if it fails."""
         slot = self.slot
         if (slot.group and not self._adopt()) or slot.status.state == "failed":
             return
@@ -93,7 +97,7 @@ class WorkerSupervisor:
             else:
                 await self._place()
             self.heard.set()
-            # Each look at a pending group is a call of Ray's head, which holds the whole loop up.
+            # Polling a pending group calls Ray's head and blocks the event loop, so it is rare.
             await asyncio.sleep(_PENDING_POLL_S if self._pools.is_unplaced(slot) else POLL_S)
 
     def _adopt(self) -> bool:
@@ -111,7 +115,7 @@ class WorkerSupervisor:
         slot, pools = self.slot, self._pools
         self._watchdog.check_start(slot.status.detail, slot.status.detail)
         request = pools.request(slot.role)
-        if self.group and request != slot.request:  # nodes have joined, or were cordoned
+        if self.group and request != slot.request:  # Nodes have joined, or were cordoned.
             await self.dismiss()
         if not self.group:
             exclusive = request.reserves_gpus or self._config.pool(slot.role).ray_resource
@@ -122,7 +126,9 @@ class WorkerSupervisor:
                 return self._say("waiting for the memory of the workers that leave")
             pools.on_reserving(slot)
             slot.group, slot.request, slot.build = slot.status.id, request, pools.builds[slot.role]
-            self._save()  # first, so that Ray holds nothing that a successor would not know of
+            # The state is saved first, so that Ray never holds a group that the next controller
+            # would not know of.
+            self._save()
             self.group, self._reserved_at = WorkerGroup(slot.group, request), time.monotonic()
             self.group.reserve(pools.persistent)
         if nodes := self.group.nodes():
@@ -168,7 +174,7 @@ class WorkerSupervisor:
                 return None
             raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
         if status.state == "starting":
-            stages = [rank.detail for rank in ranks]  # those that are done wait for the slowest
+            stages = [rank.detail for rank in ranks]  # Ranks that are done wait for the slowest.
             self._watchdog.check_start(stages, " or ".join(filter(None, dict.fromkeys(stages))))
         else:
             self._watchdog.check_turns([rank.turns for rank in ranks])
@@ -183,6 +189,7 @@ class WorkerSupervisor:
         return None
 
     def _desired_states(self) -> list[DesiredState]:
+        """Return each rank's desired state, with the peers only if the rank lacks them."""
         slot, (role, worker_id) = self.slot, self.slot.identity
         settled = slot.status.id == worker_id and slot.status.state != "starting"
         peers = self._pools.state.serving(other(role))
@@ -207,7 +214,7 @@ class WorkerSupervisor:
         ]
 
     def _find_budgets(self) -> None:
-        """A replacement on the same devices inherits."""
+        """Get memory budgets. A replacement on the same devices keeps its predecessor's."""
         slot = self.slot
         devices = [report.device for report in self._reports if report.device]
         if len(devices) < len(self._reports):
@@ -256,7 +263,7 @@ class WorkerSupervisor:
         slot, pools, fatal = self.slot, self._pools, isinstance(error, ConfigError)
         self._failures += 1
         slot.restarts, slot.last_failure = slot.restarts + 1, str(error)
-        if slot.status.state != "starting":  # or it had no requests
+        if slot.status.state != "starting":  # A worker that was still starting had no requests.
             slot.last_crashed = "" if isinstance(error, WorkerLostError) else slot.status.id
         failed = replace(slot.status, state="failed", detail=str(error), fatal=fatal)
         self._publish(replace(failed, pairs=[], ranks=[]))

@@ -1,4 +1,4 @@
-"""Tells a dead or frozen worker from a busy one, by its own ranks alone and never by a peer."""
+"""Tells a dead or hung worker from a busy one. It goes by the worker's ranks, never its peers."""
 
 import time
 from collections.abc import Sequence
@@ -8,17 +8,17 @@ from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerState
 
-_LONGEST_LOOK_S = 2.0  # a poll takes less, unless the controller itself was held up
-STOPPED_S = 10.0  # a process that a signal holds is certainly not busy
-_EXIT_S = 10.0  # a process with a GPU hangs up on its peers seconds before it has ended
+_LONGEST_LOOK_S = 2.0  # A poll takes less time, unless the controller itself was held up.
+STOPPED_S = 10.0  # A process that a signal has stopped is certainly not just busy.
+_EXIT_S = 10.0  # A process with a GPU hangs up on its peers seconds before it has ended.
 
 
 class WorkerFailedError(KvferryError):
-    """Another start may well succeed."""
+    """A worker failed in a way that a restart may well cure."""
 
 
 class WorkerLostError(WorkerFailedError):
-    """Something outside ended it, so its requests are not to blame."""
+    """Something outside ended the worker, so its requests are not to blame."""
 
 
 def check_alive(ranks: Sequence[ProcessStatus], config: ClusterConfig) -> None:
@@ -35,15 +35,19 @@ def check_alive(ranks: Sequence[ProcessStatus], config: ClusterConfig) -> None:
 
 
 class Watchdog:
-    """Its clock runs only while it watches, so a stall of the controller or of Ray's head, after
-    which the news is old, does not count against a worker."""
+    """Raises an error when one worker stops making progress, at start-up or while it serves.
+
+    Its clock advances only a little between two polls. So a stall of the controller or of Ray's
+    head, after which the reports are stale, does not count against the worker.
+    """
 
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
         self._stage: object = None
         self._looked_at = time.monotonic()
         self._now = self._progressed_at = 0.0
-        self._turns: dict[int, tuple[int, float]] = {}  # by rank: its count, and since when
+        # This holds each rank's count of loop iterations, and when that last changed.
+        self._turns: dict[int, tuple[int, float]] = {}
         self._failed_at: float | None = None
 
     @property
@@ -51,7 +55,7 @@ class Watchdog:
         return self._now - self._progressed_at
 
     def extend_deadline(self) -> None:
-        """While it waits for other workers, which have deadlines of their own."""
+        """Restart the deadline while the worker waits for others, which have their own."""
         self._progressed_at = self._now
 
     def check_start(self, stage: object, detail: str) -> None:
@@ -65,7 +69,7 @@ class Watchdog:
             )
 
     def check_turns(self, turns: Sequence[int]) -> None:
-        """A loop turns after every step, and while it is idle too."""
+        """Check that each rank's loop still runs. Its count rises with steps, and while idle."""
         now, limit = self._look(), self._config.worker_stall_timeout_s
         if not self._turns:
             self._progressed_at = now
@@ -77,7 +81,7 @@ class Watchdog:
                 raise WorkerFailedError(f"it hung for {limit:g} s (--worker-stall-timeout-s)")
 
     def awaits_cause(self, ranks: Sequence[ProcessStatus], states: Sequence[WorkerState]) -> bool:
-        """Whether those that report a failure may only have lost one that has yet to exit."""
+        """Return whether to wait, since the failed ranks may only have lost one that is exiting."""
         now = self._look()
         self._failed_at = now if self._failed_at is None else self._failed_at
         others = (seen for seen, state in zip(ranks, states, strict=True) if state != "failed")

@@ -40,7 +40,7 @@ def quantiles(name: str) -> dict[str, str]:
 def panel(
     title: str, unit: str, description: str, queries: dict[str, str], stacked: bool = False
 ) -> timeseries.Panel:
-    """`queries` are keyed by their legends."""
+    """Build a time-series panel. `queries` maps each legend to its query."""
     built = (
         timeseries.Panel()
         .title(title)
@@ -314,7 +314,7 @@ def render(name: str, title: str, panels: Sequence[timeseries.Panel | dashboard.
 
 
 def dashboards() -> dict[str, str]:
-    """By file name."""
+    """Return each dashboard's JSON by its file name."""
     cache_row = dashboard.Row("Prefix cache")
     return {
         "overview.json": render("overview", "service overview", overview()),

@@ -1,4 +1,4 @@
-"""The process that holds a cluster's Ray connection, started by its launcher.
+"""The process that holds a cluster's connection to Ray. The launcher starts it.
 
 It lives until its standard input closes, which also happens when its parent is killed, and then
 takes the cluster down. So the router's process never loads Ray, and nothing outlives it.
@@ -25,19 +25,19 @@ from protocol.addresses import split_address
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError
 
-_OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: only small messages pass through it
+_OBJECT_STORE_BYTES = 80 << 20  # This is near Ray's minimum, and our messages are small.
 _CONNECT_TIMEOUT_S = 5.0
 _STOP_TIMEOUT_S = 6.0
 _CONTROLLER_ATTEMPTS = 3
 _CRASH_PAUSE_S = 1.0
 _LOOK_S = 0.2
 _FROZEN_S = 30.0
-_FROZEN_AT_START_S = 180.0  # its process must start first
+_FROZEN_AT_START_S = 180.0  # At first, the controller's process has to start too.
 _REPLACED = "the controller is replaced, while serving goes on: %s"
 QUIET_RAY = {
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the working folder
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Ray would upload the working folder.
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
@@ -45,17 +45,18 @@ log = logging.getLogger("deploy.runtime.driver")
 
 
 class FrozenError(Exception):
-    """The controller's event loop does not turn."""
+    """The controller's event loop has stopped running."""
 
 
 def confine_ray(folder: Path) -> dict[str, str]:
-    """The environment in which a new Ray stays on loopback and calls nobody."""
+    """Return the environment in which a new Ray stays on loopback and makes no outbound call."""
     # Without this file in its home, Ray asks the clouds' metadata servers where it runs.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     return {
         "HOME": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds loopback
+        # Despite its name, this makes Ray on Linux bind loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",
         "RAY_AUTH_MODE": "token",
@@ -74,8 +75,8 @@ def _start_ray(folder: Path, options: dict[str, Any]) -> None:
         address="local",
         include_dashboard=False,
         object_store_memory=_OBJECT_STORE_BYTES,
-        resources={"TPU": 0},  # detecting one asks a metadata server
-        runtime_env={"env_vars": {"HOME": home}},  # workers keep the user's caches
+        resources={"TPU": 0},  # Detecting a TPU would ask a metadata server.
+        runtime_env={"env_vars": {"HOME": home}},  # Workers keep using the user's caches.
         _temp_dir=str(folder),
         **options,
     )
@@ -84,7 +85,7 @@ def _start_ray(folder: Path, options: dict[str, Any]) -> None:
 def join_ray(address: str, options: dict[str, Any]) -> None:
     if address != "auto":
         head = split_address(address, "--ray-address", "HOST:PORT or auto")
-        try:  # Ray itself would retry for minutes
+        try:  # Ray itself would retry for minutes.
             socket.create_connection(head, _CONNECT_TIMEOUT_S).close()
         except OSError as error:
             raise ConfigError(f"no Ray cluster answers at {address}: {error}") from None
@@ -92,12 +93,15 @@ def join_ray(address: str, options: dict[str, Any]) -> None:
 
     try:
         ray.init(address=address, **options)
-    except Exception as error:  # Ray has no common type for these
+    except Exception as error:  # Ray's errors have no common type.
         raise ConfigError(f"could not join the Ray cluster at {address}: {error}") from None
 
 
 def check_ranks(config: ClusterConfig) -> None:
-    """Before any rank starts, and only if there are several, since it loads torch."""
+    """Check that the model divides among each pool's ranks, before any of them starts.
+
+    Pools of one rank are skipped, because the check loads torch.
+    """
     for role in ROLES:
         if (pool := config.pool(role)).workers and pool.ranks > 1:
             from engine.models.sizes import check_sizes
@@ -106,16 +110,16 @@ def check_ranks(config: ClusterConfig) -> None:
 
 
 def remove_cluster() -> None:
-    """All that this namespace holds, and nothing of Ray's other users."""
+    """Remove everything in this cluster's Ray namespace, and nothing of Ray's other users."""
     from deploy.controller.state_store import erase_state
     from deploy.runtime.worker_group import remove_all_groups
 
-    erase_state()  # first, which ends a controller that still runs
+    erase_state()  # This comes first, because it ends a controller that still runs.
     remove_all_groups()
 
 
 def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.Event) -> None:
-    """One after another, on one address. Each adopts the workers of the last."""
+    """Keep a controller running on one address. Each replacement adopts the running workers."""
     import ray
     from ray.exceptions import RayActorError, RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -128,7 +132,11 @@ def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.
     address, announced, failed_starts = spec.config.control_address or "127.0.0.1:0", False, 0
 
     def result(call: ray.ObjectRef, patience_s: float) -> Any:
-        """Counts looks and not time: a stall of the head, or of this machine, costs only one."""
+        """Wait for a call's result, and raise FrozenError if the controller stops answering pings.
+
+        Patience is counted in polls and not in time, so that a stall of Ray's head or of this
+        machine costs only one poll.
+        """
         ping, looks = controller.ping.remote(), 0
         while not leave.is_set():
             if ray.wait([call], timeout=_LOOK_S)[0]:
@@ -138,7 +146,7 @@ def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.
             elif (looks := looks + 1) * _LOOK_S > patience_s:
                 raise FrozenError(f"it was frozen for {patience_s:g} s")
             else:
-                ray.nodes()  # waits for the head, as the controller may be doing
+                ray.nodes()  # This waits for Ray's head, as the controller may be doing.
         return None
 
     while not leave.is_set():
@@ -155,7 +163,8 @@ def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.
         except FrozenError as error:
             log.warning(_REPLACED, error)
             ray.kill(controller)
-            _await_closing(address, leave)  # Ray asks first, and sends SIGKILL seconds later
+            # Ray sends SIGKILL only seconds after it has asked the actor to exit.
+            _await_closing(address, leave)
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else None
             if isinstance(cause, ConfigError) and not announced:
@@ -172,20 +181,22 @@ def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.
 
 
 def _await_closing(address: str, leave: threading.Event) -> None:
-    with contextlib.suppress(OSError, ConfigError):  # the latter if it has yet to take a port
+    """Wait until the killed controller's port refuses connections, so that it can be reused."""
+    with contextlib.suppress(OSError, ConfigError):  # ConfigError means that it never took a port.
         endpoint = split_address(address, "--control-address")
         while not leave.wait(_LOOK_S):
             socket.create_connection(endpoint, _CONNECT_TIMEOUT_S).close()
 
 
 def _send(replies: socket.socket, **reply: str) -> None:
-    with contextlib.suppress(OSError):  # the parent may be gone
+    with contextlib.suppress(OSError):  # The parent may be gone.
         replies.sendall(msgspec.json.encode(DriverReply(**reply)) + b"\n")
 
 
 def main() -> None:
     parent = socket.socket(fileno=os.dup(sys.stdin.fileno()))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())  # or Ray's daemons inherit it
+    # Ray's daemons must not inherit the socket.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     folder = Path.cwd()
     leave, has_actors = threading.Event(), threading.Lock()
 
@@ -222,7 +233,7 @@ def main() -> None:
                 remove_cluster()
     except ConfigError as error:
         _send(parent, failure=str(error))
-    except (Exception, SystemExit) as error:  # Ray turns SIGTERM into SystemExit
+    except (Exception, SystemExit) as error:  # Ray turns SIGTERM into SystemExit.
         _send(parent, failure=f"Ray failed: {error!r}")
     leave.wait()
 

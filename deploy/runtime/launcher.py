@@ -1,4 +1,4 @@
-"""Starts a cluster's driver process, and leaves nothing of it behind."""
+"""Starts a cluster's driver process, and removes its processes and files afterwards."""
 
 import asyncio
 import contextlib
@@ -22,31 +22,36 @@ from protocol.errors import KvferryError
 
 _RAY_TIMEOUT_S = 180.0
 _EXIT_TIMEOUT_S = 20.0
-_LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets far below it, and their paths are limited
+_LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets deep inside, and their paths are limited.
 _RAY_PREFIX = re.compile(r"^\((WorkerActor|Controller) pid=[^)]*\) ")
-# The controller reports a worker's death in one line, and Ray in a paragraph of guesses.
+# This message is dropped. Ray guesses at length why a worker died, and the controller says it in
+# one line.
 _RAY_OBITUARY = "A worker died or was killed while executing a task"
 
 
 class LaunchSpec(msgspec.Struct):
-    """Sent over a socket, since arguments and environments can be read by others."""
+    """What the driver is to run. It is sent over a socket, since others can read arguments."""
 
     config: ClusterConfig
     secret: str
 
 
 class DriverReply(msgspec.Struct):
-    address: str = ""  # of the control plane
+    """The driver's report: the control plane's address once it serves, or why it failed."""
+
+    address: str = ""
     failure: str = ""
 
 
 class DriverHandle:
+    """The launcher's end of the connection to the driver process."""
+
     def __init__(self, replies: asyncio.StreamReader) -> None:
         self._replies = replies
         self.control_address: asyncio.Future[str] = asyncio.Future()
 
     async def watch(self) -> None:
-        """Sets `control_address`, and then raises the reason if the cluster ever ends."""
+        """Set `control_address` once it is known, and raise the reason if the cluster ever ends."""
         try:
             reply = await asyncio.wait_for(self._next_reply(), _RAY_TIMEOUT_S)
         except asyncio.TimeoutError:
@@ -65,7 +70,7 @@ class DriverHandle:
 
 @contextlib.asynccontextmanager
 async def launch(spec: LaunchSpec, on_log: Callable[[str], None]) -> AsyncIterator[DriverHandle]:
-    """`on_log` gets each line that the controller, the workers and Ray write."""
+    """Run a driver for the length of the block. `on_log` gets each line of the cluster's output."""
     async with contextlib.AsyncExitStack() as cleanup:
         folder = make_ray_folder()
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -73,16 +78,20 @@ async def launch(spec: LaunchSpec, on_log: Callable[[str], None]) -> AsyncIterat
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "deploy.runtime.driver"),
-                cwd=folder,  # Ray puts it first on every worker's path, so it is not the user's
+                # Ray puts the working folder first on every worker's import path, so it must not be
+                # the user's.
+                cwd=folder,
                 env=_environment(),
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C is for the parent, which ends things in order
+                # Ctrl-C goes only to the parent, which ends things in order.
+                start_new_session=True,
             )
         assert process.stdout
         cleanup.callback(asyncio.create_task(_relay(process.stdout, on_log)).cancel)
-        cleanup.callback(clean_up, process.pid, folder)  # in case the driver could not
+        # The driver may have died without doing so.
+        cleanup.callback(clean_up, process.pid, folder)
         cleanup.push_async_callback(_await_exit, process)
         replies, writer = await asyncio.open_connection(sock=ours)
         cleanup.callback(writer.close)
@@ -101,7 +110,7 @@ def make_ray_folder() -> Path:
 
 
 def clean_up(session: int, folder: Path) -> None:
-    """Kills every other process of the driver's session, and removes Ray's files."""
+    """Kill every other process of the driver's session, and remove Ray's files."""
     deadline = time.monotonic() + _EXIT_TIMEOUT_S
     while (members := _members(session)) and time.monotonic() < deadline:
         for member in members:
@@ -122,14 +131,14 @@ def _members(session: int) -> list[psutil.Process]:
 
 
 def _environment() -> dict[str, str]:
-    """Ray's daemons and the workers inherit it, and none of them needs these two."""
+    """Return the environment for Ray and the workers, without the API key and the secret."""
     withheld = API_KEY_VARIABLE, SECRET_VARIABLE
     kept = {name: value for name, value in os.environ.items() if name not in withheld}
     return kept | {"PYTHONPATH": python_path()}
 
 
 def python_path() -> str:
-    """Lets other processes, in another folder, import this very copy of our packages."""
+    """Return a PYTHONPATH with which a child in any folder imports this copy of our packages."""
     root = Path(__file__).resolve().parents[2]
     installed = root == Path(sysconfig.get_path("purelib")).resolve()
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -138,7 +147,7 @@ def python_path() -> str:
 
 async def _relay(output: asyncio.StreamReader, on_log: Callable[[str], None]) -> None:
     while not output.at_eof():
-        with contextlib.suppress(ValueError):  # an endless line is dropped
+        with contextlib.suppress(ValueError):  # A line that is too long is dropped.
             line = (await output.readline()).decode(errors="replace").rstrip()
             if line and _RAY_OBITUARY not in line:
                 on_log(_RAY_PREFIX.sub("", line))

@@ -1,6 +1,7 @@
-"""What the controller and a rank tell each other.
+"""The messages between the controller and a rank.
 
-They travel as msgpack, which ignores added fields, so a controller can adopt older workers.
+They travel as msgpack, which ignores added fields, so a controller can adopt older workers. For the
+same reason, a renamed field keeps its name on the wire.
 """
 
 from importlib import metadata
@@ -17,6 +18,8 @@ VANISHED = "with its Ray actor or node"
 
 
 class Assignment(Struct, frozen=True, kw_only=True):
+    """Tells a new rank's process which worker and rank it is."""
+
     worker_id: str
     role: Role
     rank: int
@@ -37,7 +40,11 @@ class Node(Struct, frozen=True, kw_only=True):
 
 
 class PeerStatus(WorkerStatus, frozen=True, omit_defaults=True):  # type: ignore[misc]
-    """What pairing needs. With each peer's own pairs, orders would grow as a cluster's cube."""
+    """A worker's status, reduced to what another worker needs to pair with it.
+
+    With each peer's own list of pairs, the controller's traffic would grow as the cube of the
+    number of workers.
+    """
 
     @classmethod
     def of(cls, status: WorkerStatus) -> WorkerStatus:
@@ -47,18 +54,20 @@ class PeerStatus(WorkerStatus, frozen=True, omit_defaults=True):  # type: ignore
 
 
 class DesiredState(Struct, frozen=True, kw_only=True):
-    """Says how things should be, so that it may be repeated or skipped."""
+    """The state that the controller wants a rank in. It may safely be repeated or skipped."""
 
-    worker_id: str  # a new one switches the role
+    worker_id: str  # A new id makes the worker switch to `role`.
     role: Role
     budget: Budget | None = None
     rendezvous: str = ""
     drain: bool = False
-    peers: list[WorkerStatus] | None = None  # None if the rank has them
+    peers: list[WorkerStatus] | None = None  # This is None if the rank's list is up to date.
     peers_digest: int = 0
 
 
 class RankStatus(Struct, frozen=True, kw_only=True):
+    """A rank's answer to a DesiredState."""
+
     status: WorkerStatus
     device: DeviceInfo | None = field(default=None, name="site")
     rendezvous: str = ""
@@ -66,18 +75,20 @@ class RankStatus(Struct, frozen=True, kw_only=True):
 
 
 class ProcessStatus(Struct, frozen=True, kw_only=True):
-    """A rank as its actor sees it."""
+    """A rank's process, as its actor sees it from outside."""
 
-    report: bytes = b""  # the last that it gave
-    silent: bool = False  # it has not answered the last order
-    stopped_s: float = 0.0  # for how long a signal has held it
-    ending: str = ""  # how its process ended
+    report: bytes = b""  # This is the last RankStatus that it sent, encoded.
+    silent: bool = False  # It has not answered the last DesiredState.
+    stopped_s: float = 0.0  # A signal has kept it stopped for this long.
+    ending: str = ""  # Once the process has ended, this says how.
 
 
 class CrashReport(Struct, frozen=True, kw_only=True):
+    """One rank's stacks and last output, for an incident or a support bundle."""
+
     host: str = ""
     pid: int = 0
-    process: str  # its state, or how it ended
+    process: str  # This is the process's state, or how it ended.
     stacks: str = ""
     output: str = ""
 

@@ -1,4 +1,4 @@
-"""The process of one rank. Its actor starts it, and passes it the controller's desired_states."""
+"""The process of one rank. Its actor starts it, and passes it the controller's messages."""
 
 import ctypes
 import faulthandler
@@ -81,7 +81,7 @@ class RankRunner:
                 worker.set_peers(desired.peers)
                 self._peers_digest = desired.peers_digest
             self._status = worker.status()
-        if self._status.state == "failed":  # status and the bundle show the reason
+        if self._status.state == "failed":  # Users see the reason, so it must hold no secret.
             secrets = [self._assignment.secret, *secrets_in(os.environ)]
             self._status = replace(self._status, detail=hide(self._status.detail, secrets))
         return RankStatus(
@@ -92,7 +92,7 @@ class RankRunner:
         )
 
     def stop(self) -> None:
-        """Lets the worker release what a kill would leave behind."""
+        """Let the worker release what a kill would leave behind."""
         if self._worker:
             self._worker.stop()
             self._ended.wait(_STOP_TIMEOUT_S)
@@ -103,7 +103,10 @@ class RankRunner:
         self._worker.drain()
 
     def _prepare(self) -> "Worker":
-        """Starts the download, and meanwhile imports the engine and looks at the device."""
+        """Download the weights, report the device's free memory, and wait for a memory budget.
+
+        The engine is imported while the download runs.
+        """
         assignment, config, node = self._assignment, self._config, self._node
         if assignment.version != version():
             log.warning("this is kvferry %s, and its controller %s", version(), assignment.version)
@@ -115,7 +118,8 @@ class RankRunner:
         gpu, local_rank = None, assignment.local_rank
         if gpus := gpu_count(config.device):
             gpu = node.reserved_gpu if local_rank is None else local_rank % gpus
-        self._await_download(weights, folder)  # or a rank would wait for another in a collective
+        # The download ends first, or a faster rank would wait for this one inside a collective.
+        self._await_download(weights, folder)
         if pool.ranks > 1 and assignment.rank == 0:
             self._rendezvous = open_rendezvous(node.host)
         self._device = DeviceInfo(
@@ -159,7 +163,7 @@ class RankRunner:
 
 
 def _answer(actor: Connection, rank: RankRunner, stacks: int) -> None:
-    """An empty desired asks for the stacks. The process ends when its actor hangs up."""
+    """Answer the actor until it hangs up, and then exit. An empty message asks for the stacks."""
     try:
         while True:
             if desired := actor.recv_bytes():
@@ -178,11 +182,11 @@ def _answer(actor: Connection, rank: RankRunner, stacks: int) -> None:
 
 def main() -> None:
     actor, stacks = Connection(int(sys.argv[1])), int(sys.argv[2])
-    if sys.platform == "linux":  # even a frozen rank ends with its actor
+    if sys.platform == "linux":  # Even a frozen rank must end with its actor.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1, stacks)  # in C, so it needs no interpreter lock
+    faulthandler.register(signal.SIGUSR1, stacks)  # The handler is in C, so it needs no GIL.
     try:
         assignment = msgspec.msgpack.decode(actor.recv_bytes(), type=Assignment)
     except msgspec.ValidationError as error:
@@ -194,7 +198,7 @@ def main() -> None:
         rank.run()
     except Exception:
         log.exception("the start failed")
-        os._exit(1)  # an ordinary exit would wait for the download
+        os._exit(1)  # An ordinary exit would wait for the download.
     answering.join()
 
 

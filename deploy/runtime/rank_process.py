@@ -22,9 +22,10 @@ from deploy.runtime.messages import CrashReport, ProcessStatus
 from protocol.cluster import LogFormat
 
 LOG_VARIABLE = "KVFERRY_WORKER_LOG"
-REPORT_BYTES = 16 << 10  # of the stacks, and of the output
+REPORT_BYTES = 16 << 10  # A CrashReport holds this much of the stacks, and of the output.
 STOP_TIMEOUT_S = 4.0
-EXIT_TIMEOUT_S = 30.0  # after SIGKILL, for a driver to take back a whole card's pinned memory
+# After SIGKILL, a GPU driver needs time to take back a whole GPU's pinned memory.
+EXIT_TIMEOUT_S = 30.0
 _ANSWER_S = 0.1
 _STACKS_S = 3.0
 _LINES, _LINE_BYTES = 200, 8 << 10
@@ -33,6 +34,8 @@ _ROOT = Path(__file__).resolve().parents[2]
 
 
 class RankProcess:
+    """Starts one rank's process, relays its output, and reports whether it answers or has ended."""
+
     def __init__(
         self, greetings: list[bytes], secret: str, log_format: LogFormat, env: dict[str, str]
     ) -> None:
@@ -61,14 +64,17 @@ class RankProcess:
         self._stopped_at: float | None = None
 
     def tell(self, desired: bytes) -> ProcessStatus:
-        """Never waits long. A rank that has yet to answer an earlier desired misses this one."""
+        """Send a DesiredState without waiting long. A rank that still owes an answer misses this
+        one.
+        """
         if self._asking.done():
             self._asking = self._caller.submit(self._ask, desired)
         wait([self._asking], _ANSWER_S)
         if self._process.poll() is not None:
             return ProcessStatus(report=self._report, ending=self._ending())
         now, stopped = time.monotonic(), self._state() == psutil.STATUS_STOPPED
-        # From when it was first seen so: no controller may have looked for a long time before.
+        # The stop is timed from when it was first seen, because no controller may have polled for a
+        # long time before.
         self._stopped_at = (self._stopped_at or now) if stopped else None
         return ProcessStatus(
             silent=not self._asking.done() or self._asking.exception() is not None,
@@ -77,7 +83,11 @@ class RankProcess:
         )
 
     def inspect(self, doomed: bool) -> CrashReport:
-        """Only a doomed rank gets the signal: that dump, which takes no lock, can crash it."""
+        """Collect the rank's stacks and its last output.
+
+        Only a `doomed` rank, which is about to be removed, is made to dump its stacks by a signal.
+        That works in a hung process, but takes no lock and can crash it.
+        """
         alive = self._process.poll() is None
         state = self._state() if alive else self._ending()
         self._stacks.truncate(0)
@@ -99,7 +109,7 @@ class RankProcess:
         )
 
     def stop(self) -> None:
-        """Returns once the process is gone, and with it its memory."""
+        """Return once the process is gone, and with it its memory."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         for patience in (STOP_TIMEOUT_S, EXIT_TIMEOUT_S):
@@ -150,6 +160,6 @@ class RankProcess:
                 self._output.append(line)
                 line = as_json_line(line, "worker") if log_format == "json" else line
                 for output in outputs:
-                    with contextlib.suppress(OSError):  # a full disk must not stall the rank
+                    with contextlib.suppress(OSError):  # A full disk must not stall the rank.
                         output.write(line + "\n")
                         output.flush()

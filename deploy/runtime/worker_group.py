@@ -21,10 +21,13 @@ from deploy.runtime.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
 
 _PATIENCE_S = 1.0
 _INSPECT_TIMEOUT_S = 8.0
-_ACTOR_CLASS: Any = ray.remote(WorkerActor)  # once, since Ray's head keeps each copy for good
+# The class is registered only once, because Ray's head keeps every copy for good.
+_ACTOR_CLASS: Any = ray.remote(WorkerActor)
 
 
 class WorkerGroup:
+    """Creates, finds, calls and removes one worker's placement group and actors."""
+
     def __init__(self, name: str, request: Placement) -> None:
         self._name, self._request = _qualified(name), request
         self._actors: list[ActorHandle] = []
@@ -36,7 +39,7 @@ class WorkerGroup:
         return bool(self._actors)
 
     def reserve(self, persistent: bool) -> None:
-        """While the group is pending, Ray's autoscaler sees it as a demand for nodes.
+        """Ask Ray for the placement group. While it is pending, Ray's autoscaler may add nodes.
 
         Unless it is persistent, Ray removes it and its actors when the driver ends in any way.
         """
@@ -51,14 +54,15 @@ class WorkerGroup:
         )
 
     def nodes(self) -> list[str]:
-        """The node of each rank, or none while Ray has found no room."""
+        """Return each rank's node, or an empty list while Ray has found no room."""
         table = ray.util.placement_group_table(group) if (group := self._group()) else {}
         if table.get("state") != "CREATED":
             return []
         return [table["bundles_to_node_id"][rank] for rank in range(self._request.ranks)]
 
     def start(self, assignments: list[Assignment], env: dict[str, str]) -> None:
-        # Ray shows a runtime_env in `ps` and in its listings, and the actor needs only to import.
+        # Ray shows a runtime_env in `ps` and in its listings, so the actor gets only what it needs
+        # for its imports.
         path = {name: value for name, value in env.items() if name == "PYTHONPATH"}
         resources = dict(self._request.bundle)
         options = {
@@ -80,14 +84,14 @@ class WorkerGroup:
             self._actors.append(actor.remote(encoded, assignment.secret, log_format, env))
 
     def adopt(self) -> bool:
-        """Returns whether every rank's actor was found."""
+        """Find the actors that an earlier controller started, and return whether all are there."""
         for rank in range(self._request.ranks):
             with contextlib.suppress(ValueError):
                 self._actors.append(ray.get_actor(f"{self._name}/{rank}"))
         return len(self._actors) == self._request.ranks
 
     async def tell(self, desired_states: list[DesiredState]) -> list[ProcessStatus]:
-        """A rank whose actor does not answer soon is as it was last seen."""
+        """Send each rank its desired state. A slow actor keeps its last status."""
         for rank, (actor, desired) in enumerate(zip(self._actors, desired_states, strict=True)):
             if rank not in self._calls:
                 call: Any = actor.tell.remote(msgspec.msgpack.encode(desired))
@@ -98,7 +102,7 @@ class WorkerGroup:
                 answer = self._calls.pop(rank).result()
                 self._processes[rank] = msgspec.msgpack.decode(answer, type=ProcessStatus)
             except ActorUnavailableError:
-                pass  # it may come back
+                pass  # The actor may come back.
             except RayError as error:
                 self._processes[rank] = ProcessStatus(ending=_loss(error))
         return list(self._processes)
@@ -138,7 +142,7 @@ class WorkerGroup:
 
 
 def remove_all_groups() -> None:
-    """Those of this namespace, with their actors."""
+    """Remove this namespace's placement groups, and with them their actors."""
     for table in ray.util.placement_group_table().values():
         if table["name"].startswith(_qualified("")) and table["state"] != "REMOVED":
             with contextlib.suppress(ValueError):
@@ -146,7 +150,7 @@ def remove_all_groups() -> None:
 
 
 def cause_of(error: RayError) -> str:
-    """Ray guesses at length why a process vanished, but knows why one never started."""
+    """Shorten Ray's guesses about a vanished process, but keep its reason for a failed start."""
     return "its process died" if _vanished(error) else str(error)
 
 
@@ -159,5 +163,5 @@ def _vanished(error: RayError) -> bool:
 
 
 def _qualified(name: str) -> str:
-    """Ray lists the groups of all namespaces together."""
+    """Put the namespace before a name, because Ray lists all namespaces' groups together."""
     return f"{ray.get_runtime_context().namespace}/{name}"

@@ -12,12 +12,12 @@ from protocol.config import ParallelConfig
 
 
 def join_ranks(place: ParallelConfig, platform: Platform, host: str, secret: str) -> ParallelState:
-    """Waits for the worker's other ranks, and proves every collective with them."""
+    """Wait for the worker's other ranks, and check every collective with them."""
     with ExitStack() as on_failure:
         mesh = Mesh(place, host, secret)
         on_failure.callback(mesh.close)
         cards = mesh.exchange(card_id(torch.device(platform.device)).encode())
-        # NCCL refuses two ranks on one card.
+        # NCCL refuses two ranks on one GPU.
         backend = "nccl" if all(cards) and len(set(cards)) == len(cards) else "gloo"
         first = place.rank - place.tp_rank
 

@@ -17,11 +17,13 @@ from torch import Tensor
 from hardware.distributed.mesh import Mesh
 from protocol.errors import ConfigError, RankError
 
-# Renamed in torch 2.13.
+# torch 2.13 renamed this function.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class _MeshStore(dist.Store):
+    """The key-value store through which torch sets up a process group, carried by the mesh."""
+
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self._mesh = mesh
@@ -44,12 +46,15 @@ class _MeshStore(dist.Store):
 
 
 class ProcessGroup:
-    """Each call is queued on the current stream, and fails after `ParallelConfig.timeout_s`."""
+    """Runs collectives among some of a worker's ranks.
+
+    Each call is queued on the current CUDA stream, and fails after `ParallelConfig.timeout_s`.
+    """
 
     def __init__(self, mesh: Mesh, name: str, members: range, backend: str, host: str) -> None:
         self.rank, self.size = members.index(mesh.place.rank), len(members)
         self.backend = backend
-        self._store = _MeshStore(mesh)  # torch does not keep its Python half alive
+        self._store = _MeshStore(mesh)  # torch does not keep the Python object alive.
         store = dist.PrefixStore(f"{name}{members.start}", self._store)
         gloo, kinds = backend == "gloo", dist.ProcessGroup.BackendType
         build: Any = dist.ProcessGroupGloo if gloo else dist.ProcessGroupNCCL
@@ -70,33 +75,35 @@ class ProcessGroup:
         self._group: dist.ProcessGroup | None = group
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sums in place."""
+        """Sum `x` over the ranks, in place."""
         return self._run(dist.all_reduce, x)
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """From the first rank, in place."""
+        """Overwrite `x` with that of the group's first rank."""
         return self._run(dist.broadcast, x, group_src=0)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Stacked in the order of the ranks."""
+        """Return every rank's `x`, stacked in rank order."""
         gathered = x.new_empty(self.size * len(x), *x.shape[1:])
         return self._run(_all_gather, gathered, x).view(self.size, *x.shape)
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Sends each rank its `sent` rows of `x`, and returns the `received` rows of each."""
+        """Send `sent[i]` rows of `x` to rank i, and return the `received[i]` rows from each."""
         out = x.new_empty(sum(received), *x.shape[1:])
         splits = {"output_split_sizes": list(received), "input_split_sizes": list(sent)}
         return self._run(dist.all_to_all_single, out, x, **splits)
 
     def wait_for_pending(self) -> None:
-        """Call before a capture. Until then a thread of torch's polls the events of past calls,
-        and on ROCm a poll during a capture aborts the process.
+        """Wait for earlier collectives. Call this before capturing a CUDA graph.
+
+        Until then a thread of torch's polls their events, and on ROCm a poll during a capture
+        aborts the process.
         """
         if self._group is not None and self.backend == "nccl":
             self._group._wait_for_pending_works()
 
     def close(self) -> None:
-        """Waits for no other rank. gloo hangs up only when its last reference goes."""
+        """Leave without waiting for other ranks. gloo hangs up when its last reference goes."""
         if self._group is not None:
             self._group.abort()
             self._group = None
@@ -117,7 +124,7 @@ class ProcessGroup:
 
 
 def prove(group: ProcessGroup, device: torch.device) -> None:
-    """Also makes NCCL connect now, which it could not do inside a graph."""
+    """Check each collective's result. This also makes NCCL connect, which a CUDA graph cannot."""
     rank, size = group.rank, group.size
     numbers = torch.arange(1.0, size + 1, device=device)
     own = numbers[rank : rank + 1]
@@ -138,7 +145,7 @@ def prove(group: ProcessGroup, device: torch.device) -> None:
 
 
 def card_id(device: torch.device) -> str:
-    """The same for all processes on one GPU, whatever ordinal they know it by. Empty on a CPU."""
+    """Return the GPU's UUID, which is the same in every process, or "" for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 

@@ -1,4 +1,4 @@
-"""A sock between every two ranks of a worker, for the few bytes that their hosts must agree on.
+"""A TCP connection between every two ranks of a worker, for small messages between their CPUs.
 
 Only a holder of the cluster's secret can join, and the ports close once all ranks have.
 """
@@ -20,7 +20,8 @@ from protocol.errors import ConfigError, RankError
 
 log = logging.getLogger(__name__)
 
-# For what ranks do at their own pace, such as loading weights. A rank's death ends the wait.
+# This is for work that ranks do at their own pace, such as loading weights. A rank's death ends the
+# wait sooner.
 START_TIMEOUT_S = 3600.0
 GREETING_TIMEOUT_S = 10.0
 MAX_FRAME_BYTES = 64 << 20
@@ -38,10 +39,13 @@ def open_rendezvous(host: str) -> str:
 
 
 class Mesh:
-    """For one thread. Messages between two ranks arrive in order, or a RankError is raised."""
+    """One rank's connections to all the others. It is not thread-safe.
+
+    Messages between two ranks arrive in order, or a RankError is raised.
+    """
 
     def __init__(self, place: ParallelConfig, host: str, secret: str) -> None:
-        """Waits for all the other ranks."""
+        """Wait until all the other ranks have joined."""
         if not secret or not place.rendezvous.rpartition(":")[2].isdigit():
             raise ConfigError("ranks need the cluster's secret, and a rendezvous as host:port")
         self.place = place
@@ -72,15 +76,15 @@ class Mesh:
         return any(self._unread[rank] for rank in ranks)
 
     def descriptor(self, rank: int) -> int:
-        """Readable when that rank has sent something, or has gone."""
+        """Return a descriptor that is readable when that rank has sent something, or is gone."""
         return self._sockets[rank].fileno()
 
     def exchange(self, data: bytes) -> list[bytes]:
-        """At start-up, what every rank gave. They take turns, so no two block in writing."""
+        """All-gather bytes at start-up. The ranks send in turn, so no two block in writing."""
         gathered = []
         for rank in range(self.place.size):
             if rank == self.place.rank:
-                for other in self._sockets:  # one that is still loading reads nothing yet
+                for other in self._sockets:  # A rank that is still loading reads nothing yet.
                     self.send(other, data, timeout_s=START_TIMEOUT_S)
                 gathered.append(data)
             else:
@@ -103,7 +107,7 @@ class Mesh:
             sock.close()
 
     def _take(self, ranks: Iterable[int], timeout_s: float) -> bool:
-        """Reads one frame from each of these ranks that has one. False if none had in time."""
+        """Read a frame from each of these ranks that has one. Return False on a time-out."""
         by_descriptor, poller = {self.descriptor(rank): rank for rank in ranks}, select.poll()
         for descriptor in by_descriptor:
             poller.register(descriptor, select.POLLIN)
@@ -121,7 +125,7 @@ class Mesh:
         return bool(ready)
 
     def _join(self, host: str) -> None:
-        """Each rank calls those below it. Rank 0 tells them where the others listen."""
+        """Connect to the lower ranks, and accept the higher. Rank 0 hands out the addresses."""
         rank, rendezvous = self.place.rank, self.place.rendezvous
         deadline = time.monotonic() + self.place.timeout_s
         if rank == 0:
@@ -153,7 +157,7 @@ class Mesh:
             raise RankError(f"cannot join rank {rank} at {address}: {error}") from error
 
     def _accept(self, listener: socket.socket, deadline: float) -> dict[int, str]:
-        """Where each higher rank listens."""
+        """Accept the higher ranks, and return the address on which each listens."""
         addresses: dict[int, str] = {}
         higher = set(range(self.place.rank + 1, self.place.size))
         while missing := higher - addresses.keys():
@@ -207,7 +211,7 @@ def _connect(address: str, timeout_s: float, deadline: float) -> socket.socket:
     while True:
         try:
             sock = socket.create_connection(_split(address), timeout_s)
-        except ConnectionRefusedError:  # rank 0 may start last
+        except ConnectionRefusedError:  # Rank 0 may start last.
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.05)

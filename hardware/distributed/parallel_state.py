@@ -1,4 +1,4 @@
-"""What one rank holds of its worker's others. Needs no torch."""
+"""A rank's place among its worker's ranks, and its connections to them. It needs no torch."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -12,22 +12,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ParallelState:
-    """By default, a worker of one rank."""
+    """One rank's mesh and process groups. The default is a worker of a single rank."""
 
     place: ParallelConfig = field(default_factory=ParallelConfig)
     mesh: Mesh | None = None
-    tensor: "ProcessGroup | None" = None  # the ranks that share this one's scheduler
-    data: "ProcessGroup | None" = None  # of each scheduler, the rank with this one's `tp_rank`
+    # The TP group is the ranks that share this rank's scheduler.
+    tensor: "ProcessGroup | None" = None
+    # The DP group has, from each scheduler, the rank with this one's `tp_rank`.
+    data: "ProcessGroup | None" = None
 
     @property
     def groups(self) -> "list[ProcessGroup]":
         return [group for group in (self.tensor, self.data) if group]
 
     def exchange(self, data: bytes) -> list[bytes]:
-        """At start-up: what each of the worker's ranks gave. All of them must call it."""
+        """All-gather bytes at start-up. Every rank of the worker must call it."""
         return self.mesh.exchange(data) if self.mesh else [data]
 
     def least(self, number: int) -> int:
+        """Return the smallest `number` of any rank. Every rank of the worker must call it."""
         return min(map(int, self.exchange(b"%d" % number)))
 
     def close(self) -> None:

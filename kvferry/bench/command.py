@@ -31,7 +31,7 @@ _OUTPUT_LEN = (
 _CHAT: Route = "/v1/chat/completions"
 _PLOT = Path("bench.png")
 _REPLAYS = ("trace", "sharegpt")
-# These flags mean something only for the data sets beside them.
+# Each of these flags means something only for the data sets beside it.
 _DATASETS_OF_FLAG = {
     "dataset_path": ("custom", *_REPLAYS),
     "length_scale": _REPLAYS,
@@ -213,7 +213,8 @@ def bench(
             for load in loads:
                 results.runs.append(await runner.run(load))
                 print_run(results.runs[-1])
-                if result_filename:  # after each run, so that Ctrl-C keeps the finished ones
+                # It is saved after each run, so Ctrl-C keeps the finished ones.
+                if result_filename:
                     save_json(result_filename, results)
             return results
 
@@ -243,7 +244,7 @@ def compare(
 
 
 def _check_dataset_flags(context: typer.Context, dataset_name: Dataset) -> None:
-    """A flag that would do nothing is named, so that nobody trusts a figure it never shaped."""
+    """Refuse a flag that would do nothing, so that nobody thinks that it shaped the figures."""
 
     def given(name: str) -> bool:
         source = context.get_parameter_source(name)

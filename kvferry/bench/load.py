@@ -16,7 +16,10 @@ WARM_UP_TOKENS = 16
 
 
 class Bench:
-    """Each call draws new prompts, so that no run finds an earlier one's in the prefix cache."""
+    """Runs a workload of synthetic or custom prompts against one server.
+
+    Each run generates new synthetic prompts, so that it finds no earlier run's in the prefix cache.
+    """
 
     def __init__(self, client: Client, workload: Workload, token_ids: list[int]) -> None:
         self.client, self.workload, self.token_ids = client, workload, token_ids
@@ -24,13 +27,13 @@ class Bench:
 
     @classmethod
     async def prepare(cls, client: Client, workload: Workload) -> "Bench":
-        """Token ids give exact lengths. The server's own /tokenize says which ones are valid."""
+        """Get valid token ids from the server's /tokenize, since ids give exact lengths."""
         single = workload.dataset_name in ("random", "prefix_repetition")
         ids = await client.tokenize(WORDS) if single and workload.endpoint == COMPLETIONS else []
         return cls(client, workload, sorted(set(ids)))
 
     async def warm_up(self, requests: int) -> None:
-        """Also ends a benchmark early if the server refuses its kind of request."""
+        """Send uncounted requests, and fail early if the server refuses their kind."""
         brief = replace(
             self.workload,
             dataset_name="random",

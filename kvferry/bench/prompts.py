@@ -13,7 +13,7 @@ from kvferry.jsonl import read_records
 from protocol.errors import ConfigError
 
 DEFAULT_NUM_PROMPTS = 100
-# After a space, each is one token in the common vocabularies.
+# After a space, each of these words is one token in the common vocabularies.
 WORDS = (
     "time year people way day man thing woman life child world school state family student group "
     "country problem hand part place case week company system program question work night point "
@@ -25,7 +25,7 @@ WORDS = (
 
 
 class Prompt(Struct, frozen=True):
-    """One request, and also a record of a JSONL file."""
+    """One request to send. It is also the format of a record in a custom JSONL file."""
 
     prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None
@@ -42,7 +42,7 @@ Transcript = list[tuple[Prompt, str]]  # It pairs each earlier turn with the ser
 def conversations(
     workload: Workload, token_ids: list[int], draws: random.Random
 ) -> list[list[Prompt]]:
-    """Synthetic prompts are drawn from `token_ids`, or from words where that is empty."""
+    """Build the conversations. Synthetic prompts use `token_ids`, or words if that is empty."""
     if workload.dataset_path:
         return [[turn] for turn in _from_file(Path(workload.dataset_path), workload)]
     vocabulary: list[Any] = token_ids or [f" {word}" for word in WORDS.split()]
@@ -60,7 +60,8 @@ def conversations(
     turns = workload.num_turns if workload.dataset_name == "multi_turn" else 1
     count = workload.num_prompts or DEFAULT_NUM_PROMPTS
     result = [[turn(prefix) for _ in range(turns)] for prefix in islice(cycle(prefixes), count)]
-    draws.shuffle(result)  # or a round-robin router would send each prefix to one worker by luck
+    # Unshuffled, a round-robin router might send each prefix to one worker by luck.
+    draws.shuffle(result)
     return result
 
 
@@ -74,7 +75,7 @@ def _from_file(path: Path, workload: Workload) -> list[Prompt]:
 
 
 def request_body(workload: Workload, history: Transcript, turn: Prompt) -> dict[str, Any]:
-    """`history` has the earlier turns of the conversation, each with the server's answer."""
+    """Build the request for `turn`, after the earlier turns and answers in `history`."""
     body: dict[str, Any] = {
         "max_tokens": turn.output_tokens or workload.output_len,
         "temperature": workload.temperature,

@@ -19,10 +19,12 @@ Route = Literal["/v1/completions", "/v1/chat/completions"]
 
 
 class Workload(Struct, frozen=True, kw_only=True):
+    """What a benchmark sends, as its flags describe it."""
+
     dataset_name: Dataset = "random"
     dataset_path: str | None = None
     endpoint: Route = "/v1/completions"
-    num_prompts: int | None = None  # None is 100, or all of a file
+    num_prompts: int | None = None  # None means 100, or all of a file.
     input_len: int = 1024
     output_len: int = 128
     range_ratio: float = 0.0
@@ -36,19 +38,19 @@ class Workload(Struct, frozen=True, kw_only=True):
     goodput_ms: dict[str, float] = msgspec.field(default_factory=dict)
     # The rest is for replays of a trace or of ShareGPT.
     length_scale: float = 1.0
-    output_scale: float | None = None  # None follows length_scale
+    output_scale: float | None = None  # None follows length_scale.
     time_scale: float = 1.0
-    max_pause_s: float | None = 300.0  # before time_scale; None keeps pauses of days
+    max_pause_s: float | None = 300.0  # It applies before time_scale. None sets no limit.
     start_range: tuple[float, float] = (0.0, 0.0)
     max_turns: int | None = None
     duration_s: float | None = None
-    max_model_len: int | None = None  # None asks the server
+    max_model_len: int | None = None  # None asks the server.
     hash_block_size: int = 512
     sharegpt_output_len: int | None = None
 
 
 class Load(Struct, frozen=True, kw_only=True):
-    """None is unlimited."""
+    """How hard one run presses the server. None means unlimited."""
 
     max_concurrency: int | None = None
     request_rate: float | None = None
@@ -66,6 +68,8 @@ class Load(Struct, frozen=True, kw_only=True):
 
 
 class Latency(Struct, frozen=True):
+    """The mean and percentiles of one kind of latency, in milliseconds."""
+
     mean: float
     p50: float
     p90: float
@@ -90,7 +94,7 @@ class TurnGroup(Struct, frozen=True, kw_only=True):
 
 
 class Run(Struct, frozen=True, kw_only=True):
-    """Failed requests add to the duration, and to no token count or latency."""
+    """The figures of one load. Failed requests add to the duration, but to no tokens or latency."""
 
     load: Load
     duration_s: float
@@ -100,7 +104,7 @@ class Run(Struct, frozen=True, kw_only=True):
     input_tokens: int
     output_tokens: int
     cached_tokens: int
-    usage_reported: bool  # if not, input tokens are missing, and each event counts as one token
+    usage_reported: bool  # Without usage, input is uncounted and each event counts as one token.
     request_throughput: float
     output_throughput: float
     total_token_throughput: float
@@ -109,16 +113,16 @@ class Run(Struct, frozen=True, kw_only=True):
     tpot_ms: Latency | None
     itl_ms: Latency | None
     e2el_ms: Latency | None
-    hit_rate: float | None = None  # None if the server does not report cached tokens
-    user_throughput: float | None = None  # output tokens/s of one stream, at the median TPOT
+    hit_rate: float | None = None  # This is None if the server does not report cached tokens.
+    user_throughput: float | None = None  # This is one stream's output tokens/s at the median TPOT.
     # The rest is for replays.
     best_hit_rate: float | None = None
     by_turn: list[TurnGroup] = msgspec.field(default_factory=list)
     conversations: int | None = None
-    turns_left_out: int = 0  # of the data set, since they do not fit in the stated context
-    turns_too_long: int = 0  # refused by the server for their length, or following such a turn
+    turns_left_out: int = 0  # These turns do not fit in the context that the server states.
+    turns_too_long: int = 0  # The server refused these turns, or ones before them, as too long.
     send_lag_ms: Latency | None = None
-    self_timed: bool = False  # the trace's timestamps set the arrivals
+    self_timed: bool = False  # The trace's timestamps set the arrivals.
 
     @property
     def title(self) -> str:
@@ -126,6 +130,8 @@ class Run(Struct, frozen=True, kw_only=True):
 
 
 class Results(Struct, kw_only=True, tag_field="format", tag="kvferry-bench"):
+    """The saved file: one workload, and a run for each load."""
+
     version: int = VERSION
     label: str
     date: str

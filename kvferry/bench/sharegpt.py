@@ -42,7 +42,7 @@ class Chat(Struct, frozen=True):
 
 
 def read_sharegpt(path: Path) -> list[Chat]:
-    """Leaves out conversations in which no question is answered, as many published ones are."""
+    """Read the conversations, except the many published ones in which no question is answered."""
     chats, unknown = [], set[str]()
     for place, value in json_values(str(path), read_text(path)):
         try:

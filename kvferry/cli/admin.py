@@ -88,11 +88,11 @@ def _await(
     remote: AdminClient, outstanding: Callable[[list[WorkerStatus]], list[str]], timeout: float
 ) -> None:
     deadline, told = time.monotonic() + timeout, set[str]()
-    time.sleep(4 * _POLL_S)  # a router's news may be a second old
+    time.sleep(4 * _POLL_S)  # A router's list of workers may be a second old.
     while True:
         try:
             news = outstanding(remote.membership().workers)
-        except UnreachableError as error:  # a successor goes on with the command
+        except UnreachableError as error:  # The next controller carries the command on.
             news = [str(error)]
         if not news:
             return
@@ -111,7 +111,7 @@ def _describe(worker: WorkerStatus) -> str:
 
 
 def _unpaired(workers: list[WorkerStatus]) -> list[str]:
-    """Those who could be given no handoff. A cut between one pair does not hold a command up."""
+    """Describe the schedulers with no healthy pair. One broken pair does not hold a command up."""
     pairs = [(d.id, p.peer) for w in workers for d in w.schedulers for p in d.pairs if p.healthy]
     paired = {name for pair in pairs for name in pair}
     return [

@@ -40,7 +40,7 @@ def _section(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _setting(strict: dict[str, Any]) -> dict[str, Any]:
-    """Widens msgspec's schema of a setting to the usual ways of writing it."""
+    """Widen msgspec's schema of a setting to the usual ways of writing it."""
     forms = [form for form in strict.get("anyOf", []) if form.get("type") != "null"]
     setting = {key: value for key, value in strict.items() if key != "anyOf" and value is not None}
     setting |= forms[0] if forms else {}

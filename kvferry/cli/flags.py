@@ -37,11 +37,11 @@ _PARALLEL_SIZES = [
     for field in cast(types.StructType, types.type_info(PoolConfig)).fields
     if field.name in ("tp", "dp")
 ]
-_SEPARATOR = "__"  # between the parts of a setting's path, in a parameter's name
+_SEPARATOR = "__"  # It joins the parts of a setting's path in a parameter's name.
 
 
 def cluster_signature(only: Container[str] | None = None) -> inspect.Signature:
-    """With `--config`, whose file may hold settings beyond `only`."""
+    """Build a command's signature. Its `--config` file may hold settings beyond `only`."""
     file = typer.Option("--config", metavar="FILE", help="A YAML file. Flags override it.")
     return inspect.Signature(
         [
@@ -136,7 +136,7 @@ def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _described(kind: types.Type) -> tuple[Any, str]:
-    """The type that typer parses, and the setting's description."""
+    """Return the type that typer parses, and the setting's description."""
     assert isinstance(kind, types.Metadata) and kind.extra_json_schema, "a setting lacks `about`"
     about, kind = kind.extra_json_schema["description"], kind.type
     if isinstance(kind, types.UnionType):

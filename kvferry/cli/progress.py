@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class StartupProgress(logging.Handler):
+    """A log handler that also shows each worker's stage, and says when the cluster is ready."""
+
     def __init__(self, config: ClusterConfig) -> None:
         super().__init__()
         self._json = config.log_format == "json"
@@ -46,7 +48,7 @@ class StartupProgress(logging.Handler):
         self.line(as_json_line(text, "ray") if self._json else text)
 
     def line(self, text: str) -> None:
-        if self._ready or self._json:  # this is the router's thread, and rich is slow
+        if self._ready or self._json:  # This runs on the router's thread, and rich is slow.
             print(text, file=sys.stderr)
         else:
             self._console.print(Text(text), soft_wrap=True)

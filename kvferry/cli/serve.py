@@ -122,10 +122,11 @@ controller.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 async def _until_signalled(
     job: Coroutine[Any, Any, None], stopping: asyncio.Event | None = None
 ) -> None:
-    """The first SIGTERM sets `stopping`, if there is one. Any other signal cancels the job."""
+    """Run the job. The first SIGTERM sets `stopping`, if given. Other signals cancel the job."""
     task, loop = asyncio.create_task(job), asyncio.get_running_loop()
     signalled = loop.create_future()
-    signalled.add_done_callback(lambda _: task.cancel())  # once, so that clean-up is not cut short
+    # The task is cancelled only once, so that its clean-up is not cut short.
+    signalled.add_done_callback(lambda _: task.cancel())
 
     def terminate() -> None:
         if stopping and not stopping.is_set():

@@ -45,7 +45,7 @@ def status(
     for worker in membership.workers:
         state = Text(worker.state, _COLOURS[worker.state])
         table.add_row(Text(worker.id), state, *map(Text, _figures(worker)))
-    Console(width=200).print(table)  # so that a narrow terminal cuts no worker's id short
+    Console(width=200).print(table)  # A narrow terminal must not cut a worker's id short.
     for worker in membership.workers:
         if worker.state != "ready" and worker.detail:
             print(f"{worker.id}: {worker.detail}")

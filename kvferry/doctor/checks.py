@@ -19,12 +19,14 @@ from transport.check import check, describe
 from transport.rdma.probe import FIXES, Finding, probe
 from transport.rdma.verbs import sysfs_devices
 
-SAMPLE_BYTES = 256 << 20  # of the pools whose transfer is timed
+SAMPLE_BYTES = 256 << 20  # A transfer is timed between pools of this size.
 COLLECTIVE_BYTES = 64 << 20
 SHARED_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
+    """The outcome of one check, which is one line of the doctor's output."""
+
     name: str
     status: Literal["ok", "note", "failed"]
     detail: str

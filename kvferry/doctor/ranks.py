@@ -23,7 +23,7 @@ ROUNDS = 3
 
 
 def check_collectives(ranks: int, gpus: int, nbytes: int) -> dict[str, Any]:
-    """The report of one rank, once all have passed. Raises what the first to fail did."""
+    """Return one rank's report once all have passed, or raise the first failure."""
     secret = secrets.token_hex(16)
     # The children end first, which frees the threads that still wait for them.
     with ThreadPoolExecutor(ranks) as threads, ExitStack() as stack:
@@ -39,6 +39,8 @@ def check_collectives(ranks: int, gpus: int, nbytes: int) -> dict[str, Any]:
 
 
 class CollectiveTester:
+    """Runs in each child process, where it joins the other ranks and times the collectives."""
+
     def open(self) -> str:
         return open_rendezvous(HOST)
 
@@ -53,7 +55,8 @@ class CollectiveTester:
         if gpus:
             torch.cuda.set_device(platform.device)
         place = ParallelConfig(tp=size, rank=rank, rendezvous=rendezvous, timeout_s=TIMEOUT_S)
-        self._ranks = join_ranks(place, platform, HOST, secret)  # kept until all are done
+        # The groups must stay open until every rank is done.
+        self._ranks = join_ranks(place, platform, HOST, secret)
         [group] = self._ranks.groups
         gb_per_s = time_all_reduce(group, torch.device(platform.device), nbytes)
         if group.backend == "nccl":
@@ -77,7 +80,7 @@ def time_all_reduce(group: "ProcessGroup", device: "torch.device", nbytes: int) 
 
 
 def prove_replay(group: "ProcessGroup") -> None:
-    """Decode steps hold their collectives in graphs."""
+    """Check that collectives replay correctly in a CUDA graph, as decode steps need."""
     import torch
 
     each, given = [1] * group.size, torch.zeros(group.size, device="cuda")

@@ -22,8 +22,10 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
 
 
 class Problem(Struct, frozen=True):
+    """One record of the data set."""
+
     question: Annotated[str, Meta(min_length=1)]
-    answer: str | int | float  # worked out, or the number alone
+    answer: str | int | float  # This is a worked solution, or the number alone.
 
     def __post_init__(self) -> None:
         if final_number(str(self.answer)) is None:
@@ -31,8 +33,10 @@ class Problem(Struct, frozen=True):
 
 
 class GradedAnswer(Struct, frozen=True, kw_only=True):
+    """The model's answer to one question, beside the expected number."""
+
     expected: str
-    given: str | None  # None if the text has no number, or the request failed
+    given: str | None  # This is None if the text has no number, or the request failed.
     text: str
     error: str | None
 
@@ -43,7 +47,7 @@ class Score(Struct, frozen=True, kw_only=True, tag_field="format", tag="kvferry-
     version: int = 1
     model: str
     num_shots: int
-    accuracy: float  # of all questions, so a failed request is a wrong answer
+    accuracy: float  # It is over all questions, so a failed request is a wrong answer.
     correct: int
     invalid: int
     run: Run
@@ -51,7 +55,7 @@ class Score(Struct, frozen=True, kw_only=True, tag_field="format", tag="kvferry-
 
 
 def final_number(text: str) -> str | None:
-    """The first number after the mark, or else the last in the text, spelled in one way."""
+    """Return the first number after the mark, or else the last in the text, in a normal form."""
     working, _, result = text.partition(_MARK)
     numbers = _NUMBER.findall(result)[:1] or _NUMBER.findall(working)[-1:]
     if not numbers:
@@ -62,7 +66,7 @@ def final_number(text: str) -> str | None:
 def load_problems(
     path: Path | None, shots_path: Path | None, num_shots: int
 ) -> tuple[list[Problem], list[Problem]]:
-    """The examples and the questions. A lone file gives its first records as the examples."""
+    """Return the examples and the questions. A lone file's first records are the examples."""
     questions = read_records(path, Problem) if path else _from_hub("test")
     if shots_path:
         shots = read_records(shots_path, Problem)
@@ -88,7 +92,7 @@ def _from_hub(split: str) -> list[Problem]:
     name = f"main/{split}-00000-of-00001.parquet"
     try:
         file = hf_hub_download(HUB_DATASET, name, repo_type="dataset")
-    except Exception as error:  # the hub's client lets those of its HTTP libraries through
+    except Exception as error:  # The hub's client passes on its HTTP libraries' errors.
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(f"cannot fetch {HUB_DATASET}, so give --dataset-path: {reason}") from None
     return msgspec.convert(parquet.read_table(file).to_pylist(), list[Problem])

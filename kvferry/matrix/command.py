@@ -54,7 +54,7 @@ def matrix(
         raise ConfigError("--config is for checkpoints to start, and a --url is checked as it is")
     names = _chosen(configurations)
     if config:
-        stored = read_config(config)  # now, or its mistake would fail every row
+        stored = read_config(config)  # It is read now, or a mistake in it would fail every row.
         api_key = api_key or stored.get("api_key")
 
     import uvloop
@@ -87,7 +87,7 @@ def matrix(
 
     @contextmanager
     def recorded(row: Row) -> Iterator[Row]:
-        """One configuration's failure does not stop the others, and Ctrl-C keeps finished rows."""
+        """Save a row as it ends, so that a failure stops no other row and Ctrl-C loses only one."""
         try:
             yield row
         except KvferryError as error:

@@ -8,7 +8,7 @@ _FIGURES = ("accuracy", "tokens/s", "TTFT s", "TPOT ms", "accepted")
 
 
 class Row(Struct, kw_only=True):
-    """A figure is None if it was not reached. Fields may be added, not changed."""
+    """One configuration's figures, None where not measured. Fields may be added, not changed."""
 
     model: str
     configuration: str
@@ -16,7 +16,8 @@ class Row(Struct, kw_only=True):
     accuracy: float | None = None
     questions: int = 0
     benchmark: Run | None = None
-    accepted_length: float | None = None  # during GSM8K, since random prompts say little
+    # It is measured on GSM8K, since random prompts say little.
+    accepted_length: float | None = None
 
 
 class Matrix(Struct, kw_only=True, tag_field="format", tag="kvferry-matrix"):

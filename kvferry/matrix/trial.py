@@ -14,11 +14,13 @@ from kvferry.remote import AdminClient
 from protocol.errors import KvferryError
 from protocol.status import Membership
 
-_STATUS_AGE_S = 1.0  # /v1/cluster is at most this stale
+_STATUS_AGE_S = 1.0  # /v1/cluster is at most this stale.
 
 
 @dataclass(frozen=True)
 class MatrixTrial:
+    """The GSM8K run and the benchmark that every configuration goes through."""
+
     shots: list[Problem]
     questions: list[Problem]
     max_tokens: int
@@ -30,13 +32,13 @@ class MatrixTrial:
     timeout_s: float
 
     async def run(self, row: Row, url: str, api_key: str | None, model: str | None) -> None:
-        """Fills `row` as it goes, so that an error keeps what was measured before it."""
+        """Fill `row` step by step, so that an error keeps what was measured before it."""
         load = Load(max_concurrency=self.max_concurrency)
         async with connect(url, api_key, model, self.timeout_s) as client:
             row.model = row.model or client.model
             try:
                 before = await _workers(url, api_key)
-            except KvferryError as error:  # it need not be kvferry
+            except KvferryError as error:  # The server need not be kvferry.
                 print(f"The workers are not checked: {error}", file=sys.stderr)
                 before = None
             result = await score(client, self.shots, self.questions, self.max_tokens, load)
@@ -59,7 +61,7 @@ class MatrixTrial:
                 row.failures += hidden_faults(before, after)
 
     async def _crowd_decode_workers(self, client: Client, membership: Membership) -> None:
-        """An idle decode worker computes short prompts itself, and a busy one hands them off."""
+        """Force handoffs with a burst, as an idle decode worker computes short prompts itself."""
         decodes = [worker for worker in membership.workers if worker.role == "decode"]
         prompts = 4 * sum(len(worker.schedulers) for worker in decodes)
         bench = await Bench.prepare(client, self._workload(prompts))
@@ -70,12 +72,13 @@ class MatrixTrial:
             input_len=self.input_len,
             output_len=self.output_len,
             num_prompts=num_prompts,
-            seed=random.getrandbits(31),  # a deployed server may hold an earlier run's prompts
+            # A deployed server may have cached an earlier run's prompts.
+            seed=random.getrandbits(31),
         )
 
 
 def hidden_faults(before: Membership, after: Membership) -> list[str]:
-    """The router hides these from clients, so the answers alone would pass."""
+    """List the faults that the router hides from clients, which the answers do not show."""
     faults = [f"{lost} did not stay ready" for lost in sorted(_ready(before) - _ready(after))]
     if failures := _growth(before, after, "handoff_failures"):
         faults.append(f"{failures} of the handoffs failed")

@@ -16,7 +16,7 @@ from kvferry.bench.results import Workload
 from kvferry.bench.sharegpt import Chat
 from kvferry.client import Client, TimedRequest
 
-CHARACTERS_PER_TOKEN = 4  # The usual figure for English, for a server without /tokenize.
+CHARACTERS_PER_TOKEN = 4  # This usual figure for English is used if the server has no /tokenize.
 _TOKENIZING_AT_ONCE = 8
 
 
@@ -26,7 +26,8 @@ class _Question:
 
     text: str
     output_len: int
-    context_len: int  # The conversation's tokens once this is answered, without the template's.
+    # The conversation has this many tokens after the answer, without the template's.
+    context_len: int
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ async def _play(script: _Script, lap: int, sender: TurnSender, due: float) -> No
         sent.prompt_len = exchange.input_tokens
         # Only the server sees what conversations share, such as the opening of its template.
         sent.best_cached = max(min(computed, exchange.input_tokens - 1), exchange.cached_tokens)
-        computed = exchange.input_tokens + exchange.output_tokens - 1  # The last has no KV yet.
+        # The last token has no KV yet.
+        computed = exchange.input_tokens + exchange.output_tokens - 1
         messages.append({"role": "assistant", "content": exchange.text})
         due = time.perf_counter()

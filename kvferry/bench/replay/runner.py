@@ -41,7 +41,7 @@ def read_dataset(workload: Workload) -> Recorded:
 async def replay(
     client: Client, workload: Workload, load: Load, dataset: Recorded | None = None
 ) -> Run:
-    """One run, from a cold cache. `dataset` stands in for the workload's file."""
+    """Replay once, from a cold cache. `dataset` stands in for the workload's file."""
     runner = await Replay.prepare(client, workload, dataset or read_dataset(workload))
     return await runner.run(load)
 
@@ -98,7 +98,7 @@ class Replay:
         )
 
     def _conversations(self, load: Load) -> int | None:
-        """How many a run starts. None is as many as its duration allows."""
+        """Return how many conversations a run starts, or None if its duration decides."""
         workload, source = self._workload, self._source
         if source.timed:
             if load.request_rate:
@@ -121,7 +121,7 @@ class Replay:
     async def _start_all(
         self, plan: Iterable[Planned], sender: TurnSender, load: Load, live: int, endless: bool
     ) -> int:
-        """Gives how many it started, once they have ended."""
+        """Start the conversations, wait until they have ended, and return how many there were."""
         slots, draws = asyncio.Semaphore(live), random.Random(self._workload.seed)
         started, arrival = 0, sender.began
 

@@ -16,11 +16,11 @@ from kvferry.client import Client, TimedRequest
 class SentTurn:
     """One request, with what the report needs beside its timings."""
 
-    number: int  # From 1, for the first turn that was sent of a conversation or subagent.
+    number: int  # The first turn that a conversation or subagent sends is number 1.
     exchange: TimedRequest
     due: float
     prompt_len: int = 0
-    best_cached: int = 0  # Of `prompt_len`, what a cache without limit would have held.
+    best_cached: int = 0  # An unlimited cache would have held this much of `prompt_len`.
 
 
 class TurnSender:
@@ -37,19 +37,19 @@ class TurnSender:
         self._deadline = self.began + (workload.duration_s or math.inf)
 
     async def wait_until(self, due: float) -> bool:
-        """Gives False if the run's time is up first."""
+        """Sleep until `due`, and return False if the run's time is up first."""
         # A loop's timers count whole milliseconds, and may fire early.
         while (left := min(due, self._deadline) - time.perf_counter()) > 0:
             await asyncio.sleep(max(left, 0.001))
         return time.perf_counter() < self._deadline
 
     async def send(self, number: int, due: float, body: dict[str, Any]) -> SentTurn | None:
-        """Gives None for a turn that is beyond the server's context, which is no failure."""
+        """Send a turn. Return None if it exceeds the server's context, which is not a failure."""
         workload = self._workload
         body = {"temperature": workload.temperature, "cache_salt": self.salt} | body
         body |= {"ignore_eos": True} if workload.ignore_eos else {}
         body |= workload.extra_body
-        if body["cache_salt"] is None:  # The user's way out, for a server that refuses the field.
+        if body["cache_salt"] is None:  # Users set it to null for a server that refuses the field.
             del body["cache_salt"]
         exchange = await self._client.stream(workload.endpoint, body)
         self.failures_in_a_row = self.failures_in_a_row + 1 if exchange.error else 0

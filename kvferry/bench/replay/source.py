@@ -13,8 +13,8 @@ class Planned:
     """A conversation that is ready to start."""
 
     turns: int
-    start_s: float  # From the start of the run. It is 0 unless the data set is timed.
-    play: Callable[[TurnSender, float], Awaitable[None]]  # Takes the time at which it was due.
+    start_s: float  # It starts this long into the run, which is 0 unless the data set is timed.
+    play: Callable[[TurnSender, float], Awaitable[None]]  # It takes the time at which it was due.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Fit:
     max_model_len: int | None
     turns: int
     kept: int
-    longest: int  # The most tokens of a turn, with its answer.
+    longest: int  # The longest turn has this many tokens, with its answer.
 
     def check(self) -> "Fit":
         if not self.kept:
@@ -48,8 +48,8 @@ class ReplaySource(Protocol):
     """A data set that is scaled, and cut to the server's context."""
 
     timed: bool
-    size: int  # Conversations in one pass.
+    size: int  # One pass over the data has this many conversations.
     fit: Fit
 
     def plan(self, run: int) -> Iterator[Planned]:
-        """The same conversations for every run. They repeat without end, unless they are timed."""
+        """Yield the same conversations for every run. They repeat unless they are timed."""

@@ -10,7 +10,7 @@ Start = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[Start]:
-    """Gives a function that starts a task. The block waits for them, and an error cancels them."""
+    """Yield a function that starts a task. The block waits for all, and an error cancels them."""
     tasks: list[asyncio.Task[None]] = []
 
     def start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -25,7 +25,7 @@ _BUILDER = ThreadPoolExecutor(1, "bench-prompts")
 
 
 class TraceSource:
-    """Prompts are drawn from `token_ids`, or from words where that is empty."""
+    """Plays a trace. It makes prompts from `token_ids`, or from words if that is empty."""
 
     def __init__(
         self, trace: Trace, workload: Workload, token_ids: list[int], max_model_len: int | None
@@ -65,7 +65,7 @@ class TraceSource:
     async def _play(
         self, conversation: Conversation, scope: int, best: BestHit, sender: TurnSender, due: float
     ) -> None:
-        """A turn that fails does not end it, since no prompt depends on an answer."""
+        """Play one conversation, past any failed turn, since no prompt depends on an answer."""
         loop = asyncio.get_running_loop()
         async with task_group() as start:
             for number, turn in enumerate(conversation.turns, 1):
@@ -88,7 +88,7 @@ class TraceSource:
                 due = time.perf_counter()
 
     def _body(self, turn: Turn, scope: int) -> dict[str, Any]:
-        """Writes the prompt's JSON with numpy, which leaves the interpreter free meanwhile."""
+        """Build the prompt's JSON with numpy, which releases the GIL meanwhile."""
         padded = prompt_tokens(turn, scope, self._pieces).view(np.uint8)
         text = padded[padded != 0].data
         prompt = msgspec.Raw(b"[%b]" % text[:-1] if self._as_ids else b'"%b"' % text)

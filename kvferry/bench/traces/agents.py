@@ -65,7 +65,8 @@ def _turns(
     namespace = name_hash(path) if depth and recording.hash_id_scope == "per_context" else 0
     turns: list[Turn] = []
     launched: dict[int, list[Subagent]] = {}
-    answered = waited = 0.0  # When the last answer ended, and how long subagents took after it.
+    # These are when the last answer ended, and how long subagents took after it.
+    answered = waited = 0.0
     for i, entry in enumerate(entries):
         place = f"{path}[{i}]"
         if isinstance(entry, dict) and entry.get("type") == "subagent":
@@ -76,7 +77,7 @@ def _turns(
             awaited = launch.status != "async_launched"
             delay = max(0.0, launch.began - answered)
             subagent = Subagent(Conversation(f"{name} {place}", inner), delay, awaited)
-            # One that is listed before any turn is launched by the first.
+            # A subagent that is listed before any turn is launched by the first turn.
             launched.setdefault(max(0, len(turns) - 1), []).append(subagent)
             waited = max(waited, launch.t - answered) if awaited else waited
             continue

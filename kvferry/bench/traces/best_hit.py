@@ -18,7 +18,8 @@ class BestHit:
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self._page_size = page_size
-        # From the hash of a prefix of blocks to its length, since the last block may be partial.
+        # This maps the hash of a prefix of blocks to its length, since the last block may be
+        # partial.
         self._lengths: dict[int, int] = {}
 
     @property
@@ -26,7 +27,7 @@ class BestHit:
         return self.cached_tokens / max(1, self.prompt_tokens)
 
     def add(self, turn: Turn, scope: int) -> int:
-        """Call it for each turn in the order sent. Gives the tokens that could be cached."""
+        """Add a turn, in the order sent, and return how many of its tokens could be cached."""
         ids, ends = turn.spans()
         key = np.uint64(scope ^ turn.blocks.namespace)
         placed = scramble((scramble(ids) ^ key) + np.arange(len(ids), dtype=np.uint64))

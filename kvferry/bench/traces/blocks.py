@@ -15,18 +15,18 @@ class Blocks:
 
     run_starts: np.ndarray
     run_lengths: np.ndarray
-    size: float  # Tokens in a block. Scaling may make it a fraction.
+    size: float  # A block has this many tokens. Scaling may make it a fraction.
     namespace: int = 0  # It sets apart a subagent that numbers its blocks on its own.
 
     @classmethod
     def of(cls, hash_ids: Sequence[int], size: float, namespace: int = 0) -> "Blocks":
-        """Takes at least one id. The last block reaches to the end of the prompt."""
+        """Build from at least one id. The last block reaches to the end of the prompt."""
         ids = np.fromiter(hash_ids, np.int64, len(hash_ids))
         firsts = np.concatenate(([0], np.flatnonzero(ids[1:] != ids[:-1] + 1) + 1, [len(ids)]))
         return cls(ids[firsts[:-1]], np.diff(firsts), size, namespace)
 
     def spans(self, prompt_len: int) -> tuple[np.ndarray, np.ndarray]:
-        """The id of each block that has tokens, and the position at which it ends."""
+        """Return the id of each block that has tokens, and the position at which it ends."""
         firsts = np.cumsum(self.run_lengths) - self.run_lengths
         ids = np.repeat(self.run_starts - firsts, self.run_lengths)
         ids += np.arange(len(ids))

@@ -16,7 +16,7 @@ from kvferry.bench.traces.blocks import Blocks
 class Turn:
     """One request of a conversation."""
 
-    index: int  # Its place in the recorded conversation, from 0.
+    index: int  # This is its place in the recorded conversation, from 0.
     prompt_len: int
     output_len: int
     blocks: Blocks
@@ -25,7 +25,7 @@ class Turn:
     subagents: tuple["Subagent", ...] = ()  # This turn's answer launches them.
 
     def spans(self) -> tuple[np.ndarray, np.ndarray]:
-        """The id of each block of the prompt, and the position at which it ends."""
+        """Return the id of each block of the prompt, and the position at which it ends."""
         return self.blocks.spans(self.prompt_len)
 
 
@@ -34,8 +34,8 @@ class Subagent:
     """A conversation that another one launches. It is replayed in its parent's scope."""
 
     conversation: "Conversation"
-    delay_s: float  # From the end of the answer that launches it.
-    awaited: bool  # Whether the parent's next turn waits for it.
+    delay_s: float  # It starts this long after the end of the answer that launches it.
+    awaited: bool  # If so, the parent's next turn waits for it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,28 +44,31 @@ class Conversation:
 
     name: str
     turns: tuple[Turn, ...]
-    start_s: float = 0.0  # In a timed trace, when it arrives.
-    global_ids: bool = False  # Whether its block ids mean the same in other conversations.
+    start_s: float = 0.0  # In a timed trace, it arrives at this time.
+    global_ids: bool = False  # If so, its block ids mean the same in other conversations.
 
     def scope(self, seed: int, instance: int) -> int:
-        """Equal block ids are equal tokens only within a scope. Number each replay differently."""
+        """Return the scope within which equal block ids mean equal tokens.
+
+        Give each replay of a conversation another number.
+        """
         owner = "global" if self.global_ids else f"{instance} {self.name}"
         return xxhash.xxh3_64_intdigest(f"{seed} {owner}".encode(errors="replace"))
 
     def all_turns(self) -> Iterator[Turn]:
-        """Its own turns and those of its subagents."""
+        """Yield its own turns and those of its subagents."""
         for turn in self.turns:
             yield turn
             for subagent in turn.subagents:
                 yield from subagent.conversation.all_turns()
 
     def starting_at(self, share: float) -> "Conversation":
-        """What is left after that share of its turns. The first of them has no pause."""
+        """Return what is left after that share of its turns. The first turn left has no pause."""
         first, *rest = self.turns[min(int(share * len(self.turns)), len(self.turns) - 1) :]
         return replace(self, turns=(replace(first, pause_s=0.0), *rest))
 
     def first_turns(self, limit: int) -> "Conversation":
-        """At most that many of its own turns, and of each subagent's."""
+        """Keep at most that many of its own turns, and of each subagent's."""
 
         def cut(turn: Turn) -> Turn:
             subagents = (
@@ -76,7 +79,7 @@ class Conversation:
         return replace(self, turns=tuple(map(cut, self.turns[:limit])))
 
     def while_turns(self, keep: Callable[[Turn], bool]) -> "Conversation":
-        """Ends it, and each of its subagents, before the first turn that is not kept."""
+        """End it, and each of its subagents, before the first turn that is not kept."""
 
         def cut(turn: Turn) -> Turn:
             subagents = (
@@ -94,7 +97,7 @@ class Trace:
     """The conversations of a data set."""
 
     conversations: tuple[Conversation, ...]
-    timed: bool  # They arrive at their `start_s`. Otherwise one starts when another ends.
+    timed: bool  # If so, they arrive at their `start_s`. Otherwise one starts when another ends.
 
     def all_turns(self) -> Iterator[Turn]:
         for conversation in self.conversations:
@@ -108,7 +111,10 @@ class Trace:
         time_scale: float = 1.0,
         max_pause_s: float = math.inf,
     ) -> "Trace":
-        """Blocks shrink with prompts, so the shared part stays. Pauses are capped, then scaled."""
+        """Scale lengths and times.
+
+        Blocks shrink with prompts, so the shared part stays. Pauses are capped, and then scaled.
+        """
 
         def wait(seconds: float) -> float:
             return min(seconds, max_pause_s) * time_scale
@@ -143,7 +149,7 @@ class Trace:
     def instances(
         self, seed: int, start_range: tuple[float, float] = (0.0, 0.0)
     ) -> Iterator[tuple[Conversation, int]]:
-        """Conversations for a closed loop, each with its scope, shuffled and without end.
+        """Yield shuffled conversations for a closed loop, each with its scope, without end.
 
         Each starts at a share of its turns that is drawn from `start_range`.
         """

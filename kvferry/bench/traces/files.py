@@ -15,7 +15,7 @@ _ARCHIVES = (".tar", ".tar.xz", ".tar.gz", ".tar.bz2", ".tgz", ".txz")
 
 
 def trace_texts(path: Path) -> Iterator[tuple[str, str]]:
-    """Gives each file's name for messages, and its text."""
+    """Yield each file's name, for messages, and its text."""
     total = 0
     for name, text in _texts(path):
         if (total := total + len(text)) > MAX_TRACE_BYTES:

@@ -13,7 +13,7 @@ from protocol.errors import ConfigError
 
 
 def read_trace(path: Path | str, block_size: int = mooncake.BLOCK_SIZE) -> Trace:
-    """From a file, a folder or a tar archive. `block_size` is that of Mooncake's lines."""
+    """Read a file, a folder or a tar archive. `block_size` applies to Mooncake's format."""
     recorded: list[Conversation] = []
     arrivals: list[Conversation] = []
     arrivals_file = None
@@ -35,7 +35,7 @@ def read_trace(path: Path | str, block_size: int = mooncake.BLOCK_SIZE) -> Trace
                 raise ConfigError(f"{file}, {place}: {error}") from None
     if arrivals:
         return mooncake.timed_trace(arrivals)
-    # Sorted, so that a seed picks the same ones from a folder and from its archive.
+    # They are sorted, so that a seed picks the same ones from a folder and from its archive.
     conversations = sorted((c for c in recorded if c.turns), key=lambda c: c.name)
     if not conversations:
         raise ConfigError(f"{path} holds no requests")

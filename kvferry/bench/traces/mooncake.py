@@ -13,7 +13,7 @@ BLOCK_SIZE = 512  # The files do not state it.
 class Line(Struct):
     """One request as published."""
 
-    timestamp: Time  # In milliseconds.
+    timestamp: Time  # It is in milliseconds.
     input_length: PromptLen
     output_length: OutputLen
     hash_ids: list[HashId]

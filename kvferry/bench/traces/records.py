@@ -16,7 +16,7 @@ Time = Annotated[float, Meta(ge=-1e15, le=1e15)]  # The bounds keep out NaN and 
 
 
 def name_hash(name: str) -> int:
-    """A positive number of 62 bits."""
+    """Hash a name to a positive number of 62 bits."""
     return (xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 2) + 1
 
 

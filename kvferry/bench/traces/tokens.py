@@ -7,7 +7,7 @@ from kvferry.bench.traces.conversation import Turn
 
 
 def prompt_tokens(turn: Turn, scope: int, vocabulary: np.ndarray) -> np.ndarray:
-    """Tokens from `vocabulary` that depend only on the scope and the block ids.
+    """Return tokens from `vocabulary` that depend only on the scope and the block ids.
 
     Two blocks differ from their first token on, unless their ids are a multiple of the
     vocabulary's size apart. Then they share that token, and the rest differ as random ones do.

@@ -191,8 +191,8 @@ def test_a_successor_keeps_sizes_and_budgets_until_the_settings_name_others():
     assert after.state.sizes() == sizes(2, 3)
     assert [s.budgets for s in after.state.slots] == [s.budgets for s in pools.state.slots]
     assert not any(map(after.is_outdated, after.state.slots))
-    assert successor(pools, decode={"workers": 2}).pool_state.sizes() == sizes(2, 2)
-    assert successor(pools, max_workers=1).pool_state.sizes() == sizes(1, 1)
+    assert successor(pools, decode={"workers": 2}).state.sizes() == sizes(2, 2)
+    assert successor(pools, max_workers=1).state.sizes() == sizes(1, 1)
 
 
 def test_a_new_version_renews_one_worker_at_a_time(monkeypatch):
