@@ -19,7 +19,7 @@ from secrets import token_hex
 
 import numpy as np
 
-from benchmarks.transport_peers import PAGE, STREAM
+from benchmarks.transport_peers import KV_GROUP, PAGE
 from protocol.config import TransportConfig
 from protocol.layout import PoolLayout
 from transport.child import Child
@@ -54,7 +54,7 @@ def two_processes(environment: dict[str, str] | None = None) -> Iterator[tuple[C
 
 class Workload:
     def __init__(self, tokens: int, repeats: int) -> None:
-        count = STREAM.pages_for(tokens)
+        count = KV_GROUP.pages_for(tokens)
         self.pool_pages, self.nbytes, self.repeats = 3 * count, count * PAGE, repeats
         draws = np.random.default_rng(0)
         self.sources, self.targets = (
@@ -81,7 +81,7 @@ class Workload:
         return {"memcpy": min(map(self.median, ways))}
 
     def ours(self, backend: str, gpu: int | None) -> dict[str, float]:
-        nbytes = PoolLayout((STREAM,), (self.pool_pages,)).nbytes
+        nbytes = PoolLayout((KV_GROUP,), (self.pool_pages,)).nbytes
         config, secret = TransportConfig(backend=backend), token_hex(16)
 
         def prepare(peer: Child, seed: int) -> None:

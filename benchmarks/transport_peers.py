@@ -14,13 +14,13 @@ from transport.peer import CheckPeer, wait_for
 from transport.spans import page_spans
 
 # Qwen3-8B in bfloat16: 147,456 bytes a token.
-STREAM = KVCacheGroup(name="kv", heads=8, layers=36, parts=2, row_bytes=256, rows_per_page=16)
-PAGE = STREAM.page_bytes
+KV_GROUP = KVCacheGroup(name="kv", heads=8, layers=36, parts=2, row_bytes=256, rows_per_page=16)
+PAGE = KV_GROUP.page_bytes
 STEP_CYCLES = 10_000_000  # some milliseconds, in which the host queues what follows
 
 
 def rows_of(pages: list[int]) -> list[PageRows]:
-    rows = STREAM.rows_per_page
+    rows = KV_GROUP.rows_per_page
     return [PageRows(page, index * rows, rows) for index, page in enumerate(pages)]
 
 
@@ -28,7 +28,7 @@ class Contender(CheckPeer):
     """Methods that move pages return when they began and ended, on the host's monotonic clock."""
 
     def lay_out(self, pool_pages: int) -> None:
-        self.layout = PoolLayout((STREAM,), (pool_pages,))
+        self.layout = PoolLayout((KV_GROUP,), (pool_pages,))
 
     def randomize(self, seed: int) -> None:
         if self.pool.gpu is None:

@@ -1,19 +1,22 @@
 """The decode role: the only owner of a request, from its prompt to its last token."""
 
+import itertools
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from decode_worker.peer_session import Home, Pair
-from decode_worker.validation import find_fault
+from decode_worker.context import DecodeContext
+from decode_worker.peer_session import DecodePeerSession
+from decode_worker.validation import validate_request
 from engine.core.scheduler import EngineOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from engine.engine import Engine
 from protocol.config import HandoffConfig
+from protocol.kv_transfer.decode_pairing import DecodeState
 from protocol.kv_transfer.handoff import Commit, Drained, TransferResult, Working
-from protocol.kv_transfer.pairing import PROOF_SLOTS, Linked, PairMessage, Parted, Proof, Welcome
+from protocol.kv_transfer.pairing import PROBE_SLOTS, Closed, Linked, PairMessage, ProbeAck, Welcome
 from protocol.requests import Cancel, Delta, Failed, FailureCause, Generate, Outputs, Prefilled
 from protocol.status import PairStatus, WorkerCounters, WorkerStatus
 from transport.channel import Address, ZmqChannel
@@ -26,18 +29,22 @@ RETIRING = "the decode worker is changing its role"
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class DecodeRequest:
+    """A router's request, and the sequences that are computing its choices."""
+
     caller: Address
     message: Generate
-    choices: set[int]  # that have not ended
+    choices: set[int]  # These choices have not ended yet.
     sequences: list[Sequence] = field(default_factory=list)
     arrived_at: float = field(default_factory=time.monotonic)
-    announced: bool = False
-    answered: bool = False
+    announced: bool = False  # The router has been sent Prefilled.
+    answered: bool = False  # The first token has been sampled.
 
 
 class DecodeRole:
-    ACCEPTS = Generate | Cancel | Welcome | Linked | Proof | Parted | Working | Commit | Drained
+    """Runs routers' requests, and pairs with prefill workers. It implements worker.loop.Role."""
+
+    ACCEPTS = Generate | Cancel | Welcome | Linked | ProbeAck | Closed | Working | Commit | Drained
 
     def __init__(
         self,
@@ -48,49 +55,49 @@ class DecodeRole:
         channel: ZmqChannel,
         counters: WorkerCounters,
     ) -> None:
-        self._counters = counters
-        self._home = Home(id, config, engine, rank_group, channel, counters, owner=self)
-        self._engine = engine
+        self._context = DecodeContext(id, config, engine, rank_group, channel, counters, self)
+        self._engine, self._counters = engine, counters
         self._launched_at = 0.0
-        self._pairs: dict[str, Pair] = {}
-        self._requests: dict[tuple[Address, int], Request] = {}
-        self._request_of: dict[Sequence, Request] = {}
+        self._retiring = False
+        self._peers: set[str] = set()  # The controller last named these prefill workers.
+        self._generations = itertools.count(1)
+        self._sessions: dict[str, DecodePeerSession] = {}  # The keys are the peers' ids.
+        self._requests: dict[tuple[Address, int], DecodeRequest] = {}
+        self._request_of: dict[Sequence, DecodeRequest] = {}
         self._events: dict[Address, list[Prefilled | Delta | Failed]] = defaultdict(list)
 
     @property
     def awaits_device(self) -> bool:
-        return any(pair.kv_receiver.verifying for pair in self._pairs.values())
+        return any(session.kv_receiver.verifying for session in self._sessions.values())
 
     @property
     def retired(self) -> bool:
-        """A pair ends only once nothing can write the pages that it was granted."""
-        return self._home.retiring and not self._pairs
+        """A session ends only once nothing can write the pages that it granted."""
+        return self._retiring and not self._sessions
 
     def pairs(self) -> list[PairStatus]:
-        return [pair.status for pair in self._pairs.values()]
+        return [session.pairing.status for session in self._sessions.values()]
 
     def set_peers(self, peers: list[WorkerStatus], now: float) -> None:
-        present = {peer.id for peer in peers}
-        for pair in self._pairs.values():
-            pair.departed = pair.peer not in present
-            if pair.departed:
-                pair.part("it left the cluster", now)
-        if self._home.retiring:
+        self._peers = {peer.id for peer in peers}
+        for departed in self._sessions.keys() - self._peers:
+            self._sessions[departed].close("it left the cluster", now, fence_now=True)
+        if self._retiring:
             return
-        taken = {pair.slot for pair in self._pairs.values()}
-        slots = (slot for slot in range(1, PROOF_SLOTS) if slot not in taken)
-        for peer in [peer for peer in peers if peer.id not in self._pairs]:
+        taken = {session.pairing.slot for session in self._sessions.values()}
+        slots = (slot for slot in range(1, PROBE_SLOTS) if slot not in taken)
+        for peer in [peer for peer in peers if peer.id not in self._sessions]:
             if slot := next(slots, None):
-                self._pairs[peer.id] = Pair(self._home, peer, slot, now)
+                self._sessions[peer.id] = DecodePeerSession(self._context, peer, slot)
             else:
-                log.error("cannot pair with %s: %d pairs are the limit", peer.id, PROOF_SLOTS - 1)
+                log.error("cannot pair with %s: %d pairs are the limit", peer.id, PROBE_SLOTS - 1)
 
     def retire(self, now: float) -> None:
-        self._home.retiring = True
+        self._retiring = True
         for request in list(self._requests.values()):
             self._fail(request, "overloaded", RETIRING)
-        for pair in self._pairs.values():
-            pair.part(RETIRING, now)
+        for session in self._sessions.values():
+            session.close(RETIRING, now)
 
     def handle(self, sender: Address, message: Generate | Cancel | PairMessage, now: float) -> None:
         if isinstance(message, Generate):
@@ -99,29 +106,34 @@ class DecodeRole:
             if request := self._requests.get((sender, message.request_id)):
                 self._end(request, message.choice)
         else:
-            for pair in self._pairs.values():
-                if pair.pairing == message.pairing:
-                    pair.receive(message, now)
+            for session in self._sessions.values():
+                if session.pairing.id == message.pairing:
+                    session.receive(message, now)
 
     def poll(self, now: float) -> None:
-        """Before the engine's turn, so that pages verified now are decoded in it."""
-        revoked = self._home.rank_group.revoked()
-        for pair in list(self._pairs.values()):
-            if pair.pairing in revoked:
-                pair.revoke(now)
-            pair.poll(now)
-            if pair.over:
-                self._pairs.pop(pair.peer).close()
-        while self._events:  # a router should hear of a handoff now, and not after the step
-            self._flush(next(iter(self._events)))
+        """Runs before the engine's step, so that pages verified now are decoded in that step."""
+        revoked = self._context.rank_group.revoked()
+        for peer, session in list(self._sessions.items()):
+            pairing = session.pairing
+            if pairing.id in revoked:
+                # One rank has shut the writer out, and the others must follow at once. On mori, a
+                # later fence would cut the pairs that had recovered, and each would do the same.
+                session.close("its access to the pool was revoked", now, fence_now=True)
+            if pairing.is_idle(now):
+                continue  # This is the usual case, and there is a session for each prefill rank.
+            session.poll(now)
+            if pairing.state is DecodeState.RESTING and (self._retiring or peer not in self._peers):
+                self._context.channel.hang_up(self._sessions.pop(peer).address)
+            elif pairing.may_greet(now):
+                session.greet(next(self._generations), now)
+        self._flush()  # A router should hear of a handoff now, and not after the step.
 
     def may_launch(self, now: float) -> bool:
-        """Two processes on one GPU take turns, so each step here delays the prompts there."""
-        if now - self._launched_at >= self._home.config.shared_gpu_step_interval_s:
+        """Two processes on one GPU take turns, so each step here delays a peer's prefill there."""
+        if now - self._launched_at >= self._context.config.shared_gpu_step_interval_s:
             return True
-        return not any(
-            pair.shares_card and pair.kv_receiver.awaiting for pair in self._pairs.values()
-        )
+        sessions = self._sessions.values()
+        return not any(session.shares_card and session.kv_receiver.awaiting for session in sessions)
 
     def advance(self, output: EngineOutput, now: float) -> None:
         if output.launched:
@@ -149,15 +161,12 @@ class DecodeRole:
                 self._grant(sequence, now)
         for sequence in output.prefilled:
             self._fork(sequence)
-        while self._events:
-            self._flush(next(iter(self._events)))
+        self._flush()
 
-    def handoff_accepted(
-        self, sequence: Sequence, receipt: TransferResult, transfer_s: float
-    ) -> None:
+    def handoff_accepted(self, sequence: Sequence, result: TransferResult, seconds: float) -> None:
         scheduler = self._engine.scheduler
-        scheduler.received(sequence, receipt.cached_tokens, receipt.prompt_logprobs or ())
-        self._announce(self._request_of[sequence], sequence, receipt.prefill_s, transfer_s)
+        scheduler.received(sequence, result.cached_tokens, result.prompt_logprobs or ())
+        self._announce(self._request_of[sequence], sequence, result.prefill_s, seconds)
         if sequence.status is SequenceStatus.PREFILLED:
             self._fork(sequence)
 
@@ -169,26 +178,26 @@ class DecodeRole:
         key = (caller, message.request_id)
         if key in self._requests:
             return
-        request = self._requests[key] = Request(caller, message, set(message.choices))
-        if fault := find_fault(message, self._engine.runner.info):
+        request = self._requests[key] = DecodeRequest(caller, message, set(message.choices))
+        if fault := validate_request(message, self._engine.runner.info):
             self._fail(request, "invalid", fault)
-        elif self._home.retiring:
+        elif self._retiring:
             self._fail(request, "overloaded", RETIRING)
         elif len(self._requests) > MAX_REQUESTS:
-            self._fail(request, "overloaded", f"{self._home.id} holds {MAX_REQUESTS} requests")
+            self._fail(request, "overloaded", f"{self._context.id} holds {MAX_REQUESTS} requests")
         else:
             log.info("request %s has %d prompt tokens", message.trace_id, len(message.prompt))
             sampling = message.sampling
             top = None if message.emitted else sampling.prompt_logprobs
-            # Then the prompt is a sequence of its own, from which the choices fork.
+            # In these cases the prompt is a sequence of its own, from which the choices fork.
             forks = len(message.choices) > 1 or top is not None or sampling.max_tokens == 0
             sequence = self._new_sequence(request, None if forks else message.choices[0], top)
             self._engine.scheduler.add(sequence)
 
     def _new_sequence(
-        self, request: Request, choice: int | None, top_prompt_logprobs: int | None = None
+        self, request: DecodeRequest, choice: int | None, top_prompt_logprobs: int | None = None
     ) -> Sequence:
-        message, configured = request.message, self._home.config.min_remote_tokens
+        message, configured = request.message, self._context.config.min_remote_tokens
         threshold = message.min_remote_tokens if configured is None else configured
         sequence = Sequence(
             tokens=[*message.prompt, *message.emitted],
@@ -205,12 +214,13 @@ class DecodeRole:
 
     def _grant(self, sequence: Sequence, now: float) -> None:
         message = self._request_of[sequence].message
-        pair = self._pairs.get(message.prefill or "")
-        if pair and pair.status.healthy:
-            pair.kv_receiver.grant(sequence, message.trace_id, now)
+        session = self._sessions.get(message.prefill or "")
+        if session and session.pairing.status.healthy:
+            session.kv_receiver.grant(sequence, message.trace_id, now)
         else:
             self._counters.handoff_failures += 1
-            self.handoff_failed(sequence, pair.status.detail if pair else "no such worker is known")
+            reason = session.pairing.status.detail if session else "no such worker is known"
+            self.handoff_failed(sequence, reason)
 
     def _fork(self, parent: Sequence) -> None:
         request = self._request_of[parent]
@@ -227,7 +237,7 @@ class DecodeRole:
             self._engine.scheduler.fork(parent, self._new_sequence(request, choice))
         self._drop(request, parent)
 
-    def _begin_answer(self, request: Request, sequence: Sequence) -> None:
+    def _begin_answer(self, request: DecodeRequest, sequence: Sequence) -> None:
         request.answered = True
         self._announce(request, sequence)
         if not request.message.emitted:
@@ -237,7 +247,7 @@ class DecodeRole:
 
     def _announce(
         self,
-        request: Request,
+        request: DecodeRequest,
         sequence: Sequence,
         prefill_s: float | None = None,
         transfer_s: float | None = None,
@@ -257,15 +267,16 @@ class DecodeRole:
         self._counters.cached_tokens += prefilled.cached_tokens
         self._events[request.caller].append(prefilled)
 
-    def _fail(self, request: Request, cause: FailureCause, reason: str) -> None:
-        logged = "it is invalid" if cause == "invalid" else reason  # which may quote the request
+    def _fail(self, request: DecodeRequest, cause: FailureCause, reason: str) -> None:
+        # The reason why a request is invalid may quote it, so that stays out of the log.
+        logged = "it is invalid" if cause == "invalid" else reason
         log.warning("request %s failed: %s", request.message.trace_id, logged)
         failed = Failed(request_id=request.message.request_id, cause=cause, message=reason)
         self._events[request.caller].append(failed)
         self._end(request)
 
-    def _end(self, request: Request, choice: int | None = None) -> None:
-        """End one choice, or all of them."""
+    def _end(self, request: DecodeRequest, choice: int | None = None) -> None:
+        """Ends one choice, or all of them if `choice` is None."""
         request.choices = set() if choice is None else request.choices - {choice}
         for sequence in list(request.sequences):
             if not request.choices or (sequence.sampling and sequence.choice == choice):
@@ -273,20 +284,22 @@ class DecodeRole:
         if not request.choices:
             del self._requests[request.caller, request.message.request_id]
 
-    def _drop(self, request: Request, sequence: Sequence) -> None:
+    def _drop(self, request: DecodeRequest, sequence: Sequence) -> None:
         request.sequences.remove(sequence)
         del self._request_of[sequence]
-        pair = self._pairs.get(request.message.prefill or "")
-        if pair and sequence.status is SequenceStatus.RECEIVING:
-            pair.kv_receiver.abort(sequence)
+        session = self._sessions.get(request.message.prefill or "")
+        if session and sequence.status is SequenceStatus.RECEIVING:
+            session.kv_receiver.abort(sequence)
         self._engine.scheduler.end(sequence)
 
-    def _flush(self, caller: Address) -> None:
-        if all(
-            self._home.channel.send(caller, batch) for batch in frames(self._events.pop(caller))
-        ):
-            return
-        # A stream with a gap would be worse than none.
+    def _flush(self) -> None:
+        while self._events:
+            caller, events = self._events.popitem()
+            if not all(self._context.channel.send(caller, batch) for batch in frames(events)):
+                self._end_requests_of(caller)
+
+    def _end_requests_of(self, caller: Address) -> None:
+        """A frame to this router was lost, and an answer with a gap would be worse than none."""
         orphans = [request for request in self._requests.values() if request.caller == caller]
         log.warning("a router has gone or stopped reading: ending its %d requests", len(orphans))
         for request in orphans:
@@ -294,7 +307,7 @@ class DecodeRole:
 
 
 def frames(events: list[Prefilled | Delta | Failed]) -> Iterator[Outputs]:
-    """One frame, except that prompt logprobs end theirs: several might be too large together."""
+    """Packs events into frames. Prompt logprobs end a frame, as two sets might not fit in one."""
     start = 0
     for end, event in enumerate(events, 1):
         if end == len(events) or (isinstance(event, Prefilled) and event.prompt_logprobs):

@@ -7,11 +7,12 @@ from protocol.wire import MAX_FRAME_BYTES
 # Prompt logprobs travel in one frame. These bound their encoded size.
 POSITION_BYTES = 48
 ALTERNATIVE_BYTES = 14
-# These are repeated in grants and failures, which must fit in a frame too.
+# Labels such as the trace id are repeated in grants and failures, which must fit in a frame.
 MAX_LABEL_CHARACTERS = 4096
 
 
-def find_fault(request: Generate, model: ModelInfo) -> str | None:
+def validate_request(request: Generate, model: ModelInfo) -> str | None:
+    """Returns why this worker cannot serve the request, or None if it can."""
     sampling, length = request.sampling, len(request.prompt)
     if not length:
         return "the prompt is empty"

@@ -36,7 +36,7 @@ def copy_on_gpu(
     with pool.working_on(stream):
         if after is not None:
             stream.wait_event(after)
-        if "copy" in pool.twins:
+        if "copy" in pool.use_reference:
             for start, to, length in table.tolist():
                 runtime.copy_async(pool.gpu, to, start, length, stream.cuda_stream)
         elif len(table):

@@ -1,6 +1,7 @@
-"""Triton kernels that copy and sum pool memory. Their twins are in copies.py and checksums.py.
+"""Triton kernels that copy and sum pool memory.
 
-Both take a table of absolute addresses, because a peer's pool is no tensor of ours.
+Both take a table of absolute addresses, because a peer's pool is not a tensor in this process.
+Their references are in copies.py and checksums.py.
 """
 
 # mypy: disable-error-code="name-defined,no-untyped-def"
@@ -70,7 +71,7 @@ def launch_copy(table: Any, longest: int, aligned: bool) -> None:
 
 
 def launch_checksums(table: Any, sums: Any, shape: tuple[int, int, int, int]) -> None:
-    """`shape` is a page's, in words: heads, planes of one head, rows, and words of one row."""
+    """`shape` gives a page's heads, planes per head, rows, and 32-bit words per row."""
     heads, planes, rows, row_words = shape
     align = 4 if row_words * 4 % VECTOR_BYTES else VECTOR_BYTES
     checksum_kernel[(len(table) * heads,)](

@@ -85,7 +85,7 @@ class GpuPool(Pool):
 
     gpu: int
 
-    def __init__(self, nbytes: int, gpu: int, twins: Collection[str]) -> None:
+    def __init__(self, nbytes: int, gpu: int, use_reference: Collection[str]) -> None:
         try:
             import torch
         except ImportError as error:
@@ -93,7 +93,7 @@ class GpuPool(Pool):
         if not 0 <= gpu < torch.cuda.device_count():
             raise ConfigError(f"there is no GPU {gpu}: torch sees {torch.cuda.device_count()}")
         self.nbytes, self.gpu = nbytes, gpu
-        self.twins = frozenset(twins if has_triton() else ("copy", "checksum"))
+        self.use_reference = frozenset(use_reference if has_triton() else ("copy", "checksum"))
         torch.cuda.empty_cache()
         try:
             allocation = runtime.Allocation(gpu, nbytes)
@@ -141,9 +141,9 @@ class GpuPool(Pool):
         self._access_stream.synchronize()
 
 
-def allocate_pool(nbytes: int, gpu: int | None, twins: Collection[str] = ()) -> Pool:
+def allocate_pool(nbytes: int, gpu: int | None, use_reference: Collection[str] = ()) -> Pool:
     """`twins` names the operations, of "copy" and "checksum", that must do without Triton."""
-    return HostPool(nbytes) if gpu is None else GpuPool(nbytes, gpu, twins)
+    return HostPool(nbytes) if gpu is None else GpuPool(nbytes, gpu, use_reference)
 
 
 def map_host_memory(fd: int | None, nbytes: int) -> np.ndarray:

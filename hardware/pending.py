@@ -1,5 +1,6 @@
 """The one future type of a worker, whose single thread polls everything and never blocks."""
 
+import types
 from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -31,6 +32,12 @@ class Pending(Generic[T]):
         while not self.done():
             yield
         return self.result()
+
+
+@types.coroutine
+def next_poll() -> Generator[None, None, None]:
+    """Suspends a coroutine under `spawn` until it is polled again."""
+    yield
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> Pending[T]:

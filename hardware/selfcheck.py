@@ -1,4 +1,4 @@
-"""Runs the copy and checksum kernels on a GPU, and their twins on the host, on the same bytes."""
+"""Checks the GPU's copy and checksum kernels against their references on the host."""
 
 import time
 
@@ -24,9 +24,9 @@ ALIGNED_SPANS = np.array([[0, 600_000, 200_000], [300_000, 500_000, 16], [320_00
 RAGGED_SPANS = np.array([[1, 900_003, 50_001], [70_000, 999_999, 1]])
 
 
-def check_pool_kernels(gpu: int, twins: tuple[str, ...] = ()) -> dict[str, bool]:
-    """For each operation, whether the results are equal to the last bit."""
-    device, host = GpuPool(LAYOUT.nbytes, gpu, twins), HostPool(LAYOUT.nbytes)
+def check_pool_kernels(gpu: int, use_reference: tuple[str, ...] = ()) -> dict[str, bool]:
+    """Returns, for each operation, whether the results are equal to the last bit."""
+    device, host = GpuPool(LAYOUT.nbytes, gpu, use_reference), HostPool(LAYOUT.nbytes)
     try:
         data = np.random.default_rng(0).bytes(LAYOUT.nbytes)
         device.write(0, data)

@@ -1,54 +1,42 @@
-"""One granted prompt: its rows go out as soon as the step that computes them is launched."""
+"""Computes one granted prompt, and writes each step's rows as soon as that step is launched."""
 
 import time
 from bisect import bisect_right
 from collections import defaultdict, deque
-from dataclasses import dataclass
 
 import numpy as np
 
 from engine.core.sequence import Sequence, SequenceStatus
-from engine.engine import Engine
-from protocol.kv_transfer.handoff import (
-    TransferRequest,
-    TransferResult,
-    granted_entries,
-    granted_rows,
-)
+from hardware.pending import Pending
+from prefill_worker.context import PrefillContext
+from protocol.kv_transfer import handoff
+from protocol.kv_transfer.handoff import TransferRequest, TransferResult
 from protocol.kv_transfer.head_mapping import Route
-from protocol.kv_transfer.rank_ops import Ship
+from protocol.kv_transfer.rank_ops import RankResult, WritePages, first_error
 from protocol.layout import PageRows, PoolLayout, prefix_block
-from protocol.status import ModelInfo, WorkerCounters
-from transport.ranks.rank_group import Errand, RankGroup, first_error
+from protocol.status import ModelInfo
 
 
-@dataclass(slots=True)
-class _Shipment:
-    rows: list[list[PageRows]]  # held, since the sequence may be preempted or ended meanwhile
-    errand: Errand
-
-
-def find_fault(order: TransferRequest, model: ModelInfo, target: PoolLayout) -> str | None:
-    length = len(order.tokens)
+def validate_grant(request: TransferRequest, model: ModelInfo, target: PoolLayout) -> str | None:
+    """Returns why a peer's grant cannot be met, or None if it can."""
+    length = len(request.tokens)
     if not 2 <= length <= model.max_model_len:
         return f"{length} tokens are outside this worker's range of 2 to {model.max_model_len}"
-    if max(order.tokens) >= model.vocab_size:
-        return f"token id {max(order.tokens)} is outside the vocabulary"
-    if len(order.targets) != len(target.kv_groups):
-        return f"the grant names {len(order.targets)} KV groups, not {len(target.kv_groups)}"
+    if max(request.tokens) >= model.vocab_size:
+        return f"token id {max(request.tokens)} is outside the vocabulary"
+    if len(request.targets) != len(target.kv_groups):
+        return f"the grant names {len(request.targets)} KV groups, not {len(target.kv_groups)}"
     block = prefix_block(target.kv_groups)
-    for kv_group, total, rows in zip(target.kv_groups, target.pages, order.targets, strict=True):
-        if rows.start % kv_group.rows_per_page:
-            return f"row {rows.start} does not begin a page of KV group {kv_group.name}"
-        if not rows.start <= rows.end == kv_group.live_rows(length - 1).stop:
-            return f"rows {rows.start} to {rows.end} are not the end of KV group {kv_group.name}"
-        needed = len(granted_entries(kv_group, rows.start, length - 1, block))
+    for group, total, rows in zip(target.kv_groups, target.pages, request.targets, strict=True):
+        if rows.start % group.rows_per_page:
+            return f"row {rows.start} does not begin a page of KV group {group.name}"
+        if not rows.start <= rows.end == group.live_rows(length - 1).stop:
+            return f"rows {rows.start} to {rows.end} are not the end of KV group {group.name}"
+        needed = len(handoff.granted_entries(group, rows.start, length - 1, block))
         if len(set(rows.pages)) != needed or len(rows.pages) != needed:
-            return f"KV group {kv_group.name} needs {needed} distinct pages"
+            return f"KV group {group.name} needs {needed} distinct pages"
         if max(rows.pages, default=-1) >= total:
-            return (
-                f"page {max(rows.pages)} is outside the {total} pages of KV group {kv_group.name}"
-            )
+            return f"page {max(rows.pages)} is outside the {total} pages of KV group {group.name}"
     return None
 
 
@@ -57,47 +45,40 @@ def _end_row(part: PageRows) -> int:
 
 
 class KVSender:
+    """One attempt: the sequence that computes its prompt, and its writes in flight."""
+
     def __init__(
-        self,
-        order: TransferRequest,
-        pairing: str,
-        routes: list[Route],
-        engine: Engine,
-        rank_group: RankGroup,
-        counters: WorkerCounters,
+        self, context: PrefillContext, request: TransferRequest, pairing: str, routes: list[Route]
     ) -> None:
-        self.error = ""  # then some of its writes may still land
-        self._order = order
-        self._engine = engine
-        self._pairing = pairing
-        self._routes = routes
-        self._rank_group = rank_group
-        self._counters = counters
-        self._shipments: deque[_Shipment] = deque()
-        # For each KV group, the granted rows that are still to be sent, in the receiver's pages.
+        self.error = ""  # Once a write has failed, some of its bytes may land at any time.
+        self._context, self._request = context, request
+        self._pairing, self._routes = pairing, routes
+        self._engine = engine = context.engine
+        # Each write holds its rows, since the sequence may be preempted or ended meanwhile.
+        self._writes: deque[tuple[list[list[PageRows]], Pending[list[RankResult]]]] = deque()
+        # For each KV group, these granted rows are still to be sent. The pages are the receiver's.
         self._unsent: list[list[PageRows]] = []
-        for kv_group, target in zip(engine.cache.kv_groups, order.targets, strict=True):
-            tokens, block = len(order.tokens) - 1, engine.cache.block
-            entries = granted_entries(kv_group, target.start, tokens, block)
-            self._unsent.append(granted_rows(kv_group, target, entries))
-        self._written = [rows.start for rows in order.targets]
+        for group, target in zip(engine.cache.kv_groups, request.targets, strict=True):
+            tokens, block = len(request.tokens) - 1, engine.cache.block
+            entries = handoff.granted_entries(group, target.start, tokens, block)
+            self._unsent.append(handoff.granted_rows(group, target, entries))
+        self._written = [(rows.start, rows.start) for rows in request.targets]
         self._granted_at = time.monotonic()
         self._prefill_s: float | None = None
-        self._sums = [
-            [b""] * len(order.targets) for _ in rank_group.members
-        ]  # by rank and KV group
+        # The checksums so far are indexed by rank, then by KV group.
+        self._sums = [[b""] * len(request.targets) for _ in context.rank_group.members]
         self._sequence = Sequence(
-            tokens=order.tokens,
-            prompt_length=len(order.tokens),
+            tokens=request.tokens,
+            prompt_length=len(request.tokens),
             sampling=None,
-            cache_salt=order.cache_salt,
-            top_prompt_logprobs=order.top_prompt_logprobs,
+            cache_salt=request.cache_salt,
+            top_prompt_logprobs=request.top_prompt_logprobs,
         )
         engine.scheduler.add(self._sequence)
 
     @property
     def writing(self) -> bool:
-        return bool(self._shipments)
+        return bool(self._writes)
 
     @property
     def computed(self) -> bool:
@@ -111,68 +92,61 @@ class KVSender:
         self._engine.scheduler.end(self._sequence)
 
     def poll(self) -> TransferResult | None:
-        """Gives the receipt, and stops, once everything is written."""
-        sequence = self._sequence
+        """Writes what is ready. Once everything is written, it stops and returns the result."""
+        sequence, request, counters = self._sequence, self._request, self._context.counters
         if self.computed and self._prefill_s is None:
             self._prefill_s = time.monotonic() - self._granted_at
         if sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PREFILLED) and not self.error:
-            self._ship()
-        while self._shipments and self._has_arrived(self._shipments[0]):
-            self._engine.cache.release_rows(self._shipments.popleft().rows)
-        if not self.computed or self._shipments or self.error:
+            self._write_ready_rows()
+        while self._writes and (results := self._writes[0][1].poll()):
+            self._finish_write(self._writes.popleft()[0], results)
+        if not self.computed or self._writes or self.error:
             return None
         self.stop()
-        order = self._order
-        self._counters.prompt_tokens += len(order.tokens)
-        self._counters.cached_tokens += sequence.cached_tokens
+        counters.prompt_tokens += len(request.tokens)
+        counters.cached_tokens += sequence.cached_tokens
+        wants_logprobs = request.top_prompt_logprobs is not None
         return TransferResult(
-            written=[
-                (rows.start, end) for rows, end in zip(order.targets, self._written, strict=True)
-            ],
-            checksums=self._checksums() if order.checksums else None,
+            written=self._written,
+            checksums=self._checksums() if request.checksums else None,
             cached_tokens=sequence.cached_tokens,
             prefill_s=self._prefill_s or 0.0,
-            prompt_logprobs=None if order.top_prompt_logprobs is None else sequence.prompt_logprobs,
+            prompt_logprobs=sequence.prompt_logprobs if wants_logprobs else None,
         )
 
-    def _ship(self) -> None:
-        sequence = self._sequence
+    def _write_ready_rows(self) -> None:
+        sequence, cache = self._sequence, self._engine.cache
         rows: list[list[PageRows]] = []
         target_pages: list[list[int]] = []
-        cache = self._engine.cache
         for index, (group, unsent) in enumerate(zip(cache.kv_groups, self._unsent, strict=True)):
-            # A page goes in one piece, under one checksum.
+            # A page waits until all its granted rows are computed, because it has one checksum.
             ready = bisect_right(unsent, sequence.computed // group.tokens_per_row, key=_end_row)
             rows.append(cache.locate_rows(sequence, index, unsent[:ready]))
             target_pages.append([part.page for part in unsent[:ready]])
             del unsent[:ready]
         if not any(rows):
             return
-        step, checksums = self._engine.newest_step, self._order.checksums
-        ship = Ship(
-            pairing=self._pairing, rows=rows, target_pages=target_pages, checksums=checksums
-        )
-        self._engine.cache.hold_rows(rows)
-        self._shipments.append(
-            _Shipment(rows, self._rank_group.ask(ship, step.event if step else None))
-        )
+        step, checksums = self._engine.newest_step, self._request.checksums
+        op = WritePages(self._pairing, rows, target_pages, checksums)
+        cache.hold_rows(rows)
+        pending = self._context.rank_group.collective_rpc(op, step.event if step else None)
+        self._writes.append((rows, pending))
 
-    def _has_arrived(self, shipment: _Shipment) -> bool:
-        """Whether no rank reads its pages any more."""
-        if not (results := shipment.errand.poll()):
-            return False
+    def _finish_write(self, rows: list[list[PageRows]], results: list[RankResult]) -> None:
+        """Records a write whose pages no rank reads any more, whether or not it succeeded."""
         self.error = self.error or first_error(results)
-        for index, parts in enumerate(shipment.rows):
-            self._written[index] = _end_row(parts[-1]) if parts else self._written[index]
-        for sums, done in zip(self._sums, results, strict=True):
-            for index, more in enumerate(done.data):
+        for index, parts in enumerate(rows):
+            if parts:
+                self._written[index] = self._written[index][0], _end_row(parts[-1])
+        for sums, result in zip(self._sums, results, strict=True):
+            for index, more in enumerate(result.data):
                 sums[index] += more
-            for backend, size, seconds in done.writes:
-                self._counters.count_write(backend, size, seconds)
-        return True
+            for backend, size, seconds in result.writes:
+                self._context.counters.count_write(backend, size, seconds)
+        self._engine.cache.release_rows(rows)
 
     def _checksums(self) -> list[bytes]:
-        """What each target rank must find in each KV group, put together from its sources' sums."""
+        """Reassembles our ranks' sums into what each target rank must find in each KV group."""
         kv_groups = self._engine.cache.kv_groups
         pieces: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
         for route in self._routes:

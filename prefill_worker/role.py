@@ -1,32 +1,31 @@
 """The prefill role: computes prompts for the decode workers that pair with it. It never samples."""
 
+import logging
 import secrets
 
 from engine.core.scheduler import EngineOutput
 from engine.engine import Engine
-from prefill_worker.peer_session import Home, Pairing
+from prefill_worker.context import PrefillContext
+from prefill_worker.peer_session import PrefillPeerSession
 from protocol.config import HandoffConfig
 from protocol.kv_transfer.handoff import Abort, Grant, Query
-from protocol.kv_transfer.pairing import (
-    PROOF_BYTES,
-    Challenge,
-    Hello,
-    Open,
-    PairMessage,
-    Part,
-    Parted,
-)
+from protocol.kv_transfer.pairing import PROBE_BYTES, Close, Closed, Hello, Open, PairMessage, Probe
+from protocol.kv_transfer.prefill_pairing import PrefillIdentity, PrefillPairing, PrefillState
 from protocol.status import PairStatus, WorkerCounters, WorkerStatus
 from transport.channel import Address, ZmqChannel
 from transport.ranks.rank_group import RankGroup
 
-# A pairing that is over can still tell a slow peer that it drained, and refuse its late messages.
+log = logging.getLogger(__name__)
+
+# A closed pairing can still tell a slow peer that it drained, and refuse its late messages.
 REMEMBERED_PAIRINGS = 1024
 RETIRING = "the prefill worker is changing its role"
 
 
 class PrefillRole:
-    ACCEPTS = Hello | Open | Challenge | Part | Grant | Query | Abort
+    """Routes each decode worker's messages to its peer session. It implements worker.loop.Role."""
+
+    ACCEPTS = Hello | Open | Probe | Close | Grant | Query | Abort
 
     def __init__(
         self,
@@ -36,10 +35,13 @@ class PrefillRole:
         channel: ZmqChannel,
         counters: WorkerCounters,
     ) -> None:
-        pattern = secrets.token_bytes(PROOF_BYTES)
-        self._home = Home(config, engine, rank_group, channel, counters, pattern)
-        self._live: dict[str, Pairing] = {}
-        self._over: dict[str, Pairing] = {}
+        self._config = config
+        self._context = PrefillContext(engine, rank_group, channel, counters)
+        writers = [member.writer for member in rank_group.members]
+        pattern = secrets.token_bytes(PROBE_BYTES)
+        self._identity = PrefillIdentity(engine.fingerprint, engine.runner.layout, writers, pattern)
+        self._live: dict[str, PrefillPeerSession] = {}  # Both are keyed by the pairing's id.
+        self._closed: dict[str, PrefillPeerSession] = {}
         self._peers: set[str] = set()
         self._retiring = False
 
@@ -49,59 +51,62 @@ class PrefillRole:
 
     @property
     def awaits_device(self) -> bool:
-        return any(pairing.writing for pairing in self._live.values())
+        return any(session.writing for session in self._live.values())
 
     def pairs(self) -> list[PairStatus]:
-        return [pairing.status() for pairing in self._live.values()]
+        return [session.pairing.status for session in self._live.values()]
 
     def set_peers(self, peers: list[WorkerStatus], now: float) -> None:
-        # A Hello can come before the news of its sender, so only a departure counts.
+        # A Hello can come before the controller names its sender, so only a departure counts.
         present = {peer.id for peer in peers}
         departed, self._peers = self._peers - present, present
-        for pairing in self._live.values():
-            if pairing.decode in departed:
-                pairing.part("it left the cluster")
+        for session in self._live.values():
+            if session.pairing.status.peer in departed:
+                session.carry_out(session.pairing.close("it left the cluster"))
 
     def retire(self, now: float) -> None:
         self._retiring = True
-        for pairing in self._live.values():
-            pairing.wind_down(RETIRING)
+        for session in self._live.values():
+            session.carry_out(session.pairing.drain(RETIRING))
 
     def handle(self, sender: Address, message: PairMessage, now: float) -> None:
-        pairing = self._live.get(message.pairing) or self._over.get(message.pairing)
-        if pairing is None and isinstance(message, Hello) and not self._retiring:
-            pairing = self._pair(sender, message, now)
-        if pairing is not None:
-            pairing.receive(sender, message, now)
+        session = self._live.get(message.pairing) or self._closed.get(message.pairing)
+        if session is None and isinstance(message, Hello) and not self._retiring:
+            session = self._open_session(sender, message)
+        if session is not None:
+            session.receive(sender, message, now)
         else:
             reason = RETIRING if self._retiring else "no such pairing"
-            stranger = Parted(pairing=message.pairing, reason=reason, drained=False)
-            self._home.channel.send(sender, stranger)
+            unknown = Closed(pairing=message.pairing, reason=reason, drained=False)
+            self._context.channel.send(sender, unknown)
 
     def poll(self, now: float) -> None:
-        """Before the engine's turn, so that a commit does not wait behind a launch."""
-        for pairing in list(self._live.values()):
-            pairing.poll(now)
-            if pairing.over:
-                self._over[pairing.id] = self._live.pop(pairing.id)
-        while len(self._over) > REMEMBERED_PAIRINGS:
-            del self._over[next(iter(self._over))]
+        """Runs before the engine's step, so that a commit does not wait behind a launch."""
+        for id, session in list(self._live.items()):
+            session.poll(now)
+            if (pairing := session.pairing).state is PrefillState.CLOSED:
+                log.info("parting from %s: %s", pairing.status.peer, pairing.status.detail)
+                self._closed[id] = self._live.pop(id)
+        while len(self._closed) > REMEMBERED_PAIRINGS:
+            del self._closed[next(iter(self._closed))]
 
     def may_launch(self, now: float) -> bool:
-        """Queueing a long step takes tens of ms. While the GPU has work, a commit goes first."""
-        commit_is_near = any(pairing.commit_is_near for pairing in self._live.values())
-        return not (commit_is_near and self._home.engine.newest_step)
+        """Launching a long step takes tens of ms, so while the GPU has work a commit goes first."""
+        senders = (sender for session in self._live.values() for sender in session.senders.values())
+        return not (self._context.engine.newest_step and any(each.computed for each in senders))
 
     def advance(self, output: EngineOutput, now: float) -> None:
         if output.stepped or output.prefilled:
             self.poll(now)
 
-    def _pair(self, sender: Address, hello: Hello, now: float) -> Pairing | None:
-        known = (*self._live.values(), *self._over.values())
-        earlier = [pairing for pairing in known if pairing.decode == hello.decode]
-        if any(pairing.generation >= hello.generation for pairing in earlier):
+    def _open_session(self, sender: Address, hello: Hello) -> PrefillPeerSession | None:
+        """Only a decode worker's newest pairing is accepted, and it closes the earlier ones."""
+        known = (*self._live.values(), *self._closed.values())
+        earlier = [session for session in known if session.pairing.hello.decode == hello.decode]
+        if any(session.pairing.hello.generation >= hello.generation for session in earlier):
             return None
-        for pairing in earlier:
-            pairing.part("it paired again")
-        self._live[hello.pairing] = Pairing(self._home, hello, sender, now)
+        for session in earlier:
+            session.carry_out(session.pairing.close("it paired again"))
+        pairing = PrefillPairing(hello, self._identity, self._config)
+        self._live[hello.pairing] = PrefillPeerSession(self._context, pairing, sender)
         return self._live[hello.pairing]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import zmq
 
 from protocol.errors import ConfigError, WireError
-from protocol.kv_transfer.pairing import MAX_TP, PROOF_SLOTS
+from protocol.kv_transfer.pairing import MAX_TP, PROBE_SLOTS
 from protocol.requests import Message
 from protocol.wire import MAX_FRAME_BYTES, Codec
 
@@ -31,7 +31,7 @@ class ZmqChannel:
         self._secret = secret
         self.accept(accepts)
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 1 + PROOF_SLOTS + MAX_TP)  # the port, peers and ranks
+        self._context.set(zmq.MAX_SOCKETS, 1 + PROBE_SLOTS + MAX_TP)  # the port, peers and ranks
         self._poller = zmq.Poller()
         self._port = self._open(zmq.ROUTER)
         self._port.setsockopt(zmq.ROUTER_MANDATORY, 1)

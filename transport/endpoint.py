@@ -1,6 +1,6 @@
-"""A pool's door to its peers. It picks a back end for each pair, and shuts writers out.
+"""Opens a pool to its peers: it picks a back end for each pair, and fences writers.
 
-One thread calls all of it, and only the constructor blocks.
+All calls come from one thread, and only the constructor blocks.
 """
 
 import logging
@@ -14,6 +14,7 @@ from msgspec.msgpack import encode
 from hardware.checksums import warm_up_checksums
 from hardware.copies import warm_up_copies
 from hardware.memory import GpuPool, Pool
+from hardware.pending import Pending
 from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
 from protocol.kv_transfer.offer import Offer
@@ -29,99 +30,90 @@ class Unreachable(TransportError):
 
 
 @dataclass
-class _Pairing:
-    writer: Process
+class _Writer:
+    """A process that was offered access to our pool, and the back end that it chose."""
+
+    process: Process
     offers: list[Offer]
     backend: str | None = None
 
 
-class Connecting:
-    def __init__(self, attempt: Future[Link], links: WeakSet[Link]) -> None:
-        self._attempt, self._links = attempt, links
-        self._taken = False
-
-    def poll(self) -> Link | None:
-        """The link once it is up, or a TransportError with why no back end works."""
-        if not self._attempt.done():
-            return None
-        self._taken = True
-        self._links.add(link := self._attempt.result())
-        return link
-
-    def close(self) -> None:
-        """Give up. A link that `poll` has handed out stays open."""
-        if not self._taken:
-            self._attempt.add_done_callback(_close_result)
-
-
 class Endpoint:
+    """The back ends of one rank's pool, both as a target of writes and as their source."""
+
     def __init__(self, pool: Pool, config: TransportConfig, host: str, secret: str) -> None:
         self._explicit = config.backend != "auto"
-        self._pairings: dict[str, _Pairing] = {}
+        self._writers: dict[str, _Writer] = {}
         self._attempts: WeakSet[Future[Link]] = WeakSet()
         self._links: WeakSet[Link] = WeakSet()
         if isinstance(pool, GpuPool):
             warm_up_copies(pool)
             warm_up_checksums(pool)
-        self._ways = open_backends(pool, config, host, secret)
-        self._backends = {name: way for name, way in self._ways.items() if isinstance(way, Backend)}
+        self._candidates = open_backends(pool, config, host, secret)
+        self._backends = {n: b for n, b in self._candidates.items() if isinstance(b, Backend)}
 
     def describe(self) -> bytes:
-        """This writer's identity, which a target needs in order to fence it."""
+        """Returns this writer's identity, which a target needs in order to fence it."""
         return encode(Process.current())
 
     def offer(self, writer_id: str, writer: bytes) -> list[Offer]:
-        """How a writer may reach our pool. `writer_id` is new for each pairing."""
+        """Returns how a writer may reach our pool. `writer_id` is new for each pairing."""
         process = decode(writer, Process)
-        if writer_id not in self._pairings:
-            offers = [self._offer(name, writer_id, process) for name in self._ways]
-            self._pairings[writer_id] = _Pairing(process, offers)
-        return self._pairings[writer_id].offers
+        if writer_id not in self._writers:
+            offers = [self._offer(name, writer_id, process) for name in self._candidates]
+            self._writers[writer_id] = _Writer(process, offers)
+        return self._writers[writer_id].offers
 
     def use(self, writer_id: str, backend: str) -> None:
-        """Note the writer's choice. Until then it must not write, and has nothing to fence."""
-        pairing = self._pairings.get(writer_id)
-        if pairing is None or pairing.backend not in (None, backend):
+        """Records the writer's choice. Until then it must not write, and has nothing to fence."""
+        writer = self._writers.get(writer_id)
+        if writer is None or writer.backend not in (None, backend):
             raise WireError(f"pairing {writer_id} has ended, or has chosen another back end")
-        if not any(offer.backend == backend and not offer.problem for offer in pairing.offers):
+        if not any(offer.backend == backend and not offer.problem for offer in writer.offers):
             raise WireError(f"pairing {writer_id} was not offered {backend!r}")
-        pairing.backend = backend
+        writer.backend = backend
         for name, unused in self._backends.items():
             if name != backend:
                 unused.forget(writer_id)
 
     def fence(self, writer_id: str) -> bool:
-        """Shut a writer out. Poll until True: then none of its writes can land any more.
+        """Shuts a writer out. Poll until True: then none of its writes can land any more.
 
         On `shm` and `ipc` this kills the writer's process. On `mori` it revokes every pairing.
         """
-        pairing = self._pairings.get(writer_id)
-        if pairing and pairing.backend:
-            if not self._backends[pairing.backend].fence(writer_id, pairing.writer):
+        writer = self._writers.get(writer_id)
+        if writer and writer.backend:
+            if not self._backends[writer.backend].fence(writer_id, writer.process):
                 return False
-            logger.info("fenced %s on %s", writer_id, pairing.backend)
+            logger.info("fenced %s on %s", writer_id, writer.backend)
         self.forget(writer_id)
         return True
 
     def forget(self, writer_id: str) -> None:
-        """Drop a writer that is known to have drained."""
-        self._pairings.pop(writer_id, None)
+        """Drops a writer that is known to have drained."""
+        self._writers.pop(writer_id, None)
         for backend in self._backends.values():
             backend.forget(writer_id)
 
     def revoked(self) -> list[str]:
-        """The writers whose offers have stopped working since the last call."""
+        """Returns the writers whose offers have stopped working since the last call."""
         return [writer for backend in self._backends.values() for writer in backend.revoked()]
 
-    def connect(self, offers: Sequence[Offer]) -> Connecting:
+    def connect(self, offers: Sequence[Offer]) -> Pending[Link]:
+        """Connects over the first back end that works. Cancelling closes the link, even later."""
         thread = ThreadPoolExecutor(1, "connect")
         attempt = thread.submit(self._connect, {offer.backend: offer for offer in offers})
         thread.shutdown(wait=False)
         self._attempts.add(attempt)
-        return Connecting(attempt, self._links)
+
+        def take() -> Link:
+            self._links.add(link := attempt.result())
+            return link
+
+        return Pending(attempt.done, take, lambda: attempt.add_done_callback(_close_result))
 
     def stats(self) -> dict[str, int]:
-        stats = {"writers": len(self._pairings)}
+        stats = {"writers": len(self._writers)}
         for backend in self._backends.values():
             stats |= backend.stats()
         return stats
@@ -143,7 +135,7 @@ class Endpoint:
     def _connect(self, offers: dict[str, Offer]) -> Link:
         passed_over: list[str] = []
         failure = TransportError
-        for name in self._ways:
+        for name in self._candidates:
             try:
                 backend = self._common_backend(name, offers)
                 if name in ("mori", "tcp"):
@@ -168,10 +160,9 @@ class Endpoint:
         return backend
 
     def _backend(self, name: str) -> Backend:
-        way = self._ways[name]
-        if isinstance(way, str):
-            raise TransportError(way)
-        return way
+        if name not in self._backends:
+            raise TransportError(self._candidates[name])
+        return self._backends[name]
 
 
 def _close_result(attempt: Future[Link]) -> None:

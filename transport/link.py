@@ -2,14 +2,14 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import numpy as np
 
 from hardware.memory import Pool
+from hardware.pending import Pending
 from protocol.errors import TransportError, WireError
 from transport.process import Process
 from transport.spans import LENGTH, SOURCE, TARGET, check_bounds, merge
@@ -21,30 +21,18 @@ T = TypeVar("T")
 MAX_QUEUED_WRITES = 1 << 16
 
 
-class Transfer:
-    def __init__(self, finished: Callable[[], bool]) -> None:
-        self._finished = finished
-        self.finished_at: float | None = None  # if the link knows it better than whoever polls
+def failed_write(problem: str) -> Pending[float]:
+    def fail() -> float:
+        raise TransportError(problem)
 
-    def poll(self) -> bool:
-        """Whether every byte can be read in the target's pool.
-
-        A TransportError comes only once the source is no longer read. It breaks the link, and
-        some bytes may still land, so the target must fence.
-        """
-        return self._finished()
-
-    @classmethod
-    def failed(cls, problem: str) -> "Transfer":
-        def fail() -> bool:
-            raise TransportError(problem)
-
-        return cls(fail)
+    return Pending(lambda: True, fail)
 
 
 class Link(ABC):
+    """A writer's connection to one target pool."""
+
     backend = ""
-    reason = ""  # why this back end was chosen
+    reason = ""  # It says why this back end was chosen.
 
     def __init__(self, pool: Pool, target_bytes: int) -> None:
         self._source_bytes, self._target_bytes = pool.nbytes, target_bytes
@@ -52,18 +40,23 @@ class Link(ABC):
         self._problem = ""
         self.closed = False
 
-    def write(self, spans: np.ndarray, after: "Event | None" = None) -> Transfer:
-        """Start moving the spans, behind the step that `after` marks."""
+    def write(self, spans: np.ndarray, after: "Event | None" = None) -> Pending[float]:
+        """Starts moving the spans, once the step that `after` marks has run.
+
+        The result is the monotonic time by which every byte could be read in the target's pool. A
+        TransportError comes only once the source is no longer read. It breaks the link, and some
+        bytes may still land, so the target must fence.
+        """
         if spans.dtype != np.int64 or spans.shape[1:] != (3,):
             raise WireError(f"spans are int64 rows of three, not {spans.dtype} {spans.shape}")
         check_bounds(spans, SOURCE, self._source_bytes)
         check_bounds(spans, TARGET, self._target_bytes)
         if self._problem:
-            return Transfer.failed(self._problem)
+            return failed_write(self._problem)
         return self._start(spans[spans[:, LENGTH] > 0], after)
 
     def close(self) -> None:
-        """Let go of the peer's pool once the writes in flight are final. They may fail."""
+        """Lets go of the peer's pool once the writes in flight have ended. They may fail."""
         if not self.closed:
             self.closed = True
             self._break("it was closed")
@@ -75,13 +68,13 @@ class Link(ABC):
         self._problem = self._problem or f"the {self.backend} link is broken: {cause}"
 
     @abstractmethod
-    def _start(self, spans: np.ndarray, after: "Event | None") -> Transfer: ...
+    def _start(self, spans: np.ndarray, after: "Event | None") -> Pending[float]: ...
 
     def _interrupt(self) -> None:  # noqa: B027
-        """Hurry the write in flight to its end, where that is possible."""
+        """Hurries the write in flight to its end, where that is possible."""
 
     def _release(self) -> None:  # noqa: B027
-        """Runs on the link's thread, as its last job."""
+        """Frees the link's resources. It runs on the link's thread, after every write."""
 
 
 class ThreadedLink(Link):
@@ -90,21 +83,19 @@ class ThreadedLink(Link):
     _started = 0
     _finished = 0
 
-    def _start(self, spans: np.ndarray, after: "Event | None") -> Transfer:
+    def _start(self, spans: np.ndarray, after: "Event | None") -> Pending[float]:
         if self._started - self._finished >= MAX_QUEUED_WRITES:
             self._break(f"{MAX_QUEUED_WRITES} writes are waiting")
-            return Transfer.failed(self._problem)
+            return failed_write(self._problem)
         self._started += 1
-        sent: Future[bool] = self._thread.submit(self._run, spans, after)
-        transfer = Transfer(lambda: sent.done() and sent.result())
-        sent.add_done_callback(lambda _: setattr(transfer, "finished_at", time.monotonic()))
-        return transfer
+        sent = self._thread.submit(self._run, spans, after)
+        return Pending(sent.done, sent.result)
 
-    def _run(self, spans: np.ndarray, after: "Event | None") -> bool:
+    def _run(self, spans: np.ndarray, after: "Event | None") -> float:
         try:
             if not self._problem:
                 self._send(merge(spans), after)
-                return True
+                return time.monotonic()
         except (OSError, TransportError) as error:
             self._break(error)
         finally:
@@ -113,7 +104,7 @@ class ThreadedLink(Link):
 
     @abstractmethod
     def _send(self, spans: np.ndarray, after: "Event | None") -> None:
-        """Return once the bytes have arrived. Raise only once the source is no longer read."""
+        """Returns once the bytes have arrived. It raises only once the source is no longer read."""
 
 
 class Backend(ABC):
@@ -121,27 +112,28 @@ class Backend(ABC):
 
     @abstractmethod
     def offer(self, writer_id: str, writer: Process) -> bytes:
-        """What this writer needs in order to connect, or a TransportError with why it cannot."""
+        """Returns what this writer needs to connect, or raises TransportError if it cannot."""
 
     @abstractmethod
     def fence(self, writer_id: str, writer: Process) -> bool:
-        """Start shutting the writer out, and say whether that is complete."""
+        """Starts shutting the writer out, and returns whether that is complete."""
 
     @abstractmethod
     def connect(self, details: bytes) -> Link:
-        """Blocks, and so runs on a thread of its own."""
+        """Connects to a target's offer. It may block, because it runs on a thread of its own."""
 
     def forget(self, writer_id: str) -> None:  # noqa: B027
-        pass
+        """Drops the records of a writer that has drained, or that chose another back end."""
 
     def revoked(self) -> list[str]:
+        """Returns the writers whose offers have stopped working since the last call."""
         return []
 
     def stats(self) -> dict[str, int]:
         return {}
 
     def close(self) -> None:  # noqa: B027
-        pass
+        """Stops listening, and frees what the back end holds."""
 
 
 def decode(data: bytes, kind: type[T]) -> T:

@@ -1,6 +1,6 @@
 """The handoff of one prompt's pages, as two state machines with no I/O and no clock of their own.
 
-    decode worker (Receiver)                 prefill worker (Sender)
+    decode worker (HandoffReceiver)          prefill worker (HandoffSender)
       reserves pages      -- Grant -->         computes, and writes into those pages
       verifies its pool   <-- Commit --        once every write is complete
 
@@ -16,6 +16,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from protocol.kv_transfer.pairing import PairMessage
+from protocol.kv_transfer.rank_ops import RankOp
 from protocol.layout import KVCacheGroup, PageRows
 from protocol.requests import MAX_LOGPROBS, Count, Logprobs, Seconds
 
@@ -25,7 +26,7 @@ CHECKSUMS_DIFFER = "the received pages failed their checksums"
 class TargetRows(Struct, frozen=True):
     """A KV group's rows from `start` to `end`, and the receiver's pages for them, in order.
 
-    Of a sliding window, only the pages that `granted_entries` lists are meant.
+    For a sliding window, only the pages that `granted_entries` lists are granted.
     """
 
     start: Count
@@ -36,8 +37,8 @@ class TargetRows(Struct, frozen=True):
 class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a grant asks for."""
 
-    tokens: list[Count]  # all of them; the sender computes all but the last
-    targets: list[TargetRows]  # one for each KV group
+    tokens: list[Count]  # This is the whole prompt. The sender computes all but its last token.
+    targets: list[TargetRows]  # There is one for each KV group.
     checksums: bool = True
     cache_salt: str = ""
     top_prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
@@ -47,36 +48,36 @@ class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class TransferResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a commit claims."""
 
-    written: list[tuple[int, int]]  # each KV group's rows, as start and end
-    checksums: list[bytes] | None = None  # for each of the receiver's ranks, each KV group's
+    written: list[tuple[int, int]]  # Each KV group was written from a start row to an end row.
+    checksums: list[bytes] | None = None  # They go by the receiver's rank, then by KV group.
     cached_tokens: Count = 0
-    prefill_s: Seconds = 0.0  # from the grant's arrival until the last step had run
+    prefill_s: Seconds = 0.0  # It runs from the grant's arrival to the end of the last step.
     prompt_logprobs: list[Logprobs] | None = None
 
 
 class AttemptMessage(PairMessage, frozen=True, kw_only=True):
-    attempt: int  # numbered within the pairing
+    attempt: int  # An attempt is one grant's handoff. Attempts are numbered within a pairing.
 
 
 class Grant(AttemptMessage, frozen=True, kw_only=True):
-    order: TransferRequest
-    oldest_open: int  # the sender may forget earlier attempts, and must refuse their grants
+    request: TransferRequest
+    oldest_open: int  # The sender may forget earlier attempts, and must refuse their grants.
 
 
 class Query(AttemptMessage, frozen=True, kw_only=True):
-    pass
+    """Asks how an attempt stands. The answer is Working, Commit or Drained."""
 
 
 class Abort(AttemptMessage, frozen=True, kw_only=True):
-    pass
+    """Asks the sender to stop writing, and to confirm that with Drained."""
 
 
 class Working(AttemptMessage, frozen=True, kw_only=True):
-    pass
+    """Says that the sender is alive, and still computing or writing."""
 
 
 class Commit(AttemptMessage, frozen=True, kw_only=True):
-    receipt: TransferResult
+    result: TransferResult
 
 
 class Drained(AttemptMessage, frozen=True, kw_only=True):
@@ -86,28 +87,33 @@ class Drained(AttemptMessage, frozen=True, kw_only=True):
 class Action(enum.Enum):
     """What a machine needs its worker to do."""
 
-    VERIFY = enum.auto()  # sum the granted rows in its own pool, and call `verified`
-    ACCEPT = enum.auto()  # the pages are readable
-    FAIL = enum.auto()  # the pages will never be readable
-    RELEASE = enum.auto()  # nothing can write the pages any more; the attempt is over
-    START = enum.auto()  # compute and write, then call `written` or `reject`
-    STOP = enum.auto()  # start no more writes, and call `drained` once the last is complete
+    VERIFY = enum.auto()  # Checksum the granted rows in our own pool, and call `verified`.
+    ACCEPT = enum.auto()  # The pages are readable.
+    FAIL = enum.auto()  # The pages will never be readable.
+    RELEASE = enum.auto()  # Nothing can write the pages any more, and the attempt is over.
+    START = enum.auto()  # Compute and write, then call `written` or `reject`.
+    STOP = enum.auto()  # Start no more writes, and call `drained` once the last is complete.
 
 
 class Task(NamedTuple):
-    duty: Action
+    """An action on one attempt. FAIL carries a reason, ACCEPT a result, and START a request."""
+
+    action: Action
     attempt: int
-    reason: str = ""  # with FAIL
-    receipt: TransferResult | None = None  # with ACCEPT
+    reason: str = ""
+    result: TransferResult | None = None
+    request: TransferRequest | None = None
 
 
-Effects = list[AttemptMessage | Task]
+# A worker carries these out in order: it sends messages, does tasks, and runs ops on its ranks.
+Effects = list[PairMessage | Task | RankOp]
 
 
 def granted_entries(kv_group: KVCacheGroup, start: int, tokens: int, block: int) -> list[int]:
-    """The page-table entries that cross for `tokens` tokens, if the rows before `start` do not.
+    """Returns the page-table entries to transfer for `tokens` tokens, from row `start` on.
 
-    They hold the rows that the next token reads, and those of the last resume point.
+    They hold the rows that the next token reads. For a sliding window they also hold the window at
+    the last block boundary, from which a later request with the same prefix can resume.
     """
     size, end = kv_group.rows_per_page, kv_group.live_rows(tokens).stop
     if start >= end:
@@ -118,7 +124,7 @@ def granted_entries(kv_group: KVCacheGroup, start: int, tokens: int, block: int)
 
 
 def granted_rows(kv_group: KVCacheGroup, target: TargetRows, entries: list[int]) -> list[PageRows]:
-    """A target's rows in the receiver's pool, cut at the page edges."""
+    """Returns a target's rows in the receiver's pool, cut at the page edges."""
     size = kv_group.rows_per_page
     return [
         PageRows(page, entry * size, min(size, target.end - entry * size))
@@ -127,22 +133,22 @@ def granted_rows(kv_group: KVCacheGroup, target: TargetRows, entries: list[int])
 
 
 class Receiving(enum.Enum):
-    GRANTED = enum.auto()
-    VERIFYING = enum.auto()
-    ABANDONED = enum.auto()  # aborted while the checksums still read its pages
-    QUARANTINED = enum.auto()
+    GRANTED = enum.auto()  # The sender may be writing.
+    VERIFYING = enum.auto()  # It has committed, and our checksums are running.
+    ABANDONED = enum.auto()  # We aborted while the checksums were still reading the pages.
+    QUARANTINED = enum.auto()  # Nobody wants the pages, but a write may still land in them.
 
 
 @dataclass(slots=True)
 class _Incoming:
-    order: TransferRequest
+    request: TransferRequest
     asked_at: float
-    silent_since: float | None = None  # the first repeat that is still unanswered
+    silent_since: float | None = None  # The oldest unanswered repeat was sent then.
     state: Receiving = Receiving.GRANTED
-    receipt: TransferResult | None = None
+    result: TransferResult | None = None
 
 
-class Receiver:
+class HandoffReceiver:
     """The decode worker's end of one pairing. It holds an attempt until its RELEASE."""
 
     def __init__(self, pairing: str, repeat_s: float) -> None:
@@ -155,16 +161,16 @@ class Receiver:
         return len(self._open)
 
     def unanswered_since(self, now: float) -> float:
-        """Counted from a question, so that the receiver's own long step is never blamed."""
+        """Silence counts from a question, so that our own long step is not blamed on the peer."""
         times = (incoming.silent_since for incoming in self._open.values())
         return min((time for time in times if time is not None), default=now)
 
-    def grant(self, order: TransferRequest, now: float) -> Grant:
+    def grant(self, request: TransferRequest, now: float) -> Grant:
         attempt = self._next_attempt
         self._next_attempt += 1
-        self._open[attempt] = _Incoming(order, asked_at=now)
+        self._open[attempt] = _Incoming(request, asked_at=now)
         oldest = next(iter(self._open))
-        return Grant(pairing=self._pairing, attempt=attempt, order=order, oldest_open=oldest)
+        return Grant(pairing=self._pairing, attempt=attempt, request=request, oldest_open=oldest)
 
     def receive(self, message: Working | Commit | Drained, now: float) -> Effects:
         attempt = message.attempt
@@ -173,10 +179,10 @@ class Receiver:
             return []
         incoming.silent_since = None
         match incoming.state, message:
-            case Receiving.GRANTED, Commit(receipt=receipt):
-                if gap := _gap(incoming.order, receipt):
+            case Receiving.GRANTED, Commit(result=result):
+                if gap := _gap(incoming.request, result):
                     return [Task(Action.FAIL, attempt, gap), *self._quarantine(attempt)]
-                incoming.state, incoming.receipt = Receiving.VERIFYING, receipt
+                incoming.state, incoming.result = Receiving.VERIFYING, result
                 return [Task(Action.VERIFY, attempt)]
             case Receiving.GRANTED, Drained(reason=reason):
                 return [Task(Action.FAIL, attempt, reason), *self._release(attempt)]
@@ -185,16 +191,16 @@ class Receiver:
         return []
 
     def verified(self, attempt: int, checksums: list[bytes] | None) -> Effects:
-        """`checksums` are of the receiver's own memory, or None if the order asked for none."""
+        """`checksums` are of the receiver's own memory, or None if the request asked for none."""
         incoming = self._open[attempt]
-        assert incoming.receipt is not None
+        assert incoming.result is not None
         wanted = incoming.state is Receiving.VERIFYING
-        if incoming.order.checksums and checksums != incoming.receipt.checksums:
+        if incoming.request.checksums and checksums != incoming.result.checksums:
             # The commit was untrue, so it is no proof that the writes have ended either.
-            where = _ranks_that_differ(incoming.order, incoming.receipt.checksums, checksums)
+            where = _ranks_that_differ(incoming.request, incoming.result.checksums, checksums)
             failure = Task(Action.FAIL, attempt, CHECKSUMS_DIFFER + where)
             return ([failure] if wanted else []) + self._quarantine(attempt)
-        acceptance = Task(Action.ACCEPT, attempt, receipt=incoming.receipt)
+        acceptance = Task(Action.ACCEPT, attempt, result=incoming.result)
         return ([acceptance] if wanted else []) + self._release(attempt)
 
     def abort(self, attempt: int) -> Effects:
@@ -206,7 +212,7 @@ class Receiver:
         return []
 
     def tick(self, now: float) -> Effects:
-        """Repeat what is unanswered. Time alone never releases a page."""
+        """Repeats what is unanswered. Time alone never releases a page."""
         effects: Effects = []
         for attempt, incoming in self._open.items():
             if now - incoming.asked_at < self._repeat_s:
@@ -228,7 +234,7 @@ class Receiver:
         return effects
 
     def fenced(self) -> Effects:
-        """After `break_off`: no write of this pairing can land any more."""
+        """Call this after `break_off`, once no write of this pairing can land any more."""
         quarantined = self._in_state(Receiving.QUARANTINED)
         return [effect for attempt in quarantined for effect in self._release(attempt)]
 
@@ -244,41 +250,44 @@ class Receiver:
         return [Task(Action.RELEASE, attempt)]
 
 
-def _gap(order: TransferRequest, receipt: TransferResult) -> str | None:
+def _gap(request: TransferRequest, result: TransferResult) -> str | None:
     """Checksums of what was sent cannot show that everything was."""
-    reserved = [(target.start, target.end) for target in order.targets]
-    if receipt.written != reserved:
-        return f"the commit covers rows {receipt.written}, but {reserved} were reserved"
-    if order.top_prompt_logprobs is not None and (
-        len(receipt.prompt_logprobs or ()) != len(order.tokens) - 1
+    reserved = [(target.start, target.end) for target in request.targets]
+    if result.written != reserved:
+        return f"the commit covers rows {result.written}, but {reserved} were reserved"
+    if request.top_prompt_logprobs is not None and (
+        len(result.prompt_logprobs or ()) != len(request.tokens) - 1
     ):
         return "the commit lacks the prompt's logprobs"
     return None
 
 
 def _ranks_that_differ(
-    order: TransferRequest, claimed: list[bytes] | None, found: list[bytes] | None
+    request: TransferRequest, claimed: list[bytes] | None, found: list[bytes] | None
 ) -> str:
-    pairs, kv_groups = list(zip(claimed or (), found or (), strict=False)), len(order.targets)
+    pairs, kv_groups = list(zip(claimed or (), found or (), strict=False)), len(request.targets)
     ranks = {index // kv_groups for index, (one, other) in enumerate(pairs) if one != other}
     return f" on rank {', '.join(map(str, sorted(ranks)))}" if len(pairs) > kv_groups else ""
 
 
 class Sending(enum.Enum):
-    WORKING = enum.auto()
-    DRAINING = enum.auto()
-    COMMITTED = enum.auto()
-    CLOSED = enum.auto()
+    WORKING = enum.auto()  # The prompt is being computed and written.
+    DRAINING = enum.auto()  # No write starts, but some may be in flight.
+    COMMITTED = enum.auto()  # Everything is written.
+    CLOSED = enum.auto()  # Nothing more will be written, and there is no commit.
+
+
+_UNFINISHED = Sending.WORKING, Sending.DRAINING
 
 
 @dataclass(slots=True)
 class _Outgoing:
     state: Sending
     reason: str = "aborted"
-    receipt: TransferResult | None = None
+    result: TransferResult | None = None
 
 
-class Sender:
+class HandoffSender:
     """The prefill worker's end of one pairing. Each attempt starts at most once."""
 
     def __init__(self, pairing: str) -> None:
@@ -296,26 +305,25 @@ class Sender:
                 return []
             if isinstance(message, Grant):
                 self._attempts[attempt] = _Outgoing(Sending.WORKING)
-                return [Task(Action.START, attempt)]
+                return [Task(Action.START, attempt, request=message.request)]
             # This message overtook its grant, or the grant is lost. Either way, refuse it later.
-            outgoing = self._attempts[attempt] = _Outgoing(
-                Sending.CLOSED, "the grant never arrived"
-            )
+            outgoing = _Outgoing(Sending.CLOSED, "the grant never arrived")
+            self._attempts[attempt] = outgoing
         match outgoing.state, message:
             case Sending.WORKING, Abort():
                 outgoing.state = Sending.DRAINING
                 return [Task(Action.STOP, attempt)]
             case Sending.COMMITTED, Abort():
-                outgoing.state, outgoing.receipt = Sending.CLOSED, None
+                outgoing.state, outgoing.result = Sending.CLOSED, None
         return self._report(attempt)
 
-    def written(self, attempt: int, receipt: TransferResult) -> Effects:
+    def written(self, attempt: int, result: TransferResult) -> Effects:
         """Every write of an attempt that was not stopped is complete."""
-        self._attempts[attempt] = _Outgoing(Sending.COMMITTED, receipt=receipt)
+        self._attempts[attempt] = _Outgoing(Sending.COMMITTED, result=result)
         return self._report(attempt)
 
     def reject(self, attempt: int, reason: str) -> Effects:
-        """The order cannot be met, and nothing was written for it."""
+        """The request cannot be met, and nothing was written for it."""
         self._attempts[attempt] = _Outgoing(Sending.CLOSED, reason)
         return self._report(attempt)
 
@@ -323,10 +331,18 @@ class Sender:
         self._attempts[attempt].state = Sending.CLOSED
         return self._report(attempt)
 
+    def unfinished(self) -> list[int]:
+        """Returns the attempts that may still write."""
+        return [attempt for attempt, each in self._attempts.items() if each.state in _UNFINISHED]
+
+    def break_off(self) -> Effects:
+        """The pairing is ending, so every attempt must stop."""
+        return [Task(Action.STOP, attempt) for attempt in self.unfinished()]
+
     def _report(self, attempt: int) -> Effects:
         outgoing = self._attempts[attempt]
-        if outgoing.receipt is not None:
-            return [Commit(pairing=self._pairing, attempt=attempt, receipt=outgoing.receipt)]
+        if outgoing.result is not None:
+            return [Commit(pairing=self._pairing, attempt=attempt, result=outgoing.result)]
         if outgoing.state is Sending.CLOSED:
             return [Drained(pairing=self._pairing, attempt=attempt, reason=outgoing.reason)]
         return [Working(pairing=self._pairing, attempt=attempt)]
@@ -336,5 +352,5 @@ class Sender:
         self._attempts = {
             attempt: outgoing
             for attempt, outgoing in self._attempts.items()
-            if attempt >= self._oldest_open or outgoing.state in (Sending.WORKING, Sending.DRAINING)
+            if attempt >= self._oldest_open or outgoing.state in _UNFINISHED
         }

@@ -19,15 +19,17 @@ class Heads(NamedTuple):
 
 
 class Route(Struct, frozen=True):
-    source: int  # a tensor-parallel rank
+    """The heads that one tensor-parallel rank writes to one rank of its peer."""
+
+    source: int
     target: int
-    heads: tuple[Heads, ...]  # for each KV group
+    heads: tuple[Heads, ...]  # There is one run of heads for each KV group.
 
 
-def peer_streams(
+def peer_kv_groups(
     kv_groups: Sequence[KVCacheGroup], tp: int, heads: Sequence[int]
 ) -> tuple[KVCacheGroup, ...]:
-    """Our KV groups as each of a peer's `tp` ranks holds them, with `heads` in each."""
+    """Returns our KV groups as each of a peer's `tp` ranks holds them, given its `heads`."""
     totals = [kv_group.whole.heads for kv_group in kv_groups]
     if len(heads) != len(totals) or any(
         own != total and (own != max(1, total // tp) or max(total, tp) % min(total, tp))
@@ -48,12 +50,12 @@ def plan_routes(
     """
     routes = []
     for target in range(target_tp):
-        by_stream = [
+        by_group = [
             _senders(ours, source_tp, _held(theirs, target_tp, target), target)
             for ours, theirs in zip(sources, targets, strict=True)
         ]
-        for source in sorted(set().union(*by_stream)):
-            heads = tuple(senders.get(source, Heads(0, 0, 0)) for senders in by_stream)
+        for source in sorted(set().union(*by_group)):
+            heads = tuple(senders.get(source, Heads(0, 0, 0)) for senders in by_group)
             routes.append(Route(source, target, heads))
     return routes
 

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 
 class Offer(Struct, frozen=True):
-    """One way for one writer to reach a pool. Only the back end reads `details`."""
+    """One back end by which one writer may reach a pool. Only that back end reads `details`."""
 
     backend: str
     details: bytes
-    problem: str = ""  # why this way is closed, if it is
+    problem: str = ""  # If this is set, the back end cannot be used, and this says why.

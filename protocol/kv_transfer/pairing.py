@@ -1,13 +1,14 @@
-"""How a decode worker and a prefill worker pair, prove their data path, and part.
+"""The messages by which a decode worker and a prefill worker pair, test their data path and part.
 
 The decode worker asks, and repeats itself until it is answered:
 
-    Hello -> Welcome     the fingerprints match
-    Open -> Linked       the prefill worker can write into the decode worker's pool
-    Challenge -> Proof   it has written known bytes there; repeated for as long as the pair lives
-    Part -> Parted       Parted may also be the answer to anything else
+    Hello -> Welcome     The fingerprints match.
+    Open -> Linked       The prefill worker can write into the decode worker's pool.
+    Probe -> ProbeAck    It has written known bytes there. This recurs while the pair lives.
+    Close -> Closed      It writes no more. Closed may also answer any other message.
 
-The ranks that hold the schedulers do the talking, for all of their tensor-parallel ranks.
+The ranks that hold the schedulers do the talking, for all of their tensor-parallel ranks. The two
+ends' state machines are in decode_pairing.py and prefill_pairing.py.
 """
 
 from typing import Annotated
@@ -17,72 +18,73 @@ from msgspec import Meta, to_builtins
 from protocol.kv_transfer.offer import Offer
 from protocol.layout import SCRATCH_BYTES, PoolLayout
 from protocol.requests import Count, Message
+from protocol.status import PairStatus
 
-# A pool's scratch is cut into slots. A writer keeps its pattern in slot 0, and a target gives each
-# writer one of the others, so that a late proof can never touch a page.
-PROOF_BYTES = 1024
-PROOF_SLOTS = SCRATCH_BYTES // PROOF_BYTES
-MAX_TP = 128  # they share a slot
+# A pool's scratch area is cut into slots. A writer keeps its probe pattern in slot 0, and a
+# target gives each writer one of the others, so that a late probe can never touch a page.
+PROBE_BYTES = 1024
+PROBE_SLOTS = SCRATCH_BYTES // PROBE_BYTES
+MAX_TP = 128  # The ranks that write to one target rank each probe a part of one slot.
 
 
 class PairMessage(Message, frozen=True, kw_only=True):
-    pairing: str  # new each time two workers pair, so that nothing of an earlier time counts
+    pairing: str  # This id is new each time two workers pair, so older messages never count.
 
 
 class Hello(PairMessage, frozen=True, kw_only=True):
     decode: str
-    generation: int  # counts the decode worker's pairings; only the newest is accepted
+    generation: int  # It counts the decode worker's pairings, and only the newest is accepted.
     fingerprint: dict[str, str]
     tp: Annotated[int, Meta(ge=1, le=MAX_TP)]
-    heads: tuple[Count, ...]  # that each of those ranks holds, in each KV group
+    heads: tuple[Count, ...]  # Each of its ranks holds this many KV heads of each KV group.
 
 
 class Welcome(PairMessage, frozen=True, kw_only=True):
-    # By target rank, then by source rank: the transport's description of each process that will
-    # write there, for fencing it.
+    # These describe the processes that will write, so that they can be fenced. They are indexed by
+    # target rank, then by source rank.
     writers: list[dict[int, bytes]]
-    pattern: bytes  # what its proofs will write
+    pattern: bytes  # The prefill worker's probes will write these bytes.
 
 
 class Open(PairMessage, frozen=True, kw_only=True):
-    offers: list[dict[int, list[Offer]]]  # by target rank, then by source rank
-    pages: tuple[Count, ...]  # in each KV group of the decode worker's pool
+    offers: list[dict[int, list[Offer]]]  # It is indexed by target rank, then by source rank.
+    pages: tuple[Count, ...]  # The decode worker's pool has this many pages in each KV group.
 
 
 class Linked(PairMessage, frozen=True, kw_only=True):
-    backends: list[dict[int, str]]  # by target rank, then by source rank
-    reason: str
+    backends: list[dict[int, str]]  # It is indexed by target rank, then by source rank.
+    reason: str  # It says why these back ends were chosen.
 
-    @property
-    def transport(self) -> str:
-        return ",".join(sorted({name for sources in self.backends for name in sources.values()}))
+    def status(self, peer: str, healthy: bool = False) -> PairStatus:
+        names = ",".join(sorted({name for sources in self.backends for name in sources.values()}))
+        return PairStatus(peer=peer, healthy=healthy, transport=names, detail=self.reason)
 
 
-class Challenge(PairMessage, frozen=True, kw_only=True):
+class Probe(PairMessage, frozen=True, kw_only=True):
     number: int
-    slot: Annotated[int, Meta(ge=1, lt=PROOF_SLOTS)]
+    slot: Annotated[int, Meta(ge=1, lt=PROBE_SLOTS)]
 
 
-class Proof(PairMessage, frozen=True, kw_only=True):
+class ProbeAck(PairMessage, frozen=True, kw_only=True):
     number: int
 
 
-class Part(PairMessage, frozen=True, kw_only=True):
+class Close(PairMessage, frozen=True, kw_only=True):
     pass
 
 
-class Parted(PairMessage, frozen=True, kw_only=True):
+class Closed(PairMessage, frozen=True, kw_only=True):
     reason: str
-    drained: bool  # every write of this pairing is known to be complete
-    refused: bool = False  # pairing again cannot help
+    drained: bool  # Every write of this pairing is known to be complete.
+    refused: bool = False  # Pairing again cannot help.
 
 
 def slot_offset(layout: PoolLayout, slot: int) -> int:
-    return layout.scratch_offset + slot * PROOF_BYTES
+    return layout.scratch_offset + slot * PROBE_BYTES
 
 
 def full_fingerprint(model: dict[str, str], layout: PoolLayout) -> dict[str, str]:
-    """All that two workers must share. The protocol version is checked in every frame."""
+    """Returns all that two workers must share. Each frame carries the protocol version."""
     fields = dict(model)
     for kv_group in layout.kv_groups:
         for name, value in to_builtins(kv_group.whole).items():

@@ -1,7 +1,7 @@
-"""What the rank that holds a scheduler asks of each of its tensor-parallel ranks, itself included.
+"""Rank ops: what a scheduler's rank asks of each of its tensor-parallel ranks, itself included.
 
-Every rank gets the same chore, does its own part, and answers with one Done. Chores and steps
-travel down one line, so a rank meets them in the order in which they were given.
+Every rank gets the same op, does its own part, and answers with one RankResult. Ops and engine
+steps travel over one socket, so each rank meets them in the order in which they were issued.
 """
 
 from msgspec import Struct
@@ -12,67 +12,82 @@ from protocol.layout import PageRows, PoolLayout
 from protocol.requests import Message
 
 
-class Step(Message, frozen=True, kw_only=True):
-    frame: bytes  # the engine's
+class ReplayStep(Message, frozen=True, kw_only=True):
+    """Has a rank run the same engine step as the scheduler's rank. It gets no reply."""
+
+    frame: bytes  # The engine encodes and decodes this.
 
 
-class Survey(Message, frozen=True, kw_only=True):
-    """Shows that the rank is alive. Gives `stats` and `revoked`."""
+class Heartbeat(Message, frozen=True, kw_only=True):
+    """Shows that a rank is alive, and returns its `stats` and `revoked`."""
 
 
-class Admit(Message, frozen=True, kw_only=True):
-    """Gives `offers`."""
+class OpenWriters(Message, frozen=True, kw_only=True):
+    """Registers the processes that will write into each rank's pool, and returns `offers`."""
 
     pairing: str
-    writers: list[dict[int, bytes]]  # by target rank, then by source rank
+    writers: list[dict[int, bytes]]  # It is indexed by target rank, then by source rank.
 
 
-class Expect(Message, frozen=True, kw_only=True):
+class SelectBackend(Message, frozen=True, kw_only=True):
+    """Records which back end each writer chose, and so how that writer is fenced."""
+
     pairing: str
-    backends: list[dict[int, str]]  # likewise
+    backends: list[dict[int, str]]  # It is indexed by target rank, then by source rank.
 
 
-class Clear(Message, frozen=True, kw_only=True):
+class ClearProbe(Message, frozen=True, kw_only=True):
+    """Zeroes a probe slot, so that an earlier probe cannot pass for the next one."""
+
     slot: int
 
 
-class Read(Message, frozen=True, kw_only=True):
-    """Gives the slot as `data`."""
+class ReadProbe(Message, frozen=True, kw_only=True):
+    """Returns the contents of a probe slot as `data`."""
 
     slot: int
 
 
-class Sum(Message, frozen=True, kw_only=True):
-    """Gives each KV group's checksums as `data`."""
+class Checksum(Message, frozen=True, kw_only=True):
+    """Returns each KV group's checksums of these rows as `data`."""
 
     rows: list[list[PageRows]]
 
 
 class Fence(Message, frozen=True, kw_only=True):
+    """Shuts a pairing's writers out. It finishes once none of their writes can land."""
+
     pairing: str
 
 
 class Forget(Message, frozen=True, kw_only=True):
+    """Drops the records of a pairing whose writers hold no grant."""
+
     pairing: str
 
 
-class Connect(Message, frozen=True, kw_only=True):
-    """Gives `links`."""
+class Connect(Message, frozen=True):
+    """Opens each rank's links to the ranks that it writes to, and returns `links`."""
 
     pairing: str
     routes: list[Route]
-    offers: list[dict[int, list[Offer]]]  # by target rank, then by source rank
-    target: PoolLayout  # of each target rank
+    offers: list[dict[int, list[Offer]]]  # It is indexed by target rank, then by source rank.
+    target: PoolLayout  # Every target rank's pool has this layout.
     pattern: bytes
 
 
-class Prove(Message, frozen=True, kw_only=True):
+class WriteProbe(Message, frozen=True, kw_only=True):
+    """Writes the probe pattern into a slot of every target rank."""
+
     pairing: str
     slot: int
 
 
-class Ship(Message, frozen=True, kw_only=True):
-    """Done, even with an error, only once nothing reads the rows. Gives checksums as `data`."""
+class WritePages(Message, frozen=True):
+    """Writes rows into the target's pages, and returns their checksums as `data`.
+
+    Even after an error, it finishes only once nothing reads the rows any more.
+    """
 
     pairing: str
     rows: list[list[PageRows]]
@@ -81,31 +96,42 @@ class Ship(Message, frozen=True, kw_only=True):
 
 
 class Disconnect(Message, frozen=True, kw_only=True):
+    """Closes a pairing's links. Writes that are still queued on them fail."""
+
     pairing: str
 
 
-TargetChore = Admit | Expect | Clear | Read | Sum | Fence | Forget
-WriterChore = Connect | Prove | Ship | Disconnect
-Chore = Survey | TargetChore | WriterChore
+TargetOp = OpenWriters | SelectBackend | ClearProbe | ReadProbe | Checksum | Fence | Forget
+WriterOp = Connect | WriteProbe | WritePages | Disconnect
+RankOp = Heartbeat | TargetOp | WriterOp
 
 
-class Ask(Message, frozen=True, kw_only=True):
-    ticket: int
-    chore: Chore
+class RankCall(Message, frozen=True, kw_only=True):
+    call_id: int
+    op: RankOp
 
 
-class Done(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class RankResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One rank's outcome of an op. Each op says which fields it fills."""
+
     error: str = ""
-    unreachable: bool = False  # the error may pass
+    unreachable: bool = False  # The error is a network's, so trying again may help.
     data: list[bytes] = []
-    offers: dict[int, list[Offer]] = {}  # by source rank
-    links: dict[int, tuple[str, str]] = {}  # by target rank: the back end, and why
-    writes: list[tuple[str, int, float]] = []  # each complete one's back end, bytes and seconds
+    offers: dict[int, list[Offer]] = {}  # The keys are source ranks.
+    links: dict[int, tuple[str, str]] = {}  # Each target rank has a back end, and a reason for it.
+    writes: list[tuple[str, int, float]] = []  # A complete write has a back end, bytes and seconds.
     stats: dict[str, int] = {}
     revoked: list[str] = []
 
 
 class RankReply(Message, frozen=True, kw_only=True):
-    ticket: int
+    call_id: int
     rank: int
-    done: Done
+    result: RankResult
+
+
+def first_error(results: list[RankResult]) -> str:
+    for rank, result in enumerate(results):
+        if result.error:
+            return f"rank {rank}: {result.error}" if len(results) > 1 else result.error
+    return ""

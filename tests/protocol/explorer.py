@@ -18,9 +18,9 @@ from protocol.kv_transfer.handoff import (
     Commit,
     Drained,
     Grant,
+    HandoffReceiver,
+    HandoffSender,
     Query,
-    Receiver,
-    Sender,
     TargetRows,
     Task,
     TransferRequest,
@@ -49,6 +49,50 @@ class Violation(Exception):
     pass
 
 
+class StateGraph:
+    """Every world that `start` can lead to, found breadth first, so a failing run is a short one.
+
+    A world lists its `moves()`, gives the world `after(move)`, and has a `key()` that equals that
+    of any world in the same state.
+    """
+
+    def __init__(self, start):
+        self.worlds = [start]
+        self._arrivals = [[]]  # Each world has the (world's index, move) pairs that lead to it.
+        indices = {start.key(): 0}
+        for index, world in enumerate(self.worlds):
+            for move in world.moves():
+                try:
+                    following = world.after(move)
+                except Violation as violation:
+                    raise Violation(f"{violation} after {[*self._path(index), move]}") from None
+                reached = indices.setdefault(following.key(), len(self.worlds))
+                if reached == len(self.worlds):
+                    self.worlds.append(following)
+                    self._arrivals.append([])
+                if reached != index:
+                    self._arrivals[reached].append((index, move))
+
+    def require_reachable(self, is_goal, is_allowed, complaint):
+        """From every world, some goal must be reachable by allowed moves alone."""
+        queue = deque(index for index, world in enumerate(self.worlds) if is_goal(world))
+        stuck = set(range(len(self.worlds))) - set(queue)
+        while queue:
+            for earlier, move in self._arrivals[queue.popleft()]:
+                if earlier in stuck and is_allowed(self.worlds[earlier], move):
+                    stuck.remove(earlier)
+                    queue.append(earlier)
+        if stuck:
+            raise Violation(f"{complaint} after {self._path(min(stuck))}")
+
+    def _path(self, index):
+        moves = []
+        while index:
+            index, move = self._arrivals[index][0]
+            moves.insert(0, move)
+        return moves
+
+
 @dataclass
 class Job:
     request: str
@@ -59,8 +103,8 @@ class Job:
 
 @dataclass
 class World:
-    receiver: Receiver | None
-    sender: Sender | None
+    receiver: HandoffReceiver | None
+    sender: HandoffSender | None
     unasked: list  # of (request, how many pages it needs)
     network: set = field(default_factory=set)
     memory: list = field(default_factory=lambda: [None] * POOL_PAGES)
@@ -115,20 +159,20 @@ class World:
         yield ("fence",) if self.broken else ("break_off",)
         if self.unasked and not self.broken and len(self._free()) >= self.unasked[0][1]:
             yield ("grant",)
-        yield from (("abort", attempt) for attempt in self.logits_indices)
+        yield from (("abort", attempt) for attempt in self.wanted)
         yield from (("verify", attempt) for attempt in self.verifying)
 
     def grant(self):
         request, needed = self.unasked.pop(0)
         pages = self._free()[:needed]
-        order = TransferRequest(tokens=[ord(request)], targets=[TargetRows(0, len(pages), pages)])
-        grant = self.receiver.grant(order, now=0)
+        asked = TransferRequest(tokens=[ord(request)], targets=[TargetRows(0, len(pages), pages)])
+        grant = self.receiver.grant(asked, now=0)
         self.granted[grant.attempt] = request, tuple(pages)
-        self.logits_indices.add(grant.attempt)
+        self.wanted.add(grant.attempt)
         self._carry_out([grant])
 
     def abort(self, attempt):
-        self.logits_indices.remove(attempt)
+        self.wanted.remove(attempt)
         self._carry_out(self.receiver.abort(attempt))
 
     def verify(self, attempt):
@@ -147,7 +191,7 @@ class World:
     def crash_receiver(self):
         """Its pool goes with it, but its messages still reach the sender."""
         self.receiver, self.fenced = None, True
-        self.granted, self.logits_indices, self.verifying, self.unasked = {}, set(), set(), []
+        self.granted, self.wanted, self.verifying, self.unasked = {}, set(), set(), []
         self.memory, self.broken, self.lies = [], True, 0
 
     def crash_sender(self):
@@ -157,7 +201,7 @@ class World:
         message = _decode(frame)
         if isinstance(message, Grant | Query | Abort):
             if self.sender is not None:
-                self._carry_out(self.sender.receive(message), message)
+                self._carry_out(self.sender.receive(message))
         elif self.receiver is not None:
             self._carry_out(self.receiver.receive(message, now=0))
 
@@ -169,11 +213,11 @@ class World:
         elif not any(write[0] == attempt for write in self.in_flight):
             del self.jobs[attempt]
             sums = [repr(job.request).encode()] * len(job.pages)
-            receipt = TransferResult(written=[(0, len(job.pages))], checksums=sums)
+            result = TransferResult(written=[(0, len(job.pages))], checksums=sums)
             done = (
                 self.sender.drained(attempt)
                 if job.stopped
-                else self.sender.written(attempt, receipt)
+                else self.sender.written(attempt, result)
             )
             self._carry_out(done)
 
@@ -192,71 +236,51 @@ class World:
         held = {page for _, pages in self.granted.values() for page in pages}
         return [page for page in range(POOL_PAGES) if page not in held]
 
-    def _carry_out(self, effects, cause=None):
+    def _carry_out(self, effects):
         for effect in effects:
             if isinstance(effect, Task):
-                self._do(effect.duty, effect.attempt, cause)
+                self._do(effect)
             else:
                 self.network.add(msgspec.msgpack.encode(effect))
 
-    def _do(self, duty, attempt, cause):
-        if duty in (Action.ACCEPT, Action.FAIL):
-            if attempt not in self.logits_indices:
+    def _do(self, task):
+        action, attempt = task.action, task.attempt
+        if action in (Action.ACCEPT, Action.FAIL):
+            if attempt not in self.wanted:
                 raise Violation("a request got two outcomes")
-            self.logits_indices.remove(attempt)
-        if duty is Action.ACCEPT:
+            self.wanted.remove(attempt)
+        if action is Action.ACCEPT:
             request, pages = self.granted[attempt]
             if any(self.memory[page] != request for page in pages):
                 raise Violation("a page was read unverified")
-        elif duty is Action.VERIFY:
+        elif action is Action.VERIFY:
             self.verifying.add(attempt)
-        elif duty is Action.RELEASE:
-            if attempt in self.logits_indices | self.verifying:
+        elif action is Action.RELEASE:
+            if attempt in self.wanted | self.verifying:
                 raise Violation("pages were released while they were awaited")
             del self.granted[attempt]
-        elif duty is Action.START:
+        elif action is Action.START:
             self.jobs[attempt] = Job(
-                chr(cause.order.tokens[0]), tuple(cause.order.targets[0].pages)
+                chr(task.request.tokens[0]), tuple(task.request.targets[0].pages)
             )
-        elif duty is Action.STOP:
+        elif action is Action.STOP:
             self.jobs[attempt].stopped = True
 
 
-def explore(pages_needed=(2, 1), receiver_class=Receiver, sender_class=Sender):
+def explore(pages_needed=(2, 1), receiver_class=HandoffReceiver, sender_class=HandoffSender):
     """Returns every reachable world, or raises a Violation with the moves that led to it."""
     start = World(
         receiver_class("p", repeat_s=0),
         sender_class("p"),
         list(zip("ab", pages_needed, strict=True)),
     )
-    worlds, paths, queue = {start.key(): start}, {start.key(): []}, deque([start.key()])
-    unaided = {}  # world -> those that lead to it with no crash, fence or change of mind
-    while queue:
-        key = queue.popleft()
-        for move in worlds[key].moves():
-            try:
-                world = worlds[key].after(move)
-            except Violation as violation:
-                raise Violation(f"{violation} after {[*paths[key], move]}") from None
-            if (following := world.key()) not in worlds:
-                worlds[following], paths[following] = world, [*paths[key], move]
-                queue.append(following)
-            if _needs_no_luck(worlds[key], move[0]):
-                unaided.setdefault(following, set()).add(key)
-
-    settling = {key for key, world in worlds.items() if not world.granted}
-    queue = deque(settling)
-    while queue:
-        earlier = unaided.get(queue.popleft(), set()) - settling
-        settling |= earlier
-        queue += earlier
-    if stuck := [key for key in worlds if key not in settling]:
-        raise Violation(f"pages leaked after {paths[stuck[0]]}")
-    return list(worlds.values())
+    graph = StateGraph(start)
+    graph.require_reachable(lambda world: not world.granted, _needs_no_luck, "pages leaked")
+    return graph.worlds
 
 
 def _needs_no_luck(world, move):
     """With a live sender, pages must come back through messages alone."""
-    if move == "break_off":
+    if move[0] == "break_off":
         return world.sender is None
-    return move not in ("crash_sender", "crash_receiver", "abort", "lose")
+    return move[0] not in ("crash_sender", "crash_receiver", "abort", "lose")

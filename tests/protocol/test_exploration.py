@@ -1,6 +1,6 @@
 import pytest
 
-from protocol.kv_transfer.handoff import Abort, Action, Grant, Receiver, Sender, Task
+from protocol.kv_transfer.handoff import Abort, Action, Grant, HandoffReceiver, HandoffSender, Task
 from tests.protocol.explorer import Violation, explore
 
 
@@ -12,27 +12,27 @@ def test_no_run_reads_an_unverified_page_reuses_one_under_a_writer_or_leaks_one(
     assert any(world.sender is None and world.in_flight and world.granted for world in worlds)
 
 
-class FreesOnAbort(Receiver):
+class FreesOnAbort(HandoffReceiver):
     def _quarantine(self, attempt):
         return super()._quarantine(attempt) + self._release(attempt)
 
 
-class TrustsTheCommit(Receiver):
+class TrustsTheCommit(HandoffReceiver):
     def verified(self, attempt, checksums):
-        return super().verified(attempt, self._open[attempt].receipt.checksums)
+        return super().verified(attempt, self._open[attempt].result.checksums)
 
 
-class FreesOnATimeOut(Receiver):
+class FreesOnATimeOut(HandoffReceiver):
     def break_off(self, reason):
         return super().break_off(reason) + self.fenced()
 
 
-class IgnoresTheFence(Receiver):
+class IgnoresTheFence(HandoffReceiver):
     def fenced(self):
         return []
 
 
-class ForgetsAnEarlyAbort(Sender):
+class ForgetsAnEarlyAbort(HandoffSender):
     def receive(self, message):
         unknown = message.attempt not in self._attempts
         effects = super().receive(message)
@@ -41,7 +41,7 @@ class ForgetsAnEarlyAbort(Sender):
         return effects
 
 
-class ConfirmsBeforeItHasDrained(Sender):
+class ConfirmsBeforeItHasDrained(HandoffSender):
     def receive(self, message):
         effects = super().receive(message)
         if effects == [Task(Action.STOP, message.attempt)]:
@@ -49,15 +49,15 @@ class ConfirmsBeforeItHasDrained(Sender):
         return effects
 
 
-class AcceptsAnOldGrant(Sender):
+class AcceptsAnOldGrant(HandoffSender):
     def _forget_before(self, oldest_open):
         super()._forget_before(oldest_open)
         self._oldest_open = 0
 
 
-class IgnoresAnAbortAfterItsCommit(Sender):
+class IgnoresAnAbortAfterItsCommit(HandoffSender):
     def receive(self, message):
-        committed = getattr(self._attempts.get(message.attempt), "receipt", None)
+        committed = getattr(self._attempts.get(message.attempt), "result", None)
         return [] if committed and isinstance(message, Abort) else super().receive(message)
 
 
@@ -75,5 +75,6 @@ class IgnoresAnAbortAfterItsCommit(Sender):
     ],
 )
 def test_a_planted_bug_is_found(planted, found):
+    side = "receiver_class" if issubclass(planted, HandoffReceiver) else "sender_class"
     with pytest.raises(Violation, match=found):
-        explore(**{"receiver_class" if issubclass(planted, Receiver) else "sender_class": planted})
+        explore(**{side: planted})

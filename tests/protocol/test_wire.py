@@ -6,7 +6,7 @@ from prefill_worker.role import PrefillRole
 from protocol.errors import WireError
 from protocol.kv_transfer.handoff import Grant, TargetRows, TransferRequest
 from protocol.requests import Cancel, Generate, SamplingParams
-from protocol.wire import MAX_FRAME_BYTES, Codec
+from protocol.wire import MAX_FRAME_BYTES, PROTOCOL_VERSION, Codec
 
 WORKERS_ACCEPT = DecodeRole.ACCEPTS | PrefillRole.ACCEPTS
 CODEC = Codec("secret", WORKERS_ACCEPT)
@@ -19,13 +19,13 @@ GRANT = Grant(
     pairing="d/1",
     attempt=3,
     oldest_open=2,
-    order=TransferRequest(tokens=[1, 2], targets=[TargetRows(0, 1, [5])]),
+    request=TransferRequest(tokens=[1, 2], targets=[TargetRows(0, 1, [5])]),
 )
 
 
 def signed(body):
     """As a peer that knows the secret but is otherwise broken would send it."""
-    return b"\x02" + CODEC._tag(body) + body
+    return bytes([PROTOCOL_VERSION]) + CODEC._tag(body) + body
 
 
 @pytest.mark.parametrize("message", [GENERATE, GRANT])
@@ -47,7 +47,7 @@ def test_the_secret_is_demanded_and_never_sent():
 
 
 def test_another_version_is_named():
-    with pytest.raises(WireError, match="protocol version 9, not 2"):
+    with pytest.raises(WireError, match=f"protocol version 9, not {PROTOCOL_VERSION}"):
         CODEC.decode(b"\x09" + CODEC.encode(GRANT)[1:])
 
 

@@ -1,9 +1,12 @@
 """Faults that a test plants in one rank's process, through `Rank.call`."""
 
+import time
+
 from msgspec.structs import replace
 
-from protocol.kv_transfer.pairing import PROOF_BYTES
-from transport.link import Link, Transfer
+from hardware.pending import Pending
+from protocol.kv_transfer.pairing import PROBE_BYTES
+from transport.link import Link
 from transport.spans import LENGTH, TARGET
 
 _write = Link.write
@@ -12,8 +15,8 @@ _held = []
 
 def _tamper_with_pages(write):
     def choose(link, spans, after=None):
-        is_proof = spans[:, LENGTH].sum() <= PROOF_BYTES
-        return (_write if is_proof else write)(link, spans, after)
+        is_probe = spans[:, LENGTH].sum() <= PROBE_BYTES
+        return (_write if is_probe else write)(link, spans, after)
 
     Link.write = choose
 
@@ -37,13 +40,13 @@ def hold_writes(worker):
     def write(link, spans, after):
         sent = []
         _held.append(lambda: sent.append(_write(link, spans, after)))
-        return Transfer(lambda: bool(sent) and sent[0].poll())
+        return Pending(lambda: bool(sent) and sent[0].done(), lambda: sent[0].result())
 
     _tamper_with_pages(write)
 
 
 def lose_writes(worker):
-    Link.write = lambda link, spans, after=None: Transfer(lambda: True)
+    Link.write = lambda link, spans, after=None: Pending(lambda: True, time.monotonic)
 
 
 def mend_links(worker):
@@ -69,7 +72,7 @@ def revoke_writers(worker):
 
 
 def writers(worker):
-    return list(_endpoint(worker)._pairings)
+    return list(_endpoint(worker)._writers)
 
 
 def _endpoint(worker):

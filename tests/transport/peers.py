@@ -111,7 +111,7 @@ class ScriptedPeer(CheckPeer):
             if connecting.poll():
                 return turn
             time.sleep(0.02)
-        connecting.close()
+        connecting.cancel()
         return most
 
     def register_whole(self, nbytes):

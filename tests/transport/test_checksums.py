@@ -8,8 +8,8 @@ from hardware.memory import allocate_pool
 from protocol.layout import KVCacheGroup, PageRows, PoolLayout
 from transport.peer import wait_for
 
-STREAM = KVCacheGroup(name="kv", heads=2, layers=2, parts=2, row_bytes=8, rows_per_page=4)
-LAYOUT = PoolLayout((STREAM,), (3,))
+KV_GROUP = KVCacheGroup(name="kv", heads=2, layers=2, parts=2, row_bytes=8, rows_per_page=4)
+LAYOUT = PoolLayout((KV_GROUP,), (3,))
 LISTED = PageRows(1, 5, 2)  # rows 1 and 2 of its page
 
 
@@ -18,7 +18,7 @@ class Pages:
         self.pool = allocate_pool(LAYOUT.nbytes, None)
         self.pool.write(0, np.random.default_rng(0).bytes(LAYOUT.nbytes))
         # [page, head, layer, part, row, byte]
-        self.bytes = self.pool.array[: 3 * STREAM.page_bytes].reshape(3, 2, 2, 2, 4, 8)
+        self.bytes = self.pool.array[: 3 * KV_GROUP.page_bytes].reshape(3, 2, 2, 2, 4, 8)
 
     def sums(self, *rows):
         [sums] = wait_for(start_checksums(self.pool, LAYOUT, [rows]).poll, 0)

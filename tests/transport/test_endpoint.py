@@ -216,7 +216,7 @@ def test_an_abandoned_attempt_leaves_no_connection(open_end):
     writer, target = open_end("tcp"), open_end("tcp")
     connecting = writer.connect(target.offer("w", writer.describe()))
     eventually(lambda: target.stats()["tcp_connections"] == tcp.LANES)
-    connecting.close()
+    connecting.cancel()
     eventually(lambda: target.stats()["tcp_connections"] == 0)
 
 

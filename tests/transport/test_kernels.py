@@ -77,9 +77,9 @@ def test_kernels_compile_with_16_byte_loads(compiling, arch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("twins", [(), ("copy", "checksum")])
-def test_the_gpu_agrees_with_the_host(twins):
-    assert check_pool_kernels(0, twins) == {"copy": True, "checksum": True}
+@pytest.mark.parametrize("use_reference", [(), ("copy", "checksum")])
+def test_the_gpu_agrees_with_the_host(use_reference):
+    assert check_pool_kernels(0, use_reference) == {"copy": True, "checksum": True}
 
 
 @pytest.mark.gpu

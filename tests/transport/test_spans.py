@@ -11,9 +11,9 @@ from transport.rdma.regions import HUGE_PAGE_BYTES, region_edges, split_by_regio
 from transport.spans import batches, merge, page_spans
 
 GIB = 1 << 30
-STREAM = KVCacheGroup(name="kv", heads=2, layers=3, parts=2, row_bytes=8, rows_per_page=4)
+KV_GROUP = KVCacheGroup(name="kv", heads=2, layers=3, parts=2, row_bytes=8, rows_per_page=4)
 OTHER = KVCacheGroup(name="other", heads=1, layers=1, parts=1, row_bytes=12, rows_per_page=3)
-SOURCE, TARGET = PoolLayout((OTHER, STREAM), (5, 6)), PoolLayout((OTHER, STREAM), (400, 9))
+SOURCE, TARGET = PoolLayout((OTHER, KV_GROUP), (5, 6)), PoolLayout((OTHER, KV_GROUP), (400, 9))
 
 
 def byte_pairs(spans):
@@ -84,9 +84,9 @@ def test_a_pool_of_nearly_7_gib_becomes_seven_regions():
 
 
 def row_bytes(layout, page, first_row, rows):
-    offsets = layout.offset(1) + np.arange(layout.pages[1] * STREAM.page_bytes)
-    pages = offsets.reshape(-1, STREAM.planes, STREAM.rows_per_page, STREAM.row_bytes)
-    return pages[page, :, first_row % STREAM.rows_per_page :][:, :rows].ravel().tolist()
+    offsets = layout.offset(1) + np.arange(layout.pages[1] * KV_GROUP.page_bytes)
+    pages = offsets.reshape(-1, KV_GROUP.planes, KV_GROUP.rows_per_page, KV_GROUP.row_bytes)
+    return pages[page, :, first_row % KV_GROUP.rows_per_page :][:, :rows].ravel().tolist()
 
 
 def test_page_spans_hold_the_listed_rows_and_no_others():
@@ -100,7 +100,7 @@ def test_page_spans_hold_the_listed_rows_and_no_others():
     ]
     spans = page_spans(SOURCE, TARGET, 1, rows, pages)
     assert byte_pairs(spans) == sorted(expected)
-    assert len(spans) == 1 + 2 * STREAM.planes
+    assert len(spans) == 1 + 2 * KV_GROUP.planes
     empty = page_spans(SOURCE, TARGET, 1, [], [])
     assert (empty.shape, empty.dtype) == ((0, 3), np.int64)
 

@@ -74,8 +74,8 @@ class Node:
     @property
     def link(self):
         """A prefill worker's link to its only peer."""
-        [[outlet]] = self.loop.rank_group.transfer_worker.outlets.values()
-        return outlet.link
+        [[rank_link]] = self.loop.rank_group.transfer_worker.links.values()
+        return rank_link.link
 
     def page_bytes(self, kv_group, page):
         layout = self.engine.runner.layout

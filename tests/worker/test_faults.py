@@ -10,15 +10,16 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
+from hardware.pending import Pending
 from protocol.kv_transfer.handoff import Abort, Commit, Drained, Grant, Query, TargetRows
 from protocol.kv_transfer.pairing import (
-    Challenge,
+    Close,
+    Closed,
     Hello,
     Linked,
     Open,
-    Part,
-    Parted,
-    Proof,
+    Probe,
+    ProbeAck,
     Welcome,
 )
 from protocol.requests import Cancel, Outputs
@@ -29,7 +30,7 @@ from tests.support.sabotage import revoke_writers
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 from tests.support.workers import SECRET
 from tests.worker.rig import HANDOFF, Rig
-from transport.link import Transfer
+from transport.link import failed_write
 
 PAGE = 16
 PROMPT = random_prompt(8 * PAGE + 1)
@@ -64,7 +65,7 @@ class HeldWrites:
     def _hold(self, spans, after=None):
         sent = []
         self.held.append(lambda: sent.append(self._write(spans, after)))
-        return Transfer(lambda: bool(sent) and sent[0].poll())
+        return Pending(lambda: bool(sent) and sent[0].done(), lambda: sent[0].result())
 
     def release(self):
         self._link.write = self._write
@@ -121,7 +122,7 @@ def test_a_commit_that_covers_too_little_is_refused(folder, checksums):
     def one_page_of_eight(message):
         if not isinstance(message, Commit):
             return [message]
-        return [replace(message, receipt=replace(message.receipt, written=[(0, PAGE)]))]
+        return [replace(message, result=replace(message.result, written=[(0, PAGE)]))]
 
     with Rig(folder, handoff=replace(HANDOFF, checksums=checksums)) as rig:
         assert_greedy(folder, PROMPT[::-1], rig.ask(PROMPT[::-1]).tokens)
@@ -171,7 +172,7 @@ def test_an_abort_that_overtakes_its_grant_closes_the_attempt(folder):
         assert rig.prefill.status.grants == rig.prefill.status.kv_bytes_sent == 0
 
 
-@pytest.mark.parametrize("kind", [Hello, Welcome, Open, Linked, Challenge, Proof, Commit])
+@pytest.mark.parametrize("kind", [Hello, Welcome, Open, Linked, Probe, ProbeAck, Commit])
 def test_a_lost_message_is_repeated(folder, kind):
     rig = Rig(folder)
     rig.prefill.tamper = rig.decode.tamper = lost = drop(kind)
@@ -245,10 +246,10 @@ def test_a_writer_that_is_asked_to_part_finishes_its_writes_and_is_not_fenced(fo
         link, wire = rig.prefill.link, threading.Event()
         send = link._send
         link._send = lambda spans, after: wire.wait(240) and send(spans, after)
-        rig.prefill.tamper = farewell = drop(Parted)
+        rig.prefill.tamper = farewell = drop(Closed)
         answer = rig.submit(PROMPT)
         rig.run_until(lambda: rig.prefill.status.prompt_tokens_computed == 8 * PAGE)
-        rig.decode.loop.role._pairs[rig.prefill.id].part("too slow", time.monotonic())
+        rig.decode.loop.role._sessions[rig.prefill.id].close("too slow", time.monotonic())
         rig.run_until(lambda: not rig.prefill.status.pairs[0].healthy)
         wire.set()
         rig.run_until(lambda: farewell.lost and answer.failed)
@@ -277,7 +278,7 @@ def test_writes_time_out_on_a_stuck_link_but_not_on_a_slow_one(folder, clock, mo
         rig.run_until(lambda: len(writes.held) >= 8)
 
         def is_answered():
-            receiver = rig.decode.loop.role._pairs[rig.prefill.id].kv_receiver.receiver
+            receiver = rig.decode.loop.role._sessions[rig.prefill.id].pairing.handoffs
             return receiver.unanswered_since(math.inf) == math.inf
 
         def land_one_write():
@@ -324,13 +325,14 @@ def test_a_write_is_not_blamed_for_the_step_before_it(folder, clock):
 
 def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder):
     with Rig(folder) as rig:
-        [pairing] = rig.prefill.loop.role._live.values()
-        pairing._target = replace(pairing._target, pages=(1 << 20,))
-        [[outlet]] = rig.prefill.loop.rank_group.transfer_worker.outlets.values()
-        outlet.target = pairing._target
+        [session] = rig.prefill.loop.role._live.values()
+        pairing = session.pairing
+        pairing.target = replace(pairing.target, pages=(1 << 20,))
+        [[rank_link]] = rig.prefill.loop.rank_group.transfer_worker.links.values()
+        rank_link.target = pairing.target
         targets = [TargetRows(0, 128, list(range(10**6, 10**6 + 8)))]
         rig.decode.tamper = lambda m: [
-            replace(m, order=replace(m.order, targets=targets)) if isinstance(m, Grant) else m
+            replace(m, request=replace(m.request, targets=targets)) if isinstance(m, Grant) else m
         ]
         assert "outside the target pool" in rig.ask(PROMPT).failed.message
         rig.decode.tamper = lambda message: [message]
@@ -347,7 +349,7 @@ def test_a_failed_write_gets_its_writer_fenced_only_if_it_was_granted_pages(fold
             [],
         )
         endpoint.fence = lambda writer, fence=endpoint.fence: fenced.append(writer) or fence(writer)
-        link.write = lambda spans, after=None: Transfer.failed("cable pulled")
+        link.write = lambda spans, after=None: failed_write("cable pulled")
         if granted:
             assert "cable pulled" in rig.ask(PROMPT).failed.message
         else:
@@ -369,8 +371,8 @@ def test_a_revoked_writer_is_fenced_without_waiting_for_it(folder):
         assert_still_serves(rig, folder)
 
 
-def test_a_peer_for_which_no_proof_slot_is_left_is_named(folder, monkeypatch, caplog):
-    monkeypatch.setattr("decode_worker.role.PROOF_SLOTS", 2)
+def test_a_peer_for_which_no_probe_slot_is_left_is_named(folder, monkeypatch, caplog):
+    monkeypatch.setattr("decode_worker.role.PROBE_SLOTS", 2)
     with Rig(folder, prefill=2):
         assert "cannot pair with prefill-1" in caplog.text
 
@@ -388,12 +390,12 @@ def test_a_departed_peer_is_let_go_on_both_sides(folder):
 
 def test_an_idle_pair_notices_that_its_data_path_broke(folder):
     with Rig(folder, handoff=replace(HANDOFF, proof_interval_s=0.05)) as rig:
-        rig.prefill.link.write = lambda spans, after=None: Transfer(lambda: True)
+        rig.prefill.link.write = lambda spans, after=None: Pending(lambda: True, time.monotonic)
         rig.decode.tamper = lost = drop(Hello, times=10**6)
         rig.run_until(lambda: lost.lost)
         [pair] = rig.decode.status.pairs
         assert not pair.healthy and "a test transfer over tcp" in pair.detail
-        rig.decode.tamper = drop(Part | Parted)
+        rig.decode.tamper = drop(Close | Closed)
         assert_still_serves(rig, folder)
 
 
@@ -429,7 +431,7 @@ def test_workers_that_differ_refuse_to_pair(folder, tmp_path, field, model, engi
 def test_a_grant_out_of_range_is_refused(folder, change, complaint):
     with Rig(folder) as rig:
         rig.decode.tamper = lambda m: [
-            replace(m, order=replace(m.order, **change)) if isinstance(m, Grant) else m
+            replace(m, request=replace(m.request, **change)) if isinstance(m, Grant) else m
         ]
         assert complaint in rig.ask(PROMPT).failed.message
         assert rig.prefill.status.kv_bytes_sent == 0

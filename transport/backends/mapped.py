@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,9 @@ from msgspec.msgpack import encode
 from hardware import runtime
 from hardware.copies import copy_on_gpu, copy_on_host
 from hardware.memory import GpuPool, HostPool, Pool, map_host_memory
+from hardware.pending import Pending
 from protocol.errors import ConfigError, TransportError
-from transport.link import Backend, Link, ThreadedLink, Transfer, decode
+from transport.link import Backend, Link, ThreadedLink, decode
 from transport.process import Process
 from transport.spans import LENGTH, batches
 
@@ -22,11 +24,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-TWO_THREAD_BYTES = 8 << 20  # one core cannot use all of the memory's bandwidth
+# Two threads share a larger write, since one core cannot use all of the memory's bandwidth.
+TWO_THREAD_BYTES = 8 << 20
 
 
 class MappedBackend(Backend):
-    """A mapping cannot be taken back, so it goes only to a writer that we are able to end."""
+    """A mapping cannot be revoked, so it is offered only to a process that we are able to kill."""
 
     def __init__(self, details: Struct) -> None:
         self._details = encode(details)
@@ -53,10 +56,12 @@ class MappedBackend(Backend):
 class ShmOffer(Struct, frozen=True):
     pid: int
     fd: int
-    inode: int  # the pid and the descriptor may have been reused
+    inode: int  # It identifies the pool, as the pid and the descriptor may have been reused.
 
 
 class ShmBackend(MappedBackend):
+    """Shares a host pool's memfd, which the writer opens through /proc."""
+
     def __init__(self, pool: Pool) -> None:
         if not isinstance(pool, HostPool):
             raise ConfigError("shm moves host memory only. Use --transport ipc for GPUs.")
@@ -78,6 +83,8 @@ class ShmBackend(MappedBackend):
 
 
 class ShmLink(ThreadedLink):
+    """A write is a memory copy into the mapped pool."""
+
     def __init__(self, pool: HostPool, target: np.ndarray) -> None:
         super().__init__(pool, len(target))
         self._source, self._target = pool.array, target
@@ -104,6 +111,8 @@ class IpcOffer(Struct, frozen=True):
 
 
 class IpcBackend(MappedBackend):
+    """Shares a GPU pool through a CUDA or HIP IPC handle."""
+
     def __init__(self, pool: Pool) -> None:
         if not isinstance(pool, GpuPool):
             raise ConfigError("ipc moves GPU memory only. Use --transport shm on the CPU.")
@@ -134,9 +143,9 @@ class IpcLink(Link):
         self._pool, self._target = pool, target
         self._last_write: Event | None = None
 
-    def _start(self, spans: np.ndarray, after: "Event | None") -> Transfer:
+    def _start(self, spans: np.ndarray, after: "Event | None") -> Pending[float]:
         self._last_write = copy_on_gpu(self._pool, self._pool.address, self._target, spans, after)
-        return Transfer(self._last_write.query)
+        return Pending(self._last_write.query, time.monotonic)
 
     def _release(self) -> None:
         if self._last_write is not None:

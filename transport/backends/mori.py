@@ -16,7 +16,7 @@ import numpy as np
 from hardware.memory import Pool
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError, TransportError
-from transport.backends.mori_engine import MoriEngine, PostedWorkError, Remote
+from transport.backends.mori_engine import MoriEngine, PostedWorkError, RemoteEngine
 from transport.link import Backend, Link, ThreadedLink
 from transport.process import Process
 from transport.rdma.probe import FIXES, probe
@@ -77,7 +77,7 @@ class MoriBackend(Backend):
         return revoked
 
     def connect(self, details: bytes) -> Link:
-        remote = Remote(details)
+        remote = RemoteEngine(details)
         try:
             with self._using() as engine:
                 engine.reach(remote)
@@ -86,7 +86,7 @@ class MoriBackend(Backend):
             raise
         return MoriLink(self._pool, self, remote)
 
-    def write(self, remote: Remote, spans: np.ndarray) -> None:
+    def write(self, remote: RemoteEngine, spans: np.ndarray) -> None:
         try:
             with self._using() as engine:
                 engine.write(remote, spans)
@@ -157,7 +157,7 @@ class MoriBackend(Backend):
 class MoriLink(ThreadedLink):
     """It outlives rebuilds of the writer's own engine, but not of the target's."""
 
-    def __init__(self, pool: Pool, backend: MoriBackend, remote: Remote) -> None:
+    def __init__(self, pool: Pool, backend: MoriBackend, remote: RemoteEngine) -> None:
         super().__init__(pool, int(remote.edges[-1]))
         self._backend, self._remote = backend, remote
 

@@ -34,7 +34,7 @@ class MoriOffer(Struct, frozen=True):
     regions: list[bytes]
 
 
-class Remote:
+class RemoteEngine:
     """Another engine and its regions."""
 
     def __init__(self, details: bytes) -> None:
@@ -93,7 +93,7 @@ class MoriEngine:
         self.details = encode(MoriOffer(own.pack(), [region.pack() for region in self._regions]))
         self._register_now(own)
 
-    def reach(self, remote: Remote) -> None:
+    def reach(self, remote: RemoteEngine) -> None:
         """Connect, and prove the path by a read, which changes nothing in the peer's pool."""
         self._meet(remote.engine)
         try:
@@ -102,7 +102,7 @@ class MoriEngine:
             raise TransportError(f"cannot reach {remote.engine.host}: {error}") from error
         self._wait([status])
 
-    def write(self, remote: Remote, spans: np.ndarray) -> None:
+    def write(self, remote: RemoteEngine, spans: np.ndarray) -> None:
         self._meet(remote.engine)
         earlier: list[Any] = []
         for batch in batches(spans, BATCH_BYTES, BATCH_SPANS):
@@ -147,7 +147,7 @@ class MoriEngine:
             self._engine.register_remote_engine(engine)
             self._known_peers.add(engine.key)
 
-    def _post(self, remote: Remote, batch: np.ndarray) -> list[Any]:
+    def _post(self, remote: RemoteEngine, batch: np.ndarray) -> list[Any]:
         """One call for all pairs of regions. Unlike `create_session`, it gives up the GIL."""
         pairs = split_by_region(batch, self.edges, remote.edges)
         sources, targets, sizes = zip(*(spans.T.tolist() for _, _, spans in pairs), strict=True)

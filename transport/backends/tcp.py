@@ -46,7 +46,7 @@ class TcpOffer(Struct, frozen=True):
     nbytes: int
 
 
-class Connection:
+class TcpConnection:
     """A blocking socket. Python's own time-outs would split each transfer into many small calls."""
 
     def __init__(self, sock: socket.socket, timeout_s: float) -> None:
@@ -109,7 +109,7 @@ class TcpBackend(Backend):
         self._lock = threading.Lock()
         self._tickets: dict[str, bytes] = {}  # of the writers that may connect
         # Every connection whose thread still runs, oldest first, with its writer once known.
-        self._receivers: dict[Connection, str | None] = {}
+        self._receivers: dict[TcpConnection, str | None] = {}
         threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
 
     def offer(self, writer_id: str, writer: Process) -> bytes:
@@ -156,9 +156,9 @@ class TcpBackend(Backend):
     def _sign(self, *parts: bytes) -> bytes:
         return hmac.digest(self._secret.encode(), b"".join(parts), "sha256")[:TOKEN_BYTES]
 
-    def _dial(self, offer: TcpOffer, sockets: ExitStack) -> Connection:
+    def _dial(self, offer: TcpOffer, sockets: ExitStack) -> TcpConnection:
         sock = socket.create_connection((offer.host, offer.port), self._timeout_s)
-        connection = Connection(sockets.enter_context(sock), self._timeout_s)
+        connection = TcpConnection(sockets.enter_context(sock), self._timeout_s)
         nonce = connection.receive(TOKEN_BYTES)
         connection.send(offer.ticket, self._sign(b"writer", nonce, offer.ticket))
         answer = connection.receive(TOKEN_BYTES)
@@ -169,7 +169,7 @@ class TcpBackend(Backend):
     def _accept(self) -> None:
         while not self._closed.is_set():
             try:
-                connection = Connection(self._listener.accept()[0], self._timeout_s)
+                connection = TcpConnection(self._listener.accept()[0], self._timeout_s)
             except OSError:
                 self._closed.wait(0.05)  # such as when the process is out of descriptors
                 continue
@@ -180,7 +180,7 @@ class TcpBackend(Backend):
                     stranger.stop()
             threading.Thread(target=self._serve, args=[connection], name="tcp", daemon=True).start()
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: TcpConnection) -> None:
         try:
             self._admit(connection)
             self._receive(connection)
@@ -193,7 +193,7 @@ class TcpBackend(Backend):
                 del self._receivers[connection]
             connection.socket.close()
 
-    def _admit(self, connection: Connection) -> None:
+    def _admit(self, connection: TcpConnection) -> None:
         nonce = secrets.token_bytes(TOKEN_BYTES)
         connection.send(nonce)
         ticket, proof = connection.receive(TOKEN_BYTES), connection.receive(TOKEN_BYTES)
@@ -207,7 +207,7 @@ class TcpBackend(Backend):
         connection.send(self._sign(b"target", nonce, ticket))
         connection.set_timeout(0)  # a writer may be idle; the fence is this wait's deadline
 
-    def _receive(self, connection: Connection) -> None:
+    def _receive(self, connection: TcpConnection) -> None:
         staging = staging_for(self._pool)
         try:
             while True:
@@ -220,7 +220,7 @@ class TcpBackend(Backend):
         finally:
             staging.settle()
 
-    def _receive_spans(self, connection: Connection, count: int) -> np.ndarray:
+    def _receive_spans(self, connection: TcpConnection, count: int) -> np.ndarray:
         if count > BATCH_SPANS:
             raise WireError(f"a frame of {count} spans is over the limit of {BATCH_SPANS}")
         spans = np.frombuffer(connection.receive(count * 24), np.int64).reshape(count, 3)
@@ -231,7 +231,7 @@ class TcpBackend(Backend):
 
 
 class _Lane:
-    def __init__(self, pool: Pool, connection: Connection) -> None:
+    def __init__(self, pool: Pool, connection: TcpConnection) -> None:
         self.connection = connection
         self._staging = staging_for(pool)
 
@@ -246,7 +246,7 @@ class _Lane:
 
 
 class TcpLink(ThreadedLink):
-    def __init__(self, pool: Pool, target_bytes: int, connections: list[Connection]) -> None:
+    def __init__(self, pool: Pool, target_bytes: int, connections: list[TcpConnection]) -> None:
         super().__init__(pool, target_bytes)
         self._lanes = [_Lane(pool, connection) for connection in connections]
         self._lane_threads = ThreadPoolExecutor(LANES - 1, "tcp-lane")

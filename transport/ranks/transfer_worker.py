@@ -1,195 +1,174 @@
-"""One rank's part in every handoff: the chores that touch its own pool and endpoint."""
+"""One rank's part in every handoff: the rank ops that touch its own pool and endpoint."""
 
 import time
-from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hardware.checksums import PendingChecksums, start_checksums
+from hardware.checksums import start_checksums
 from hardware.memory import Pool
+from hardware.pending import Pending, next_poll, spawn
 from protocol.errors import KvferryError, TransportError
-from protocol.kv_transfer import rank_ops as rank_ops
+from protocol.kv_transfer import rank_ops
 from protocol.kv_transfer.head_mapping import Route
-from protocol.kv_transfer.pairing import PROOF_BYTES, slot_offset
-from protocol.kv_transfer.rank_ops import Chore, Done
+from protocol.kv_transfer.pairing import PROBE_BYTES, slot_offset
+from protocol.kv_transfer.rank_ops import RankOp, RankResult
 from protocol.layout import PoolLayout
-from transport.endpoint import Connecting, Endpoint, Unreachable
+from transport.endpoint import Endpoint, Unreachable
 from transport.link import Link
 from transport.spans import LENGTH, page_spans
 
 if TYPE_CHECKING:
     from torch.cuda import Event
 
-T = TypeVar("T")
-Waiting = Generator[None, None, T]  # yields for as long as it must wait
-
-
-class Work:
-    """A chore that has begun. It moves on only while it is polled."""
-
-    def __init__(self, steps: Waiting[Done]) -> None:
-        self._steps = steps
-        self._done: Done | None = None
-        self.poll()
-
-    def poll(self) -> Done | None:
-        if self._done is None:
-            try:
-                next(self._steps)
-            except StopIteration as end:
-                self._done = end.value
-            except KvferryError as error:
-                self._done = Done(error=str(error), unreachable=isinstance(error, Unreachable))
-        return self._done
-
 
 @dataclass(slots=True)
-class Outlet:
-    """The way from this rank into one rank of a peer."""
+class RankLink:
+    """The link from this rank to one rank of a peer, and what travels over it."""
 
     route: Route
     target: PoolLayout
-    proof: range  # its share of that rank's proof slot
-    connecting: Connecting
+    probe: range  # This rank writes these bytes of the target's probe slot.
+    connecting: Pending[Link]
     link: Link | None = None
-    free_at: float = field(default_factory=time.monotonic)  # when its last write was complete
+    free_at: float = field(default_factory=time.monotonic)  # Its last write was complete then.
 
 
 class TransferWorker:
+    """Runs rank ops on this rank. An op that must wait is a coroutine, which polling advances."""
+
     def __init__(self, pool: Pool, layout: PoolLayout, endpoint: Endpoint, rank: int) -> None:
         self.endpoint = endpoint
-        self.outlets: dict[str, list[Outlet]] = {}  # by pairing
+        # Both dictionaries are keyed by pairing. The second lists the ranks that may write here.
+        self.links: dict[str, list[RankLink]] = {}
+        self._sources: dict[str, list[int]] = {}
         self._pool, self._layout, self._rank = pool, layout, rank
-        self._sources: dict[str, list[int]] = {}  # by pairing, the ranks that may write here
 
-    def start(self, chore: Chore, after: "Event | None" = None) -> Work:
-        """`after` marks this rank's newest step."""
-        return Work(self._do(chore, after))
+    def start(self, op: RankOp, after: "Event | None" = None) -> Pending[RankResult]:
+        """`after` marks this rank's newest step. An op's error is reported in its result."""
+        return spawn(self._run_guarded(op, after))
 
     def revoked(self) -> list[str]:
         return [writer.rpartition("#")[0] for writer in self.endpoint.revoked()]
 
-    def _do(self, chore: Chore, after: "Event | None") -> Waiting[Done]:
+    async def _run_guarded(self, op: RankOp, after: "Event | None") -> RankResult:
+        try:
+            return await self._run(op, after)
+        except KvferryError as error:
+            return RankResult(error=str(error), unreachable=isinstance(error, Unreachable))
+
+    async def _run(self, op: RankOp, after: "Event | None") -> RankResult:
         endpoint, pool, layout = self.endpoint, self._pool, self._layout
-        match chore:
-            case rank_ops.Survey():
-                return Done(stats=endpoint.stats(), revoked=self.revoked())
-            case rank_ops.Admit(pairing=pairing, writers=writers):
+        match op:
+            case rank_ops.Heartbeat():
+                return RankResult(stats=endpoint.stats(), revoked=self.revoked())
+            case rank_ops.OpenWriters(pairing=pairing, writers=writers):
                 self._sources[pairing] = list(writers[self._rank])
                 offers = {
                     source: endpoint.offer(_writer_id(pairing, source), writer)
                     for source, writer in writers[self._rank].items()
                 }
-                return Done(offers=offers)
-            case rank_ops.Expect(pairing=pairing, backends=backends):
+                return RankResult(offers=offers)
+            case rank_ops.SelectBackend(pairing=pairing, backends=backends):
                 for source in self._sources[pairing]:
                     endpoint.use(_writer_id(pairing, source), backends[self._rank].get(source, ""))
-            case rank_ops.Clear(slot=slot):
-                pool.write(slot_offset(layout, slot), bytes(PROOF_BYTES))
-            case rank_ops.Read(slot=slot):
-                return Done(data=[pool.read(slot_offset(layout, slot), PROOF_BYTES)])
-            case rank_ops.Sum(rows=rows):
-                return Done(data=(yield from _sums(start_checksums(pool, layout, rows))))
+            case rank_ops.ClearProbe(slot=slot):
+                pool.write(slot_offset(layout, slot), bytes(PROBE_BYTES))
+            case rank_ops.ReadProbe(slot=slot):
+                return RankResult(data=[pool.read(slot_offset(layout, slot), PROBE_BYTES)])
+            case rank_ops.Checksum(rows=rows):
+                return RankResult(data=await start_checksums(pool, layout, rows))
             case rank_ops.Fence(pairing=pairing):
                 unfenced = [_writer_id(pairing, rank) for rank in self._sources.get(pairing, ())]
                 while unfenced := [writer for writer in unfenced if not endpoint.fence(writer)]:
-                    yield
+                    await next_poll()
             case rank_ops.Forget(pairing=pairing):
                 for source in self._sources.pop(pairing, ()):
                     endpoint.forget(_writer_id(pairing, source))
             case rank_ops.Connect():
-                return (yield from self._connect(chore))
-            case rank_ops.Prove():
-                yield from self._prove(chore)
-            case rank_ops.Ship():
-                return (yield from self._ship(chore, after))
+                return await self._connect(op)
+            case rank_ops.WriteProbe():
+                await self._write_probe(op)
+            case rank_ops.WritePages():
+                return await self._write_pages(op, after)
             case rank_ops.Disconnect(pairing=pairing):
-                for outlet in self.outlets.pop(pairing, ()):
-                    (outlet.link or outlet.connecting).close()
-        return Done()
+                for peer in self.links.pop(pairing, ()):
+                    peer.connecting.cancel()
+        return RankResult()
 
-    def _connect(self, chore: rank_ops.Connect) -> Waiting[Done]:
-        self._pool.write(slot_offset(self._layout, 0), chore.pattern)
-        outlets = self.outlets[chore.pairing] = []
-        for route in chore.routes:
+    async def _connect(self, op: rank_ops.Connect) -> RankResult:
+        self._pool.write(slot_offset(self._layout, 0), op.pattern)
+        peers = self.links[op.pairing] = []
+        for route in op.routes:
             if route.source == self._rank:
-                sharers = [other for other in chore.routes if other.target == route.target]
+                sharers = [other for other in op.routes if other.target == route.target]
                 start, end = (
-                    (sharers.index(route) + edge) * PROOF_BYTES // len(sharers) for edge in (0, 1)
+                    (sharers.index(route) + edge) * PROBE_BYTES // len(sharers) for edge in (0, 1)
                 )
-                connecting = self.endpoint.connect(chore.offers[route.target].get(self._rank, []))
-                outlets.append(Outlet(route, chore.target, range(start, end), connecting))
-        links = {}
-        for outlet in outlets:
-            while chore.pairing in self.outlets and not (link := outlet.connecting.poll()):
-                yield
-            if chore.pairing not in self.outlets:
+                connecting = self.endpoint.connect(op.offers[route.target].get(self._rank, []))
+                peers.append(RankLink(route, op.target, range(start, end), connecting))
+        chosen = {}
+        for peer in peers:
+            while op.pairing in self.links and not peer.connecting.done():
+                await next_poll()
+            if op.pairing not in self.links:
                 raise TransportError("the pairing ended while it was connecting")
-            assert link is not None
-            outlet.link, links[outlet.route.target] = link, (link.backend, link.reason)
-        return Done(links=links)
+            peer.link = link = peer.connecting.result()
+            chosen[peer.route.target] = link.backend, link.reason
+        return RankResult(links=chosen)
 
-    def _prove(self, chore: rank_ops.Prove) -> Waiting[None]:
-        transfers = []
-        for outlet, link in self._links(chore.pairing):
-            source = slot_offset(self._layout, 0) + outlet.proof.start
-            target = slot_offset(outlet.target, chore.slot) + outlet.proof.start
-            transfers.append(link.write(np.array([[source, target, len(outlet.proof)]], np.int64)))
-        for transfer in transfers:
-            while not transfer.poll():
-                yield
+    async def _write_probe(self, op: rank_ops.WriteProbe) -> None:
+        writes = []
+        for peer, link in self._open_links(op.pairing):
+            source = slot_offset(self._layout, 0) + peer.probe.start
+            target = slot_offset(peer.target, op.slot) + peer.probe.start
+            writes.append(link.write(np.array([[source, target, len(peer.probe)]], np.int64)))
+        for write in writes:
+            await write
 
-    def _ship(self, chore: rank_ops.Ship, after: "Event | None") -> Waiting[Done]:
-        links = self._links(chore.pairing)
+    async def _write_pages(self, op: rank_ops.WritePages, after: "Event | None") -> RankResult:
+        links = self._open_links(op.pairing)
         started_at, problem = time.monotonic(), ""
-        transfers, writes = [], []
+        started, completed = [], []
         try:
-            for outlet, link in links:
-                spans = self._spans(chore, outlet)
+            for peer, link in links:
+                spans = self._spans(op, peer)
                 size = int(spans[:, LENGTH].sum())
-                transfers.append((outlet, link.backend, size, link.write(spans, after)))
+                started.append((peer, link.backend, size, link.write(spans, after)))
         except KvferryError as error:
             problem = str(error)
-        pending = None
-        if chore.checksums and links:
-            pending = start_checksums(self._pool, self._layout, chore.rows, after)
+        sums = None
+        if op.checksums and links:
+            sums = start_checksums(self._pool, self._layout, op.rows, after)
         while after is not None and not after.query():
-            started_at = time.monotonic()  # the step's time is not the link's
-            yield
-        for outlet, backend, size, transfer in transfers:
+            started_at = time.monotonic()  # The step's time does not count as the link's.
+            await next_poll()
+        # Every write is awaited even after an error, since each still reads the source rows.
+        for peer, backend, size, write in started:
             try:
-                while not transfer.poll():
-                    yield
+                finished_at = await write
             except TransportError as error:
                 problem = problem or str(error)
                 continue
-            began = max(started_at, outlet.free_at)
-            outlet.free_at = max(began, transfer.finished_at or time.monotonic())
-            writes.append((backend, size, outlet.free_at - began))
-        sums = (yield from _sums(pending)) if pending else []
-        return Done(error=problem, data=sums, writes=writes)
+            began = max(started_at, peer.free_at)
+            peer.free_at = max(began, finished_at)
+            completed.append((backend, size, peer.free_at - began))
+        return RankResult(error=problem, data=await sums if sums else [], writes=completed)
 
-    def _spans(self, chore: rank_ops.Ship, outlet: Outlet) -> np.ndarray:
-        kv_groups = zip(chore.rows, chore.target_pages, outlet.route.heads, strict=True)
+    def _spans(self, op: rank_ops.WritePages, peer: RankLink) -> np.ndarray:
+        groups = zip(op.rows, op.target_pages, peer.route.heads, strict=True)
         spans = [
-            page_spans(self._layout, outlet.target, index, rows, pages, heads)
-            for index, (rows, pages, heads) in enumerate(kv_groups)
+            page_spans(self._layout, peer.target, index, rows, pages, heads)
+            for index, (rows, pages, heads) in enumerate(groups)
             if rows
         ]
         return np.concatenate(spans)
 
-    def _links(self, pairing: str) -> list[tuple[Outlet, Link]]:
-        if pairing not in self.outlets:
+    def _open_links(self, pairing: str) -> list[tuple[RankLink, Link]]:
+        if pairing not in self.links:
             raise TransportError("the link was closed")
-        return [(outlet, outlet.link) for outlet in self.outlets[pairing] if outlet.link]
-
-
-def _sums(pending: PendingChecksums) -> Waiting[list[bytes]]:
-    while (sums := pending.poll()) is None:
-        yield
-    return sums
+        return [(peer, peer.link) for peer in self.links[pairing] if peer.link]
 
 
 def _writer_id(pairing: str, source: int) -> str:
