@@ -8,6 +8,8 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(KvferryError):
+    """An error that the client is shown, with its HTTP status."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -26,6 +28,11 @@ class ApiError(KvferryError):
 
 def invalid(field: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{field}: {problem}", param=field, code=code)
+
+
+def no_worker_ready(waited_s: float) -> ApiError:
+    message = f"no worker was ready for {waited_s:g} s; /v1/cluster shows their states"
+    return ApiError(503, message, code="unavailable")
 
 
 def shutting_down() -> ApiError:

@@ -1,8 +1,8 @@
 """The router's Prometheus series."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, product
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -10,7 +10,6 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from protocol.cluster import ROLES
-from protocol.requests import Prefilled
 from router.routing.misses import MissReason
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
@@ -19,7 +18,7 @@ _STAGES = ("queue", "prefill", "transfer", "first_step")
 
 
 class InterTokenTime(Collector):
-    """The one series that is touched per token, so it does without the library's locks."""
+    """A histogram without the library's locks, because it is updated for every token."""
 
     _BOUNDS = tuple(scale / 10**power for power in (3, 2, 1, 0) for scale in (1, 1.5, 2.5, 4, 6))
 
@@ -42,41 +41,36 @@ class InterTokenTime(Collector):
 
 
 class Metrics:
+    """Declares every series that the router exports."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.requests = self._counter(
-            "requests", "API requests that ended; 499 if the client left", "route", "status"
+            "requests",
+            "API requests that ended; 499 if the client left",
+            route=("/v1/completions", "/v1/chat/completions"),
+            status=(200, 429, 500, 503),
         )
-        # A rate misses the first event of a series that begins with it.
-        for route in "/v1/completions", "/v1/chat/completions":
-            for status in 200, 429, 500, 503:
-                self.requests.labels(route, status)
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, as in usage")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that nobody computed")
         self.computed_tokens = self._counter(
-            "computed_tokens", "Prompt tokens that were computed, by why no cache served", "reason"
+            "computed_tokens",
+            "Prompt tokens that were computed, by why no cache served",
+            reason=get_args(MissReason),
         )
-        for reason in get_args(MissReason):
-            self.computed_tokens.labels(reason)
         self.computed_prompts = self._counter(
-            "computed_prompts", "Prompts, by the role of the worker that computed them", "role"
+            "computed_prompts", "Prompts, by the role of the worker that computed them", role=ROLES
         )
-        for role in ROLES:
-            self.computed_prompts.labels(role)
         self.generation_tokens = self._counter("generation_tokens", "Answer tokens, as in usage")
-        self.retries = self._counter("retries", "Prompts that were placed again", "cause")
+        self.retries = self._counter("retries", "Prompts that were placed again", cause=_CAUSES)
         self.migrations = self._counter(
-            "migrations", "Answers that had begun, and were placed again", "cause"
+            "migrations",
+            "Answers that had begun, and were placed again",
+            cause=(*_CAUSES, "drained"),
         )
-        for cause in _CAUSES:
-            self.retries.labels(cause)
-        for cause in (*_CAUSES, "drained"):
-            self.migrations.labels(cause)
         self.restarts = self._counter(
-            "worker_restarts", "Failed workers that were replaced", "role"
+            "worker_restarts", "Failed workers that were replaced", role=ROLES
         )
-        for role in ROLES:
-            self.restarts.labels(role)
         self.fallbacks = self._counter(
             "fallbacks", "Prompts left to a decode worker because no prefill worker was healthy"
         )
@@ -107,25 +101,16 @@ class Metrics:
             "membership_age_seconds", "Time since the controller was last heard"
         )
 
-    def prompt_arrived(self, event: Prefilled, placed_s: float, total_s: float) -> None:
-        """All that was neither computing nor moving the prompt was waiting, wherever it waited."""
-        prefill_s = placed_s if event.prefill_s is None else event.prefill_s
-        transfer_s = event.transfer_s or 0.0
-        self.stages["queue"].observe(max(0.0, total_s - prefill_s - transfer_s))
-        self.stages["prefill"].observe(prefill_s)
-        self.stages["transfer"].observe(transfer_s)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"kvferry_router_{name}", meaning, labels, registry=self.registry)
+    def _counter(self, name: str, meaning: str, **labels: Iterable[object]) -> Counter:
+        """Start a series for each label value, as a rate would miss a new series' first event."""
+        counter = Counter(f"kvferry_router_{name}", meaning, labels, registry=self.registry)
+        for values in product(*labels.values()) if labels else ():
+            counter.labels(*values)
+        return counter
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"kvferry_router_{name}", meaning, labels, registry=self.registry)
 
     def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(
-            f"kvferry_router_{name}_seconds",
-            meaning,
-            labels,
-            buckets=_SECONDS,
-            registry=self.registry,
-        )
+        name = f"kvferry_router_{name}_seconds"
+        return Histogram(name, meaning, labels, buckets=_SECONDS, registry=self.registry)

@@ -87,7 +87,7 @@ async def serve(
             logger.info("stopping: requests under way have %g s", config.drain_grace_s)
             await shutdown.finish(runner.server.connections, config.drain_grace_s)
 
-        jobs = follow_membership(), dispatcher.keep_time(), stop_when_told()
+        jobs = follow_membership(), dispatcher.run_timers(), stop_when_told()
         tasks = [asyncio.create_task(job) for job in jobs]
         for task in tasks:
             cleanup.callback(task.cancel)

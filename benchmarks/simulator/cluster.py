@@ -84,7 +84,7 @@ class Cluster:
                     self.ranks[name] = rank
                     worker.ranks.append(rank)
         config = RouterConfig(folder="", served_model_name="", policy=shape.policy)
-        self.dispatcher = Dispatcher(config, self._connect, self.metrics)
+        self.dispatcher = Dispatcher(config, self._connect, self.metrics, clock=now)
         self._publish_membership()
 
     async def serve(self, clients: Coroutine[Any, Any, T]) -> T:
@@ -106,7 +106,7 @@ class Cluster:
         sampling = SamplingParams(max_tokens=max_tokens)
         prompt = Prompt(tuple(token_ids), sampling, list(map(short_hash, hashes.digests)))
         outcome = Outcome(len(token_ids), now())
-        self.dispatcher.submit(Generation(outcome, 0, prompt, [[]], salt, "", arrived_at=0.0))
+        self.dispatcher.submit(Generation(outcome, 0, prompt, [[]], salt, "", now()))
         await outcome.ended
         return outcome
 

@@ -1,6 +1,5 @@
 """The routes for probes and for Prometheus. None needs a key."""
 
-import time
 from typing import get_args
 from urllib.parse import urlsplit
 
@@ -13,7 +12,7 @@ from router.api.middleware import json_response
 from router.errors import ApiError, shutting_down
 from router.metrics import Metrics
 from router.routing.dispatcher import Dispatcher
-from router.routing.registry import place_of
+from router.routing.registry import stable_name
 from router.shutdown import Shutdown
 
 
@@ -43,12 +42,12 @@ class Monitoring:
         """Holds while the whole cluster lacks workers: no other router would do better."""
         registry = self._registry
         listed = any(w.role == "decode" and w.state == "ready" for w in registry.membership.workers)
-        cut_off = listed and not registry.decodes and self._dispatcher.unavailable
+        cut_off = listed and not registry.decodes and self._dispatcher.queue.unavailable
         return self._verdict(registry.was_ready and not cut_off, "accepting")
 
     async def metrics(self, request: web.Request) -> web.Response:
         metrics, registry = self._metrics, self._registry
-        metrics.waiting.set(len(self._dispatcher.waiting) + len(self._dispatcher.aside))
+        metrics.waiting.set(len(list(self._dispatcher.queue)))
         metrics.running.set(len(self._dispatcher.running))
         metrics.ready.set(registry.ready and not self._shutdown.begun)
         for role, loads in zip(ROLES, (registry.prefills, registry.decodes), strict=True):
@@ -57,7 +56,7 @@ class Monitoring:
             states = [worker.state for worker in registry.membership.workers if worker.role == role]
             for state in get_args(WorkerState):
                 metrics.cluster_workers.labels(role, state).set(states.count(state))
-        metrics.membership_age.set(time.monotonic() - registry.updated_at)
+        metrics.membership_age.set(registry.clock() - registry.updated_at)
         return web.Response(
             body=prometheus_client.generate_latest(metrics.registry),
             headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
@@ -70,7 +69,7 @@ class Monitoring:
         for worker in sorted(self._registry.membership.workers, key=lambda w: w.state == "ready"):
             for scheduler in worker.schedulers:
                 if worker.state != "failed" and scheduler.metrics_url:
-                    place = place_of(scheduler.id)
+                    place = stable_name(scheduler.id)
                     groups[place] = {
                         "targets": [urlsplit(scheduler.metrics_url).netloc],
                         "labels": {"instance": place, "role": worker.role},

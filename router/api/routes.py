@@ -29,9 +29,9 @@ from router.api.schema import (
 )
 from router.api.turnstile import Turnstile
 from router.config import RouterConfig
-from router.errors import ApiError, invalid
+from router.errors import ApiError, invalid, no_worker_ready
 from router.metrics import Metrics
-from router.routing.dispatcher import Dispatcher, no_worker_ready
+from router.routing.dispatcher import Dispatcher
 
 # Smaller bodies are handled sooner than a thread could be woken.
 INLINE_BYTES = 8 << 10
@@ -183,7 +183,7 @@ class Api:
 
     def _check_queue(self, prompts: int) -> None:
         limit = self._config.max_queued_requests
-        if self._preparing + len(self._dispatcher.waiting) + prompts > limit:
+        if self._preparing + len(self._dispatcher.queue.waiting) + prompts > limit:
             raise ApiError(429, f"the router's queue of {limit} prompts is full", code="overloaded")
 
     async def _body(self, request: web.Request, shape: type[AnyBody]) -> tuple[AnyBody, int]:

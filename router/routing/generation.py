@@ -1,6 +1,10 @@
-"""What the router remembers of a prompt, so that it can go on elsewhere."""
+"""What the router remembers of a request, so that it can continue on other workers.
 
-import time
+A Generation is one prompt with its choices. It is served by Attempts, at first one and more after
+a failure, and each Attempt gets an Assignment when it is placed. Only the Dispatcher changes these
+records, except for the two fields that name another writer.
+"""
+
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,24 +12,34 @@ from protocol.config import Role
 from protocol.requests import Delta, Prefilled
 from router.api.preprocessor import Prompt
 from router.errors import ApiError
-from router.routing.load import Demand
-from router.routing.misses import Reach
+from router.routing.load_tracker import Charge
+from router.routing.misses import CacheSurvey
 from router.routing.registry import WorkerHandle
 
-# A request that has gone on for this many tokens is not what broke its last worker. Even so, it
-# has only a few rounds of retries.
+# A request that has generated this many tokens on a worker is not what broke that worker, so it
+# gets its retries back. Even so, it has only RETRY_ROUNDS times --max-retries in all.
 PROGRESS_TOKENS = 16
 RETRY_ROUNDS = 3
 
 
 class Listener(Protocol):
+    """Receives a generation's output. In a real router, it writes the HTTP response."""
+
     def prefilled(self, generation: "Generation", event: Prefilled) -> None:
-        """Called once for a generation, however often it is placed."""
+        """This is called once for a generation, however often it is placed."""
 
     def advanced(self, generation: "Generation", delta: Delta) -> bool:
-        """Returns whether the choice has ended."""
+        """Take a choice's new tokens, and return whether that choice has ended."""
 
     def failed(self, error: ApiError) -> None: ...
+
+
+@dataclass(slots=True)
+class Blame:
+    """The evidence that a request breaks its workers. A worker is named by its group."""
+
+    workers: dict[str, Role] = field(default_factory=dict)  # These have failed under it.
+    failed_early: str = ""  # This names the last of those, if the request made no progress there.
 
 
 @dataclass(eq=False, slots=True)
@@ -33,50 +47,40 @@ class Generation:
     """One prompt and its choices, across every worker that they visit."""
 
     listener: Listener
-    index: int
+    index: int  # This is the prompt's position in its HTTP request.
     prompt: Prompt
-    emitted: list[list[int]]  # by choice
+    emitted: list[list[int]]  # These are each choice's tokens so far.
     cache_salt: str
     trace_id: str
     arrived_at: float
     prefilled: bool = False
-    prefilled_at: float = 0.0  # until its first token
+    prefilled_at: float = 0.0  # This goes back to 0 when the first token arrives.
     advanced_at: float = 0.0
-    # For each worker that has had the prompt, the tokens of it that were cached there before.
-    cached_before: dict[str, int] = field(default_factory=dict)
-    blamed: dict[str, Role] = field(default_factory=dict)  # the workers that have failed under it
-    new_on: str = ""  # the last of those, if it failed before this had made progress there
     attempts: set["Attempt"] = field(default_factory=set)
-
-    def clear_of_prefill_failures(self) -> None:
-        """Once a prefill worker has computed it, it is not what broke the earlier ones."""
-        self.blamed = {group: role for group, role in self.blamed.items() if role != "prefill"}
-        self.new_on = self.new_on if self.new_on in self.blamed else ""
+    blame: Blame = field(default_factory=Blame)  # Only PoisonRequestGuard writes to this.
+    # RequestMetrics notes here how many tokens each worker had cached when it first got the prompt.
+    cached_before: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """One Generate message. Several choices share one only before their first tokens."""
+    """One Generate message. Several choices share one only if none had begun when it was sent."""
 
     generation: Generation
-    choices: set[int]  # that have not ended
-    retries: int = 0  # since it last made progress
+    choices: set[int]  # These choices have not ended.
+    since: float  # This is when it was queued or placed, or when its worker last reported on it.
+    retries: int = 0  # This counts the retries since the request last made progress.
     total_retries: int = 0
-    moved: bool = False  # another attempt came before it
-    emitted_before: int = 0
-    avoid: str | None = None
-    since: float = field(default_factory=time.monotonic)  # of its last progress
-    cold: bool = False  # it last had to wait for other cold prompts
-    request_id: int = 0
-    decode: WorkerHandle | None = None
-    prefill: WorkerHandle | None = None  # until the prompt has crossed
-    source: WorkerHandle | None = None  # the same for good, as a preempted sequence goes back to it
-    cached_limit: int | None = None  # the rest of a hit may be the work of an earlier attempt
-    decode_tokens: int = 0
-    prefill_tokens: int = 0
-    cold_tokens: int = 0
-    local_tokens: int = 0
-    reach: dict[Role, Reach] = field(default_factory=dict)  # by the role that may compute it
+    avoid: str | None = None  # This worker failed the attempt before this one.
+    assignment: "Assignment | None" = None
+    _emitted_before: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._emitted_before = len(self.emitted)
+
+    @property
+    def is_retry(self) -> bool:
+        return self.avoid is not None
 
     @property
     def emitted(self) -> list[int]:
@@ -84,7 +88,7 @@ class Attempt:
 
     @property
     def progressed(self) -> bool:
-        return len(self.emitted) - self.emitted_before >= PROGRESS_TOKENS
+        return len(self.emitted) - self._emitted_before >= PROGRESS_TOKENS
 
     @property
     def retries_spent(self) -> int:
@@ -94,13 +98,15 @@ class Attempt:
         """Whether a failure now would end the request."""
         return self.retries_spent >= max_retries or self.total_retries >= RETRY_ROUNDS * max_retries
 
-    def note_caches(self, demand: Demand) -> None:
-        """Called once it is placed. A short prompt is computed by the decode worker itself."""
-        generation = self.generation
-        if generation.prefilled:
-            return
-        before = generation.cached_before
-        loads = [worker.load for worker in (self.decode, self.source) if worker]
-        returned = any(load.id in before for load in loads)
-        hits = [before.setdefault(load.id, demand.cached(load)) for load in loads]
-        self.cached_limit = max(hits) if returned else None
+
+@dataclass(eq=False, frozen=True, slots=True)
+class Assignment:
+    """The workers that an attempt was sent to."""
+
+    attempt: Attempt
+    request_id: int
+    decode: WorkerHandle
+    # This is kept after the handoff, because a preempted sequence is prefilled there again.
+    prefill: WorkerHandle | None
+    charge: Charge
+    caches: CacheSurvey

@@ -23,7 +23,7 @@ _OPTIONS = {
     zmq.MAXMSGSIZE: MAX_FRAME_BYTES,
     zmq.SNDHWM: 1 << 16,
     zmq.RCVHWM: 1 << 16,
-    # A thread of libzmq's answers these, so a busy worker passes and a cut cable does not.
+    # libzmq's own thread answers heartbeats, so they detect a cut cable but spare a busy worker.
     zmq.HEARTBEAT_IVL: 2_000,
     zmq.HEARTBEAT_TIMEOUT: 20_000,
 }
@@ -31,13 +31,15 @@ _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class LinkOwner(Protocol):
+    """The callbacks through which a link reports."""
+
     def connected(self) -> None: ...
     def disconnected(self) -> None: ...
     def received(self, message: Outputs | CacheEvents) -> None: ...
 
 
-class Connection(Protocol):
-    """What the router needs of its way to a worker. A simulator has its own kind."""
+class WorkerLink(Protocol):
+    """What the router needs of a connection to a worker. The simulator has its own kind."""
 
     up: bool
 
@@ -45,22 +47,25 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-Connect = Callable[[str, LinkOwner], Connection]  # It takes the worker's address.
+Connect = Callable[[str, LinkOwner], WorkerLink]  # It takes the worker's address.
 
 
 @contextmanager
 def open_links(secret: str) -> Iterator[Connect]:
-    """Give a function that opens links. Their sockets are closed at the end."""
+    """Yield a function that opens links. Their sockets are closed at the end."""
     context: zmq.Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 1 << 14)
     try:
-        yield partial(Link, context, Codec(secret, Outputs | CacheEvents))
+        yield partial(ZmqLink, context, Codec(secret, Outputs | CacheEvents))
     finally:
         context.destroy(linger=0)
 
 
-class Link:
-    """Each connection gets a new socket, so nothing meant for one can reach the next."""
+class ZmqLink:
+    """A ZeroMQ connection to one worker, which reconnects until it is closed.
+
+    Each connection gets a new socket, so nothing meant for one can reach the next.
+    """
 
     def __init__(self, context: zmq.Context, codec: Codec, address: str, owner: LinkOwner) -> None:
         self.up = False
@@ -82,7 +87,7 @@ class Link:
         except zmq.Again:
             self._soon(self._reconnect)
         else:
-            # The descriptor signals edges only, and sending may have swallowed one.
+            # The socket's descriptor is edge-triggered, and sending may have consumed an edge.
             if self._pending is None:
                 self._soon(self._read)
 
@@ -110,7 +115,7 @@ class Link:
         )
         self._loop.add_reader(socket.fileno(), self._read)
         self._loop.add_reader(self._monitor.fileno(), self._watch)
-        self._watch()  # arms the descriptor
+        self._watch()  # Reading the events once arms the edge-triggered descriptor.
         socket.connect(self._address)
 
     def _soon(self, action: Callable[[], None]) -> None:

@@ -1,55 +1,48 @@
-"""What placement weighs: each worker's load and cache, and what a request asks for."""
+"""The inputs of placement: each worker's load and cache, and what a request asks for."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from protocol.prefix import Match, PrefixRule
-from protocol.requests import CacheEvents
+
+# A worker's status may be as old as this many membership updates.
+_STALE_UPDATES = 5
 
 
 @dataclass(eq=False, slots=True)
 class WorkerLoad:
-    """What a router knows about one worker."""
+    """What a router knows about one worker. Only load_tracker.py writes to it."""
 
     id: str
     group: str = ""  # Data-parallel ranks of one worker share this, and take their steps together.
     step_tokens: int = 1
     max_sequences: int = 1
     pool_tokens: int = 1
-    pool_is_tight: bool = False  # by its own report, which counts shared pages once
+    pool_is_tight: bool = False  # This is the worker's own report, which counts shared pages once.
     min_remote_tokens: int | None = None  # A decode worker with its own setting follows that.
-    partners: Collection[str] = ()  # the prefill workers that a decode worker has proven
+    partners: Collection[str] = ()  # A decode worker has verified its pairs with these workers.
 
     # These mirror its prefix cache: the blocks' full-attention state, and their sliding windows.
     cached: set[int] = field(default_factory=set)
     windows: set[int] = field(default_factory=set)
-    resumed: Counter[int] = field(default_factory=Counter)  # Prompts by the last block of the hit.
+    # This counts the prompts that resumed after each block.
+    resumed: dict[int, int] = field(default_factory=dict)
 
-    # These are charged at selection, and released when the leg ends.
+    # These are charged when a request is placed, and released when the worker's part is done.
     tokens: int = 0
     cold_tokens: int = 0  # Of a prefill worker's tokens, these belong to cold prompts.
     local_tokens: int = 0  # A decode worker has yet to compute these prompt tokens itself.
     requests: int = 0
     sequences: int = 0
 
-    foreign_sequences: int = 0  # those of other routers
-    live_tokens: int = 0  # The conversations that it computes come to this many.
-    recent_tokens: float = 0.0
-    last_chosen: int = 0
-
-    def apply(self, events: CacheEvents) -> None:
-        if events.reset:
-            self.cached.clear()
-            self.windows.clear()
-            self.resumed.clear()
-        self.cached.difference_update(events.evicted)
-        self.cached.update(events.stored)
-        self.windows.difference_update(events.evicted_windows)
-        self.windows.update(events.stored_windows)
-        for block_hash in self.resumed.keys() & (events.evicted + events.evicted_windows):
-            del self.resumed[block_hash]
+    # These are the most sequences that this router had there, between each two recent updates.
+    peaks: deque[int] = field(default_factory=lambda: deque([0], maxlen=_STALE_UPDATES))
+    foreign_sequences: int = 0  # The worker reports this many more, which other routers sent.
+    live_tokens: int = 0  # The live conversations that it prefills have this many tokens in all.
+    recent_tokens: float = 0.0  # This is a decaying sum of the prompt tokens that it was given.
+    last_chosen: int = 0  # This is the id of the last request that it was given.
 
 
 @dataclass(slots=True)
@@ -64,7 +57,6 @@ class Demand:
     block: int = 1  # Each hash covers this many tokens.
     rule: PrefixRule = field(default_factory=PrefixRule)
     avoid: str | None = None  # This worker has just failed the request.
-    needs_prefill: bool = False  # A decode worker must not compute it while a prefill worker can.
     _matches: dict[str, Match] = field(default_factory=dict, init=False)
     _estimate: "Demand | None" = field(default=None, init=False)
 

@@ -1,39 +1,38 @@
 """Explains why each computed token of a prompt was not served from a cache."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from router.routing.load import Demand, WorkerLoad
+from protocol.config import Role
 
 MissReason = Literal["new", "evicted", "window_gone", "other_worker"]
 # The router remembers this many places where prompts ended or resumed, in some 30 MB.
 REMEMBERED_PREFIXES = 1 << 18
 
 
-class Reach(NamedTuple):
-    """How many of a prompt's leading tokens each place had, when the prompt was placed."""
+class CacheSurvey(NamedTuple):
+    """How many of a prompt's leading tokens each cache had, when the prompt was placed."""
 
-    reusable: int  # The worker that computes it could resume after these.
-    matched: int  # That worker had these, but for their sliding windows.
-    elsewhere: int  # Another worker could resume after these.
+    reusable: dict[Role, int]  # Each chosen worker could resume after these.
+    matched: dict[Role, int]  # Each chosen worker had these, except for their sliding windows.
+    elsewhere: int  # Some worker could resume after these.
     seen: int  # An earlier prompt began with these.
+    cached_limit: int  # Any hit beyond these may be the work of this request's earlier attempts.
 
-    def explain(self, cached: int, tokens: int) -> dict[MissReason, int]:
-        """Divide the tokens from `cached` to `tokens` among the reasons."""
-        reasons: dict[MissReason, int] = {}
+    def explain(self, role: Role, cached: int, tokens: int) -> Iterator[tuple[MissReason, int]]:
+        """Divide the tokens from `cached` to `tokens`, which `role` computed, among the reasons."""
         stretches: list[tuple[MissReason, int]] = [
-            ("evicted", self.reusable),  # They went while the prompt was waiting.
-            ("window_gone", self.matched),
+            ("evicted", self.reusable[role]),  # These were evicted while the prompt was waiting.
+            ("window_gone", self.matched[role]),
             ("other_worker", self.elsewhere),
             ("evicted", self.seen),
             ("new", tokens),
         ]
         for reason, end in stretches:
             if end > cached:
-                reasons[reason] = reasons.get(reason, 0) + end - cached
+                yield reason, end - cached
                 cached = end
-        return reasons
 
 
 class SeenPrefixes:
@@ -50,13 +49,6 @@ class SeenPrefixes:
         while len(self._hashes) > REMEMBERED_PREFIXES:
             self._hashes.popitem(last=False)
 
-    def reach(self, demand: Demand, worker: WorkerLoad, everyone: Sequence[WorkerLoad]) -> Reach:
-        """Survey the caches for a prompt that `worker` may compute."""
-        hashes = demand.hashes
-        known = (end for end in range(len(hashes), 0, -1) if hashes[end - 1] in self._hashes)
-        return Reach(
-            reusable=demand.cached(worker),
-            matched=demand.tokens - demand.to_fetch(worker),
-            elsewhere=demand.most_cached(everyone),
-            seen=next(known, 0) * demand.block,
-        )
+    def longest(self, hashes: Sequence[int]) -> int:
+        """Return the number of blocks in the longest prefix that is remembered."""
+        return next((n for n in range(len(hashes), 0, -1) if hashes[n - 1] in self._hashes), 0)

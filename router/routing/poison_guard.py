@@ -1,127 +1,150 @@
-"""Where a request may go again, given that it may be what broke its workers."""
+"""Keeps a poison request, one that crashes each worker that it reaches, from emptying a pool.
 
-import time
+docs/api.md states the rules, under "Poison requests".
+"""
+
 from dataclasses import replace
 
 from protocol.cluster import ROLES
 from protocol.config import Role
 from router.config import RouterConfig
-from router.routing.generation import Attempt
+from router.routing.generation import Assignment, Attempt
 from router.routing.load import WorkerLoad
-from router.routing.registry import WorkerRegistry
+from router.routing.registry import WorkerHandle, WorkerRegistry
 
-# One failure says little, as every request on that worker shares it.
+# A request is a suspect after this many failures. One says little, as a whole batch shares it.
 SUSPECT_AFTER = 2
-# For the controller to say how a worker ended. A process with a GPU can take seconds to exit,
-# for which an answer that has begun does not pause.
+# A request waits this long for the controller to say whether its worker crashed, since a process
+# with a GPU can take seconds to exit. An answer that has begun must not pause for so long.
 VERDICT_S, VERDICT_MID_ANSWER_S = 10.0, 1.5
-# Longer than the controller's back-off. If no worker has begun to load by then, none is coming.
+# This exceeds the controller's back-off. If no worker has begun to load by then, none is coming.
 REPLACEMENT_S = 60.0
 
-Candidates = tuple[
-    list[WorkerLoad], list[WorkerLoad] | None
-]  # decode workers, and prefill ones if any is used
+# These are decode workers and prefill workers. The latter are None if no handoff is to be made.
+Candidates = tuple[list[WorkerLoad], list[WorkerLoad] | None]
 
 
 class PoisonRequestGuard:
-    def __init__(self, registry: WorkerRegistry, config: RouterConfig) -> None:
+    """Records which workers failed under each request, and narrows where a suspect may go."""
+
+    def __init__(self, config: RouterConfig, registry: WorkerRegistry) -> None:
         self._registry = registry
         self._max_retries, self._wait_s = config.max_retries, config.suspect_wait_s
-        self._running: set[Attempt] = set()
-        self._loading_at = dict.fromkeys(ROLES, 0.0)  # when a worker was last seen to
+        self._running_suspects: set[Assignment] = set()
+        self._loading_at = dict.fromkeys(ROLES, 0.0)  # A worker was last seen loading then.
 
-    def candidates(self, attempt: Attempt, with_prefill: bool) -> Candidates | None:
-        """None if it must stand aside for now."""
-        decodes, prefills = (
-            self._registry.decodes,
-            self._registry.prefills if with_prefill else None,
-        )
-        if not attempt.moved:
+    def started(self, assignment: Assignment) -> None:
+        if _failed_repeatedly(assignment.attempt):
+            self._running_suspects.add(assignment)
+
+    def released(self, assignment: Assignment) -> None:
+        self._running_suspects.discard(assignment)
+
+    def prefilled(self, assignment: Assignment) -> None:
+        """Once a prefill worker has computed a prompt, it is not what broke the earlier ones."""
+        blame = assignment.attempt.generation.blame
+        if assignment.prefill and blame.workers:
+            blame.workers = {
+                name: role for name, role in blame.workers.items() if role != "prefill"
+            }
+            blame.failed_early = blame.failed_early if blame.failed_early in blame.workers else ""
+
+    def failed(self, attempt: Attempt, culprit: WorkerHandle | None) -> None:
+        """Record that an attempt is being replaced. `culprit` is None if no worker broke."""
+        blame = attempt.generation.blame
+        if culprit:
+            blame.workers[culprit.group], blame.failed_early = culprit.status.role, culprit.group
+        if attempt.progressed:
+            blame.failed_early = ""
+
+    def candidates(self, attempt: Attempt, with_prefill: bool, now: float) -> Candidates | None:
+        """Return the workers that an attempt may use, or None if it must be deferred."""
+        decodes = self._registry.decodes
+        prefills = self._registry.prefills if with_prefill else None
+        if not attempt.is_retry:
             return decodes, prefills
-        decodes, prefills = self._with_siblings(attempt, decodes, prefills)
-        repeated = len(attempt.generation.blamed) >= SUSPECT_AFTER
-        if (repeated or self._may_have_crashed(attempt)) and self._must_wait(attempt, with_prefill):
+        decodes, prefills = self._with_siblings(attempt, prefills) or (decodes, prefills)
+        repeated = _failed_repeatedly(attempt)
+        suspect = repeated or self._may_have_crashed(attempt, now)
+        if suspect and self._must_wait(attempt, with_prefill, now):
             return None
-        if not repeated:
-            return decodes, prefills
-        if attempt.is_last_chance(self._max_retries):
+        if repeated and attempt.is_last_chance(self._max_retries):
             taken = self._taken_by_others(attempt)
-            decodes = [load for load in decodes if load.id not in taken]
-            prefills = prefills and [load for load in prefills if load.id not in taken]
-        return (decodes, prefills) if decodes and prefills != [] else None
+            decodes = [load for load in decodes if load.group not in taken]
+            prefills = prefills and [load for load in prefills if load.group not in taken]
+        return None if repeated and (not decodes or prefills == []) else (decodes, prefills)
 
     def wait_s(self, attempt: Attempt) -> float:
-        """How long one crash may hold it. Most are innocent, so they go ahead after that."""
-        generation = attempt.generation
-        return self._wait_s if generation.new_on and len(generation.blamed) < SUSPECT_AFTER else 0.0
-
-    def placed(self, attempt: Attempt) -> None:
-        if len(attempt.generation.blamed) >= SUSPECT_AFTER:
-            self._running.add(attempt)
-
-    def released(self, attempt: Attempt) -> None:
-        self._running.discard(attempt)
+        """Return how long a single crash may hold an attempt back. Most are innocent of it."""
+        once = attempt.generation.blame.failed_early and not _failed_repeatedly(attempt)
+        return self._wait_s if once else 0.0
 
     def _with_siblings(
-        self, attempt: Attempt, decodes: list[WorkerLoad], prefills: list[WorkerLoad] | None
-    ) -> Candidates:
-        """A prompt's choices stay together, or one attempt could reach every worker."""
-        siblings = attempt.generation.attempts
-        for load in (sibling.decode.load for sibling in siblings if sibling.decode):
-            if load.id != attempt.avoid and self._registry.can_serve(load):
-                used = {other.source.id for other in siblings if other.source} - {attempt.avoid}
+        self, attempt: Attempt, prefills: list[WorkerLoad] | None
+    ) -> Candidates | None:
+        """Keep a prompt's choices on one pair, or one round of retries could reach every worker."""
+        siblings = [other.assignment for other in attempt.generation.attempts if other.assignment]
+        used = {other.prefill.id for other in siblings if other.prefill} - {attempt.avoid}
+        for load in (sibling.decode.load for sibling in siblings):
+            if load.id != attempt.avoid and self._can_serve(load):
                 same = [p for p in prefills or () if p.id in used and p.id in load.partners]
-                # They have room, as they were one request.
+                # These copies show room, because the choices were admitted as one request.
                 sources = [replace(p, tokens=0, cold_tokens=0) for p in same]
                 return [replace(load, requests=0)], sources or prefills
-        return decodes, prefills
+        return None
 
-    def _may_have_crashed(self, attempt: Attempt) -> bool:
-        """Whether it was new on a worker that crashed, or that is gone for a reason yet unknown."""
-        group, waited = attempt.generation.new_on, time.monotonic() - attempt.since
+    def _can_serve(self, decode: WorkerLoad) -> bool:
+        registry = self._registry
+        paired = any(prefill.id in decode.partners for prefill in registry.prefills)
+        alone = registry.membership.unified or not registry.ready
+        return (paired or alone) and decode in registry.decodes
+
+    def _may_have_crashed(self, attempt: Attempt, now: float) -> bool:
+        """Whether its worker failed early, by a crash or for a reason that is not yet known."""
+        group, waited = attempt.generation.blame.failed_early, now - attempt.since
         if waited >= self.wait_s(attempt):
             return False
         if any(status.last_crashed == group for status in self._registry.membership.workers):
             return True
         patience = VERDICT_MID_ANSWER_S if attempt.emitted else VERDICT_S
-        return group in self._registry.broken and waited < patience
+        return group in self._registry.disconnected and waited < patience
 
-    def _must_wait(self, attempt: Attempt, with_prefill: bool) -> bool:
+    def _must_wait(self, attempt: Attempt, with_prefill: bool, now: float) -> bool:
         """Whether it would endanger a pool's last worker, although it can wait for another."""
-        registry, since, harmed = self._registry, attempt.since, attempt.generation.blamed.values()
+        registry, harmed = self._registry, attempt.generation.blame.workers.values()
         falls_back = not (with_prefill or registry.membership.unified)
-        if self._is_one_worker(list(filter(registry.can_serve, registry.decodes))):
-            if (falls_back or "decode" in harmed) and self._expects("decode", 2, since):
+        if _is_one_worker([load for load in registry.decodes if self._can_serve(load)]):
+            if (falls_back or "decode" in harmed) and self._expects("decode", 2, attempt, now):
                 return True
-            if falls_back and self._expects("prefill", 1, since):
+            if falls_back and self._expects("prefill", 1, attempt, now):
                 return True
         if not with_prefill or "prefill" not in harmed:
             return False
-        prefills = [
-            p for p in registry.prefills if any(p.id in d.partners for d in registry.decodes)
-        ]
-        return self._is_one_worker(prefills) and self._expects("prefill", 2, since)
+        paired = [p for p in registry.prefills if any(p.id in d.partners for d in registry.decodes)]
+        return _is_one_worker(paired) and self._expects("prefill", 2, attempt, now)
 
-    def _is_one_worker(self, loads: list[WorkerLoad]) -> bool:
-        return len({self._registry.workers[load.id].group for load in loads}) < 2
-
-    def _expects(self, role: Role, workers: int, waiting_since: float) -> bool:
-        """Whether a pool has that many places, and its empty ones are being filled."""
-        now = time.monotonic()
+    def _expects(self, role: Role, workers: int, attempt: Attempt, now: float) -> bool:
+        """Whether a pool should have that many workers, and the missing ones are on their way."""
         pool = [status for status in self._registry.membership.workers if status.role == role]
         if any(status.state == "starting" and status.pid for status in pool):
             self._loading_at[role] = now
-        waited = now - max(waiting_since, self._loading_at[role])
+        waited = now - max(attempt.since, self._loading_at[role])
         return len(pool) >= workers and waited <= REPLACEMENT_S
 
     def _taken_by_others(self, attempt: Attempt) -> set[str]:
-        """The ranks that would die with another request that has no retry left."""
-        groups = {
-            worker.group
-            for other in self._running
-            if other.generation is not attempt.generation
-            and other.is_last_chance(self._max_retries)
-            for worker in (other.decode, other.prefill)
-            if worker
+        """Return the groups that run another suspect on its last try. A crash would end both."""
+        return {
+            load.group
+            for other in self._running_suspects
+            if other.attempt.generation is not attempt.generation
+            and other.attempt.is_last_chance(self._max_retries)
+            for load in filter(None, (other.charge.decode, other.charge.prefill))
         }
-        return {worker.id for worker in self._registry.workers.values() if worker.group in groups}
+
+
+def _failed_repeatedly(attempt: Attempt) -> bool:
+    return len(attempt.generation.blame.workers) >= SUSPECT_AFTER
+
+
+def _is_one_worker(loads: list[WorkerLoad]) -> bool:
+    return len({load.group for load in loads}) < 2

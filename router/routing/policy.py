@@ -1,6 +1,6 @@
-"""Where a request should go. Pure functions of the request and the workers' loads.
+"""The routing policies, as pure functions of a request and the workers' loads.
 
-Costs on prefill workers are counted in tokens: the time that it takes to compute one.
+On a prefill worker, the unit of cost is the time that it takes to compute one token.
 """
 
 import enum
@@ -22,8 +22,8 @@ RECENT_WEIGHT = 0.25
 AFFINITY = 16
 # In a cache that is full of live conversations, a new token weighs as much as this many queued.
 CROWDING_WEIGHT = 16
-# A step with prompt tokens runs without a graph, which takes about as long as this many tokens.
-# So does a handoff.
+# A step with prompt tokens runs without a CUDA graph, which adds about the time of this many
+# tokens. So does a handoff.
 OVERHEAD_TOKENS = 256
 
 
@@ -35,11 +35,14 @@ class WorkerShare(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """The workers that a policy chose for a request."""
+
     decode: WorkerShare
     prefill: WorkerShare | None = None
     # The decode worker is expected to compute this many prompt tokens itself. The prefill worker
     # then only stands by, in case the decode worker's cache has changed.
     local_tokens: int = 0
+    cold: bool = False  # The prompt joins the prefill worker's queue of cold prompts.
 
 
 class Wait(enum.Enum):
@@ -47,18 +50,22 @@ class Wait(enum.Enum):
 
     FULL = enum.auto()  # Later requests would take the room that it is waiting for.
     COLD = enum.auto()  # It waits only for other cold prompts, so short turns may pass it.
+    SUSPECT = enum.auto()  # PoisonRequestGuard holds it back, and every request may pass it.
 
 
+Loads = Sequence[WorkerLoad]
 Cost = Callable[[WorkerLoad, Demand], float]
 
 
 class Policy(NamedTuple):
+    """The cost functions that rank workers. The cheapest worker that has room is chosen."""
+
     prefill_cost: Cost
     decode_cost: Cost
     unified_cost: Cost  # This ranks decode workers while there is no prefill worker.
 
 
-def _turn(load: WorkerLoad, demand: Demand) -> float:
+def _last_chosen(load: WorkerLoad, demand: Demand) -> float:
     return load.last_chosen
 
 
@@ -73,6 +80,7 @@ def _queue(load: WorkerLoad, demand: Demand) -> float:
 
 
 def _fullness(load: WorkerLoad, demand: Demand) -> float:
+    """Return the sum of the shares of a worker's pool and of its batch that are in use."""
     batch = (load.sequences + load.foreign_sequences) / load.max_sequences
     return load.tokens / load.pool_tokens + batch
 
@@ -109,18 +117,14 @@ def _fullness_and_misses(load: WorkerLoad, demand: Demand) -> float:
 
 
 POLICIES: dict[PolicyName, Policy] = {
-    "round-robin": Policy(_turn, _turn, _turn),
+    "round-robin": Policy(_last_chosen, _last_chosen, _last_chosen),
     "least-loaded": Policy(_queue, _fullness, _fullness),
     "cache-aware": Policy(_queue_and_misses, _fullness_and_fetches, _fullness_and_misses),
 }
 
 
 def place(
-    policy: Policy,
-    demand: Demand,
-    decodes: Sequence[WorkerLoad],
-    prefills: Sequence[WorkerLoad] | None,
-    overtaking: bool = False,
+    policy: Policy, demand: Demand, decodes: Loads, prefills: Loads | None, overtaking: bool = False
 ) -> Placement | Wait:
     """Choose a request's workers. Without `prefills`, decode workers do both parts.
 
@@ -141,11 +145,7 @@ def place(
 
 
 def _choose(
-    policy: Policy,
-    demand: Demand,
-    decodes: Sequence[WorkerLoad],
-    prefills: Sequence[WorkerLoad] | None,
-    overtaking: bool,
+    policy: Policy, demand: Demand, decodes: Loads, prefills: Loads | None, overtaking: bool
 ) -> Placement | Wait:
     roomy = [load for load in decodes if _decode_has_room(load, demand)]
     if not roomy:
@@ -161,18 +161,17 @@ def _choose(
         if not partners:
             continue
         prefill = next(filter(has_room, partners), partners[0])
-        leg = WorkerShare(decode.id, demand.to_fetch(decode))
+        share = WorkerShare(decode.id, demand.to_fetch(decode))
         if _is_cheaper_locally(demand, decode, prefill, decodes):
-            return Placement(leg, WorkerShare(prefill.id, 0), demand.uncached(decode))
+            return Placement(share, WorkerShare(prefill.id, 0), demand.uncached(decode))
         if has_room(prefill):
-            return Placement(leg, WorkerShare(prefill.id, demand.uncached(prefill)))
+            work = WorkerShare(prefill.id, demand.uncached(prefill))
+            return Placement(share, work, cold=demand.is_cold(prefill))
     return Wait.COLD if sources and demand.is_cold(sources[0]) else Wait.FULL
 
 
-def _ranked(loads: Sequence[WorkerLoad], demand: Demand, cost: Cost) -> list[WorkerLoad]:
-    return sorted(
-        loads, key=lambda load: (load.id == demand.avoid, cost(load, demand), load.last_chosen)
-    )
+def _ranked(loads: Loads, demand: Demand, cost: Cost) -> list[WorkerLoad]:
+    return sorted(loads, key=lambda w: (w.id == demand.avoid, cost(w, demand), w.last_chosen))
 
 
 def _prefill_has_room(load: WorkerLoad, demand: Demand, overtaking: bool) -> bool:
@@ -194,10 +193,11 @@ def _decode_has_room(load: WorkerLoad, demand: Demand) -> bool:
 
 
 def _is_cheaper_locally(
-    demand: Demand, decode: WorkerLoad, prefill: WorkerLoad, decodes: Sequence[WorkerLoad]
+    demand: Demand, decode: WorkerLoad, prefill: WorkerLoad, decodes: Loads
 ) -> bool:
     """Compare the delay that each place causes, summed over the requests that suffer it."""
-    if decode.min_remote_tokens is not None or demand.needs_prefill:
+    # A retry is always handed off, since its prompt may be what broke its last worker.
+    if decode.min_remote_tokens is not None or demand.avoid:
         return False
     # A prompt of several steps would also stall the answers that have yet to arrive.
     if (uncached := demand.uncached(decode)) > decode.step_tokens:

@@ -21,6 +21,7 @@ from protocol.layout import KVCacheGroup, PoolLayout, prefix_block, prefix_rule
 from protocol.prefix import short_hash
 from protocol.requests import SamplingParams
 from router.routing.load import Demand, WorkerLoad
+from router.routing.load_tracker import apply_cache_events
 
 STOP = 0
 
@@ -179,7 +180,7 @@ def simulate(layout, depth, seed):
         for parent in output.prefilled:
             fork(parent)
         if news := feed.news():
-            told.apply(news)
+            apply_cache_events(told, news)
             for sequence in choices[-4:]:
                 assert_router_expects_the_real_hit(told, cache, sequence.tokens)
         if not (

@@ -166,7 +166,7 @@ def test_progress_earns_retries_back_but_not_for_ever(simulate, stride, kills):
 
 @pytest.mark.parametrize("policy", ["cache-aware", "least-loaded", "round-robin"])
 def test_an_early_retry_counts_the_hit_but_not_its_own_work(simulate, policy, monkeypatch):
-    monkeypatch.setattr("router.routing.dispatcher.BACKOFF_S", 0.01)
+    monkeypatch.setattr("router.routing.retries.BACKOFF_S", 0.01)
     cluster, router = simulate(policy=policy)
     for cause, role, salt in ("handoff", "prefill", "a"), ("overloaded", "decode", "b"):
         router.complete("x" * 40, extra_body={"cache_salt": salt})

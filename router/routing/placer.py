@@ -1,0 +1,69 @@
+"""Chooses an attempt's workers, and has it charged to their loads."""
+
+import itertools
+import logging
+from dataclasses import dataclass, replace
+
+from router.config import RouterConfig
+from router.routing.generation import Assignment, Attempt
+from router.routing.load import Demand
+from router.routing.load_tracker import Charge, LoadTracker
+from router.routing.poison_guard import PoisonRequestGuard
+from router.routing.policy import POLICIES, Wait, place
+from router.routing.registry import WorkerRegistry
+from router.routing.request_metrics import RequestMetrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Placer:
+    """Applies the routing policy to the workers that an attempt may use now.
+
+    If a cluster has lost its prefill workers, it falls back to decode workers alone.
+    """
+
+    config: RouterConfig
+    registry: WorkerRegistry
+    guard: PoisonRequestGuard
+    metrics: RequestMetrics
+
+    def __post_init__(self) -> None:
+        self._loads = LoadTracker()
+        self._request_ids = itertools.count(1)
+        self._fall_back_at = self.registry.clock() + self.config.fallback_grace_s
+
+    def tick(self, now: float) -> None:
+        """Put off the fallback, unless decode workers are ready and have no prefill worker."""
+        if self.registry.ready or not self.registry.decodes:
+            self._fall_back_at = now + self.config.fallback_grace_s
+
+    def place(self, attempt: Attempt, overtaking: bool, now: float) -> Assignment | Wait:
+        registry, prompt, model = self.registry, attempt.generation.prompt, self.registry.model
+        may_fall_back = registry.was_ready and (attempt.is_retry or now >= self._fall_back_at)
+        if not model or not (registry.ready or may_fall_back):
+            return Wait.FULL
+        with_prefill = registry.ready and not registry.membership.unified
+        if not (candidates := self.guard.candidates(attempt, with_prefill, now)):
+            return Wait.SUSPECT
+        tokens = len(prompt.token_ids) + len(attempt.emitted)
+        # The logprobs of a prompt need every token of it computed, so no cache helps then.
+        hashes = prompt.hashes if prompt.sampling.prompt_logprobs is None else ()
+        demand = Demand(tokens, hashes, model.prefix_block, model.prefix_rule, attempt.avoid)
+        # The other policies ignore the caches, but the metrics still need the hashes.
+        weighed = demand if self.config.policy == "cache-aware" else replace(demand, hashes=())
+        placement = place(POLICIES[self.config.policy], weighed, *candidates, overtaking)
+        if isinstance(placement, Wait):
+            return placement
+        decode = registry.workers[placement.decode.worker]
+        prefill = registry.workers[placement.prefill.worker] if placement.prefill else None
+        if not registry.ready:
+            text = "request %s: no prefill worker is healthy, so %s computes the prompt"
+            logger.warning(text, attempt.generation.trace_id, decode.id)
+        request_id = next(self._request_ids)
+        workers = [worker for worker in (decode, prefill) if worker]
+        charge = Charge(placement, len(attempt.choices), *(worker.load for worker in workers))
+        pool = registry.prefills if prefill else registry.decodes
+        self._loads.add(charge, weighed, request_id, pool)
+        caches = self.metrics.placed(attempt, demand, workers, now)
+        return Assignment(attempt, request_id, decode, prefill, charge, caches)

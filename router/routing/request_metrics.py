@@ -1,0 +1,65 @@
+"""Records how long each stage of a request took, and why its prompt's tokens were computed."""
+
+from msgspec.structs import replace
+
+from protocol.config import Role
+from protocol.requests import Prefilled
+from router.metrics import Metrics
+from router.routing.generation import Assignment, Attempt
+from router.routing.load import Demand
+from router.routing.misses import CacheSurvey, SeenPrefixes
+from router.routing.registry import WorkerHandle, WorkerRegistry
+
+
+class RequestMetrics:
+    """Turns a request's milestones into Prometheus samples, and into its `cached_tokens`."""
+
+    def __init__(self, metrics: Metrics, registry: WorkerRegistry) -> None:
+        self._metrics = metrics
+        self._registry = registry
+        self._seen = SeenPrefixes()
+
+    def placed(
+        self, attempt: Attempt, demand: Demand, workers: list[WorkerHandle], now: float
+    ) -> CacheSurvey:
+        """Record a placement, and return what the caches hold of the prompt at this moment."""
+        self._metrics.queue_time.observe(now - attempt.since)
+        self._metrics.fallbacks.inc(not self._registry.ready)
+        loads = {worker.status.role: worker.load for worker in workers}
+        before = attempt.generation.cached_before
+        returned = any(load.id in before for load in loads.values())
+        hits = [before.setdefault(load.id, demand.cached(load)) for load in loads.values()]
+        return CacheSurvey(
+            reusable={role: demand.cached(load) for role, load in loads.items()},
+            matched={role: demand.tokens - demand.to_fetch(load) for role, load in loads.items()},
+            elsewhere=demand.most_cached(self._registry.prefills + self._registry.decodes),
+            seen=self._seen.longest(demand.hashes) * demand.block,
+            cached_limit=max(hits) if returned else demand.tokens,
+        )
+
+    def prefilled(self, assignment: Assignment, event: Prefilled, now: float) -> Prefilled:
+        """Record that a prompt has been computed, and return the event as its client sees it."""
+        metrics, generation = self._metrics, assignment.attempt.generation
+        placed_s = now - assignment.attempt.since
+        metrics.prefill_time.observe(placed_s)
+        if generation.prefilled:
+            return event
+        prefill_s = placed_s if event.prefill_s is None else event.prefill_s
+        transfer_s = event.transfer_s or 0.0
+        # Time spent neither computing nor moving the prompt is queueing, wherever it was spent.
+        queue_s = max(0.0, now - generation.arrived_at - prefill_s - transfer_s)
+        for stage, seconds in ("queue", queue_s), ("prefill", prefill_s), ("transfer", transfer_s):
+            metrics.stages[stage].observe(seconds)
+
+        prompt, caches = generation.prompt, assignment.caches
+        cached = min(event.cached_tokens, caches.cached_limit)
+        role: Role = "prefill" if assignment.prefill and event.prefill_s is not None else "decode"
+        metrics.computed_prompts.labels(role).inc()
+        for reason, tokens in caches.explain(role, cached, len(prompt.token_ids)):
+            metrics.computed_tokens.labels(reason).inc(tokens)
+        if self._registry.model and assignment.decode.status.prefix_caching:
+            self._seen.add(prompt.hashes, cached // self._registry.model.prefix_block)
+        return replace(event, cached_tokens=cached)
+
+    def first_token(self, since_prefilled_s: float) -> None:
+        self._metrics.stages["first_step"].observe(since_prefilled_s)

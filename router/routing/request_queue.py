@@ -1,0 +1,112 @@
+"""The router's queue: the order in which requests are tried, and how long they may wait."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+
+from router.config import RouterConfig
+from router.errors import ApiError, no_worker_ready
+from router.routing.generation import Attempt
+from router.routing.poison_guard import PoisonRequestGuard
+from router.routing.policy import Wait
+from router.routing.registry import WorkerRegistry
+
+# It takes an attempt and whether that overtakes a cold prompt, and starts it or says why not.
+Start = Callable[[Attempt, bool], Wait | None]
+
+
+class RequestQueue:
+    """Holds the attempts that have no workers yet.
+
+    It is first come, first served, except that retries go first, and that short turns overtake
+    cold prompts (long and mostly uncached ones) that must wait.
+    """
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        registry: WorkerRegistry,
+        guard: PoisonRequestGuard,
+        start: Start,
+    ) -> None:
+        # Each attempt maps to the reason for which it last had to wait.
+        self.waiting: OrderedDict[Attempt, Wait | None] = OrderedDict()
+        # Retries that back off, and suspects, hold nobody up. Each maps to when it is tried again.
+        self._deferred: dict[Attempt, float] = {}
+        self._config = config
+        self._registry = registry
+        self._guard = guard
+        self._start = start
+        self._only_cold_wait = False  # While this holds, a newcomer may overtake the whole queue.
+        self._could_serve_at = registry.clock()
+
+    def __iter__(self) -> Iterator[Attempt]:
+        return iter((*self.waiting, *self._deferred))
+
+    @property
+    def unavailable(self) -> bool:
+        """Whether the cluster has been unable to serve for longer than requests wait for that."""
+        return self._registry.clock() - self._could_serve_at > self._config.unavailable_timeout_s
+
+    def add(self, attempt: Attempt) -> None:
+        self.waiting[attempt] = None
+        if len(self.waiting) == 1:
+            self.start_waiting()
+        elif self._only_cold_wait:
+            self._only_cold_wait = self._offer(attempt, overtaking=True) is not Wait.FULL
+
+    def add_retry(self, attempt: Attempt, delay_s: float = 0.0) -> None:
+        """Put an attempt at the front of the queue, at once or after a delay."""
+        if delay_s:
+            self._deferred[attempt] = attempt.since + delay_s
+        else:
+            self.waiting[attempt] = None
+            self.waiting.move_to_end(attempt, last=False)
+
+    def discard(self, attempt: Attempt) -> None:
+        self.waiting.pop(attempt, None)
+        self._deferred.pop(attempt, None)
+
+    def start_waiting(self) -> None:
+        """Start as many attempts as the workers have room for."""
+        self._only_cold_wait, wait = False, None
+        while self.waiting and wait is None:
+            wait = self._offer(next(iter(self.waiting)), overtaking=False)
+        if wait is Wait.COLD:
+            # Those already found cold are skipped, as each would take a lookup on every worker.
+            others = [attempt for attempt, why in self.waiting.items() if why is not Wait.COLD]
+            self._only_cold_wait = all(self._offer(a, True) is not Wait.FULL for a in others)
+
+    def tick(self, now: float) -> None:
+        """Note whether the cluster can serve, and bring back the deferred attempts that are due."""
+        if self._registry.was_ready and (self._registry.decodes or self._registry.replacing):
+            self._could_serve_at = now
+        for attempt in [a for a, due in reversed(self._deferred.items()) if due <= now]:
+            del self._deferred[attempt]
+            self.add_retry(attempt)
+
+    def expired(self, now: float) -> Iterator[tuple[Attempt, ApiError]]:
+        """Yield each attempt that has waited too long, with the error for its client."""
+        unavailable = self.unavailable
+        limit = self._config.unavailable_timeout_s if unavailable else self._config.queue_timeout_s
+        for attempt in [a for a in self if now - a.since > limit]:
+            if unavailable:
+                yield attempt, no_worker_ready(limit)
+            elif now - attempt.since <= limit + self._guard.wait_s(attempt):
+                continue  # The time for which a suspect is held does not count against it.
+            elif attempt in self._deferred:
+                text = f"workers failed under this request, and none was spare for {limit:g} s"
+                yield attempt, ApiError(503, text, code="worker_lost")
+            else:
+                text = f"no worker had room for {limit:g} s"
+                yield attempt, ApiError(429, text, code="overloaded")
+
+    def _offer(self, attempt: Attempt, overtaking: bool) -> Wait | None:
+        """Try to start an attempt. Return why it stays in line, or None if it has left."""
+        wait = self._start(attempt, overtaking)
+        if wait in (Wait.FULL, Wait.COLD):
+            self.waiting[attempt] = wait
+            return wait
+        del self.waiting[attempt]
+        if wait is Wait.SUSPECT:
+            self._deferred[attempt] = 0.0  # The next tick asks the guard again.
+        return None

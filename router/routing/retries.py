@@ -1,0 +1,49 @@
+"""Decides whether a request that a worker failed is placed again, and in what parts."""
+
+import logging
+from dataclasses import dataclass
+
+from router.errors import ApiError
+from router.metrics import Metrics
+from router.routing.generation import Assignment, Attempt
+from router.routing.poison_guard import PoisonRequestGuard
+from router.routing.registry import WorkerHandle
+
+logger = logging.getLogger(__name__)
+
+# This is long enough for the membership to show a broken pair. It doubles with each retry.
+BACKOFF_S = 0.25
+
+
+@dataclass
+class RetryPolicy:
+    """Spends a request's retries. Moving off a draining worker costs none."""
+
+    max_retries: int
+    guard: PoisonRequestGuard
+    metrics: Metrics
+
+    def plan(
+        self, failed: Assignment, cause: str, reason: str, culprit: WorkerHandle, now: float
+    ) -> tuple[list[Attempt], float] | ApiError:
+        """Return the attempts that replace a failed one and their back-off, or a final error."""
+        attempt, generation = failed.attempt, failed.attempt.generation
+        retries, total, delay_s = attempt.retries_spent, attempt.total_retries, 0.0
+        if culprit.draining_since or failed.decode.draining_since:
+            cause = "drained"
+            logger.info("request %s moves off a draining worker", generation.trace_id)
+        elif attempt.is_last_chance(self.max_retries):
+            message = f"gave up after {total + 1} attempts; in the last, {reason}"
+            return ApiError(429 if cause == "overloaded" else 503, message, code=cause)
+        else:
+            self.metrics.retries.labels(cause).inc()
+            logger.warning("request %s is placed again: %s", generation.trace_id, reason)
+            delay_s = 0.0 if cause == "worker_lost" else BACKOFF_S * 2**retries
+            retries, total = retries + 1, total + 1
+        self.guard.failed(attempt, None if cause in ("drained", "overloaded") else culprit)
+        # A choice that has begun migrates alone, since its tokens become part of its prompt.
+        begun = {choice for choice in attempt.choices if generation.emitted[choice]}
+        if begun:
+            self.metrics.migrations.labels(cause).inc()
+        parts = filter(None, [attempt.choices - begun, *({choice} for choice in begun)])
+        return [Attempt(generation, p, now, retries, total, culprit.id) for p in parts], delay_s
