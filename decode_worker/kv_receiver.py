@@ -34,12 +34,12 @@ class KVReceiver:
 
     @property
     def awaiting(self) -> bool:
-        """Whether a sequence still waits for pages from this peer."""
+        """Return whether a sequence still waits for pages from this peer."""
         receiving = SequenceStatus.RECEIVING
         return any(granted.sequence.status is receiving for granted in self._granted.values())
 
     def grant(self, sequence: Sequence, trace_id: str, now: float) -> None:
-        """Asks the peer for the rows that a RECEIVING sequence lacks."""
+        """Ask the peer for the rows that a RECEIVING sequence lacks."""
         cache = self._context.engine.cache
         targets, rows = cache.missing_rows(sequence)
         request = TransferRequest(

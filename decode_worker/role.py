@@ -111,7 +111,7 @@ class DecodeRole:
                     session.receive(message, now)
 
     def poll(self, now: float) -> None:
-        """Runs before the engine's step, so that pages verified now are decoded in that step."""
+        """This runs before the engine's step, so that pages verified now are decoded in it."""
         revoked = self._context.rank_group.revoked()
         for peer, session in list(self._sessions.items()):
             pairing = session.pairing
@@ -120,7 +120,7 @@ class DecodeRole:
                 # later fence would cut the pairs that had recovered, and each would do the same.
                 session.close("its access to the pool was revoked", now, fence_now=True)
             if pairing.is_idle(now):
-                continue  # This is the usual case, and there is a session for each prefill rank.
+                continue  # There is a session for each prefill scheduler, and most are idle.
             session.poll(now)
             if pairing.state is DecodeState.RESTING and (self._retiring or peer not in self._peers):
                 self._context.channel.hang_up(self._sessions.pop(peer).address)
@@ -276,7 +276,7 @@ class DecodeRole:
         self._end(request)
 
     def _end(self, request: DecodeRequest, choice: int | None = None) -> None:
-        """Ends one choice, or all of them if `choice` is None."""
+        """End one choice, or all of them if `choice` is None."""
         request.choices = set() if choice is None else request.choices - {choice}
         for sequence in list(request.sequences):
             if not request.choices or (sequence.sampling and sequence.choice == choice):
@@ -307,7 +307,7 @@ class DecodeRole:
 
 
 def frames(events: list[Prefilled | Delta | Failed]) -> Iterator[Outputs]:
-    """Packs events into frames. Prompt logprobs end a frame, as two sets might not fit in one."""
+    """Pack events into frames. Prompt logprobs end a frame, as two sets might not fit in one."""
     start = 0
     for end, event in enumerate(events, 1):
         if end == len(events) or (isinstance(event, Prefilled) and event.prompt_logprobs):

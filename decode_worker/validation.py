@@ -12,7 +12,7 @@ MAX_LABEL_CHARACTERS = 4096
 
 
 def validate_request(request: Generate, model: ModelInfo) -> str | None:
-    """Returns why this worker cannot serve the request, or None if it can."""
+    """Return why this worker cannot serve the request, or None if it can."""
     sampling, length = request.sampling, len(request.prompt)
     if not length:
         return "the prompt is empty"

@@ -30,7 +30,7 @@ def start_checksums(
     rows: Sequence[Sequence[PageRows]],
     after: "torch.cuda.Event | None" = None,
 ) -> Pending[list[bytes]]:
-    """Sums the rows that `rows[g]` lists for KV group g, once `after` has happened.
+    """Sum the rows that `rows[g]` lists for KV group g, once `after` has happened.
 
     For each KV group, the result has 8 bytes for each listed page and head.
     """
@@ -43,7 +43,7 @@ def start_checksums(
 
 
 def row_table(layout: PoolLayout, index: int, rows: Sequence[PageRows]) -> np.ndarray:
-    """Returns (byte offset of the first listed row in plane 0, that row, row count) by page."""
+    """Return (byte offset of the first listed row in plane 0, that row, row count) by page."""
     group = layout.kv_groups[index]
     try:
         table = np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, 3)
@@ -63,12 +63,12 @@ def row_table(layout: PoolLayout, index: int, rows: Sequence[PageRows]) -> np.nd
 
 
 def page_shape(group: KVCacheGroup) -> tuple[int, int, int, int]:
-    """Returns a page's heads, planes (layers times parts) per head, rows, and words per row."""
+    """Return a page's heads, planes (layers times parts) per head, rows, and words per row."""
     return group.heads, group.layers * group.parts, group.rows_per_page, group.row_bytes // 4
 
 
 def warm_up_checksums(pool: GpuPool) -> None:
-    """Compiles both variants of the kernel, which serve every layout."""
+    """Compile both variants of the kernel, which serve every layout."""
     for row_bytes in (4, 16):
         group = KVCacheGroup(
             name="", heads=1, layers=1, parts=1, row_bytes=row_bytes, rows_per_page=1
@@ -118,7 +118,7 @@ def _sum_group(pool: Pool, group: KVCacheGroup, table: np.ndarray) -> bytes:
 
 
 def _listed_words(pool: Pool, group: KVCacheGroup, offset: int, rows: int) -> np.ndarray:
-    """Returns one page's listed rows on the host, as [plane, word]."""
+    """Return one page's listed rows on the host, as [plane, word]."""
     shape = group.planes, rows * group.row_bytes
     strides = group.rows_per_page * group.row_bytes, 1
     if isinstance(pool, HostPool):

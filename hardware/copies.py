@@ -10,7 +10,8 @@ from hardware.memory import GpuPool
 if TYPE_CHECKING:
     import torch
 
-# A longer copy gives up the GIL. A shorter one is over sooner than the GIL could be had back.
+# A longer copy goes through numpy, which releases the GIL. A shorter one keeps the GIL, because
+# getting it back would take longer than the copy.
 _BRIEF_BYTES = 1 << 16
 
 

@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 
 
 class Pool:
+    """The memory that holds one rank's KV pages, addressed by byte offsets."""
+
     nbytes: int
     gpu: int | None
     address: int
 
     @property
     def tensor(self) -> "torch.Tensor":
-        """The whole pool as flat uint8. It starts out zero."""
+        """This views the whole pool as flat uint8. It starts out zero."""
         raise NotImplementedError
 
     def read(self, offset: int, nbytes: int) -> bytes:
@@ -45,7 +47,7 @@ class Pool:
 
 
 class HostPool(Pool):
-    """On Linux a file with no name, so that nothing is left behind however the process ends."""
+    """A pool in host memory. On Linux it is a memfd, so no crash can leave a file behind."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.gpu = nbytes, None
@@ -81,7 +83,10 @@ class HostPool(Pool):
 
 
 class GpuPool(Pool):
-    """Allocated outside torch, whose expandable segments cannot be shared or registered."""
+    """A pool in GPU memory.
+
+    It is allocated outside torch, whose expandable segments cannot be shared or registered.
+    """
 
     gpu: int
 
@@ -104,7 +109,7 @@ class GpuPool(Pool):
         self.address = allocation.address
         self._tensor = torch.as_tensor(allocation, device=torch.device("cuda", gpu)).zero_()
         torch.cuda.synchronize(gpu)
-        # Work on these never queues behind the engine's steps, and gets the next free cores.
+        # Work on these high-priority CUDA streams never queues behind the engine's steps.
         side_stream = functools.partial(torch.cuda.Stream, gpu, priority=-1)
         self._access_stream = side_stream()
         self.copy_stream = side_stream()
@@ -130,7 +135,7 @@ class GpuPool(Pool):
 
     @contextmanager
     def working_on(self, stream: "torch.cuda.Stream") -> Iterator[None]:
-        """From any thread. Without the device, a new thread would leave a context on GPU 0."""
+        """Select the stream and its GPU. Otherwise a new thread would leave a context on GPU 0."""
         import torch
 
         with torch.cuda.device(self.gpu), torch.cuda.stream(stream):
@@ -142,7 +147,7 @@ class GpuPool(Pool):
 
 
 def allocate_pool(nbytes: int, gpu: int | None, use_reference: Collection[str] = ()) -> Pool:
-    """`twins` names the operations, of "copy" and "checksum", that must do without Triton."""
+    """`use_reference` may name "copy" and "checksum", which then run without Triton."""
     return HostPool(nbytes) if gpu is None else GpuPool(nbytes, gpu, use_reference)
 
 

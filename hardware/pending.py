@@ -24,11 +24,11 @@ class Pending(Generic[T]):
     cancel: Callable[[], None] = lambda: None
 
     def poll(self) -> T | None:
-        """Returns the result, or None while the operation is still running."""
+        """Return the result, or None while the operation is still running."""
         return self.result() if self.done() else None
 
     def __await__(self) -> Generator[None, None, T]:
-        """Lets a coroutine under `spawn` wait for the result. No asyncio loop is involved."""
+        """Let a coroutine under `spawn` wait for the result. No asyncio loop is involved."""
         while not self.done():
             yield
         return self.result()
@@ -36,12 +36,12 @@ class Pending(Generic[T]):
 
 @types.coroutine
 def next_poll() -> Generator[None, None, None]:
-    """Suspends a coroutine under `spawn` until it is polled again."""
+    """Suspend a coroutine under `spawn` until it is polled again."""
     yield
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> Pending[T]:
-    """Runs a coroutine up to its first wait. From there it advances only while it is polled."""
+    """Run a coroutine up to its first wait. From there it advances only while it is polled."""
     results: list[T] = []
 
     def done() -> bool:

@@ -13,10 +13,12 @@ _DMABUF_HANDLE = 1
 
 
 class GpuError(RuntimeError):
-    pass
+    """A call of the CUDA or HIP runtime failed."""
 
 
 class _IpcHandle(ctypes.Structure):
+    """This mirrors cudaIpcMemHandle_t and hipIpcMemHandle_t, which are passed by value."""
+
     _fields_ = [("opaque", ctypes.c_ubyte * 64)]
 
 
@@ -28,7 +30,7 @@ def _call(gpu: int, name: str, *arguments: Any) -> None:
         # Torch selects a device lazily, and a new thread has none.
         status = library[f"{prefix}SetDevice"](gpu) or library[prefix + name](*arguments)
         if status:
-            library[f"{prefix}GetLastError"]()  # or torch's next call would report it
+            library[f"{prefix}GetLastError"]()  # Otherwise torch's next call would report it.
             describe = library[f"{prefix}GetErrorString"]
             describe.restype = ctypes.c_char_p
             raise GpuError(f"{prefix}{name}: {describe(status).decode()}")
@@ -74,7 +76,7 @@ def unmap_memory(gpu: int, address: int) -> None:
 
 
 def export_dmabuf(gpu: int, address: int, nbytes: int) -> int:
-    """A descriptor through which a NIC can register this memory without a peer-memory driver."""
+    """Return a descriptor by which a NIC can register this memory with no peer-memory driver."""
     if gpu_runtime()[1] != "hip":
         raise GpuError("only HIP's runtime exports dma-buf")
     fd = ctypes.c_int()

@@ -25,7 +25,7 @@ RAGGED_SPANS = np.array([[1, 900_003, 50_001], [70_000, 999_999, 1]])
 
 
 def check_pool_kernels(gpu: int, use_reference: tuple[str, ...] = ()) -> dict[str, bool]:
-    """Returns, for each operation, whether the results are equal to the last bit."""
+    """Return, for each operation, whether the results are equal to the last bit."""
     device, host = GpuPool(LAYOUT.nbytes, gpu, use_reference), HostPool(LAYOUT.nbytes)
     try:
         data = np.random.default_rng(0).bytes(LAYOUT.nbytes)

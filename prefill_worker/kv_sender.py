@@ -18,7 +18,7 @@ from protocol.status import ModelInfo
 
 
 def validate_grant(request: TransferRequest, model: ModelInfo, target: PoolLayout) -> str | None:
-    """Returns why a peer's grant cannot be met, or None if it can."""
+    """Return why a peer's grant cannot be met, or None if it can."""
     length = len(request.tokens)
     if not 2 <= length <= model.max_model_len:
         return f"{length} tokens are outside this worker's range of 2 to {model.max_model_len}"
@@ -92,7 +92,7 @@ class KVSender:
         self._engine.scheduler.end(self._sequence)
 
     def poll(self) -> TransferResult | None:
-        """Writes what is ready. Once everything is written, it stops and returns the result."""
+        """Write what is ready. Once everything is written, stop and return the result."""
         sequence, request, counters = self._sequence, self._request, self._context.counters
         if self.computed and self._prefill_s is None:
             self._prefill_s = time.monotonic() - self._granted_at
@@ -133,7 +133,7 @@ class KVSender:
         self._writes.append((rows, pending))
 
     def _finish_write(self, rows: list[list[PageRows]], results: list[RankResult]) -> None:
-        """Records a write whose pages no rank reads any more, whether or not it succeeded."""
+        """Record a write whose pages no rank reads any more, whether or not it succeeded."""
         self.error = self.error or first_error(results)
         for index, parts in enumerate(rows):
             if parts:
@@ -146,7 +146,7 @@ class KVSender:
         self._engine.cache.release_rows(rows)
 
     def _checksums(self) -> list[bytes]:
-        """Reassembles our ranks' sums into what each target rank must find in each KV group."""
+        """Reassemble our ranks' sums into what each target rank must find in each KV group."""
         kv_groups = self._engine.cache.kv_groups
         pieces: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
         for route in self._routes:

@@ -81,11 +81,13 @@ class PrefillRole:
             self._context.channel.send(sender, unknown)
 
     def poll(self, now: float) -> None:
-        """Runs before the engine's step, so that a commit does not wait behind a launch."""
+        """This runs before the engine's step, so that a commit does not wait behind a launch."""
         for id, session in list(self._live.items()):
             session.poll(now)
             if (pairing := session.pairing).state is PrefillState.CLOSED:
-                log.info("parting from %s: %s", pairing.status.peer, pairing.status.detail)
+                log.info(
+                    "the pairing with %s has ended: %s", pairing.status.peer, pairing.status.detail
+                )
                 self._closed[id] = self._live.pop(id)
         while len(self._closed) > REMEMBERED_PAIRINGS:
             del self._closed[next(iter(self._closed))]

@@ -1,4 +1,4 @@
-"""A worker's end of the request plane: one port that others call, and the lines that it calls."""
+"""A worker's ZMQ sockets: one port that others connect to, and one for each peer that it dials."""
 
 import logging
 from typing import Any, NamedTuple
@@ -12,26 +12,27 @@ from protocol.wire import MAX_FRAME_BYTES, Codec
 
 log = logging.getLogger(__name__)
 
-QUEUED_FRAMES = 10_000  # for each peer and direction
-FRAMES_PER_RECEIVE = 256  # from each socket, so that a flood cannot starve the engine
+QUEUED_FRAMES = 10_000  # This bound applies to each peer and direction.
+FRAMES_PER_RECEIVE = 256  # It bounds each socket's share, so a flood cannot starve the engine.
 
 
 class Address(NamedTuple):
-    """Where to send: back to a caller of our port, or down a line of ours (with no identity)."""
+    """A destination: a caller of our port, or, with no identity, a socket that we dialled."""
 
     socket: zmq.Socket[bytes]
     identity: bytes | None = None
 
 
 class ZmqChannel:
-    """For one thread. Nothing blocks but `receive`, and that no longer than it is told."""
+    """Sends and receives signed messages on one thread. Only `receive` blocks, up to a time-out."""
 
     def __init__(self, host: str, secret: str, accepts: Any) -> None:
         self.refused_frames = 0
         self._secret = secret
         self.accept(accepts)
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 1 + PROBE_SLOTS + MAX_TP)  # the port, peers and ranks
+        # There is a socket for the port, for each peer and for each rank.
+        self._context.set(zmq.MAX_SOCKETS, 1 + PROBE_SLOTS + MAX_TP)
         self._poller = zmq.Poller()
         self._port = self._open(zmq.ROUTER)
         self._port.setsockopt(zmq.ROUTER_MANDATORY, 1)
@@ -43,24 +44,24 @@ class ZmqChannel:
         self.address = self._port.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def accept(self, accepts: Any) -> None:
-        """From now on, messages of this union. Any other counts as refused."""
+        """Accept messages of this union from now on. Any other counts as refused."""
         self._codec = Codec(self._secret, accepts)
 
     def wake_on(self, descriptor: int) -> None:
-        """End a wait for messages once this is readable. Reading it is the caller's business."""
+        """Make `receive` return once this descriptor is readable. The caller must read it."""
         self._poller.register(descriptor, zmq.POLLIN)
 
     def dial(self, address: str) -> Address:
-        line = self._open(zmq.DEALER)
-        line.connect(address)
-        return Address(line)
+        socket = self._open(zmq.DEALER)
+        socket.connect(address)
+        return Address(socket)
 
-    def hang_up(self, line: Address) -> None:
-        self._poller.unregister(line.socket)
-        line.socket.close()
+    def hang_up(self, peer: Address) -> None:
+        self._poller.unregister(peer.socket)
+        peer.socket.close()
 
     def send(self, to: Address, message: Message) -> bool:
-        """False if the caller has gone, or its queue is full."""
+        """Return False if the recipient has gone, or its queue is full."""
         frame = self._codec.encode(message)
         try:
             if to.identity is not None:
@@ -85,7 +86,7 @@ class ZmqChannel:
                     messages.append((sender, self._codec.decode(frames[-1])))
                 except WireError as error:
                     self.refused_frames += 1
-                    if self.refused_frames.bit_count() == 1:  # ever more rarely
+                    if self.refused_frames.bit_count() == 1:  # Only powers of two are logged.
                         log.warning("refused frame %d: %s", self.refused_frames, error)
         return messages
 

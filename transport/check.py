@@ -38,7 +38,7 @@ def check(
 
 
 def failure(error: KvferryError) -> dict[str, Any]:
-    """The report of an error that may have crossed from another process as text."""
+    """Turn an error into a report. It may have come from another process, as text only."""
     detail = str(error)
     named = re.search(rf"\(({'|'.join(FIXES)})\)", detail)
     if named:

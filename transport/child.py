@@ -1,4 +1,4 @@
-"""An object in a child process, so that the caller survives whatever ends it."""
+"""Runs an object in a child process, so that the caller survives if that process aborts."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ _ROOT = Path(__file__).resolve().parent.parent
 
 
 class ChildDied(TransportError):
-    pass
+    """The child process ended, or gave no answer in time."""
 
 
 class Child:
@@ -73,7 +73,7 @@ class Child:
 
 
 def serve(target: object) -> None:
-    """The child's side. It ends with its parent, even in the middle of a call."""
+    """Answer calls in the child process. It exits with its parent, even during a call."""
     connection = Connection(int(sys.argv[1]))
     threading.Thread(target=_exit_after, args=[os.getppid()], daemon=True).start()
     while True:

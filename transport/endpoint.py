@@ -53,11 +53,11 @@ class Endpoint:
         self._backends = {n: b for n, b in self._candidates.items() if isinstance(b, Backend)}
 
     def describe(self) -> bytes:
-        """Returns this writer's identity, which a target needs in order to fence it."""
+        """Return this writer's identity, which a target needs in order to fence it."""
         return encode(Process.current())
 
     def offer(self, writer_id: str, writer: bytes) -> list[Offer]:
-        """Returns how a writer may reach our pool. `writer_id` is new for each pairing."""
+        """Return how a writer may reach our pool. `writer_id` is new for each pairing."""
         process = decode(writer, Process)
         if writer_id not in self._writers:
             offers = [self._offer(name, writer_id, process) for name in self._candidates]
@@ -65,7 +65,7 @@ class Endpoint:
         return self._writers[writer_id].offers
 
     def use(self, writer_id: str, backend: str) -> None:
-        """Records the writer's choice. Until then it must not write, and has nothing to fence."""
+        """Record the writer's choice. Until then it must not write, and has nothing to fence."""
         writer = self._writers.get(writer_id)
         if writer is None or writer.backend not in (None, backend):
             raise WireError(f"pairing {writer_id} has ended, or has chosen another back end")
@@ -77,7 +77,7 @@ class Endpoint:
                 unused.forget(writer_id)
 
     def fence(self, writer_id: str) -> bool:
-        """Shuts a writer out. Poll until True: then none of its writes can land any more.
+        """Shut a writer out. Poll until True: then none of its writes can land any more.
 
         On `shm` and `ipc` this kills the writer's process. On `mori` it revokes every pairing.
         """
@@ -90,17 +90,17 @@ class Endpoint:
         return True
 
     def forget(self, writer_id: str) -> None:
-        """Drops a writer that is known to have drained."""
+        """Drop a writer that is known to have drained."""
         self._writers.pop(writer_id, None)
         for backend in self._backends.values():
             backend.forget(writer_id)
 
     def revoked(self) -> list[str]:
-        """Returns the writers whose offers have stopped working since the last call."""
+        """Return the writers whose offers have stopped working since the last call."""
         return [writer for backend in self._backends.values() for writer in backend.revoked()]
 
     def connect(self, offers: Sequence[Offer]) -> Pending[Link]:
-        """Connects over the first back end that works. Cancelling closes the link, even later."""
+        """Connect over the first back end that works. Cancelling closes the link, even later."""
         thread = ThreadPoolExecutor(1, "connect")
         attempt = thread.submit(self._connect, {offer.backend: offer for offer in offers})
         thread.shutdown(wait=False)

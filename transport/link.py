@@ -41,7 +41,7 @@ class Link(ABC):
         self.closed = False
 
     def write(self, spans: np.ndarray, after: "Event | None" = None) -> Pending[float]:
-        """Starts moving the spans, once the step that `after` marks has run.
+        """Start moving the spans, once the step that `after` marks has run.
 
         The result is the monotonic time by which every byte could be read in the target's pool. A
         TransportError comes only once the source is no longer read. It breaks the link, and some
@@ -56,7 +56,7 @@ class Link(ABC):
         return self._start(spans[spans[:, LENGTH] > 0], after)
 
     def close(self) -> None:
-        """Lets go of the peer's pool once the writes in flight have ended. They may fail."""
+        """Let go of the peer's pool once the writes in flight have ended. They may fail."""
         if not self.closed:
             self.closed = True
             self._break("it was closed")
@@ -71,10 +71,10 @@ class Link(ABC):
     def _start(self, spans: np.ndarray, after: "Event | None") -> Pending[float]: ...
 
     def _interrupt(self) -> None:  # noqa: B027
-        """Hurries the write in flight to its end, where that is possible."""
+        """Hurry the write in flight to its end, where that is possible."""
 
     def _release(self) -> None:  # noqa: B027
-        """Frees the link's resources. It runs on the link's thread, after every write."""
+        """Free the link's resources. It runs on the link's thread, after every write."""
 
 
 class ThreadedLink(Link):
@@ -104,7 +104,7 @@ class ThreadedLink(Link):
 
     @abstractmethod
     def _send(self, spans: np.ndarray, after: "Event | None") -> None:
-        """Returns once the bytes have arrived. It raises only once the source is no longer read."""
+        """Return once the bytes have arrived. It raises only once the source is no longer read."""
 
 
 class Backend(ABC):
@@ -112,28 +112,28 @@ class Backend(ABC):
 
     @abstractmethod
     def offer(self, writer_id: str, writer: Process) -> bytes:
-        """Returns what this writer needs to connect, or raises TransportError if it cannot."""
+        """Return what this writer needs to connect, or raise TransportError if it cannot."""
 
     @abstractmethod
     def fence(self, writer_id: str, writer: Process) -> bool:
-        """Starts shutting the writer out, and returns whether that is complete."""
+        """Start shutting the writer out, and return whether that is complete."""
 
     @abstractmethod
     def connect(self, details: bytes) -> Link:
-        """Connects to a target's offer. It may block, because it runs on a thread of its own."""
+        """Connect to a target's offer. It may block, because it runs on a thread of its own."""
 
     def forget(self, writer_id: str) -> None:  # noqa: B027
-        """Drops the records of a writer that has drained, or that chose another back end."""
+        """Drop the records of a writer that has drained, or that chose another back end."""
 
     def revoked(self) -> list[str]:
-        """Returns the writers whose offers have stopped working since the last call."""
+        """Return the writers whose offers have stopped working since the last call."""
         return []
 
     def stats(self) -> dict[str, int]:
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """Stops listening, and frees what the back end holds."""
+        """Stop listening, and free what the back end holds."""
 
 
 def decode(data: bytes, kind: type[T]) -> T:

@@ -32,7 +32,7 @@ def wait_for(poll: Callable[[], T | None], pause_s: float = 2e-4) -> T:
 
 
 class CheckPeer:
-    """Its methods block, and take and return only what msgpack can carry."""
+    """One end of a transport check. Its methods block, and use only what msgpack can carry."""
 
     def open(self, nbytes: int, gpu: int | None, config: Any, host: str, secret: str) -> None:
         self.pool = allocate_pool(nbytes, gpu)
@@ -62,7 +62,7 @@ class CheckPeer:
         return digest.digest()
 
     def send_pool(self) -> float:
-        """The seconds that it takes."""
+        """Write the whole pool to the target, and return the seconds that it took."""
         start = time.perf_counter()
         wait_for(self.link.write(np.array([[0, 0, self.pool.nbytes]])).poll)
         return time.perf_counter() - start
@@ -75,7 +75,7 @@ class Callee(Protocol):
 
 
 def pair(writer: Callee, target: Callee) -> tuple[str, str, str]:
-    """The new pairing's id, its back end, and why that was chosen."""
+    """Connect two peers. Return the pairing's id, its back end, and why that was chosen."""
     writer_id = secrets.token_hex(8)
     offers = target.call("on_endpoint", "offer", writer_id, writer.call("on_endpoint", "describe"))
     backend, reason = writer.call("connect", offers)
@@ -88,7 +88,7 @@ def measure(writer: Callee, target: Callee, pool_bytes: int) -> dict[str, Any]:
     _, backend, reason = pair(writer, target)
     writer.call("fill", 1)
     seconds = writer.call("send_pool")
-    if pool_bytes < _WARM_UP_BELOW_BYTES:  # the first pass also maps pages and opens sessions
+    if pool_bytes < _WARM_UP_BELOW_BYTES:  # The first pass also maps pages and opens sessions.
         writer.call("fill", 2)
         seconds = writer.call("send_pool")
     if writer.call("digest") != target.call("digest"):

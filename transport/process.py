@@ -1,4 +1,4 @@
-"""A process as others on its host can recognise it, for as long as it lives."""
+"""Recognises a process from another one on the same host, even after its pid is reused."""
 
 import os
 import signal
@@ -8,14 +8,16 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-# Fields of /proc/PID/stat, counted from the one after the name.
+# These index the fields of /proc/PID/stat that follow the name.
 _STATE, _THREADS, _START_TIME = 0, 17, 19
 
 
 class Process(Struct, frozen=True):
-    space: str  # the boot, pid namespace and user in which `pid` means this process; may be empty
+    """Identifies a writer, so that a target on the same host can kill it and see it exit."""
+
+    space: str  # It names the boot, pid namespace and user that `pid` belongs to, if known.
     pid: Annotated[int, Meta(gt=0, lt=1 << 31)]
-    started: str  # tells it from a later process with the same pid
+    started: str  # The start time tells it from a later process with the same pid.
 
     @classmethod
     def current(cls) -> "Process":
@@ -31,7 +33,7 @@ class Process(Struct, frozen=True):
         return bool(self.space) and self.space == Process.current().space
 
     def has_exited(self) -> bool:
-        """Whether its last thread is known to be gone."""
+        """Return whether its last thread is known to be gone."""
         if not self.is_visible():
             return False
         try:

@@ -20,7 +20,7 @@ def page_spans(
     target_pages: Sequence[int],
     heads: Heads | None = None,
 ) -> np.ndarray:
-    """The spans that put `rows[i]` into `target_pages[i]`, and touch no other row or head."""
+    """Return the spans that put `rows[i]` into `target_pages[i]`, and touch nothing else."""
     if not 0 <= kv_group < min(len(source.kv_groups), len(target.kv_groups)):
         raise WireError(f"there is no KV group {kv_group}")
     shape, theirs = source.kv_groups[kv_group], target.kv_groups[kv_group]
@@ -71,20 +71,20 @@ def merge(spans: np.ndarray) -> np.ndarray:
 
 
 def cut(spans: np.ndarray, starts: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Lay span i at `starts[i]` on a line, and cut it at each of the sorted edges inside it."""
+    """Split spans at the sorted `edges` inside them, if span i starts at `starts[i]`."""
     ends = starts + spans[:, LENGTH]
     first = np.searchsorted(edges, starts, "right")
     pieces = np.searchsorted(edges, ends, "left") - first + 1
     owner = np.repeat(np.arange(len(spans)), pieces)
     gap = np.arange(len(owner)) + (first - np.cumsum(pieces) + pieces)[owner]
-    fences = np.r_[0, edges, np.iinfo(np.int64).max]
-    low = np.maximum(starts[owner], fences[gap])
-    high = np.minimum(ends[owner], fences[gap + 1])
+    bounds = np.r_[0, edges, np.iinfo(np.int64).max]
+    low = np.maximum(starts[owner], bounds[gap])
+    high = np.minimum(ends[owner], bounds[gap + 1])
     return np.column_stack([spans[owner, :LENGTH] + (low - starts[owner])[:, None], high - low])
 
 
 def packed_offsets(spans: np.ndarray) -> np.ndarray:
-    """Where each span starts when they are laid end to end."""
+    """Return where each span starts when they are laid end to end."""
     return np.cumsum(spans[:, LENGTH]) - spans[:, LENGTH]
 
 

@@ -53,7 +53,7 @@ class FollowerLoop:
         return stepped
 
     def pause(self) -> float:
-        """Returns the next turn's `wait_s`, after a short sleep if the GPU is being polled."""
+        """Return the next turn's `wait_s`, after a short sleep if the GPU is being polled."""
         if not self._open:
             return IDLE_WAIT_S
         if not self._on_gpu:

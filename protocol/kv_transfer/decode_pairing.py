@@ -22,6 +22,8 @@ LONGEST_REST_S = 30.0
 
 
 class DecodeState(enum.Enum):
+    """Most states wait either for the peer's answer or for our own ranks, never for both."""
+
     RESTING = enum.auto()  # No pairing exists, and no page is granted.
     GREETING = enum.auto()  # Hello awaits Welcome.
     OFFERING = enum.auto()  # Our ranks run OpenWriters.
@@ -52,19 +54,20 @@ class DecodePairing:
         self._tp, self._probes, self._pattern = 0, 0, b""
         self._verified = self.status  # The status becomes this when a probe arrives intact.
         self._question: pairing.PairMessage | None = None  # It is repeated until the state ends.
-        self._since = self._sent_at = -math.inf  # Time-outs count from one, repeats from the other.
+        # Time-outs count from `_since`, when the state began, and repeats count from `_sent_at`.
+        self._since = self._sent_at = -math.inf
         self._rest_s = 0.0
 
     def may_greet(self, now: float) -> bool:
         return self.state is DecodeState.RESTING and now - self._since >= self._rest_s
 
     def is_idle(self, now: float) -> bool:
-        """Whether `tick` has nothing to do."""
+        """Return whether `tick` has nothing to do."""
         quiet = self.state is DecodeState.LINKED and not self.handoffs
         return quiet and now - self._since < self._config.proof_interval_s
 
     def greet(self, hello: pairing.Hello, now: float) -> Effects:
-        """Begins a new pairing. Call it only when `may_greet` is true."""
+        """Begin a new pairing. Call it only when `may_greet` is true."""
         self.id, self._tp, self._probes = hello.pairing, hello.tp, 0
         self.handoffs = HandoffReceiver(self.id, self._config.repeat_s)
         return self._enter(DecodeState.GREETING, now, hello)
@@ -124,7 +127,7 @@ class DecodePairing:
         return []
 
     def tick(self, now: float) -> Effects:
-        """Repeats what is unanswered and applies the time-outs, which never release a page."""
+        """Repeat what is unanswered and apply the time-outs, which never release a page."""
         config, effects = self._config, self.handoffs.tick(now)
         asked_at = min(self._since if self._question else now, self.handoffs.unanswered_since(now))
         if self.state in _ENDING:
@@ -141,7 +144,7 @@ class DecodePairing:
     def close(
         self, reason: str, now: float, refused: bool = False, fence_now: bool = False
     ) -> Effects:
-        """Fails the handoffs in progress. Their pages stay in quarantine until the writer stops.
+        """Fail the handoffs in progress. Their pages stay in quarantine until the writer stops.
 
         A fence may kill the writer's process, so it first gets time to drain, unless `fence_now`.
         """

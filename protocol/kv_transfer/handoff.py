@@ -56,10 +56,14 @@ class TransferResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class AttemptMessage(PairMessage, frozen=True, kw_only=True):
+    """The base of the messages about one handoff."""
+
     attempt: int  # An attempt is one grant's handoff. Attempts are numbered within a pairing.
 
 
 class Grant(AttemptMessage, frozen=True, kw_only=True):
+    """Lets the sender write into the named pages, until it commits or drains."""
+
     request: TransferRequest
     oldest_open: int  # The sender may forget earlier attempts, and must refuse their grants.
 
@@ -77,10 +81,14 @@ class Working(AttemptMessage, frozen=True, kw_only=True):
 
 
 class Commit(AttemptMessage, frozen=True, kw_only=True):
+    """Says that every write of the attempt is complete."""
+
     result: TransferResult
 
 
 class Drained(AttemptMessage, frozen=True, kw_only=True):
+    """Says that nothing of the attempt will be written any more, and that no commit follows."""
+
     reason: str
 
 
@@ -110,7 +118,7 @@ Effects = list[PairMessage | Task | RankOp]
 
 
 def granted_entries(kv_group: KVCacheGroup, start: int, tokens: int, block: int) -> list[int]:
-    """Returns the page-table entries to transfer for `tokens` tokens, from row `start` on.
+    """Return the page-table entries to transfer for `tokens` tokens, from row `start` on.
 
     They hold the rows that the next token reads. For a sliding window they also hold the window at
     the last block boundary, from which a later request with the same prefix can resume.
@@ -124,7 +132,7 @@ def granted_entries(kv_group: KVCacheGroup, start: int, tokens: int, block: int)
 
 
 def granted_rows(kv_group: KVCacheGroup, target: TargetRows, entries: list[int]) -> list[PageRows]:
-    """Returns a target's rows in the receiver's pool, cut at the page edges."""
+    """Return a target's rows in the receiver's pool, cut at the page edges."""
     size = kv_group.rows_per_page
     return [
         PageRows(page, entry * size, min(size, target.end - entry * size))
@@ -133,6 +141,8 @@ def granted_rows(kv_group: KVCacheGroup, target: TargetRows, entries: list[int])
 
 
 class Receiving(enum.Enum):
+    """How an attempt stands at the decode worker."""
+
     GRANTED = enum.auto()  # The sender may be writing.
     VERIFYING = enum.auto()  # It has committed, and our checksums are running.
     ABANDONED = enum.auto()  # We aborted while the checksums were still reading the pages.
@@ -141,6 +151,8 @@ class Receiving(enum.Enum):
 
 @dataclass(slots=True)
 class _Incoming:
+    """The receiver's record of an open attempt."""
+
     request: TransferRequest
     asked_at: float
     silent_since: float | None = None  # The oldest unanswered repeat was sent then.
@@ -196,7 +208,7 @@ class HandoffReceiver:
         assert incoming.result is not None
         wanted = incoming.state is Receiving.VERIFYING
         if incoming.request.checksums and checksums != incoming.result.checksums:
-            # The commit was untrue, so it is no proof that the writes have ended either.
+            # The commit was wrong, so it cannot be trusted that the writes have ended either.
             where = _ranks_that_differ(incoming.request, incoming.result.checksums, checksums)
             failure = Task(Action.FAIL, attempt, CHECKSUMS_DIFFER + where)
             return ([failure] if wanted else []) + self._quarantine(attempt)
@@ -212,7 +224,7 @@ class HandoffReceiver:
         return []
 
     def tick(self, now: float) -> Effects:
-        """Repeats what is unanswered. Time alone never releases a page."""
+        """Repeat what is unanswered. Time alone never releases a page."""
         effects: Effects = []
         for attempt, incoming in self._open.items():
             if now - incoming.asked_at < self._repeat_s:
@@ -251,7 +263,7 @@ class HandoffReceiver:
 
 
 def _gap(request: TransferRequest, result: TransferResult) -> str | None:
-    """Checksums of what was sent cannot show that everything was."""
+    """Return what a commit lacks. Checksums cover what was sent, and miss what was not."""
     reserved = [(target.start, target.end) for target in request.targets]
     if result.written != reserved:
         return f"the commit covers rows {result.written}, but {reserved} were reserved"
@@ -271,6 +283,8 @@ def _ranks_that_differ(
 
 
 class Sending(enum.Enum):
+    """How an attempt stands at the prefill worker."""
+
     WORKING = enum.auto()  # The prompt is being computed and written.
     DRAINING = enum.auto()  # No write starts, but some may be in flight.
     COMMITTED = enum.auto()  # Everything is written.
@@ -282,6 +296,8 @@ _UNFINISHED = Sending.WORKING, Sending.DRAINING
 
 @dataclass(slots=True)
 class _Outgoing:
+    """The sender's record of an attempt, from which it answers repeated questions."""
+
     state: Sending
     reason: str = "aborted"
     result: TransferResult | None = None
@@ -332,7 +348,7 @@ class HandoffSender:
         return self._report(attempt)
 
     def unfinished(self) -> list[int]:
-        """Returns the attempts that may still write."""
+        """Return the attempts that may still write."""
         return [attempt for attempt, each in self._attempts.items() if each.state in _UNFINISHED]
 
     def break_off(self) -> Effects:

@@ -29,7 +29,7 @@ class Route(Struct, frozen=True):
 def peer_kv_groups(
     kv_groups: Sequence[KVCacheGroup], tp: int, heads: Sequence[int]
 ) -> tuple[KVCacheGroup, ...]:
-    """Returns our KV groups as each of a peer's `tp` ranks holds them, given its `heads`."""
+    """Return our KV groups as each of a peer's `tp` ranks holds them, given its `heads`."""
     totals = [kv_group.whole.heads for kv_group in kv_groups]
     if len(heads) != len(totals) or any(
         own != total and (own != max(1, total // tp) or max(total, tp) % min(total, tp))

@@ -28,10 +28,14 @@ MAX_TP = 128  # The ranks that write to one target rank each probe a part of one
 
 
 class PairMessage(Message, frozen=True, kw_only=True):
+    """The base of every message between a decode worker and a prefill worker."""
+
     pairing: str  # This id is new each time two workers pair, so older messages never count.
 
 
 class Hello(PairMessage, frozen=True, kw_only=True):
+    """Asks a prefill worker to pair."""
+
     decode: str
     generation: int  # It counts the decode worker's pairings, and only the newest is accepted.
     fingerprint: dict[str, str]
@@ -40,6 +44,8 @@ class Hello(PairMessage, frozen=True, kw_only=True):
 
 
 class Welcome(PairMessage, frozen=True, kw_only=True):
+    """Accepts a Hello."""
+
     # These describe the processes that will write, so that they can be fenced. They are indexed by
     # target rank, then by source rank.
     writers: list[dict[int, bytes]]
@@ -47,11 +53,15 @@ class Welcome(PairMessage, frozen=True, kw_only=True):
 
 
 class Open(PairMessage, frozen=True, kw_only=True):
+    """Tells the prefill worker how each of its ranks can reach the decode worker's pools."""
+
     offers: list[dict[int, list[Offer]]]  # It is indexed by target rank, then by source rank.
     pages: tuple[Count, ...]  # The decode worker's pool has this many pages in each KV group.
 
 
 class Linked(PairMessage, frozen=True, kw_only=True):
+    """Says that every link is connected, and over which back ends."""
+
     backends: list[dict[int, str]]  # It is indexed by target rank, then by source rank.
     reason: str  # It says why these back ends were chosen.
 
@@ -61,19 +71,25 @@ class Linked(PairMessage, frozen=True, kw_only=True):
 
 
 class Probe(PairMessage, frozen=True, kw_only=True):
+    """Asks for a test transfer into a slot of the scratch area."""
+
     number: int
     slot: Annotated[int, Meta(ge=1, lt=PROBE_SLOTS)]
 
 
 class ProbeAck(PairMessage, frozen=True, kw_only=True):
+    """Says that the test transfer is complete. The decode worker then checks its own memory."""
+
     number: int
 
 
 class Close(PairMessage, frozen=True, kw_only=True):
-    pass
+    """Asks the prefill worker to finish its writes and end the pairing."""
 
 
 class Closed(PairMessage, frozen=True, kw_only=True):
+    """Says that the pairing has ended, and whether its writes are known to have ended too."""
+
     reason: str
     drained: bool  # Every write of this pairing is known to be complete.
     refused: bool = False  # Pairing again cannot help.
@@ -84,7 +100,7 @@ def slot_offset(layout: PoolLayout, slot: int) -> int:
 
 
 def full_fingerprint(model: dict[str, str], layout: PoolLayout) -> dict[str, str]:
-    """Returns all that two workers must share. Each frame carries the protocol version."""
+    """Return all that two workers must share. Each frame carries the protocol version."""
     fields = dict(model)
     for kv_group in layout.kv_groups:
         for name, value in to_builtins(kv_group.whole).items():

@@ -35,6 +35,8 @@ class PrefillIdentity(NamedTuple):
 
 
 class PrefillState(enum.Enum):
+    """A pairing passes through these once. Pairing again makes a new machine."""
+
     GREETED = enum.auto()  # Welcome is sent, and Open has yet to come.
     CONNECTING = enum.auto()  # Our ranks run Connect.
     LINKED = enum.auto()  # Grants and probes are accepted.
@@ -107,7 +109,7 @@ class PrefillPairing:
         """The attempt's last write has ended. It has a result only if it wrote everything."""
         handoffs = self.handoffs
         effects = handoffs.written(attempt, result) if result else handoffs.drained(attempt)
-        # The writes may have ended by failing, and then only Closed can tell the truth.
+        # The writes may have ended by failing, and unlike Drained, Closed can say so.
         return self._confirm_close() if self.state in _ENDING else effects
 
     def tick(self, now: float, stalled: bool) -> Effects:
@@ -122,7 +124,7 @@ class PrefillPairing:
         return []
 
     def drain(self, reason: str, refused: bool = False) -> Effects:
-        """Ends the pairing gently: no more writes start, and those in flight may finish."""
+        """End the pairing gently: no more writes start, and those in flight may finish."""
         if self.state in _ENDING:
             return []
         self.state = PrefillState.DRAINING
@@ -130,11 +132,11 @@ class PrefillPairing:
         return self.handoffs.break_off() + self._confirm_close()
 
     def close(self, reason: str, refused: bool = False) -> Effects:
-        """Ends the pairing and unmaps the peer's pool, which would outlive a dead peer."""
+        """End the pairing and unmap the peer's pool, which would outlive a dead peer."""
         return self.drain(reason, refused) + self._disconnect()
 
     def fail(self, reason: str, refused: bool = False) -> Effects:
-        """Ends the pairing after a failed write, so that the peer must fence this worker."""
+        """End the pairing after a failed write, so that the peer must fence this worker."""
         self._drained = False
         return self.close(reason, refused)
 

@@ -107,6 +107,8 @@ RankOp = Heartbeat | TargetOp | WriterOp
 
 
 class RankCall(Message, frozen=True, kw_only=True):
+    """Carries an op from the scheduler's rank to another rank."""
+
     call_id: int
     op: RankOp
 
@@ -125,6 +127,8 @@ class RankResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class RankReply(Message, frozen=True, kw_only=True):
+    """Carries one rank's result back."""
+
     call_id: int
     rank: int
     result: RankResult

@@ -24,5 +24,7 @@ def test_every_named_test_exists_and_is_neither_slow_nor_for_a_gpu():
 
 
 def test_every_kind_of_fault_has_a_test():
-    sections = re.findall(r"^### F(\d+) (.*?)(?=^#|\Z)", PAGE, re.MULTILINE | re.DOTALL)
-    assert [int(number) for number, text in sections if NAMED.search(text)] == list(range(1, 19))
+    faults = PAGE.partition("\n## Known kinds of fault\n")[2].partition("\n## ")[0]
+    sections = faults.split("\n### ")[1:]
+    assert len(sections) == 18
+    assert [text.partition("\n")[0] for text in sections if not NAMED.search(text)] == []

@@ -8,7 +8,7 @@ from protocol.layout import KVCacheGroup
 
 VOCAB_SIZE = 251
 MODULUS = 1_000_003
-STREAMS = (
+KV_GROUPS = (
     KVCacheGroup(
         name="groups", heads=1, layers=2, parts=1, row_bytes=8, rows_per_page=4, tokens_per_row=4
     ),
@@ -40,12 +40,12 @@ def summary(rows, first):
 def step(position, token, read, write):
     """Stores one token through `write(kv_group, row, words)`, and gives the next token."""
     for index in (1, 2):
-        write(index, position, stamp(STREAMS[index], token + index))
+        write(index, position, stamp(KV_GROUPS[index], token + index))
     if position % 4 == 3:
         group = [read(2, row) for row in range(position - 3, position + 1)]
-        write(0, position // 4, stamp(STREAMS[0], summary(group, 0) % MODULUS))
+        write(0, position // 4, stamp(KV_GROUPS[0], summary(group, 0) % MODULUS))
     total = 0
-    for index, kv_group in enumerate(STREAMS):
+    for index, kv_group in enumerate(KV_GROUPS):
         first, end = kv_group.live_rows(position).start, (position + 1) // kv_group.tokens_per_row
         total += summary([read(index, row) for row in range(first, end)], first)
     return total % VOCAB_SIZE
@@ -67,7 +67,7 @@ def expected_answer(prompt, count):
 
 
 class SyntheticModel:
-    kv_groups = STREAMS
+    kv_groups = KV_GROUPS
     vocab_size = VOCAB_SIZE
     max_positions = 1024
     eos_token_ids = ()
@@ -88,7 +88,7 @@ class SyntheticModel:
         ):
 
             def read(index, at, row=row):
-                kv_group = STREAMS[index]
+                kv_group = KV_GROUPS[index]
                 page = pages[index][batch.tables[index][row, at // kv_group.rows_per_page]]
                 rows = page.view(torch.int32).view(kv_group.planes, kv_group.rows_per_page, -1)
                 return rows[:, at % kv_group.rows_per_page]

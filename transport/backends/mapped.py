@@ -54,6 +54,8 @@ class MappedBackend(Backend):
 
 
 class ShmOffer(Struct, frozen=True):
+    """Where a writer finds the target's pool under /proc."""
+
     pid: int
     fd: int
     inode: int  # It identifies the pool, as the pid and the descriptor may have been reused.
@@ -106,6 +108,8 @@ class ShmLink(ThreadedLink):
 
 
 class IpcOffer(Struct, frozen=True):
+    """The IPC handle and the size of the target's pool."""
+
     handle: bytes
     nbytes: int
 

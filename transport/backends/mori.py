@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 
 class MoriBackend(Backend):
+    """Owns the rank's MORI engine, and replaces it to fence a writer or to mend a connection."""
+
     def __init__(self, pool: Pool, config: TransportConfig, host: str) -> None:
         finding = probe(pool.nbytes, pool.gpu, config, host)
         if finding.passed_over:
@@ -46,10 +48,10 @@ class MoriBackend(Backend):
         logger.info("registered %(regions)d regions of up to %(region_bytes)d bytes", self.stats())
 
         self._changed = threading.Condition()
-        self._users = 0  # threads inside the engine
-        self._retiring: Future[None] | None = None  # the current engine's end, once it is due
-        self._problem = ""  # why there is no engine any more
-        self._offered: dict[str, MoriEngine] = {}  # by writer, until that engine is gone
+        self._users = 0  # This many threads are inside the engine.
+        self._retiring: Future[None] | None = None  # It is set while a rebuild is due or running.
+        self._problem = ""  # If there is no engine any more, this says why.
+        self._offered: dict[str, MoriEngine] = {}  # Each writer maps to the engine it can reach.
         self._revoked: list[str] = []
 
     def offer(self, writer_id: str, writer: Process) -> bytes:
@@ -134,7 +136,7 @@ class MoriBackend(Backend):
 
     def _rebuild(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._users)  # each has a deadline of its own
+            self._changed.wait_for(lambda: not self._users)  # Each user has its own deadline.
         self._engine.destroy()
         successor = None
         try:
@@ -147,7 +149,7 @@ class MoriBackend(Backend):
         with self._changed:
             self._revoked += self._offered
             self._offered.clear()
-            if successor is not None and self._problem:  # closed in the meantime
+            if successor is not None and self._problem:  # The back end was closed meanwhile.
                 successor.destroy()
             elif successor is not None:
                 self._engine, self._retiring = successor, None
@@ -155,7 +157,7 @@ class MoriBackend(Backend):
 
 
 class MoriLink(ThreadedLink):
-    """It outlives rebuilds of the writer's own engine, but not of the target's."""
+    """A link that survives a rebuild of the writer's engine, but not one of the target's."""
 
     def __init__(self, pool: Pool, backend: MoriBackend, remote: RemoteEngine) -> None:
         super().__init__(pool, int(remote.edges[-1]))
@@ -163,5 +165,5 @@ class MoriLink(ThreadedLink):
 
     def _send(self, spans: np.ndarray, after: "Event | None") -> None:
         if after is not None:
-            after.synchronize()  # the NIC knows nothing of the GPU's queue
+            after.synchronize()  # The NIC cannot wait for a GPU event, so this thread does.
         self._backend.write(self._remote, spans)

@@ -1,4 +1,4 @@
-"""One life of a MORI engine, with a whole pool registered. Every call here blocks."""
+"""One MORI engine, from registering a whole pool until it is destroyed. Every call blocks."""
 
 import itertools
 import logging
@@ -24,18 +24,20 @@ from transport.spans import batches
 
 logger = logging.getLogger(__name__)
 
-MESSAGE_BYTES = 1 << 20  # enough for a NIC's full rate, and below every port's limit
+MESSAGE_BYTES = 1 << 20  # This reaches a NIC's full rate, and is below every port's limit.
 BATCH_BYTES = 256 << 20
 BATCH_SPANS = 2048
 
 
 class MoriOffer(Struct, frozen=True):
+    """MORI's packed descriptors of the target's engine and of its regions."""
+
     engine: bytes
     regions: list[bytes]
 
 
 class RemoteEngine:
-    """Another engine and its regions."""
+    """A target's engine and regions, unpacked from its offer."""
 
     def __init__(self, details: bytes) -> None:
         offer, io = decode(details, MoriOffer), mori_io()
@@ -54,10 +56,12 @@ class PostedWorkError(TransportError):
 
     def __init__(self, message: str, final: bool) -> None:
         super().__init__(message)
-        self.final = final  # MORI has called all of it finished
+        self.final = final  # MORI reports none of that work as still in progress.
 
 
 class MoriEngine:
+    """Wraps MORI's IOEngine: it registers the pool in regions, and posts and awaits writes."""
+
     def __init__(self, pool: Pool, config: TransportConfig, host: str, region_bytes: int) -> None:
         if config.rdma_devices:
             os.environ["MORI_RDMA_DEVICES"] = ",".join(config.rdma_devices)
@@ -86,7 +90,7 @@ class MoriEngine:
             self._describe(pool, start, end)
             for start, end in itertools.pairwise(self.edges.tolist())
         ]
-        # Where the test of a region or a peer puts its one byte.
+        # The one-byte transfers that test a region or a peer land in this page.
         self._sink_pool = allocate_pool(mmap.PAGESIZE, pool.gpu)
         self._sink = self._describe(self._sink_pool, 0, mmap.PAGESIZE)
         own = self._engine.get_engine_desc()
@@ -148,7 +152,7 @@ class MoriEngine:
             self._known_peers.add(engine.key)
 
     def _post(self, remote: RemoteEngine, batch: np.ndarray) -> list[Any]:
-        """One call for all pairs of regions. Unlike `create_session`, it gives up the GIL."""
+        """Post a batch with `batch_write`, which, unlike `create_session`, releases the GIL."""
         pairs = split_by_region(batch, self.edges, remote.edges)
         sources, targets, sizes = zip(*(spans.T.tolist() for _, _, spans in pairs), strict=True)
         return self._engine.batch_write(
@@ -173,4 +177,4 @@ class MoriEngine:
             time.sleep(0.01)
         final = not any(status.InProgress() for status in statuses)
         cause = failures[0] if failures else f"the peer was silent for {self._timeout_s:g} s"
-        raise PostedWorkError(cause.partition(" Hint:")[0], final)  # MORI logs its long hints
+        raise PostedWorkError(cause.partition(" Hint:")[0], final)  # MORI logs the hint itself.

@@ -17,14 +17,14 @@ from transport.rdma.verbs import sysfs_devices
 
 logger = logging.getLogger(__name__)
 
-MOST_BYTES = 1 << 62  # offsets are 64-bit
+MOST_BYTES = 1 << 62  # Offsets are 64-bit integers.
 NO_FALLBACK = "a machine with RDMA NICs uses TCP only with --allow-tcp-fallback or --transport tcp"
 
 
 def open_backends(
     pool: Pool, config: TransportConfig, host: str, secret: str
 ) -> dict[str, Backend | str]:
-    """In order of preference: each back end, or why it cannot be used."""
+    """Return each back end, or why it cannot be used, in order of preference."""
     check_settings(config, pool.nbytes)
     openers: dict[str, Callable[[], Backend]] = {
         "ipc": lambda: IpcBackend(pool),

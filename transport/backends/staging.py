@@ -20,6 +20,8 @@ Fill = Callable[[list[memoryview]], None]
 
 
 class InPlace:
+    """Lets a socket read and write a host pool directly, with no copy."""
+
     def __init__(self, pool: HostPool) -> None:
         self._memory = pool.array.data
 
@@ -38,14 +40,14 @@ class InPlace:
 
 
 class Pinned:
-    """Two buffers at a time: the GPU works on one while the socket works on the other.
+    """Double-buffers a GPU pool: the GPU works on one while the socket works on the other.
 
-    They are borrowed from torch's cache of pinned memory, so an idle connection holds none.
+    The buffers are borrowed from torch's cache of pinned memory, so an idle connection holds none.
     """
 
     def __init__(self, pool: GpuPool) -> None:
         self._pool = pool
-        self._copies: deque[tuple[Event, memoryview]] = deque()  # each keeps its buffer alive
+        self._copies: deque[tuple[Event, memoryview]] = deque()  # Each keeps its buffer alive.
 
     def read(self, batches: Iterable[np.ndarray], after: "Event | None", send: Send) -> None:
         def send_oldest() -> None:
@@ -80,7 +82,7 @@ class Pinned:
             self._finish_oldest()
 
     def _next_buffer(self, batch: np.ndarray, side: int) -> tuple[memoryview, int, np.ndarray]:
-        """The buffer, its address, and the batch with `side` pointing into it."""
+        """Return a buffer, its address, and the batch with `side` pointing into it."""
         import torch
 
         nbytes, spans = int(batch[:, LENGTH].sum()), batch.copy()

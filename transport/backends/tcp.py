@@ -31,15 +31,17 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-TOKEN_BYTES = 16  # of a nonce, a ticket and a keyed hash
-BATCH_SPANS = 1000  # one system call takes at most 1,024 buffers
-LANES = 2  # connections of a link: one leaves each end waiting for the other's copy
-MAX_STRANGERS = 64  # connections that have yet to prove themselves
+TOKEN_BYTES = 16  # A nonce, a ticket and a keyed hash each have this size.
+BATCH_SPANS = 1000  # One system call takes at most 1,024 buffers.
+LANES = 2  # With one connection in a link, each end would wait for the other's copy.
+MAX_STRANGERS = 64  # At most this many connections may be waiting to authenticate.
 COUNT = struct.Struct("<I")
 RECEIPT = b"\x06"
 
 
 class TcpOffer(Struct, frozen=True):
+    """Where the target listens, and the ticket that admits this one writer."""
+
     host: str
     port: Annotated[int, Meta(gt=0, lt=1 << 16)]
     ticket: Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
@@ -95,20 +97,22 @@ class TcpConnection:
 
 
 class TcpBackend(Backend):
+    """Listens for writers, and runs a receiving thread for each of their connections."""
+
     def __init__(self, pool: Pool, host: str, secret: str, timeout_s: float) -> None:
         self._pool, self._host, self._secret, self._timeout_s = pool, host, secret, timeout_s
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._listener = socket.create_server((host, 0), family=family)
-        except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
+        except (OSError, TypeError) as error:  # An unencodable name raises TypeError.
             raise ConfigError(
                 f"cannot listen on {host}: {error}. Name an address of this machine."
             ) from error
         self._port = self._listener.getsockname()[1]
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self._tickets: dict[str, bytes] = {}  # of the writers that may connect
-        # Every connection whose thread still runs, oldest first, with its writer once known.
+        self._tickets: dict[str, bytes] = {}  # Only these writers may connect.
+        # This maps each connection whose thread runs, oldest first, to its writer once known.
         self._receivers: dict[TcpConnection, str | None] = {}
         threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
 
@@ -171,7 +175,7 @@ class TcpBackend(Backend):
             try:
                 connection = TcpConnection(self._listener.accept()[0], self._timeout_s)
             except OSError:
-                self._closed.wait(0.05)  # such as when the process is out of descriptors
+                self._closed.wait(0.05)  # The process may be out of descriptors for a while.
                 continue
             with self._lock:
                 self._receivers[connection] = None
@@ -205,7 +209,7 @@ class TcpBackend(Backend):
                 raise WireError("its pairing has ended")
             self._receivers[connection] = owners[0]
         connection.send(self._sign(b"target", nonce, ticket))
-        connection.set_timeout(0)  # a writer may be idle; the fence is this wait's deadline
+        connection.set_timeout(0)  # A writer may idle for any time, and a fence ends this wait.
 
     def _receive(self, connection: TcpConnection) -> None:
         staging = staging_for(self._pool)
@@ -231,6 +235,8 @@ class TcpBackend(Backend):
 
 
 class _Lane:
+    """One of a link's connections, with its own staging buffers."""
+
     def __init__(self, pool: Pool, connection: TcpConnection) -> None:
         self.connection = connection
         self._staging = staging_for(pool)
@@ -246,6 +252,8 @@ class _Lane:
 
 
 class TcpLink(ThreadedLink):
+    """Deals a write's frames out over its lanes, which send in parallel."""
+
     def __init__(self, pool: Pool, target_bytes: int, connections: list[TcpConnection]) -> None:
         super().__init__(pool, target_bytes)
         self._lanes = [_Lane(pool, connection) for connection in connections]
@@ -263,7 +271,7 @@ class TcpLink(ThreadedLink):
             self._interrupt()
             raise
         finally:
-            wait(others)  # only then is the source no longer read
+            wait(others)  # The other lanes read the source until they return.
         for sent in others:
             sent.result()
 

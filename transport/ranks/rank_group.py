@@ -52,7 +52,7 @@ class RankGroup:
         return len(self.members)
 
     def collective_rpc(self, op: RankOp, after: "Event | None" = None) -> Pending[list[RankResult]]:
-        """Starts an op on every rank. The result lists their outcomes by rank.
+        """Start an op on every rank. The result lists their outcomes by rank.
 
         `after` marks this rank's newest step. Every other rank waits for its own.
         """
@@ -77,7 +77,7 @@ class RankGroup:
                 del self._replies[reply.call_id]
 
     def poll(self, now: float) -> None:
-        """Keeps up the heartbeat. A silent rank raises RankError, which is every op's deadline."""
+        """Keep up the heartbeat. A silent rank raises RankError, which is every op's deadline."""
         if self._heartbeat is None:
             if self._followers and now - self._heartbeat_at >= self._config.repeat_s:
                 self._heartbeat = self.collective_rpc(rank_ops.Heartbeat())
@@ -91,12 +91,12 @@ class RankGroup:
             raise RankError(f"rank {self.members[silent].rank} gave no answer for {timeout_s:g} s")
 
     def revoked(self) -> list[str]:
-        """Returns the pairings that have lost access to some rank's pool since the last call."""
+        """Return the pairings that have lost access to some rank's pool since the last call."""
         revoked, self._revoked = self._revoked + self.transfer_worker.revoked(), []
         return revoked
 
     def stats(self) -> dict[str, int]:
-        """Returns the transport's figures over all ranks. Any thread may call it."""
+        """Return the transport's figures over all ranks. Any thread may call it."""
         ranks = [self.transfer_worker.endpoint.stats(), *self._stats]
         return {
             name: (max if name == "region_bytes" else sum)([rank.get(name, 0) for rank in ranks])

@@ -24,7 +24,7 @@ from transport.child import Child, serve
 from transport.rdma.regions import HUGE_PAGE_BYTES, MAX_REGIONS
 from transport.rdma.verbs import READ_WRITE, Nic, open_nics, sysfs_devices
 
-TIMEOUT_S = 900.0  # it may have to pin as much memory as the pool holds
+TIMEOUT_S = 900.0  # The child may have to pin as much memory as the pool holds.
 PAGE = mmap.PAGESIZE
 
 Cause = Literal[
@@ -73,10 +73,12 @@ FIXES: dict[Cause, str] = {
 
 
 class Finding(Struct, frozen=True):
+    """What the probe found. With no cause, the pool can be registered as configured."""
+
     cause: Cause | None = None
     detail: str = ""
-    region_bytes: int = 0  # the size to register the pool in, or 0 if it cannot be
-    passed_over: str = ""  # says which of the chosen NICs cannot be opened, if others can
+    region_bytes: int = 0  # The pool is registered in regions of this size. It is 0 on failure.
+    passed_over: str = ""  # It says which of the chosen NICs cannot be opened, if others can.
 
     @property
     def fix(self) -> str:
@@ -105,7 +107,7 @@ def probe(pool_bytes: int, gpu: int | None, config: TransportConfig, host: str) 
 
 
 def chosen_devices(config: TransportConfig) -> list[str] | Finding:
-    """The active NICs that the settings allow, which MORI may also take from its own variable."""
+    """Return the active NICs that --rdma-devices, or else MORI_RDMA_DEVICES, allows."""
     devices = dict(sysfs_devices())
     if not devices:
         return Finding("no_device", "this machine has no RDMA NIC")
@@ -175,10 +177,12 @@ def _largest_region(nic: Nic, sample: Pool) -> int:
 
 
 class _Prober:
+    """Runs in the child process, where an abort by MORI or the driver does no harm."""
+
     def ask_nics(
         self, names: list[str], pool_bytes: int, gpu: int | None, region_bytes: int
     ) -> Finding:
-        """The worst finding, because MORI may pick any of these NICs."""
+        """Return the worst finding, because MORI may pick any of these NICs."""
         listed = f"the kernel lists {', '.join(names)}"
         try:
             nics = open_nics(names)

@@ -12,12 +12,12 @@ MAX_REGIONS = 4096
 
 
 def edge_alignment(region_bytes: int) -> int:
-    """A NIC maps a region with one page size, so an edge inside a huge page costs it dearly."""
+    """A NIC maps a region with one page size, so an edge in a huge page forces small ones."""
     return HUGE_PAGE_BYTES if region_bytes >= HUGE_PAGE_BYTES else mmap.PAGESIZE
 
 
 def region_edges(address: int, nbytes: int, region_bytes: int) -> np.ndarray:
-    """The offsets at which regions start and end, from 0 to `nbytes`."""
+    """Return the offsets at which regions start and end, from 0 to `nbytes`."""
     alignment = edge_alignment(region_bytes)
     step = region_bytes // alignment * alignment
     if nbytes <= region_bytes:
@@ -28,7 +28,7 @@ def region_edges(address: int, nbytes: int, region_bytes: int) -> np.ndarray:
 def split_by_region(
     spans: np.ndarray, source_edges: np.ndarray, target_edges: np.ndarray
 ) -> list[tuple[int, int, np.ndarray]]:
-    """For each pair of regions: both indexes, and its spans with offsets into those regions."""
+    """Return (source region, target region, spans with offsets into those two) for each pair."""
     if not len(spans):
         return []
     spans = cut(spans, spans[:, SOURCE], source_edges)

@@ -1,4 +1,4 @@
-"""Just enough of libibverbs to ask a NIC what it will register. A refusal is an errno here."""
+"""Binds enough of libibverbs to ask a NIC what it will register, and get an errno if it won't."""
 
 import ctypes
 import errno
@@ -14,16 +14,18 @@ from hardware.vendor import verbs_library
 
 SYSFS = Path("/sys/class/infiniband")
 READ_WRITE = 7
-READ_WRITE_ATOMIC = 15  # what MORI always asks for
+READ_WRITE_ATOMIC = 15  # MORI always asks for these access flags.
 
 
 class Device(NamedTuple):
+    """An RDMA NIC as sysfs lists it."""
+
     name: str
     active: bool
 
 
 def sysfs_devices() -> list[Device]:
-    """The RDMA NICs that the kernel knows, whether or not this process can open them."""
+    """Return the RDMA NICs that the kernel knows, even those that this process cannot open."""
     return [
         Device(path.name, any("ACTIVE" in port.read_text() for port in path.glob("ports/*/state")))
         for path in sorted(SYSFS.glob("*"))
@@ -49,7 +51,7 @@ def _verbs() -> Any:
 
 
 class Nic:
-    """Stays open until the process ends."""
+    """An open NIC, with the regions registered on it. It stays open until the process ends."""
 
     def __init__(self, name: str, domain: int) -> None:
         self.name, self._domain = name, domain
@@ -77,7 +79,7 @@ class Nic:
 
 
 def open_nics(names: list[str]) -> list[Nic]:
-    """Those of the named NICs that can be opened. OSError if libibverbs is missing."""
+    """Return the named NICs that can be opened, or raise OSError if libibverbs is missing."""
     verbs, count = _verbs(), c_int()
     devices = verbs.ibv_get_device_list(ctypes.byref(count))
     nics = []
