@@ -174,7 +174,7 @@ def _kernels(gpu: int | None) -> Iterator[Check]:
         for trial in check_engine(EngineConfig(folder="", device="cuda", gpu=gpu)):
             detail = f"relative error {trial.error:.1e}, of {trial.tolerance:.0e} allowed"
             yield _kernel(trial.name, trial.passed, detail)
-    except Exception as error:  # compilers and drivers share no type of error
+    except Exception as error:  # Compilers and drivers share no type of error.
         fix = "Switch the kernel that it names to `torch` under `kernels` in the config file."
         yield Check("kernels", "failed", f"{type(error).__name__}: {error}", fix)
 

@@ -84,9 +84,10 @@ class Release:
 
 
 def values(model, **settings):
+    config = {"model": "/srv/model", "served_model_name": "tiny", "prefill": {"tp": 2}}
+    config["min_remote_tokens"] = 0  # A quiet cluster would hand no short prompt off.
     return {
-        "config": {"model": "/srv/model", "served_model_name": "tiny", "prefill": {"tp": 2}}
-        | settings,
+        "config": config | settings,
         "volumes": [{"name": "model", "hostPath": {"path": str(model)}}],
         "volumeMounts": [{"name": "model", "mountPath": "/srv/model"}],
         "network": {"interface": "eth0:1"},
