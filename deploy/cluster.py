@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from deploy import control_plane
 from deploy.runtime.launcher import DriverHandle, LaunchSpec, launch
 from protocol.addresses import split_address
-from protocol.admin import SECRET_VARIABLE, Action
+from protocol.admin import SECRET_VARIABLE, AdminAction
 from protocol.cluster import ClusterConfig, derive
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import ClusterState, Membership
@@ -84,7 +84,7 @@ async def run_cluster(
 
     async with launch(LaunchSpec(replace(config, api_key=None), secret), on_log) as driver:
 
-        async def relay(action: Action, command: bytes) -> bytes:
+        async def relay(action: AdminAction, command: bytes) -> bytes:
             if not driver.control_address.done():
                 raise KvferryError("the controller has not started yet")
             return await control_plane.call(

@@ -13,7 +13,7 @@ import grpc
 import msgspec
 from grpc_health.v1 import health, health_pb2_grpc
 
-from protocol.admin import Action, Relay
+from protocol.admin import AdminAction, Relay
 from protocol.errors import ConfigError, UnreachableError, WireError
 from protocol.status import ClusterState
 
@@ -59,7 +59,7 @@ async def start_server(
         if not hmac.compare_digest(offered.encode(), expected):
             await call.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster's secret is required")
 
-    async def command(action: Action, body: bytes, call: grpc.aio.ServicerContext) -> bytes:
+    async def command(action: AdminAction, body: bytes, call: grpc.aio.ServicerContext) -> bytes:
         await authenticate(call)
         assert on_command
         try:
@@ -79,7 +79,7 @@ async def start_server(
             await asyncio.sleep(WATCH_INTERVAL_S - time.monotonic() % WATCH_INTERVAL_S)
 
     methods = {"Watch": grpc.unary_stream_rpc_method_handler(stream_states)}
-    for action in get_args(Action) if on_command else ():
+    for action in get_args(AdminAction) if on_command else ():
         handler = functools.partial(command, action)
         methods[action.title()] = grpc.unary_unary_rpc_method_handler(handler)
     server = grpc.aio.server(
@@ -96,7 +96,7 @@ async def start_server(
     return server, port
 
 
-async def call(address: str, secret: str, action: Action, command: bytes) -> bytes:
+async def call(address: str, secret: str, action: AdminAction, command: bytes) -> bytes:
     """Send a command's JSON to the controller, and return the answer's JSON."""
     metadata = [("authorization", _authorization(secret))]
     async with grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS) as channel:

@@ -16,7 +16,7 @@ import typer
 from hardware.network import is_loopback
 from kvferry.cli.options import key_header, server_root
 from protocol.addresses import check_control_address
-from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, Action
+from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, AdminAction
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.status import Membership
 from router.admin_auth import admin_headers
@@ -50,7 +50,7 @@ class AdminClient:
         except msgspec.DecodeError as error:
             raise KvferryError(f"{self.url} is not a kvferry router: {error}") from None
 
-    def send(self, action: Action, command: bytes) -> bytes:
+    def send(self, action: AdminAction, command: bytes) -> bytes:
         if self.control_address:
             from deploy import control_plane
 

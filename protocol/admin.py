@@ -14,10 +14,10 @@ ADMIN_PREFIX = "/admin/"
 ADMIN_HEADER = "X-Kvferry-Admin"
 USER_HEADER = "X-Kvferry-User"
 
-Action = Literal["scale", "drain", "bundle"]
+AdminAction = Literal["scale", "drain", "bundle"]
 # A relay takes a command's JSON to the controller, and returns the answer's JSON. It raises
 # ConfigError if the controller refuses, and another KvferryError if that does not answer in time.
-Relay = Callable[[Action, bytes], Awaitable[bytes]]
+Relay = Callable[[AdminAction, bytes], Awaitable[bytes]]
 
 
 class Scale(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -43,7 +43,7 @@ class Accepted(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
 
 
-def parse_command(action: Action, body: bytes) -> Scale | Drain:
+def parse_command(action: AdminAction, body: bytes) -> Scale | Drain:
     try:
         return json.decode(body, type=Scale) if action == "scale" else json.decode(body, type=Drain)
     except (DecodeError, UnicodeDecodeError) as error:

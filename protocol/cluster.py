@@ -11,9 +11,9 @@ from protocol.addresses import check_control_address
 from protocol.config import (
     GPU_MEMORY_SHARE,
     HOST_MEMORY_SHARE,
-    Backend,
+    BackendName,
     BatchLimits,
-    Device,
+    DeviceName,
     Dtype,
     EngineConfig,
     HandoffConfig,
@@ -28,8 +28,8 @@ from protocol.errors import ConfigError
 
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 PolicyName = Literal["cache-aware", "least-loaded", "round-robin"]
-ToolCallParser = Literal["auto", "hermes", "llama3_json", "deepseek_v4"]
-ReasoningParser = Literal["auto", "think", "none"]
+ToolCallFormat = Literal["auto", "hermes", "llama3_json", "deepseek_v4"]
+ReasoningFormat = Literal["auto", "think", "none"]
 LogFormat = Literal["text", "json"]
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -107,8 +107,8 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     api_key: Annotated[Text | None, about("A key that clients must send.")] = None
     policy: Annotated[PolicyName, about("How requests are placed on workers.")] = "cache-aware"
     chat_template: Annotated[Text | None, about("A Jinja file to replace the model's.")] = None
-    tool_call_parser: Annotated[ToolCallParser, about("How the model writes tool calls.")] = "auto"
-    reasoning_parser: Annotated[ReasoningParser, about("How the model marks reasoning.")] = "auto"
+    tool_call_parser: Annotated[ToolCallFormat, about("How the model writes tool calls.")] = "auto"
+    reasoning_parser: Annotated[ReasoningFormat, about("How the model marks reasoning.")] = "auto"
     max_queued_requests: Annotated[
         Positive | None, about("Prompts that may wait for a worker. Further ones get 429.")
     ] = None
@@ -138,7 +138,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
 
     revision: Annotated[Text | None, about("The model's branch, tag or commit on the hub.")] = None
     load_format: Annotated[LoadFormat, about("With dummy, the weights are random.")] = "auto"
-    device: Annotated[Device, about("AMD GPUs are cuda too, as in torch.")] = "auto"
+    device: Annotated[DeviceName, about("AMD GPUs are cuda too, as in torch.")] = "auto"
     dtype: Annotated[Dtype, about("The type of weights and activations.")] = "auto"
     quantization: Annotated[
         Literal["fp8"] | None, about("Quantize the weights as they load. FP8 ones need no flag.")
@@ -159,7 +159,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         default_factory=dict
     )
 
-    transport: Annotated[Backend, about("How KV pages cross between workers.")] = "auto"
+    transport: Annotated[BackendName, about("How KV pages cross between workers.")] = "auto"
     allow_tcp_fallback: Annotated[
         bool, about("Let auto choose tcp on a machine whose RDMA NICs do not work.")
     ] = False

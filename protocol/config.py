@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Meta, Struct
 
 Role = Literal["prefill", "decode"]
-Device = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too.
+DeviceName = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too.
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LoadFormat = Literal["auto", "dummy"]
-Backend = Literal["auto", "mori", "ipc", "shm", "tcp"]
+BackendName = Literal["auto", "mori", "ipc", "shm", "tcp"]
 
 # These are the shares of the free memory that the workers on one device take by default.
 GPU_MEMORY_SHARE = 0.9
@@ -52,7 +52,7 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
 
     folder: str  # The model must already have been downloaded to this local folder.
     load_format: LoadFormat = "auto"
-    device: Device = "auto"
+    device: DeviceName = "auto"
     gpu: int = 0  # This is an ordinal among the visible GPUs.
     dtype: Dtype = "auto"
     quantization: Literal["fp8"] | None = None  # An FP8 checkpoint needs no setting.
@@ -75,7 +75,7 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
 class TransportConfig(Settings, frozen=True, kw_only=True):
     """The settings of the back ends that move KV pages between workers."""
 
-    backend: Backend = "auto"
+    backend: BackendName = "auto"
     # This lets `auto` use TCP on a machine with RDMA NICs, where that could hide a fault.
     allow_tcp_fallback: bool = False
     rdma_devices: tuple[str, ...] = ()  # If this is empty, all active NICs are used.

@@ -4,10 +4,10 @@ from protocol.cluster import (
     Count,
     PolicyName,
     Positive,
-    ReasoningParser,
+    ReasoningFormat,
     Seconds,
     SecondsOrZero,
-    ToolCallParser,
+    ToolCallFormat,
 )
 from protocol.config import Settings
 
@@ -20,8 +20,8 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     control_address: str | None = None
     policy: PolicyName = "cache-aware"
     chat_template: str | None = None  # a Jinja file to use in place of the model's
-    tool_call_parser: ToolCallParser = "auto"
-    reasoning_parser: ReasoningParser = "auto"
+    tool_call_parser: ToolCallFormat = "auto"
+    reasoning_parser: ReasoningFormat = "auto"
     max_body_bytes: Positive = 16 << 20
     # Prompts that may wait for a worker with room. Further ones get 429.
     max_queued_requests: Positive = 4096

@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack, closing
 from typing import Any, get_args
 
-from protocol.config import Backend, TransportConfig
+from protocol.config import BackendName, TransportConfig
 from protocol.errors import ConfigError, KvferryError
 from transport.backends.selection import MOST_BYTES, check_settings
 from transport.child import Child
@@ -67,7 +67,7 @@ def describe(report: dict[str, Any]) -> str:
 def main() -> int:
     defaults = TransportConfig()
     parser = argparse.ArgumentParser(prog="python -m transport.check", description=__doc__)
-    parser.add_argument("--backend", choices=get_args(Backend), default="auto")
+    parser.add_argument("--backend", choices=get_args(BackendName), default="auto")
     parser.add_argument("--pool-bytes", type=int, default=64 << 20)
     parser.add_argument("--gpu", type=int, help="keep both pools on this GPU (ipc: default 0)")
     parser.add_argument("--host", default="127.0.0.1", help="the address that both ends bind")

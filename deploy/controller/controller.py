@@ -24,7 +24,7 @@ from deploy.controller.state_store import StateStore, SupersededError
 from deploy.controller.supervisor import POLL_S, WorkerSupervisor
 from deploy.logs import log_to_stderr
 from deploy.runtime.messages import version
-from protocol.admin import Accepted, Action, Scale, parse_command
+from protocol.admin import Accepted, AdminAction, Scale, parse_command
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import unproven
@@ -106,7 +106,7 @@ class Controller:
         started = self._pool_state.started
         return ClusterState(membership=membership, phase="ready" if started else "starting")
 
-    async def _command(self, action: Action, body: bytes) -> bytes:
+    async def _command(self, action: AdminAction, body: bytes) -> bytes:
         if action == "bundle":
             return msgspec.json.encode(await self._bundle())
         command = parse_command(action, body)

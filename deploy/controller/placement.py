@@ -17,7 +17,7 @@ Sizes = dict[Role, int]
 _CPU_RESERVATION = 0.01
 
 
-class Placement(Struct, frozen=True, kw_only=True):
+class GroupSpec(Struct, frozen=True, kw_only=True):
     """What one worker's placement group asks of Ray."""
 
     bundle: Resources  # Each rank reserves these resources.
@@ -49,7 +49,7 @@ def gpu_reservation(config: ClusterConfig, sizes: Sizes, nodes: Sequence[Resourc
 
 def request(
     pool: PoolConfig, gpu: float, nodes: Sequence[Resources], avoid: list[str]
-) -> Placement:
+) -> GroupSpec:
     bundle = {"CPU": _CPU_RESERVATION}
     if gpu:
         bundle["GPU"] = gpu
@@ -58,15 +58,15 @@ def request(
     one_node = any(_room(node, bundle) >= pool.ranks for node in nodes)
     # A node that fits may yet join.
     one_node = one_node or not any(_room(node, bundle) for node in nodes)
-    return Placement(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
+    return GroupSpec(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
 
 
-def describe(wanted: Placement) -> str:
+def describe(wanted: GroupSpec) -> str:
     parts = [f"{n:g} {name}" for name, n in wanted.bundle.items() if name != "CPU"] or ["a CPU"]
     return " and ".join(parts) + (f" for each of {wanted.ranks} ranks" if wanted.ranks > 1 else "")
 
 
-def fits(requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]) -> bool:
+def fits(requests: Mapping[Role, GroupSpec], sizes: Sizes, nodes: Sequence[Resources]) -> bool:
     left = [dict(node) for node in nodes]
     for role in sorted(requests, key=lambda r: (-len(requests[r].bundle), -requests[r].ranks)):
         wanted = requests[role]
@@ -82,7 +82,7 @@ def fits(requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resou
 
 
 def check_fits(
-    requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]
+    requests: Mapping[Role, GroupSpec], sizes: Sizes, nodes: Sequence[Resources]
 ) -> None:
     """Refuse sizes that exceed the nodes' totals. Resources in use count, as they may be freed."""
     if fits(requests, sizes, nodes):
@@ -99,7 +99,7 @@ def check_fits(
 
 
 def _fewer_workers(
-    requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]
+    requests: Mapping[Role, GroupSpec], sizes: Sizes, nodes: Sequence[Resources]
 ) -> str:
     fewer = {
         role: min(sizes[role], sum(_room(node, wanted.bundle) for node in nodes) // wanted.ranks)
@@ -111,7 +111,7 @@ def _fewer_workers(
 
 
 def _fewer_ranks(
-    requests: Mapping[Role, Placement], sizes: Sizes, nodes: Sequence[Resources]
+    requests: Mapping[Role, GroupSpec], sizes: Sizes, nodes: Sequence[Resources]
 ) -> str:
     for most in range(max(wanted.ranks for wanted in requests.values()) - 1, 0, -1):
         smaller = {role: replace(r, ranks=min(r.ranks, most)) for role, r in requests.items()}

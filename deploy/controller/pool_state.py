@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from deploy.controller.budgets import Budget
-from deploy.controller.placement import Placement, Sizes
+from deploy.controller.placement import GroupSpec, Sizes
 from deploy.runtime.messages import STARTING, version
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, Role
@@ -35,7 +35,7 @@ class Slot(Struct, eq=False, kw_only=True):
     awaits_successor: bool = False  # The drain is put off until another worker can serve.
     build: str = ""  # This is the `build_digest` of the settings that the worker started with.
     group: str = ""  # This names the worker's placement group in Ray, while it has one.
-    request: Placement | None = None
+    request: GroupSpec | None = None
     # Each rank has a node, and a number that is unique on that node and selects its GPU.
     local_ranks: list[tuple[str, int]] = field(default_factory=list, name="seats")
     budgets: list[Budget] = []

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deploy.controller import placement
 from deploy.controller.budgets import DeviceInfo, check_host_fits, fix_budgets, warn_of_sharing
-from deploy.controller.placement import Placement, Resources, Sizes
+from deploy.controller.placement import GroupSpec, Resources, Sizes
 from deploy.controller.pool_state import PoolState, Slot, build_digest
 from protocol.admin import Accepted, Drain
 from protocol.cluster import ROLES, ClusterConfig
@@ -66,7 +66,7 @@ class Pools:
             state.gpu_reservation = placement.gpu_reservation(self.config, sizes, self._usable())
         state.resize(sizes, self.builds)
 
-    def request(self, role: Role) -> Placement:
+    def request(self, role: Role) -> GroupSpec:
         # A pool that ran on GPUs waits for more. Where Ray sees none, torch may still find some.
         seen = any("GPU" in resources for _, resources in self._nodes().values()) or any(
             "GPU" in slot.request.bundle for slot in self.state.slots if slot.request

@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
-from deploy.controller.placement import Placement
+from deploy.controller.placement import GroupSpec
 from deploy.runtime.messages import VANISHED, Assignment, CrashReport, DesiredState, ProcessStatus
 from deploy.runtime.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
 
@@ -28,7 +28,7 @@ _ACTOR_CLASS: Any = ray.remote(WorkerActor)
 class WorkerGroup:
     """Creates, finds, calls and removes one worker's placement group and actors."""
 
-    def __init__(self, name: str, request: Placement) -> None:
+    def __init__(self, name: str, request: GroupSpec) -> None:
         self._name, self._request = _qualified(name), request
         self._actors: list[ActorHandle] = []
         self._calls: dict[int, asyncio.Future[bytes]] = {}

@@ -14,7 +14,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer import Option
 
-from kvferry.bench.results import Dataset, Load, Results, Route, Workload, load_results
+from kvferry.bench.results import ApiPath, Dataset, Load, Results, Workload, load_results
 from kvferry.cli.options import DEFAULT_URL, ApiKey, ModelName, ResultFile, Timeout, Url
 from protocol.errors import ConfigError, KvferryError
 
@@ -28,7 +28,7 @@ _OUTPUT_LEN = (
     "--prefix-repetition-output-len",
     "--custom-output-len",
 )
-_CHAT: Route = "/v1/chat/completions"
+_CHAT: ApiPath = "/v1/chat/completions"
 _PLOT = Path("bench.png")
 _REPLAYS = ("trace", "sharegpt")
 # Each of these flags means something only for the data sets beside it.
@@ -57,7 +57,7 @@ def bench(
     api_key: ApiKey = None,
     model: ModelName = None,
     endpoint: Annotated[
-        Route | None, Option(help="The route to load: /v1/completions, or chat for sharegpt.")
+        ApiPath | None, Option(help="The route to load: /v1/completions, or chat for sharegpt.")
     ] = None,
     dataset_name: Annotated[
         Dataset | None, Option(help="The prompts: random, or custom with --dataset-path.")

@@ -2,11 +2,12 @@
 
 import asyncio
 import random
+from asyncio import Semaphore
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from kvferry.bench.prompts import WORDS, Prompt, Transcript, conversations, request_body
+from kvferry.bench.prompts import WORDS, BenchTurn, Transcript, conversations, request_body
 from kvferry.bench.results import Load, Run, Workload, summarise
 from kvferry.client import COMPLETIONS, Client, TimedRequest
 from kvferry.report import progress_bar
@@ -52,7 +53,7 @@ class Bench:
 
     async def exchanges(self, load: Load) -> list[TimedRequest]:
         planned = conversations(self.workload, self.token_ids, self._draws)
-        slots = asyncio.Semaphore(load.max_concurrency or len(planned))
+        slots = Semaphore(load.max_concurrency or len(planned))
         exchanges: list[TimedRequest] = []
         with progress_bar(str(load), sum(map(len, planned))) as advance:
 
@@ -70,7 +71,7 @@ class Bench:
         return exchanges
 
     async def _converse(
-        self, turns: list[Prompt], slots: asyncio.Semaphore, record: Callable[[TimedRequest], None]
+        self, turns: list[BenchTurn], slots: Semaphore, record: Callable[[TimedRequest], None]
     ) -> None:
         history: Transcript = []
         async with slots:
@@ -83,6 +84,6 @@ class Bench:
         for _ in turns[len(history) :]:
             record(TimedRequest(error="not sent, because an earlier turn failed"))
 
-    async def _send(self, history: Transcript, turn: Prompt) -> TimedRequest:
+    async def _send(self, history: Transcript, turn: BenchTurn) -> TimedRequest:
         body = request_body(self.workload, history, turn)
         return await self.client.stream(self.workload.endpoint, body)

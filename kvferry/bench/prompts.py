@@ -24,7 +24,7 @@ WORDS = (
 )
 
 
-class Prompt(Struct, frozen=True):
+class BenchTurn(Struct, frozen=True):
     """One request to send. It is also the format of a record in a custom JSONL file."""
 
     prompt: str | list[int] | None = None
@@ -36,12 +36,12 @@ class Prompt(Struct, frozen=True):
             raise ValueError("a record needs either `prompt` or `messages`, not empty")
 
 
-Transcript = list[tuple[Prompt, str]]  # It pairs each earlier turn with the server's answer.
+Transcript = list[tuple[BenchTurn, str]]  # It pairs each earlier turn with the server's answer.
 
 
 def conversations(
     workload: Workload, token_ids: list[int], draws: random.Random
-) -> list[list[Prompt]]:
+) -> list[list[BenchTurn]]:
     """Build the conversations. Synthetic prompts use `token_ids`, or words if that is empty."""
     if workload.dataset_path:
         return [[turn] for turn in _from_file(Path(workload.dataset_path), workload)]
@@ -51,9 +51,9 @@ def conversations(
         spread = int(length * workload.range_ratio)
         return draws.randint(length - spread, length + spread)
 
-    def turn(prefix: list[Any]) -> Prompt:
+    def turn(prefix: list[Any]) -> BenchTurn:
         units = prefix + draws.choices(vocabulary, k=near(workload.input_len))
-        return Prompt(units if token_ids else "".join(units), None, near(workload.output_len))
+        return BenchTurn(units if token_ids else "".join(units), None, near(workload.output_len))
 
     prefix_len = workload.prefix_len if workload.dataset_name == "prefix_repetition" else 0
     prefixes = [draws.choices(vocabulary, k=prefix_len) for _ in range(workload.num_prefixes)]
@@ -65,8 +65,8 @@ def conversations(
     return result
 
 
-def _from_file(path: Path, workload: Workload) -> list[Prompt]:
-    turns = read_records(path, Prompt)
+def _from_file(path: Path, workload: Workload) -> list[BenchTurn]:
+    turns = read_records(path, BenchTurn)
     if workload.endpoint == CHAT and any(isinstance(turn.prompt, list) for turn in turns):
         raise ConfigError(f"{path} has prompts of token ids, which {CHAT} cannot take")
     if workload.endpoint != CHAT and any(turn.messages for turn in turns):
@@ -74,7 +74,7 @@ def _from_file(path: Path, workload: Workload) -> list[Prompt]:
     return list(islice(cycle(turns), workload.num_prompts or len(turns)))
 
 
-def request_body(workload: Workload, history: Transcript, turn: Prompt) -> dict[str, Any]:
+def request_body(workload: Workload, history: Transcript, turn: BenchTurn) -> dict[str, Any]:
     """Build the request for `turn`, after the earlier turns and answers in `history`."""
     body: dict[str, Any] = {
         "max_tokens": turn.output_tokens or workload.output_len,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 Dataset = Literal["random", "prefix_repetition", "multi_turn", "custom", "trace", "sharegpt"]
-Route = Literal["/v1/completions", "/v1/chat/completions"]
+ApiPath = Literal["/v1/completions", "/v1/chat/completions"]
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -23,7 +23,7 @@ class Workload(Struct, frozen=True, kw_only=True):
 
     dataset_name: Dataset = "random"
     dataset_path: str | None = None
-    endpoint: Route = "/v1/completions"
+    endpoint: ApiPath = "/v1/completions"
     num_prompts: int | None = None  # None means 100, or all of a file.
     input_len: int = 1024
     output_len: int = 128

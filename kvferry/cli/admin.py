@@ -10,7 +10,7 @@ import typer
 
 from kvferry.cli.options import DEFAULT_URL, ApiKey, Url
 from kvferry.remote import AdminClient, ControlAddress
-from protocol.admin import Accepted, Action, Drain, Scale
+from protocol.admin import Accepted, AdminAction, Drain, Scale
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.group import partners
 from protocol.status import WorkerStatus
@@ -73,7 +73,7 @@ def drain(
         print(f"{worker_id} {'has drained' if wait else 'will drain'}")
 
 
-def _send(remote: AdminClient, action: Action, command: Scale | Drain) -> Accepted:
+def _send(remote: AdminClient, action: AdminAction, command: Scale | Drain) -> Accepted:
     answer = remote.send(action, msgspec.json.encode(command))
     try:
         accepted = msgspec.json.decode(answer, type=Accepted)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hardware.platform import detect, gpu_count
 from hardware.vendor import has_triton
 from kvferry.doctor.ranks import check_collectives
-from protocol.config import Backend, EngineConfig, TransportConfig
+from protocol.config import BackendName, EngineConfig, TransportConfig
 from protocol.errors import KvferryError
 from transport.check import check, describe
 from transport.rdma.probe import FIXES, Finding, probe
@@ -24,7 +24,7 @@ COLLECTIVE_BYTES = 64 << 20
 SHARED_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 
 
-class Check(Struct, frozen=True, omit_defaults=True):
+class Verdict(Struct, frozen=True, omit_defaults=True):
     """The outcome of one check, which is one line of the doctor's output."""
 
     name: str
@@ -41,12 +41,12 @@ def run_checks(
     kernels: bool,
     ray_address: str | None,
     ranks: int | None,
-) -> Iterator[Check]:
+) -> Iterator[Verdict]:
     gpus = gpu_count("auto")
     gpu = 0 if gpus else None
     yield from _gpus(gpus)
     yield from _host()
-    backends: list[Backend] = ["shm" if gpu is None else "ipc", "tcp"]
+    backends: list[BackendName] = ["shm" if gpu is None else "ipc", "tcp"]
     if config.backend != "auto":
         backends = [] if config.backend == "mori" else [config.backend]
     elif sys.platform != "linux":
@@ -71,30 +71,30 @@ def run_checks(
         yield from _kernels(gpu)
 
 
-def _gpus(count: int) -> Iterator[Check]:
+def _gpus(count: int) -> Iterator[Verdict]:
     if not count:
         fix = "If this machine has one, install its driver and the ROCm or CUDA build of torch."
-        yield Check("GPU", "note", "none is visible, so models run on the CPU", fix)
+        yield Verdict("GPU", "note", "none is visible, so models run on the CPU", fix)
         return
     import torch
 
     stack = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    yield Check("torch", "ok", f"{torch.__version__} with {stack}")
+    yield Verdict("torch", "ok", f"{torch.__version__} with {stack}")
     for gpu in range(count):
         card, memory = detect("cuda", gpu), torch.cuda.get_device_properties(gpu).total_memory
-        yield Check(f"GPU {gpu}", "ok", f"{card.name} ({card.arch}), {memory / 2**30:.0f} GiB")
+        yield Verdict(f"GPU {gpu}", "ok", f"{card.name} ({card.arch}), {memory / 2**30:.0f} GiB")
     if not has_triton():
         fix = "Install the Triton that belongs to this build of torch."
-        yield Check("Triton", "note", "not installed, so slow torch references run instead", fix)
+        yield Verdict("Triton", "note", "not installed, so slow torch references run instead", fix)
 
 
-def _host() -> Iterator[Check]:
+def _host() -> Iterator[Verdict]:
     nics = sysfs_devices()
     for name, active in nics:
         fix = "" if active else "Bring its port up, if it should carry KV pages."
         yield _advice("NIC", f"{name} is {'up' if active else 'down'}", fix)
     if not nics:
-        yield Check("NIC", "note", "no RDMA NIC, so pages cross between machines over TCP")
+        yield Verdict("NIC", "note", "no RDMA NIC, so pages cross between machines over TCP")
 
     # Both limits matter only to RDMA.
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
@@ -104,7 +104,7 @@ def _host() -> Iterator[Check]:
     try:
         mode = re.findall(r"\[(\w+)\]", SHARED_HUGE_PAGES.read_text())[0]
     except (OSError, IndexError):
-        yield Check("huge pages", "note", "this kernel has no transparent huge pages")
+        yield Verdict("huge pages", "note", "this kernel has no transparent huge pages")
         return
     enabled = mode not in ("never", "deny")
     detail = f"{'on' if enabled else 'off'} for pools in host memory ({mode})"
@@ -112,58 +112,58 @@ def _host() -> Iterator[Check]:
     yield _advice("huge pages", detail, fix if nics and not enabled else "")
 
 
-def _advice(name: str, detail: str, fix: str) -> Check:
-    return Check(name, "note" if fix else "ok", detail, fix)
+def _advice(name: str, detail: str, fix: str) -> Verdict:
+    return Verdict(name, "note" if fix else "ok", detail, fix)
 
 
-def _registration(found: Finding, pool_bytes: int) -> Check:
+def _registration(found: Finding, pool_bytes: int) -> Verdict:
     if not found.region_bytes:
-        return Check("RDMA", "failed", f"{found.cause}: {found.detail}", found.fix, found.cause)
+        return Verdict("RDMA", "failed", f"{found.cause}: {found.detail}", found.fix, found.cause)
     detail = f"a pool of {pool_bytes:,} bytes registers, in regions of {found.region_bytes:,}"
     if found.cause:
-        return Check("RDMA", "note", f"{detail}, the NIC's limit", cause=found.cause)
-    return Check("RDMA", "ok", detail)
+        return Verdict("RDMA", "note", f"{detail}, the NIC's limit", cause=found.cause)
+    return Verdict("RDMA", "ok", detail)
 
 
-def _transfer(name: str, report: dict[str, Any]) -> Check:
+def _transfer(name: str, report: dict[str, Any]) -> Verdict:
     if report["ok"]:
-        return Check(name, "ok", describe(report), gb_per_s=report["gb_per_s"])
-    return Check(name, "failed", report["detail"], report["fix"], report["cause"])
+        return Verdict(name, "ok", describe(report), gb_per_s=report["gb_per_s"])
+    return Verdict(name, "failed", report["detail"], report["fix"], report["cause"])
 
 
-def _collectives(ranks: int, gpus: int, nbytes: int) -> Check:
+def _collectives(ranks: int, gpus: int, nbytes: int) -> Verdict:
     try:
         report = check_collectives(ranks, gpus, min(nbytes, COLLECTIVE_BYTES))
     except KvferryError as error:
         fix = "Only a worker with TP or DP needs them. On GPUs, set NCCL_DEBUG and NCCL_DEBUG_FILE."
-        return Check("collectives", "failed", str(error), fix)
+        return Verdict("collectives", "failed", str(error), fix)
     backend, gb_per_s = report["backend"], report["gb_per_s"]
     detail = f"verified among {ranks} ranks over {backend}, all-reduce at {gb_per_s} GB/s"
     if gpus and backend == "gloo":
         fix = "Ranks that share a GPU run slowly and without graphs. Give each its own."
-        return Check("collectives", "note", detail, fix, gb_per_s=gb_per_s)
-    return Check("collectives", "ok", detail, gb_per_s=gb_per_s)
+        return Verdict("collectives", "note", detail, fix, gb_per_s=gb_per_s)
+    return Verdict("collectives", "ok", detail, gb_per_s=gb_per_s)
 
 
-def _nodes(address: str, config: TransportConfig, pool_bytes: int) -> Iterator[Check]:
+def _nodes(address: str, config: TransportConfig, pool_bytes: int) -> Iterator[Verdict]:
     from deploy.node_check import check_nodes
 
     try:
         reports = check_nodes(address, config, pool_bytes)
     except KvferryError as error:
         fix = "Check the address, and that RAY_AUTH_TOKEN and Ray's version are the cluster's."
-        yield Check("Ray", "failed", str(error), fix)
+        yield Verdict("Ray", "failed", str(error), fix)
         return
     if not reports:
-        yield Check("Ray", "note", "workers would all run on one node, so no pair was tested")
+        yield Verdict("Ray", "note", "workers would all run on one node, so no pair was tested")
     for report in reports:
         yield _transfer(f"{report['writer']} -> {report['target']}", report)
 
 
-def _kernels(gpu: int | None) -> Iterator[Check]:
+def _kernels(gpu: int | None) -> Iterator[Verdict]:
     if gpu is None or not has_triton():
         fix = "Run this where the workers run, with the ROCm or CUDA build of torch and its Triton."
-        yield Check("kernels", "failed", "they need a GPU and Triton", fix)
+        yield Verdict("kernels", "failed", "they need a GPU and Triton", fix)
         return
     from engine.selfcheck import check_engine
     from hardware.selfcheck import check_pool_kernels
@@ -176,12 +176,12 @@ def _kernels(gpu: int | None) -> Iterator[Check]:
             yield _kernel(trial.name, trial.passed, detail)
     except Exception as error:  # Compilers and drivers share no type of error.
         fix = "Switch the kernel that it names to `torch` under `kernels` in the config file."
-        yield Check("kernels", "failed", f"{type(error).__name__}: {error}", fix)
+        yield Verdict("kernels", "failed", f"{type(error).__name__}: {error}", fix)
 
 
-def _kernel(name: str, passed: bool, detail: str) -> Check:
+def _kernel(name: str, passed: bool, detail: str) -> Verdict:
     if passed:
-        return Check(name, "ok", detail)
+        return Verdict(name, "ok", detail)
     if name == "graphs":
-        return Check(name, "failed", detail, "Serve with --enforce-eager.")
-    return Check(name, "failed", detail, f"Set `kernels.{name}` to `torch` in the config file.")
+        return Verdict(name, "failed", detail, "Serve with --enforce-eager.")
+    return Verdict(name, "failed", detail, f"Set `kernels.{name}` to `torch` in the config file.")

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from protocol.config import Backend, TransportConfig
+from protocol.config import BackendName, TransportConfig
 
 _COLOURS = {"ok": "green", "note": "yellow", "failed": "red"}
 
@@ -19,7 +19,7 @@ def doctor(
     ray_address: Annotated[
         str | None, typer.Option(help="Also test transfers between this Ray cluster's nodes.")
     ] = None,
-    transport: Annotated[Backend, typer.Option(help="Test only this transport.")] = "auto",
+    transport: Annotated[BackendName, typer.Option(help="Test only this transport.")] = "auto",
     rdma_devices: Annotated[str, typer.Option(help="NIC names, separated by commas.")] = "",
     pool_bytes: Annotated[
         int, typer.Option(min=1, help="The size of KV pool that the NICs must register.")

@@ -13,7 +13,7 @@ from protocol.admin import (
     ADMIN_PREFIX,
     SECRET_VARIABLE,
     USER_HEADER,
-    Action,
+    AdminAction,
     Relay,
 )
 from protocol.errors import ConfigError, KvferryError
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def admin_routes(config: RouterConfig, secret: str, relay: Relay) -> list[web.RouteDef]:
-    async def handle(action: Action, request: web.Request) -> web.Response:
+    async def handle(action: AdminAction, request: web.Request) -> web.Response:
         _authorize(request, config, secret)
         command = await read_body(request, config)
         logger.info("%s was asked for from %s", action, request.remote)
@@ -36,7 +36,7 @@ def admin_routes(config: RouterConfig, secret: str, relay: Relay) -> list[web.Ro
             raise ApiError(400 if isinstance(error, ConfigError) else 503, str(error)) from None
         return web.Response(body=answer, content_type="application/json")
 
-    return [web.post(ADMIN_PREFIX + a, functools.partial(handle, a)) for a in get_args(Action)]
+    return [web.post(ADMIN_PREFIX + a, functools.partial(handle, a)) for a in get_args(AdminAction)]
 
 
 def _authorize(request: web.Request, config: RouterConfig, secret: str) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 from deploy import control_plane
 from hardware.distributed.mesh import Mesh, open_rendezvous
-from protocol.admin import Action
+from protocol.admin import AdminAction
 from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, RankError, WireError
 from tests.support.network import only_loopback
@@ -73,7 +73,7 @@ def test_every_port_survives_junk_and_a_silent_stranger(server, tiny_model):
             send_junk(port)
 
 
-@pytest.mark.parametrize("action", get_args(Action))
+@pytest.mark.parametrize("action", get_args(AdminAction))
 def test_each_command_refuses_a_wrong_secret_and_a_truncated_or_oversized_body(
     server, tiny_model, action
 ):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvferry.bench.prompts import Prompt
+from kvferry.bench.prompts import BenchTurn
 from kvferry.jsonl import read_records
 from protocol.errors import ConfigError
 
@@ -17,7 +17,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "prompts.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_records(path, Prompt)
+        return read_records(path, BenchTurn)
 
     return read
 
@@ -34,12 +34,12 @@ def read(tmp_path):
     ids=["notepad", "powershell", "joined", "pretty", "array"],
 )
 def test_files_read_the_same_however_they_were_saved(read, data):
-    assert read(data) == [Prompt(**record) for record in RECORDS]
+    assert read(data) == [BenchTurn(**record) for record in RECORDS]
 
 
 def test_quoted_numbers_tabs_and_keys_of_the_data_set_make_no_difference(read, caplog):
     text = '\t{"prompt":\t"a", "output_tokens": "12", "prompt_id": 1, "prompt": "a"}'
-    assert read(text) == [Prompt(prompt="a", output_tokens=12)]
+    assert read(text) == [BenchTurn(prompt="a", output_tokens=12)]
     assert not caplog.messages
 
 
