@@ -24,8 +24,8 @@ import torch
 from benchmarks.simulator.cluster import ClusterShape
 from benchmarks.simulator.replay import Result, replay
 from benchmarks.simulator.workers import RankConfig
-from engine.models.deepseek_v4.spec import read_v4_spec
-from engine.models.deepseek_v4.state import State
+from engine.models.deepseek_v4.kv_layout import v4_kv_layout
+from engine.models.registry import read_config
 from kvferry.bench.traces import Trace, read_trace
 from protocol.errors import ConfigError
 from protocol.layout import KVCacheGroup
@@ -60,7 +60,7 @@ class Row(NamedTuple):
 def flash_streams(mtp: bool = False) -> tuple[KVCacheGroup, ...]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(FLASH))
-        return State(read_v4_spec(Path(folder)), torch.float8_e4m3fn, drafts=mtp).kv_groups
+        return v4_kv_layout(read_config(Path(folder))[1], torch.float8_e4m3fn, mtp).groups
 
 
 def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) -> list[Row]:

@@ -12,7 +12,7 @@ import gc
 import random
 import tempfile
 import time
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,8 +20,12 @@ import torch
 from benchmarks.workloads import seconds
 from engine.core.sequence import Sequence
 from engine.engine import Engine
-from engine.models.deepseek_v4.loader import load_deepseek_v4
-from engine.models.deepseek_v4.model import DeepseekV4
+from engine.layers.linear import Linear
+from engine.layers.mlp import GatedMLP
+from engine.layers.moe import MoE
+from engine.models.deepseek_v4.attention import V4Attention
+from engine.models.deepseek_v4.model import DeepseekV4, V4Layer
+from engine.models.loader import load_model
 from engine.runner.model_runner import ModelRunner
 from hardware.distributed.parallel_state import ParallelState
 from hardware.platform import resolve
@@ -57,27 +61,27 @@ class Subject:
     def __init__(self, load: Load, folder: str, ranks: ParallelState | None = None) -> None:
         setup = resolve(EngineConfig(folder=folder, **load.settings()))
         setup = replace(setup, ranks=ranks or ParallelState())
-        self.model = load_deepseek_v4(setup, lambda stage: None)
+        self.model = load_model(setup, lambda stage: None)
         self.chosen: dict[int, torch.Tensor] = {}
-        route = self.model.expert_ops.route
+        route = self.model.kernels.route
 
-        def watched(logits, gate, token_ids):
-            chosen, weights = route(logits, gate, token_ids)
+        def watched(logits, routing, token_ids):
+            chosen, weights = route(logits, routing, token_ids)
             # Each replay of a graph refills the tensors of its capture.
             decoding = not setup.graphs or torch.cuda.is_current_stream_capturing()
             if decoding and len(logits) == BATCH:
-                self.chosen[id(gate)] = chosen
+                self.chosen[id(routing)] = chosen
             return chosen, weights
 
-        self.model.expert_ops.route = watched
+        self.model.kernels.route = watched
         self.engine = Engine(ModelRunner(self.model, setup))
 
     def decode_ms(self, requests: int, prompt: int) -> tuple[float, list[int]]:
         """A step's time, and how many experts each layer then used at the full batch."""
-        vocabulary, draws = range(self.model.vocab_size), random.Random(requests)
+        vocabulary, rng = range(self.model.vocab_size), random.Random(requests)
         sampling = SamplingParams(max_tokens=2 * TIMED_STEPS + requests)
         running = [
-            Sequence(draws.choices(vocabulary, k=prompt), prompt, sampling) for _ in range(requests)
+            Sequence(rng.choices(vocabulary, k=prompt), prompt, sampling) for _ in range(requests)
         ]
         for sequence in running:
             self.engine.scheduler.add(sequence)
@@ -98,7 +102,10 @@ class Subject:
 
 
 def size_of(part: object) -> int:
-    if is_dataclass(part):
+    """Count the bytes of the weights in a layer, or in any part of one."""
+    if isinstance(part, Linear):
+        part = part.method.weight
+    if isinstance(part, (V4Layer, V4Attention, GatedMLP, MoE)):
         part = vars(part)
     if isinstance(part, dict):
         part = tuple(part.values())
@@ -107,15 +114,14 @@ def size_of(part: object) -> int:
 
 def step_bytes(model: DeepseekV4, experts_used: list[int], context: int) -> int:
     """The weights and cached rows that a step of the full batch cannot avoid reading."""
-    spec, total = model.spec, size_of(model.parameters.head)
-    for layer, used in zip(model.parameters.layers, experts_used, strict=True):
-        gate, gate_up, down, *_ = layer.experts
-        unused = size_of((gate_up, down)) * (1 - used / spec.n_routed_experts)
-        total += size_of(layer) - int(unused) - size_of(gate.by_token_id)
+    config, total = model.config, size_of(model.vocabulary.lm_head.weight)
+    for layer, used in zip(model.layers, experts_used, strict=True):
+        unused = size_of(layer.moe.experts) * (1 - used / config.n_routed_experts)
+        total += size_of(layer) - int(unused) - size_of(layer.moe.routing.by_token_id)
     for kv_group in model.kv_groups:
         rows = len(kv_group.live_rows(context))
         if kv_group.name == "csa":
-            rows = min(rows, spec.index_topk)
+            rows = min(rows, config.index_topk)
         if not kv_group.name.endswith("_raw"):
             total += BATCH * rows * kv_group.layers * kv_group.row_bytes
     return total

@@ -1,4 +1,7 @@
-"""Causal attention over pages. A row outside a sequence, or before its window, is never loaded."""
+"""Causal attention over paged KV, in the manner of FlashAttention and flash-decoding.
+
+A row outside a sequence, or before its sliding window, is never loaded.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,36 +10,42 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import KVCache
 from engine.runner.batch import Batch, Span, upload
 
 MOST_SPLITS = 32
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
+    """The block sizes and launch options of one attention program."""
+
     queries: int
     keys: int
     warps: int
     stages: int
 
 
-def decode_tile(group: int, row_bytes: int, fp8: bool) -> Tile:
+def decode_tile(group: int, row_bytes: int, fp8: bool) -> AttentionTile:
     queries = max(16, power_of_2(group))
     if fp8 and row_bytes <= 128:
-        return Tile(queries, 32, 1, 3)
-    return Tile(queries, 64 if row_bytes <= 256 else 32, 4, 2)
+        return AttentionTile(queries, 32, 1, 3)
+    return AttentionTile(queries, 64 if row_bytes <= 256 else 32, 4, 2)
 
 
-def prefill_tile(row_bytes: int, capability: int) -> Tile:
-    before_ampere = 0 < capability < 80  # the tall tile overflows such a card's shared memory
-    return Tile(128, 32, 4, 3) if row_bytes <= 256 and not before_ampere else Tile(32, 32, 4, 2)
+def prefill_tile(row_bytes: int, capability: int) -> AttentionTile:
+    before_ampere = 0 < capability < 80  # The tall tile overflows such a card's shared memory.
+    return (
+        AttentionTile(128, 32, 4, 3)
+        if row_bytes <= 256 and not before_ampere
+        else AttentionTile(32, 32, 4, 2)
+    )
 
 
 def decode_splits(warps: int, cores: int) -> tuple[int, int]:
-    """The most parts to cut a sequence into, and the fewest tokens in a part.
+    """Return the most splits of a sequence's KV, and the fewest tokens in a split.
 
-    A small batch is cut finely, to fill the card. In a large one only long sequences are cut,
+    A small batch is split finely, to fill the card. In a large one only long sequences are split,
     so that the step does not wait for them.
     """
     filling = 12 * cores // warps
@@ -44,21 +53,21 @@ def decode_splits(warps: int, cores: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _cut(position, splits, least, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The first position that a token sees, the length of a part, and the number of parts."""
+def _split_range(position, splits, least, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Return the first position that a token sees, the length of a split, and their number."""
     first = 0 if WINDOW is None else tl.maximum(0, position + 1 - WINDOW)
     seen = position + 1 - first
-    share = tl.cdiv(tl.maximum(least, tl.cdiv(seen, splits)), BLOCK_N) * BLOCK_N
-    return first, share, tl.maximum(1, tl.cdiv(seen, share))
+    split_len = tl.cdiv(tl.maximum(least, tl.cdiv(seen, splits)), BLOCK_N) * BLOCK_N
+    return first, split_len, tl.maximum(1, tl.cdiv(seen, split_len))
 
 
 @triton.jit
-def _attend(
+def _online_softmax(
     queries,
     query_positions,
-    total,
-    peak,
-    mass,
+    acc,
+    m_i,
+    l_i,
     keys,
     table,
     first,
@@ -71,9 +80,12 @@ def _attend(
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ):
-    """Fold positions `first` to `end` into a running softmax, in base 2."""
+    """Fold positions `first` to `end` into an online softmax, in base 2.
+
+    `m_i` is the highest score so far, `l_i` the sum of the weights, and `acc` the weighted values.
+    """
     dims = tl.arange(0, queries.shape[1])[None, :]
-    # Pages are looked up a turn ahead, or Triton would spend half its pipeline on them.
+    # Pages are looked up one iteration ahead, or they would take half of the pipeline.
     at = first + tl.arange(0, BLOCK_N)
     next_page = tl.load(table + at // PAGE_ROWS, at < end, other=0)
     for start in range(first, end, BLOCK_N):
@@ -91,24 +103,22 @@ def _attend(
             if WINDOW is not None:
                 visible &= at[None, :] > query_positions - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        mass = mass * fade + tl.sum(weights, axis=1)
-        total = tl.dot(
-            weights.to(value.dtype), value, total * fade[:, None], input_precision="ieee"
-        )
-        peak = new_peak
-    return total, peak, mass
+        m_new = tl.maximum(m_i, tl.max(scores, axis=1) * SCALE)
+        weights = tl.exp2(scores * SCALE - m_new[:, None])
+        alpha = tl.exp2(m_i - m_new)
+        l_i = l_i * alpha + tl.sum(weights, axis=1)
+        acc = tl.dot(weights.to(value.dtype), value, acc * alpha[:, None], input_precision="ieee")
+        m_i = m_new
+    return acc, m_i, l_i
 
 
 @triton.jit
-def _begin(queries, pages):
+def _init_softmax(queries, pages):
     # FP8 widens to float16 in one instruction, and to bfloat16 in several.
     if pages.dtype.element_ty.is_fp8() and queries.dtype.is_bf16():
         queries = queries.to(tl.float32).to(tl.float16)
-    mass = tl.zeros((queries.shape[0],), tl.float32)
-    return queries, tl.zeros(queries.shape, tl.float32), mass - 1e30, mass
+    l_i = tl.zeros((queries.shape[0],), tl.float32)
+    return queries, tl.zeros(queries.shape, tl.float32), l_i - 1e30, l_i
 
 
 @triton.jit(do_not_specialize=["layer", "least"])
@@ -116,12 +126,12 @@ def _decode(
     qkv,
     pages,
     table,
-    rows,
+    req_indices,
     positions,
     out,
     layer,
     partials,
-    log_masses,
+    lse,
     least,
     TABLE_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
@@ -136,46 +146,46 @@ def _decode(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """One program takes all the query heads of one KV head over one part of one sequence."""
+    """One program takes all the query heads of one KV head over one split of one sequence."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANES: tl.constexpr = 2 * PAGE_ROWS * DIM
     await_inputs(DEPENDENT)
     # Splits come last in the grid, so that the unused ones come and go while the card drains.
     kv_head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits = tl.num_programs(2)
-    position, row = tl.load(positions + token), tl.load(rows + token)
-    first, share, used = _cut(position, splits, least, WINDOW, BLOCK_N)
+    position, req_index = tl.load(positions + token), tl.load(req_indices + token)
+    first, split_len, used = _split_range(position, splits, least, WINDOW, BLOCK_N)
     if split >= used:
         return
     members, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     heads = kv_head * GROUP + members
     inside = (members < GROUP)[:, None] & (dims < DIM)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims
-    queries, total, peak, mass = _begin(tl.load(source, inside, other=0.0), pages)
+    queries, acc, m_i, l_i = _init_softmax(tl.load(source, inside, other=0.0), pages)
 
-    first += split * share
-    end = tl.minimum(position + 1, first + share)
+    first += split * split_len
+    end = tl.minimum(position + 1, first + split_len)
     keys = pages + (kv_head * LAYERS + layer) * PLANES
-    table += row * TABLE_WIDTH
-    total, peak, mass = _attend(
-        queries, end - 1, total, peak, mass, keys, table, first, end,
+    table += req_index * TABLE_WIDTH
+    acc, m_i, l_i = _online_softmax(
+        queries, end - 1, acc, m_i, l_i, keys, table, first, end,
         KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, None, BLOCK_N, True,
     )  # fmt: skip
 
-    mass = tl.maximum(mass, 1e-30)  # padding sees nothing
-    attended = total / mass[:, None]
+    l_i = tl.maximum(l_i, 1e-30)  # A padding token sees no key.
+    attended = acc / l_i[:, None]
     if used == 1:
         tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, attended, inside)
     else:
         parts = (token * HEADS + heads) * splits + split
         tl.store(partials + parts[:, None] * DIM + dims, attended, inside)
-        tl.store(log_masses + parts, peak + tl.log2(mass), members < GROUP)
+        tl.store(lse + parts, m_i + tl.log2(l_i), members < GROUP)
 
 
 @triton.jit(do_not_specialize=["splits", "least"])
 def _merge_splits(
     partials,
-    log_masses,
+    lse,
     positions,
     out,
     splits,
@@ -188,14 +198,15 @@ def _merge_splits(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
+    """Combine each head's partial results, weighted by their log-sum-exp (`lse`)."""
     await_inputs(DEPENDENT)
     token, dims = tl.program_id(1), tl.arange(0, BLOCK_D)
-    _, _, used = _cut(tl.load(positions + token), splits, least, WINDOW, BLOCK_N)
+    _, _, used = _split_range(tl.load(positions + token), splits, least, WINDOW, BLOCK_N)
     if used == 1:
         return
     for head in range(token * HEADS + tl.program_id(0), (token + 1) * HEADS, tl.num_programs(0)):
         parts, written = head * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < used
-        logs = tl.load(log_masses + parts, written, other=float("-inf"))
+        logs = tl.load(lse + parts, written, other=float("-inf"))
         inside = written[:, None] & (dims < DIM)[None, :]
         values = tl.load(partials + parts[:, None] * DIM + dims[None, :], inside, other=0.0)
         weights = tl.exp2(logs - tl.max(logs))
@@ -208,7 +219,7 @@ def _prefill(
     qkv,
     pages,
     table,
-    rows,
+    req_indices,
     positions,
     out,
     layer,
@@ -234,29 +245,34 @@ def _prefill(
     steps, dims = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
     inside = (steps < count) & (dims < DIM)
     source = qkv + ((offset + steps) * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
-    queries, total, peak, mass = _begin(tl.load(source, inside, other=0.0), pages)
+    queries, acc, m_i, l_i = _init_softmax(tl.load(source, inside, other=0.0), pages)
 
     start = tl.load(positions + offset)
     keys = pages + (head // (HEADS // KV_HEADS) * LAYERS + layer) * PLANES
-    table += tl.load(rows + offset) * TABLE_WIDTH
+    table += tl.load(req_indices + offset) * TABLE_WIDTH
     if WINDOW is None:
-        edge = start // BLOCK_N * BLOCK_N  # every query sees all before it
-        total, peak, mass = _attend(
-            queries, start, total, peak, mass, keys, table, 0, edge,
+        edge = start // BLOCK_N * BLOCK_N  # Every query sees all keys before this edge.
+        acc, m_i, l_i = _online_softmax(
+            queries, start, acc, m_i, l_i, keys, table, 0, edge,
             KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, None, BLOCK_N, False,
         )  # fmt: skip
     else:
         edge = tl.maximum(0, start - WINDOW + 1)
-    total, peak, mass = _attend(
-        queries, start + steps, total, peak, mass, keys, table, edge, start + count,
+    acc, m_i, l_i = _online_softmax(
+        queries, start + steps, acc, m_i, l_i, keys, table, edge, start + count,
         KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, WINDOW, BLOCK_N, True,
     )  # fmt: skip
-    attended = total / tl.maximum(mass, 1e-30)[:, None]
+    attended = acc / tl.maximum(l_i, 1e-30)[:, None]
     tl.store(out + ((offset + steps) * HEADS + head) * DIM + dims, attended, inside)
 
 
 def _arguments(
-    qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, tile: Tile, *extra: Tensor | int
+    qkv: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    out: Tensor,
+    tile: AttentionTile,
+    *extra: Tensor | int,
 ) -> tuple[Any, ...]:
     table = batch.tables[cache.kv_group]
     _, kv_heads, layers, _, page_rows, dim = cache.pages.shape
@@ -268,40 +284,45 @@ def _arguments(
     )
 
 
-def _options(target: Target, tile: Tile, qkv: Tensor) -> dict[str, Any]:
+def _options(target: LaunchTarget, tile: AttentionTile, qkv: Tensor) -> dict[str, Any]:
     row_bytes = power_of_2(qkv.shape[2]) * qkv.itemsize
     stages = target.stages(tile.stages, 2 * tile.keys * row_bytes, tile.queries * row_bytes)
     return target.options(tile.warps, stages)
 
 
 def decode_attention(
-    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+    target: LaunchTarget, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
 ) -> None:
     (_, heads, dim), tokens = out.shape, batch.decodes
     size = cache.pages.itemsize
     tile = decode_tile(heads // cache.kv_heads, dim * size, fp8=size == 1)
     splits, least = decode_splits(tokens * cache.kv_heads * tile.warps, target.platform.cores)
     partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
-    log_masses = partials.new_empty(tokens, heads, splits)
+    lse = partials.new_empty(tokens, heads, splits)
     _decode[(cache.kv_heads, tokens, splits)](
-        *_arguments(qkv, cache, batch, out, tile, partials, log_masses, least),
+        *_arguments(qkv, cache, batch, out, tile, partials, lse, least),
         **_options(target, tile, qkv),
     )
     _merge_splits[(min(heads, cdiv(1024, tokens)), tokens)](
-        *(partials, log_masses, batch.positions, out, splits, least),
+        *(partials, lse, batch.positions, out, splits, least),
         *(heads, dim, cache.window, tile.keys, MOST_SPLITS, power_of_2(dim)),
         **target.options(2),
     )
 
 
 def prefill_attention(
-    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+    target: LaunchTarget, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
 ) -> None:
     attend_spans(target, qkv, cache, batch, out, batch.spans[batch.decodes :])
 
 
 def attend_spans(
-    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, spans: Sequence[Span]
+    target: LaunchTarget,
+    qkv: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    out: Tensor,
+    spans: Sequence[Span],
 ) -> None:
     tile = prefill_tile(qkv.shape[2] * qkv.itemsize, target.platform.capability)
 

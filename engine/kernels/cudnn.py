@@ -1,6 +1,6 @@
-"""cuDNN's attention for the start of a long prompt, and the portable kernel for all the rest.
+"""Uses cuDNN's attention for the start of a long prompt, and the Triton kernel for the rest.
 
-cuDNN builds a plan for each length that it meets, so it only ever gets a few, met at start-up.
+cuDNN builds a plan for each length that it meets, so it only gets a few, all seen at warm-up.
 """
 
 import bisect
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine.kernels.attention import attend_spans
-from engine.kernels.launch import Target
+from engine.kernels.launch import LaunchTarget
 from engine.kernels.operands import KVCache
 from engine.runner.batch import Batch, Span
 
@@ -18,7 +18,7 @@ PLANNED_LENGTHS = (*range(2048, 8192, 512), *range(8192, 32769, 2048))
 
 
 def prefill_attention(
-    target: Target, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+    target: LaunchTarget, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
 ) -> None:
     _, heads, dim = out.shape
     rest = []
@@ -31,7 +31,7 @@ def prefill_attention(
             continue
         length = PLANNED_LENGTHS[fitting - 1]
         tokens = slice(span.offset, span.offset + length)
-        # Sliced first: a plan is tied to strides too, which must not depend on the whole batch.
+        # We slice first, since a plan is tied to strides, which must not depend on the batch.
         by_head = qkv[tokens][None].transpose(1, 2)
         query, key, value = by_head.split([heads, cache.kv_heads, cache.kv_heads], dim=1)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

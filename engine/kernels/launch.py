@@ -1,4 +1,4 @@
-"""What every Triton kernel needs to know of the card, and how it follows the kernel before it."""
+"""Helpers that every Triton kernel uses to fit the card, and to overlap the kernel before it."""
 
 from typing import Any, NamedTuple
 
@@ -8,16 +8,18 @@ from hardware.vendor import triton_modules
 triton, tl = triton_modules()
 
 
-class Target(NamedTuple):
+class LaunchTarget(NamedTuple):
+    """The card that kernels launch on, and whether to use programmatic dependent launch (PDL)."""
+
     platform: Platform
-    dependent: bool  # programmatic dependent launch
+    dependent: bool
 
     def options(self, warps: int, stages: int = 1) -> dict[str, Any]:
         options = {"num_warps": warps, "num_stages": stages, "DEPENDENT": self.dependent}
         return options | {"launch_pdl": True} if self.dependent else options
 
     def stages(self, wanted: int, stage_bytes: int, other_bytes: int = 0) -> int:
-        """As deep a pipeline as the card's shared memory holds."""
+        """Return the `wanted` number of pipeline stages, or as many as shared memory holds."""
         fitting = (self.platform.shared_memory - other_bytes) // stage_bytes
         return max(1, min(wanted, fitting, self.platform.pipeline_stages))
 
@@ -46,7 +48,7 @@ def await_inputs(DEPENDENT: tl.constexpr):
 
 @triton.jit
 def prefetch(pointers):
-    """Start fetching into the L2 cache. For CUDA only."""
+    """Start fetching into the L2 cache. This works only on CUDA."""
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
     )

@@ -1,43 +1,45 @@
-"""Matrix products where the vendor's library leaves a gap: for few tokens, and in FP8."""
+"""GEMMs for the cases where the vendor's library leaves a gap: few tokens, and FP8."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, prefetch, tl, triton
-from engine.kernels.operands import FP8_GROUP, Linear, Norm
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, prefetch, tl, triton
+from engine.kernels.operands import FP8_GROUP, LinearWeight, Norm
 from engine.kernels.rowwise import quantize, swiglu
 
 # Above this many tokens, 16-bit weights go to the library.
 FEW_TOKENS = 32
 
 
-class Tile(NamedTuple):
+class GemmTile(NamedTuple):
+    """The block sizes and launch options of one GEMM program."""
+
     tokens: int
     outputs: int
     inputs: int
     warps: int
     stages: int
-    prefetched: int  # inputs of each output that are fetched while the kernel before still runs
+    prefetched: int  # This many of each row's weights are fetched while the kernel before runs.
 
 
-def vector_tile(outputs: int, inputs: int, gated: bool) -> Tile:
+def gemv_tile(outputs: int, inputs: int, gated: bool) -> GemmTile:
     block = 2048 if inputs % 2048 == 0 else min(1024, power_of_2(max(32, inputs)))
     rows = 2 if gated or outputs * inputs <= 1 << 22 else 4
     # Prefetching pays only in the programs that start early.
-    return Tile(1, rows, block, 8 if block == 2048 else 4, 1, block if outputs <= 8192 else 0)
+    return GemmTile(1, rows, block, 8 if block == 2048 else 4, 1, block if outputs <= 8192 else 0)
 
 
-def matrix_tile(tokens: int, gated: bool, itemsize: int) -> Tile:
+def gemm_tile(tokens: int, gated: bool, itemsize: int) -> GemmTile:
     if tokens > 256:
-        return Tile(256, 64 if gated else 128, 128, 8, 4, 0)
+        return GemmTile(256, 64 if gated else 128, 128, 8, 4, 0)
     if tokens > 64:
-        return Tile(128, 64, 128, 4, 3 if gated else 6, 0)
-    return Tile(max(16, power_of_2(tokens)), 64, 256 // itemsize, 4, 7, 512)
+        return GemmTile(128, 64, 128, 4, 3 if gated else 6, 0)
+    return GemmTile(max(16, power_of_2(tokens)), 64, 256 // itemsize, 4, 7, 512)
 
 
 @triton.jit
-def _start(
+def _prologue(
     rows, up: tl.constexpr, INPUTS: tl.constexpr, AHEAD: tl.constexpr, DEPENDENT: tl.constexpr
 ):
     if DEPENDENT and AHEAD > 0:
@@ -55,9 +57,9 @@ def _load_inputs(pointers, left, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _finish(
-    total,
-    up_total,
+def _epilogue(
+    acc,
+    up_acc,
     biases,
     out,
     inside,
@@ -66,18 +68,18 @@ def _finish(
     ADD: tl.constexpr,
 ):
     if biases is not None:
-        total += tl.load(biases).to(tl.float32)
+        acc += tl.load(biases).to(tl.float32)
         if GATED:
-            up_total += tl.load(biases + OUTPUTS).to(tl.float32)
+            up_acc += tl.load(biases + OUTPUTS).to(tl.float32)
     if GATED:
-        total = swiglu(total, up_total)
+        acc = swiglu(acc, up_acc)
     if ADD:
-        total += tl.load(out, inside).to(tl.float32)
-    tl.store(out, total, inside)
+        acc += tl.load(out, inside).to(tl.float32)
+    tl.store(out, acc, inside)
 
 
 @triton.jit
-def _vector_product(
+def _gemv(
     x,
     weight,
     bias,
@@ -97,9 +99,9 @@ def _vector_product(
     outputs = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     valid = tl.minimum(outputs, OUTPUTS - 1)
     rows = weight + valid.to(tl.int64)[:, None] * INPUTS
-    _start(rows, UP, INPUTS, AHEAD, DEPENDENT)
-    total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    up_total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    _prologue(rows, UP, INPUTS, AHEAD, DEPENDENT)
+    acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    up_acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for first in range(0, INPUTS, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)[None, :]
@@ -108,21 +110,21 @@ def _vector_product(
         if gain is not None:
             squares += values * values
             values *= _load_inputs(gain + inputs, left, INPUTS, BLOCK_K).to(tl.float32)
-        total += _load_inputs(rows + inputs, left, INPUTS, BLOCK_K).to(tl.float32) * values
+        acc += _load_inputs(rows + inputs, left, INPUTS, BLOCK_K).to(tl.float32) * values
         if GATED:
-            up_total += (
+            up_acc += (
                 _load_inputs(rows + UP + inputs, left, INPUTS, BLOCK_K).to(tl.float32) * values
             )
-    # The norm's divisor is one number, so it can wait until after the product.
+    # The norm's divisor is one number, so it can wait until after the dot products.
     scale = 1.0 if gain is None else tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     if bias is not None:
         bias += valid
-    sums, up_sums = tl.sum(total, axis=1) * scale, tl.sum(up_total, axis=1) * scale
-    _finish(sums, up_sums, bias, out + outputs, outputs < OUTPUTS, OUTPUTS, GATED, ADD)
+    sums, up_sums = tl.sum(acc, axis=1) * scale, tl.sum(up_acc, axis=1) * scale
+    _epilogue(sums, up_sums, bias, out + outputs, outputs < OUTPUTS, OUTPUTS, GATED, ADD)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _matrix_product(
+def _gemm(
     x,
     x_scales,
     weight,
@@ -153,9 +155,9 @@ def _matrix_product(
     valid_tokens, valid = tl.minimum(tokens, count - 1), tl.minimum(outputs, OUTPUTS - 1)
     rows = weight + valid.to(tl.int64)[:, None] * INPUTS
     columns = x + valid_tokens.to(tl.int64)[None, :] * INPUTS
-    _start(rows, UP, INPUTS, AHEAD, DEPENDENT)
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    up_total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    _prologue(rows, UP, INPUTS, AHEAD, DEPENDENT)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up_acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for group in tl.range(0, tl.cdiv(INPUTS, BLOCK_K), num_stages=STAGES):
         inputs = group * BLOCK_K + tl.arange(0, BLOCK_K)
         left = INPUTS - inputs
@@ -164,37 +166,42 @@ def _matrix_product(
         if GATED:
             ups = _load_inputs(rows + UP + inputs[None, :], left[None, :], INPUTS, BLOCK_K)
         if not GROUPED:
-            total = tl.dot(weights, values, total, input_precision="ieee")
+            acc = tl.dot(weights, values, acc, input_precision="ieee")
             if GATED:
-                up_total = tl.dot(ups, values, up_total, input_precision="ieee")
+                up_acc = tl.dot(ups, values, up_acc, input_precision="ieee")
         else:
             x_scale = tl.load(x_scales + group * (tl.cdiv(count, 16) * 16) + valid_tokens)[None, :]
             scales = weight_scales + group * (OUTPUTS + OUTPUTS * GATED) + valid
-            total += tl.dot(weights, values) * tl.load(scales)[:, None] * x_scale
+            acc += tl.dot(weights, values) * tl.load(scales)[:, None] * x_scale
             if GATED:
-                up_total += tl.dot(ups, values) * tl.load(scales + OUTPUTS)[:, None] * x_scale
+                up_acc += tl.dot(ups, values) * tl.load(scales + OUTPUTS)[:, None] * x_scale
     if x_scales is not None and not GROUPED:
         x_scale = tl.load(x_scales + valid_tokens)[None, :]
-        total *= tl.load(weight_scales + valid)[:, None] * x_scale
+        acc *= tl.load(weight_scales + valid)[:, None] * x_scale
         if GATED:
-            up_total *= tl.load(weight_scales + OUTPUTS + valid)[:, None] * x_scale
+            up_acc *= tl.load(weight_scales + OUTPUTS + valid)[:, None] * x_scale
     if bias is not None:
         bias += valid[:, None]
     out += tokens.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
     inside = (tokens < count)[None, :] & (outputs < OUTPUTS)[:, None]
-    _finish(total, up_total, bias, out, inside, OUTPUTS, GATED, ADD)
+    _epilogue(acc, up_acc, bias, out, inside, OUTPUTS, GATED, ADD)
 
 
-def vector_product(
-    target: Target, x: Tensor, linear: Linear, norm: Norm | None, gated: bool, add_to: Tensor | None
+def gemv(
+    target: LaunchTarget,
+    x: Tensor,
+    linear: LinearWeight,
+    norm: Norm | None,
+    gated: bool,
+    add_to: Tensor | None,
 ) -> Tensor:
-    """All of `Kernels.project` for one token, in one launch."""
-    outputs, inputs = len(linear.weight) // (1 + gated), x.shape[1]
+    """For one token, do the norm, the GEMV, the activation and the sum in a single launch."""
+    outputs, inputs = len(linear.values) // (1 + gated), x.shape[1]
     out = x.new_empty(1, outputs) if add_to is None else add_to
     gain, eps = norm or (None, 0.0)
-    tile = vector_tile(outputs, inputs, gated)
-    _vector_product[(cdiv(outputs, tile.outputs),)](
-        *(x, linear.weight, linear.bias, gain, out, eps),
+    tile = gemv_tile(outputs, inputs, gated)
+    _gemv[(cdiv(outputs, tile.outputs),)](
+        *(x, linear.values, linear.bias, gain, out, eps),
         *(outputs, inputs, gated, add_to is not None, tile.outputs, tile.inputs),
         tile.prefetched,
         **target.options(tile.warps),
@@ -202,22 +209,22 @@ def vector_product(
     return out
 
 
-def matrix_product(
-    target: Target, x: Tensor, linear: Linear, gated: bool, add_to: Tensor | None
+def gemm(
+    target: LaunchTarget, x: Tensor, linear: LinearWeight, gated: bool, add_to: Tensor | None
 ) -> Tensor:
-    (tokens, inputs), outputs = x.shape, len(linear.weight) // (1 + gated)
+    (tokens, inputs), outputs = x.shape, len(linear.values) // (1 + gated)
     out = x.new_empty(tokens, outputs) if add_to is None else add_to
     x_scales = None
     if linear.scales is not None:
-        x, x_scales = quantize(target, x, linear.weight.dtype, linear.group)
-    tile = matrix_tile(tokens, gated, x.itemsize)
+        x, x_scales = quantize(target, x, linear.values.dtype, linear.group)
+    tile = gemm_tile(tokens, gated, x.itemsize)
     if grouped := linear.group < inputs:
-        # Each group's product needs registers of its own before it is scaled.
+        # Each group's partial sum needs registers of its own before it is scaled.
         tile = tile._replace(tokens=min(tile.tokens, 64), outputs=64, inputs=FP8_GROUP, warps=4)
     stage_bytes = tile.inputs * (tile.tokens + tile.outputs * (1 + gated)) * x.itemsize
     stages = target.stages(tile.stages, stage_bytes, 8192)
-    _matrix_product[(cdiv(tokens, tile.tokens) * cdiv(outputs, tile.outputs),)](
-        *(x, x_scales, linear.weight, linear.scales, linear.bias, out, tokens),
+    _gemm[(cdiv(tokens, tile.tokens) * cdiv(outputs, tile.outputs),)](
+        *(x, x_scales, linear.values, linear.scales, linear.bias, out, tokens),
         *(outputs, inputs, gated, add_to is not None),
         *(tile.tokens, tile.outputs, tile.inputs, grouped, stages, tile.prefetched),
         **target.options(tile.warps, stages),

@@ -1,43 +1,77 @@
-"""What models hand to kernels."""
+"""The tensors and settings that layers hand to kernels."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-# A block-scaled FP8 checkpoint has one scale for each run of this many inputs.
-FP8_GROUP = 128
+# Block-scaled FP8 weights have one scale for each run of this many inputs, and MXFP4 for this many.
+FP8_GROUP, FP4_GROUP = 128, 32
+# In a packed KV row, this many FP8 channels share an exponent byte.
+SCALE_GROUP = 64
 
 
-class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+class LinearWeight(NamedTuple):
+    """A matrix [outputs, inputs]. If it is FP8, its scales are float32 [input groups, outputs]."""
+
+    values: Tensor
     bias: Tensor | None = None
-    scales: Tensor | None = None  # of an FP8 weight: float32 [input groups, outputs]
+    scales: Tensor | None = None
 
     @property
     def group(self) -> int:
-        """How many inputs share a scale, in the weight and in what it multiplies."""
-        return (
-            FP8_GROUP if self.scales is not None and len(self.scales) > 1 else self.weight.shape[1]
-        )
+        """The number of inputs that share a scale, in the weight and in the activations."""
+        grouped = self.scales is not None and len(self.scales) > 1
+        return FP8_GROUP if grouped else self.values.shape[1]
 
 
 class Norm(NamedTuple):
+    """The parameters of an RMSNorm."""
+
     weight: Tensor
     eps: float
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # float32 [tokens, head_dim / 2]
+    """The cosines and sines of RoPE for a step, each float32 [tokens, rotated channels / 2]."""
+
+    cos: Tensor
     sin: Tensor
 
 
-class KVCache(NamedTuple):
-    """One layer's place in the pool."""
+class RowFormat(NamedTuple):
+    """Says how a KV row of `width` channels is stored: simply as `dtype`, or packed.
 
-    pages: Tensor  # the whole KV group: [page, kv_head, layer, k/v, row, head_dim]
-    kv_group: int
-    layer: int  # among the KV group's layers
-    window: int | None  # how many tokens a query sees, its own included
+    A row is packed if it is `scaled` and its dtype is FP8. It then holds the FP8 channels, the last
+    `fine` channels as bfloat16, and the exponent bytes, and is padded to a multiple of 4 bytes.
+    """
+
+    width: int
+    dtype: torch.dtype
+    fine: int = 0
+    scaled: bool = False
+
+    @property
+    def coarse(self) -> int:
+        """The number of FP8 channels in a packed row, or 0 if the row is not packed."""
+        return self.width - self.fine if self.scaled and self.dtype.itemsize == 1 else 0
+
+    @property
+    def row_bytes(self) -> int:
+        if not self.coarse:
+            return self.width * self.dtype.itemsize
+        used = self.width + self.fine + -(-self.coarse // SCALE_GROUP)
+        return used + -used % 4
+
+
+class KVCache(NamedTuple):
+    """One layer's view of one KV group. Every model and kernel sees the pool through it."""
+
+    pages: Tensor  # This is the whole group, as [page, KV head, layer, part, row, element].
+    kv_group: int  # This picks the group's page table in a `Batch`.
+    layer: int  # It counts only the layers that are in the group.
+    format: RowFormat
+    window: int | None = None  # A query sees this many tokens, its own included, or else all.
 
     @property
     def kv_heads(self) -> int:

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import Norm
 
 
 @triton.jit
-def _norm(x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
+def _rms_norm(
+    x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside).to(tl.float32)
@@ -18,11 +20,11 @@ def _norm(x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDE
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain, inside)
 
 
-def norm(target: Target, x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(target: LaunchTarget, x: Tensor, norm: Norm) -> Tensor:
     out = torch.empty_like(x)
     tokens, width = x.shape
     options = target.options(warps=8 if width > 2048 else 4)
-    _norm[(tokens,)](x, norm.weight, out, norm.eps, width, power_of_2(width), **options)
+    _rms_norm[(tokens,)](x, norm.weight, out, norm.eps, width, power_of_2(width), **options)
     return out
 
 
@@ -32,7 +34,7 @@ def swiglu(gate, up):
 
 
 @triton.jit
-def _activation(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
+def _silu_and_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
     await_inputs(DEPENDENT)
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, BLOCK)
     columns = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
@@ -42,10 +44,10 @@ def _activation(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDEN
     tl.store(out + token * WIDTH + columns, swiglu(gate.to(tl.float32), up.to(tl.float32)), inside)
 
 
-def activation(target: Target, gate_up: Tensor) -> Tensor:
+def silu_and_mul(target: LaunchTarget, gate_up: Tensor) -> Tensor:
     tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
     out = gate_up.new_empty(tokens, width)
-    _activation[(tokens * cdiv(width, block),)](gate_up, out, width, block, **target.options(4))
+    _silu_and_mul[(tokens * cdiv(width, block),)](gate_up, out, width, block, **target.options(4))
     return out
 
 
@@ -72,8 +74,10 @@ def _quantize(
     tl.store(scales + groups * padded_tokens + token, scale, groups * GROUP < WIDTH)
 
 
-def quantize(target: Target, x: Tensor, fp8: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
-    """FP8 values, and float32 scales [groups, tokens rounded up to 16]."""
+def quantize(
+    target: LaunchTarget, x: Tensor, fp8: torch.dtype, group: int
+) -> tuple[Tensor, Tensor]:
+    """Return FP8 values, and float32 scales [groups, tokens rounded up to 16]."""
     tokens, width = x.shape
     groups = cdiv(width, group)
     block = 16 if groups > 1 else 1

@@ -1,9 +1,9 @@
-"""The Gumbel-max draw of `twins.sample`, with no sort and nothing for the host to decide."""
+"""Gumbel-max sampling as in `reference.sample`, with no sort and no decision on the host."""
 
 import torch
 from torch import Tensor
 
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 
 BLOCK = 4096
 
@@ -20,10 +20,10 @@ def _load_float(word):
 
 
 @triton.jit
-def _weigh(logits, pivot, peak, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The weight of the logits above `pivot`, and its nearest neighbours below and above.
+def _weigh(logits, pivot, top, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the weight of the logits above `pivot`, and the nearest logits below and above it.
 
-    With no temperature each weighs 1. Otherwise it weighs its probability, relative to the peak's.
+    With no temperature each weighs 1. Otherwise its weight is exp((logit - top) / temperature).
     """
     weight = tl.zeros((BLOCK,), tl.float32)
     below = tl.full((BLOCK,), float("-inf"), tl.float32)
@@ -31,7 +31,7 @@ def _weigh(logits, pivot, peak, temperature, VOCAB: tl.constexpr, BLOCK: tl.cons
     for first in tl.range(0, VOCAB, BLOCK, num_stages=3):
         values = _load_logits(logits, first + tl.arange(0, BLOCK), VOCAB)
         over = values > pivot
-        each = 1.0 if temperature is None else tl.exp((values - peak) * (1 / temperature))
+        each = 1.0 if temperature is None else tl.exp((values - top) * (1 / temperature))
         weight += tl.where(over, each, 0.0)
         below = tl.where(over, below, tl.maximum(below, values))
         above = tl.where(over, tl.minimum(above, values), above)
@@ -39,13 +39,13 @@ def _weigh(logits, pivot, peak, temperature, VOCAB: tl.constexpr, BLOCK: tl.cons
 
 
 @triton.jit
-def _bisect(logits, low, peak, budget, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The lowest logit from `low` on that has less than `budget` of weight above it."""
-    high = peak
+def _bisect(logits, low, top, budget, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Find the lowest logit from `low` on that has less than `budget` of weight above it."""
+    high = top
     while low < high:
         middle = low + (high - low) / 2
         middle = tl.where(middle < high, middle, low)
-        weight, below, above = _weigh(logits, middle, peak, temperature, VOCAB, BLOCK)
+        weight, below, above = _weigh(logits, middle, top, temperature, VOCAB, BLOCK)
         high = tl.where(weight < budget, below, high)
         low = tl.where(weight < budget, low, above)
     return low
@@ -55,32 +55,32 @@ def _bisect(logits, low, peak, budget, temperature, VOCAB: tl.constexpr, BLOCK: 
 def _find_floors(
     logits,
     settings,
-    rows,
+    req_indices,
     floors,
     WORDS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """The lowest logit that top-k, top-p and min-p leave in a row."""
+    """Find the lowest logit that top-k, top-p and min-p leave in a row."""
     await_inputs(DEPENDENT)
     entry = tl.program_id(0)
     logits += entry.to(tl.int64) * VOCAB
-    settings += tl.load(rows + entry) * WORDS
+    settings += tl.load(req_indices + entry) * WORDS
     temperature, top_p = _load_float(settings), _load_float(settings + 1)
     min_p, top_k = _load_float(settings + 2), tl.load(settings + 3)
     floor = tl.full((), float("-inf"), tl.float32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        _, peak, _ = _weigh(logits, float("inf"), 0.0, None, VOCAB, BLOCK)
-        floor = peak - 30 * temperature  # the noise spans less than 30
+        _, top, _ = _weigh(logits, float("inf"), 0.0, None, VOCAB, BLOCK)
+        floor = top - 30 * temperature  # The Gumbel noise spans less than 30.
         if top_k > 0:
-            floor = _bisect(logits, floor, peak, top_k.to(tl.float32), None, VOCAB, BLOCK)
+            floor = _bisect(logits, floor, top, top_k.to(tl.float32), None, VOCAB, BLOCK)
         if top_p < 1:
             under = floor - tl.maximum(tl.abs(floor) * 1.2e-7, 1e-30)
-            total, _, _ = _weigh(logits, under, peak, temperature, VOCAB, BLOCK)
-            floor = _bisect(logits, floor, peak, top_p * total, temperature, VOCAB, BLOCK)
+            total, _, _ = _weigh(logits, under, top, temperature, VOCAB, BLOCK)
+            floor = _bisect(logits, floor, top, top_p * total, temperature, VOCAB, BLOCK)
         if min_p > 0:
-            floor = tl.maximum(floor, tl.minimum(peak, peak + temperature * tl.log(min_p)))
+            floor = tl.maximum(floor, tl.minimum(top, top + temperature * tl.log(min_p)))
     tl.store(floors + entry, floor)
 
 
@@ -104,10 +104,10 @@ def _gumbel(ids, key_low, key_high, position):
 
 
 @triton.jit
-def _draw_in_blocks(
+def _sample_blocks(
     logits,
     settings,
-    rows,
+    req_indices,
     positions,
     floors,
     best_scores,
@@ -121,7 +121,7 @@ def _draw_in_blocks(
     entry, block = tl.program_id(0), tl.program_id(1)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     scores = _load_logits(logits + entry.to(tl.int64) * VOCAB, ids, VOCAB)
-    settings += tl.load(rows + entry) * WORDS
+    settings += tl.load(req_indices + entry) * WORDS
     temperature = _load_float(settings)
     if temperature > 0:
         key_low, key_high = tl.load(settings + 4), tl.load(settings + 5)
@@ -150,18 +150,18 @@ def _pick_winners(
 
 
 def sample(
-    target: Target, logits: Tensor, settings: Tensor, rows: Tensor, positions: Tensor
+    target: LaunchTarget, logits: Tensor, settings: Tensor, req_indices: Tensor, positions: Tensor
 ) -> Tensor:
     (entries, vocab), words = logits.shape, settings.shape[1]
     blocks = cdiv(vocab, BLOCK)
     floors = logits.new_empty(entries, dtype=torch.float32)
-    scores, ids = floors.new_empty(entries, blocks), rows.new_empty(entries, blocks)
-    tokens = rows.new_empty(entries)
+    scores, ids = floors.new_empty(entries, blocks), req_indices.new_empty(entries, blocks)
+    tokens = req_indices.new_empty(entries)
     _find_floors[(entries,)](
-        logits, settings, rows, floors, words, vocab, BLOCK, **target.options(16)
+        logits, settings, req_indices, floors, words, vocab, BLOCK, **target.options(16)
     )
-    _draw_in_blocks[(entries, blocks)](
-        *(logits, settings, rows, positions, floors, scores, ids, words, vocab, BLOCK),
+    _sample_blocks[(entries, blocks)](
+        *(logits, settings, req_indices, positions, floors, scores, ids, words, vocab, BLOCK),
         **target.options(4),
     )
     _pick_winners[(entries,)](scores, ids, tokens, blocks, power_of_2(blocks), **target.options(1))

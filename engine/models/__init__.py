@@ -1,47 +1,100 @@
-"""What the runner needs of a model."""
+"""The base class of all models, which is also all that the runner knows of them."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Protocol
 
+import msgspec
+import torch
 from torch import Tensor
 
+from engine.layers.embedding import Vocabulary
+from engine.layers.kv_layout import KVLayout
+from engine.layers.moe import MoE
+from engine.model_loader import WeightLoader
+from engine.model_loader.config import ModelConfig, RawConfig, read_generation, read_json
+from engine.model_loader.digest import digest
 from engine.runner.batch import Batch
-from protocol.layout import KVCacheGroup
 
 
 class Drafter(Protocol):
-    """A head that predicts two tokens ahead. Its rows are in a KV group that looks ahead."""
+    """A multi-token prediction (MTP) module, which predicts the token after the next one.
+
+    Its rows are in a KV group that looks ahead, since each depends on the following token too.
+    """
 
     def follow(self, batch: Batch, following: Tensor, pages: Sequence[Tensor]) -> Tensor:
         """Write its rows for a batch that the model has run, and return each token's state."""
 
     def extend(self, state: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        """The same from its own last states, where the batch's tokens are its last drafts."""
+        """Go on from its own last states, with its last drafts as the batch's tokens."""
 
     def logits(self, state: Tensor) -> Tensor: ...
 
-    def assist(self, peer_tokens: Sequence[int]) -> None:
-        """As the model's, for one `follow` or `extend`."""
+    def dummy_forward(self, peer_tokens: Sequence[int]) -> None:
+        """Do what `Model.dummy_forward` does, in place of one `follow` or `extend`."""
 
 
-class Model(Protocol):
-    kv_groups: tuple[KVCacheGroup, ...]
-    vocab_size: int
-    max_positions: int
-    eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float]
-    fingerprint: dict[str, str]
-    weight_bytes: int
-    activation_bytes_per_token: int
-    drafter: Drafter | None  # only if speculation was asked for
+class Model(ABC):
+    """A causal language model on one rank.
 
+    A subclass builds its layers in its constructor, which gets a `WeightLoader`, sets the three
+    attributes below, and implements `parse_config` and `forward`.
+    """
+
+    vocabulary: Vocabulary
+    kv_layout: KVLayout
+    moe_layers: list[MoE]  # They are listed in the order in which `forward` calls them.
+    drafter: Drafter | None = None  # A model has one only if speculation was asked for.
+
+    def __init__(self, loader: WeightLoader) -> None:
+        self.kernels, self.tp_group = loader.kernels, loader.setup.ranks.tensor
+        self.vocab_size = loader.config.vocab_size
+        self.max_positions = loader.config.max_position_embeddings
+        self._folder = Path(loader.setup.config.folder)
+        self.eos_token_ids, self.sampling_defaults = read_generation(self._folder)
+
+    @classmethod
+    @abstractmethod
+    def parse_config(cls, raw: RawConfig) -> ModelConfig:
+        """Validate the contents of config.json. Raise ValueError for a model that cannot run."""
+
+    @staticmethod
+    def weight_name(stored_name: str, speculates: bool) -> str | None:
+        """Return the model's name for a checkpoint's tensor, or None if it is not to be read."""
+        # Some exporters save the rotary frequencies, which follow from the config.
+        return None if stored_name.endswith("inv_freq") else stored_name
+
+    def load_weights(self, loader: WeightLoader, progress: Callable[[str], None]) -> None:
+        """Fill the layers, and note what the runner needs to size the pool and to pair."""
+        loader.load(progress)
+        self.kv_groups = self.kv_layout.groups
+        self.weight_bytes = loader.weight_bytes
+        self.activation_bytes_per_token = loader.activation_bytes_per_token
+        settings, tokenizer = msgspec.to_builtins(loader.config), self._folder / "tokenizer.json"
+        del settings["max_position_embeddings"]  # It does not change what a KV row means.
+        ropes = [settings.pop(name) for name in list(settings) if name.endswith("rope")]
+        fp8 = torch.float8_e4m3fn if loader.config.weight_only else self.kernels.fp8
+        dtypes = loader.dtype, fp8 if loader.quantize else loader.dtype, loader.kv_dtype
+        self.fingerprint = {
+            "weights": digest([loader.source.digest.combine(loader.setup.ranks), settings]),
+            "tokenizer": digest(read_json(tokenizer)) if tokenizer.exists() else "none",
+            "dtype": "{}, matrices {}, KV {}".format(*dtypes).replace("torch.", ""),
+            "rope": digest(ropes),
+        }
+
+    @abstractmethod
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        """Write the batch's rows, and return the final hidden states of its wanted tokens.
+        """Write the batch's KV rows, and return the final hidden states that need logits.
 
         `pages` holds each KV group's part of the pool, as uint8 [page, page_bytes].
         """
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.vocabulary.logits(hidden)
 
-    def assist(self, peer_tokens: Sequence[int]) -> None:
-        """On a data-parallel rank with no tokens: lend its experts to the others' `forward`."""
+    def dummy_forward(self, peer_tokens: Sequence[int]) -> None:
+        """Join the all-to-alls of the peers' `forward`, on a DP rank that has no tokens."""
+        for moe in self.moe_layers:
+            moe.dummy_forward(peer_tokens)

@@ -1,136 +1,182 @@
-"""Llama, Mistral, Qwen2 and Qwen3: one decoder, with optional biases, windows and experts."""
+"""The pre-norm decoder with GQA that Llama, Mistral, Mixtral and Qwen share. Each layer computes
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+hidden += o_proj(attention(rope(qkv_proj(norm(hidden)))))
+hidden += mlp(norm(hidden))
+"""
 
-import torch
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta, Struct
 from torch import Tensor
 
-from engine.kernels import Kernels
-from engine.kernels.experts import ExpertKernels
-from engine.kernels.experts.operands import Experts
-from engine.kernels.operands import KVCache, Linear, Norm, Rotation
-from engine.models import Drafter
-from engine.models.sharding import embed, whole_logits
-from engine.models.spec import ModelSpec
+from engine.layers.attention import PagedAttention, gqa_layout
+from engine.layers.embedding import Vocabulary
+from engine.layers.linear import Linear
+from engine.layers.mlp import GatedMLP
+from engine.layers.moe import MoE
+from engine.layers.rotary import RotaryEmbedding
+from engine.model_loader import WeightLoader
+from engine.model_loader.config import ModelConfig, RawConfig, RopeConfig, Size, rope_settings
+from engine.model_loader.sharding import head_shard
+from engine.models import Model
 from engine.runner.batch import Batch
-from hardware.distributed.collectives import ProcessGroup
-from protocol.layout import KVCacheGroup
+from protocol.errors import ConfigError
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    head_norms: tuple[Norm, Norm] | None  # of queries and of keys
-    output: Linear
-    mlp_norm: Norm
-    mlp: tuple[Linear, Linear] | Experts  # the gate and up projections, then down
+class MoEConfig(Struct, frozen=True, kw_only=True):
+    """Describes the routed experts of a decoder."""
+
+    count: Size
+    top_k: Size
+    width: Size
+    renormalize: bool
+    layers: tuple[int, ...]  # The other layers have a dense MLP.
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.count:
+            raise ValueError("num_experts_per_tok exceeds the number of experts")
 
 
-def kv_streams(
-    spec: ModelSpec, block_size: int, dtype: torch.dtype, tp: int
-) -> tuple[KVCacheGroup, ...]:
-    """One KV group for the layers that see everything, and one for those with a window."""
-    return tuple(
-        KVCacheGroup(
-            name="kv" if window is None else "window_kv",
-            heads=max(1, spec.num_key_value_heads // tp),
-            all_heads=spec.num_key_value_heads,
-            layers=spec.windows.count(window),
-            parts=2,
-            row_bytes=spec.head_dim * dtype.itemsize,
-            rows_per_page=block_size,
-            keep_tokens=None if window is None else window - 1,
-        )
-        for window in dict.fromkeys(spec.windows)
-    )
+class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
+    """A decoder's config.json, with the differences between families made explicit."""
+
+    intermediate_size: Size
+    num_key_value_heads: Size
+    head_dim: Annotated[int, Meta(gt=0, multiple_of=4)]
+    rope: RopeConfig
+    # A layer's window is how many tokens a query sees, its own included, or None for all.
+    windows: tuple[Size | None, ...]
+    qkv_bias: bool = False
+    o_bias: bool = False
+    ffn_bias: bool = False
+    qk_norms: bool = False
+    moe: MoEConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
+        if len(self.windows) != self.num_hidden_layers:
+            raise ValueError("layer_types does not have one entry for each layer")
+
+    @property
+    def expert_count(self) -> int:
+        return self.moe.count if self.moe and self.moe.layers else 0
+
+    @property
+    def head_groups(self) -> tuple[int, str]:
+        return self.num_key_value_heads, "KV heads"
+
+    def split_channels(self, tp: int) -> Iterator[tuple[int, int, str]]:
+        yield tp, self.num_attention_heads * self.head_dim, "attention"
+        if not self.moe or len(self.moe.layers) < self.num_hidden_layers:
+            yield tp, self.intermediate_size, "MLP"
 
 
-@dataclass(kw_only=True)
-class Decoder:
-    spec: ModelSpec
-    ops: Kernels
-    expert_ops: ExpertKernels
-    group: ProcessGroup | None  # the ranks that hold the other heads, channels and token rows
-    embedding: Tensor
-    layers: list[Layer]
-    final_norm: Norm
-    head: Linear
-    frequencies: Tensor
-    amplitude: float
-    kv_dtype: torch.dtype
-    kv_groups: tuple[KVCacheGroup, ...]
-    vocab_size: int
-    max_positions: int
-    eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float]
-    fingerprint: dict[str, str]
-    weight_bytes: int
-    activation_bytes_per_token: int
-    drafter: Drafter | None = None
+def sliding_windows(raw: RawConfig, first: int = 0) -> list[int | None]:
+    """Give a window to the layers that `layer_types` names, or else to those from `first` on."""
+    window = raw["sliding_window"]
+    if kinds := raw.get("layer_types"):
+        if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+            raise ConfigError(f"layers of type {min(unknown)} are not supported")
+        return [None if kind == "full_attention" else window for kind in kinds]
+    return [window if layer >= first else None for layer in range(raw["num_hidden_layers"])]
+
+
+class DecoderLayer:
+    """Holds one layer's weights. `Decoder.forward` runs them."""
+
+    def __init__(self, loader: WeightLoader, model: "Decoder", index: int) -> None:
+        config, prefix = model.config, f"model.layers.{index}"
+        hidden, dim, attn = config.hidden_size, config.head_dim, f"{prefix}.self_attn"
+        queries = head_shard(loader.parallel, config.num_attention_heads, dim)
+        keys = head_shard(loader.parallel, config.num_key_value_heads, dim)
+        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+        qk_norms = None
+        if config.qk_norms:
+            qk_norms = loader.norm(f"{attn}.q_norm", dim), loader.norm(f"{attn}.k_norm", dim)
+        self.attention_norm = loader.norm(f"{prefix}.input_layernorm", hidden)
+        self.qkv_proj = Linear(loader, qkv, hidden, bias=config.qkv_bias)
+        self.attention = PagedAttention(loader.kernels, qk_norms)
+        self.o_proj = Linear(loader, {f"{attn}.o_proj": hidden}, queries, bias=config.o_bias)
+        self.mlp_norm = loader.norm(f"{prefix}.post_attention_layernorm", hidden)
+        self.mlp = model.build_mlp(loader, prefix, index)
+        loader.reserve_activations("attention", 3 * (hidden + queries.size + keys.size))
+
+
+class Decoder(Model):
+    """A family overrides `defaults` and `features`, and `build_mlp` if it has experts."""
+
+    # transformers assumes these values where the family's config.json is silent.
+    defaults: ClassVar[RawConfig] = {}
+    config: DecoderConfig
+
+    def __init__(self, loader: WeightLoader) -> None:
+        super().__init__(loader)
+        assert isinstance(loader.config, DecoderConfig)
+        config = self.config = loader.config
+        kv_heads, dim = config.num_key_value_heads, config.head_dim
+        self.kv_layout = gqa_layout(loader, config.windows, kv_heads, dim)
+        self.rotary = RotaryEmbedding(config.rope, dim, loader.device)
+        self.vocabulary = Vocabulary(loader, "model.embed_tokens.weight", "lm_head.weight")
+        self.layers = [DecoderLayer(loader, self, i) for i in range(config.num_hidden_layers)]
+        self.moe_layers = [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoE)]
+        self.final_norm = loader.norm("model.norm", config.hidden_size)
+
+    @staticmethod
+    def features(raw: RawConfig) -> RawConfig:
+        """Return the fields of `DecoderConfig` in which this family differs from the defaults."""
+        return {}
+
+    def build_mlp(self, loader: WeightLoader, prefix: str, index: int) -> GatedMLP | MoE:
+        width, bias = self.config.intermediate_size, self.config.ffn_bias
+        return GatedMLP(loader, f"{prefix}.mlp", width, bias=bias)
+
+    @classmethod
+    def parse_config(cls, raw: RawConfig) -> DecoderConfig:
+        raw = cls.defaults | raw
+        heads, positions = raw["num_attention_heads"], raw["max_position_embeddings"]
+        rope = rope_settings(raw, raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+        if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
+            raise ConfigError("a partial_rotary_factor is not supported")
+        if rope["rope_type"] == "yarn":
+            original = rope["original_max_position_embeddings"]
+            rope["factor"] = rope.get("factor") or positions / original
+            positions = max(positions, int(original * rope["factor"]))
+        derived = {
+            "num_key_value_heads": raw.get("num_key_value_heads") or heads,
+            "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
+            "max_position_embeddings": positions,
+            "rope": rope,
+            "windows": [None] * raw["num_hidden_layers"],
+            "qkv_bias": False,  # Some configs have a key of this name, which transformers ignores.
+        }
+        return msgspec.convert(raw | derived | cls.features(raw), DecoderConfig)
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        ops = self.ops
-        hidden = embed(self.embedding, batch.token_ids, self.group)
-        rotation = self._rotation(batch.positions)
-        for layer, cache in zip(self.layers, self._caches(pages), strict=True):
-            qkv = ops.project(hidden, layer.qkv, norm=layer.attention_norm)
-            qkv = qkv.view(len(hidden), -1, self.spec.head_dim)
-            ops.rotate_and_store(qkv, layer.head_norms, rotation, cache, batch)
-            # Data-parallel peers expect all of this rank's tokens at the last experts too.
+        hidden = self.vocabulary.embed(batch.token_ids)
+        rotation = self.rotary(batch.positions)
+        for layer, caches in zip(self.layers, self.kv_layout.views(pages), strict=True):
+            (cache,) = caches.values()
+            qkv = layer.qkv_proj(hidden, layer.attention_norm)
+            qkv = qkv.view(len(hidden), -1, self.config.head_dim)
+            layer.attention.store(qkv, rotation, cache, batch)
+            # Once the last KV is written, only the tokens that need logits go on. Data-parallel
+            # peers, however, expect all of this rank's tokens at the last experts too.
             if layer is self.layers[-1] and not batch.peer_tokens:
-                # No later layer reads the other tokens, so their work ends with their KV.
                 hidden, qkv, batch = batch.select(hidden), batch.select(qkv), batch.narrowed()
                 if len(hidden) == 0:
-                    if self.group:  # the leader's step must not end while a follower writes pages
-                        self.group.all_reduce(hidden.new_zeros(1))
+                    if self.tp_group:  # The leader's step must outlast its followers' KV writes.
+                        self.tp_group.all_reduce(hidden.new_zeros(1))
                     return hidden
-            attended = ops.attend(qkv, cache, batch)
-            self._add_projection(attended.flatten(1), layer.output, hidden)
-            if isinstance(layer.mlp, Experts):
-                self._add_experts(ops.norm(hidden, layer.mlp_norm), layer.mlp, batch, hidden)
-            else:
-                gate_up, down = layer.mlp
-                activated = ops.project(hidden, gate_up, norm=layer.mlp_norm, gated=True)
-                self._add_projection(activated, down, hidden)
-        return batch.select(ops.norm(hidden, self.final_norm))
+            self._add_to(hidden, layer.o_proj, layer.attention(qkv, cache, batch).flatten(1))
+            self._add_to(hidden, layer.mlp, hidden, batch, layer.mlp_norm)
+        return batch.select(self.kernels.rms_norm(hidden, self.final_norm))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return whole_logits(self.ops.project(hidden, self.head), self.vocab_size, self.group)
-
-    def assist(self, peer_tokens: Sequence[int]) -> None:
-        for layer in self.layers:
-            if isinstance(layer.mlp, Experts):
-                self.expert_ops.assist(layer.mlp, peer_tokens)
-
-    def _add_projection(self, x: Tensor, linear: Linear, hidden: Tensor) -> None:
-        if self.group is None:
-            self.ops.project(x, linear, add_to=hidden)
+    def _add_to(self, hidden: Tensor, block: Callable[..., Tensor], *inputs: Any) -> None:
+        """Compute `hidden += block(*inputs)`. On one rank, the block's last kernel does the sum."""
+        if self.tp_group is None:
+            block(*inputs, add_to=hidden)
         else:
-            hidden += self.group.all_reduce(self.ops.project(x, linear))
-
-    def _add_experts(self, x: Tensor, experts: Experts, batch: Batch, hidden: Tensor) -> None:
-        if self.group is None:
-            self.expert_ops.add_experts(x, experts, batch, add_to=hidden)
-        else:
-            self.expert_ops.add_experts(x, experts, batch, add_to=(own := torch.zeros_like(x)))
-            hidden += self.group.all_reduce(own)
-
-    def _rotation(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None] * self.frequencies
-        if self.amplitude == 1:
-            return Rotation(angles.cos(), angles.sin())
-        return Rotation(angles.cos() * self.amplitude, angles.sin() * self.amplitude)
-
-    def _caches(self, pages: Sequence[Tensor]) -> list[KVCache]:
-        windows = self.spec.windows
-        typed = [
-            raw.view(self.kv_dtype).unflatten(1, (s.heads, s.layers, s.parts, s.rows_per_page, -1))
-            for raw, s in zip(pages, self.kv_groups, strict=True)
-        ]
-        stream_of = {window: kv_group for kv_group, window in enumerate(dict.fromkeys(windows))}
-        return [
-            KVCache(typed[stream_of[window]], stream_of[window], windows[:i].count(window), window)
-            for i, window in enumerate(windows)
-        ]
+            hidden += self.tp_group.all_reduce(block(*inputs))

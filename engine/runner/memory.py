@@ -2,49 +2,24 @@
 
 import bisect
 
+from engine.model_loader.limits import context_limit, gib, spare_memory
 from engine.models import Model
 from hardware.platform import ResolvedConfig
 from protocol.errors import ConfigError
 from protocol.layout import PoolLayout, layout_for_tokens
 
-# The driver's context, loaded kernels, the libraries' workspaces and the graphs.
-GPU_RUNTIME_BYTES = 3 << 29
-COLLECTIVE_BYTES = 1 << 30  # NCCL's buffers, for each group of ranks
 CPU_POOL_BYTES = 512 << 20
-# The head's output, a float32 copy to edit, and the temporaries of editing it.
+# Each logit needs the LM head's output, a float32 copy to edit, and the temporaries of editing it.
 BYTES_PER_LOGIT = 14
 
 
-def gib(nbytes: int) -> str:
-    return f"{nbytes / (1 << 30):.2f} GiB"
-
-
-def context_limit(setup: ResolvedConfig, max_positions: int) -> int:
-    asked = setup.config.max_model_len
-    if asked is not None and asked > max_positions:
-        raise ConfigError(f"max_model_len is {asked}, but the model has {max_positions} positions")
-    return asked or max_positions
-
-
-def spare_memory(setup: ResolvedConfig, weight_bytes: int, working_bytes: int = 0) -> int:
-    working_bytes += 0 if setup.platform.gpu is None else GPU_RUNTIME_BYTES
-    working_bytes += COLLECTIVE_BYTES * sum(group.backend == "nccl" for group in setup.ranks.groups)
-    spare = setup.memory_bytes - weight_bytes - working_bytes
-    if spare <= 0:
-        raise ConfigError(
-            f"too little memory on {setup.platform.name}: this worker has "
-            f"{gib(setup.memory_bytes)}, but needs {gib(weight_bytes)} for weights and at least "
-            f"{gib(working_bytes)} to run them, before any KV cache"
-        )
-    return spare
-
-
 def plan_pool(model: Model, setup: ResolvedConfig) -> tuple[PoolLayout, int]:
-    """The pool's layout, and the longest sequence that the worker can take."""
+    """Return the pool's layout, and the longest sequence that the worker can take."""
     context = context_limit(setup, model.max_positions)
-    # Graphs keep activations of their own, which with the peers' tokens outgrow their allowance.
+    # CUDA graphs keep their own activations. With the tokens of the DP peers, those would outgrow
+    # the fixed allowance in GPU_RUNTIME_BYTES.
     in_graphs = setup.max_samples if setup.graphs and setup.ranks.data else 0
-    working_bytes = (  # activations, logits and page tables
+    working_bytes = (  # A step needs activations, logits and page tables.
         (setup.max_num_batched_tokens + in_graphs) * model.activation_bytes_per_token
         + setup.max_samples * model.vocab_size * BYTES_PER_LOGIT
         + setup.max_num_seqs * 4 * sum(kv_group.pages_for(context) for kv_group in model.kv_groups)

@@ -190,7 +190,7 @@ class ModelRunner:
         peer_tokens = [load.tokens for load in plan.loads]
         peer_runs = [load.sampling_sequences for load in plan.loads]
         if not (count := len(plan.token_ids)):
-            self._model.assist(peer_tokens)
+            self._model.dummy_forward(peer_tokens)
             if self._proposer:
                 self._proposer.dummy_run(peer_tokens, peer_runs)
             return LaunchedStep(self._no_tokens)

@@ -101,10 +101,10 @@ class MTPProposer:
 
     def dummy_run(self, peer_tokens: Sequence[int], peer_runs: Sequence[int]) -> None:
         """Run without tokens, since other data-parallel ranks need this rank's experts."""
-        self._mtp.assist(peer_tokens)
+        self._mtp.dummy_forward(peer_tokens)
         self._dummy_draft_steps(peer_runs)
 
     def _dummy_draft_steps(self, peer_runs: Sequence[int]) -> None:
         if any(peer_runs):
             for _ in range(self._count - 1):
-                self._mtp.assist(peer_runs)
+                self._mtp.dummy_forward(peer_runs)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from engine.core.sequence import sampling_key
-from engine.kernels.twins import _gumbel
+from engine.kernels.reference import _gumbel
 from tests.support.oracle import NEAR_TIE, load_oracle
 from tests.support.tiny_models import VOCAB_SIZE
 

@@ -1,22 +1,24 @@
-"""DeepSeek-V4's own operations, each bound to the implementation that was chosen."""
+"""The operations that only DeepSeek-V4 has."""
 
 import functools
 
 from engine.kernels import bind_kernel
-from engine.kernels.deepseek_v4 import twins
+from engine.kernels.deepseek_v4 import reference
 from hardware.platform import ResolvedConfig
 
 
 class V4Kernels:
+    """Binds each of DeepSeek-V4's operations to the kernel that was chosen for it."""
+
     def __init__(self, setup: ResolvedConfig) -> None:
-        bind = functools.partial(bind_kernel, setup, twins=twins)
-        self.collapse = bind("hyper_connections", "deepseek_v4.hyper_connections", "collapse")
-        self.expand = bind("hyper_connections", "deepseek_v4.hyper_connections", "expand")
+        bind = functools.partial(bind_kernel, setup, reference)
+        self.hc_pre = bind("hyper_connections", "deepseek_v4.hyper_connections", "hc_pre")
+        self.hc_post = bind("hyper_connections", "deepseek_v4.hyper_connections", "hc_post")
         self.rotate = bind("rope", "deepseek_v4.stores", "rotate")
         self.store_window = bind("rope", "deepseek_v4.stores", "store_window")
         self.compress = bind("compressor", "deepseek_v4.stores", "compress")
-        self.choose = bind("indexer", "deepseek_v4.indexer", "choose")
-        self.attend = functools.partial(
-            bind("sparse_attention", "deepseek_v4.attention", "attend"),
+        self.indexer_topk = bind("indexer", "deepseek_v4.indexer", "indexer_topk")
+        self.sparse_attention = functools.partial(
+            bind("sparse_attention", "deepseek_v4.attention", "sparse_attention"),
             wide=setup.kernels["sparse_prefill"] == "on",
         )

@@ -1,4 +1,4 @@
-"""Attention over a window and compressed entries. A program takes some heads of one token."""
+"""Attention over a sliding window and compressed entries. A program takes heads of one token."""
 
 import math
 from typing import NamedTuple
@@ -6,61 +6,63 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels.deepseek_v4.operands import Memory
-from engine.kernels.deepseek_v4.rows import load_rows, locate, place
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.deepseek_v4.operands import AttentionKV
+from engine.kernels.deepseek_v4.rows import cache_args, load_rows, locate
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.runner.batch import Batch
 
 
-class Tile(NamedTuple):
+class SparseTile(NamedTuple):
+    """The block sizes and launch options of one sparse attention program."""
+
     heads: int
     rows: int
     warps: int
     stages: int
 
 
-def choose_tile(wide: bool, packed: bool, row_bytes: int, shared_memory: int) -> Tile:
-    """Decodes are few, and need many programs. A prompt's heads had better share their reads."""
+def choose_tile(wide: bool, packed: bool, row_bytes: int, shared_memory: int) -> SparseTile:
+    """Decodes are few, so they need many programs. A prompt gains more if heads share reads."""
     rows_held = shared_memory // row_bytes
-    if packed:  # unpacking leaves no registers for more heads
-        return Tile(16, 16, 4, 1) if rows_held < 200 else Tile(16, 32, 8, 3)
+    if packed:  # Unpacking leaves no registers for more heads.
+        return SparseTile(16, 16, 4, 1) if rows_held < 200 else SparseTile(16, 32, 8, 3)
     if rows_held < 200:
-        return Tile(32 if wide and rows_held >= 64 else 16, 16, 4, 1)
-    return Tile(64, 32, 8, 5) if wide else Tile(16, 64, 8, 5)
+        return SparseTile(32 if wide and rows_held >= 64 else 16, 16, 4, 1)
+    return SparseTile(64, 32, 8, 5) if wide else SparseTile(16, 64, 8, 5)
 
 
 @triton.jit
-def _find(plane, sequence, chosen, steps, end):
+def _find(cache, req_index, chosen, steps, end):
     """Steps past the end repeat the last row, since a masked NaN would still spoil the sum."""
     steps = tl.minimum(steps, end - 1)
-    return locate(plane, sequence, steps if chosen is None else tl.load(chosen + steps))
+    return locate(cache, req_index, steps if chosen is None else tl.load(chosen + steps))
 
 
 @triton.jit
-def _fold(queries, total, peak, mass, plane, sequence, chosen, first, end, SCALE, BLOCK_N):
+def _online_softmax(queries, acc, m_i, l_i, cache, req_index, chosen, first, end, SCALE, BLOCK_N):
     """Fold rows `first` to `end`, or those that `chosen` lists there, into a base-2 softmax."""
     for start in range(first, end, BLOCK_N):
         steps = start + tl.arange(0, BLOCK_N)
-        slots = _find(plane, sequence, chosen, steps, end)
-        rows = load_rows(plane, slots, queries.dtype, queries.shape[1])
+        slots = _find(cache, req_index, chosen, steps, end)
+        rows = load_rows(cache, slots, queries.dtype, queries.shape[1])
         scores = tl.dot(queries, tl.trans(rows), input_precision="ieee") * SCALE
         scores = tl.where((steps < end)[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass = mass * fade + tl.sum(weights, axis=1)
-        total = tl.dot(weights.to(rows.dtype), rows, total * fade[:, None], input_precision="ieee")
-        peak = new_peak
-    return total, peak, mass
+        m_new = tl.maximum(m_i, tl.max(scores, axis=1))
+        weights, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)
+        l_i = l_i * alpha + tl.sum(weights, axis=1)
+        acc = tl.dot(weights.to(rows.dtype), rows, acc * alpha[:, None], input_precision="ieee")
+        m_i = m_new
+    return acc, m_i, l_i
 
 
 @triton.jit(do_not_specialize=["first_token"])
-def _attend(
+def _sparse_attention(
     queries,
     sinks,
     window,
     entries,
     chosen,
-    rows,
+    req_indices,
     positions,
     out,
     first_token,
@@ -81,31 +83,31 @@ def _attend(
     inside = (heads < HEADS)[:, None] & (dims < window.WIDTH)
     own = (token * HEADS + heads[:, None]) * window.WIDTH + dims
     query = tl.load(queries + own, inside, other=0.0)
-    end, sequence = tl.load(positions + token) + 1, tl.load(rows + token)
+    end, req_index = tl.load(positions + token) + 1, tl.load(req_indices + token)
 
     # The sink is a logit with no value.
-    peak = tl.load(sinks + heads, heads < HEADS, other=0.0) * 1.4426950408889634
-    mass, total = tl.full((BLOCK_H,), 1.0, tl.float32), tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
+    m_i = tl.load(sinks + heads, heads < HEADS, other=0.0) * 1.4426950408889634
+    l_i, acc = tl.full((BLOCK_H,), 1.0, tl.float32), tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
     first = tl.maximum(0, end - WINDOW)
-    total, peak, mass = _fold(
-        query, total, peak, mass, window, sequence, None, first, end, SCALE, BLOCK_N
+    acc, m_i, l_i = _online_softmax(
+        query, acc, m_i, l_i, window, req_index, None, first, end, SCALE, BLOCK_N
     )
     if entries is not None:
         seen = end // RATIO
         if chosen is not None:
             chosen += token * TOP_K
             seen = tl.minimum(seen, TOP_K)
-        total, peak, mass = _fold(
-            query, total, peak, mass, entries, sequence, chosen, 0, seen, SCALE, BLOCK_N
+        acc, m_i, l_i = _online_softmax(
+            query, acc, m_i, l_i, entries, req_index, chosen, 0, seen, SCALE, BLOCK_N
         )
-    tl.store(out + own, total / mass[:, None], inside)
+    tl.store(out + own, acc / l_i[:, None], inside)
 
 
-def attend(
-    target: Target, queries: Tensor, sinks: Tensor, memory: Memory, batch: Batch, wide: bool
+def sparse_attention(
+    target: LaunchTarget, queries: Tensor, sinks: Tensor, kv: AttentionKV, batch: Batch, wide: bool
 ) -> Tensor:
     (tokens, heads, dim), out = queries.shape, torch.empty_like(queries)
-    window, window_tokens, entries, ratio, chosen = memory
+    window, entries, ratio, chosen = kv
     block = max(16, power_of_2(dim))
     packed, row_bytes = bool(window.format.coarse), max(1024, block * queries.itemsize)
     narrow_tokens = batch.decodes if wide else tokens
@@ -113,9 +115,9 @@ def attend(
         if first == end:
             continue
         tile = choose_tile(wide_tile, packed, row_bytes, target.platform.shared_memory)
-        _attend[((end - first) * cdiv(heads, tile.heads),)](
-            *(queries, sinks, place(window, batch), entries and place(entries, batch), chosen),
-            *(batch.req_indices, batch.positions, out, first, heads, window_tokens, ratio),
+        _sparse_attention[((end - first) * cdiv(heads, tile.heads),)](
+            *(queries, sinks, cache_args(window, batch), entries and cache_args(entries, batch)),
+            *(chosen, batch.req_indices, batch.positions, out, first, heads, window.window, ratio),
             *(0 if chosen is None else chosen.shape[1], math.log2(math.e) / math.sqrt(dim)),
             *(tile.heads, tile.rows, block),
             **target.options(tile.warps, min(tile.stages, target.platform.pipeline_stages)),

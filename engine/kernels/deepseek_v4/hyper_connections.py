@@ -1,19 +1,20 @@
-"""Collapses the residual streams into a block's input, and mixes its output back into them."""
+"""`hc_pre` sums the residual streams into a block's input, and `hc_post` mixes its output back."""
 
 from torch import Tensor
 
 from engine.kernels.deepseek_v4.operands import HyperConnection
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import Norm
 
-# Each token's projection is cut into this many parts, so that a few tokens still fill the card.
+# The GEMM that gives the mixing logits is split this many ways along K, so that a few tokens still
+# fill the card.
 PARTS = 32
-# The room for one part's logits, of which the last holds its sum of squares.
+# Each part has this many slots for its logits. The last one holds its sum of squares.
 SLOTS = 32
 
 
 @triton.jit(do_not_specialize=["count"])
-def _project(
+def _hc_logits(
     residual,
     matrix,
     partials,
@@ -30,7 +31,7 @@ def _project(
     part, parts = tl.program_id(0), tl.num_programs(0)
     tokens = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     slots = tl.arange(0, SLOTS)[None, :]
-    total = tl.zeros((BLOCK_M, SLOTS), tl.float32)
+    acc = tl.zeros((BLOCK_M, SLOTS), tl.float32)
     squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     for first in range(part * BLOCK_K, WIDTH, parts * BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)
@@ -38,14 +39,14 @@ def _project(
         x = tl.load(residual + tokens * WIDTH + inputs[None, :], inside, other=0.0).to(tl.float32)
         inside = (slots < ROWS) & (inputs < WIDTH)[:, None]
         weights = tl.load(matrix + slots * WIDTH + inputs[:, None], inside, other=0.0)
-        total = tl.dot(x, weights, total, input_precision=PRECISION)
+        acc = tl.dot(x, weights, acc, input_precision=PRECISION)
         squares += x * x
-    total = tl.where(slots == SLOTS - 1, tl.sum(squares, axis=1)[:, None], total)
-    tl.store(partials + (tokens * parts + part) * SLOTS + slots, total, tokens < count)
+    acc = tl.where(slots == SLOTS - 1, tl.sum(squares, axis=1)[:, None], acc)
+    tl.store(partials + (tokens * parts + part) * SLOTS + slots, acc, tokens < count)
 
 
 @triton.jit
-def _collapse(
+def _hc_pre(
     residual,
     partials,
     base,
@@ -98,8 +99,8 @@ def _collapse(
         tl.store(mixing + STREAMS + cells, tl.reshape(exchange, (STREAMS * STREAMS,)))
 
 
-def collapse(
-    target: Target, residual: Tensor, connection: HyperConnection, norm: Norm
+def hc_pre(
+    target: LaunchTarget, residual: Tensor, connection: HyperConnection, norm: Norm
 ) -> tuple[Tensor, Tensor]:
     matrix, base, scale, rounds, eps = connection
     (tokens, streams, hidden), (rows, width) = residual.shape, matrix.shape
@@ -108,13 +109,13 @@ def collapse(
     partials = matrix.new_empty(tokens, parts, SLOTS)
     # TF32 holds 16-bit streams exactly.
     coarse = target.platform.capability >= 80 and residual.itemsize == 2
-    _project[(parts, cdiv(tokens, block_m))](
+    _hc_logits[(parts, cdiv(tokens, block_m))](
         *(residual, matrix, partials, tokens, rows, width, SLOTS),
         *("tf32" if coarse else "ieee", block_m, block_k),
         **target.options(4, min(4, target.platform.pipeline_stages)),
     )
     out, mixing = residual.new_empty(tokens, hidden), matrix.new_empty(tokens, 1 + streams, streams)
-    _collapse[(tokens,)](
+    _hc_pre[(tokens,)](
         *(residual, partials, base, scale, norm.weight, out, mixing, eps, norm.eps),
         *(streams, hidden, rounds if len(scale) > 1 else 0, parts, SLOTS, power_of_2(hidden)),
         **target.options(warps=8),
@@ -123,7 +124,7 @@ def collapse(
 
 
 @triton.jit
-def _expand(
+def _hc_post(
     residual,
     out,
     mixing,
@@ -142,12 +143,12 @@ def _expand(
     for old in tl.static_range(STREAMS):
         values = tl.load(residual + old * HIDDEN, inside).to(tl.float32)
         mixed += tl.load(mixing + (1 + old) * STREAMS) * values
-    tl.debug_barrier()  # other threads may not have read the old streams yet
+    tl.debug_barrier()  # Other threads may not have read the old streams yet.
     tl.store(residual + streams * HIDDEN, mixed, inside)
 
 
-def expand(target: Target, residual: Tensor, out: Tensor, mixing: Tensor) -> None:
+def hc_post(target: LaunchTarget, residual: Tensor, out: Tensor, mixing: Tensor) -> None:
     (tokens, streams, hidden), block = residual.shape, 1024
-    _expand[(tokens, cdiv(hidden, block))](
+    _hc_post[(tokens, cdiv(hidden, block))](
         residual, out, mixing, streams, hidden, block, **target.options(warps=4)
     )

@@ -1,16 +1,16 @@
-"""How kernels find, read and write the rows of a plane, plain or packed."""
+"""Triton helpers that find, read and write KV rows, whether plain or packed."""
 
 from typing import Any, NamedTuple
 
 import torch
 
-from engine.kernels.deepseek_v4.operands import SCALE_GROUP, Plane
 from engine.kernels.launch import tl, triton
+from engine.kernels.operands import SCALE_GROUP, KVCache
 from engine.runner.batch import Batch
 
 
-class Place(NamedTuple):
-    """A plane as one kernel argument. PAGE_STRIDE counts rows, and ROW_STRIDE elements."""
+class CacheArgs(NamedTuple):
+    """A `KVCache` as one kernel argument. PAGE_STRIDE counts rows, and ROW_STRIDE elements."""
 
     pages: Any
     table: Any
@@ -24,38 +24,38 @@ class Place(NamedTuple):
     LARGEST: Any
 
 
-def place(plane: Plane, batch: Batch) -> Place:
-    form, table = plane.format, batch.tables[plane.kv_group]
-    pages = plane.pages.view(form.dtype)
-    page_stride = pages.stride(0) // pages.shape[2]
-    constants = table.shape[1], page_stride, *pages.shape[1:], form.width, form.coarse
+def cache_args(cache: KVCache, batch: Batch) -> CacheArgs:
+    form, table = cache.format, batch.tables[cache.kv_group]
+    pages = cache.pages.select(2, cache.layer)
+    page_stride = pages.stride(0) // pages.shape[4]
+    constants = table.shape[1], page_stride, *pages.shape[3:], form.width, form.coarse
     largest = torch.finfo(form.dtype).max
-    return Place(pages, table, *map(tl.constexpr, (*constants, SCALE_GROUP, largest)))
+    return CacheArgs(pages, table, *map(tl.constexpr, (*constants, SCALE_GROUP, largest)))
 
 
 @triton.jit
-def locate(plane, sequence, at):
-    """The slots of a sequence's rows `at`, which must be live."""
-    table, at = plane.table + sequence.to(tl.int64) * plane.TABLE_WIDTH, at.to(tl.uint32)
-    page = tl.load(table + at // plane.PAGE_ROWS)
-    return page * plane.PAGE_STRIDE + (at % plane.PAGE_ROWS).to(tl.int32)
+def locate(cache, req_index, at):
+    """Return the slots of a request's rows `at`, which must be live."""
+    table, at = cache.table + req_index.to(tl.int64) * cache.TABLE_WIDTH, at.to(tl.uint32)
+    page = tl.load(table + at // cache.PAGE_ROWS)
+    return page * cache.PAGE_STRIDE + (at % cache.PAGE_ROWS).to(tl.int32)
 
 
 @triton.jit
-def address(plane, slots):
-    return plane.pages + slots.to(tl.int64) * plane.ROW_STRIDE
+def address(cache, slots):
+    return cache.pages + slots.to(tl.int64) * cache.ROW_STRIDE
 
 
 @triton.jit
-def load_rows(plane, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
-    """[rows, BLOCK], with zeros past the rows' end."""
-    WIDTH: tl.constexpr = plane.WIDTH
-    COARSE: tl.constexpr = plane.COARSE
-    rows, channels = address(plane, slots)[:, None], tl.arange(0, BLOCK)[None, :]
+def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
+    """Load rows as [rows, BLOCK], with zeros past the rows' end."""
+    WIDTH: tl.constexpr = cache.WIDTH
+    COARSE: tl.constexpr = cache.COARSE
+    rows, channels = address(cache, slots)[:, None], tl.arange(0, BLOCK)[None, :]
     if COARSE == 0:
         values = tl.load(rows + channels, channels < WIDTH, other=0.0).to(dtype)
     else:
-        GROUP: tl.constexpr = min(plane.GROUP, BLOCK)
+        GROUP: tl.constexpr = min(cache.GROUP, BLOCK)
         rows, lanes = rows[:, :, None], tl.arange(0, GROUP)[None, None, :]
         groups = tl.arange(0, BLOCK // GROUP)[None, :, None]
         channels = groups * GROUP + lanes
@@ -74,18 +74,18 @@ def load_rows(plane, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def store_row(plane, slot, values):
-    WIDTH: tl.constexpr = plane.WIDTH
-    COARSE: tl.constexpr = plane.COARSE
+def store_row(cache, slot, values):
+    WIDTH: tl.constexpr = cache.WIDTH
+    COARSE: tl.constexpr = cache.COARSE
     BLOCK: tl.constexpr = values.shape[0]
-    row, channels = address(plane, slot), tl.arange(0, BLOCK)
+    row, channels = address(cache, slot), tl.arange(0, BLOCK)
     if COARSE == 0:
         tl.store(row + channels, values, channels < WIDTH)
     else:
-        GROUP: tl.constexpr = min(plane.GROUP, BLOCK)
+        GROUP: tl.constexpr = min(cache.GROUP, BLOCK)
         groups = tl.arange(0, BLOCK // GROUP)
         coarse = tl.reshape(tl.where(channels < COARSE, values, 0.0), (BLOCK // GROUP, GROUP))
-        needed = tl.div_rn(tl.maximum(tl.max(tl.abs(coarse), axis=1), 1e-4), plane.LARGEST)
+        needed = tl.div_rn(tl.maximum(tl.max(tl.abs(coarse), axis=1), 1e-4), cache.LARGEST)
         exponents = (needed.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
         codes = coarse * ((254 - exponents) << 23).to(tl.float32, bitcast=True)[:, None]
         codes = tl.reshape(codes, (BLOCK,)).to(row.dtype.element_ty)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.experts.operands import Experts, Gate
-from engine.kernels.experts.product import Sorted, product
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.experts.grouped_gemm import SortedRows, grouped_gemm
+from engine.kernels.experts.operands import ExpertWeights, Routing
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 
 
 @triton.jit
@@ -18,9 +18,9 @@ def _route(
     weights_out,
     factor,
     EXPERTS: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     SOFTMAX: tl.constexpr,
-    NORMALIZE: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -41,28 +41,30 @@ def _route(
         # Even a token that is all NaN must get experts that exist.
         merit = tl.where(real, tl.where(merit == merit, merit, 0.0), float("-inf"))
         chosen = tl.zeros((BLOCK_K,), tl.int32)
-        for rank in range(PER_TOKEN):
+        for rank in range(TOP_K):
             best = tl.argmax(merit, axis=0)
             chosen = tl.where(ranks == rank, best, chosen)
             merit = tl.where(experts == best, float("-inf"), merit)
     else:
-        fixed = by_token_id + tl.load(token_ids + token) * PER_TOKEN
-        chosen = tl.load(fixed + ranks, ranks < PER_TOKEN, other=0)
-    weights = tl.where(ranks < PER_TOKEN, tl.gather(scores, chosen, 0), 0.0)
-    if NORMALIZE:
+        fixed = by_token_id + tl.load(token_ids + token) * TOP_K
+        chosen = tl.load(fixed + ranks, ranks < TOP_K, other=0)
+    weights = tl.where(ranks < TOP_K, tl.gather(scores, chosen, 0), 0.0)
+    if RENORMALIZE:
         weights /= tl.sum(weights) + 1e-20
-    tl.store(chosen_out + token * PER_TOKEN + ranks, chosen, ranks < PER_TOKEN)
-    tl.store(weights_out + token * PER_TOKEN + ranks, weights * factor, ranks < PER_TOKEN)
+    tl.store(chosen_out + token * TOP_K + ranks, chosen, ranks < TOP_K)
+    tl.store(weights_out + token * TOP_K + ranks, weights * factor, ranks < TOP_K)
 
 
-def route(target: Target, logits: Tensor, gate: Gate, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+def route(
+    target: LaunchTarget, logits: Tensor, routing: Routing, token_ids: Tensor
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    weights = logits.new_empty(tokens, gate.per_token)
+    weights = logits.new_empty(tokens, routing.top_k)
     chosen = torch.empty_like(weights, dtype=torch.int32)
     _route[(tokens,)](
-        *(logits, gate.bias, gate.by_token_id, token_ids, chosen, weights, gate.factor),
-        *(experts, gate.per_token, gate.softmax, gate.normalize),
-        *(power_of_2(experts), power_of_2(gate.per_token)),
+        *(logits, routing.bias, routing.by_token_id, token_ids, chosen, weights, routing.factor),
+        *(experts, routing.top_k, routing.scoring == "softmax", routing.renormalize),
+        *(power_of_2(experts), power_of_2(routing.top_k)),
         **target.options(warps=1),
     )
     return chosen, weights
@@ -97,38 +99,43 @@ def _add_weighted(
     first_held,
     end_held,
     WIDTH: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
-    for rank in tl.static_range(PER_TOKEN):
-        row = token * PER_TOKEN + rank
+    acc = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    for rank in tl.static_range(TOP_K):
+        row = token * TOP_K + rank
         if chosen is None:
             part = tl.load(parts + row * WIDTH + columns, columns < WIDTH)
-        else:  # nothing was written for an expert on another rank
+        else:  # Nothing was written for an expert on another rank.
             choice = tl.load(chosen + row)
             written = tl.where((choice >= first_held) & (choice < end_held), WIDTH, 0)
             part = tl.load(parts + row * WIDTH + columns, columns < written, other=0.0)
-        total += part.to(tl.float32) * tl.load(weights + row)
-    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+        acc += part.to(tl.float32) * tl.load(weights + row)
+    tl.store(out + token * WIDTH + columns, acc, columns < WIDTH)
 
 
-def add_chosen(
-    target: Target, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, add_to: Tensor
+def fused_experts(
+    target: LaunchTarget,
+    x: Tensor,
+    experts: ExpertWeights,
+    chosen: Tensor,
+    weights: Tensor,
+    add_to: Tensor,
 ) -> None:
-    (tokens, width), per_token, block = x.shape, chosen.shape[1], 1024
-    held, spread = experts.held, experts.gate.matrix.outputs
+    (tokens, width), top_k, block = x.shape, chosen.shape[1], 1024
+    held, spread = experts.held, experts.total
     rows, counts = chosen.new_empty(chosen.numel()), chosen.new_empty(len(held))
     _sort[(len(counts),)](chosen, rows, counts, len(rows), held.start, block, **target.options(4))
-    order = Sorted(rows, counts, per_token, spread)
-    activated = product(target, x, experts.gate_up, limit=experts.limit, order=order)
-    parts = product(target, activated, experts.down, order=order._replace(fan_out=1))
+    order = SortedRows(rows, counts, top_k, spread)
+    activated = grouped_gemm(target, x, experts.gate_up, limit=experts.limit, order=order)
+    parts = grouped_gemm(target, activated, experts.down, order=order._replace(fan_out=1))
     _add_weighted[(tokens, cdiv(width, block))](
         *(parts, weights, chosen if len(held) < spread else None, add_to, held.start, held.stop),
-        *(width, per_token, block),
+        *(width, top_k, block),
         **target.options(4),
     )

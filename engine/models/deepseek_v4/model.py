@@ -1,188 +1,199 @@
-"""The forward pass: hyper-connections around compressed attention and experts."""
+"""DeepSeek-V4 and its multi-token prediction (MTP) module.
+
+The residual is `hc_mult` parallel streams. Hyper-connections wrap each block, attention or MoE:
+
+    x, mixing = hc_pre(streams)                   # a normalized, weighted sum of the streams
+    streams = hc_post(streams, block(x), mixing)  # a mix of the output and the old streams
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from engine.kernels import Kernels
 from engine.kernels.deepseek_v4 import V4Kernels
-from engine.kernels.deepseek_v4.operands import Compressor, HyperConnection, Memory, Plane
-from engine.kernels.experts import ExpertKernels
-from engine.kernels.experts.operands import Experts, Matrices
-from engine.kernels.operands import Linear, Norm, Rotation
-from engine.models import Drafter
-from engine.models.deepseek_v4.spec import V4Spec
-from engine.models.deepseek_v4.state import State
-from engine.models.sharding import embed, whole_logits
+from engine.kernels.deepseek_v4.operands import HyperConnection
+from engine.kernels.experts.operands import Routing
+from engine.layers.embedding import Vocabulary
+from engine.layers.kv_layout import LayerCaches
+from engine.layers.linear import Linear
+from engine.layers.mlp import W_NAMES, GatedMLP
+from engine.layers.moe import MoE
+from engine.layers.rotary import RotaryEmbedding
+from engine.model_loader import WeightLoader
+from engine.model_loader.config import RawConfig
+from engine.models import Model
+from engine.models.deepseek_v4.attention import V4Attention
+from engine.models.deepseek_v4.config import V4Config, parse_v4_config
+from engine.models.deepseek_v4.kv_layout import MTP_WINDOW, v4_kv_layout
 from engine.runner.batch import Batch
-from hardware.distributed.collectives import ProcessGroup
-from protocol.layout import KVCacheGroup
+from protocol.errors import ConfigError
+
+MTP = "mtp.0"
+# The MTP module shares the model's embedding and LM head, so its copies of them are not read.
+SHARED_WITH_MTP = (f"{MTP}.emb", f"{MTP}.head.")
+# transformers saves some tensors under other names than DeepSeek, whose names the layers use.
+OFFICIAL_NAMES = {
+    "embed_tokens.": "embed.",
+    "lm_head.": "head.",
+    "hc_head.hc_": "hc_head_",
+    ".attn.norm.": ".attn.kv_norm.",
+    ".weight_scale_inv": ".scale",
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attention:
-    query_and_kv: Matrices  # the low-rank query, then the window's row
-    query_norm: Norm
-    kv_norm: Norm
-    queries: Matrices
-    sinks: Tensor
-    group_outputs: Matrices
-    output: Matrices
-    compressors: dict[str, Compressor]  # by the names of the KV groups that they fill
-    # The raw rows of each compressor, then the weights of the indexer's heads.
-    raw_rows: Matrices | None
-    index_queries: Matrices | None
+class DeepseekV4(Model):
+    """Flash and Pro, which differ only in their sizes."""
 
+    def __init__(self, loader: WeightLoader) -> None:
+        super().__init__(loader)
+        assert isinstance(loader.config, V4Config)
+        config = self.config = loader.config
+        self.v4_kernels, mtp = V4Kernels(loader.setup), _has_mtp(loader, config)
+        self.kv_layout = v4_kv_layout(config, loader.kv_dtype, mtp)
+        self.window_rotary, self.compress_rotary = (
+            RotaryEmbedding(rope, config.qk_rope_head_dim, loader.device)
+            for rope in (config.window_rope, config.compress_rope)
+        )
+        self.vocabulary = Vocabulary(loader, "embed.weight", "head.weight")
+        self.layers = [
+            V4Layer(loader, self, f"layers.{index}", ratio, config.hashed[index])
+            for index, ratio in enumerate(config.compress_ratios)
+        ]
+        self.moe_layers = [layer.moe for layer in self.layers]
+        self.hc_head = _hyper_connection(loader, config, "hc_head", final=True)
+        self.final_norm = loader.norm("norm", config.hidden_size)
+        self.drafter = MTPModule(loader, self) if mtp else None
 
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    attention_connection: HyperConnection
-    attention_norm: Norm
-    attention: Attention
-    experts_connection: HyperConnection
-    experts_norm: Norm
-    experts: Experts
-    shared_gate_up: Matrices
-    shared_down: Matrices
+    @classmethod
+    def parse_config(cls, raw: RawConfig) -> V4Config:
+        return parse_v4_config(raw)
 
-
-@dataclass(frozen=True, kw_only=True)
-class DraftingHead:
-    token_norm: Norm
-    token_projection: Matrices
-    stream_norm: Norm
-    stream_projection: Matrices
-    layer: Layer
-    final_connection: HyperConnection
-    final_norm: Norm
-
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters:
-    embedding: Tensor
-    layers: list[Layer]
-    final_connection: HyperConnection
-    final_norm: Norm
-    head: Linear
-    drafting_head: DraftingHead | None
-
-
-@dataclass(kw_only=True)
-class DeepseekV4:
-    spec: V4Spec
-    parameters: Parameters
-    state: State
-    common_ops: Kernels
-    expert_ops: ExpertKernels
-    ops: V4Kernels
-    group: ProcessGroup | None  # the ranks that hold the other heads, channels and token rows
-    window_frequencies: Tensor
-    compress_frequencies: Tensor  # for everything in a layer that compresses, its window too
-    kv_groups: tuple[KVCacheGroup, ...]
-    vocab_size: int
-    max_positions: int
-    eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float]
-    fingerprint: dict[str, str]
-    weight_bytes: int
-    activation_bytes_per_token: int
-    drafter: Drafter | None = None
+    @staticmethod
+    def weight_name(stored_name: str, speculates: bool) -> str | None:
+        name = stored_name.removeprefix("model.")
+        for saved, official in OFFICIAL_NAMES.items():
+            name = name.replace(saved, official)
+        return None if name.startswith(SHARED_WITH_MTP if speculates else "mtp.") else name
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        residual = self.residual(batch, pages)
+        streams = self.vocabulary.embed(batch.token_ids)[:, None].repeat(1, self.config.hc_mult, 1)
+        for layer, caches in zip(self.layers, self.kv_layout.views(pages), strict=False):
+            layer(streams, caches, batch)
         if self.drafter:
-            batch.left_for_head.append(residual)
-        residual = batch.select(residual)
-        if len(residual) == 0:
-            return residual[:, 0]
-        parameters = self.parameters
-        return self.ops.collapse(residual, parameters.final_connection, parameters.final_norm)[0]
+            batch.left_for_head.append(streams)
+        streams = batch.select(streams)
+        if len(streams) == 0:
+            return streams[:, 0]
+        return self.v4_kernels.hc_pre(streams, self.hc_head, self.final_norm)[0]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        own = self.common_ops.project(hidden, self.parameters.head)
-        return whole_logits(own, self.vocab_size, self.group)
 
-    def assist(self, peer_tokens: Sequence[int]) -> None:
-        for layer in self.parameters.layers:
-            self.expert_ops.assist(layer.experts, peer_tokens)
+class V4Layer:
+    """Attention and then experts, which update the streams [tokens, hc_mult, hidden] in place."""
 
-    def embed(self, batch: Batch) -> Tensor:
-        return embed(self.parameters.embedding, batch.token_ids, self.group)
-
-    def residual(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        """Write the batch's rows, and return [tokens, hc_mult, hidden] after the last layer."""
-        residual = self.embed(batch)[:, None].repeat(1, self.spec.hc_mult, 1)
-        for layer, planes in zip(self.parameters.layers, self.state.planes(pages), strict=False):
-            self.run_layer(residual, layer, planes, batch)
-        return residual
-
-    def run_layer(
-        self, residual: Tensor, layer: Layer, planes: dict[str, Plane], batch: Batch
+    def __init__(
+        self, loader: WeightLoader, model: DeepseekV4, prefix: str, ratio: int, hashed: bool
     ) -> None:
-        ops, product = self.ops, self.expert_ops.product
-        x, mixing = ops.collapse(residual, layer.attention_connection, layer.attention_norm)
-        ops.expand(
-            residual, self._summed(self._attention(x, layer.attention, planes, batch)), mixing
+        config, self._kernels, self._tp_group = model.config, model.v4_kernels, model.tp_group
+        hidden, width, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
+        rotary, ffn = model.compress_rotary if ratio else model.window_rotary, f"{prefix}.ffn"
+        self.hc_attn = _hyper_connection(loader, config, f"{prefix}.hc_attn")
+        self.attn_norm = loader.norm(f"{prefix}.attn_norm", hidden)
+        self.attention = V4Attention(loader, config, f"{prefix}.attn", ratio, rotary)
+        self.hc_ffn = _hyper_connection(loader, config, f"{prefix}.hc_ffn")
+        self.ffn_norm = loader.norm(f"{prefix}.ffn_norm", hidden)
+        self.shared_expert = GatedMLP(loader, f"{ffn}.shared_experts", width, W_NAMES, limit=limit)
+        routing = _routing(loader, config, f"{ffn}.gate", hashed)
+        bits = 4 if config.expert_dtype == "fp4" else 8
+        self.moe = MoE(loader, ffn, routing, width, W_NAMES, limit, bits)
+        router_bytes = 4 * config.n_routed_experts
+        loader.reserve_activations("streams", (config.hc_mult + 2) * hidden, router_bytes)
+
+    def __call__(self, streams: Tensor, caches: LayerCaches, batch: Batch) -> None:
+        kernels = self._kernels
+        x, mixing = kernels.hc_pre(streams, self.hc_attn, self.attn_norm)
+        kernels.hc_post(streams, self._all_reduce(self.attention(x, caches, batch)), mixing)
+
+        x, mixing = kernels.hc_pre(streams, self.hc_ffn, self.ffn_norm)
+        out = self.moe(x, batch, add_to=self.shared_expert(x, batch))
+        kernels.hc_post(streams, self._all_reduce(out), mixing)
+
+    def _all_reduce(self, partial_sum: Tensor) -> Tensor:
+        return self._tp_group.all_reduce(partial_sum) if self._tp_group else partial_sum
+
+
+class MTPModule:
+    """The `Drafter`. From a token's streams and the next token, it predicts the one after that."""
+
+    def __init__(self, loader: WeightLoader, model: DeepseekV4) -> None:
+        self._vocabulary, self._kv_layout = model.vocabulary, model.kv_layout
+        self._kernels, hidden = model.v4_kernels, model.config.hidden_size
+        self.enorm = loader.norm(f"{MTP}.enorm", hidden)
+        self.e_proj = Linear(loader, {f"{MTP}.e_proj": hidden}, hidden)
+        self.hnorm = loader.norm(f"{MTP}.hnorm", hidden)
+        self.h_proj = Linear(loader, {f"{MTP}.h_proj": hidden}, hidden)
+        self.layer = V4Layer(loader, model, MTP, ratio=0, hashed=False)
+        self.hc_head = _hyper_connection(loader, model.config, f"{MTP}.hc_head", final=True)
+        self.final_norm = loader.norm(f"{MTP}.norm", hidden)
+
+    def follow(self, batch: Batch, following: Tensor, pages: Sequence[Tensor]) -> Tensor:
+        return self.extend(batch.left_for_head[0], replace(batch, token_ids=following), pages)
+
+    def extend(self, state: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
+        embedded = self._vocabulary.embed(batch.token_ids)
+        streams = self.h_proj(state.flatten(0, 1), self.hnorm).view(state.shape)
+        streams += self.e_proj(embedded, self.enorm)[:, None]
+        self.layer(streams, {"window": self._kv_layout.views(pages)[-1][MTP_WINDOW]}, batch)
+        return streams
+
+    def logits(self, state: Tensor) -> Tensor:
+        hidden, _ = self._kernels.hc_pre(state, self.hc_head, self.final_norm)
+        return self._vocabulary.logits(hidden)
+
+    def dummy_forward(self, peer_tokens: Sequence[int]) -> None:
+        self.layer.moe.dummy_forward(peer_tokens)
+
+
+def _hyper_connection(
+    loader: WeightLoader, config: V4Config, prefix: str, final: bool = False
+) -> HyperConnection:
+    streams = config.hc_mult
+    rows, kinds = (streams, 1) if final else ((2 + streams) * streams, 3)
+    return HyperConnection(
+        loader.tensor(f"{prefix}_fn", rows, streams * config.hidden_size, dtype=torch.float32),
+        loader.tensor(f"{prefix}_base", rows, dtype=torch.float32),
+        loader.tensor(f"{prefix}_scale", kinds, dtype=torch.float32),
+        config.hc_sinkhorn_iters,
+        config.hc_eps,
+    )
+
+
+def _routing(loader: WeightLoader, config: V4Config, prefix: str, hashed: bool) -> Routing:
+    count, top_k = config.n_routed_experts, config.num_experts_per_tok
+    routing = Routing(top_k, config.scoring_func, True, config.routed_scaling_factor)
+    if not hashed:
+        return routing._replace(bias=loader.tensor(f"{prefix}.bias", count, dtype=torch.float32))
+    table = loader.tensor(f"{prefix}.tid2eid", config.vocab_size, top_k, dtype=torch.int32)
+
+    def check_table() -> None:
+        if table.min() < 0 or table.max() >= count:
+            raise ConfigError(f"the tensor {prefix}.tid2eid names an expert that does not exist")
+
+    loader.after_load.append(check_table)
+    return routing._replace(by_token_id=table)
+
+
+def _has_mtp(loader: WeightLoader, config: V4Config) -> bool:
+    """Say whether to build the MTP module. A checkpoint lists `mtp.*` only when we speculate."""
+    if loader.setup.config.load_format == "dummy":
+        return loader.setup.speculative_tokens > 0 and config.num_nextn_predict_layers > 0
+    names = [name for name in loader.source.names if name.startswith("mtp.")]
+    if names and f"{MTP}.e_proj.weight" not in names:
+        stages = sorted({".".join(name.split(".")[:2]) for name in names})
+        raise ConfigError(
+            f"--speculative-tokens cannot use the checkpoint in {loader.setup.config.folder}: its "
+            f"drafter ({', '.join(stages)}) lacks {MTP}.e_proj, so it is not the multi-token "
+            "prediction head. Flash-0731 and later ship DSpark there, which is not supported"
         )
-
-        x, mixing = ops.collapse(residual, layer.experts_connection, layer.experts_norm)
-        activated = product(x, layer.shared_gate_up, limit=layer.experts.limit)
-        out = product(activated, layer.shared_down)
-        self.expert_ops.add_experts(x, layer.experts, batch, add_to=out)
-        ops.expand(residual, self._summed(out), mixing)
-
-    def _summed(self, own: Tensor) -> Tensor:
-        return self.group.all_reduce(own) if self.group else own
-
-    def _attention(
-        self, x: Tensor, attention: Attention, planes: dict[str, Plane], batch: Batch
-    ) -> Tensor:
-        spec, ops, product = self.spec, self.ops, self.expert_ops.product
-        rotation = self._rotation(batch, compressed=bool(attention.compressors))
-        low_rank, kv = product(x, attention.query_and_kv).tensor_split([spec.q_lora_rank], dim=1)
-        low_rank = self.common_ops.norm(low_rank.contiguous(), attention.query_norm)
-        ops.store_window(kv, attention.kv_norm, rotation, planes["window"], batch)
-        memory = self._memory(x, low_rank, attention, planes, batch)
-
-        queries = product(low_rank, attention.queries).unflatten(1, (-1, spec.head_dim))
-        ops.rotate(queries, rotation, spec.rms_norm_eps)
-        attended = ops.attend(queries, attention.sinks, memory, batch)
-        # The values were rotated too, since they are the keys.
-        ops.rotate(attended, Rotation(rotation.cos, -rotation.sin))
-        return product(product(attended.flatten(1), attention.group_outputs), attention.output)
-
-    def _memory(
-        self,
-        x: Tensor,
-        low_rank: Tensor,
-        attention: Attention,
-        planes: dict[str, Plane],
-        batch: Batch,
-    ) -> Memory:
-        """Run the layer's compressors, and let its indexer choose among the entries."""
-        spec, ops, product = self.spec, self.ops, self.expert_ops.product
-        memory = Memory(planes["window"], spec.sliding_window)
-        if attention.raw_rows is None:
-            return memory
-        rest = product(x, attention.raw_rows, dtype=torch.float32)
-        for name, compressor in attention.compressors.items():
-            raw, ratio = planes[f"{name}_raw"], compressor.ratio
-            projected, rest = rest.tensor_split([raw.format.width], dim=1)
-            rotation = self._rotation(batch, compressed=True, earlier=ratio - 1)
-            ops.compress(projected, compressor, rotation, raw, planes[name], batch)
-        if attention.index_queries is None:
-            return memory._replace(entries=planes["hca"], ratio=ratio)
-        queries = product(low_rank, attention.index_queries).unflatten(1, (spec.index_n_heads, -1))
-        ops.rotate(queries, self._rotation(batch, compressed=True))
-        chosen = ops.choose(queries, rest, planes["indexer"], ratio, spec.index_topk, batch)
-        return memory._replace(entries=planes["csa"], ratio=ratio, chosen=chosen)
-
-    def _rotation(self, batch: Batch, compressed: bool, earlier: int = 0) -> Rotation:
-        def compute() -> Rotation:
-            frequencies = self.compress_frequencies if compressed else self.window_frequencies
-            angles = (batch.positions[:, None] - earlier) * frequencies
-            return Rotation(angles.cos(), angles.sin())
-
-        return batch.derive(("rotation", compressed, earlier), compute)
+    return bool(names)

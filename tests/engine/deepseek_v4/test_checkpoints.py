@@ -8,9 +8,9 @@ import struct
 import pytest
 import torch
 
-from engine.models.deepseek_v4.spec import read_v4_spec
-from engine.models.deepseek_v4.state import State
+from engine.models.deepseek_v4.kv_layout import v4_kv_layout
 from engine.models.loader import load_model
+from engine.models.registry import read_config
 from hardware.platform import resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
@@ -48,12 +48,12 @@ def test_logits_equal_transformers_dequantized_load(tmp_path, form):
 
 def test_quantizing_at_load_rounds_the_large_matrices_to_fp8(tmp_path):
     folder = save_official(tmp_path, SMALL)
-    plain, rounded = (load(folder, quantization=form).parameters for form in (None, "fp8"))
-    for part in (lambda p: p.experts.gate_up, lambda p: p.attention.group_outputs):
+    plain, rounded = (load(folder, quantization=form) for form in (None, "fp8"))
+    for part in (lambda p: p.moe.experts.gate_up, lambda p: p.attention.wo_a.method.weight):
         before, after = (part(each.layers[1]) for each in (plain, rounded))
         assert after.bits == 8
         torch.testing.assert_close(after.read(1), before.read(1), rtol=2**-4, atol=1e-5)
-    assert rounded.layers[1].attention.raw_rows.bits is None
+    assert rounded.layers[1].attention.raw_proj.method.weight.bits is None
 
 
 def test_progress_moves_with_every_tensor_and_one_changed_value_changes_the_fingerprint(tmp_path):
@@ -173,7 +173,7 @@ def test_full_shapes_are_checked_and_sized_from_headers_alone(tmp_path, config, 
 )
 def test_bytes_cached_for_each_token(tmp_path, config, dtype, per_token):
     save_index(tmp_path, config, {})
-    kv_groups = State(read_v4_spec(tmp_path), dtype).kv_groups
+    kv_groups = v4_kv_layout(read_config(tmp_path)[1], dtype).groups
     growing = [kv_group for kv_group in kv_groups if kv_group.keep_tokens is None]
     assert (len(kv_groups), len(growing)) == (7, 3)
     assert (

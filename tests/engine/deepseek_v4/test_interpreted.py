@@ -1,4 +1,4 @@
-"""The Triton kernels against their twins, in Triton's interpreter, which has no bfloat16."""
+"""The Triton kernels against their references, in Triton's interpreter, which has no bfloat16."""
 
 from dataclasses import replace
 from unittest import mock
@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-from engine.kernels.checks import relative_error
-from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, V4Trial, check_v4_kernel
-from engine.kernels.deepseek_v4.operands import Compressor, Memory, RowFormat
+from engine.kernels.deepseek_v4.operands import AttentionKV, Compressor
+from engine.kernels.operands import RowFormat
 from engine.runner.batch import PADDING
+from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, V4Trial, check_v4_kernel
+from engine.selfcheck.kernels import relative_error
 from hardware.platform import Platform, resolve
 from protocol.config import EngineConfig
 from tests.engine.deepseek_v4.tiny import VARIANTS, save_tiny_v4
@@ -73,7 +74,7 @@ def check(operation, dtype, shape):
     ("operation", "shape"),
     [(o, s) for o in V4_TRIALS for s in SHAPES if not (o in WITHOUT_CACHE and "packed" in s)],
 )
-def test_kernel_matches_its_twin(interpreted, operation, shape):
+def test_kernel_matches_its_reference(interpreted, operation, shape):
     result = interpreted(check, operation, *SHAPES[shape])
     assert result.passed, result
 
@@ -98,7 +99,7 @@ def choose_among_ties():
     trial = V4Trial(setup_for(), replace(EVEN, decode_positions=(4500,), chunks=()))
     keys = trial.entries(trial.key_format, 4)
     queries = trial.random(1, 16, 64)
-    return trial.v4_ops.choose(queries, torch.zeros(1, 16), keys, 4, 200, trial.batch)[0].tolist()
+    return trial.v4.indexer_topk(queries, torch.zeros(1, 16), keys, 4, 200, trial.batch)[0].tolist()
 
 
 def test_equal_scores_still_give_exactly_top_k_entries(interpreted):
@@ -118,17 +119,22 @@ def test_the_sparse_prefill_switch_does_not_change_the_result(interpreted):
 
 def step_of_padding():
     trial = V4Trial(setup_for(), replace(EVEN, chunks=()))
-    ops, batch, form, norm = trial.v4_ops, trial.batch, trial.kv_format, trial.norm(128)
+    kernels, batch, form, norm = trial.v4, trial.batch, trial.kv_format, trial.norm(128)
     window, entries = trial.window(form, 1), trial.entries(form, 4)
     raw = trial.window(RowFormat(512, torch.float32), 1)
-    before = [plane.pages.clone() for plane in (window, entries, raw)]
+    before = [cache.pages.clone() for cache in (window, entries, raw)]
     batch.positions.fill_(PADDING)
-    ops.store_window(trial.random(3, 128), norm, trial.rotation(), window, batch)
+    kernels.store_window(trial.random(3, 128), norm, trial.rotation(), window, batch)
     compressor = Compressor(trial.random(4, 256), norm)
-    ops.compress(trial.random(3, 512), compressor, trial.rotation(), raw, entries, batch)
+    kernels.compress(trial.random(3, 512), compressor, trial.rotation(), raw, entries, batch)
     queries = trial.random(3, 16, 128)
-    chosen = ops.choose(queries, trial.random(3, 16), entries, 4, 32, batch)
-    out = ops.attend(queries, trial.random(16), Memory(window, 40, entries, 4, chosen), batch)
+    chosen = kernels.indexer_topk(queries, trial.random(3, 16), entries, 4, 32, batch)
+    out = kernels.sparse_attention(
+        queries,
+        trial.random(16),
+        AttentionKV(window._replace(window=40), entries, 4, chosen),
+        batch,
+    )
     return out, all(map(torch.equal, before, (window.pages, entries.pages, raw.pages)))
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels.checks import relative_error
-from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
 from engine.models.loader import load_model
 from engine.runner.model_runner import ModelRunner
+from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, check_v4_kernel
+from engine.selfcheck.kernels import relative_error
 from hardware.platform import resolve
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
@@ -78,14 +78,14 @@ def test_at_real_widths_graphs_equal_eager_steps_and_nothing_compiles_late(tmp_p
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_kernel_matches_its_twin(case):
+def test_kernel_matches_its_reference(case):
     operation, shape = CASES[case]
     result = check_v4_kernel(operation, setup_for(), shape)
     torch.cuda.empty_cache()
     assert result.passed, result
 
 
-def test_attention_without_sparse_prefill_matches_its_twin():
+def test_attention_without_sparse_prefill_matches_its_reference():
     setup = setup_for(kernels={"sparse_prefill": "off"})
     result = check_v4_kernel("sparse_attention", setup, V4Shape())
     assert result.passed, result

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, V4Trial
+from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, V4Trial
 from tests.engine.kernels.test_targets import PLATFORMS, compile_kernels, launched_kernels
 
 FLASH = V4Shape(

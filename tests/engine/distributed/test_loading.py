@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from engine.models.deepseek_v4.blueprint import Blueprint
-from engine.models.deepseek_v4.sources import RandomTensors
-from engine.models.deepseek_v4.spec import read_v4_spec
+from engine.model_loader import WeightLoader
+from engine.model_loader.sources import DummyWeights
+from engine.models.registry import read_config
 from engine.models.sizes import check_sizes
-from protocol.config import ParallelConfig
+from hardware.distributed.parallel_state import ParallelState
+from hardware.platform import resolve
+from protocol.config import EngineConfig, ParallelConfig
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v4.official import SMALL, save_official
 from tests.engine.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO
@@ -123,9 +126,12 @@ def test_flash_and_pro_fit_eight_and_sixteen_ranks(tmp_path, config, tp, dp):
 
 @pytest.mark.parametrize(("tp", "dp", "gib"), [(8, 1, 19), (1, 8, 26)])
 def test_one_of_eight_ranks_holds_its_share_of_flashs_145_gib(tmp_path, tp, dp, gib):
-    spec, meta = read_v4_spec(with_config(tmp_path, FLASH | FP4 | HEAD)), torch.device("meta")
-    source, place = RandomTensors(torch.device("cpu"), 256), ParallelConfig(tp=tp, dp=dp, rank=7)
-    assert round(Blueprint(spec, place, source, torch.bfloat16, meta, False).nbytes / 2**30) == gib
+    model_class, config = read_config(with_config(tmp_path, FLASH | FP4 | HEAD))
+    setup = resolve(EngineConfig(folder=str(tmp_path), device="cpu", dtype="bfloat16"))
+    setup = replace(setup, ranks=ParallelState(ParallelConfig(tp=tp, dp=dp, rank=7)))
+    source = DummyWeights(config, torch.bfloat16, torch.device("cpu"))
+    model_class(loader := WeightLoader(setup, config, source, torch.device("meta")))
+    assert round(loader.weight_bytes / 2**30) == gib
 
 
 LLAMA = {

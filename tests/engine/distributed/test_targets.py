@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from engine.core.scheduler_output import SchedulerOutput, StepLoad
-from engine.models.deepseek_v4.blueprint import Blueprint
+from engine.model_loader import WeightLoader
 from engine.models.loader import load_model
 from engine.runner.model_runner import ModelRunner
 from hardware.distributed.parallel_state import ParallelState
@@ -70,7 +70,7 @@ def compile_rank(folder, platform, tp, dp):
     with (
         compiling_for(platform) as built,
         mock.patch.object(Platform, "device", "meta"),
-        mock.patch.object(Blueprint, "fill"),
+        mock.patch.object(WeightLoader, "load"),
         mock.patch("torch.Generator"),
         mock.patch("torch.cuda.synchronize"),
         mock.patch("engine.runner.batch.staged", lambda values, device: torch.tensor(values).int()),
@@ -94,6 +94,6 @@ def test_a_ranks_kernels_compile_and_fit_and_none_is_late(
 ):
     (tmp_path / "config.json").write_text(json.dumps(config | HEAD | LAYERS))
     warm, late = compiling(compile_rank, tmp_path, PLATFORMS[arch], tp, dp)
-    assert {"_product", "_attend", "_add_weighted"} < {name for name, _ in warm}
+    assert {"_grouped_gemm", "_sparse_attention", "_add_weighted"} < {name for name, _ in warm}
     assert [kernel for kernel in warm if kernel[1] > PLATFORMS[arch].shared_memory] == []
     assert late == []

@@ -61,7 +61,7 @@ def test_tensor_parallel_ranks_equal_the_oracle(tiny_model, variant, tp):
 
 
 @pytest.mark.parametrize(("tp", "dp"), [(2, 1), (4, 1), (1, 2), (2, 2)])
-def test_deepseek_v4_with_its_drafting_head_equals_the_oracle(with_head, tp, dp):
+def test_deepseek_v4_with_its_mtp_module_equals_the_oracle(with_head, tp, dp):
     batches = [[random_prompt(140), random_prompt(3)], [random_prompt(9)]][:dp]
     with Group(with_head.folder, tp, dp, speculative_tokens=2, max_num_batched_tokens=64) as group:
         proposals = [note_drafts(engine) for engine in group.engines]

@@ -1,4 +1,4 @@
-"""The Triton kernels against their twins, in Triton's interpreter, which has no bfloat16."""
+"""The Triton kernels against their references, in Triton's interpreter, which has no bfloat16."""
 
 import functools
 import importlib
@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels.checks import TRIALS, Shape, check_kernel
+from engine.selfcheck.kernels import TRIALS, TrialShape, check_kernel
 from hardware.platform import Platform, resolve
 from protocol.config import EngineConfig
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import assert_greedy, random_prompt
 
 TRITON = dict.fromkeys(TRIALS, "triton")
-SMALL = Shape(
+SMALL = TrialShape(
     hidden=128,
     inner=64,
     heads=4,
@@ -29,7 +29,7 @@ RAGGED = replace(
     SMALL, biases=True, hidden=200, inner=42, heads=6, head_dim=24, page_rows=12, vocab=259
 )
 SHAPES = {
-    "plain": ("float32", replace(SMALL, head_norms=False)),
+    "plain": ("float32", replace(SMALL, qk_norms=False)),
     "ragged-windowed": ("float32", replace(RAGGED, window=50)),
     "fp8": ("float16", replace(RAGGED, fp8=True, token_counts=(1, 20, 150))),
 }
@@ -57,7 +57,7 @@ def check(operation, dtype, shape, cores=8):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("operation", TRIALS)
-def test_kernel_matches_its_twin(interpreted, operation, shape):
+def test_kernel_matches_its_reference(interpreted, operation, shape):
     result = interpreted(check, operation, *SHAPES[shape])
     assert result.passed, result
 

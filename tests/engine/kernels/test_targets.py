@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from engine.kernels.checks import TRIALS, Shape, Trial
+from engine.selfcheck.kernels import TRIALS, Trial, TrialShape
 from hardware.platform import KERNEL_CHOICES, Platform, ResolvedConfig
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
@@ -93,23 +93,23 @@ def launched_kernels(package="engine.kernels"):
 @pytest.mark.parametrize("arch", PLATFORMS)
 def test_every_kernel_compiles_and_fits(compiling, arch):
     platform = PLATFORMS[arch]
-    built = compiling(compile_kernels, platform, Shape(inner=256, token_counts=(1, 20, 1024)))
-    fp8 = Shape(fp8=True, window=100, head_norms=False, biases=True, token_counts=(300,))
+    built = compiling(compile_kernels, platform, TrialShape(inner=256, token_counts=(1, 20, 1024)))
+    fp8 = TrialShape(fp8=True, window=100, qk_norms=False, biases=True, token_counts=(300,))
     operations = ("linear", "rope", "decode_attention", "prefill_attention")
     built += compiling(compile_kernels, platform, fp8, operations)
-    hopper_only = {"_gated_product"} if platform.kind == "rocm" else set()
+    hopper_only = {"_gated_gemm"} if platform.kind == "rocm" else set()
     assert {name for name, _ in built} == compiling(launched_kernels) - hopper_only
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
 
 
-def test_a_product_narrower_than_one_prefetch_compiles(compiling):
-    shape = Shape(hidden=16, inner=16, token_counts=(1,))
+def test_a_gemv_narrower_than_one_prefetch_compiles(compiling):
+    shape = TrialShape(hidden=16, inner=16, token_counts=(1,))
     built = compiling(compile_kernels, PLATFORMS["sm_90"], shape, ("linear",))
-    assert {name for name, _ in built} == {"_vector_product"}
+    assert {name for name, _ in built} == {"_gemv"}
 
 
 def test_attention_fits_a_card_before_ampere(compiling):
     t4 = Platform("cuda", arch="sm_75", capability=75, cores=40, shared_memory=64 << 10)
-    shape = Shape(chunks=((0, 40),))
+    shape = TrialShape(chunks=((0, 40),))
     built = dict(compiling(compile_kernels, t4, shape, ("prefill_attention",), "float16"))
     assert max(built["_prefill"], built["_decode"]) <= t4.shared_memory

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine.kernels.twins import dequantize_groups
+from engine.kernels.reference import dequantize_groups
 from engine.models.loader import load_model
 from hardware.platform import Platform, resolve
 from protocol.config import EngineConfig
@@ -64,11 +64,13 @@ def test_a_block_scaled_checkpoint_stays_near_its_original(block_scaled):
 def test_gfx942_gets_the_same_weights_in_its_own_format(block_scaled):
     setup = resolve(EngineConfig(folder=block_scaled[0], device="cpu"))
     usual, amd = (
-        load_model(replace(setup, platform=platform), lambda stage: None).layers[0].qkv
+        load_model(replace(setup, platform=platform), lambda stage: None)
+        .layers[0]
+        .qkv_proj.method.weight
         for platform in (Platform("cpu"), Platform("rocm", arch="gfx942"))
     )
-    assert (usual.weight.dtype, amd.weight.dtype) == (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-    assert torch.equal(*(dequantize_groups(each.weight, each.scales.T) for each in (usual, amd)))
+    assert (usual.values.dtype, amd.values.dtype) == (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+    assert torch.equal(*(dequantize_groups(each.values, each.scales.T) for each in (usual, amd)))
 
 
 def test_fp8_tensors_without_their_scales_are_refused(block_scaled):

@@ -9,9 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from engine.layers.rotary import rope_frequencies
 from engine.models.loader import load_model
-from engine.models.rope import rope_frequencies
-from engine.models.spec import read_spec
+from engine.models.registry import read_config
 from hardware.platform import resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
@@ -209,7 +209,7 @@ def test_rope_scaling_in_the_older_format_equals_transformers(folder, scaling):
     edit_config(folder, rope_parameters=None, rope_scaling=scaling, rope_theta=5e5, head_dim=128)
     config = transformers.AutoConfig.from_pretrained(folder)
     expected = transformers.ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config)
-    torch.testing.assert_close(rope_frequencies(read_spec(folder).rope, 128), expected)
+    torch.testing.assert_close(rope_frequencies(read_config(folder)[1].rope, 128), expected)
 
 
 def test_a_worker_on_a_cpu_imports_neither_transformers_nor_triton(tiny_model):

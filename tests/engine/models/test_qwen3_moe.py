@@ -44,7 +44,7 @@ def test_block_scaled_experts_stay_fp8_and_keep_their_values(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
 
     model = load_model(resolve(EngineConfig(folder=folder, device="cpu")), lambda stage: None)
-    experts, prefix = model.layers[2].mlp, "model.layers.2.mlp.experts.4"
+    experts, prefix = model.layers[2].mlp.experts, "model.layers.2.mlp.experts.4"
     gate, up, down = (dequantized[f"{prefix}.{x}_proj.weight"] for x in ("gate", "up", "down"))
     assert experts.down.bits == 8
     assert torch.equal(experts.gate_up.read(4), torch.cat([gate, up]))

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.core.scheduler_output import PageCopy, SchedulerOutput
-from engine.kernels import twins
+from engine.kernels import reference
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import VARIANTS
@@ -37,7 +37,7 @@ def test_the_attention_twin_bounds_the_scores_that_it_holds(tiny_model, monkeypa
         return attend(queries, keys, *arguments, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", count_scores)
-    monkeypatch.setattr(twins, "MOST_SCORES", 3000)
+    monkeypatch.setattr(reference, "MOST_SCORES", 3000)
     logits = Driver(small_runner(folder)).prompt_logits(0, prompt)
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
     assert max(scores) <= 3000

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.engine import Engine
-from engine.kernels.checks import TRIALS, relative_error
+from engine.selfcheck.kernels import TRIALS, relative_error
 from hardware.vendor import triton_modules
 from protocol.requests import SamplingParams
 from tests.engine.driver import Driver, small_runner

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from engine.kernels import twins
+from engine.kernels import reference
 from engine.runner.request_state import SETTINGS
 from protocol.requests import SamplingParams
 from tests.engine.driver import Driver, small_runner
@@ -16,7 +16,7 @@ def draw(logits, settings, keys, positions):
     packed = bytearray().join(SETTINGS.pack(*settings, key) for key in keys)
     table = torch.frombuffer(packed, dtype=torch.int32).view(len(keys), -1)
     rows = torch.arange(len(keys))
-    return twins.sample(logits.expand(len(keys), -1), table, rows, torch.tensor(positions))
+    return reference.sample(logits.expand(len(keys), -1), table, rows, torch.tensor(positions))
 
 
 def transformers_distribution(temperature, top_p, min_p, top_k):

@@ -1,4 +1,4 @@
-"""Checks this machine's kernels and graphs, with no model to download."""
+"""Checks this machine's kernels and CUDA graphs, with no model to download."""
 
 import json
 import tempfile
@@ -11,15 +11,22 @@ from msgspec import structs
 from torch import Tensor
 
 from engine.core.scheduler_output import NewRequest, SchedulerOutput, TableWrite
-from engine.kernels.checks import TOLERANCES, TRIALS, Check, Shape, check_kernel, relative_error
-from engine.kernels.deepseek_v4.checks import V4_TRIALS, V4Shape, check_v4_kernel
 from engine.models.loader import load_model
 from engine.runner.model_runner import ModelRunner
+from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, check_v4_kernel
+from engine.selfcheck.kernels import (
+    TOLERANCES,
+    TRIALS,
+    KernelCheck,
+    TrialShape,
+    check_kernel,
+    relative_error,
+)
 from hardware.platform import ResolvedConfig, resolve
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 
-ROWS, PAGE_TOKENS, PAGES_PER_ROW = 12, 16, 4
+REQUESTS, PAGE_TOKENS, REQUEST_PAGES = 12, 16, 4
 MODEL = {
     "architectures": ["Qwen3ForCausalLM"],
     "vocab_size": 5000,
@@ -31,8 +38,8 @@ MODEL = {
 }
 
 
-def check_engine(config: EngineConfig) -> Iterator[Check]:
-    """Each kernel that `config` selects against its twin, then graph replay against eager steps.
+def check_engine(config: EngineConfig) -> Iterator[KernelCheck]:
+    """Check each selected kernel against its reference, and graph replay against eager steps.
 
     The config's folder is not read. On a CPU there is nothing to check.
     """
@@ -40,7 +47,7 @@ def check_engine(config: EngineConfig) -> Iterator[Check]:
     if setup.platform.gpu is None:
         return
     torch.cuda.set_device(setup.platform.gpu)
-    shape = Shape(fp8="fp8" in (config.quantization, config.kv_cache_dtype))
+    shape = TrialShape(fp8="fp8" in (config.quantization, config.kv_cache_dtype))
     for operation in TRIALS:
         if setup.kernels[operation] != "torch":
             yield check_kernel(operation, setup, shape)
@@ -51,7 +58,7 @@ def check_engine(config: EngineConfig) -> Iterator[Check]:
         yield check_graphs(setup)
 
 
-def check_graphs(setup: ResolvedConfig) -> Check:
+def check_graphs(setup: ResolvedConfig) -> KernelCheck:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         config = structs.replace(
@@ -59,34 +66,34 @@ def check_graphs(setup: ResolvedConfig) -> Check:
             folder=folder,
             load_format="dummy",
             block_size=PAGE_TOKENS,
-            kv_cache_tokens=ROWS * PAGES_PER_ROW * PAGE_TOKENS,
+            kv_cache_tokens=REQUESTS * REQUEST_PAGES * PAGE_TOKENS,
             max_model_len=None,
         )
-        setup = replace(setup, config=config, max_num_seqs=ROWS, max_num_batched_tokens=64)
+        setup = replace(setup, config=config, max_num_seqs=REQUESTS, max_num_batched_tokens=64)
         model = load_model(setup, lambda stage: None)
     replayed, eager = (
         _decode(ModelRunner(model, replace(setup, graphs=on))) for on in (True, False)
     )
-    return Check("graphs", relative_error(replayed, eager), TOLERANCES[setup.dtype])
+    return KernelCheck("graphs", relative_error(replayed, eager), TOLERANCES[setup.dtype])
 
 
 def _decode(runner: ModelRunner) -> Tensor:
-    """The hidden states of steps whose size and rows keep changing, launched without a wait."""
+    """Return the hidden states of steps whose requests keep changing, launched without a wait."""
     runner.pool.tensor.fill_(0xFF)
-    lengths, hidden = [0] * ROWS, []
-    for step in range(PAGES_PER_ROW * PAGE_TOKENS):
-        rows = [(step + 5 * i) % ROWS for i in range(1 + step * 7 % ROWS)]
+    lengths, hidden = [0] * REQUESTS, []
+    for step in range(REQUEST_PAGES * PAGE_TOKENS):
+        rows = [(step + 5 * i) % REQUESTS for i in range(1 + step * 7 % REQUESTS)]
         plan = SchedulerOutput(
             rows, [lengths[row] for row in rows], [1] * len(rows), decodes=len(rows)
         )
         plan.sampled = list(range(len(rows)))
-        plan.token_ids = [step * ROWS + row for row in rows]
+        plan.token_ids = [step * REQUESTS + row for row in rows]
         for row in rows:
             entry, within = divmod(lengths[row], PAGE_TOKENS)
             if lengths[row] == 0:
                 plan.new_requests.append(NewRequest(row, SamplingParams(max_tokens=1), row))
             if within == 0:
-                plan.table_writes.append(TableWrite(0, row, entry, [entry * ROWS + row]))
+                plan.table_writes.append(TableWrite(0, row, entry, [entry * REQUESTS + row]))
             lengths[row] += 1
         runner.launch(plan, inspect_hidden=lambda states: hidden.append(states.clone()))
     return torch.cat(hidden)

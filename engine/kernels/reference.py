@@ -1,4 +1,4 @@
-"""Every kernel in plain torch: the CPU path, and the oracle of the Triton kernels' tests."""
+"""The kernels in plain torch. They are the CPU path, and the oracle for the Triton kernels."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,29 +8,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.kernels.operands import FP8_GROUP, KVCache, Linear, Norm, Rotation
+from engine.kernels.operands import FP8_GROUP, KVCache, LinearWeight, Norm, Rotation
 from engine.runner.batch import Batch, Span, upload
 
-# Bounds the keys that one call gathers for a group of decodes.
+# This bounds the keys that one call gathers for a group of decodes.
 GATHER_TOKENS = 1 << 13
 # With a mask and shared KV heads, torch on a GPU may hold all of one call's scores at once.
 MOST_SCORES = 1 << 26
 
 
-def norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
-def activation(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
     return F.silu(gate).mul_(up)
 
 
-def linear(x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-    weight = linear.weight
+def linear(x: Tensor, linear: LinearWeight, add_to: Tensor | None = None) -> Tensor:
+    weight = linear.values
     if linear.scales is not None:
         weight = dequantize_groups(weight, linear.scales.T).to(x.dtype)
-        x = dequantize_groups(*quantize_groups(x, linear.weight.dtype, linear.group)).to(x.dtype)
+        x = dequantize_groups(*quantize_groups(x, linear.values.dtype, linear.group)).to(x.dtype)
     if add_to is None:
         return F.linear(x, weight, linear.bias)
     add_to.addmm_(x, weight.T)
@@ -38,7 +38,7 @@ def linear(x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
 
 
 def quantize_groups(x: Tensor, fp8: torch.dtype, group: int = FP8_GROUP) -> tuple[Tensor, Tensor]:
-    """FP8 values, and float32 scales [rows, groups]."""
+    """Return FP8 values, and float32 scales [rows, groups]."""
     groups = F.pad(x.float(), (0, -x.shape[1] % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(dim=2).clamp(min=1e-12) / torch.finfo(fp8).max
     values = (groups / scales[:, :, None]).flatten(1)[:, : x.shape[1]]
@@ -59,7 +59,7 @@ def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def rotate_and_store(
     qkv: Tensor,
-    head_norms: tuple[Norm, Norm] | None,
+    qk_norms: tuple[Norm, Norm] | None,
     rotation: Rotation,
     cache: KVCache,
     batch: Batch,
@@ -70,10 +70,10 @@ def rotate_and_store(
     """
     kv_heads = cache.kv_heads
     turning = qkv[:, :-kv_heads].float()
-    if head_norms is not None:
+    if qk_norms is not None:
         parts = turning.split([turning.shape[1] - kv_heads, kv_heads], dim=1)
-        norms = [Norm(weight.float(), eps) for weight, eps in head_norms]
-        turning = torch.cat(list(map(norm, parts, norms)), dim=1)
+        norms = [Norm(weight.float(), eps) for weight, eps in qk_norms]
+        turning = torch.cat(list(map(rms_norm, parts, norms)), dim=1)
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
     low, high = turning.chunk(2, dim=2)
     qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
@@ -86,32 +86,32 @@ def rotate_and_store(
     _layer_words(cache).index_copy_(0, slots.flatten(), stored.view(torch.float32))
 
 
-def _slots(cache: KVCache, batch: Batch, rows: Tensor, positions: Tensor) -> Tensor:
-    """Indexes [sequence, k/v, kv_head, position] into `_layer_words`."""
+def _slots(cache: KVCache, batch: Batch, req_indices: Tensor, positions: Tensor) -> Tensor:
+    """Return indices [sequence, k/v, kv_head, position] into `_layer_words`."""
     page_stride, head_stride, _, part_stride = (
         stride // cache.pages.shape[5] for stride in cache.pages.stride()[:4]
     )
-    pages = batch.tables[cache.kv_group][rows[:, None], positions // cache.page_rows].long()
-    parts = torch.arange(2, device=rows.device)[:, None, None] * part_stride
-    heads = torch.arange(cache.kv_heads, device=rows.device)[:, None] * head_stride
+    pages = batch.tables[cache.kv_group][req_indices[:, None], positions // cache.page_rows].long()
+    parts = torch.arange(2, device=positions.device)[:, None, None] * part_stride
+    heads = torch.arange(cache.kv_heads, device=positions.device)[:, None] * head_stride
     return (pages * page_stride + positions % cache.page_rows)[:, None, None] + parts + heads
 
 
 def _layer_words(cache: KVCache) -> Tensor:
-    """All rows from this layer's first on, as 4-byte words, since torch cannot index FP8."""
+    """View all rows from this layer's first on as 4-byte words, since torch cannot index FP8."""
     return cache.pages.flatten(0, 4)[cache.layer * 2 * cache.page_rows :].view(torch.float32)
 
 
-class _Group(NamedTuple):
-    """Spans of one length that attend together."""
+class _SpanGroup(NamedTuple):
+    """Spans of one length, which share one call of torch's attention."""
 
     tokens: Tensor
     slots: Tensor
-    visible: Tensor  # [span, 1, query, key]
+    visible: Tensor  # This is the mask, as [span, 1, query, key].
 
 
 def decode_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> None:
-    def groups() -> list[_Group]:
+    def groups() -> list[_SpanGroup]:
         def size_class(span: Span) -> int:
             return min(span.start, cache.window or span.start).bit_length()
 
@@ -128,35 +128,35 @@ def decode_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> 
 
 
 def prefill_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> None:
-    def groups() -> list[_Group]:
+    def groups() -> list[_SpanGroup]:
         return [_group([span], cache, batch) for span in batch.spans[batch.decodes :]]
 
     for group in batch.derive(("prefill groups", cache.kv_group), groups):
         _attend(qkv, cache, group, out)
 
 
-def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _Group:
+def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _SpanGroup:
     device, length = batch.req_indices.device, spans[0].length
     window = cache.window or 1 << 30
-    rows, starts, _, offsets = upload(spans, device).T
+    req_indices, starts, _, offsets = upload(spans, device).T
     width = max(min(span.start, window - 1) for span in spans) + length
     steps = torch.arange(length, device=device)
     queries = (starts[:, None] + steps)[:, :, None]
     keys = (starts[:, None] - window + 1).clamp(min=0) + torch.arange(width, device=device)
     visible = (keys[:, None] <= queries) & (keys[:, None] > queries - window)
     # A masked NaN would still spoil the sum, so shorter spans repeat their own last row.
-    slots = _slots(cache, batch, rows, torch.minimum(keys, queries[:, -1]))
-    return _Group((offsets[:, None] + steps).flatten(), slots, visible[:, None])
+    slots = _slots(cache, batch, req_indices, torch.minimum(keys, queries[:, -1]))
+    return _SpanGroup((offsets[:, None] + steps).flatten(), slots, visible[:, None])
 
 
-def _attend(qkv: Tensor, cache: KVCache, group: _Group, out: Tensor) -> None:
+def _attend(qkv: Tensor, cache: KVCache, group: _SpanGroup, out: Tensor) -> None:
     spans, heads, dim = len(group.slots), out.shape[1], out.shape[2]
     rows = _layer_words(cache).index_select(0, group.slots.flatten())
     keys, values = (
         rows.view(cache.pages.dtype).to(qkv.dtype).view(*group.slots.shape, dim).unbind(1)
     )
     queries = qkv[:, :heads].index_select(0, group.tokens)
-    if len(queries) == spans:  # the query heads of one KV head stand in for a sequence of queries
+    if len(queries) == spans:  # In a decode, a KV head's query heads act as a sequence of queries.
         queries = queries.view(spans, cache.kv_heads, -1, dim)
         attended = F.scaled_dot_product_attention(queries, keys, values, group.visible)
     else:
@@ -172,14 +172,14 @@ def _attend(qkv: Tensor, cache: KVCache, group: _Group, out: Tensor) -> None:
     out.index_copy_(0, group.tokens, attended.reshape(-1, heads, dim))
 
 
-def sample(logits: Tensor, settings: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-    """The Gumbel-max draw: noise for each token, from the row's key and the position alone.
+def sample(logits: Tensor, settings: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
+    """Sample by Gumbel-max, with noise that depends only on the request's key and the position.
 
-    A small change in the logits rarely changes its outcome, unlike a walk along their running sum.
+    A small change in the logits rarely changes the outcome, unlike with inverse-CDF sampling.
     """
     logits = logits.float().nan_to_num(-torch.inf, 1e30, -torch.inf)
     tokens = logits.argmax(dim=1).int()
-    chosen = settings.index_select(0, rows).cpu()
+    chosen = settings.index_select(0, req_indices).cpu()
     floats, integers = chosen[:, :3].view(torch.float32).tolist(), chosen[:, 3:].tolist()
     for i, position in enumerate(positions.tolist()):
         (temperature, top_p, min_p), (top_k, key_low, key_high) = floats[i], integers[i]
@@ -193,7 +193,7 @@ def sample(logits: Tensor, settings: Tensor, rows: Tensor, positions: Tensor) ->
 def _candidates(
     logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> Tensor:
-    """Top-k, then top-p of what is left, then min-p. Tokens that tie stay or go together."""
+    """Apply top-k, then top-p to what is left, then min-p. Tokens that tie stay or go together."""
     weights = ((logits - logits.max()) / temperature).exp().nan_to_num(1.0)
     kept = weights >= min_p
     in_top_k = torch.ones_like(kept)
@@ -210,7 +210,7 @@ def _candidates(
 
 
 def _scramble(x: Tensor) -> Tensor:
-    """A 32-bit hash, in 64-bit integers."""
+    """Compute a 32-bit hash in 64-bit integers."""
     x = x & 0xFFFFFFFF
     x = (x ^ (x >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
     x = (x ^ (x >> 15)) * 0x735A2D97 & 0xFFFFFFFF

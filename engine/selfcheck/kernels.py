@@ -1,4 +1,4 @@
-"""Runs each kernel beside its twin on random data, for the tests and for a user's own card."""
+"""Runs each kernel beside its reference on random data, for tests and for `kvferry doctor`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels import Kernels, twins
-from engine.kernels.operands import FP8_GROUP, KVCache, Linear, Norm, Rotation
+from engine.kernels import Kernels
+from engine.kernels.operands import FP8_GROUP, KVCache, Norm, Rotation, RowFormat
+from engine.layers.attention import PagedAttention
+from engine.layers.quantization import Fp8Method, GemmOptions, QuantMethod, UnquantizedMethod
 from engine.runner.batch import Batch, Span, pack_tokens, upload
 from engine.runner.request_state import SETTINGS
 from hardware.platform import KERNEL_CHOICES, ResolvedConfig
@@ -19,9 +21,11 @@ TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
 FP8_TOLERANCE = 6e-2
 
 
-class Check(NamedTuple):
+class KernelCheck(NamedTuple):
+    """The outcome of one check. `error` is the largest in any row, relative to that row's norm."""
+
     name: str
-    error: float  # the largest difference in a row, relative to that row's size
+    error: float
     tolerance: float
 
     @property
@@ -30,7 +34,9 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class TrialShape:
+    """The sizes and options of a trial's inputs."""
+
     hidden: int = 1024
     inner: int = 3072
     heads: int = 16
@@ -40,21 +46,22 @@ class Shape:
     page_rows: int = 16
     window: int | None = None
     biases: bool = False
-    head_norms: bool = True
+    qk_norms: bool = True
     fp8: bool = False
     token_counts: tuple[int, ...] = (1, 5, 100, 1100)
     decode_positions: tuple[int, ...] = (0, 15, 16, 700, 5000)
-    chunks: tuple[tuple[int, int], ...] = ((0, 2200), (333, 150), (70, 1))  # start and length
-    unused_pages: int = 0  # at the start of the pool
+    # Each chunk of a prompt is given by its start and its length.
+    chunks: tuple[tuple[int, int], ...] = ((0, 2200), (333, 150), (70, 1))
+    unused_pages: int = 0  # This many pages are skipped at the start of the pool.
 
 
 class Trial:
     """Makes the same inputs each time, for one set of kernels to work on."""
 
-    def __init__(self, setup: ResolvedConfig, shape: Shape) -> None:
-        self.ops, self.shape = Kernels(setup), shape
+    def __init__(self, setup: ResolvedConfig, shape: TrialShape) -> None:
+        self.kernels, self.shape = Kernels(setup), shape
         self.device = torch.device(setup.platform.device)
-        self.dtype, self.fp8 = getattr(torch, setup.dtype), getattr(torch, setup.platform.fp8)
+        self.dtype, self.fp8 = self.kernels.dtype, self.kernels.fp8
         self._generator = torch.Generator(self.device).manual_seed(0)
 
     def random(self, *size: int) -> Tensor:
@@ -63,22 +70,26 @@ class Trial:
     def norm(self, width: int) -> Norm:
         return Norm(1 + self.random(width) / 4, 1e-2)
 
-    def linear(self, outputs: int, inputs: int, group: int) -> Linear:
+    def linear(
+        self, outputs: int, inputs: int, group: int, limit: float | None = None
+    ) -> QuantMethod:
         weight = self.random(outputs, inputs) / math.sqrt(inputs)
-        bias = self.random(outputs) if self.shape.biases else None
+        options = GemmOptions(self.random(outputs) if self.shape.biases else None, limit)
         if not self.shape.fp8:
-            return Linear(weight, bias)
-        values, scales = twins.quantize_groups(weight, self.fp8, group)
-        return Linear(values, bias, scales.T.contiguous())
+            return UnquantizedMethod(self.kernels, options, weight)
+        method = Fp8Method(self.kernels, options, torch.empty_like(weight, dtype=self.fp8), group)
+        method.write(0, weight)
+        return method
 
     def step(self, decodes: int, chunks: int) -> tuple[Tensor, KVCache, Batch]:
-        """Projections, a batch, and shuffled pages with NaN in each row that it may not read."""
+        """Make `qkv`, a batch, and shuffled pages with NaN in each row that it may not read."""
         shape, rows = self.shape, self.shape.page_rows
         extents = [(position, 1) for position in shape.decode_positions[:decodes]]
         extents += shape.chunks[:chunks]
         width = max(start + length for start, length in extents) // rows + 1
         pool = (shape.unused_pages + len(extents) * width, shape.kv_heads, 2, 2, rows)
         dtype = self.fp8 if shape.fp8 else self.dtype
+        form = RowFormat(shape.head_dim, dtype)
         pages = torch.full((*pool, shape.head_dim), math.nan, device=self.device, dtype=dtype)
         order = torch.randperm(len(extents) * width, generator=self._generator, device=self.device)
         table = (shape.unused_pages + order).int().view(len(extents), width)
@@ -99,27 +110,29 @@ class Trial:
         packed = upload(pack_tokens(token_rows, token_rows, positions), self.device)
         ids, *inputs = packed[:, : len(positions)]
         batch = Batch(ids, inputs[0], inputs[1], [table], min(decodes, len(spans)), spans)
-        return torch.cat(parts), KVCache(pages, 0, 1, shape.window), batch
+        return torch.cat(parts), KVCache(pages, 0, 1, form, shape.window), batch
 
 
 def _norm(trial: Trial) -> Iterator[Tensor]:
-    yield trial.ops.norm(trial.random(3, trial.shape.hidden), trial.norm(trial.shape.hidden))
+    yield trial.kernels.rms_norm(
+        trial.random(3, trial.shape.hidden), trial.norm(trial.shape.hidden)
+    )
 
 
 def _activation(trial: Trial) -> Iterator[Tensor]:
-    yield trial.ops.activation(3 * trial.random(3, 2 * trial.shape.inner))
+    yield trial.kernels.silu_and_mul(3 * trial.random(3, 2 * trial.shape.inner))
 
 
 def _linear(trial: Trial) -> Iterator[Tensor]:
     hidden, inner, norm = trial.shape.hidden, trial.shape.inner, trial.norm(trial.shape.hidden)
     for group in (None, FP8_GROUP) if trial.shape.fp8 else (None,):
-        up = trial.linear(2 * inner, hidden, group or hidden)
+        up = trial.linear(2 * inner, hidden, group or hidden, math.inf)
         down = trial.linear(hidden, inner, group or inner)
         for tokens in trial.shape.token_counts:
             x = 3 * trial.random(tokens, hidden)
-            yield trial.ops.project(x, up, norm=norm, gated=True)
-            yield trial.ops.project(trial.random(tokens, inner), down)
-            trial.ops.project(trial.random(tokens, inner), down, add_to=x)
+            yield up.apply(x, norm)
+            yield down.apply(trial.random(tokens, inner))
+            down.apply(trial.random(tokens, inner), add_to=x)
             yield x
 
 
@@ -129,21 +142,21 @@ def _rope(trial: Trial) -> Iterator[Tensor]:
     used = cache.pages[shape.unused_pages :]
     used.view(torch.uint8).zero_()
     angles = 3 * trial.random(len(qkv), shape.head_dim // 2).float()
-    norms = (trial.norm(shape.head_dim), trial.norm(shape.head_dim)) if shape.head_norms else None
-    trial.ops.rotate_and_store(qkv, norms, Rotation(angles.cos(), angles.sin()), cache, batch)
+    norms = (trial.norm(shape.head_dim), trial.norm(shape.head_dim)) if shape.qk_norms else None
+    trial.kernels.rotate_and_store(qkv, norms, Rotation(angles.cos(), angles.sin()), cache, batch)
     yield from (qkv, used)
 
 
 def _decode_attention(trial: Trial) -> Iterator[Tensor]:
-    yield trial.ops.attend(*trial.step(len(trial.shape.decode_positions), 0))
+    yield PagedAttention(trial.kernels)(*trial.step(len(trial.shape.decode_positions), 0))
 
 
 def _prefill_attention(trial: Trial) -> Iterator[Tensor]:
-    yield trial.ops.attend(*trial.step(1, len(trial.shape.chunks)))
+    yield PagedAttention(trial.kernels)(*trial.step(1, len(trial.shape.chunks)))
 
 
 def _sample(trial: Trial) -> Iterator[Tensor]:
-    # temperature, top_p, min_p, top_k
+    # Each case is (temperature, top_p, min_p, top_k).
     cases = [(0, 1, 0, 0), (1, 1, 0, 0), (3, 1, 0, 5), (1.5, 0.4, 0, 0), (2, 1, 0.3, 0)]
     cases += [(4, 0.5, 0, 20), (0.7, 0.9, 0.05, 1 << 30), (9, 1e-9, 0, 0), (9, 1, 1, 0)]
     packed = b"".join(SETTINGS.pack(*case, (1 << 63) // (i + 2)) for i, case in enumerate(cases))
@@ -151,7 +164,7 @@ def _sample(trial: Trial) -> Iterator[Tensor]:
     rows = upload([*range(len(cases))][::-1] * 2, trial.device)
     logits = 2 * trial.random(len(rows), trial.shape.vocab)
     logits[:, ::3], logits[:, 1::7] = -math.inf, math.nan
-    tokens = trial.ops.sample(logits, settings, rows, upload(range(len(rows)), trial.device))
+    tokens = trial.kernels.sample(logits, settings, rows, upload(range(len(rows)), trial.device))
     yield torch.nn.functional.one_hot(tokens.long(), trial.shape.vocab)
 
 
@@ -172,9 +185,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return errors.nan_to_num(math.inf, math.inf).max().item()
 
 
-def check_kernel(operation: str, setup: ResolvedConfig, shape: Shape) -> Check:
+def check_kernel(operation: str, setup: ResolvedConfig, shape: TrialShape) -> KernelCheck:
     plain = replace(setup, kernels=dict.fromkeys(KERNEL_CHOICES, "torch"))
     actual, expected = (TRIALS[operation](Trial(each, shape)) for each in (setup, plain))
     rounds_to_fp8 = shape.fp8 and operation in ("linear", "rope")
     tolerance = FP8_TOLERANCE if rounds_to_fp8 else TOLERANCES[setup.dtype]
-    return Check(operation, max(map(relative_error, actual, expected)), tolerance)
+    return KernelCheck(operation, max(map(relative_error, actual, expected)), tolerance)

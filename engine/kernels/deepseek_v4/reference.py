@@ -7,25 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.kernels import twins
+from engine.kernels import reference
 from engine.kernels.deepseek_v4.operands import (
-    SCALE_GROUP,
+    AttentionKV,
     Compressor,
     HyperConnection,
-    Memory,
-    Plane,
-    RowFormat,
     most_entries,
 )
-from engine.kernels.operands import Norm, Rotation
+from engine.kernels.operands import SCALE_GROUP, KVCache, Norm, Rotation, RowFormat
 from engine.runner.batch import PADDING, Batch
 
-# Bounds the values that one slice of a step's queries gathers.
+# This bounds the values that one slice of a step's queries gathers.
 GATHER_VALUES = 1 << 24
 
 
 def encode(values: Tensor, form: RowFormat) -> Tensor:
-    """Rows as bytes. A packed row's scales are the least powers of two that fit its values."""
+    """Turn rows into bytes. A packed row's scales are the least powers of two that fit."""
     if not form.coarse:
         return values.to(form.dtype).contiguous().view(torch.uint8)
     coarse, fine = values.float().split([form.coarse, form.fine], dim=-1)
@@ -47,20 +44,29 @@ def decode(rows: Tensor, form: RowFormat) -> Tensor:
     return torch.cat([coarse, fine.view(torch.bfloat16).float()], dim=-1)
 
 
-def _places(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor) -> tuple[Tensor, ...]:
-    page_rows = plane.pages.shape[1]
-    pages = batch.tables[plane.kv_group][batch.req_indices[tokens, None], at // page_rows]
+def byte_rows(cache: KVCache) -> Tensor:
+    """View one layer of a KV group with one head and one part as uint8 [page, row, byte]."""
+    return cache.pages[:, 0, cache.layer, 0].view(torch.uint8)
+
+
+def _places(cache: KVCache, batch: Batch, tokens: Tensor | slice, at: Tensor) -> tuple[Tensor, ...]:
+    page_rows = cache.page_rows
+    pages = batch.tables[cache.kv_group][batch.req_indices[tokens, None], at // page_rows]
     return pages, at % page_rows
 
 
-def read(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor, live: Tensor) -> Tensor:
-    """Rows `at` [token, n] of each token's sequence, as float32, and zeros where not `live`."""
-    rows = plane.pages[_places(plane, batch, tokens, at * live)]
-    return decode(rows, plane.format).masked_fill_(~live[..., None], 0)
+def read(cache: KVCache, batch: Batch, tokens: Tensor | slice, at: Tensor, live: Tensor) -> Tensor:
+    """Read rows `at` [token, n] of each token's request as float32, with zeros where not `live`."""
+    rows = byte_rows(cache)[_places(cache, batch, tokens, at * live)]
+    return decode(rows, cache.format).masked_fill_(~live[..., None], 0)
 
 
-def _write(plane: Plane, batch: Batch, tokens: Tensor | slice, at: Tensor, values: Tensor) -> None:
-    plane.pages[_places(plane, batch, tokens, at[:, None])] = encode(values[:, None], plane.format)
+def _write(
+    cache: KVCache, batch: Batch, tokens: Tensor | slice, at: Tensor, values: Tensor
+) -> None:
+    byte_rows(cache)[_places(cache, batch, tokens, at[:, None])] = encode(
+        values[:, None], cache.format
+    )
 
 
 def _slices(batch: Batch, values_per_token: int) -> Iterator[slice]:
@@ -69,7 +75,7 @@ def _slices(batch: Batch, values_per_token: int) -> Iterator[slice]:
 
 
 def rotate(x: Tensor, rotation: Rotation, eps: float | None = None) -> None:
-    """Turn neighbouring pairs at the end of each head of `x` [tokens, heads, dim], in place.
+    """Rotate neighbouring pairs at the end of each head of `x` [tokens, heads, dim], in place.
 
     With `eps`, each head is normalized first.
     """
@@ -82,12 +88,12 @@ def rotate(x: Tensor, rotation: Rotation, eps: float | None = None) -> None:
 
 
 def _finished(values: Tensor, norm: Norm, rotation: Rotation) -> Tensor:
-    values = twins.norm(values.float(), Norm(norm.weight.float(), norm.eps))
+    values = reference.rms_norm(values.float(), Norm(norm.weight.float(), norm.eps))
     rotate(values[:, None], rotation)
     return values
 
 
-def store_window(kv: Tensor, norm: Norm, rotation: Rotation, window: Plane, batch: Batch) -> None:
+def store_window(kv: Tensor, norm: Norm, rotation: Rotation, window: KVCache, batch: Batch) -> None:
     real = batch.positions != PADDING
     _write(window, batch, real, batch.positions[real], _finished(kv, norm, rotation)[real])
 
@@ -96,13 +102,13 @@ def compress(
     projected: Tensor,
     compressor: Compressor,
     rotation: Rotation,
-    raw: Plane,
-    entries: Plane,
+    raw: KVCache,
+    entries: KVCache,
     batch: Batch,
 ) -> None:
-    """Store each token's raw row, and an entry for each token that completes a group.
+    """Store each token's raw row, and an entry for each token that completes one.
 
-    `rotation` is that of the group which would end at each token.
+    `rotation` is that of the entry which would end at each token.
     """
     ratio, positions = compressor.ratio, batch.positions
     values, gates = projected.chunk(2, dim=1)
@@ -124,32 +130,35 @@ def compress(
     _write(entries, batch, tokens, positions[tokens] // ratio, pooled)
 
 
-def choose(
-    queries: Tensor, weights: Tensor, keys: Plane, ratio: int, top_k: int, batch: Batch
+def indexer_topk(
+    queries: Tensor, weights: Tensor, keys: KVCache, ratio: int, top_k: int, batch: Batch
 ) -> Tensor:
-    """For `Memory.chosen`: the entries with the highest weighted sums of ReLU(query . key)."""
+    """Choose each token's entries with the highest weighted sums of ReLU(query . key)."""
     chosen = batch.req_indices.new_zeros(len(queries), top_k)
     at = torch.arange(most_entries(batch, keys, ratio), device=queries.device)
     for tokens in _slices(batch, len(at) * sum(queries.shape[1:])):
         live = at < (batch.positions[tokens, None] + 1) // ratio
-        products = read(keys, batch, tokens, at, live) @ queries[tokens].float().mT
-        scores = (products.relu_() @ weights[tokens, :, None])[..., 0].masked_fill(~live, -math.inf)
+        dots = read(keys, batch, tokens, at, live) @ queries[tokens].float().mT
+        scores = (dots.relu_() @ weights[tokens, :, None])[..., 0].masked_fill(~live, -math.inf)
         chosen[tokens, : len(at)] = scores.topk(min(top_k, len(at))).indices
     return chosen
 
 
-def attend(queries: Tensor, sinks: Tensor, memory: Memory, batch: Batch, wide: bool) -> Tensor:
-    """One softmax over the window, the entries and a sink. Each row is both key and value.
+def sparse_attention(
+    queries: Tensor, sinks: Tensor, kv: AttentionKV, batch: Batch, wide: bool
+) -> Tensor:
+    """Take one softmax over the window, the entries and a sink. Each row is both key and value.
 
     `wide` only selects how the Triton kernel tiles a prompt.
     """
-    window, window_tokens, entries, ratio, chosen = memory
+    window, entries, ratio, chosen = kv
+    assert window.window is not None
     count = 0 if entries is None else most_entries(batch, entries, ratio)
     ranks = torch.arange(count if chosen is None else chosen.shape[1], device=queries.device)
     out = torch.empty_like(queries)
-    for tokens in _slices(batch, (window_tokens + len(ranks)) * sum(queries.shape[1:])):
+    for tokens in _slices(batch, (window.window + len(ranks)) * sum(queries.shape[1:])):
         positions = batch.positions[tokens, None]
-        at = positions - torch.arange(window_tokens, device=queries.device)
+        at = positions - torch.arange(window.window, device=queries.device)
         live = at >= 0
         rows = read(window, batch, tokens, at, live)
         if entries is not None:
@@ -164,8 +173,8 @@ def attend(queries: Tensor, sinks: Tensor, memory: Memory, batch: Batch, wide: b
     return out
 
 
-def collapse(residual: Tensor, connection: HyperConnection, norm: Norm) -> tuple[Tensor, Tensor]:
-    """A block's normalized input from `residual` [tokens, streams, hidden], and its mixing.
+def hc_pre(residual: Tensor, connection: HyperConnection, norm: Norm) -> tuple[Tensor, Tensor]:
+    """Return a block's normalized input from `residual` [tokens, streams, hidden], and a mixing.
 
     The mixing is float32 [tokens, 1 + streams, streams]: how much of the block's output, and then
     of each old stream, goes into each new stream. The final connection leaves it undefined.
@@ -176,7 +185,7 @@ def collapse(residual: Tensor, connection: HyperConnection, norm: Norm) -> tuple
     logits = F.linear(F.rms_norm(flat, flat.shape[1:], eps=norm.eps), matrix)
     logits, base = logits.unflatten(1, (-1, streams)), base.view(-1, streams)
     shares = (logits[:, 0] * scale[0] + base[0]).sigmoid() + eps
-    x = twins.norm((shares[..., None] * residual).sum(dim=1).to(residual.dtype), norm)
+    x = reference.rms_norm((shares[..., None] * residual).sum(dim=1).to(residual.dtype), norm)
     mixing = flat.new_empty(tokens, 1 + streams, streams)
     if len(scale) > 1:
         mixing[:, 0] = 2 * (logits[:, 1] * scale[1] + base[1]).sigmoid()
@@ -187,5 +196,5 @@ def collapse(residual: Tensor, connection: HyperConnection, norm: Norm) -> tuple
     return x, mixing
 
 
-def expand(residual: Tensor, out: Tensor, mixing: Tensor) -> None:
+def hc_post(residual: Tensor, out: Tensor, mixing: Tensor) -> None:
     residual.copy_(mixing.mT @ torch.cat([out[:, None], residual], dim=1).float())

@@ -1,44 +1,51 @@
-"""Products with a stack of plain, FP8 or FP4 matrices, which are unpacked in registers."""
+"""The grouped GEMM over a stack of float, FP8 or MXFP4 matrices, which it unpacks in registers."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.kernels.experts.operands import BLOCK, Matrices
-from engine.kernels.launch import Target, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.experts.operands import GroupedWeight
+from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.operands import FP8_GROUP
 from engine.kernels.rowwise import swiglu
 from hardware.platform import Platform
 
 
-class Tile(NamedTuple):
+class GroupedTile(NamedTuple):
+    """The block sizes and launch options of one grouped GEMM program."""
+
     rows: int
     outputs: int
     warps: int
     stages: int
 
 
-class Sorted(NamedTuple):
-    """Rows in the order of their groups. Each row of the input stands for `fan_out` of them."""
+class SortedRows(NamedTuple):
+    """Lists the rows in the order of their groups, and `counts` how many each group has.
+
+    Each row of the input stands for `fan_out` of them. They are divided among `spread` groups,
+    including those on other ranks.
+    """
 
     rows: Tensor
-    counts: Tensor  # for each group
+    counts: Tensor
     fan_out: int
-    spread: int  # over how many groups, counting those on other ranks
+    spread: int
 
 
-def choose_tile(rows_per_group: int, outputs: int, routed: bool, platform: Platform) -> Tile:
+def choose_tile(rows_per_group: int, outputs: int, routed: bool, platform: Platform) -> GroupedTile:
     """`outputs` are those of all groups. Every tile must be met by the runner's warm-up."""
     if routed:
-        return Tile(16 if rows_per_group <= 16 else 64, 128, 4, 3)
+        return GroupedTile(16 if rows_per_group <= 16 else 64, 128, 4, 3)
     if rows_per_group > 128:
-        return Tile(128, 256 if outputs >= 4096 and platform.capability >= 90 else 128, 8, 3)
+        return GroupedTile(128, 256 if outputs >= 4096 and platform.capability >= 90 else 128, 8, 3)
     narrow = max(16, min(64, power_of_2(cdiv(outputs, platform.cores))))
-    return Tile(16 if rows_per_group <= 16 else 32, narrow, 4, 6)
+    return GroupedTile(16 if rows_per_group <= 16 else 32, narrow, 4, 6)
 
 
 def _unpacking_code(bits: int) -> tuple[str, ...]:
-    """For each run, PTX that does what `_unpack` does, to two bfloat16 values at a time."""
+    """Return PTX for each run that does what `_unpack` does, to two bfloat16 values at a time."""
     gap, mask = (6, 0x01C001C0) if bits == 4 else (4, 0x07F007F0)
     return tuple(
         f"{{ .reg .b32 s, m, z; shl.b32 s, $1, {up}; and.b32 s, s, 0x80008000; "
@@ -50,11 +57,11 @@ def _unpacking_code(bits: int) -> tuple[str, ...]:
 
 @triton.jit
 def _unpack(words, scales, RUN: tl.constexpr, BITS: tl.constexpr, CODE: tl.constexpr):
-    """One run's weights, over 2**16.
+    """Return one run's weights, divided by 2**16.
 
     A code's bits, put where a wider float has its sign and lowest exponent bits, are its value
-    over 2**126 (FP4) or 2**120 (FP8), subnormals included. Making up all of that in the scale
-    would overflow it.
+    divided by 2**126 (FP4) or 2**120 (FP8), subnormals included. Making up all of that in the
+    scale would overflow it.
     """
     if BITS == 4:
         factor = ((((scales >> 8 * RUN) & 255) + 110) << 23).to(tl.float32, bitcast=True)
@@ -83,7 +90,7 @@ def _load_columns(rows, first, COUNT: tl.constexpr, INPUTS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _product(
+def _grouped_gemm(
     x,
     values,
     scales,
@@ -132,17 +139,17 @@ def _product(
     lanes = tl.arange(0, BLOCK_N)
     if limit is None:
         outputs = tl.minimum(across * STEP + lanes, WIDTH - 1)
-    else:  # each gate beside its partner
+    else:  # Each gate output lies beside its up output.
         outputs = tl.minimum(across * STEP + lanes // 2, WIDTH - 1) + lanes % 2 * WIDTH
     x_rows = x + rows // FAN_OUT * INPUTS
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for block in range(tl.cdiv(INPUTS, BLOCK_K)):
         first = block * BLOCK_K
         if BITS is None:
             matrix_rows = values + (group * OUTPUTS + outputs) * INPUTS
             weights = _load_columns(matrix_rows, first, BLOCK_K, INPUTS)
             inputs = _load_columns(x_rows, first, BLOCK_K, INPUTS)
-            total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
+            acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
         else:
             slab = (group * tl.cdiv(INPUTS, BLOCK_K) + block) * OUTPUTS
             offsets = outputs[:, None] * (8 * BITS) + tl.arange(0, 8 * BITS)[None, :]
@@ -153,8 +160,8 @@ def _product(
                 weights = _unpack(words, block_scales, run, BITS, CODE)
                 if CODE is None:
                     weights = (weights * 65536.0).to(inputs.dtype)
-                total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
-    result = tl.trans(total if CODE is None else total * 65536.0)
+                acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+    result = tl.trans(acc if CODE is None else acc * 65536.0)
     if limit is not None:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, STEP, 2)))
         result = swiglu(tl.minimum(gate, limit), tl.clamp(up, -limit, limit))
@@ -162,17 +169,17 @@ def _product(
     tl.store(out + rows[:, None] * WIDTH + columns, result, present[:, None] & (columns < WIDTH))
 
 
-def product(
-    target: Target,
+def grouped_gemm(
+    target: LaunchTarget,
     x: Tensor,
-    matrices: Matrices,
+    weight: GroupedWeight,
     *,
     limit: float | None = None,
     dtype: torch.dtype | None = None,
-    order: Sorted | None = None,
+    order: SortedRows | None = None,
 ) -> Tensor:
-    """As its twin, or with `order`, each row times the matrix of its group."""
-    (values, scales, outputs, inputs), bits = matrices, matrices.bits
+    """Do as the reference does, or with `order`, multiply each row by the matrix of its group."""
+    (values, scales, outputs, inputs), bits = weight, weight.bits
     groups, halves = len(values), 1 if limit is None else 2
     rows, counts, fan_out, spread = order or (None, None, 1, 1)
     count = len(x) * fan_out
@@ -185,9 +192,11 @@ def product(
         out = x.new_empty(count, outputs // halves, dtype=dtype)
         tiles = min(count, count // tile.rows + groups)
     native = bits and x.dtype == torch.bfloat16 and target.platform.kind == "cuda"
-    block = BLOCK if bits or (tile.outputs < 128 and x.itemsize == 2) else BLOCK // x.itemsize
+    block = (
+        FP8_GROUP if bits or (tile.outputs < 128 and x.itemsize == 2) else FP8_GROUP // x.itemsize
+    )
     stage_bytes = block * (tile.rows * x.itemsize + tile.outputs * (bits or 8 * x.itemsize) // 8)
-    _product[(tiles * cdiv(outputs, tile.outputs),)](
+    _grouped_gemm[(tiles * cdiv(outputs, tile.outputs),)](
         *(x, values, scales, out, rows, counts, count, limit, groups, outputs, inputs, fan_out),
         *(bits, _unpacking_code(bits) if bits and native else None),
         *(tile.rows, tile.outputs, block, power_of_2(groups)),

@@ -1,16 +1,37 @@
-"""Rotary frequencies, with the scalings that stretch a model's context."""
+"""Rotary position embeddings (RoPE), with the scalings that stretch a model's context."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from engine.models.spec import RopeSpec
+from engine.kernels.operands import Rotation
+from engine.model_loader.config import RopeConfig
+from engine.runner.batch import Batch
 from protocol.errors import ConfigError
 
 
-def rope_frequencies(rope: RopeSpec, head_dim: int) -> tuple[Tensor, float]:
-    """Radians per position for each pair of a head's values, and the rotation's amplitude."""
+class RotaryEmbedding:
+    """Gives the cosines and sines for a step's positions. Attention's kernels apply them."""
+
+    def __init__(self, rope: RopeConfig, dim: int, device: torch.device) -> None:
+        frequencies, self._amplitude = rope_frequencies(rope, dim)
+        self._frequencies = frequencies.to(device)
+
+    def __call__(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None] * self._frequencies
+        if self._amplitude == 1:
+            return Rotation(angles.cos(), angles.sin())
+        return Rotation(angles.cos() * self._amplitude, angles.sin() * self._amplitude)
+
+    def cached(self, batch: Batch, earlier: int = 0) -> Rotation:
+        """Return the rotation `earlier` positions before each token, computed once per step."""
+        at = batch.positions
+        return batch.derive((self, earlier), lambda: self(at - earlier if earlier else at))
+
+
+def rope_frequencies(rope: RopeConfig, head_dim: int) -> tuple[Tensor, float]:
+    """Return the radians per position for each pair of channels, and the rotation's amplitude."""
     plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     factor = rope.factor or 1.0
     amplitude = 1.0
@@ -31,7 +52,7 @@ def rope_frequencies(rope: RopeSpec, head_dim: int) -> tuple[Tensor, float]:
     return torch.lerp(plain, plain / factor, slowed.clamp(0, 1)), amplitude
 
 
-def _yarn_ramp(rope: RopeSpec, head_dim: int) -> Tensor:
+def _yarn_ramp(rope: RopeConfig, head_dim: int) -> Tensor:
     def pair_that_turns(times: float) -> float:
         wavelength = rope.original_max_position_embeddings / times
         return head_dim / 2 * math.log(wavelength / math.tau, rope.rope_theta)
@@ -43,7 +64,7 @@ def _yarn_ramp(rope: RopeSpec, head_dim: int) -> Tensor:
     return (torch.arange(head_dim // 2) - first) / (last - first or 1e-3)
 
 
-def _yarn_amplitude(rope: RopeSpec, factor: float) -> float:
+def _yarn_amplitude(rope: RopeConfig, factor: float) -> float:
     if rope.attention_factor is not None:
         return rope.attention_factor
     growth = 0.1 * math.log(max(factor, 1.0))

@@ -1,0 +1,60 @@
+"""The experts' kernels in plain torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
+
+
+def _activation(gate_up: Tensor, limit: float) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def grouped_gemm(
+    x: Tensor,
+    weight: GroupedWeight,
+    *,
+    limit: float | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Multiply each group's matrix by its own columns of `x`, and put the results side by side.
+
+    With a `limit`, take SiLU of each result's first half times its second, both clamped.
+    """
+    dtype = dtype or x.dtype
+    parts = [
+        F.linear(part.to(dtype), weight.read(group).to(dtype))
+        for group, part in enumerate(x.split(weight.inputs, dim=1))
+    ]
+    return torch.cat([part if limit is None else _activation(part, limit) for part in parts], dim=1)
+
+
+def route(logits: Tensor, routing: Routing, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Return int32 expert ids and float32 weights, each [tokens, top_k]."""
+    scores = logits.softmax(dim=1) if routing.scoring == "softmax" else F.softplus(logits).sqrt()
+    if routing.by_token_id is not None:
+        chosen = routing.by_token_id[token_ids].long()
+    else:
+        chosen = (
+            (scores if routing.bias is None else scores + routing.bias).topk(routing.top_k).indices
+        )
+    weights = scores.gather(1, chosen)
+    if routing.renormalize:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    return chosen.int(), weights * routing.factor
+
+
+def fused_experts(
+    x: Tensor, experts: ExpertWeights, chosen: Tensor, weights: Tensor, add_to: Tensor
+) -> None:
+    """Add to `add_to` the weighted outputs of the chosen experts that this rank holds."""
+    total = add_to.float()
+    for expert in filter(experts.held.__contains__, chosen.unique().tolist()):
+        tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+        group = expert - experts.held.start
+        gate_up = F.linear(x[tokens], experts.gate_up.read(group).to(x.dtype))
+        out = F.linear(_activation(gate_up, experts.limit), experts.down.read(group).to(x.dtype))
+        total.index_add_(0, tokens, out * weights[tokens, ranks, None])
+    add_to.copy_(total)

@@ -1,0 +1,38 @@
+"""Maps the architecture that config.json names to the class that implements it."""
+
+from pathlib import Path
+
+from engine.model_loader.config import ModelConfig, read_fp8_block, read_json
+from engine.models import Model
+from engine.models.deepseek_v4.model import DeepseekV4
+from engine.models.llama import Llama, Mistral
+from engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from protocol.errors import ConfigError
+
+MODELS: dict[str, type[Model]] = {
+    "LlamaForCausalLM": Llama,
+    "MistralForCausalLM": Mistral,
+    "Qwen2ForCausalLM": Qwen2,
+    "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
+    "DeepseekV4ForCausalLM": DeepseekV4,
+}
+
+
+def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
+    """Return the class of the model in `folder`, and its validated config."""
+    path = folder / "config.json"
+    raw = read_json(path)
+    try:
+        if not (raw.get("architectures") or raw.get("model_type")):
+            raise KeyError("architectures")
+        kind = str(raw.get("model_type")).title().replace("_", "")
+        name = (raw.get("architectures") or [f"{kind}ForCausalLM"])[0]
+        if name not in MODELS:
+            raise ConfigError(f"architecture {name} is not supported; use {', '.join(MODELS)}")
+        raw["fp8_block"] = read_fp8_block(raw.get("quantization_config"))
+        return MODELS[name], MODELS[name].parse_config(raw)
+    except KeyError as error:
+        raise ConfigError(f"{path} lacks {error}") from error
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise ConfigError(f"{path} is not supported: {error}") from error
