@@ -6,12 +6,14 @@ from engine.model_loader.config import ModelConfig, read_fp8_block, read_json
 from engine.models import Model
 from engine.models.deepseek_v4.model import DeepseekV4
 from engine.models.llama import Llama, Mistral
+from engine.models.mixtral import Mixtral
 from engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from protocol.errors import ConfigError
 
 MODELS: dict[str, type[Model]] = {
     "LlamaForCausalLM": Llama,
     "MistralForCausalLM": Mistral,
+    "MixtralForCausalLM": Mixtral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,

@@ -82,18 +82,18 @@ def _decode(runner: ModelRunner) -> Tensor:
     runner.pool.tensor.fill_(0xFF)
     lengths, hidden = [0] * REQUESTS, []
     for step in range(REQUEST_PAGES * PAGE_TOKENS):
-        rows = [(step + 5 * i) % REQUESTS for i in range(1 + step * 7 % REQUESTS)]
+        running = [(step + 5 * i) % REQUESTS for i in range(1 + step * 7 % REQUESTS)]
         plan = SchedulerOutput(
-            rows, [lengths[row] for row in rows], [1] * len(rows), decodes=len(rows)
+            running, [lengths[index] for index in running], [1] * len(running), decodes=len(running)
         )
-        plan.sampled = list(range(len(rows)))
-        plan.token_ids = [step * REQUESTS + row for row in rows]
-        for row in rows:
-            entry, within = divmod(lengths[row], PAGE_TOKENS)
-            if lengths[row] == 0:
-                plan.new_requests.append(NewRequest(row, SamplingParams(max_tokens=1), row))
+        plan.sampled = list(range(len(running)))
+        plan.token_ids = [step * REQUESTS + index for index in running]
+        for index in running:
+            entry, within = divmod(lengths[index], PAGE_TOKENS)
+            if lengths[index] == 0:
+                plan.new_requests.append(NewRequest(index, SamplingParams(max_tokens=1), index))
             if within == 0:
-                plan.table_writes.append(TableWrite(0, row, entry, [entry * REQUESTS + row]))
-            lengths[row] += 1
+                plan.table_writes.append(TableWrite(0, index, entry, [entry * REQUESTS + index]))
+            lengths[index] += 1
         runner.launch(plan, inspect_hidden=lambda states: hidden.append(states.clone()))
     return torch.cat(hidden)

@@ -42,11 +42,12 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 VARIANTS = {
     "llama": ("LlamaConfig", {"rope_parameters": LLAMA3_ROPE}),
     "mistral": ("MistralConfig", {"sliding_window": 24}),
+    "mixtral": ("MixtralConfig", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen2": ("Qwen2Config", {"tie_word_embeddings": True, "rope_parameters": YARN_ROPE}),
     "qwen3": ("Qwen3Config", {"head_dim": 32}),
     # Experts in the first and last layers, and a plain MLP between them.
     "qwen3-moe": ("Qwen3MoeConfig", EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True}),
-    # Full attention in the first layer and a window in the others: two streams.
+    # Full attention in the first layer and a window in the others: two KV groups.
     "qwen2-mixed": (
         "Qwen2Config",
         {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},

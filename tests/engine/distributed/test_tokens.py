@@ -53,7 +53,15 @@ def prompt_logprobs(group, prompt):
 
 @pytest.mark.parametrize(
     ("variant", "tp"),
-    [("llama", 2), ("llama", 4), ("mistral", 2), ("qwen2", 4), ("qwen3", 2), ("qwen3-moe", 2)],
+    [
+        ("llama", 2),
+        ("llama", 4),
+        ("mistral", 2),
+        ("mixtral", 2),
+        ("qwen2", 4),
+        ("qwen3", 2),
+        ("qwen3-moe", 2),
+    ],
 )
 def test_tensor_parallel_ranks_equal_the_oracle(tiny_model, variant, tp):
     with Group(tiny_model(variant), tp, max_num_batched_tokens=48) as group:
