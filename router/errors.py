@@ -21,9 +21,8 @@ class ApiError(KvferryError):
     def body(self) -> dict[str, Any]:
         general = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _TYPES.get(self.status, general)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
 
 def invalid(field: str, problem: str, code: str | None = None) -> ApiError:

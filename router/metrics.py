@@ -24,10 +24,12 @@ class InterTokenTime(Collector):
 
     def __init__(self) -> None:
         self._counts = [0] * (len(self._BOUNDS) + 1)
-        self._sum = 0.0
+        self._sum, self._last, self._last_bucket = 0.0, 0.0, 0
 
     def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(self._BOUNDS, seconds)] += 1
+        if seconds != self._last:  # The requests of one batch all have the same gap.
+            self._last, self._last_bucket = seconds, bisect_left(self._BOUNDS, seconds)
+        self._counts[self._last_bucket] += 1
         self._sum += seconds
 
     def collect(self) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""Runs a router."""
+"""Builds a router from its parts, and runs it."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import socket
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +15,10 @@ from aiohttp import web
 from protocol.admin import Relay
 from protocol.status import Membership
 from router.api.admin import admin_routes
-from router.api.middleware import front_door, without_request_bytes
-from router.api.monitoring import Monitoring
+from router.api.middleware import request_middleware, without_request_bytes
+from router.api.monitoring import MonitoringRoutes
 from router.api.preprocessor import RequestPreprocessor
-from router.api.routes import Api
+from router.api.routes import OpenAIRoutes
 from router.config import RouterConfig
 from router.metrics import Metrics
 from router.routing.dispatcher import Dispatcher
@@ -40,33 +41,33 @@ async def serve(
     relay: Relay | None = None,
     stopping: asyncio.Event | None = None,
 ) -> None:
-    """Serves on the bound socket. While `membership` pauses, its last one holds.
+    """Serve on the bound socket. If `membership` pauses or ends, its last value stays in force.
 
     Once `stopping` is set, it lets the requests under way finish, and returns. Cancelling it ends
     them at once.
     """
-    builder = await asyncio.to_thread(RequestPreprocessor, config)
+    preprocessor = await asyncio.to_thread(RequestPreprocessor, config)
     _allow_many_connections()
-    gc.freeze()  # A full collection over the modules would stall every stream for 50 ms.
+    gc.freeze()  # A full garbage collection over the modules would stall every stream for 50 ms.
     async with contextlib.AsyncExitStack() as cleanup:
-        # A new schema can take seconds, for which no other prompt should wait.
+        # Compiling a new schema can take seconds, so that has threads of its own.
         threads, grammar_threads = (ThreadPoolExecutor(THREADS, n) for n in ("router", "grammar"))
         for pool in threads, grammar_threads:
             cleanup.callback(pool.shutdown, wait=False, cancel_futures=True)
-        metrics = Metrics()
-        dispatcher = Dispatcher(config, cleanup.enter_context(open_links(secret)), metrics)
+        metrics, connect = Metrics(), cleanup.enter_context(open_links(secret))
+        # uvloop rounds its own clock to milliseconds, which is too coarse for the latency metrics.
+        dispatcher = Dispatcher(config, connect, metrics, time.monotonic)
         cleanup.callback(dispatcher.registry.close)
 
         shutdown = Shutdown()
-        app = web.Application(
-            middlewares=[front_door(config, metrics, shutdown)],
-            client_max_size=config.max_body_bytes,
-        )
-        app.on_response_prepare.append(shutdown.hang_up_after)
-        app.add_routes(Monitoring(dispatcher, metrics, shutdown).routes())
+        middleware = request_middleware(config, metrics, shutdown)
+        app = web.Application(middlewares=[middleware], client_max_size=config.max_body_bytes)
+        app.on_response_prepare.append(shutdown.end_keep_alive)
+        app.add_routes(MonitoringRoutes(dispatcher, metrics, shutdown).routes())
         if relay:
             app.add_routes(admin_routes(config, secret, relay))
-        app.add_routes(Api(config, builder, dispatcher, metrics, threads, grammar_threads).routes())
+        api = OpenAIRoutes(config, preprocessor, dispatcher, metrics, threads, grammar_threads)
+        app.add_routes(api.routes())
         runner = web.AppRunner(
             app, handler_cancellation=True, logger=logger, access_log=None, shutdown_timeout=0.5
         )
@@ -78,8 +79,7 @@ async def serve(
         async def follow_membership() -> None:
             async for members in membership:
                 dispatcher.registry.update(members)
-
-            await asyncio.Future()  # the last one holds
+            await asyncio.Future()  # The router goes on with the last membership.
 
         async def stop_when_told() -> None:
             await (stopping or asyncio.Event()).wait()
@@ -96,7 +96,7 @@ async def serve(
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is fewer than the streams of one busy router."""
+    """Raise the limit on open files, as one busy router has more than the usual 1,024 streams."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     if 0 <= soft < wanted:

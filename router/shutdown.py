@@ -10,6 +10,8 @@ from router.errors import shutting_down
 
 
 class Shutdown:
+    """Counts the requests under way, and turns new connections away once a stop has begun."""
+
     def __init__(self) -> None:
         self.begun = False
         self._connections: Collection[web.RequestHandler] = ()
@@ -17,7 +19,7 @@ class Shutdown:
         self._idle = asyncio.Event()
 
     def check(self, request: web.Request) -> None:
-        """A load balancer cannot steer a connection that is open, so that gets one more answer."""
+        """Refuse new connections. An open one gets one more answer, as no balancer can move it."""
         if self.begun and request.protocol not in self._connections:
             raise shutting_down()
 
@@ -29,7 +31,7 @@ class Shutdown:
         if self.begun and not self._requests:
             self._idle.set()
 
-    async def hang_up_after(self, request: web.Request, response: web.StreamResponse) -> None:
+    async def end_keep_alive(self, request: web.Request, response: web.StreamResponse) -> None:
         if self.begun:
             response.force_close()
             response.headers["Connection"] = "close"

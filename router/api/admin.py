@@ -8,17 +8,11 @@ from typing import get_args
 
 from aiohttp import web
 
-from protocol.admin import (
-    ADMIN_HEADER,
-    ADMIN_PREFIX,
-    SECRET_VARIABLE,
-    USER_HEADER,
-    AdminAction,
-    Relay,
-)
+from protocol import admin
+from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, AdminAction, Relay
 from protocol.errors import ConfigError, KvferryError
 from router.admin_auth import admin_token, user_token
-from router.api.middleware import check_key, read_body
+from router.api.middleware import check_key, json_response, read_body
 from router.config import RouterConfig
 from router.errors import ApiError
 
@@ -31,20 +25,19 @@ def admin_routes(config: RouterConfig, secret: str, relay: Relay) -> list[web.Ro
         command = await read_body(request, config)
         logger.info("%s was asked for from %s", action, request.remote)
         try:
-            answer = await relay(action, command)
+            return json_response(await relay(action, command))
         except KvferryError as error:
             raise ApiError(400 if isinstance(error, ConfigError) else 503, str(error)) from None
-        return web.Response(body=answer, content_type="application/json")
 
     return [web.post(ADMIN_PREFIX + a, functools.partial(handle, a)) for a in get_args(AdminAction)]
 
 
 def _authorize(request: web.Request, config: RouterConfig, secret: str) -> None:
-    if config.control_address:  # then the operator chose the secret
-        if not _shows(request, ADMIN_HEADER, admin_token(secret)):
+    if config.control_address:  # In that case the operator chose the secret.
+        if not _has_token(request, admin.ADMIN_HEADER, admin_token(secret)):
             message = f"this needs the variable {SECRET_VARIABLE}, with the cluster's value"
             raise ApiError(403, message, code="forbidden")
-    elif _is_local(request) and _shows(request, USER_HEADER, user_token()):
+    elif _is_local(request) and _has_token(request, admin.USER_HEADER, user_token()):
         check_key(request, config.api_key)
     else:
         message = (
@@ -55,7 +48,7 @@ def _authorize(request: web.Request, config: RouterConfig, secret: str) -> None:
         raise ApiError(403, message, code="forbidden")
 
 
-def _shows(request: web.Request, header: str, token: str) -> bool:
+def _has_token(request: web.Request, header: str, token: str) -> bool:
     given = request.headers.get(header, "").encode(errors="surrogateescape")
     return bool(token) and hmac.compare_digest(given, token.encode())
 

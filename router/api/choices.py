@@ -1,43 +1,38 @@
-"""One choice of a reply, in the shapes of OpenAI's completions and chat."""
+"""Renders one choice of a response, in the format of OpenAI's completions or chat."""
 
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from protocol.requests import LOWEST_LOGPROB, Delta, Logprobs
 from router.api.preprocessor import ParsedRequest, Prompt
 from router.api.schema import ChatBody, JsonObject
 from router.text.detokenizer import Detokenizer
 from router.text.parsers import ReasoningParser, ToolParser
-from router.text.tokenizer import Pieces
+from router.text.tokenizer import TokenPieces
 
 
 class Choice:
     """Gathers a choice's output until `take` hands it over: per step if streamed, else once."""
 
-    def __init__(self, index: int, job: ParsedRequest, prompt: Prompt, pieces: Pieces) -> None:
-        body = job.body
+    def __init__(self, index: int, parsed: ParsedRequest, prompt: Prompt) -> None:
+        body = parsed.body
         self.index = index
         self.tokens = 0
         self.finish_reason: str | None = None
         self.prompt_logprobs: list[Logprobs] | None = None
-        self._job = job
+        self._parsed = parsed
         self._prompt = prompt
-        self._pieces = pieces  # special tokens included
-        self._detokenizer = Detokenizer(
-            job.pieces,
-            [body.stop] if isinstance(body.stop, str) else body.stop,
-            body.include_stop_str_in_output,
-            body.min_tokens,
-        )
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        keep_stop = body.include_stop_str_in_output
+        self._detokenizer = Detokenizer(parsed.pieces, stops, keep_stop, body.min_tokens)
         self._stop_reason: str | int | None = None
-        self.untouched = True
+        self.first = True  # Nothing has been taken yet.
         self._text = ""
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] | None = None if prompt.sampling.logprobs is None else []
 
     def add(self, delta: Delta) -> int:
-        """Returns how many of the tokens count: those after a stop string do not."""
+        """Add new tokens, and return how many count. Those after a stop string do not."""
         token_ids, detokenizer = delta.token_ids, self._detokenizer
         if delta.finish_reason is None:
             self._text += detokenizer.feed(token_ids)
@@ -55,18 +50,18 @@ class Choice:
         return taken
 
     def take(self) -> JsonObject:
-        shown = self._shape()
+        fields = self._render()
         if self.finish_reason:
-            shown["stop_reason"] = self._stop_reason
-        if self._job.body.return_token_ids:
-            shown["token_ids"] = self._token_ids
-        self.untouched, self._text, self._token_ids = False, "", []
+            fields["stop_reason"] = self._stop_reason
+        if self._parsed.body.return_token_ids:
+            fields["token_ids"] = self._token_ids
+        self.first, self._text, self._token_ids = False, "", []
         if self._logprobs:
             self._logprobs = []
-        return shown
+        return fields
 
     def _finish(self, delta: Delta) -> None:
-        body, token_ids = self._job.body, delta.token_ids
+        body, token_ids = self._parsed.body, delta.token_ids
         self.finish_reason = delta.finish_reason
         last = token_ids[-1] if token_ids and delta.finish_reason == "stop" else None
         if last in body.stop_token_ids:
@@ -75,11 +70,11 @@ class Choice:
             token_ids = token_ids[:-1]
         self._text += self._detokenizer.feed(token_ids) + self._detokenizer.flush()
 
-    def _shape(self) -> JsonObject:
+    def _render(self) -> JsonObject:
         raise NotImplementedError
 
-    def _name(self, token_id: int) -> str:
-        piece = self._pieces[token_id]
+    def _token_text(self, token_id: int) -> str:
+        piece = self._parsed.all_pieces[token_id]
         try:
             return piece.decode()
         except UnicodeDecodeError:
@@ -87,63 +82,68 @@ class Choice:
 
 
 class CompletionChoice(Choice):
-    _offset = 0  # in characters, of the next token
+    """A choice of /v1/completions, which may echo its prompt."""
 
-    def _shape(self) -> JsonObject:
-        shown: JsonObject = {
+    _offset = 0  # The next token's text begins at this character.
+
+    def _render(self) -> JsonObject:
+        fields: JsonObject = {
             "index": self.index,
-            "text": self._prompt.echo + self._text if self.untouched else self._text,
-            "logprobs": None if self._logprobs is None else self._shape_logprobs(self._logprobs),
+            "text": self._prompt.echo + self._text if self.first else self._text,
+            "logprobs": None if self._logprobs is None else self._render_logprobs(self._logprobs),
             "finish_reason": self.finish_reason,
         }
-        if self.untouched and self._job.body.return_token_ids:
-            shown["prompt_token_ids"] = self._prompt.token_ids
-        return shown
+        if self.first and self._parsed.body.return_token_ids:
+            fields["prompt_token_ids"] = self._prompt.token_ids
+        return fields
 
-    def _shape_logprobs(self, generated: list[Logprobs]) -> JsonObject:
+    def _render_logprobs(self, generated: list[Logprobs]) -> JsonObject:
         token_ids = self._token_ids
         entries: list[Logprobs | None] = list(generated)
         offsets = []
-        if self.untouched and self._prompt.sampling.prompt_logprobs is not None:
+        if self.first and self._prompt.sampling.prompt_logprobs is not None:
             token_ids = [*self._prompt.token_ids, *token_ids]
             entries = [None, *(self.prompt_logprobs or ()), *entries]
-            offsets = list(self._offsets(self._prompt.token_ids, self._pieces))
+            offsets = list(self._offsets(self._prompt.token_ids, self._parsed.all_pieces))
             # The tokenizer may have put tokens in front that the echoed text does not show.
             unseen = self._offset - len(self._prompt.echo)
             offsets = [max(0, offset - unseen) for offset in offsets]
             self._offset -= unseen
         pairs = list(zip(token_ids, entries, strict=True))
         return {
-            "tokens": [self._name(token_id) for token_id in token_ids],
+            "tokens": [self._token_text(token_id) for token_id in token_ids],
             "token_logprobs": [entry and max(entry.logprob, LOWEST_LOGPROB) for entry in entries],
             "top_logprobs": [entry and self._top(token_id, entry) for token_id, entry in pairs],
-            "text_offset": [*offsets, *self._offsets(self._token_ids, self._job.pieces)],
+            "text_offset": [*offsets, *self._offsets(self._token_ids, self._parsed.pieces)],
         }
 
-    def _offsets(self, token_ids: Sequence[int], pieces: Pieces) -> Iterator[int]:
+    def _offsets(self, token_ids: Sequence[int], pieces: TokenPieces) -> Iterator[int]:
         for token_id in token_ids:
             yield self._offset
+            # Every byte begins a character, except UTF-8's continuation bytes.
             self._offset += sum(byte & 0xC0 != 0x80 for byte in pieces[token_id])
 
     def _top(self, token_id: int, entry: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for candidate, logprob in [*_alternatives(entry), (token_id, entry.logprob)]:
-            top.setdefault(self._name(candidate), max(logprob, LOWEST_LOGPROB))
+            top.setdefault(self._token_text(candidate), max(logprob, LOWEST_LOGPROB))
         return top
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, job: ParsedRequest, prompt: Prompt, pieces: Pieces) -> None:
-        super().__init__(index, job, prompt, pieces)
-        form = job.form
-        self._reasoning = ReasoningParser(form.inside_reasoning) if form.reasoning else None
-        self._tools = ToolParser(form.tool_format, form.tool_names) if form.tool_format else None
-        self._one_call = isinstance(job.body, ChatBody) and not job.body.parallel_tool_calls
+    """A choice of /v1/chat/completions, split into reasoning, content and tool calls."""
+
+    def __init__(self, index: int, parsed: ParsedRequest, prompt: Prompt) -> None:
+        super().__init__(index, parsed, prompt)
+        fmt = parsed.output
+        self._reasoning = ReasoningParser(fmt.inside_reasoning) if fmt.reasoning else None
+        self._tools = ToolParser(fmt.tool_format, fmt.tool_names) if fmt.tool_format else None
+        self._one_call = isinstance(parsed.body, ChatBody) and not parsed.body.parallel_tool_calls
         self._calls = 0
 
-    def _shape(self) -> JsonObject:
-        streamed = self._job.body.stream
-        message: JsonObject = {"role": "assistant"} if self.untouched else {}
+    def _render(self) -> JsonObject:
+        streamed = self._parsed.body.stream
+        message: JsonObject = {"role": "assistant"} if self.first else {}
         content, finish_reason = self._text, self.finish_reason
         if self._reasoning:
             reasoning, content = self._reasoning.feed(content, finish_reason is not None)
@@ -154,30 +154,27 @@ class ChatChoice(Choice):
             if self._one_call:
                 calls = calls[: 1 - self._calls]
             if calls:
-                message["tool_calls"] = [self._shape_call(*call, streamed) for call in calls]
+                message["tool_calls"] = [self._render_call(*call, streamed) for call in calls]
             if self._calls and finish_reason == "stop":
                 finish_reason = "tool_calls"
-        if content or self.untouched:
+        if content or self.first:
             message["content"] = content or (None if self._calls else "")
         return {
             "index": self.index,
             "delta" if streamed else "message": message,
-            "logprobs": None if self._logprobs is None else self._shape_logprobs(self._logprobs),
+            "logprobs": None if self._logprobs is None else self._render_logprobs(self._logprobs),
             "finish_reason": finish_reason,
         }
 
-    def _shape_call(self, name: str, arguments: str, streamed: bool) -> JsonObject:
-        call: JsonObject = {
-            "id": f"call_{secrets.token_hex(12)}",
-            "type": "function",
-            "function": {"name": name, "arguments": arguments},
-        }
+    def _render_call(self, name: str, arguments: str, streamed: bool) -> JsonObject:
+        call: JsonObject = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        call["function"] = {"name": name, "arguments": arguments}
         if streamed:
             call["index"] = self._calls
         self._calls += 1
         return call
 
-    def _shape_logprobs(self, entries: list[Logprobs]) -> JsonObject:
+    def _render_logprobs(self, entries: list[Logprobs]) -> JsonObject:
         content = [
             self._token(token_id, entry.logprob)
             | {"top_logprobs": [self._token(*other) for other in _alternatives(entry)]}
@@ -185,11 +182,11 @@ class ChatChoice(Choice):
         ]
         return {"content": content, "refusal": None}
 
-    def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
+    def _token(self, token_id: int, logprob: float) -> JsonObject:
         return {
-            "token": self._name(token_id),
+            "token": self._token_text(token_id),
             "logprob": max(logprob, LOWEST_LOGPROB),
-            "bytes": list(self._pieces[token_id]),
+            "bytes": list(self._parsed.all_pieces[token_id]),
         }
 
 

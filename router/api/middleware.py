@@ -1,4 +1,4 @@
-"""What every route shares: the key, the request id, deadlines, and the shape of errors."""
+"""What every route shares: the API key, the request id, deadlines, and the shape of errors."""
 
 import asyncio
 import hmac
@@ -25,22 +25,25 @@ logger = logging.getLogger(__name__)
 
 OPEN_ROUTES = {"/health", "/ready", "/accepting", "/metrics", "/metrics/targets"}
 RETRY_AFTER_S = 1
-CLIENT_LEFT = 499
+CLIENT_LEFT = 499  # This is nginx's status for a client that disconnected before its response.
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 @dataclass
-class Exchange:
+class RequestContext:
+    """What the middleware and a route both know about the request that is being served."""
+
     trace_id: str
     arrived_at: float
-    error: ApiError | None = None  # also one that came after a stream's status had gone out
+    error: ApiError | None = None  # A stream can still fail after its status has been sent.
 
 
-EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
+REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("context")
 
 
 def json_response(payload: Any, status: int = 200) -> web.Response:
-    body = msgspec.json.encode(payload)
+    """Bytes are taken to be JSON already."""
+    body = payload if isinstance(payload, bytes) else msgspec.json.encode(payload)
     return web.Response(body=body, status=status, content_type="application/json")
 
 
@@ -60,18 +63,18 @@ async def read_body(request: web.Request, config: RouterConfig) -> bytes:
         raise ApiError(408, f"the body took over {config.client_timeout_s:g} s") from None
 
 
-def front_door(config: RouterConfig, metrics: Metrics, shutdown: Shutdown) -> Middleware:
+def request_middleware(config: RouterConfig, metrics: Metrics, shutdown: Shutdown) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-Request-Id", "")
         trace_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
-        EXCHANGE.set(exchange := Exchange(trace_id, time.monotonic()))
+        REQUEST_CONTEXT.set(context := RequestContext(trace_id, time.monotonic()))
         status = CLIENT_LEFT
         shutdown.request_began()
         try:
             try:
                 if request.path not in OPEN_ROUTES:
-                    if not request.path.startswith(ADMIN_PREFIX):  # which has its own rules
+                    if not request.path.startswith(ADMIN_PREFIX):  # Admin routes have their own.
                         check_key(request, config.api_key)
                         shutdown.check(request)
                     if given and given != trace_id:
@@ -80,8 +83,8 @@ def front_door(config: RouterConfig, metrics: Metrics, shutdown: Shutdown) -> Mi
             except ConnectionError:
                 return web.Response(status=CLIENT_LEFT)
             except Exception as error:
-                exchange.error = _as_api_error(request, error)
-                response = _error_response(exchange.error)
+                context.error = _as_api_error(request, error)
+                response = _error_response(context.error)
             status = response.status
             await _deliver(request, response, config.client_timeout_s)
             return response
@@ -94,7 +97,7 @@ def front_door(config: RouterConfig, metrics: Metrics, shutdown: Shutdown) -> Mi
 
 
 def without_request_bytes(record: logging.LogRecord) -> bool:
-    """A log filter. aiohttp quotes the line that it cannot parse, which may hold a key."""
+    """Filter aiohttp's log, which quotes any line that it cannot parse. That may hold a key."""
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, (HttpProcessingError, web.RequestPayloadError)):
         record.msg, record.args, record.exc_info = "refused malformed HTTP", (), None
@@ -112,10 +115,10 @@ def check_key(request: web.Request, key: str | None) -> None:
 
 def _as_api_error(request: web.Request, error: Exception) -> ApiError:
     if isinstance(error, ApiError):
-        return error.with_traceback(None)  # its frames hold the body, in a cycle
+        return error.with_traceback(None)  # Its frames would keep the body, in a reference cycle.
     if isinstance(error, web.HTTPException):
         return ApiError(error.status, f"{error.reason}: {request.method} {request.path[:200]!a}")
-    logger.error("request %s failed", EXCHANGE.get().trace_id, exc_info=error)
+    logger.error("request %s failed", REQUEST_CONTEXT.get().trace_id, exc_info=error)
     return internal_error()
 
 
@@ -124,7 +127,7 @@ def _error_response(error: ApiError) -> web.Response:
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_AFTER_S)
     if error.code in ("worker_lost", "handoff", "stalled"):
-        # OpenAI's clients would send it twice more, and it may be what broke those workers.
+        # OpenAI's clients would send the request twice more, and it may be what broke the workers.
         response.headers["X-Should-Retry"] = "false"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
@@ -132,17 +135,17 @@ def _error_response(error: ApiError) -> web.Response:
 
 
 async def _deliver(request: web.Request, response: web.StreamResponse, timeout_s: float) -> None:
-    """aiohttp would wait for ever on a client that stops reading."""
+    """Send with a deadline, since aiohttp waits for ever on a client that stops reading."""
     if request.transport is None:
         return
     deadline = asyncio.get_running_loop().call_later(timeout_s, request.transport.abort)
     try:
         if not response.prepared:
-            response.headers["X-Request-Id"] = EXCHANGE.get().trace_id
+            response.headers["X-Request-Id"] = REQUEST_CONTEXT.get().trace_id
             await response.prepare(request)
         await response.write_eof()
     except ConnectionError:
-        pass  # the client has left, and nothing is owed to it
+        pass  # The client has disconnected, so there is nobody to tell.
     finally:
         deadline.cancel()
 
@@ -150,12 +153,12 @@ async def _deliver(request: web.Request, response: web.StreamResponse, timeout_s
 def _record(request: web.Request, status: int, metrics: Metrics) -> None:
     resource = request.match_info.route.resource
     route = resource.canonical if resource else "other"
-    exchange = EXCHANGE.get()
-    if error := exchange.error:
+    context = REQUEST_CONTEXT.get()
+    if error := context.error:
         status = error.status
     metrics.requests.labels(route, status).inc()
-    if error and status >= 500:  # the messages of other errors may quote the request
-        logger.warning("request %s: %s %d: %s", exchange.trace_id, route, status, error)
+    if error and status >= 500:  # The messages of other errors may quote the request.
+        logger.warning("request %s: %s %d: %s", context.trace_id, route, status, error)
     elif request.method == "POST":
-        elapsed = time.monotonic() - exchange.arrived_at
-        logger.info("request %s: %s %d in %.3f s", exchange.trace_id, route, status, elapsed)
+        elapsed = time.monotonic() - context.arrived_at
+        logger.info("request %s: %s %d in %.3f s", context.trace_id, route, status, elapsed)

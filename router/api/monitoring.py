@@ -1,4 +1,4 @@
-"""The routes for probes and for Prometheus. None needs a key."""
+"""The routes for probes and for Prometheus. None needs the API key."""
 
 from typing import get_args
 from urllib.parse import urlsplit
@@ -16,7 +16,9 @@ from router.routing.registry import stable_name
 from router.shutdown import Shutdown
 
 
-class Monitoring:
+class MonitoringRoutes:
+    """Answers health probes and Prometheus's scrapes from the Dispatcher's state."""
+
     def __init__(self, dispatcher: Dispatcher, metrics: Metrics, shutdown: Shutdown) -> None:
         self._dispatcher = dispatcher
         self._registry = dispatcher.registry
@@ -36,14 +38,14 @@ class Monitoring:
         return json_response({"status": "live"})
 
     async def ready(self, request: web.Request) -> web.Response:
-        return self._verdict(self._registry.ready, "ready")
+        return self._probe_response(self._registry.ready, "ready")
 
     async def accepting(self, request: web.Request) -> web.Response:
-        """Holds while the whole cluster lacks workers: no other router would do better."""
+        """Stay at 200 even if the cluster has no workers, as no other router would do better."""
         registry = self._registry
         listed = any(w.role == "decode" and w.state == "ready" for w in registry.membership.workers)
         cut_off = listed and not registry.decodes and self._dispatcher.queue.unavailable
-        return self._verdict(registry.was_ready and not cut_off, "accepting")
+        return self._probe_response(registry.was_ready and not cut_off, "accepting")
 
     async def metrics(self, request: web.Request) -> web.Response:
         metrics, registry = self._metrics, self._registry
@@ -63,25 +65,23 @@ class Monitoring:
         )
 
     async def targets(self, request: web.Request) -> web.Response:
-        """Prometheus's HTTP service discovery. Named by place, so that restarts add no series."""
+        """List workers for Prometheus's HTTP discovery, under names that restarts do not change."""
         groups = {}
-        # While a worker hands its place to the next, only one of them may have its series.
+        # While a worker and its replacement overlap, the one that is ready gets their name.
         for worker in sorted(self._registry.membership.workers, key=lambda w: w.state == "ready"):
             for scheduler in worker.schedulers:
                 if worker.state != "failed" and scheduler.metrics_url:
-                    place = stable_name(scheduler.id)
-                    groups[place] = {
+                    name = stable_name(scheduler.id)
+                    groups[name] = {
                         "targets": [urlsplit(scheduler.metrics_url).netloc],
-                        "labels": {"instance": place, "role": worker.role},
+                        "labels": {"instance": name, "role": worker.role},
                     }
         return json_response(list(groups.values()))
 
-    def _verdict(self, holds: bool, status: str) -> web.Response:
+    def _probe_response(self, holds: bool, status: str) -> web.Response:
         if self._shutdown.begun:
             raise shutting_down()
         if not holds:
-            lacking = (
-                "prefill worker is paired" if self._registry.decodes else "decode worker is ready"
-            )
-            raise ApiError(503, f"no {lacking}", code="unavailable")
+            gap = "prefill worker is paired" if self._registry.decodes else "decode worker is ready"
+            raise ApiError(503, f"no {gap}", code="unavailable")
         return json_response({"status": status})

@@ -1,4 +1,4 @@
-"""Checks a request against the model, and resolves it into all that workers and replies need."""
+"""Validates a request against the model, and turns it into tokens and sampling parameters."""
 
 import secrets
 from array import array
@@ -6,29 +6,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import SamplingParams
 from protocol.status import ModelInfo
-from router.api.schema import (
-    MAX_PROMPTS,
-    ChatBody,
-    CompletionBody,
-    Function,
-    GenerationBody,
-    TokenizeBody,
-    Tool,
-    convert,
-)
+from router.api import schema
+from router.api.schema import ChatBody, CompletionBody, PromptBody, Tool, convert, needs_grammar
 from router.config import RouterConfig
 from router.errors import ApiError, invalid
 from router.text import grammar
 from router.text.parsers import END_THINK, THINK
 from router.text.template import ChatTemplate
 from router.text.token_cache import TokenCache
-from router.text.tokenizer import Pieces, Tokenizer
+from router.text.tokenizer import Tokenizer, TokenPieces
 from router.text.tool_formats import FORCED_FORMAT, TOOL_FORMATS, ToolFormat, detect_tool_format
 
 COMPLETION_MAX_TOKENS = 16
@@ -47,20 +38,22 @@ _SAMPLING_DEFAULTS = {
 
 @dataclass
 class Prompt:
+    """One tokenized prompt, ready to be placed."""
+
     # The garbage collector visits a tuple of integers once, and a list in every full collection.
     token_ids: tuple[int, ...]
     sampling: SamplingParams
-    hashes: list[int]  # of its prefixes, if placement wants them
-    echo: str = ""
-    grammar_field: str | None = None  # the one that its grammar came from
+    hashes: list[int]  # These block hashes guide placement.
+    echo: str = ""  # This text goes before the answer.
+    grammar_field: str | None = None  # An error in its grammar names this field of the body.
 
 
 @dataclass
 class OutputFormat:
-    """What to look for in an answer's text."""
+    """What to parse out of an answer's text, and the grammar that the answer must follow."""
 
     reasoning: bool = False
-    inside_reasoning: bool = False
+    inside_reasoning: bool = False  # The prompt has already opened the reasoning.
     tool_format: ToolFormat | None = None
     tool_names: set[str] = field(default_factory=set)
     grammar: str | None = None
@@ -75,14 +68,17 @@ class OutputFormat:
 
 @dataclass
 class ParsedRequest:
-    body: CompletionBody | ChatBody
+    """A validated request, with all that its workers and its response need."""
+
+    body: PromptBody
     prompts: list[Prompt]
-    form: OutputFormat
-    pieces: Pieces  # as the text shows them
+    output: OutputFormat
+    pieces: TokenPieces  # These spell the answer's text, which may leave special tokens out.
+    all_pieces: TokenPieces  # These spell the tokens in logprobs, special ones included.
 
 
 class RequestPreprocessor:
-    """Safe to call from several threads."""
+    """Turns request bodies into ParsedRequests. It is safe to call from several threads."""
 
     def __init__(self, config: RouterConfig) -> None:
         self.tokenizer = Tokenizer(config.folder)
@@ -90,26 +86,25 @@ class RequestPreprocessor:
         self._template = ChatTemplate(config.folder, config.chat_template)
         source = self._template.source
         self._tool_format = TOOL_FORMATS.get(config.tool_call_parser) or detect_tool_format(source)
-        self._reasons = config.reasoning_parser == "think" or (
-            config.reasoning_parser == "auto" and END_THINK in source
-        )
+        parser = config.reasoning_parser
+        self._has_reasoning = parser == "think" or (parser == "auto" and END_THINK in source)
 
-    def build(self, body: CompletionBody | ChatBody, model: ModelInfo) -> ParsedRequest:
+    def build(self, body: PromptBody, model: ModelInfo) -> ParsedRequest:
         _check_options(body, model)
         if isinstance(body, ChatBody):
             text = self._template.render(body)
-            form = self._chat_form(body, text)
-            prompts = [self._prompt(text, body, form, model)]
+            output = self._chat_output(body, text)
+            prompts = [self._prompt(text, body, output, model)]
         else:
-            form = OutputFormat(grammar=_format_grammar(body))
-            prompts = [self._prompt(given, body, form, model) for given in _given_prompts(body)]
+            output = OutputFormat(grammar=_format_grammar(body))
+            prompts = [self._prompt(given, body, output, model) for given in _given_prompts(body)]
         _check_logprobs_fit(body, prompts)
         pieces = self.tokenizer.pieces
         if body.skip_special_tokens:
-            pieces = self.tokenizer.without_special_tokens(form.markers)
-        return ParsedRequest(body, prompts, form, pieces)
+            pieces = self.tokenizer.without_special_tokens(output.markers)
+        return ParsedRequest(body, prompts, output, pieces, self.tokenizer.pieces)
 
-    def tokenize(self, body: TokenizeBody) -> list[int]:
+    def tokenize(self, body: schema.TokenizeBody) -> list[int]:
         if (body.prompt is None) == (body.messages is None):
             raise invalid("prompt", "give either this or messages")
         is_chat = body.prompt is None
@@ -124,16 +119,12 @@ class RequestPreprocessor:
         return self.tokenizer.as_list(packed)
 
     def _prompt(
-        self,
-        given: str | list[int],
-        body: CompletionBody | ChatBody,
-        form: OutputFormat,
-        model: ModelInfo,
+        self, given: str | list[int], body: PromptBody, output: OutputFormat, model: ModelInfo
     ) -> Prompt:
         name = "messages" if isinstance(body, ChatBody) else "prompt"
         if not given:
             raise invalid(name, "is empty")
-        token_ids: Sequence[int]  # packed where possible, which is quicker to hash
+        token_ids: Sequence[int]  # An array is quicker to hash than a list.
         if isinstance(given, list):
             token_ids = listed = given
             check_vocabulary(token_ids, model.vocab_size, name)
@@ -141,19 +132,17 @@ class RequestPreprocessor:
             token_ids = self._encode(given, body, model, name)
             listed = self.tokenizer.as_list(token_ids)
         max_tokens = _max_tokens(body, len(token_ids), model, name)
-        prompt = Prompt(tuple(listed), _sampling(body, model, max_tokens, form.grammar), [])
-        if form.grammar:
-            prompt.grammar_field = "tools" if form.tool_format else "response_format"
+        sampling = _sampling(body, model, max_tokens, output.grammar)
         hashes = PrefixHashes(model.prefix_block, body.cache_salt, model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
-        prompt.hashes = [short_hash(digest) for digest in hashes.digests]
+        prompt = Prompt(tuple(listed), sampling, [short_hash(digest) for digest in hashes.digests])
+        if output.grammar:
+            prompt.grammar_field = "tools" if output.tool_format else "response_format"
         if isinstance(body, CompletionBody) and body.echo:
             prompt.echo = given if isinstance(given, str) else self.tokenizer.decode(given)
         return prompt
 
-    def _encode(
-        self, text: str, body: CompletionBody | ChatBody, model: ModelInfo, name: str
-    ) -> "array[int]":
+    def _encode(self, text: str, body: PromptBody, model: ModelInfo, name: str) -> "array[int]":
         if self._token_cache.surely_longer(text, model.max_model_len, body.cache_salt):
             raise _too_long(name, model, f"the prompt has more, in {len(text)} characters")
         tokens = self._token_cache.encode(text, body.add_special_tokens, body.cache_salt)
@@ -162,29 +151,28 @@ class RequestPreprocessor:
         check_vocabulary([int(np.max(tokens))], model.vocab_size, name)
         return tokens
 
-    def _chat_form(self, body: ChatBody, prompt: str) -> OutputFormat:
+    def _chat_output(self, body: ChatBody, prompt: str) -> OutputFormat:
         ending = prompt.rstrip()
-        form = OutputFormat(self._reasons and not ending.endswith(END_THINK))
-        form.inside_reasoning = form.reasoning and ending.endswith(THINK)
+        output = OutputFormat(self._has_reasoning and not ending.endswith(END_THINK))
+        output.inside_reasoning = output.reasoning and ending.endswith(THINK)
         start = None
-        if form.reasoning:
-            start = grammar.reasoning_rules(self.tokenizer, form.inside_reasoning)
+        if output.reasoning:
+            start = grammar.reasoning_rules(self.tokenizer, output.inside_reasoning)
         functions = _callable_functions(body)
-        form.tool_names = {function.name for function in functions}
+        output.tool_names = {function.name for function in functions}
         if body.tool_choice not in ("auto", "none"):
             several = body.parallel_tool_calls and body.tool_choice == "required"
             answer = grammar.calls_answer(functions, several)
-            form.grammar = grammar.build_grammar(answer, "tools", start)
-            form.tool_format = FORCED_FORMAT
-            return form
-        form.grammar = _format_grammar(body, start)
-        if functions and not form.grammar:
+            output.grammar = grammar.build_grammar(answer, "tools", start)
+            output.tool_format = FORCED_FORMAT
+            return output
+        output.grammar = _format_grammar(body, start)
+        if functions and not output.grammar:
             if self._tool_format is None:
-                raise invalid(
-                    "tools", "this model's tool format is unknown; pass --tool-call-parser"
-                )
-            form.tool_format = self._tool_format
-        return form
+                problem = "this model's tool format is unknown; pass --tool-call-parser"
+                raise invalid("tools", problem)
+            output.tool_format = self._tool_format
+        return output
 
 
 def check_vocabulary(token_ids: Iterable[int], vocab_size: int, name: str) -> None:
@@ -192,12 +180,7 @@ def check_vocabulary(token_ids: Iterable[int], vocab_size: int, name: str) -> No
         raise invalid(name, f"token id {highest} is outside the vocabulary of {vocab_size}")
 
 
-def needs_grammar(body: GenerationBody) -> bool:
-    forced = isinstance(body, ChatBody) and body.tool_choice not in ("auto", "none")
-    return forced or (body.response_format is not None and body.response_format.type != "text")
-
-
-def _check_options(body: CompletionBody | ChatBody, model: ModelInfo) -> None:
+def _check_options(body: PromptBody, model: ModelInfo) -> None:
     check_vocabulary(body.stop_token_ids, model.vocab_size, "stop_token_ids")
     check_vocabulary(body.logit_bias, model.vocab_size, "logit_bias")
     if body.stream_options and not body.stream:
@@ -211,7 +194,7 @@ def _check_options(body: CompletionBody | ChatBody, model: ModelInfo) -> None:
             raise invalid(name, "cannot go with structured output, which decides its own end")
 
 
-def _check_logprobs_fit(body: GenerationBody, prompts: list[Prompt]) -> None:
+def _check_logprobs_fit(body: PromptBody, prompts: list[Prompt]) -> None:
     held = 0
     for prompt in prompts:
         sampling = prompt.sampling
@@ -224,14 +207,14 @@ def _check_logprobs_fit(body: GenerationBody, prompts: list[Prompt]) -> None:
         raise invalid("logprobs", problem)
 
 
-def _format_grammar(body: GenerationBody, start: str | None = None) -> str | None:
+def _format_grammar(body: PromptBody, start: str | None = None) -> str | None:
     if body.response_format is None or body.response_format.type == "text":
         return None
     answer = grammar.json_answer(body.response_format)
     return grammar.build_grammar(answer, "response_format", start)
 
 
-def _callable_functions(body: ChatBody) -> list[Function]:
+def _callable_functions(body: ChatBody) -> list[schema.Function]:
     functions = [convert(tool, Tool, f"tools[{i}]").function for i, tool in enumerate(body.tools)]
     if isinstance(body.tool_choice, Tool):
         functions = [f for f in functions if f.name == body.tool_choice.function.name]
@@ -246,8 +229,8 @@ def _given_prompts(body: CompletionBody) -> list[Any]:
         raise invalid("prompt", "mixes strings, token ids and lists")
     if kinds <= {int}:
         return [body.prompt]
-    if len(body.prompt) * body.n > MAX_PROMPTS:
-        raise invalid("prompt", f"the number of prompts times n is over {MAX_PROMPTS}")
+    if len(body.prompt) * body.n > schema.MAX_PROMPTS:
+        raise invalid("prompt", f"the number of prompts times n is over {schema.MAX_PROMPTS}")
     return list(body.prompt)
 
 
@@ -256,7 +239,7 @@ def _too_long(name: str, model: ModelInfo, facts: str) -> ApiError:
     return invalid(name, problem, "context_length_exceeded")
 
 
-def _max_tokens(body: CompletionBody | ChatBody, length: int, model: ModelInfo, name: str) -> int:
+def _max_tokens(body: PromptBody, length: int, model: ModelInfo, name: str) -> int:
     room = model.max_model_len - length
     asked, asked_as = body.max_tokens, "max_tokens"
     if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
@@ -278,29 +261,26 @@ def _max_tokens(body: CompletionBody | ChatBody, length: int, model: ModelInfo, 
 
 
 def _sampling(
-    body: CompletionBody | ChatBody, model: ModelInfo, max_tokens: int, constraint: str | None
+    body: PromptBody, model: ModelInfo, max_tokens: int, lark: str | None
 ) -> SamplingParams:
-    knobs: dict[str, Any] = {}
+    params: dict[str, Any] = {}
     for name, usual in _SAMPLING_DEFAULTS.items():
         given = getattr(body, name)
-        knobs[name] = model.sampling_defaults.get(name, usual) if given is None else given
-    knobs["top_k"] = max(0, int(knobs["top_k"]))
-    if knobs["top_p"] == 0:  # the smallest nucleus is the likeliest token
-        knobs.update(top_p=1.0, top_k=1)
+        params[name] = model.sampling_defaults.get(name, usual) if given is None else given
+    params["top_k"] = max(0, int(params["top_k"]))
+    if params["top_p"] == 0:  # The smallest nucleus is the likeliest token alone.
+        params.update(top_p=1.0, top_k=1)
     eos = () if body.ignore_eos else model.eos_token_ids
-    sampling = SamplingParams(
+    if isinstance(body, ChatBody):
+        params["logprobs"] = body.top_logprobs if body.logprobs else None
+    else:
+        params.update(logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
+    return SamplingParams(
         max_tokens=max_tokens,
         min_tokens=body.min_tokens,
         seed=secrets.randbits(63) if body.seed is None else body.seed,
         stop_token_ids=tuple(sorted({*body.stop_token_ids, *eos})),
         logit_bias=body.logit_bias,
-        grammar=constraint,
-        **knobs,
-    )
-    if isinstance(body, ChatBody):
-        return msgspec.structs.replace(
-            sampling, logprobs=body.top_logprobs if body.logprobs else None
-        )
-    return msgspec.structs.replace(
-        sampling, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
+        grammar=lark,
+        **params,
     )

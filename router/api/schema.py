@@ -14,14 +14,14 @@ from router.errors import ApiError, invalid
 MAX_NESTING = 64
 MAX_BRACKETS = 1 << 18
 MAX_COMMAS = 1 << 21
-MAX_PROMPTS = 1024  # times n
+MAX_PROMPTS = 1024  # This limits the number of prompts times n.
 MAX_MESSAGES = 8192
 MAX_TOOLS = 128
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
-# Clients of OpenAI, vLLM and SGLang spell out these defaults, also where we lack the field.
+# Clients of OpenAI, vLLM and SGLang spell out these defaults, even for fields that we lack.
 _SAME_AS_NULL = {
     "best_of": 1,
     "echo": False,
@@ -46,7 +46,7 @@ JsonObject = dict[str, Any]
 
 
 class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """A JSON object in which an unknown field is an error."""
 
 
 class StreamOptions(Strict):
@@ -91,11 +91,13 @@ class PastFunction(Struct):
 
 
 class PastCall(Struct):
+    """A tool call in an earlier assistant message."""
+
     function: PastFunction
     id: str | None = None
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
     name: str | None = None
@@ -104,8 +106,8 @@ class Message(Struct):
     tool_call_id: str | None = None
 
 
-Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-Tools = Annotated[list[JsonObject], Meta(max_length=MAX_TOOLS)]  # templates print them as sent
+Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[list[JsonObject], Meta(max_length=MAX_TOOLS)]  # Templates print them as sent.
 
 
 class Body(Strict, kw_only=True):
@@ -113,7 +115,7 @@ class Body(Strict, kw_only=True):
 
 
 class GenerationBody(Body, kw_only=True):
-    """None stands for a default that depends on the model."""
+    """The fields that completions and chat share. None means the model's default."""
 
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -141,6 +143,8 @@ class GenerationBody(Body, kw_only=True):
 
 
 class CompletionBody(GenerationBody, kw_only=True):
+    """The body of /v1/completions."""
+
     prompt: str | list[Count | str | list[Count]]
     add_special_tokens: bool = True
     echo: bool = False
@@ -149,6 +153,8 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 class ChatBody(GenerationBody, kw_only=True):
+    """The body of /v1/chat/completions."""
+
     messages: Messages
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
@@ -161,7 +167,7 @@ class ChatBody(GenerationBody, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    # Bookkeeping of OpenAI's, which changes no answer.
+    # These are OpenAI's bookkeeping fields. They are accepted and ignored.
     store: bool = False
     metadata: JsonObject = {}
     service_tier: str = ""
@@ -171,6 +177,8 @@ class ChatBody(GenerationBody, kw_only=True):
 
 
 class TokenizeBody(Body, kw_only=True):
+    """The body of /tokenize."""
+
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None
@@ -183,15 +191,23 @@ class TokenizeBody(Body, kw_only=True):
 
 
 class DetokenizeBody(Body, kw_only=True):
+    """The body of /detokenize."""
+
     tokens: list[Count]
 
 
+PromptBody = CompletionBody | ChatBody
 AnyBody = TypeVar("AnyBody", bound=Body)
 Shape = TypeVar("Shape")
 
 
+def needs_grammar(body: PromptBody) -> bool:
+    forced = isinstance(body, ChatBody) and body.tool_choice not in ("auto", "none")
+    return forced or (body.response_format is not None and body.response_format.type != "text")
+
+
 def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
-    # Parsing holds the interpreter, and with it every stream, for a time that grows with these.
+    # Parsing holds the GIL, which pauses every stream, for a time that grows with these counts.
     brackets = raw.count(b"[") + raw.count(b"{")
     if brackets > MAX_BRACKETS or (len(raw) > MAX_COMMAS and raw.count(b",") > MAX_COMMAS):
         raise ApiError(413, f"the body has over {MAX_BRACKETS} brackets or {MAX_COMMAS} commas")
@@ -206,13 +222,14 @@ def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
     if brackets > MAX_NESTING:
         for name, value in fields.items():
             check_nesting(value, name)
-    return convert(dict(_meant(fields)), shape)
+    return convert(dict(_normalized(fields)), shape)
 
 
-def _meant(fields: JsonObject) -> Iterator[tuple[str, Any]]:
+def _normalized(fields: JsonObject) -> Iterator[tuple[str, Any]]:
+    """Drop the fields that are null or mean null, and turn whole floats into integers."""
     for name, value in fields.items():
         if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53:
-            value = int(value)  # JSON has one kind of number
+            value = int(value)  # JSON does not tell 5.0 from 5.
         usual = _SAME_AS_NULL.get(name)
         # 0 equals False, but `logprobs: 0` asks for logprobs.
         if value is not None and (type(value), value) != (type(usual), usual):
@@ -220,7 +237,7 @@ def _meant(fields: JsonObject) -> Iterator[tuple[str, Any]]:
 
 
 def convert(value: Any, shape: type[Shape], field: str = "") -> Shape:
-    """`field` is where the value lies in the body."""
+    """Validate `value` as a `shape`. `field` is its path in the body, for error messages."""
     try:
         return msgspec.convert(value, shape, str_keys=True)
     except msgspec.ValidationError as error:
@@ -238,16 +255,13 @@ def check_nesting(value: Any, field: str) -> None:
         containers = [item for item in level if isinstance(item, (dict, list))]
         if not containers:
             return
-        level = [
-            child
-            for item in containers
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        members = (item.values() if isinstance(item, dict) else item for item in containers)
+        level = [child for children in members for child in children]
     raise invalid(field, f"is nested deeper than {MAX_NESTING} levels")
 
 
 def _explain_bad_json(raw: bytes, error: ValueError) -> ApiError:
-    """Python's lenient parser reads NaN and lone surrogates, so it can tell whose they are."""
+    """Name the field that holds NaN or a lone surrogate, which Python's parser can read."""
     try:
         fields = json.loads(raw)
     except (ValueError, RecursionError):

@@ -1,17 +1,20 @@
-"""Starts heavy work in threads one piece at a time, so that streams get their turn between."""
+"""Staggers heavy preprocessing, so that it does not pause the streams for long."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
-# Work that lasts longer is in the tokenizer, which lets other threads run.
+# Work that lasts longer than this is in the tokenizer, which releases the GIL.
 HEAD_START_S = 0.025
 Result = TypeVar("Result")
 
 
 class Turnstile:
-    """Keeps threads from passing the interpreter among themselves while the event loop waits."""
+    """Starts work in a thread pool one call at a time.
+
+    Several busy threads would pass the GIL among themselves while the event loop waits for it.
+    """
 
     def __init__(self, threads: Executor, head_start_s: float = HEAD_START_S) -> None:
         self._threads = threads
@@ -19,7 +22,7 @@ class Turnstile:
         self._gate = asyncio.Lock()
 
     async def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """The next piece starts when this one ends, or once it has had its head start."""
+        """Run `work`. The next call starts when this one ends, or has had its head start."""
         async with self._gate:
             result = asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
             try:

@@ -15,7 +15,6 @@ Everything here runs on the event loop's thread.
 
 import asyncio
 import logging
-import time
 
 from msgspec.structs import replace
 
@@ -41,16 +40,11 @@ TICK_S = 0.1
 class Dispatcher:
     """Sends requests to decode workers, and passes their events on to each request's listener.
 
-    A simulator gives its event loop's clock as `clock`. A real router does not, because uvloop
-    rounds its time to milliseconds, which is too coarse for the latency metrics.
+    All its times come from `clock`, so that a simulator can run it on modelled time.
     """
 
     def __init__(
-        self,
-        config: RouterConfig,
-        connect: Connect,
-        metrics: Metrics,
-        clock: Clock = time.monotonic,
+        self, config: RouterConfig, connect: Connect, metrics: Metrics, clock: Clock
     ) -> None:
         self.registry = registry = WorkerRegistry(connect, self, metrics, clock)
         self._guard = PoisonRequestGuard(config, registry)

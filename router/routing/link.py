@@ -86,10 +86,9 @@ class ZmqLink:
             self._socket.send(self._codec.encode(message), zmq.NOBLOCK)
         except zmq.Again:
             self._soon(self._reconnect)
-        else:
-            # The socket's descriptor is edge-triggered, and sending may have consumed an edge.
-            if self._pending is None:
-                self._soon(self._read)
+        # The socket's descriptor is edge-triggered, and sending may have consumed an edge.
+        if self._pending is None:
+            self._soon(self._read)
 
     def close(self) -> None:
         self.up = False

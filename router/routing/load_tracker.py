@@ -43,11 +43,7 @@ class Charge:
     """What one attempt adds to its workers' loads, from its construction until its release."""
 
     def __init__(
-        self,
-        placement: Placement,
-        choices: int,
-        decode: WorkerLoad,
-        prefill: WorkerLoad | None = None,
+        self, placement: Placement, choices: int, decode: WorkerLoad, prefill: WorkerLoad | None
     ) -> None:
         self.decode = decode
         self.local_tokens = placement.local_tokens

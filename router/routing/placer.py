@@ -61,9 +61,9 @@ class Placer:
             text = "request %s: no prefill worker is healthy, so %s computes the prompt"
             logger.warning(text, attempt.generation.trace_id, decode.id)
         request_id = next(self._request_ids)
-        workers = [worker for worker in (decode, prefill) if worker]
-        charge = Charge(placement, len(attempt.choices), *(worker.load for worker in workers))
+        loads = decode.load, prefill.load if prefill else None
+        charge = Charge(placement, len(attempt.choices), *loads)
         pool = registry.prefills if prefill else registry.decodes
         self._loads.add(charge, weighed, request_id, pool)
-        caches = self.metrics.placed(attempt, demand, workers, now)
+        caches = self.metrics.placed(attempt, demand, filter(None, (decode, prefill)), now)
         return Assignment(attempt, request_id, decode, prefill, charge, caches)

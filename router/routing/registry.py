@@ -123,18 +123,12 @@ class WorkerRegistry:
         """Work out again which workers can be used, after a status or a connection changed."""
         # A worker's ranks die together, so a request must not spend its retries on the others.
         self.disconnected = {worker.group for worker in self.workers.values() if not worker.link.up}
-        usable = [
-            worker
-            for worker in self.workers.values()
-            if worker.group not in self.disconnected and worker.status.state == "ready"
-        ]
+        reachable = [w for w in self.workers.values() if w.group not in self.disconnected]
+        usable = [worker for worker in reachable if worker.status.state == "ready"]
         self.decodes = [worker.load for worker in usable if worker.status.role == "decode"]
         self.prefills = [worker.load for worker in usable if worker.status.role == "prefill"]
-        sources = {load.id for load in self.prefills}
-        self.ready = any(
-            self.membership.unified or not sources.isdisjoint(load.partners)
-            for load in self.decodes
-        )
+        sources, unified = {load.id for load in self.prefills}, self.membership.unified
+        self.ready = any(unified or not sources.isdisjoint(load.partners) for load in self.decodes)
         self.was_ready |= self.ready
         self.draining = [worker for worker in self.workers.values() if worker.draining_since]
         states = {status.state for status in self.membership.workers if status.role == "decode"}

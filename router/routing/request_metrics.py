@@ -1,5 +1,7 @@
 """Records how long each stage of a request took, and why its prompt's tokens were computed."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from protocol.config import Role
@@ -20,7 +22,7 @@ class RequestMetrics:
         self._seen = SeenPrefixes()
 
     def placed(
-        self, attempt: Attempt, demand: Demand, workers: list[WorkerHandle], now: float
+        self, attempt: Attempt, demand: Demand, workers: Iterable[WorkerHandle], now: float
     ) -> CacheSurvey:
         """Record a placement, and return what the caches hold of the prompt at this moment."""
         self._metrics.queue_time.observe(now - attempt.since)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from router.config import RouterConfig
 from router.errors import ApiError, no_worker_ready
@@ -10,10 +11,8 @@ from router.routing.poison_guard import PoisonRequestGuard
 from router.routing.policy import Wait
 from router.routing.registry import WorkerRegistry
 
-# It takes an attempt and whether that overtakes a cold prompt, and starts it or says why not.
-Start = Callable[[Attempt, bool], Wait | None]
 
-
+@dataclass
 class RequestQueue:
     """Holds the attempts that have no workers yet.
 
@@ -21,23 +20,19 @@ class RequestQueue:
     cold prompts (long and mostly uncached ones) that must wait.
     """
 
-    def __init__(
-        self,
-        config: RouterConfig,
-        registry: WorkerRegistry,
-        guard: PoisonRequestGuard,
-        start: Start,
-    ) -> None:
+    config: RouterConfig
+    registry: WorkerRegistry
+    guard: PoisonRequestGuard
+    # This takes an attempt and whether it overtakes a cold prompt, and starts it or says why not.
+    try_start: Callable[[Attempt, bool], Wait | None]
+
+    def __post_init__(self) -> None:
         # Each attempt maps to the reason for which it last had to wait.
         self.waiting: OrderedDict[Attempt, Wait | None] = OrderedDict()
         # Retries that back off, and suspects, hold nobody up. Each maps to when it is tried again.
         self._deferred: dict[Attempt, float] = {}
-        self._config = config
-        self._registry = registry
-        self._guard = guard
-        self._start = start
         self._only_cold_wait = False  # While this holds, a newcomer may overtake the whole queue.
-        self._could_serve_at = registry.clock()
+        self._could_serve_at = self.registry.clock()
 
     def __iter__(self) -> Iterator[Attempt]:
         return iter((*self.waiting, *self._deferred))
@@ -45,7 +40,7 @@ class RequestQueue:
     @property
     def unavailable(self) -> bool:
         """Whether the cluster has been unable to serve for longer than requests wait for that."""
-        return self._registry.clock() - self._could_serve_at > self._config.unavailable_timeout_s
+        return self.registry.clock() - self._could_serve_at > self.config.unavailable_timeout_s
 
     def add(self, attempt: Attempt) -> None:
         self.waiting[attempt] = None
@@ -78,7 +73,7 @@ class RequestQueue:
 
     def tick(self, now: float) -> None:
         """Note whether the cluster can serve, and bring back the deferred attempts that are due."""
-        if self._registry.was_ready and (self._registry.decodes or self._registry.replacing):
+        if self.registry.was_ready and (self.registry.decodes or self.registry.replacing):
             self._could_serve_at = now
         for attempt in [a for a, due in reversed(self._deferred.items()) if due <= now]:
             del self._deferred[attempt]
@@ -87,11 +82,11 @@ class RequestQueue:
     def expired(self, now: float) -> Iterator[tuple[Attempt, ApiError]]:
         """Yield each attempt that has waited too long, with the error for its client."""
         unavailable = self.unavailable
-        limit = self._config.unavailable_timeout_s if unavailable else self._config.queue_timeout_s
+        limit = self.config.unavailable_timeout_s if unavailable else self.config.queue_timeout_s
         for attempt in [a for a in self if now - a.since > limit]:
             if unavailable:
                 yield attempt, no_worker_ready(limit)
-            elif now - attempt.since <= limit + self._guard.wait_s(attempt):
+            elif now - attempt.since <= limit + self.guard.wait_s(attempt):
                 continue  # The time for which a suspect is held does not count against it.
             elif attempt in self._deferred:
                 text = f"workers failed under this request, and none was spare for {limit:g} s"
@@ -102,7 +97,7 @@ class RequestQueue:
 
     def _offer(self, attempt: Attempt, overtaking: bool) -> Wait | None:
         """Try to start an attempt. Return why it stays in line, or None if it has left."""
-        wait = self._start(attempt, overtaking)
+        wait = self.try_start(attempt, overtaking)
         if wait in (Wait.FULL, Wait.COLD):
             self.waiting[attempt] = wait
             return wait

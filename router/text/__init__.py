@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, tokenizing, and parsing the answer."""
+"""Converts between text and tokens: chat templates, tokenizing, and parsing the answer."""

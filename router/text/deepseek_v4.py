@@ -12,12 +12,12 @@ from router.api.schema import JsonObject
 from router.text.parsers import END_THINK, THINK
 from router.text.tool_formats import DSML
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # ruff: noqa: RUF001
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
-# The checkpoint's own encoder. It is never run: only its fixed texts are read.
+# This is the checkpoint's own encoder. It is never run: only its string constants are read.
 ENCODER = "encoding/encoding_dsv4.py"
 PLAIN_TOOL_INSTRUCTIONS = """## Tools
 
@@ -37,26 +37,24 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class DeepseekV4Format:
-    """Takes the variables of a chat template."""
+    """Stands in for a Jinja chat template, and renders the same variables."""
 
-    # What a template's source would show of its tool calls and reasoning.
+    # The tool and reasoning parsers are detected from this, as from a template's source.
     markers = f"{DSML} {END_THINK}"
 
     def __init__(self, folder: Path) -> None:
-        texts = _literals(folder / ENCODER)
+        texts = _literals(encoder := folder / ENCODER)
         # The first checkpoints have a text only for max. Later ones have one for each effort.
-        self._efforts = texts.get("REASONING_EFFORT_PROMPTS") or {
-            "max": texts.get("REASONING_EFFORT_MAX")
-        }
+        only_max = {"max": texts.get("REASONING_EFFORT_MAX")}
+        self._efforts: dict[Any, str | None] = texts.get("REASONING_EFFORT_PROMPTS") or only_max
         self._tool_instructions = texts.get("TOOLS_TEMPLATE", PLAIN_TOOL_INSTRUCTIONS)
         if "TOOLS_TEMPLATE" not in texts:
-            log.warning("%s has no tool instructions, so kvferry's own are used", folder / ENCODER)
+            logger.warning("%s has no tool instructions, so kvferry's own are used", encoder)
 
     def render(self, variables: JsonObject) -> str:
         effort, tools = variables.get("reasoning_effort"), variables["tools"]
-        thinking = variables.get(
-            "thinking", variables.get("enable_thinking", effort not in (None, "none"))
-        )
+        thinking = variables.get("enable_thinking", effort not in (None, "none"))
+        thinking = variables.get("thinking", thinking)
         turns = _turns(variables["messages"])
         text = BEGIN
         if thinking:
@@ -72,10 +70,8 @@ class DeepseekV4Format:
                 thinking_start_token=THINK,
                 thinking_end_token=END_THINK,
             )
-        last_question = max(
-            (i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0
-        )
-        parts = [text]  # joined once, since adding to a long text may copy all of it
+        last_question = max((i for i, t in enumerate(turns) if t["role"] == "user"), default=0)
+        parts = [text]  # These are joined once, since adding to a long text may copy all of it.
         for index, turn in enumerate(turns):
             if turn["role"] != "assistant":
                 parts += USER if turn["role"] == "user" else "", turn["content"]
@@ -90,7 +86,7 @@ class DeepseekV4Format:
 
 
 def _turns(messages: list[JsonObject]) -> list[JsonObject]:
-    """Each run of user and tool messages becomes one user turn, with results in call order."""
+    """Merge each run of user and tool messages into one turn, with results in call order."""
     turns: list[JsonObject] = []
     for from_user, run in itertools.groupby(messages, lambda m: m["role"] in ("user", "tool")):
         if not from_user:
@@ -135,6 +131,6 @@ def _literals(path: Path) -> JsonObject:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if (
                 value
             ):
-                with contextlib.suppress(ValueError):  # it is computed
+                with contextlib.suppress(ValueError):  # The value is not a literal.
                     constants[name] = ast.literal_eval(value)
     return constants

@@ -3,11 +3,11 @@
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
-from router.text.tokenizer import Pieces
+from router.text.tokenizer import TokenPieces
 
 
 def unfinished_marker(text: str, marker: str) -> int:
-    """Where the longest ending of `text` starts that could grow into `marker`, or len(text)."""
+    """Return the start of the longest suffix that could grow into `marker`, or else len(text)."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start >= 0:
         if marker.startswith(text[start:]):
@@ -17,13 +17,16 @@ def unfinished_marker(text: str, marker: str) -> int:
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character, and what may become a stop string."""
+    """Decodes tokens incrementally, and matches stop strings.
+
+    It holds back the bytes of an unfinished character, and text that may become a stop string.
+    """
 
     def __init__(
-        self, pieces: Pieces, stops: Sequence[str], keep_stop: bool = False, min_tokens: int = 0
+        self, pieces: TokenPieces, stops: list[str], keep_stop: bool = False, min_tokens: int = 0
     ) -> None:
         self.tokens = 0
-        self.matched: str | None = None  # the stop string that ended the text
+        self.matched: str | None = None  # This stop string ended the text.
         self._pieces = pieces
         self._stops = stops
         self._keep_stop = keep_stop
@@ -32,7 +35,7 @@ class Detokenizer:
         self._text = ""
 
     def feed(self, token_ids: Sequence[int]) -> str:
-        """Takes no token after a match, so `tokens` does not depend on how they were batched."""
+        """Return new text. Tokens after a stop string are ignored, however they were batched."""
         released = ""
         for token_id in token_ids:
             self.tokens += 1

@@ -15,7 +15,7 @@ from router.text.parsers import END_THINK, THINK
 from router.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 256 << 10
-# Given free white space, a model can write it until max_tokens.
+# If white space were free, a model could go on writing it until max_tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
@@ -45,22 +45,21 @@ def calls_answer(functions: Sequence[Function], several: bool) -> str:
 
 
 def reasoning_rules(tokenizer: Tokenizer, inside: bool) -> str:
-    """Lets the model think freely before its answer. Text cannot match a marker's own token."""
+    """Return rules that let the model reason freely before its answer.
+
+    A marker that has a token of its own is named by id, because text in a grammar cannot match it.
+    """
     opener, closer = tokenizer.token_id(THINK), tokenizer.token_id(END_THINK)
     opening = json.dumps(THINK) if opener is None else f"<[{opener}]>"
     thought = "thought /\\n{1,2}/?"
-    return "\n".join(
-        [
-            f"start: {thought} answer" if inside else f"start: ({opening} {thought})? answer",
-            "thought[lazy]: /(?s:.*)<\\/think>/"
-            if closer is None
-            else f"thought: /(?s:.*)/ <[{closer}]>",
-        ]
-    )
+    start = f"start: {thought} answer" if inside else f"start: ({opening} {thought})? answer"
+    if closer is None:
+        return f"{start}\nthought[lazy]: /(?s:.*)<\\/think>/"
+    return f"{start}\nthought: /(?s:.*)/ <[{closer}]>"
 
 
 def build_grammar(answer: str, field: str, start: str | None = None) -> str:
-    """Can take seconds, so call it off the event loop."""
+    """Build and validate a grammar. This can take seconds, so call it off the event loop."""
     if len(answer) > MAX_GRAMMAR_BYTES:
         raise invalid(field, f"the schema is over the limit of {MAX_GRAMMAR_BYTES} bytes")
     grammar = LLMatcher.grammar_from_lark(f"{start or 'start: answer'}\n{answer}\n")

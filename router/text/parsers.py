@@ -9,14 +9,14 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class ReasoningParser:
-    """Reasoning can only open the answer. `inside` says that the prompt has opened it."""
+    """Splits the reasoning off the start of an answer. With `inside`, the prompt has opened it."""
 
     def __init__(self, inside: bool) -> None:
         self._state = "reasoning" if inside else "start"
         self._held = ""
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
-        """Returns new reasoning and new content."""
+        """Return new reasoning and new content."""
         text, self._held = self._held + text, ""
         reasoning = ""
         if self._state == "start":
@@ -40,25 +40,25 @@ class ReasoningParser:
 
 
 class ToolParser:
-    """Gives out each call whole. What is not a well-formed call of a known tool stays content."""
+    """Extracts whole tool calls. What is not a well-formed call of a known tool stays content."""
 
-    def __init__(self, form: ToolFormat, names: Collection[str]) -> None:
-        self._form = form
+    def __init__(self, tool_format: ToolFormat, names: Collection[str]) -> None:
+        self._format = tool_format
         self._names = names
-        self._held = ""  # with the white space before a call, which goes if the call is good
-        self._searched = 0  # no closer that starts before this ends a good call
+        self._held = ""  # This includes the white space before a call, which a valid call drops.
+        self._searched = 0  # No closer that starts before this offset ends a valid call.
         self._content_began = False
         self._after_call = False
 
     def feed(self, text: str, final: bool) -> tuple[str, list[ToolCall]]:
-        """Returns new content and new calls."""
+        """Return new content and new calls."""
         self._held += text
-        if self._form.closer is None:
+        if self._format.closer is None:
             return self._whole_answer(final)
         content, calls = "", []
         while True:
             content += self._text_before_call()
-            if not (found := self._closed_call(self._form.closer)):
+            if not (found := self._closed_call(self._format.closer)):
                 break
             calls += found
         if final:
@@ -74,14 +74,14 @@ class ToolParser:
             opening = self._held.lstrip()
             if final and (calls := self._read(opening)):
                 return "", calls
-            if not final and any(o.startswith(opening[: len(o)]) for o in self._form.openers):
+            if not final and any(o.startswith(opening[: len(o)]) for o in self._format.openers):
                 return "", []
         self._content_began = True
         content, self._held = self._held, ""
         return content, []
 
     def _text_before_call(self) -> str:
-        (opener,) = self._form.openers
+        (opener,) = self._format.openers
         start = self._held.find(opener)
         if start < 0:
             start = unfinished_marker(self._held, opener)
@@ -103,7 +103,7 @@ class ToolParser:
     def _read(self, block: str) -> list[ToolCall]:
         block = block.lstrip()
         try:
-            calls = self._form.read(block) if block.startswith(self._form.openers) else []
+            calls = self._format.read(block) if block.startswith(self._format.openers) else []
         except (ValueError, RecursionError):
             return []
         return calls if all(call.name in self._names for call in calls) else []

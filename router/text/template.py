@@ -11,15 +11,8 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from protocol.errors import ConfigError
-from router.api.schema import (
-    MAX_NESTING,
-    ChatBody,
-    JsonObject,
-    Message,
-    PastCall,
-    TokenizeBody,
-    check_nesting,
-)
+from router.api import schema
+from router.api.schema import ChatBody, ChatMessage, JsonObject, PastCall, TokenizeBody
 from router.errors import invalid
 from router.text.deepseek_v4 import DeepseekV4Format
 
@@ -27,7 +20,7 @@ _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """Templates mark the assistant's text for training. Here the mark means nothing."""
+    """Accepts and ignores {% generation %}, which marks the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -55,6 +48,8 @@ def _compile(source: str) -> jinja2.Template:
 
 
 class ChatTemplate:
+    """A model's Jinja chat templates, or the built-in format of a model that ships none."""
+
     def __init__(self, folder: str, override: str | None = None) -> None:
         try:
             settings = _read_json(Path(folder, "special_tokens_map.json"))
@@ -80,10 +75,7 @@ class ChatTemplate:
         name = "tool_use" if body.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise invalid("messages", "this model has no chat template; pass --chat-template")
-        messages = [
-            self._message(message, f"messages[{i}]")
-            for i, message in enumerate(body.messages or ())
-        ]
+        messages = [self._message(m, f"messages[{i}]") for i, m in enumerate(body.messages or ())]
         if body.continue_final_message:
             messages[-1]["content"] += _END_OF_FINAL_MESSAGE
         fixed = {
@@ -98,7 +90,7 @@ class ChatTemplate:
             defaults["reasoning_effort"] = body.reasoning_effort
         try:
             text = self._templates[name].render(defaults | body.chat_template_kwargs | fixed)
-        except Exception as error:  # a template is a program, and may raise anything
+        except Exception as error:  # A template is a program, and may raise anything.
             raise invalid("messages", f"the chat template refused them: {error}") from None
         if body.continue_final_message:
             text, found, _ = text.rpartition(_END_OF_FINAL_MESSAGE)
@@ -106,24 +98,21 @@ class ChatTemplate:
                 raise invalid("continue_final_message", "the chat template drops that message")
         return text
 
-    def _message(self, message: Message, field: str) -> JsonObject:
-        shown = {
-            name: value
-            for name, value in msgspec.structs.asdict(message).items()
-            if value is not None and value != []
-        }
+    def _message(self, message: ChatMessage, field: str) -> JsonObject:
+        given = msgspec.structs.asdict(message)
+        fields = {name: value for name, value in given.items() if value not in (None, [])}
         if message.content is None and message.role != "assistant":
             raise invalid(f"{field}.content", "is required")
         if not isinstance(message.content, str):
-            shown["content"] = "\n".join(part.text for part in message.content or ())
+            fields["content"] = "\n".join(part.text for part in message.content or ())
         if message.role == "developer" and "developer" not in self.source:
-            shown["role"] = "system"
+            fields["role"] = "system"
         if message.tool_calls:
-            shown["tool_calls"] = [
+            fields["tool_calls"] = [
                 _past_call(call, f"{field}.tool_calls[{i}].function.arguments")
                 for i, call in enumerate(message.tool_calls)
             ]
-        return shown
+        return fields
 
 
 def _past_call(call: PastCall, field: str) -> JsonObject:
@@ -135,8 +124,8 @@ def _past_call(call: PastCall, field: str) -> JsonObject:
             arguments = msgspec.json.decode(arguments, type=dict)
         except (ValueError, RecursionError):
             raise invalid(field, "must hold a JSON object") from None
-        if brackets >= MAX_NESTING:
-            check_nesting(arguments, field)
+        if brackets >= schema.MAX_NESTING:
+            schema.check_nesting(arguments, field)
     function = {"name": call.function.name, "arguments": arguments}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 

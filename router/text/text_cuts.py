@@ -1,8 +1,9 @@
-"""Finds where a text can be cut so that its parts' tokens, joined, are the whole text's.
+"""Finds where a text can be cut so that its parts encode to the same tokens as the whole.
 
 A tokenizer splits a text at its added tokens, normalizes each stretch between them, splits those
 into words, and encodes each word alone. A cut is safe where none of these steps looks across it.
-Two kinds can be proven so from a tokenizer's description, and no other cut is made.
+Two kinds of cut can be proven safe from tokenizer.json, and no other is made: before an added token
+(a marker), and between the end of a word and a separator such as a space.
 """
 
 import itertools
@@ -14,11 +15,12 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-# A search holds the interpreter, so one call covers only this many characters.
+# A search holds the GIL, so one call covers only this many characters.
 _SEARCH_LENGTH = 1 << 14
 _MAX_MARKER_LENGTH = 64
 
-# Letters and digits in every version of Unicode. NFC joins none to the character before it.
+# Every version of Unicode counts these as letters or digits, and NFC normalization joins none of
+# them to the character before it.
 _WORD_END = (
     "[0-9A-Za-z\u03b1-\u03c9\u0430-\u044f\u05d0-\u05ea\u0621-\u063a\u0641-\u064a"
     "\u0915-\u0939\u0e01-\u0e2e\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5\uac00-\ud7a3]"
@@ -26,6 +28,7 @@ _WORD_END = (
 # NFC joins these to neither neighbour. The apostrophe is absent, as it can continue a word.
 _SEPARATORS = ' \n\t,.;()"/\u3001\u3002\uff0c'
 
+# These are the regular expressions by which known pre-tokenizers split text into words.
 _GPT_STYLE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -55,7 +58,7 @@ class TextCuts:
         added = list(backend.get_added_tokens_decoder().values())
         normalizers = _steps(backend.normalizer, "normalizers")
         rules = []
-        if not getattr(backend.model, "dropout", None):  # which makes the tokens random
+        if not getattr(backend.model, "dropout", None):  # BPE dropout makes the tokens random.
             if markers := _markers(added, bool(normalizers)):
                 rules.append(f"(?={_any_of(markers)})")
             if separators := _separators(backend, added, normalizers):
@@ -63,9 +66,9 @@ class TextCuts:
         self._cut = re.compile("|".join(rules)) if rules else None
 
     def segments(self, text: str, length: int) -> Iterator[str]:
-        """Cuts at the first safe place after each `length` characters.
+        """Cut `text` at the first safe place after each `length` characters.
 
-        So texts that begin alike begin with the same segments.
+        Cuts are chosen from the left, so texts that begin alike begin with the same segments.
         """
         start, position = 0, length
         while self._cut and position < len(text):
@@ -78,13 +81,14 @@ class TextCuts:
 
 
 def _markers(added: list[AddedToken], normalizes: bool) -> list[str]:
-    """The added tokens that are matched wherever their text stands, and leave alone what precedes.
+    """Return the added tokens that match wherever they stand, and do not affect the text before.
 
     The tokenizer itself splits before these. The marker opens the next segment, so the text after
     it is never taken for a prompt's start, where Metaspace would prepend a space.
     """
     overlapping = _overlapping({token.content for token in added})
-    # Such a token matches at a segment's end, though not before a letter.
+    # A single_word token would match at a segment's end, where a marker that starts with a letter
+    # keeps it from matching in the whole text.
     needs_word_break = any(token.single_word for token in added)
     return [
         token.content
@@ -92,7 +96,7 @@ def _markers(added: list[AddedToken], normalizes: bool) -> list[str]:
         if 0 < len(token.content) <= _MAX_MARKER_LENGTH
         and token.content not in overlapping
         and not (token.lstrip or token.single_word or (token.normalized and normalizes))
-        and not _may_be_space(token.content[0])  # which a neighbour may strip
+        and not _may_be_space(token.content[0])  # A neighbouring token may strip white space.
         and not _may_be_space(token.content[-1])
         and (not needs_word_break or token.content[0] in "<[")
     ]
@@ -103,13 +107,13 @@ def _may_be_space(character: str) -> bool:
 
 
 def _overlapping(texts: set[str]) -> set[str]:
-    """Those of which an occurrence can share characters with another occurrence of any."""
-    heads = {text[:i] for text in texts for i in range(1, len(text))}
-    tails = {text[i:] for text in texts for i in range(1, len(text))}
+    """Return the texts that can overlap, contain or lie inside another, or overlap themselves."""
+    prefixes = {text[:i] for text in texts for i in range(1, len(text))}
+    suffixes = {text[i:] for text in texts for i in range(1, len(text))}
     lengths = {len(text) for text in texts}
     found = set()
     for text in texts:
-        if any(text[:i] in tails or text[i:] in heads for i in range(1, len(text))):
+        if any(text[:i] in suffixes or text[i:] in prefixes for i in range(1, len(text))):
             found.add(text)
         parts = {text[i : i + n] for n in lengths for i in range(len(text) - n + 1)}
         if inside := (parts & texts) - {text}:
@@ -118,7 +122,7 @@ def _overlapping(texts: set[str]) -> set[str]:
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A pattern in the shape of a trie, since a flat list would try a thousand at each place."""
+    """Build a trie-shaped pattern, as a flat list would try a thousand texts at each place."""
     branches = [
         re.escape(first) + _any_of(text[1:] for text in group) if first else ""
         for first, group in itertools.groupby(sorted(texts), lambda text: text[:1])
@@ -129,22 +133,23 @@ def _any_of(texts: Iterable[str]) -> str:
 def _separators(
     backend: tokenizers.Tokenizer, added: list[AddedToken], normalizers: list[dict[str, Any]]
 ) -> str:
-    """The characters before which a text can be cut, if a word ends there."""
+    """Return the characters before which a text can be cut, if a word ends there."""
     if any(step["type"] != "NFC" for step in normalizers):
         return ""
     steps = _steps(backend.pre_tokenizer, "pretokenizers")
     if tuple(map(_step_name, steps)) in _WORD_SPLITTERS:
         separators = set(_SEPARATORS)
     elif [step["type"] for step in steps] == ["Metaspace"] and _parts_at_spaces(backend, steps[0]):
-        separators = {" "}  # Metaspace prepends nothing to a segment that starts with one
+        separators = {" "}  # Metaspace prepends nothing to a segment that starts with a space.
     else:
         return ""
     for token in added:
         content = backend.normalizer.normalize_str(token.content) if normalizers else token.content
         for spelling in token.content, content:
             if token.single_word or (token.rstrip and re.fullmatch(_WORD_END, spelling[-1:])):
-                return ""  # it would look across the cut
-            separators -= set(re.findall(f"(?s)(?<={_WORD_END}).", spelling))  # it would span it
+                return ""  # Matching this token would look across the cut.
+            # A cut must not fall inside the token.
+            separators -= set(re.findall(f"(?s)(?<={_WORD_END}).", spelling))
     return "".join(sorted(separators))
 
 
@@ -174,13 +179,13 @@ def _parts_at_spaces(backend: tokenizers.Tokenizer, metaspace: dict[str, Any]) -
     vocabulary = backend.get_vocab(with_added_tokens=False)
     return (
         space in vocabulary
-        and model.unk_token in vocabulary  # or an unknown word would vanish from between spaces
+        and model.unk_token in vocabulary  # Otherwise an unknown word vanishes, and spaces merge.
         and not any(space in token.lstrip(space) for token in vocabulary)
     )
 
 
 def _steps(stage: Any, members: str) -> list[dict[str, Any]]:
-    """A stage's steps, as tokenizer.json describes them."""
+    """Return the steps of a normalizer or pre-tokenizer, as tokenizer.json describes them."""
     if stage is None:
         return []
     described = json.loads(stage.__getstate__())

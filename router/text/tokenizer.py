@@ -1,4 +1,4 @@
-"""Text to token ids, and each token id to its bytes."""
+"""Encodes text as token ids, and gives each token id's bytes (its piece)."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from router.text.text_cuts import TextCuts
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
-_CUT_TOKENS = 64  # more than cutting a word in two can add
-CHARACTERS_PER_TOKEN = 8  # few texts have more
+_CUT_TOKENS = 64  # Cutting a word in two adds fewer tokens than this.
+CHARACTERS_PER_TOKEN = 8  # Few texts average more than this.
 
 
 def _byte_level_piece(token: str) -> bytes:
@@ -33,7 +33,7 @@ def _sentencepiece_piece(token: str) -> bytes:
     return token.replace("▁", " ").encode()
 
 
-class Pieces(dict[int, bytes]):
+class TokenPieces(dict[int, bytes]):
     """The bytes of each token id, looked up when first needed."""
 
     def __init__(self, look_up: Callable[[int], bytes], hidden: Iterable[int] = ()) -> None:
@@ -46,7 +46,7 @@ class Pieces(dict[int, bytes]):
 
 
 class Tokenizer:
-    """A model's tokenizer.json. Safe to call from several threads."""
+    """Wraps a model's tokenizer.json. It is safe to call from several threads."""
 
     def __init__(self, folder: str) -> None:
         path = Path(folder, "tokenizer.json")
@@ -54,33 +54,36 @@ class Tokenizer:
             raise ConfigError(f"{folder} has no tokenizer.json, which the router needs")
         try:
             self._backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise ConfigError(f"{path} cannot be read: {error}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         self._spell = self._spelling(path)
         self._added = self._backend.get_added_tokens_decoder()
-        self._views: dict[tuple[str, ...], Pieces] = {}
+        self._views: dict[tuple[str, ...], TokenPieces] = {}
         self.size = self._backend.get_vocab_size()
-        self.pieces = Pieces(self._piece)
+        self.pieces = TokenPieces(self._piece)
         self.cuts = TextCuts(self._backend)
-        self.frame = self._frame()
+        self.affixes = self._affixes()
         self._integers = np.arange(self.size).astype(object)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike encode(), the batch call lets other threads run.
+        # Unlike encode(), the batch call releases the GIL.
         batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return batch[0].ids
 
     def as_list(self, packed: "array[int]") -> list[int]:
-        """Prompts share one object for each id, which saves time and 32 of 40 bytes a token."""
+        """Unpack ids into int objects that all prompts share, saving 32 of 40 bytes a token."""
         try:
             return self._integers.take(packed).tolist()
-        except IndexError:  # the vocabulary's ids have gaps
+        except IndexError:  # The vocabulary's ids have gaps.
             return packed.tolist()
 
     def surely_longer(self, text: str, tokens: int) -> bool:
-        """Judges by ever longer openings, since encoding takes some 100 bytes a character."""
+        """Whether `text` certainly has over `tokens` tokens.
+
+        It encodes ever longer prefixes, since encoding takes some 100 bytes of memory a character.
+        """
         length = CHARACTERS_PER_TOKEN * tokens
         while length < len(text):
             if len(self.encode(text[:length], False)) > tokens + _CUT_TOKENS:
@@ -95,26 +98,23 @@ class Tokenizer:
         return self._backend.token_to_id(token)
 
     def token(self, token_id: int) -> str:
-        """Empty for the ids that pad a model's vocabulary."""
+        """Return a token's name, which is empty for the ids that pad a model's vocabulary."""
         return self._backend.id_to_token(token_id) or ""
 
-    def without_special_tokens(self, markers: tuple[str, ...] = ()) -> Pieces:
-        """Special tokens that are part of a marker stay, so that a parser can see them."""
+    def without_special_tokens(self, markers: tuple[str, ...] = ()) -> TokenPieces:
+        """Return pieces that hide special tokens, except those in a parser's `markers`."""
         if markers not in self._views:
-            hidden = [
-                token_id
-                for token_id, token in self._added.items()
-                if token.special and not any(token.content in marker for marker in markers)
-            ]
-            self._views[markers] = Pieces(self._piece, hidden)
+            special = {i: token.content for i, token in self._added.items() if token.special}
+            hidden = [i for i, text in special.items() if not any(text in m for m in markers)]
+            self._views[markers] = TokenPieces(self._piece, hidden)
         return self._views[markers]
 
     def _piece(self, token_id: int) -> bytes:
         token = self.token(token_id)
         return token.encode() if token_id in self._added else self._spell(token)
 
-    def _frame(self) -> tuple[list[int], list[int]] | None:
-        """The special tokens that go before and after any text, if that is all that is added."""
+    def _affixes(self) -> tuple[list[int], list[int]] | None:
+        """Return the special tokens that go before and after a text, or None if it also changes."""
         plain = self._backend.encode("a b", add_special_tokens=False)
         framed = self._backend.post_process(plain)
         own = [i for i, added in enumerate(framed.special_tokens_mask) if not added]

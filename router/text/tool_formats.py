@@ -18,20 +18,23 @@ _END_OF_INVOKE = re.compile(rf"\s*</{DSML}invoke>\s*")
 
 class ToolCall(NamedTuple):
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # This is a JSON object, as text.
 
 
 class ToolFormat(NamedTuple):
+    """The markers around a model's tool calls, and the function that parses them."""
+
     openers: tuple[str, ...]
-    closer: str | None  # None if calls make up the whole answer
-    read: Callable[[str], list[ToolCall]]  # from the opener up to the closer; raises ValueError
+    closer: str | None  # This is None if the calls make up the whole answer.
+    # This takes the text from the opener up to the closer, and may raise ValueError.
+    read: Callable[[str], list[ToolCall]]
 
 
 def _call(name: Any, arguments: Any) -> ToolCall:
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("a call needs a name and an object of arguments")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    text.encode()  # refuses lone surrogates
+    text.encode()  # This raises a ValueError on a lone surrogate.
     return ToolCall(name, text)
 
 
@@ -83,7 +86,7 @@ TOOL_FORMATS = {
     "llama3_json": ToolFormat((PYTHON_TAG, "{"), None, _read_llama),
     "deepseek_v4": ToolFormat((f"<{DSML}tool_calls>",), f"</{DSML}tool_calls>", _read_deepseek),
 }
-# What any model is made to write when tool_choice demands a call.
+# A grammar makes any model write this format when tool_choice demands a call.
 FORCED_FORMAT = ToolFormat(("[",), None, _read_list)
 
 

@@ -116,7 +116,7 @@ def test_the_router_expects_reasoning_and_tool_calls_of_this_format(folder):
     (folder / "chat_template.jinja").unlink()
     jobs = RequestPreprocessor(RouterConfig(folder=str(folder), served_model_name="v4"))
     model = ModelInfo(max_model_len=4096, vocab_size=259, eos_token_ids=(1,), prefix_block=256)
-    form = jobs.build(body(CHAT, tools=TOOLS, reasoning_effort="high"), model).form
+    form = jobs.build(body(CHAT, tools=TOOLS, reasoning_effort="high"), model).output
     assert form.inside_reasoning
     assert form.tool_format is TOOL_FORMATS["deepseek_v4"]
-    assert not jobs.build(body(CHAT), model).form.reasoning
+    assert not jobs.build(body(CHAT), model).output.reasoning
