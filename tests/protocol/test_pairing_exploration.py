@@ -27,6 +27,7 @@ def test_nothing_of_an_earlier_pairing_disturbs_the_next():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("scenario", [{"faults": 2, "probes": 2}, {"pairings": 2}])
 def test_longer_runs(scenario):
     assert any(world.fenced and not world.faults for world in explore(**scenario))
