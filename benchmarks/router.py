@@ -123,7 +123,7 @@ async def streaming(
 
 
 async def added_ttft(folder: str, repeats: int) -> list[Figure]:
-    """Through the router, less the same request sent straight to the worker."""
+    """Measure a request through the router, less the same one sent straight to the worker."""
     body = json.dumps(chat(TEXT * repeats, 1))
     prompt = Tokenizer(folder).encode(TEXT * repeats, False)
     request = Generate(request_id=0, prompt=prompt, sampling=SamplingParams(max_tokens=1))
@@ -147,7 +147,7 @@ async def added_ttft(folder: str, repeats: int) -> list[Figure]:
 
 
 async def stall(folder: str) -> list[Figure]:
-    """The longest pause in a stream while the router reads the largest bodies that it takes."""
+    """Measure the longest pause in a stream while the router reads the largest bodies allowed."""
     large = [
         ("/tokenize", {"prompt": TEXT * ((4 << 20) // len(TEXT))}),
         ("/v1/completions", {"prompt": "word " * (3 << 20)}),
@@ -173,7 +173,7 @@ async def stall(folder: str) -> list[Figure]:
 
 
 def placement() -> list[Figure]:
-    """The worst case: every worker has room, and holds a different part of the prompt."""
+    """Time the worst case: every worker has room, and holds a different part of the prompt."""
     draws = random.Random(0)
     hashes = [draws.getrandbits(64) for _ in range(8192 // BLOCK)]
     names = [f"worker-{i}" for i in range(256)]
@@ -202,7 +202,7 @@ def placement() -> list[Figure]:
 
 
 async def conversations(folder: str, policy: PolicyName) -> tuple[float, float]:
-    """Returns the share of prompt tokens that were cached, and the busiest worker over the mean.
+    """Return the share of prompt tokens that were cached, and the busiest worker over the mean.
 
     48 users hold 4 conversations each, of 4 to 10 turns, under one system prompt of 256 tokens.
     """

@@ -61,7 +61,7 @@ class PrefillWorker(Port):
         self._busy = asyncio.Lock()
 
     async def read(self, prompt: list[int]) -> int:
-        """Returns the cached tokens."""
+        """Compute a prompt, and return how many of its tokens were cached."""
         hashes = PrefixHashes(BLOCK)
         hashes.extend(prompt, len(prompt) - 1)
         names = [short_hash(digest) for digest in hashes.digests]

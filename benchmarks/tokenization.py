@@ -49,7 +49,7 @@ class UnreadGenerate(Generate, frozen=True, kw_only=True, tag="Generate"):
 
 
 def source_code(tokenizer: Tokenizer, count: int) -> list[str]:
-    """Pieces of Python's own library, of a turn's length each."""
+    """Return pieces of Python's own library, of a turn's length each."""
     pieces: list[str] = []
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         tokens = tokenizer.encode(path.read_text("utf-8"), False)
@@ -61,7 +61,7 @@ def source_code(tokenizer: Tokenizer, count: int) -> list[str]:
 
 
 def agent(pieces: list[str]) -> Body:
-    """A coding agent's loop, with a tool call and its result for each piece."""
+    """Build a coding agent's loop, with a tool call and its result for each piece."""
     messages: list[Body] = [{"role": "user", "content": "Find the bug."}]
     for i, piece in enumerate(pieces):
         call = {"id": f"{i}", "function": {"name": "read", "arguments": json.dumps({"part": i})}}
@@ -71,7 +71,7 @@ def agent(pieces: list[str]) -> Body:
 
 
 def document(pieces: list[str]) -> Body:
-    """One text without special tokens, which grows at its end."""
+    """Build one text without special tokens, which grows at its end."""
     return {"prompt": "".join(pieces)}
 
 
@@ -110,7 +110,7 @@ async def send(session: aiohttp.ClientSession, path: str, bodies: list[bytes]) -
 async def cpu_ms(
     under_test: Rig, path: str, bodies: list[bytes], yardstick: Callable[[], object]
 ) -> tuple[float, float]:
-    """The mean for a request over all the router's threads, and the mean for `yardstick`.
+    """Return the mean for a request over all the router's threads, and the mean for `yardstick`.
 
     The two take turns, because a shared machine's speed drifts.
     """
@@ -126,7 +126,7 @@ async def cpu_ms(
 
 
 async def pause_ms(session: aiohttp.ClientSession, path: str, bodies: list[bytes]) -> float:
-    """The longest gap in a stream. It includes a step, and the simulated worker's own delays."""
+    """Return a stream's longest gap, including a step and the simulated worker's own delays."""
     async with session.post("/v1/chat/completions", json=chat(TEXT, 100_000)) as reply:
         sending, times = asyncio.create_task(send(session, path, bodies)), [time.perf_counter()]
         while not sending.done():
@@ -140,7 +140,7 @@ async def conversation(
     folder: str, path: str, shape: Callable[[list[str]], Body], tokens: int, block: int
 ) -> list[Figure]:
     tokenizer = Tokenizer(folder)
-    first = tokens // TURN_TOKENS - TURNS // 2  # so that the later turns average `tokens`
+    first = tokens // TURN_TOKENS - TURNS // 2  # The later turns then average `tokens`.
     pieces = source_code(tokenizer, first + TURNS)
     text = "".join(pieces[: tokens // TURN_TOKENS])
     encode_whole = functools.partial(tokenizer.encode, text, False)
@@ -155,7 +155,7 @@ async def conversation(
         await send(session, path, [body(first, salt)])
         return [body(first + 1 + i, salt) for i in range(TURNS)]
 
-    gc.freeze()  # a collection here would pass for a pause of the router's
+    gc.freeze()  # A garbage collection here would look like a pause in the router.
     async with rig(folder, tokenizer.encode(" ferry", False), block) as under_test:
         session = under_test.session
         cold_cpu, _ = await cpu_ms(under_test, path, cold("cpu"), encode_whole)

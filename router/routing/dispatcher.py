@@ -22,7 +22,7 @@ from protocol.requests import Cancel, Delta, Failed, Generate, Outputs, Prefille
 from router.config import RouterConfig
 from router.errors import ApiError, internal_error, invalid, shutting_down
 from router.metrics import Metrics
-from router.routing.generation import Assignment, Attempt, Generation
+from router.routing.generation import Attempt, Dispatch, Generation
 from router.routing.link import Connect
 from router.routing.placer import Placer
 from router.routing.poison_guard import PoisonRequestGuard
@@ -52,7 +52,7 @@ class Dispatcher:
         self._placer = Placer(config, registry, self._guard, self._metrics)
         self._retries = RetryPolicy(config.max_retries, self._guard, metrics)
         self.queue = RequestQueue(config, registry, self._guard, self._try_start)
-        self.running: dict[int, Assignment] = {}  # The keys are request ids.
+        self.running: dict[int, Dispatch] = {}  # The keys are request ids.
         self._config = config
         self._clock = clock
         self._observe_token_gap = metrics.inter_token.observe
@@ -96,27 +96,27 @@ class Dispatcher:
         """Process the events of one step of a decode worker."""
         now = self._clock()
         for event in outputs.events:
-            assignment = self.running.get(event.request_id)
-            if assignment is None or assignment.decode is not worker:
+            dispatch = self.running.get(event.request_id)
+            if dispatch is None or dispatch.decode is not worker:
                 continue  # The worker sent this before our Cancel reached it.
             try:
                 if isinstance(event, Delta):
-                    self._advance(assignment, event, now)
+                    self._advance(dispatch, event, now)
                 elif isinstance(event, Prefilled):
-                    self._prefilled(assignment, event, now)
+                    self._prefilled(dispatch, event, now)
                 else:
-                    self._failed(assignment, event)
+                    self._failed(dispatch, event)
             except Exception:  # The other requests in this message must still get their tokens.
-                logger.exception("request %s failed", assignment.attempt.generation.trace_id)
-                self._give_up(assignment.attempt.generation, internal_error())
+                logger.exception("request %s failed", dispatch.attempt.generation.trace_id)
+                self._give_up(dispatch.attempt.generation, internal_error())
         if self._room_was_made:
             self.place_waiting()
 
     def worker_lost(self, worker: WorkerHandle) -> None:
         # The newest request is retried first, since each goes to the front of the queue.
-        for assignment in reversed(list(self.running.values())):
-            if worker.load in (assignment.charge.decode, assignment.charge.prefill):
-                self._retry(assignment, "worker_lost", f"{worker.id} went away", worker)
+        for dispatch in reversed(list(self.running.values())):
+            if worker.load in (dispatch.charge.decode, dispatch.charge.prefill):
+                self._retry(dispatch, "worker_lost", f"{worker.id} went away", worker)
 
     def _move_off_draining(self, now: float) -> None:
         # While no decode worker is ready, a request is better off where it is.
@@ -133,43 +133,43 @@ class Dispatcher:
     def _try_start(self, attempt: Attempt, overtaking: bool) -> Wait | None:
         """Place an attempt and send it to its decode worker, or return why it must wait."""
         generation, now = attempt.generation, self._clock()
-        assignment = self._placer.place(attempt, overtaking, now)
-        if isinstance(assignment, Wait):
-            return assignment
-        attempt.assignment = self.running[assignment.request_id] = assignment
+        dispatch = self._placer.place(attempt, overtaking, now)
+        if isinstance(dispatch, Wait):
+            return dispatch
+        attempt.dispatch = self.running[dispatch.request_id] = dispatch
         attempt.since = now
-        self._guard.started(assignment)
+        self._guard.started(dispatch)
         sampling = generation.prompt.sampling
         request = Generate(
-            request_id=assignment.request_id,
+            request_id=dispatch.request_id,
             prompt=generation.prompt.token_ids,
             sampling=replace(sampling, prompt_logprobs=None) if generation.prefilled else sampling,
             choices=tuple(sorted(attempt.choices)),
             emitted=attempt.emitted,
-            prefill=assignment.prefill.id if assignment.prefill else None,
+            prefill=dispatch.prefill.id if dispatch.prefill else None,
             # If the decode worker finds far more uncached tokens than we expect, it hands off.
-            min_remote_tokens=2 * assignment.charge.local_tokens,
+            min_remote_tokens=2 * dispatch.charge.local_tokens,
             cache_salt=generation.cache_salt,
             trace_id=generation.trace_id,
             waited_s=now - generation.arrived_at,
         )
-        assignment.decode.link.send(request)
+        dispatch.decode.link.send(request)
         return None
 
-    def _prefilled(self, assignment: Assignment, event: Prefilled, now: float) -> None:
-        attempt, generation = assignment.attempt, assignment.attempt.generation
-        self._room_was_made |= assignment.charge.prefill is not None
-        assignment.charge.release_prompt()
-        self._guard.prefilled(assignment)
-        event = self._metrics.prefilled(assignment, event, now)
+    def _prefilled(self, dispatch: Dispatch, event: Prefilled, now: float) -> None:
+        attempt, generation = dispatch.attempt, dispatch.attempt.generation
+        self._room_was_made |= dispatch.charge.prefill is not None
+        dispatch.charge.release_prompt()
+        self._guard.prefilled(dispatch)
+        event = self._metrics.prefilled(dispatch, event, now)
         attempt.since = now
         if not generation.prefilled:
             generation.prefilled, generation.prefilled_at = True, now
             generation.listener.prefilled(generation, event)
 
-    def _advance(self, assignment: Assignment, delta: Delta, now: float) -> None:
+    def _advance(self, dispatch: Dispatch, delta: Delta, now: float) -> None:
         """Pass on one choice's new tokens. This runs for every token, so it makes few calls."""
-        attempt, choice, token_ids = assignment.attempt, delta.choice, delta.token_ids
+        attempt, choice, token_ids = dispatch.attempt, delta.choice, delta.token_ids
         if choice not in attempt.choices:
             return
         generation = attempt.generation
@@ -180,18 +180,18 @@ class Dispatcher:
             self._observe_token_gap(now - generation.advanced_at)
         attempt.since = generation.advanced_at = now
         generation.emitted[choice] += token_ids
-        assignment.charge.add_tokens(len(token_ids))
+        dispatch.charge.add_tokens(len(token_ids))
         if generation.listener.advanced(generation, delta):
             attempt.choices.remove(choice)
-            assignment.charge.release_choice()
+            dispatch.charge.release_choice()
             self._room_was_made = True
             if delta.finish_reason is None:  # The router matched a stop string.
-                assignment.decode.link.send(Cancel(request_id=delta.request_id, choice=choice))
+                dispatch.decode.link.send(Cancel(request_id=delta.request_id, choice=choice))
             if not attempt.choices:
                 self._release(attempt)
 
-    def _failed(self, assignment: Assignment, event: Failed) -> None:
-        attempt, worker = assignment.attempt, assignment.decode
+    def _failed(self, dispatch: Dispatch, event: Failed) -> None:
+        attempt, worker = dispatch.attempt, dispatch.decode
         if event.cause == "invalid":
             self._release(attempt)
             # Everything else was validated on arrival, but a grammar can fail as it is followed.
@@ -199,10 +199,10 @@ class Dispatcher:
             error = invalid(name, event.message) if name else ApiError(400, event.message)
             self._give_up(attempt.generation, error)
         else:
-            culprit = (assignment.prefill or worker) if event.cause == "handoff" else worker
-            self._retry(assignment, event.cause, f"{worker.id} said: {event.message}", culprit)
+            culprit = (dispatch.prefill or worker) if event.cause == "handoff" else worker
+            self._retry(dispatch, event.cause, f"{worker.id} said: {event.message}", culprit)
 
-    def _retry(self, failed: Assignment, cause: str, reason: str, culprit: WorkerHandle) -> None:
+    def _retry(self, failed: Dispatch, cause: str, reason: str, culprit: WorkerHandle) -> None:
         if failed.request_id not in self.running:
             return  # The request has just been given up, when another of its attempts failed.
         self._withdraw(failed.attempt)
@@ -223,15 +223,15 @@ class Dispatcher:
 
     def _withdraw(self, attempt: Attempt) -> None:
         """Release an attempt that its decode worker may still be running."""
-        if assignment := attempt.assignment:
-            assignment.decode.link.send(Cancel(request_id=assignment.request_id))
+        if dispatch := attempt.dispatch:
+            dispatch.decode.link.send(Cancel(request_id=dispatch.request_id))
         self._release(attempt)
 
     def _release(self, attempt: Attempt) -> None:
         attempt.generation.attempts.discard(attempt)
         self.queue.discard(attempt)
-        if assignment := attempt.assignment:
-            del self.running[assignment.request_id]
-            self._guard.released(assignment)
-            assignment.charge.release()
-            attempt.assignment, self._room_was_made = None, True
+        if dispatch := attempt.dispatch:
+            del self.running[dispatch.request_id]
+            self._guard.released(dispatch)
+            dispatch.charge.release()
+            attempt.dispatch, self._room_was_made = None, True

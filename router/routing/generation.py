@@ -1,7 +1,7 @@
 """What the router remembers of a request, so that it can continue on other workers.
 
 A Generation is one prompt with its choices. It is served by Attempts, at first one and more after
-a failure, and each Attempt gets an Assignment when it is placed. Only the Dispatcher changes these
+a failure, and each Attempt gets a Dispatch when it is placed. Only the Dispatcher changes these
 records, except for the two fields that name another writer.
 """
 
@@ -72,7 +72,7 @@ class Attempt:
     retries: int = 0  # This counts the retries since the request last made progress.
     total_retries: int = 0
     avoid: str | None = None  # This worker failed the attempt before this one.
-    assignment: "Assignment | None" = None
+    dispatch: "Dispatch | None" = None
     _emitted_before: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -100,8 +100,8 @@ class Attempt:
 
 
 @dataclass(eq=False, frozen=True, slots=True)
-class Assignment:
-    """The workers that an attempt was sent to."""
+class Dispatch:
+    """The record of sending an attempt out: its workers, and what it is charged on them."""
 
     attempt: Attempt
     request_id: int

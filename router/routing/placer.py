@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from router.config import RouterConfig
-from router.routing.generation import Assignment, Attempt
+from router.routing.generation import Attempt, Dispatch
 from router.routing.load import Demand
 from router.routing.load_tracker import Charge, LoadTracker
 from router.routing.poison_guard import PoisonRequestGuard
@@ -38,7 +38,7 @@ class Placer:
         if self.registry.ready or not self.registry.decodes:
             self._fall_back_at = now + self.config.fallback_grace_s
 
-    def place(self, attempt: Attempt, overtaking: bool, now: float) -> Assignment | Wait:
+    def place(self, attempt: Attempt, overtaking: bool, now: float) -> Dispatch | Wait:
         registry, prompt, model = self.registry, attempt.generation.prompt, self.registry.model
         may_fall_back = registry.was_ready and (attempt.is_retry or now >= self._fall_back_at)
         if not model or not (registry.ready or may_fall_back):
@@ -66,4 +66,4 @@ class Placer:
         pool = registry.prefills if prefill else registry.decodes
         self._loads.add(charge, weighed, request_id, pool)
         caches = self.metrics.placed(attempt, demand, filter(None, (decode, prefill)), now)
-        return Assignment(attempt, request_id, decode, prefill, charge, caches)
+        return Dispatch(attempt, request_id, decode, prefill, charge, caches)

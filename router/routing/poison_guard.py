@@ -8,7 +8,7 @@ from dataclasses import replace
 from protocol.cluster import ROLES
 from protocol.config import Role
 from router.config import RouterConfig
-from router.routing.generation import Assignment, Attempt
+from router.routing.generation import Attempt, Dispatch
 from router.routing.load import WorkerLoad
 from router.routing.registry import WorkerHandle, WorkerRegistry
 
@@ -30,20 +30,20 @@ class PoisonRequestGuard:
     def __init__(self, config: RouterConfig, registry: WorkerRegistry) -> None:
         self._registry = registry
         self._max_retries, self._wait_s = config.max_retries, config.suspect_wait_s
-        self._running_suspects: set[Assignment] = set()
+        self._running_suspects: set[Dispatch] = set()
         self._loading_at = dict.fromkeys(ROLES, 0.0)  # A worker was last seen loading then.
 
-    def started(self, assignment: Assignment) -> None:
-        if _failed_repeatedly(assignment.attempt):
-            self._running_suspects.add(assignment)
+    def started(self, dispatch: Dispatch) -> None:
+        if _failed_repeatedly(dispatch.attempt):
+            self._running_suspects.add(dispatch)
 
-    def released(self, assignment: Assignment) -> None:
-        self._running_suspects.discard(assignment)
+    def released(self, dispatch: Dispatch) -> None:
+        self._running_suspects.discard(dispatch)
 
-    def prefilled(self, assignment: Assignment) -> None:
+    def prefilled(self, dispatch: Dispatch) -> None:
         """Once a prefill worker has computed a prompt, it is not what broke the earlier ones."""
-        blame = assignment.attempt.generation.blame
-        if assignment.prefill and blame.workers:
+        blame = dispatch.attempt.generation.blame
+        if dispatch.prefill and blame.workers:
             blame.workers = {
                 name: role for name, role in blame.workers.items() if role != "prefill"
             }
@@ -83,7 +83,7 @@ class PoisonRequestGuard:
         self, attempt: Attempt, prefills: list[WorkerLoad] | None
     ) -> Candidates | None:
         """Keep a prompt's choices on one pair, or one round of retries could reach every worker."""
-        siblings = [other.assignment for other in attempt.generation.attempts if other.assignment]
+        siblings = [other.dispatch for other in attempt.generation.attempts if other.dispatch]
         used = {other.prefill.id for other in siblings if other.prefill} - {attempt.avoid}
         for load in (sibling.decode.load for sibling in siblings):
             if load.id != attempt.avoid and self._can_serve(load):

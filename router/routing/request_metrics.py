@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from protocol.config import Role
 from protocol.requests import Prefilled
 from router.metrics import Metrics
-from router.routing.generation import Assignment, Attempt
+from router.routing.generation import Attempt, Dispatch
 from router.routing.load import Demand
 from router.routing.misses import CacheSurvey, SeenPrefixes
 from router.routing.registry import WorkerHandle, WorkerRegistry
@@ -39,10 +39,10 @@ class RequestMetrics:
             cached_limit=max(hits) if returned else demand.tokens,
         )
 
-    def prefilled(self, assignment: Assignment, event: Prefilled, now: float) -> Prefilled:
+    def prefilled(self, dispatch: Dispatch, event: Prefilled, now: float) -> Prefilled:
         """Record that a prompt has been computed, and return the event as its client sees it."""
-        metrics, generation = self._metrics, assignment.attempt.generation
-        placed_s = now - assignment.attempt.since
+        metrics, generation = self._metrics, dispatch.attempt.generation
+        placed_s = now - dispatch.attempt.since
         metrics.prefill_time.observe(placed_s)
         if generation.prefilled:
             return event
@@ -53,13 +53,13 @@ class RequestMetrics:
         for stage, seconds in ("queue", queue_s), ("prefill", prefill_s), ("transfer", transfer_s):
             metrics.stages[stage].observe(seconds)
 
-        prompt, caches = generation.prompt, assignment.caches
+        prompt, caches = generation.prompt, dispatch.caches
         cached = min(event.cached_tokens, caches.cached_limit)
-        role: Role = "prefill" if assignment.prefill and event.prefill_s is not None else "decode"
+        role: Role = "prefill" if dispatch.prefill and event.prefill_s is not None else "decode"
         metrics.computed_prompts.labels(role).inc()
         for reason, tokens in caches.explain(role, cached, len(prompt.token_ids)):
             metrics.computed_tokens.labels(reason).inc(tokens)
-        if self._registry.model and assignment.decode.status.prefix_caching:
+        if self._registry.model and dispatch.decode.status.prefix_caching:
             self._seen.add(prompt.hashes, cached // self._registry.model.prefix_block)
         return replace(event, cached_tokens=cached)
 

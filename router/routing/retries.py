@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from router.errors import ApiError
 from router.metrics import Metrics
-from router.routing.generation import Assignment, Attempt
+from router.routing.generation import Attempt, Dispatch
 from router.routing.poison_guard import PoisonRequestGuard
 from router.routing.registry import WorkerHandle
 
@@ -24,7 +24,7 @@ class RetryPolicy:
     metrics: Metrics
 
     def plan(
-        self, failed: Assignment, cause: str, reason: str, culprit: WorkerHandle, now: float
+        self, failed: Dispatch, cause: str, reason: str, culprit: WorkerHandle, now: float
     ) -> tuple[list[Attempt], float] | ApiError:
         """Return the attempts that replace a failed one and their back-off, or a final error."""
         attempt, generation = failed.attempt, failed.attempt.generation

@@ -6,7 +6,7 @@ import logging
 
 import pytest
 
-from protocol.kv_transfer.handoff import Receiver
+from protocol.kv_transfer.handoff import HandoffReceiver
 from protocol.status import Membership
 from tests.router.api.test_tools import TOOLS
 from tests.router.simulated import RouterUnderTest, wait_until
@@ -211,12 +211,12 @@ def test_cached_tokens_are_those_that_nobody_computed(split):
 
 
 def test_a_retry_does_not_count_its_first_attempt_as_cached(tiny_model, monkeypatch):
-    verified, damage = Receiver.verified, []
+    verified, damage = HandoffReceiver.verified, []
 
     def verify_damaged(self, attempt, checksums):
         return verified(self, attempt, damage.pop() if damage else checksums)
 
-    monkeypatch.setattr(Receiver, "verified", verify_damaged)
+    monkeypatch.setattr(HandoffReceiver, "verified", verify_damaged)
     prompt = random_prompt(200, seed="retry")
     with real_cluster(tiny_model()) as router:
         for retries, (length, cached) in enumerate([(100, 0), (200, 96)], 1):
