@@ -24,9 +24,10 @@ from router.errors import ApiError, internal_error, invalid, shutting_down
 from router.metrics import Metrics
 from router.routing.generation import Attempt, Dispatch, Generation
 from router.routing.link import Connect
+from router.routing.load import Lane
 from router.routing.placer import Placer
 from router.routing.poison_guard import PoisonRequestGuard
-from router.routing.policy import Wait
+from router.routing.policy import Closed, Wait
 from router.routing.registry import Clock, WorkerHandle, WorkerRegistry
 from router.routing.request_metrics import RequestMetrics
 from router.routing.request_queue import RequestQueue
@@ -130,11 +131,11 @@ class Dispatcher:
             worker = stalled.decode
             self._retry(stalled, "stalled", f"{worker.id} was silent for {limit:g} s", worker)
 
-    def _try_start(self, attempt: Attempt, overtaking: bool) -> Wait | None:
+    def _try_start(self, attempt: Attempt, closed: Closed) -> Wait | Lane | None:
         """Place an attempt and send it to its decode worker, or return why it must wait."""
         generation, now = attempt.generation, self._clock()
-        dispatch = self._placer.place(attempt, overtaking, now)
-        if isinstance(dispatch, Wait):
+        dispatch = self._placer.place(attempt, closed, now)
+        if not isinstance(dispatch, Dispatch):
             return dispatch
         attempt.dispatch = self.running[dispatch.request_id] = dispatch
         attempt.since = now

@@ -1,14 +1,24 @@
 """The inputs of placement: each worker's load and cache, and what a request asks for."""
 
+import enum
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from protocol.overtaking import PromptWork
 from protocol.prefix import Match, PrefixRule
 
 # A worker's status may be as old as this many membership updates.
 _STALE_UPDATES = 5
+
+
+class Lane(enum.Enum):
+    """A kind of prompt. Each has its own room on a prefill worker, so none shuts another out."""
+
+    WARM = enum.auto()  # Most of it is cached there.
+    SHORT = enum.auto()  # It takes one step at most, or may overtake the long prompt there.
+    LONG = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +42,10 @@ class WorkerLoad:
 
     # These are charged when a request is placed, and released when the worker's part is done.
     tokens: int = 0
-    cold_tokens: int = 0  # Of a prefill worker's tokens, these belong to cold prompts.
+    by_lane: Counter[Lane] = field(default_factory=Counter)  # This divides up a prefill worker's.
+    # A prefill worker computes these prompts, which take several steps each, one after another.
+    long_prompts: dict[object, PromptWork] = field(default_factory=dict)
+    overtaken: float = 0.0  # Short prompts have delayed the first of them by this much.
     local_tokens: int = 0  # A decode worker has yet to compute these prompt tokens itself.
     requests: int = 0
     sequences: int = 0
@@ -104,6 +117,16 @@ class Demand:
         hit = self.match(load).hit
         return self.hashes[hit - 1] if hit else None
 
-    def is_cold(self, load: WorkerLoad) -> bool:
-        """Whether the prompt is mostly uncached there, and takes more than one step."""
-        return self.uncached(load) > max(load.step_tokens, self.cached(load))
+    def work(self, load: WorkerLoad) -> PromptWork:
+        return PromptWork(self.tokens, self.uncached(load))
+
+    def overtakes(self, load: WorkerLoad) -> bool:
+        """Whether a prefill worker's scheduler would put it ahead of the long prompts there."""
+        if (oldest := next(iter(load.long_prompts.values()), None)) is None:
+            return False
+        return self.work(load).may_overtake(oldest, load.overtaken, load.step_tokens)
+
+    def lane(self, load: WorkerLoad) -> Lane:
+        if (uncached := self.uncached(load)) <= self.cached(load):
+            return Lane.WARM
+        return Lane.SHORT if uncached <= load.step_tokens or self.overtakes(load) else Lane.LONG

@@ -14,7 +14,7 @@ RECENT_PROMPTS = 16
 # The most recent conversations count as live, up to this share of all the workers' pools.
 LIVE_SHARE = 0.75
 
-_Key = tuple[str, int | None]  # A conversation is known by its worker and its last block's hash.
+_Key = tuple[str, int]  # A conversation is known by its worker and its last block's hash.
 
 
 def apply_status(load: WorkerLoad, status: WorkerStatus) -> None:
@@ -43,7 +43,12 @@ class Charge:
     """What one attempt adds to its workers' loads, from its construction until its release."""
 
     def __init__(
-        self, placement: Placement, choices: int, decode: WorkerLoad, prefill: WorkerLoad | None
+        self,
+        placement: Placement,
+        demand: Demand,
+        choices: int,
+        decode: WorkerLoad,
+        prefill: WorkerLoad | None,
     ) -> None:
         self.decode = decode
         self.local_tokens = placement.local_tokens
@@ -54,10 +59,14 @@ class Charge:
         # A prefill worker that only stands by is not charged, nor one whose part is done.
         self.prefill = None if self.local_tokens else prefill
         self.prefill_tokens = placement.prefill.uncached_tokens if placement.prefill else 0
-        self._cold_tokens = self.prefill_tokens if placement.cold else 0
-        if self.prefill:
-            _add(self.prefill, self.prefill_tokens, 1)
-            self.prefill.cold_tokens += self._cold_tokens
+        if load := self.prefill:
+            self._lane, work = demand.lane(load), demand.work(load)
+            if demand.overtakes(load):
+                load.overtaken += work.delay_to(next(iter(load.long_prompts.values())))
+            elif work.uncached > load.step_tokens:
+                load.long_prompts[self] = work
+            _add(load, self.prefill_tokens, 1)
+            load.by_lane[self._lane] += self.prefill_tokens
 
     def add_tokens(self, count: int) -> None:
         self._tokens += count
@@ -66,9 +75,12 @@ class Charge:
     def release_prompt(self) -> None:
         """Release the work of computing the prompt. A second call does nothing."""
         self.decode.local_tokens -= self.local_tokens
-        if self.prefill:
-            _add(self.prefill, -self.prefill_tokens, -1)
-            self.prefill.cold_tokens -= self._cold_tokens
+        if load := self.prefill:
+            _add(load, -self.prefill_tokens, -1)
+            load.by_lane[self._lane] -= self.prefill_tokens
+            if next(iter(load.long_prompts), None) is self:
+                load.overtaken = 0.0
+            load.long_prompts.pop(self, None)
         self.local_tokens, self.prefill = 0, None
 
     def release_choice(self) -> None:
@@ -111,9 +123,9 @@ class LoadTracker:
             self._decay_recent_work(pool)
         if demand.hashes and load in pool:
             # This turn takes the place of the one that it continues or repeats.
-            for end in point, demand.hashes[-1]:
-                if (load.id, end) in self._conversations:
-                    self._forget((load.id, end))
+            keys = ((load.id, block_hash) for block_hash in reversed(demand.hashes))
+            if earlier := next(filter(self._conversations.__contains__, keys), None):
+                self._forget(earlier)
             self._conversations[load.id, demand.hashes[-1]] = load, demand.tokens
             load.live_tokens += demand.tokens
             self._live_tokens += demand.tokens

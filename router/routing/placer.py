@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from router.config import RouterConfig
 from router.routing.generation import Attempt, Dispatch
-from router.routing.load import Demand
+from router.routing.load import Demand, Lane
 from router.routing.load_tracker import Charge, LoadTracker
 from router.routing.poison_guard import PoisonRequestGuard
-from router.routing.policy import POLICIES, Wait, place
+from router.routing.policy import POLICIES, Closed, Placement, Wait, place
 from router.routing.registry import WorkerRegistry
 from router.routing.request_metrics import RequestMetrics
 
@@ -38,7 +38,7 @@ class Placer:
         if self.registry.ready or not self.registry.decodes:
             self._fall_back_at = now + self.config.fallback_grace_s
 
-    def place(self, attempt: Attempt, overtaking: bool, now: float) -> Dispatch | Wait:
+    def place(self, attempt: Attempt, closed: Closed, now: float) -> Dispatch | Wait | Lane:
         registry, prompt, model = self.registry, attempt.generation.prompt, self.registry.model
         may_fall_back = registry.was_ready and (attempt.is_retry or now >= self._fall_back_at)
         if not model or not (registry.ready or may_fall_back):
@@ -52,8 +52,8 @@ class Placer:
         demand = Demand(tokens, hashes, model.prefix_block, model.prefix_rule, attempt.avoid)
         # The other policies ignore the caches, but the metrics still need the hashes.
         weighed = demand if self.config.policy == "cache-aware" else replace(demand, hashes=())
-        placement = place(POLICIES[self.config.policy], weighed, *candidates, overtaking)
-        if isinstance(placement, Wait):
+        placement = place(POLICIES[self.config.policy], weighed, *candidates, closed)
+        if not isinstance(placement, Placement):
             return placement
         decode = registry.workers[placement.decode.worker]
         prefill = registry.workers[placement.prefill.worker] if placement.prefill else None
@@ -62,7 +62,7 @@ class Placer:
             logger.warning(text, attempt.generation.trace_id, decode.id)
         request_id = next(self._request_ids)
         loads = decode.load, prefill.load if prefill else None
-        charge = Charge(placement, len(attempt.choices), *loads)
+        charge = Charge(placement, weighed, len(attempt.choices), *loads)
         pool = registry.prefills if prefill else registry.decodes
         self._loads.add(charge, weighed, request_id, pool)
         caches = self.metrics.placed(attempt, demand, filter(None, (decode, prefill)), now)

@@ -3,6 +3,7 @@
 docs/api.md states the rules, under "Poison requests".
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from protocol.cluster import ROLES
@@ -89,7 +90,7 @@ class PoisonRequestGuard:
             if load.id != attempt.avoid and self._can_serve(load):
                 same = [p for p in prefills or () if p.id in used and p.id in load.partners]
                 # These copies show room, because the choices were admitted as one request.
-                sources = [replace(p, tokens=0, cold_tokens=0) for p in same]
+                sources = [replace(p, tokens=0, by_lane=Counter()) for p in same]
                 return [replace(load, requests=0)], sources or prefills
         return None
 

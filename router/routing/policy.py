@@ -4,12 +4,12 @@ On a prefill worker, the unit of cost is the time that it takes to compute one t
 """
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 from protocol.cluster import PolicyName
-from router.routing.load import Demand, WorkerLoad
+from router.routing.load import Demand, Lane, WorkerLoad
 
 # A prefill worker is kept this many steps ahead, so that it never waits for the router.
 QUEUED_STEPS = 2
@@ -25,6 +25,8 @@ CROWDING_WEIGHT = 16
 # A step with prompt tokens runs without a CUDA graph, which adds about the time of this many
 # tokens. So does a handoff.
 OVERHEAD_TOKENS = 256
+# A prompt of several steps on a decode worker also stalls about this many answers yet to begin.
+LATER_ANSWERS = 8
 
 
 class WorkerShare(NamedTuple):
@@ -42,18 +44,17 @@ class Placement(NamedTuple):
     # The decode worker is expected to compute this many prompt tokens itself. The prefill worker
     # then only stands by, in case the decode worker's cache has changed.
     local_tokens: int = 0
-    cold: bool = False  # The prompt joins the prefill worker's queue of cold prompts.
 
 
 class Wait(enum.Enum):
-    """Why a request cannot be placed yet."""
+    """Why a request cannot be placed yet, unless it only lacks room in a prefill worker's Lane."""
 
     FULL = enum.auto()  # Later requests would take the room that it is waiting for.
-    COLD = enum.auto()  # It waits only for other cold prompts, so short turns may pass it.
     SUSPECT = enum.auto()  # PoisonRequestGuard holds it back, and every request may pass it.
 
 
 Loads = Sequence[WorkerLoad]
+Closed = Container[Lane | Wait]  # Older requests are waiting for these reasons.
 Cost = Callable[[WorkerLoad, Demand], float]
 
 
@@ -72,10 +73,9 @@ def _last_chosen(load: WorkerLoad, demand: Demand) -> float:
 def _queue(load: WorkerLoad, demand: Demand) -> float:
     """Return the work that would be done before this prompt's."""
     # Of other routers' prompts only the number is known.
-    uncached = demand.uncached(load)
-    queued = load.tokens + load.foreign_sequences * uncached
-    if uncached <= load.step_tokens:  # The scheduler lets it overtake cold prompts.
-        queued -= max(0, load.cold_tokens - QUEUED_STEPS * load.step_tokens)
+    queued = load.tokens + load.foreign_sequences * demand.uncached(load)
+    if demand.overtakes(load):  # Of the long prompts, it waits only for the step under way.
+        queued += load.step_tokens - sum(work.uncached for work in load.long_prompts.values())
     return queued
 
 
@@ -124,29 +124,29 @@ POLICIES: dict[PolicyName, Policy] = {
 
 
 def place(
-    policy: Policy, demand: Demand, decodes: Loads, prefills: Loads | None, overtaking: bool = False
-) -> Placement | Wait:
+    policy: Policy, demand: Demand, decodes: Loads, prefills: Loads | None, closed: Closed = ()
+) -> Placement | Wait | Lane:
     """Choose a request's workers. Without `prefills`, decode workers do both parts.
 
-    A request that is `overtaking` an older, cold one may not take the room for cold prompts.
+    The request may not take room in a lane that is `closed`, since older ones wait for that.
 
     Matching every block on every worker is too slow, so workers are ranked by estimated hits. If a
     chosen worker's real hit differs, the choice is made again from real hits alone.
     """
     everyone = (*decodes, *(prefills or ()))
     estimate = demand.estimate(everyone)
-    placement = _choose(policy, estimate, decodes, prefills, overtaking)
-    if isinstance(placement, Wait):
+    placement = _choose(policy, estimate, decodes, prefills, closed)
+    if not isinstance(placement, Placement):
         return placement
     names = {share.worker for share in (placement.decode, placement.prefill) if share}
     if all(demand.match(load) == estimate.match(load) for load in everyone if load.id in names):
         return placement
-    return _choose(policy, demand, decodes, prefills, overtaking)
+    return _choose(policy, demand, decodes, prefills, closed)
 
 
 def _choose(
-    policy: Policy, demand: Demand, decodes: Loads, prefills: Loads | None, overtaking: bool
-) -> Placement | Wait:
+    policy: Policy, demand: Demand, decodes: Loads, prefills: Loads | None, closed: Closed
+) -> Placement | Wait | Lane:
     roomy = [load for load in decodes if _decode_has_room(load, demand)]
     if not roomy:
         return Wait.FULL
@@ -155,7 +155,7 @@ def _choose(
         uncached = demand.uncached(decode)
         return Placement(WorkerShare(decode.id, uncached), local_tokens=uncached)
     sources = _ranked(prefills, demand, policy.prefill_cost)
-    has_room = cache(partial(_prefill_has_room, demand=demand, overtaking=overtaking))
+    has_room = cache(partial(_prefill_has_room, demand=demand, closed=closed))
     for decode in _ranked(roomy, demand, policy.decode_cost):
         partners = [load for load in sources if load.id in decode.partners]
         if not partners:
@@ -165,23 +165,18 @@ def _choose(
         if _is_cheaper_locally(demand, decode, prefill, decodes):
             return Placement(share, WorkerShare(prefill.id, 0), demand.uncached(decode))
         if has_room(prefill):
-            work = WorkerShare(prefill.id, demand.uncached(prefill))
-            return Placement(share, work, cold=demand.is_cold(prefill))
-    return Wait.COLD if sources and demand.is_cold(sources[0]) else Wait.FULL
+            return Placement(share, WorkerShare(prefill.id, demand.uncached(prefill)))
+    return demand.lane(sources[0]) if sources else Wait.FULL
 
 
 def _ranked(loads: Loads, demand: Demand, cost: Cost) -> list[WorkerLoad]:
     return sorted(loads, key=lambda w: (w.id == demand.avoid, cost(w, demand), w.last_chosen))
 
 
-def _prefill_has_room(load: WorkerLoad, demand: Demand, overtaking: bool) -> bool:
-    """Cold prompts and other turns have a queue each, so that neither kind shuts the other out."""
-    cold = demand.is_cold(load)
-    if cold and overtaking:
-        return False
-    queued = load.cold_tokens if cold else load.tokens - load.cold_tokens
+def _prefill_has_room(load: WorkerLoad, demand: Demand, closed: Closed) -> bool:
     # A longer queue is worth joining by as much as its worker's cache is worth.
-    return queued < QUEUED_STEPS * load.step_tokens + _credit(load, demand)
+    lane, room = demand.lane(load), QUEUED_STEPS * load.step_tokens + _credit(load, demand)
+    return lane not in closed and load.by_lane[lane] < room
 
 
 def _decode_has_room(load: WorkerLoad, demand: Demand) -> bool:
@@ -199,10 +194,9 @@ def _is_cheaper_locally(
     # A retry is always handed off, since its prompt may be what broke its last worker.
     if decode.min_remote_tokens is not None or demand.avoid:
         return False
-    # A prompt of several steps would also stall the answers that have yet to arrive.
-    if (uncached := demand.uncached(decode)) > decode.step_tokens:
-        return False
     in_step = [load for load in decodes if load.group == decode.group]
     answers = sum(load.sequences + load.foreign_sequences for load in in_step)
+    if (uncached := demand.uncached(decode)) > decode.step_tokens:
+        answers += LATER_ANSWERS
     local = decode.local_tokens + (uncached + OVERHEAD_TOKENS) * (1 + answers)
     return local < _queue(prefill, demand) + demand.uncached(prefill) + 2 * OVERHEAD_TOKENS

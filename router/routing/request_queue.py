@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from router.config import RouterConfig
 from router.errors import ApiError, no_worker_ready
 from router.routing.generation import Attempt
+from router.routing.load import Lane
 from router.routing.poison_guard import PoisonRequestGuard
-from router.routing.policy import Wait
+from router.routing.policy import Closed, Wait
 from router.routing.registry import WorkerRegistry
 
 
@@ -16,22 +17,22 @@ from router.routing.registry import WorkerRegistry
 class RequestQueue:
     """Holds the attempts that have no workers yet.
 
-    It is first come, first served, except that retries go first, and that short turns overtake
-    cold prompts (long and mostly uncached ones) that must wait.
+    It is first come, first served, except that retries go first, and that a request which waits
+    for room in one Lane of the prefill workers holds up only that lane.
     """
 
     config: RouterConfig
     registry: WorkerRegistry
     guard: PoisonRequestGuard
-    # This takes an attempt and whether it overtakes a cold prompt, and starts it or says why not.
-    try_start: Callable[[Attempt, bool], Wait | None]
+    # This starts an attempt without using the closed lanes, or says why it cannot.
+    try_start: Callable[[Attempt, Closed], Wait | Lane | None]
 
     def __post_init__(self) -> None:
         # Each attempt maps to the reason for which it last had to wait.
-        self.waiting: OrderedDict[Attempt, Wait | None] = OrderedDict()
+        self.waiting: OrderedDict[Attempt, Wait | Lane | None] = OrderedDict()
         # Retries that back off, and suspects, hold nobody up. Each maps to when it is tried again.
         self._deferred: dict[Attempt, float] = {}
-        self._only_cold_wait = False  # While this holds, a newcomer may overtake the whole queue.
+        self._closed: set[Wait | Lane] = set()  # These are all the reasons in `waiting`.
         self._could_serve_at = self.registry.clock()
 
     def __iter__(self) -> Iterator[Attempt]:
@@ -46,8 +47,8 @@ class RequestQueue:
         self.waiting[attempt] = None
         if len(self.waiting) == 1:
             self.start_waiting()
-        elif self._only_cold_wait:
-            self._only_cold_wait = self._offer(attempt, overtaking=True) is not Wait.FULL
+        elif Wait.FULL not in self._closed:
+            self._offer(attempt)
 
     def add_retry(self, attempt: Attempt, delay_s: float = 0.0) -> None:
         """Put an attempt at the front of the queue, at once or after a delay."""
@@ -63,13 +64,13 @@ class RequestQueue:
 
     def start_waiting(self) -> None:
         """Start as many attempts as the workers have room for."""
-        self._only_cold_wait, wait = False, None
-        while self.waiting and wait is None:
-            wait = self._offer(next(iter(self.waiting)), overtaking=False)
-        if wait is Wait.COLD:
-            # Those already found cold are skipped, as each would take a lookup on every worker.
-            others = [attempt for attempt, why in self.waiting.items() if why is not Wait.COLD]
-            self._only_cold_wait = all(self._offer(a, True) is not Wait.FULL for a in others)
+        self._closed.clear()
+        for attempt, reason in list(self.waiting.items()):
+            if Wait.FULL in self._closed:
+                return
+            # Trying the rest of a closed lane would take a lookup on every worker for each.
+            if reason not in self._closed:
+                self._offer(attempt)
 
     def tick(self, now: float) -> None:
         """Note whether the cluster can serve, and bring back the deferred attempts that are due."""
@@ -95,13 +96,13 @@ class RequestQueue:
                 text = f"no worker had room for {limit:g} s"
                 yield attempt, ApiError(429, text, code="overloaded")
 
-    def _offer(self, attempt: Attempt, overtaking: bool) -> Wait | None:
-        """Try to start an attempt. Return why it stays in line, or None if it has left."""
-        wait = self.try_start(attempt, overtaking)
-        if wait in (Wait.FULL, Wait.COLD):
-            self.waiting[attempt] = wait
-            return wait
-        del self.waiting[attempt]
-        if wait is Wait.SUSPECT:
-            self._deferred[attempt] = 0.0  # The next tick asks the guard again.
-        return None
+    def _offer(self, attempt: Attempt) -> None:
+        """Try to start an attempt. If it stays in line, note why."""
+        reason = self.try_start(attempt, self._closed)
+        if reason is None or reason is Wait.SUSPECT:
+            del self.waiting[attempt]
+            if reason:
+                self._deferred[attempt] = 0.0  # The next tick asks the guard again.
+        else:
+            self.waiting[attempt] = reason
+            self._closed.add(reason)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.simulator import clock
 from benchmarks.simulator.cluster import Cluster, ClusterShape
 from benchmarks.simulator.replay import replay
-from benchmarks.simulator.workers import RankConfig
+from benchmarks.simulator.workers import ANSWER_TOKEN, RankConfig
 from kvferry.bench.traces import Conversation, Trace, Turn
 from kvferry.bench.traces.blocks import Blocks
 from tests.engine.core.bare import streams_of_flash, text
@@ -49,19 +49,42 @@ def test_the_hit_rate_is_near_the_best_and_a_seed_fixes_the_run(layout):
     assert sum(result.computed_tokens.values()) == pytest.approx(uncached)
 
 
-def test_a_short_turn_gets_through_the_whole_cluster_behind_cold_prompts():
+@pytest.mark.parametrize("min_remote_tokens", [0, None])
+@pytest.mark.parametrize("step_tokens", [8192, 512], ids=["gpu", "cpu"])
+def test_short_prompts_get_through_the_whole_cluster_behind_long_ones(
+    min_remote_tokens, step_tokens
+):
     async def clients(cluster):
-        history = text(100_000, "history")
-        await cluster.complete(history, 1)
-        colds = [asyncio.create_task(cluster.complete(text(300_000, i), 1)) for i in range(2)]
-        await asyncio.sleep(3)
-        short = await cluster.complete(history + text(1000, "turn"), 1)
-        return short, await asyncio.gather(*colds)
+        def start(prompt, max_tokens=1):
+            return asyncio.create_task(cluster.complete(prompt, max_tokens))
 
-    short, (first, _) = simulate(shape(), clients)
-    step_s = (first.first_token_at - first.sent_at) / 37
-    assert short.cached_tokens == 99_840
-    assert short.first_token_at - short.sent_at < 2 * step_s
+        histories = [text(50_000, seed) for seed in range(2)]
+        await asyncio.gather(*map(start, histories))
+        # With these answers running, the decode worker is no cheap place for a prompt.
+        others = [start(text(20, seed), max_tokens=400) for seed in range(40)]
+        others += [start(text(300_000, seed)) for seed in "ab"]
+        await asyncio.sleep(2)
+        others.append(start(histories[0] + text(20_000, "too long to overtake")))
+        short = await asyncio.gather(start(text(1000, "new")), start(histories[1] + text(1000, 0)))
+        return short, (await asyncio.gather(*others))[40]
+
+    rank = RankConfig(streams_of_flash(), 1 << 20, 64, step_tokens, min_remote_tokens)
+    short, long = simulate(ClusterShape(rank), clients)
+    step_s = (long.first_token_at - long.sent_at) * step_tokens / 300_000
+    assert [outcome.cached_tokens for outcome in short] == [0, 49_920]
+    own_steps = 2200 // step_tokens
+    assert all(o.first_token_at - o.sent_at < (2 + own_steps) * step_s for o in short)
+
+
+def test_a_conversation_counts_once_although_it_resumes_after_its_answers():
+    async def clients(cluster):
+        history = text(5000, "history")
+        for turn in range(3):
+            await cluster.complete(history := history + text(1000, turn), 300)
+            history += [ANSWER_TOKEN] * 300
+        return cluster.dispatcher.registry.decodes[0].live_tokens
+
+    assert simulate(shape(prefill=0), clients) == 5000 + 3 * 1000 + 2 * 300
 
 
 def reasons(shape, *prompts):

@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
+from protocol.overtaking import PromptWork
 from protocol.prefix import PrefixRule
 from protocol.status import PageCounts
-from router.routing.load import Demand, WorkerLoad
+from router.routing.load import Demand, Lane, WorkerLoad
 from router.routing.policy import POLICIES, Placement, Wait, WorkerShare, place
 from tests.router.routing.test_failures import PATH
 from tests.router.simulated import finish, wait_until
@@ -21,7 +22,14 @@ def prompt(tokens=1001, **more):
 
 
 def prefill(name, **load):
-    return WorkerLoad(name, step_tokens=2048, **load)
+    by_lane = Counter({Lane.SHORT: load.get("tokens", 0)})
+    return WorkerLoad(name, step_tokens=2048, **{"by_lane": by_lane} | load)
+
+
+def reading(tokens):
+    """The load of a prefill worker that is computing one long prompt."""
+    long_prompts = {"request": PromptWork(tokens, tokens)}
+    return {"tokens": tokens, "by_lane": Counter({Lane.LONG: tokens}), "long_prompts": long_prompts}
 
 
 def decode(name, partners=("a", "b"), min_remote_tokens=0, group=None, **load):
@@ -30,9 +38,9 @@ def decode(name, partners=("a", "b"), min_remote_tokens=0, group=None, **load):
     return WorkerLoad(name, group or name, **sizes | load)
 
 
-def chosen_prefill(policy, *prefills, demand=None, overtaking=False):
-    placed = place(POLICIES[policy], demand or prompt(), [decode("d")], prefills, overtaking)
-    return placed if isinstance(placed, Wait) else placed.prefill
+def chosen_prefill(policy, *prefills, demand=None, closed=()):
+    placed = place(POLICIES[policy], demand or prompt(), [decode("d")], prefills, closed)
+    return placed.prefill if isinstance(placed, Placement) else placed
 
 
 def chosen_decode(policy, *decodes):
@@ -49,7 +57,7 @@ def test_a_shared_prefix_is_worth_the_tokens_that_it_saves(queued, expected):
 
 
 def test_a_conversation_stays_with_its_history_behind_a_cold_prompt():
-    busy = {"tokens": 300_000, "cold_tokens": 300_000, "recent_tokens": 600_000}
+    busy = reading(300_000) | {"recent_tokens": 600_000}
     warm = prefill("a", cached=set(range(10_000)), **busy)
     turn = prompt(101_001)
     assert chosen_prefill("cache-aware", warm, prefill("b"), demand=turn) == WorkerShare("a", 1001)
@@ -134,7 +142,7 @@ def test_without_prefill_workers_a_history_outweighs_more_load():
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_policy_places_without_room_or_a_proven_pair(policy):
     assert chosen_prefill(policy, prefill("a", tokens=4095)) == WorkerShare("a", 1001)
-    assert chosen_prefill(policy, prefill("a", tokens=4096), prefill("stranger")) is Wait.FULL
+    assert chosen_prefill(policy, prefill("a", tokens=4096), prefill("stranger")) is Lane.SHORT
     assert chosen_decode(policy, decode("d", requests=100)) is Wait.FULL
     tight = decode("d", requests=1, tokens=99_500, pool_is_tight=True)
     assert chosen_decode(policy, tight) is Wait.FULL
@@ -144,14 +152,18 @@ def test_no_policy_places_without_room_or_a_proven_pair(policy):
     assert (placed.decode.worker, placed.prefill.worker) == ("busy", "b")
 
 
-def test_cold_prompts_and_short_turns_do_not_take_each_other_s_room():
-    reading, cold = prefill("a", tokens=9000, cold_tokens=9000), prompt(5001)
-    assert chosen_prefill("cache-aware", reading, demand=cold) is Wait.COLD
-    assert chosen_prefill("cache-aware", reading, overtaking=True) == WorkerShare("a", 1001)
-    assert chosen_prefill("cache-aware", prefill("a", tokens=9000), demand=cold) == WorkerShare(
-        "a", 5001
-    )
-    assert chosen_prefill("cache-aware", prefill("a"), demand=cold, overtaking=True) is Wait.COLD
+def test_the_lanes_do_not_take_each_other_s_room():
+    def chosen(length, closed=(), **load):
+        placed = chosen_prefill(
+            "cache-aware", prefill("a", **load), demand=prompt(length), closed=closed
+        )
+        return getattr(placed, "uncached_tokens", placed)
+
+    assert chosen(5001, **reading(9000)) is chosen(5001, closed={Lane.LONG}) is Lane.LONG
+    assert chosen(5001, **reading(300_000)) == chosen(5001, tokens=9000) == 5001
+    assert chosen(1001, closed={Lane.LONG}, **reading(9000)) == 1001
+    assert chosen(1001, tokens=9000) is Lane.SHORT
+    assert chosen(1001, closed={Lane.SHORT}, tokens=90_000, cached=set(range(90))) == 101
 
 
 HISTORY = set(range(10_000))
@@ -167,13 +179,17 @@ HISTORY = set(range(10_000))
         ({"sequences": 8}, {"cached": set()}, 1001, True),
         ({"local_tokens": 2000}, {}, 1001, False),
         ({"windows": set()}, {}, 1001, False),
-        ({}, {"cached": set()}, 3001, False),
+        ({}, {}, 3001, False),
+        ({}, {"cached": set()}, 3001, True),
+        ({"sequences": 30}, reading(300_000), 1001, False),
+        ({"sequences": 30}, reading(300_000) | {"overtaken": 25_000}, 1001, True),
         ({"min_remote_tokens": 0}, {}, 1001, False),
     ],
     ids=[
         *("idle", "an answer runs", "the prefill worker has a queue", "many answers run"),
         *("the prefill worker lacks the history", "a prompt waits here", "its window is gone"),
-        *("more than a step", "the setting decides"),
+        *("several steps", "several steps, and only it has the history", "it may overtake"),
+        *("no more may overtake", "the setting decides"),
     ],
 )
 def test_cost_decides_where_a_turn_is_computed(here, there, new_tokens, local):
