@@ -10,7 +10,7 @@ from typing import Any, Final
 import aiohttp
 import msgspec
 
-from kvferry.cli.options import key_header, server_root
+from kvferry.options import key_header, server_root
 from protocol.errors import KvferryError
 
 COMPLETIONS: Final = "/v1/completions"

@@ -14,7 +14,7 @@ import msgspec
 import typer
 
 from hardware.network import is_loopback
-from kvferry.cli.options import key_header, server_root
+from kvferry.options import key_header, server_root
 from protocol.addresses import check_control_address
 from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, AdminAction
 from protocol.errors import ConfigError, KvferryError, UnreachableError

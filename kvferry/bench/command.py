@@ -15,7 +15,7 @@ import typer
 from typer import Option
 
 from kvferry.bench.results import ApiPath, Dataset, Load, Results, Workload, load_results
-from kvferry.cli.options import DEFAULT_URL, ApiKey, ModelName, ResultFile, Timeout, Url
+from kvferry.options import DEFAULT_URL, ApiKey, ModelName, ResultFile, Timeout, Url
 from protocol.errors import ConfigError, KvferryError
 
 Number = TypeVar("Number", int, float)

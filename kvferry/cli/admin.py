@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from kvferry.cli.options import DEFAULT_URL, ApiKey, Url
+from kvferry.options import DEFAULT_URL, ApiKey, Url
 from kvferry.remote import AdminClient, ControlAddress
 from protocol.admin import Accepted, AdminAction, Drain, Scale
 from protocol.errors import ConfigError, KvferryError, UnreachableError

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from kvferry.cli.options import DEFAULT_URL, ApiKey, Url
+from kvferry.options import DEFAULT_URL, ApiKey, Url
 from kvferry.remote import AdminClient, ControlAddress
 from kvferry.text_file import write_text
 from protocol.errors import ConfigError, KvferryError

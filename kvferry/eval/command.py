@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from kvferry.cli.options import DEFAULT_URL, ApiKey, ModelName, ResultFile, Timeout, Url
+from kvferry.options import DEFAULT_URL, ApiKey, ModelName, ResultFile, Timeout, Url
 from protocol.errors import KvferryError
 
 app = typer.Typer(help="Measure the accuracy of an OpenAI-compatible server.", no_args_is_help=True)

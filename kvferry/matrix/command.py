@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from kvferry.cli.options import ApiKey, ModelName, ResultFile, Timeout
 from kvferry.config_file import read_config
 from kvferry.matrix.results import Matrix, Row, print_table
+from kvferry.options import ApiKey, ModelName, ResultFile, Timeout
 from protocol.errors import ConfigError, KvferryError
 
 CONFIGURATIONS = ("base", "mtp", "dp-ep", "dp-ep-mtp")

@@ -30,6 +30,17 @@ def test_every_module_imports_with_the_vendor_packages_absent():
     )
 
 
+def test_each_module_of_the_command_line_can_be_the_first_to_be_imported():
+    """An import circle shows only when it is entered at the wrong place."""
+    run_python(
+        "import importlib, pkgutil, sys, kvferry\n"
+        "for _, name, _ in list(pkgutil.iter_modules(kvferry.__path__, 'kvferry.')):\n"
+        "    for loaded in [each for each in sys.modules if each.startswith('kvferry.')]:\n"
+        "        del sys.modules[loaded]\n"
+        "    name.endswith('__main__') or importlib.import_module(name)"
+    )
+
+
 def test_the_command_line_starts_without_heavy_imports():
     loaded = run_python("import sys, kvferry.cli; print(*sys.modules)")
     assert not {"torch", "ray", "grpc", "aiohttp", "huggingface_hub", "numpy"} & set(loaded)
