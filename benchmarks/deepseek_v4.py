@@ -39,6 +39,8 @@ TIMED_STEPS = 128
 
 @dataclass(frozen=True)
 class Load:
+    """The model's config, and the lengths of the requests that are timed."""
+
     config: dict
     prompt: int = 8192
     answer: int = 1024
@@ -77,7 +79,7 @@ class Subject:
         self.engine = Engine(ModelRunner(self.model, setup))
 
     def decode_ms(self, requests: int, prompt: int) -> tuple[float, list[int]]:
-        """A step's time, and how many experts each layer then used at the full batch."""
+        """Return a step's time, and how many experts each layer then used at the full batch."""
         vocabulary, rng = range(self.model.vocab_size), random.Random(requests)
         sampling = SamplingParams(max_tokens=2 * TIMED_STEPS + requests)
         running = [
@@ -113,7 +115,7 @@ def size_of(part: object) -> int:
 
 
 def step_bytes(model: DeepseekV4, experts_used: list[int], context: int) -> int:
-    """The weights and cached rows that a step of the full batch cannot avoid reading."""
+    """Count the bytes of weights and KV rows that a step of the full batch cannot avoid reading."""
     config, total = model.config, size_of(model.vocabulary.lm_head.weight)
     for layer, used in zip(model.layers, experts_used, strict=True):
         unused = size_of(layer.moe.experts) * (1 - used / config.n_routed_experts)
@@ -128,7 +130,7 @@ def step_bytes(model: DeepseekV4, experts_used: list[int], context: int) -> int:
 
 
 def copy_bandwidth() -> float:
-    """Bytes read and written per second."""
+    """Measure how many bytes the card reads and writes per second."""
     source = torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
     target, repeats = source.clone(), 20
     torch.cuda.synchronize()

@@ -20,7 +20,7 @@ STEPS = 128
 
 
 def milliseconds_per_step(engine: Engine, batch: int, context: int) -> float:
-    """Reading one step, and planning and launching the next, without the wait between them."""
+    """Time reading one step, and planning and launching the next, without the wait between them."""
     sampling = SamplingParams(max_tokens=10_000)
     prompts = (random.choices(range(1000), k=context) for _ in range(batch))
     sequences = [Sequence(prompt, context, sampling) for prompt in prompts]

@@ -26,7 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def loss(runner: ModelRunner, tokens: list[int]) -> float:
-    """The mean negative log-probability of every token but the first."""
+    """Return the mean negative log-probability of every token but the first."""
     plan = SchedulerOutput([0], [0], [len(tokens)], tokens)
     for kv_group, pages in enumerate(runner.layout.pages):
         plan.table_writes.append(TableWrite(kv_group, 0, 0, list(range(pages))))

@@ -44,7 +44,7 @@ class AbsentPeers:
         return x.expand(RANKS, *x.shape)
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        if x.dtype == torch.int32:  # tokens on their way out, followed by choices and weights
+        if x.dtype == torch.int32:  # Each row is a token, then its expert ids and their weights.
             words = x.unflatten(0, (RANKS, -1))
             shifts = torch.arange(0, self._experts, self._experts // RANKS, device=x.device)
             chosen = words[:, :, -2 * self._per_token : -self._per_token]
@@ -54,7 +54,7 @@ class AbsentPeers:
     def close(self) -> None:
         pass
 
-    settle = close
+    wait_for_pending = close
 
 
 def cases(config: dict) -> Iterator[tuple[str, ParallelState]]:
@@ -74,7 +74,7 @@ def cases(config: dict) -> Iterator[tuple[str, ParallelState]]:
 
 
 def prompt_ms(subject: Subject, length: int) -> float:
-    """Its tokens are those whose embeddings the first TP rank holds."""
+    """Time a prompt, using only tokens whose embeddings the first TP rank holds."""
     vocabulary, times = range(subject.model.vocab_size // RANKS), []
     for seed in range(3):
         prompt = random.Random(seed).choices(vocabulary, k=length)

@@ -39,12 +39,14 @@ MODELS = {
 
 
 class Workload(NamedTuple):
+    """One timed workload, with the figures that its result is compared with."""
+
     model: str
     requests: int
     prompt: int
     answer: int
     peer: dict[str, float]
-    h100_floor: float  # in bfloat16, with nothing overlapped
+    h100_floor: float  # It assumes bfloat16, and that nothing overlaps.
 
     @property
     def unit(self) -> str:
@@ -71,7 +73,7 @@ def build_engine(model: dict[str, Any], **settings: Any) -> Engine:
 
 
 def seconds(engine: Engine, requests: int, prompt: int, answer: int) -> float:
-    """To answer fresh random prompts, all submitted at once: greedy, and with no stop token."""
+    """Time greedy answers, with no stop token, to fresh random prompts all submitted at once."""
     vocabulary = range(engine.runner.info.vocab_size)
     prompts = [_draws.choices(vocabulary, k=prompt) for _ in range(requests)]
     started = time.perf_counter()
@@ -122,7 +124,7 @@ def main() -> None:
     for model in MODELS:
         if chosen := [name for name in names if WORKLOADS[name].model == model]:
             engine = build_engine(MODELS[model], **settings)
-            gc.freeze()  # as a worker does
+            gc.freeze()  # A worker does the same.
             for name in chosen:
                 figure = measure(engine, WORKLOADS[name])
                 print(report(name, figure, engine.runner.device_name), flush=True)

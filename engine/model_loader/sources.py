@@ -74,6 +74,8 @@ def _open(path: Path, framework: str) -> Any:
 
 
 class _TensorHeader(NamedTuple):
+    """What a safetensors header says of one tensor."""
+
     stored_name: str
     dtype: str
     shape: tuple[int, ...]

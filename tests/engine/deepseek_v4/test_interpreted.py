@@ -122,20 +122,17 @@ def step_of_padding():
     kernels, batch, form, norm = trial.v4, trial.batch, trial.kv_format, trial.norm(128)
     window, entries = trial.window(form, 1), trial.entries(form, 4)
     raw = trial.window(RowFormat(512, torch.float32), 1)
-    before = [cache.pages.clone() for cache in (window, entries, raw)]
+    pools = [cache.pages.view(torch.uint8) for cache in (window, entries, raw)]
+    before = [pool.clone() for pool in pools]
     batch.positions.fill_(PADDING)
     kernels.store_window(trial.random(3, 128), norm, trial.rotation(), window, batch)
     compressor = Compressor(trial.random(4, 256), norm)
     kernels.compress(trial.random(3, 512), compressor, trial.rotation(), raw, entries, batch)
     queries = trial.random(3, 16, 128)
     chosen = kernels.indexer_topk(queries, trial.random(3, 16), entries, 4, 32, batch)
-    out = kernels.sparse_attention(
-        queries,
-        trial.random(16),
-        AttentionKV(window._replace(window=40), entries, 4, chosen),
-        batch,
-    )
-    return out, all(map(torch.equal, before, (window.pages, entries.pages, raw.pages)))
+    kv = AttentionKV(window._replace(window=40), entries, 4, chosen)
+    out = kernels.sparse_attention(queries, trial.random(16), kv, batch)
+    return out, all(map(torch.equal, before, pools))
 
 
 def test_padding_touches_no_page(interpreted):

@@ -124,7 +124,7 @@ def recorded_graphs():
             )
         watchdog = {
             "_run": _watching(ProcessGroup._run),
-            "settle": lambda own: _watched().discard(own),
+            "wait_for_pending": lambda own: _watched().discard(own),
         }
         stack.enter_context(mock.patch.multiple(ProcessGroup, **watchdog))
         yield

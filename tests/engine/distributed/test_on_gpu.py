@@ -66,7 +66,9 @@ def test_at_real_widths_two_ranks_stay_near_one_and_nothing_compiles_late(tmp_pa
 def nccl_ranks():
     """One rank, whose model calls every collective as if it had peers."""
     mesh = Mesh(place := ParallelConfig(rendezvous=open_rendezvous(HOST)), HOST, SECRET)
-    groups = [collectives.Group(mesh, name, range(1), "nccl", HOST) for name in ("tensor", "data")]
+    groups = [
+        collectives.ProcessGroup(mesh, name, range(1), "nccl", HOST) for name in ("tensor", "data")
+    ]
     for group in groups:
         collectives.prove(group, torch.device("cuda"))
     ranks = ParallelState(place, mesh, *groups)
@@ -80,7 +82,11 @@ def test_nccl_is_captured_and_replays_equal_to_eager_steps(
 ):
     folder, drafts = (with_head.folder, 2) if model == "v4" else (tiny_model(model), None)
     config = EngineConfig(folder=folder, speculative_tokens=drafts, **(SMALL | ON_GPU))
-    setup, calls, run = replace(resolve(config), ranks=nccl_ranks), [], collectives.Group._run
+    setup, calls, run = (
+        replace(resolve(config), ranks=nccl_ranks),
+        [],
+        collectives.ProcessGroup._run,
+    )
 
     def note_call(group, call, *tensors, **options):
         calls.append((call, torch.cuda.is_current_stream_capturing()))
