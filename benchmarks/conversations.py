@@ -73,16 +73,18 @@ def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) ->
         shape = ClusterShape(rank, prefill=options.prefill, dp=ranks)
         return replay(trace, shape, ranks * each, ranks * each * options.turns, options.seed)
 
-    live_tokens = run(each * ENDLESS_TOKENS_PER_CONVERSATION).peak_live_tokens
+    pools, live_tokens = options.pool_tokens, 0
+    if not pools:
+        live_tokens = run(each * ENDLESS_TOKENS_PER_CONVERSATION).peak_live_tokens
+        pools = [math.ceil(share * live_tokens / ranks) for share in options.shares]
     rows = []
-    for share in options.shares:
-        # No pool is smaller than the longest request, which it would have to refuse.
-        pool_tokens = max(longest, math.ceil(share * live_tokens / ranks))
+    # No pool is smaller than the longest request, which it would have to refuse.
+    for pool_tokens in dict.fromkeys(max(longest, pool) for pool in pools):
         result = run(pool_tokens)
         waits = [outcome.first_token_at - outcome.sent_at for outcome in result.outcomes]
         computed = [n / result.best.prompt_tokens for n in result.computed_tokens.values()]
         rates = [result.hit_rate, result.best.rate, *computed]
-        share = pool_tokens * ranks / live_tokens
+        share = pool_tokens * ranks / (live_tokens or result.peak_live_tokens)
         rows.append(Row(ranks, each, pool_tokens, share, rates, np.percentile(waits, (50, 90))))
     return rows
 
@@ -94,6 +96,7 @@ def main() -> None:
     add("--conversations", type=int, nargs="+", default=[8, 16, 64], help="for each rank")
     add("--ranks", type=int, nargs="+", default=[1, 8], help="of each worker")
     add("--shares", type=float, nargs="+", default=[1.0, 0.5], help="sizes of the pool")
+    add("--pool-tokens", type=int, nargs="+", help="for each rank, in place of --shares")
     add("--turns", type=int, default=30, help="for each conversation that runs at a time")
     add("--prefill", type=int, choices=[0, 1], default=1, help="0 leaves prompts to decode ranks")
     add("--min-remote-tokens", type=int)
