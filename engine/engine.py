@@ -47,7 +47,7 @@ class Engine:
         self._in_flight: deque[InFlightStep] = deque()
         self._relay = relay
         mesh = runner.ranks.mesh
-        self._dp_coordinator = DPCoordinator(mesh) if mesh and mesh.place.dp > 1 else None
+        self._dp_coordinator = DPCoordinator(mesh) if mesh and mesh.parallel.dp > 1 else None
         # When one of these descriptors is readable, another scheduler waits for this one to step.
         self.wakers = self._dp_coordinator.wakers if self._dp_coordinator else []
 
@@ -108,6 +108,6 @@ class Engine:
             output.stepped = True
         # NCCL's own deadline does not cover a collective inside a graph.
         if self._in_flight and (mesh := self.runner.ranks.mesh):
-            timeout_s = mesh.place.timeout_s
+            timeout_s = mesh.parallel.timeout_s
             if time.monotonic() - self._in_flight[0].launched_at > timeout_s:
                 raise RankError(f"the ranks did not finish a step within {timeout_s:g} s")

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 Role = Literal["prefill", "decode"]
 DeviceName = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too.
@@ -69,7 +69,8 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     speculative_tokens: int | None = None  # A step verifies this many draft tokens per sequence.
     kernels: dict[str, str] = {}  # These override the platform's defaults, by operation.
     cpu_threads: int | None = None
-    place: ParallelConfig = ParallelConfig()
+    # The stored digest of a worker's settings knows this field by its earlier name.
+    parallel: ParallelConfig = field(default=ParallelConfig(), name="place")
 
 
 class TransportConfig(Settings, frozen=True, kw_only=True):

@@ -133,7 +133,7 @@ class WorkerLoop:
         return HOST_WAIT_S if scheduler.running or scheduler.waiting else IDLE_WAIT_S
 
     def _attach(self, config: WorkerConfig) -> WorkerRole:
-        name = scheduler_id(config.id, config.engine.place)
+        name = scheduler_id(config.id, config.engine.parallel)
         parts = config.handoff, self.engine, self.rank_group, self.channel, self.counters
         role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
         self.channel.accept(role.ACCEPTS | WatchCache | RankReply)

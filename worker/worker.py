@@ -48,7 +48,7 @@ class Worker:
         self._config = config
         self._secret = secret
         self._load = load
-        place = config.engine.place
+        parallel = config.engine.parallel
         self._status = WorkerStatus(
             id=config.id,
             role=config.role,
@@ -56,9 +56,9 @@ class Worker:
             pid=os.getpid(),
             pids=[os.getpid()],
             node=config.host,
-            tp=place.tp,
-            dp=place.dp,
-            dp_rank=place.dp_rank,
+            tp=parallel.tp,
+            dp=parallel.dp,
+            dp_rank=parallel.dp_rank,
         )
         self._draining: str | None = None  # This is the worker id that was told to drain.
         self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
@@ -111,7 +111,7 @@ class Worker:
 
     def build(self, stack: ExitStack) -> Loop:
         """Load the model and build this rank's loop. Whatever must be closed goes on `stack`."""
-        config, place = self._config, self._config.engine.place
+        config, parallel = self._config, self._config.engine.parallel
         self._limits = _limits_by_role(config)
         both = self._limits.values()
         most = {name: max(each[name] for each in both) for limits in both for name in limits}
@@ -124,14 +124,14 @@ class Worker:
         stack.callback(endpoint.close)
         channel = ZmqChannel(config.host, self._secret, RankReply)
         stack.callback(channel.close)
-        transfer_worker = TransferWorker(runner.pool, runner.layout, endpoint, place.tp_rank)
-        own = RankInfo(place.rank, channel.address, endpoint.describe())
+        transfer_worker = TransferWorker(runner.pool, runner.layout, endpoint, parallel.tp_rank)
+        own = RankInfo(parallel.rank, channel.address, endpoint.describe())
         everyone = [decode(member, type=RankInfo) for member in runner.ranks.exchange(encode(own))]
         self._status = replace(self._status, device=runner.device_name)
-        if place.tp_rank:
+        if parallel.tp_rank:
             self._status = replace(self._status, state="ready", detail="")
-            return FollowerLoop(runner, transfer_worker, channel, place.tp_rank)
-        members = everyone[place.rank : place.rank + place.tp]
+            return FollowerLoop(runner, transfer_worker, channel, parallel.tp_rank)
+        members = everyone[parallel.rank : parallel.rank + parallel.tp]
         return self._lead(
             stack, runner, RankGroup(transfer_worker, channel, members, config.handoff), channel
         )

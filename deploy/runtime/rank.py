@@ -132,7 +132,7 @@ class RankRunner:
         )
         desired = self._go.result()
         assert desired.budget
-        place = ParallelConfig(
+        parallel = ParallelConfig(
             tp=pool.tp, dp=pool.dp, rank=assignment.rank, rendezvous=desired.rendezvous
         )
         settings = config.worker(
@@ -143,7 +143,9 @@ class RankRunner:
             gpu=gpu,
             memory_bytes=desired.budget.memory_bytes,
             cpu_threads=desired.budget.cpu_threads,
-            place=replace(place, timeout_s=max(place.timeout_s, config.worker_stall_timeout_s)),
+            parallel=replace(
+                parallel, timeout_s=max(parallel.timeout_s, config.worker_stall_timeout_s)
+            ),
         )
         return Worker(settings, assignment.secret)
 

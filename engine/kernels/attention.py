@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.batch import Batch, Span, upload
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import KVCache
-from engine.runner.batch import Batch, Span, upload
 
 MOST_SPLITS = 32
 

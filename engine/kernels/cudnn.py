@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from engine.batch import Batch, Span
 from engine.kernels.attention import attend_spans
 from engine.kernels.launch import LaunchTarget
 from engine.kernels.operands import KVCache
-from engine.runner.batch import Batch, Span
 
 PLANNED_LENGTHS = (*range(2048, 8192, 512), *range(8192, 32769, 2048))
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.batch import Batch, Span, upload
 from engine.kernels.operands import FP8_GROUP, KVCache, LinearWeight, Norm, Rotation
-from engine.runner.batch import Batch, Span, upload
 
 # This bounds the keys that one call gathers for a group of decodes.
 GATHER_TOKENS = 1 << 13

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import KVCache, Norm, Rotation
-from engine.runner.batch import Batch
 
 
 @triton.jit

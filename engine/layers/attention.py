@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels import Kernels
 from engine.kernels.operands import KVCache, Norm, Rotation, RowFormat
 from engine.layers.kv_layout import KVLayout
 from engine.model_loader import WeightLoader
-from engine.runner.batch import Batch
 
 
 def gqa_layout(

@@ -4,11 +4,11 @@ import math
 
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.operands import Norm
 from engine.layers.linear import Linear
 from engine.model_loader import WeightLoader
 from engine.model_loader.sharding import mlp_shard
-from engine.runner.batch import Batch
 
 # Checkpoints use one of these sets of names for an MLP's gate, up and down matrices.
 PROJ_NAMES = ("gate_proj", "up_proj", "down_proj")

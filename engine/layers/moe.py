@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from engine.batch import PADDING, Batch
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
 from engine.kernels.operands import Norm
 from engine.layers.linear import Linear
 from engine.layers.mlp import PROJ_NAMES
 from engine.model_loader import WeightLoader
 from engine.model_loader.sharding import local_experts
-from engine.runner.batch import PADDING, Batch
 from hardware.distributed.collectives import ProcessGroup
 
 NO_EXPERT = -1

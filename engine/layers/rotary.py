@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.operands import Rotation
 from engine.model_loader.config import RopeConfig
-from engine.runner.batch import Batch
 from protocol.errors import ConfigError
 
 

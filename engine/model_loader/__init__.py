@@ -28,7 +28,7 @@ class WeightLoader:
     ) -> None:
         self.setup, self.config, self.source, self.device = setup, config, source, device
         self.kernels = Kernels(setup)
-        self.parallel = setup.ranks.place
+        self.parallel = setup.ranks.parallel
         self.dtype = self.kernels.dtype
         self.kv_dtype = self.kernels.fp8 if setup.config.kv_cache_dtype == "fp8" else self.dtype
         # When this is set, matrices that are stored as floats become FP8 as they load.

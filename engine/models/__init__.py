@@ -9,13 +9,13 @@ import msgspec
 import torch
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.layers.embedding import Vocabulary
 from engine.layers.kv_layout import KVLayout
 from engine.layers.moe import MoE
 from engine.model_loader import WeightLoader
 from engine.model_loader.config import ModelConfig, RawConfig, read_generation, read_json
 from engine.model_loader.digest import digest
-from engine.runner.batch import Batch
 
 
 class Drafter(Protocol):

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.layers.attention import PagedAttention, gqa_layout
 from engine.layers.embedding import Vocabulary
 from engine.layers.linear import Linear
@@ -21,7 +22,6 @@ from engine.model_loader import WeightLoader
 from engine.model_loader.config import ModelConfig, RawConfig, RopeConfig, Size, rope_settings
 from engine.model_loader.sharding import head_shard
 from engine.models import Model
-from engine.runner.batch import Batch
 from protocol.errors import ConfigError
 
 

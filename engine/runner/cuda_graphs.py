@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.batch import PADDING, Batch, pack_tokens, staged, upload
 from engine.core.scheduler_output import SchedulerOutput
-from engine.runner.batch import PADDING, Batch, pack_tokens, staged, upload
 from engine.runner.request_state import RequestState
 from engine.spec_decode.mtp_proposer import MTPProposer, pack_runs
 from hardware.distributed.collectives import ProcessGroup

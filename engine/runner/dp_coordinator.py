@@ -14,9 +14,11 @@ class DPCoordinator:
     """One scheduler's end of that exchange."""
 
     def __init__(self, mesh: Mesh) -> None:
-        place = mesh.place
+        parallel = mesh.parallel
         self._mesh = mesh
-        self._others = [rank for rank in range(0, place.size, place.tp) if rank != place.rank]
+        self._others = [
+            rank for rank in range(0, parallel.size, parallel.tp) if rank != parallel.rank
+        ]
         self._decoder = msgspec.msgpack.Decoder(StepLoad)
         self.wakers = [mesh.descriptor(rank) for rank in self._others]
 
@@ -29,7 +31,7 @@ class DPCoordinator:
         frame = msgspec.msgpack.encode(own)
         for rank in self._others:
             mesh.send(rank, frame)
-        answers = [mesh.receive(rank, mesh.place.timeout_s) for rank in self._others]
+        answers = [mesh.receive(rank, mesh.parallel.timeout_s) for rank in self._others]
         loads = list(map(self._decoder.decode, answers))
-        loads.insert(mesh.place.dp_rank, own)
+        loads.insert(mesh.parallel.dp_rank, own)
         return loads

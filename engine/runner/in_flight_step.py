@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.batch import upload
 from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence
 from engine.core.step_builder import ScheduledStep
-from engine.runner.batch import upload
 from engine.runner.model_runner import ModelRunner
 from engine.runner.tp_follower import encode_step
 from engine.sample.logits_processor import LogitsProcessor, SamplePosition, needs_processing

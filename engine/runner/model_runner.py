@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.batch import Batch, Span, pack_tokens, upload
 from engine.core.scheduler_output import ModelRunnerOutput, SchedulerOutput
 from engine.kernels import Kernels
 from engine.models import Model
 from engine.models.loader import load_model
 from engine.models.sizes import check_sizes
-from engine.runner.batch import Batch, Span, pack_tokens, upload
 from engine.runner.cuda_graphs import DecodeGraphs
 from engine.runner.memory import plan_pool
 from engine.runner.request_state import RequestState
@@ -289,7 +289,7 @@ def load_runner(
     if config.cpu_threads is not None:
         torch.set_num_threads(config.cpu_threads)
     with ExitStack() as on_failure:
-        if config.place.size > 1:
+        if config.parallel.size > 1:
             progress("joining the other ranks")
             setup = _joined(setup, host, secret)
             on_failure.callback(setup.ranks.close)
@@ -304,9 +304,9 @@ def load_runner(
 
 
 def _joined(setup: ResolvedConfig, host: str, secret: str) -> ResolvedConfig:
-    place = setup.config.place
-    check_sizes(Path(setup.config.folder), place.tp, place.dp)
-    ranks = join_ranks(place, setup.platform, host, secret)
+    parallel = setup.config.parallel
+    check_sizes(Path(setup.config.folder), parallel.tp, parallel.dp)
+    ranks = join_ranks(parallel, setup.platform, host, secret)
     if setup.graphs and ranks.groups[0].backend == "gloo":
         log.warning("graphs are off: ranks that share a GPU use gloo, which they cannot replay")
         setup = replace(setup, graphs=False)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from engine.batch import Batch, Span, upload
 from engine.core.scheduler_output import PENDING_TOKEN, SchedulerOutput
-from engine.runner.batch import Batch, Span, upload
 from protocol.layout import KVCacheGroup
 
 # A request's settings are temperature, top_p and min_p as float32, top_k, and its sampling key.

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.batch import upload
 from engine.core.sequence import Sequence
-from engine.runner.batch import upload
 from engine.runner.model_runner import ModelRunner
 from engine.sample.grammar import GrammarError, Grammars
 from protocol.requests import SamplingParams

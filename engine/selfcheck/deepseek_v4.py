@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from engine.batch import Batch, Span, pack_tokens, upload
 from engine.kernels.deepseek_v4 import V4Kernels, reference
 from engine.kernels.deepseek_v4.operands import AttentionKV, Compressor, HyperConnection
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
 from engine.kernels.operands import FP4_GROUP, FP8_GROUP, KVCache, Rotation, RowFormat
-from engine.runner.batch import Batch, Span, pack_tokens, upload
 from engine.selfcheck.kernels import (
     FP8_TOLERANCE,
     TOLERANCES,

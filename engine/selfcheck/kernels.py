@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.batch import Batch, Span, pack_tokens, upload
 from engine.kernels import Kernels
 from engine.kernels.operands import FP8_GROUP, KVCache, Norm, Rotation, RowFormat
 from engine.layers.attention import PagedAttention
 from engine.layers.quantization import Fp8Method, GemmOptions, QuantMethod, UnquantizedMethod
-from engine.runner.batch import Batch, Span, pack_tokens, upload
 from engine.runner.request_state import SETTINGS
 from hardware.platform import KERNEL_CHOICES, ResolvedConfig
 

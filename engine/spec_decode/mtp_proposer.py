@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.batch import PADDING, Batch
 from engine.core.scheduler_output import SchedulerOutput
 from engine.models import Drafter
-from engine.runner.batch import PADDING, Batch
 
 # It samples tokens, given logits, request indices and positions.
 Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -11,15 +11,17 @@ from hardware.platform import Platform
 from protocol.config import ParallelConfig
 
 
-def join_ranks(place: ParallelConfig, platform: Platform, host: str, secret: str) -> ParallelState:
+def join_ranks(
+    parallel: ParallelConfig, platform: Platform, host: str, secret: str
+) -> ParallelState:
     """Wait for the worker's other ranks, and check every collective with them."""
     with ExitStack() as on_failure:
-        mesh = Mesh(place, host, secret)
+        mesh = Mesh(parallel, host, secret)
         on_failure.callback(mesh.close)
         cards = mesh.exchange(card_id(torch.device(platform.device)).encode())
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if all(cards) and len(set(cards)) == len(cards) else "gloo"
-        first = place.rank - place.tp_rank
+        first = parallel.rank - parallel.tp_rank
 
         def group(name: str, members: range) -> ProcessGroup | None:
             if len(members) == 1:
@@ -29,7 +31,7 @@ def join_ranks(place: ParallelConfig, platform: Platform, host: str, secret: str
             prove(joined, torch.device(platform.device))
             return joined
 
-        tensor = group("tensor", range(first, first + place.tp))
-        data = group("data", range(place.tp_rank, place.size, place.tp))
+        tensor = group("tensor", range(first, first + parallel.tp))
+        data = group("data", range(parallel.tp_rank, parallel.size, parallel.tp))
         on_failure.pop_all()
-    return ParallelState(place, mesh, tensor, data)
+    return ParallelState(parallel, mesh, tensor, data)

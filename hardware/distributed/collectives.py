@@ -52,14 +52,14 @@ class ProcessGroup:
     """
 
     def __init__(self, mesh: Mesh, name: str, members: range, backend: str, host: str) -> None:
-        self.rank, self.size = members.index(mesh.place.rank), len(members)
+        self.rank, self.size = members.index(mesh.parallel.rank), len(members)
         self.backend = backend
         self._store = _MeshStore(mesh)  # torch does not keep the Python object alive.
         store = dist.PrefixStore(f"{name}{members.start}", self._store)
         gloo, kinds = backend == "gloo", dist.ProcessGroup.BackendType
         build: Any = dist.ProcessGroupGloo if gloo else dist.ProcessGroupNCCL
         options = build._Options() if gloo else build.Options()
-        options._timeout = timedelta(seconds=mesh.place.timeout_s)
+        options._timeout = timedelta(seconds=mesh.parallel.timeout_s)
         if gloo:
             options._devices, options._threads = [build.create_device(hostname=host)], 1
         elif "NCCL_SOCKET_IFNAME" not in os.environ:

@@ -44,15 +44,15 @@ class Mesh:
     Messages between two ranks arrive in order, or a RankError is raised.
     """
 
-    def __init__(self, place: ParallelConfig, host: str, secret: str) -> None:
+    def __init__(self, parallel: ParallelConfig, host: str, secret: str) -> None:
         """Wait until all the other ranks have joined."""
-        if not secret or not place.rendezvous.rpartition(":")[2].isdigit():
+        if not secret or not parallel.rendezvous.rpartition(":")[2].isdigit():
             raise ConfigError("ranks need the cluster's secret, and a rendezvous as host:port")
-        self.place = place
+        self.parallel = parallel
         self.published: dict[str, bytes] = {}
-        self._key = f"ranks {place.rendezvous} {place.tp} {place.dp} {secret}".encode()
+        self._key = f"ranks {parallel.rendezvous} {parallel.tp} {parallel.dp} {secret}".encode()
         self._sockets: dict[int, socket.socket] = {}
-        self._unread: list[deque[bytes]] = [deque() for _ in range(place.size)]
+        self._unread: list[deque[bytes]] = [deque() for _ in range(parallel.size)]
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._join(host)
@@ -60,7 +60,7 @@ class Mesh:
 
     def send(self, rank: int, data: bytes, key: str = "", timeout_s: float | None = None) -> None:
         try:
-            self._sockets[rank].settimeout(timeout_s or self.place.timeout_s)
+            self._sockets[rank].settimeout(timeout_s or self.parallel.timeout_s)
             _write(self._sockets[rank], msgspec.msgpack.encode((key, data)))
         except OSError as error:
             raise RankError(f"rank {rank} is gone: {error}") from error
@@ -82,8 +82,8 @@ class Mesh:
     def exchange(self, data: bytes) -> list[bytes]:
         """All-gather bytes at start-up. The ranks send in turn, so no two block in writing."""
         gathered = []
-        for rank in range(self.place.size):
-            if rank == self.place.rank:
+        for rank in range(self.parallel.size):
+            if rank == self.parallel.rank:
                 for other in self._sockets:  # A rank that is still loading reads nothing yet.
                     self.send(other, data, timeout_s=START_TIMEOUT_S)
                 gathered.append(data)
@@ -98,8 +98,8 @@ class Mesh:
 
     def look_up(self, key: str) -> bytes:
         while key not in self.published:
-            if not self._take(self._sockets, self.place.timeout_s):
-                raise RankError(f"no rank published {key} within {self.place.timeout_s:g} s")
+            if not self._take(self._sockets, self.parallel.timeout_s):
+                raise RankError(f"no rank published {key} within {self.parallel.timeout_s:g} s")
         return self.published[key]
 
     def close(self) -> None:
@@ -126,8 +126,8 @@ class Mesh:
 
     def _join(self, host: str) -> None:
         """Connect to the lower ranks, and accept the higher. Rank 0 hands out the addresses."""
-        rank, rendezvous = self.place.rank, self.place.rendezvous
-        deadline = time.monotonic() + self.place.timeout_s
+        rank, rendezvous = self.parallel.rank, self.parallel.rendezvous
+        deadline = time.monotonic() + self.parallel.timeout_s
         if rank == 0:
             with _held_open.pop(rendezvous, None) or _listen(*_split(rendezvous)) as listener:
                 addresses = self._accept(listener, deadline)
@@ -137,17 +137,17 @@ class Mesh:
         with _listen(host, 0) as listener:
             own = f"{host}:{listener.getsockname()[1]}"
             self._call(0, rendezvous, own, deadline)
-            directory = self.receive(0, self.place.timeout_s)
+            directory = self.receive(0, self.parallel.timeout_s)
             addresses = msgspec.msgpack.decode(directory, type=dict[int, str])
-            deadline = time.monotonic() + self.place.timeout_s
+            deadline = time.monotonic() + self.parallel.timeout_s
             for lower in range(1, rank):
                 self._call(lower, addresses[lower], own, deadline)
             self._accept(listener, deadline)
 
     def _call(self, rank: int, address: str, own: str, deadline: float) -> None:
         try:
-            sock = self._sockets[rank] = _connect(address, self.place.timeout_s, deadline)
-            nonce, greeting = os.urandom(_NONCE_BYTES), f"{self.place.rank} {own}".encode()
+            sock = self._sockets[rank] = _connect(address, self.parallel.timeout_s, deadline)
+            nonce, greeting = os.urandom(_NONCE_BYTES), f"{self.parallel.rank} {own}".encode()
             challenge = _read(sock, _NONCE_BYTES)
             _write(sock, self._tag(f"call {rank}", challenge + greeting) + nonce + greeting)
             answer = _read(sock, _TAG_BYTES)
@@ -159,14 +159,14 @@ class Mesh:
     def _accept(self, listener: socket.socket, deadline: float) -> dict[int, str]:
         """Accept the higher ranks, and return the address on which each listens."""
         addresses: dict[int, str] = {}
-        higher = set(range(self.place.rank + 1, self.place.size))
+        higher = set(range(self.parallel.rank + 1, self.parallel.size))
         while missing := higher - addresses.keys():
             listener.settimeout(max(1e-3, deadline - time.monotonic()))
             try:
                 sock, caller = listener.accept()
             except TimeoutError:
                 raise RankError(
-                    f"rank {min(missing)} did not join within {self.place.timeout_s:g} s"
+                    f"rank {min(missing)} did not join within {self.parallel.timeout_s:g} s"
                 ) from None
             try:
                 rank, address = self._greet(sock, missing)
@@ -183,12 +183,14 @@ class Mesh:
         _write(sock, challenge := os.urandom(_NONCE_BYTES))
         frame, split = _read(sock, _GREETING_BYTES), _TAG_BYTES + _NONCE_BYTES
         tag, nonce, greeting = frame[:_TAG_BYTES], frame[_TAG_BYTES:split], frame[split:]
-        if not hmac.compare_digest(tag, self._tag(f"call {self.place.rank}", challenge + greeting)):
+        if not hmac.compare_digest(
+            tag, self._tag(f"call {self.parallel.rank}", challenge + greeting)
+        ):
             raise ConnectionError("it has another secret, or belongs to another worker")
         rank, address = greeting.decode().split()
         if int(rank) not in expected:
             raise ConnectionError(f"rank {rank} is not awaited")
-        _write(sock, self._tag(f"answer {self.place.rank}", nonce))
+        _write(sock, self._tag(f"answer {self.parallel.rank}", nonce))
         return int(rank), address
 
     def _tag(self, purpose: str, content: bytes) -> bytes:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class ParallelState:
     """One rank's mesh and process groups. The default is a worker of a single rank."""
 
-    place: ParallelConfig = field(default_factory=ParallelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     mesh: Mesh | None = None
     # The TP group is the ranks that share this rank's scheduler.
     tensor: "ProcessGroup | None" = None

@@ -54,9 +54,9 @@ class CollectiveTester:
         platform = detect("cuda", rank % gpus) if gpus else detect("cpu")
         if gpus:
             torch.cuda.set_device(platform.device)
-        place = ParallelConfig(tp=size, rank=rank, rendezvous=rendezvous, timeout_s=TIMEOUT_S)
+        parallel = ParallelConfig(tp=size, rank=rank, rendezvous=rendezvous, timeout_s=TIMEOUT_S)
         # The groups must stay open until every rank is done.
-        self._ranks = join_ranks(place, platform, HOST, secret)
+        self._ranks = join_ranks(parallel, platform, HOST, secret)
         [group] = self._ranks.groups
         gb_per_s = time_all_reduce(group, torch.device(platform.device), nbytes)
         if group.backend == "nccl":

@@ -104,5 +104,5 @@ def test_ranks_still_meet_after_junk_and_a_wrong_secret():
     first.join(60)
     sender, receiver = meshes
     with contextlib.closing(sender), contextlib.closing(receiver):
-        sender.send(receiver.place.rank, b"hello")
-        assert receiver.receive(sender.place.rank, 60) == b"hello"
+        sender.send(receiver.parallel.rank, b"hello")
+        assert receiver.receive(sender.parallel.rank, 60) == b"hello"

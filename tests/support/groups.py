@@ -60,8 +60,8 @@ class Group:
         self.ranks = [Rank(opens=rank == 0 and tp * dp > 1) for rank in range(tp * dp)]
         rendezvous = self.ranks[0].pipe.recv() if tp * dp > 1 else ""
         for index, rank in enumerate(self.ranks):
-            place = ParallelConfig(tp=tp, dp=dp, rank=index, rendezvous=rendezvous)
-            rank.pipe.send(replace(config, engine=replace(config.engine, place=place)))
+            parallel = ParallelConfig(tp=tp, dp=dp, rank=index, rendezvous=rendezvous)
+            rank.pipe.send(replace(config, engine=replace(config.engine, parallel=parallel)))
 
     def call(self, function, *arguments):
         return [rank.call(function, *arguments) for rank in self.ranks]

@@ -41,8 +41,13 @@ class Group:
     def __init__(
         self, folder, tp=1, dp=1, each=lambda rank: {}, load=load_runner, timeout_s=120, **settings
     ):
-        def build(place):
-            own = {"folder": str(folder), "place": place} | SMALL | settings | each(place.rank)
+        def build(parallel):
+            own = (
+                {"folder": str(folder), "parallel": parallel}
+                | SMALL
+                | settings
+                | each(parallel.rank)
+            )
             return load(EngineConfig(**own), host=HOST, secret=SECRET)
 
         self._tp = tp

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import AttentionKV
 from engine.kernels.deepseek_v4.rows import cache_args, load_rows, locate
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
-from engine.runner.batch import Batch
 
 
 class SparseTile(NamedTuple):

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, most_entries
 from engine.kernels.deepseek_v4.rows import cache_args, load_rows, locate
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import KVCache
-from engine.runner.batch import Batch
 
 
 @triton.jit(do_not_specialize=["first_token"])

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.operands import KVCache, Norm
-from engine.runner.batch import Batch
 
 # The indexer's scores never take more than this. At long contexts, queries are scored in slices.
 SCORES_BYTES = 256 << 20

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.batch import PADDING, Batch
 from engine.kernels import reference
 from engine.kernels.deepseek_v4.operands import (
     AttentionKV,
@@ -15,7 +16,6 @@ from engine.kernels.deepseek_v4.operands import (
     most_entries,
 )
 from engine.kernels.operands import SCALE_GROUP, KVCache, Norm, Rotation, RowFormat
-from engine.runner.batch import PADDING, Batch
 
 # This bounds the values that one slice of a step's queries gathers.
 GATHER_VALUES = 1 << 24

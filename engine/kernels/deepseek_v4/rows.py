@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from engine.batch import Batch
 from engine.kernels.launch import tl, triton
 from engine.kernels.operands import SCALE_GROUP, KVCache
-from engine.runner.batch import Batch
 
 
 class CacheArgs(NamedTuple):

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import Compressor
 from engine.kernels.deepseek_v4.rows import address, cache_args, locate, store_row
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import KVCache, Norm, Rotation
-from engine.runner.batch import Batch
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.deepseek_v4 import V4Kernels
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV, Compressor
 from engine.kernels.operands import Rotation
@@ -12,7 +13,6 @@ from engine.layers.rotary import RotaryEmbedding
 from engine.model_loader import WeightLoader
 from engine.model_loader.sharding import Shard, head_shard
 from engine.models.deepseek_v4.config import CSA, HCA, V4Config
-from engine.runner.batch import Batch
 
 
 class V4Attention:

@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from engine.batch import Batch
 from engine.kernels.deepseek_v4 import V4Kernels
 from engine.kernels.deepseek_v4.operands import HyperConnection
 from engine.kernels.experts.operands import Routing
@@ -27,7 +28,6 @@ from engine.models import Model
 from engine.models.deepseek_v4.attention import V4Attention
 from engine.models.deepseek_v4.config import V4Config, parse_v4_config
 from engine.models.deepseek_v4.kv_layout import MTP_WINDOW, v4_kv_layout
-from engine.runner.batch import Batch
 from protocol.errors import ConfigError
 
 MTP = "mtp.0"

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
+from engine.batch import PADDING
 from engine.kernels.deepseek_v4.operands import AttentionKV, Compressor
 from engine.kernels.operands import RowFormat
-from engine.runner.batch import PADDING
 from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, V4Trial, check_v4_kernel
 from engine.selfcheck.kernels import relative_error
 from hardware.platform import Platform, resolve

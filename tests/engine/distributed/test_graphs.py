@@ -28,7 +28,7 @@ PROMPTS = [random_prompt(3), random_prompt(2)]
 def load_with_graphs(config, host, secret):
     setup = resolve(config)
     platform = replace(setup.platform, cores=1)  # for fewer and wider tiles
-    ranks = join_ranks(config.place, platform, host, secret)
+    ranks = join_ranks(config.parallel, platform, host, secret)
     setup = replace(setup, platform=platform, graphs=True, ranks=ranks)
     return ModelRunner(load_model(setup, lambda stage: None), setup)
 

@@ -22,8 +22,8 @@ from tests.support.ranks import HOST, SECRET, Group, places, together
 
 
 def joined(tp, dp, **settings):
-    def join(place):
-        return join_ranks(place, Platform("cpu"), HOST, SECRET)
+    def join(parallel):
+        return join_ranks(parallel, Platform("cpu"), HOST, SECRET)
 
     return together(join, places(tp, dp, **settings))
 
@@ -37,9 +37,9 @@ def test_only_a_rank_of_this_worker_with_the_secret_can_join():
     first, second = places(2, 1)
     with ThreadPoolExecutor(1) as thread:
         leader = thread.submit(Mesh, first, HOST, SECRET)
-        for place, secret in (second, "another secret"), (replace(second, tp=4), SECRET):
+        for parallel, secret in (second, "another secret"), (replace(second, tp=4), SECRET):
             with pytest.raises(RankError, match="cannot join rank 0"):
-                Mesh(place, HOST, secret)
+                Mesh(parallel, HOST, secret)
         meshes = Mesh(second, HOST, SECRET), leader.result()
     large = os.urandom(8 << 20)  # more than the sockets can buffer
     assert together(lambda mesh: mesh.exchange(large) == [large] * 2, meshes) == [True, True]
@@ -48,14 +48,14 @@ def test_only_a_rank_of_this_worker_with_the_secret_can_join():
 
 
 def test_a_rank_that_loads_longer_than_a_step_may_take_is_waited_for():
-    meshes = together(lambda place: Mesh(place, HOST, SECRET), places(2, 1))
+    meshes = together(lambda parallel: Mesh(parallel, HOST, SECRET), places(2, 1))
     digests = bytes(16 << 20)  # more than the sockets can buffer
 
     def finish_loading(mesh):
-        mesh.place = replace(mesh.place, timeout_s=0.1)
-        time.sleep(0.5 * mesh.place.rank)
+        mesh.parallel = replace(mesh.parallel, timeout_s=0.1)
+        time.sleep(0.5 * mesh.parallel.rank)
         with contextlib.closing(mesh):
-            return mesh.exchange(b"" if mesh.place.rank else digests) == [digests, b""]
+            return mesh.exchange(b"" if mesh.parallel.rank else digests) == [digests, b""]
 
     assert together(finish_loading, meshes) == [True, True]
 
@@ -65,16 +65,16 @@ def test_ranks_listen_only_on_their_host_and_close_the_rendezvous():
     ranks = joined(2, 2)
     opened = listening() - before
     assert {host for host, _ in opened} == {HOST}
-    assert ranks[0].place.rendezvous not in {f"{host}:{port}" for host, port in opened}
+    assert ranks[0].parallel.rendezvous not in {f"{host}:{port}" for host, port in opened}
     for each in ranks:
         each.close()
 
 
 @pytest.mark.parametrize(("rank", "message"), [(0, "rank 1 did not join"), (1, "cannot join")])
 def test_a_rank_does_not_wait_for_ever_for_the_others(rank, message):
-    place = places(2, 1, timeout_s=0.2)[rank]
+    parallel = places(2, 1, timeout_s=0.2)[rank]
     with pytest.raises(RankError, match=message):
-        Mesh(place, HOST, SECRET)
+        Mesh(parallel, HOST, SECRET)
 
 
 def test_a_collective_that_a_rank_stays_out_of_ends_at_its_deadline():

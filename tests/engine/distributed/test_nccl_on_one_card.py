@@ -31,24 +31,26 @@ ANSWERS = [20, 6]
 
 
 def run_rank(config):
-    place = config.place
-    os.environ |= {"NCCL_HOSTID": f"host-{place.rank}", "NCCL_NET": "Socket"}
-    with mock.patch("hardware.distributed.bootstrap.card_id", return_value=f"card-{place.rank}"):
+    parallel = config.parallel
+    os.environ |= {"NCCL_HOSTID": f"host-{parallel.rank}", "NCCL_NET": "Socket"}
+    with mock.patch("hardware.distributed.bootstrap.card_id", return_value=f"card-{parallel.rank}"):
         runner = load_runner(config, host=HOST, secret=SECRET)
     mesh, answers = runner.ranks.mesh, []
     with closing(runner):
-        if place.tp_rank:
+        if parallel.tp_rank:
             follower = TPFollower(runner)
-            while frame := mesh.receive(0, place.timeout_s):
+            while frame := mesh.receive(0, parallel.timeout_s):
                 follower.replay(frame)
             return runner.kernels, answers
-        engine = Engine(runner, relay=(lambda frame: mesh.send(1, frame)) if place.tp > 1 else None)
-        sampling = SamplingParams(max_tokens=ANSWERS[place.dp_rank])
-        answers = engine.generate(PROMPTS[place.dp_rank], sampling)
-        if place.tp > 1:
+        engine = Engine(
+            runner, relay=(lambda frame: mesh.send(1, frame)) if parallel.tp > 1 else None
+        )
+        sampling = SamplingParams(max_tokens=ANSWERS[parallel.dp_rank])
+        answers = engine.generate(PROMPTS[parallel.dp_rank], sampling)
+        if parallel.tp > 1:
             mesh.send(1, b"")
         with suppress(RankError):  # until the first has left
-            while place.dp_rank:
+            while parallel.dp_rank:
                 if not engine.step().stepped:
                     select.select(engine.wakers, [], [], 1e-3)
     return runner.kernels, answers
@@ -63,8 +65,8 @@ def test_two_processes_replay_their_collectives(tiny_model, with_head, model, tp
         rendezvous = f"{HOST}:{free.getsockname()[1]}"
     places = [ParallelConfig(tp=tp, dp=dp, rank=rank, rendezvous=rendezvous) for rank in range(2)]
     configs = [
-        EngineConfig(folder=folder, speculative_tokens=drafts, place=place, **SETTINGS)
-        for place in places
+        EngineConfig(folder=folder, speculative_tokens=drafts, parallel=parallel, **SETTINGS)
+        for parallel in places
     ]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
         results = list(processes.map(run_rank, configs))

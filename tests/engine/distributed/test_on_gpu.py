@@ -65,13 +65,13 @@ def test_at_real_widths_two_ranks_stay_near_one_and_nothing_compiles_late(tmp_pa
 @pytest.fixture
 def nccl_ranks():
     """One rank, whose model calls every collective as if it had peers."""
-    mesh = Mesh(place := ParallelConfig(rendezvous=open_rendezvous(HOST)), HOST, SECRET)
+    mesh = Mesh(parallel := ParallelConfig(rendezvous=open_rendezvous(HOST)), HOST, SECRET)
     groups = [
         collectives.ProcessGroup(mesh, name, range(1), "nccl", HOST) for name in ("tensor", "data")
     ]
     for group in groups:
         collectives.prove(group, torch.device("cuda"))
-    ranks = ParallelState(place, mesh, *groups)
+    ranks = ParallelState(parallel, mesh, *groups)
     yield ranks
     ranks.close()
 

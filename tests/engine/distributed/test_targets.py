@@ -73,7 +73,7 @@ def compile_rank(folder, platform, tp, dp):
         mock.patch.object(WeightLoader, "load"),
         mock.patch("torch.Generator"),
         mock.patch("torch.cuda.synchronize"),
-        mock.patch("engine.runner.batch.staged", lambda values, device: torch.tensor(values).int()),
+        mock.patch("engine.batch.staged", lambda values, device: torch.tensor(values).int()),
         mock.patch("engine.runner.model_runner.allocate_pool", empty_pool),
         mock.patch("engine.runner.model_runner.LaunchedStep"),
     ):
