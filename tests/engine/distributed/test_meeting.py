@@ -115,7 +115,7 @@ def test_idle_schedulers_run_nothing_until_one_calls_a_step(tiny_model):
 
         assert_at_rest()
         busy.scheduler.add(Sequence([5, 6], 2, SamplingParams(max_tokens=1)))
-        called = thread.submit(busy.turn)
+        called = thread.submit(busy.step)
         assert select.select(idle.wakers, [], [], 60)[0]
         progress = idle.step(may_launch=lambda: False)
         assert progress.stepped and not progress.launched
