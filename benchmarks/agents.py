@@ -1,6 +1,6 @@
 """Replays coding agents' conversations through the whole stack, with DeepSeek-V4 on a GPU.
 
-    python -m benchmarks.agents [TRACES] [--conversations 16] [--duration 240] [flags of serve]
+    python -m benchmarks.agents [TRACES] [--conversations 16] [--duration 300] [flags of serve]
 
 The model is Flash's first 8 layers at their real widths, with random weights, FP4 experts and the
 presets' FP8 cache. One prefill and one decode worker share the card. Prompts and answers keep their
@@ -27,7 +27,9 @@ from tests.engine.deepseek_v4.published import FLASH, FP4
 from tests.support.serving import Server, serve
 
 LAYERS = 8
-SETTINGS = ("--load-format", "dummy", "--kv-cache-dtype", "fp8")
+SETTINGS = ["--load-format", "dummy", "--kv-cache-dtype", "fp8"]
+# Two copies of the weights leave an 80 GB card little room, and the pools need all of it.
+SETTINGS += ["--gpu-memory-utilization", "0.48"]
 
 
 async def measure(url: str, workload: Workload, conversations: int) -> Run:
@@ -49,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("traces", nargs="?", type=Path, default=TRACES)
     parser.add_argument("--conversations", type=int, default=16)
-    parser.add_argument("--duration", type=float, default=240, help="in seconds")
+    parser.add_argument("--duration", type=float, default=300, help="in seconds")
     parser.add_argument("--tiny", action="store_true", help="a small shape and load, for a CPU")
     options, flags = parser.parse_known_args()
     config = FLASH | FP4 | {"num_hidden_layers": LAYERS}

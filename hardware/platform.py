@@ -38,6 +38,7 @@ KERNEL_CHOICES = {
     "indexer": ("triton", "torch"),
     "sparse_attention": ("triton", "torch"),
     "sparse_prefill": ("on", "off"),  # With off, prompts use the same tiling as decode steps.
+    "unpack_kv": ("on", "off"),  # With off, each token of a prompt unpacks FP8 rows for itself.
     "copy": ("triton", "torch"),
     "checksum": ("triton", "torch"),
     "dependent_launch": ("on", "off"),
@@ -111,6 +112,7 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
         kernel = Default("torch", "Triton is not installed" if on_gpu else "Triton needs a GPU")
     table |= dict.fromkeys(KERNEL_CHOICES, kernel)
     table["sparse_prefill"] = Default("off", "its wide tiles are sized for Hopper's shared memory")
+    table["unpack_kv"] = Default("on", "a prompt's tokens share the work of unpacking FP8 rows")
     table["dependent_launch"] = Default("off", "needs Triton on CUDA compute capability 9.0")
     if kernel.value == "triton" and platform.capability >= 90:
         table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")
@@ -212,8 +214,9 @@ def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> N
         "onednn": (platform.onednn and dtype in ("auto", "float32"), "an x86 CPU and float32"),
         "on": (platform.capability >= 90, "CUDA compute capability 9.0"),
     }
+    anywhere = "sparse_prefill", "unpack_kv"
     for operation, choice in kernels.items():
-        if choice in needs and operation != "sparse_prefill" and not needs[choice][0]:
+        if choice in needs and operation not in anywhere and not needs[choice][0]:
             raise ConfigError(f"kernels.{operation} = {choice} needs {needs[choice][1]}")
 
 

@@ -17,8 +17,12 @@ class V4Kernels:
         self.rotate = bind("rope", "deepseek_v4.stores", "rotate")
         self.store_window = bind("rope", "deepseek_v4.stores", "store_window")
         self.compress = bind("compressor", "deepseek_v4.stores", "compress")
-        self.indexer_topk = bind("indexer", "deepseek_v4.indexer", "indexer_topk")
+        unpack = setup.kernels["unpack_kv"] == "on"
+        self.indexer_topk = functools.partial(
+            bind("indexer", "deepseek_v4.indexer", "indexer_topk"), unpack=unpack
+        )
         self.sparse_attention = functools.partial(
             bind("sparse_attention", "deepseek_v4.attention", "sparse_attention"),
             wide=setup.kernels["sparse_prefill"] == "on",
+            unpack=unpack,
         )

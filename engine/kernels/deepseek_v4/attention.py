@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.deepseek_v4.operands import AttentionKV
-from engine.kernels.deepseek_v4.rows import cache_args, load_rows, locate
+from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV
+from engine.kernels.deepseek_v4.rows import load_rows, locate
+from engine.kernels.deepseek_v4.unpack import Source, token_ranges
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 
 
@@ -104,19 +105,26 @@ def _sparse_attention(
 
 
 def sparse_attention(
-    target: LaunchTarget, queries: Tensor, sinks: Tensor, kv: AttentionKV, batch: Batch, wide: bool
+    target: LaunchTarget,
+    queries: Tensor,
+    sinks: Tensor,
+    kv: AttentionKV,
+    batch: Batch,
+    wide: bool,
+    unpack: bool,
 ) -> Tensor:
-    (tokens, heads, dim), out = queries.shape, torch.empty_like(queries)
+    (_, heads, dim), out = queries.shape, torch.empty_like(queries)
     window, entries, ratio, chosen = kv
     block = max(16, power_of_2(dim))
-    packed, row_bytes = bool(window.format.coarse), max(1024, block * queries.itemsize)
-    narrow_tokens = batch.decodes if wide else tokens
-    for first, end, wide_tile in (0, narrow_tokens, False), (narrow_tokens, tokens, True):
-        if first == end:
-            continue
+    row_bytes = max(1024, block * queries.itemsize)
+    sources = [Source(window), *([Source(entries, ratio)] if entries else [])]
+    # The indexer's scores have been freed by now, so the copies take the room kept for them.
+    ranges = token_ranges(target, batch, sources, queries.dtype, SCORES_BYTES if unpack else 0)
+    for first, end, caches in ranges:
+        packed, wide_tile = bool(caches[0].COARSE.value), wide and first >= batch.decodes
         tile = choose_tile(wide_tile, packed, row_bytes, target.platform.shared_memory)
         _sparse_attention[((end - first) * cdiv(heads, tile.heads),)](
-            *(queries, sinks, cache_args(window, batch), entries and cache_args(entries, batch)),
+            *(queries, sinks, caches[0], entries and caches[1]),
             *(chosen, batch.req_indices, batch.positions, out, first, heads, window.window, ratio),
             *(0 if chosen is None else chosen.shape[1], math.log2(math.e) / math.sqrt(dim)),
             *(tile.heads, tile.rows, block),

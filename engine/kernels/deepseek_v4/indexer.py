@@ -5,7 +5,8 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, most_entries
-from engine.kernels.deepseek_v4.rows import cache_args, load_rows, locate
+from engine.kernels.deepseek_v4.rows import load_rows, locate
+from engine.kernels.deepseek_v4.unpack import Source, token_ranges
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import KVCache
 
@@ -101,6 +102,7 @@ def indexer_topk(
     ratio: int,
     top_k: int,
     batch: Batch,
+    unpack: bool,
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     width = 16 * cdiv(max(1, most_entries(batch, keys, ratio)), 16)
@@ -108,11 +110,17 @@ def indexer_topk(
     ranks = queries.new_empty(at_once, width, dtype=torch.int32)
     chosen = ranks.new_empty(tokens, top_k)
     block = 64 if queries.itemsize == 2 else 32
-    for first in range(0, tokens, at_once):
-        count = min(at_once, tokens - first)
+    most_bytes = SCORES_BYTES // 4 if unpack else 0
+    ranges = token_ranges(target, batch, [Source(keys, ratio)], queries.dtype, most_bytes)
+    slices = (
+        (first, min(at_once, end - first), cache)
+        for start, end, (cache,) in ranges
+        for first in range(start, end, at_once)
+    )
+    for first, count, cache in slices:
         splits = min(cdiv(width, block), cdiv(4 * target.platform.cores, count))
         _score[(count, splits)](
-            *(queries, weights, cache_args(keys, batch), batch.req_indices, batch.positions),
+            *(queries, weights, cache, batch.req_indices, batch.positions),
             *(ranks, first, width, weights.stride(0), heads, ratio, top_k),
             *(max(16, power_of_2(heads)), block, max(16, power_of_2(dim))),
             **target.options(4, min(3, target.platform.pipeline_stages)),

@@ -131,7 +131,13 @@ def compress(
 
 
 def indexer_topk(
-    queries: Tensor, weights: Tensor, keys: KVCache, ratio: int, top_k: int, batch: Batch
+    queries: Tensor,
+    weights: Tensor,
+    keys: KVCache,
+    ratio: int,
+    top_k: int,
+    batch: Batch,
+    unpack: bool,
 ) -> Tensor:
     """Choose each token's entries with the highest weighted sums of ReLU(query . key)."""
     chosen = batch.req_indices.new_zeros(len(queries), top_k)
@@ -145,11 +151,11 @@ def indexer_topk(
 
 
 def sparse_attention(
-    queries: Tensor, sinks: Tensor, kv: AttentionKV, batch: Batch, wide: bool
+    queries: Tensor, sinks: Tensor, kv: AttentionKV, batch: Batch, wide: bool, unpack: bool
 ) -> Tensor:
     """Take one softmax over the window, the entries and a sink. Each row is both key and value.
 
-    `wide` only selects how the Triton kernel tiles a prompt.
+    `wide` and `unpack` only select how the Triton kernel goes about a prompt.
     """
     window, entries, ratio, chosen = kv
     assert window.window is not None

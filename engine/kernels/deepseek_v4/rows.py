@@ -10,7 +10,10 @@ from engine.kernels.operands import SCALE_GROUP, KVCache
 
 
 class CacheArgs(NamedTuple):
-    """A `KVCache` as one kernel argument. PAGE_STRIDE counts rows, and ROW_STRIDE elements."""
+    """A `KVCache` as one kernel argument. PAGE_STRIDE counts rows, and ROW_STRIDE elements.
+
+    With a PAGE_ROWS of 0 it is an unpaged copy, and `table` has the slot of each request's row 0.
+    """
 
     pages: Any
     table: Any
@@ -36,9 +39,13 @@ def cache_args(cache: KVCache, batch: Batch) -> CacheArgs:
 @triton.jit
 def locate(cache, req_index, at):
     """Return the slots of a request's rows `at`, which must be live."""
-    table, at = cache.table + req_index.to(tl.int64) * cache.TABLE_WIDTH, at.to(tl.uint32)
-    page = tl.load(table + at // cache.PAGE_ROWS)
-    return page * cache.PAGE_STRIDE + (at % cache.PAGE_ROWS).to(tl.int32)
+    if cache.PAGE_ROWS == 0:
+        slots = tl.load(cache.table + req_index) + at
+    else:
+        table, at = cache.table + req_index.to(tl.int64) * cache.TABLE_WIDTH, at.to(tl.uint32)
+        page = tl.load(table + at // cache.PAGE_ROWS)
+        slots = page * cache.PAGE_STRIDE + (at % cache.PAGE_ROWS).to(tl.int32)
+    return slots
 
 
 @triton.jit

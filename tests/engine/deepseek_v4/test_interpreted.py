@@ -117,6 +117,20 @@ def test_the_sparse_prefill_switch_does_not_change_the_result(interpreted):
     assert interpreted(attention_with_both_settings) < 1e-5
 
 
+def outputs_with_and_without_unpacking(operation, most_bytes):
+    chunks = (126, 3), (0, 2), (700, 2), (300, 1)
+    shape = replace(EVEN, fp8=True, decode_positions=(255,), chunks=chunks)
+    trials = [V4Trial(setup_for(unpack_kv=setting), shape) for setting in ("on", "off")]
+    module = "attention" if operation == "sparse_attention" else operation
+    with mock.patch(f"engine.kernels.deepseek_v4.{module}.SCORES_BYTES", most_bytes):
+        return max(map(relative_error, *map(V4_TRIALS[operation], trials)))
+
+
+@pytest.mark.parametrize("operation", ["indexer", "sparse_attention"])
+def test_prompts_that_are_unpacked_a_few_at_a_time_give_the_same_result(interpreted, operation):
+    assert interpreted(outputs_with_and_without_unpacking, operation, 1 << 16) < 1e-5
+
+
 def step_of_padding():
     trial = V4Trial(setup_for(), replace(EVEN, chunks=()))
     kernels, batch, form, norm = trial.v4, trial.batch, trial.kv_format, trial.norm(128)

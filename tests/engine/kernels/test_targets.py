@@ -63,6 +63,7 @@ def compile_kernels(
     """What the trials launch."""
     hopper = platform.capability == 90
     switches = {"dependent_launch": "on" if hopper else "off", "sparse_prefill": "on"}
+    switches["unpack_kv"] = "on"
     kernels = dict.fromkeys(KERNEL_CHOICES, "triton") | switches
     kernels["linear"] = "tma" if hopper else "triton"
     setup = ResolvedConfig(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
