@@ -17,9 +17,11 @@ log = logging.getLogger(__name__)
 class DecodePeerSession:
     """A decode worker's socket to one prefill worker, and the pairings and handoffs on it."""
 
-    def __init__(self, context: DecodeContext, peer: WorkerStatus, slot: int) -> None:
+    def __init__(self, context: DecodeContext, peer: WorkerStatus, probe_slot: int) -> None:
         engine = context.engine
-        self.pairing = DecodePairing(peer.id, slot, engine.runner.layout.pages, context.config)
+        self.pairing = DecodePairing(
+            peer.id, probe_slot, engine.runner.layout.pages, context.config
+        )
         self.kv_receiver = KVReceiver(context, self.pairing, self._carry_out)
         self.shares_card = bool(peer.card) and peer.card == engine.card
         self.address = context.channel.dial(peer.address)

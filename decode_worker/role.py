@@ -42,7 +42,7 @@ class DecodeRequest:
 
 
 class DecodeRole:
-    """Runs routers' requests, and pairs with prefill workers. It implements worker.loop.Role."""
+    """Runs routers' requests, and pairs with prefill workers. It is a `WorkerRole`."""
 
     ACCEPTS = Generate | Cancel | Welcome | Linked | ProbeAck | Closed | Working | Commit | Drained
 
@@ -84,11 +84,11 @@ class DecodeRole:
             self._sessions[departed].close("it left the cluster", now, fence_now=True)
         if self._retiring:
             return
-        taken = {session.pairing.slot for session in self._sessions.values()}
-        slots = (slot for slot in range(1, PROBE_SLOTS) if slot not in taken)
+        taken = {session.pairing.probe_slot for session in self._sessions.values()}
+        slots = (probe_slot for probe_slot in range(1, PROBE_SLOTS) if probe_slot not in taken)
         for peer in [peer for peer in peers if peer.id not in self._sessions]:
-            if slot := next(slots, None):
-                self._sessions[peer.id] = DecodePeerSession(self._context, peer, slot)
+            if probe_slot := next(slots, None):
+                self._sessions[peer.id] = DecodePeerSession(self._context, peer, probe_slot)
             else:
                 log.error("cannot pair with %s: %d pairs are the limit", peer.id, PROBE_SLOTS - 1)
 

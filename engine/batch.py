@@ -40,7 +40,7 @@ class Batch:
     # Each data-parallel rank has this many tokens. It is empty if all have as many as this one.
     peer_tokens: Sequence[int] = ()
     # The model leaves its hidden states here for its MTP module. Every view of a step shares it.
-    left_for_head: list[Tensor] = field(default_factory=list)
+    mtp_inputs: list[Tensor] = field(default_factory=list)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def with_logits_for(self, spans: Sequence[Span]) -> "Batch":

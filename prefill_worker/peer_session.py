@@ -5,7 +5,7 @@ import logging
 from hardware.pending import Pending
 from prefill_worker.context import PrefillContext
 from prefill_worker.kv_sender import KVSender, validate_grant
-from protocol.kv_transfer.handoff import Effects, Task, TransferRequest
+from protocol.kv_transfer.handoff import Action, Effects, Task, TransferRequest
 from protocol.kv_transfer.pairing import PairMessage
 from protocol.kv_transfer.prefill_pairing import PrefillPairing
 from protocol.kv_transfer.rank_ops import RankResult
@@ -57,7 +57,8 @@ class PrefillPeerSession:
                 self._context.channel.send(self._caller, effect)
             elif not isinstance(effect, Task):
                 self._rank_op = self._context.rank_group.collective_rpc(effect)
-            elif effect.request:
+            elif effect.action is Action.START:
+                assert effect.request is not None
                 self._start(effect.attempt, effect.request)
             else:
                 self.senders[effect.attempt].stop()

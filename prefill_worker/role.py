@@ -23,7 +23,7 @@ RETIRING = "the prefill worker is changing its role"
 
 
 class PrefillRole:
-    """Routes each decode worker's messages to its peer session. It implements worker.loop.Role."""
+    """Routes each decode worker's messages to its peer session. It is a `WorkerRole`."""
 
     ACCEPTS = Hello | Open | Probe | Close | Grant | Query | Abort
 

@@ -16,7 +16,7 @@ USER_HEADER = "X-Kvferry-User"
 
 AdminAction = Literal["scale", "drain", "bundle"]
 # A relay takes a command's JSON to the controller, and returns the answer's JSON. It raises
-# ConfigError if the controller refuses, and another KvferryError if that does not answer in time.
+# ConfigError if the controller refuses, and another KvferryError if it does not answer in time.
 Relay = Callable[[AdminAction, bytes], Awaitable[bytes]]
 
 

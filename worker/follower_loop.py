@@ -34,7 +34,7 @@ class FollowerLoop:
         self._open: dict[int, Pending[RankResult]] = {}  # The keys are call ids.
         channel.accept(ReplayStep | RankCall)
 
-    def turn(self, wait_s: float = 0.0) -> bool:
+    def run_once(self, wait_s: float = 0.0) -> bool:
         """Wait up to `wait_s` for messages, handle them, and return whether a step ran."""
         stepped = False
         for sender, message in self._channel.receive(wait_s):

@@ -88,7 +88,7 @@ class WorkerLoop:
         )
         return True
 
-    def turn(self, wait_s: float = 0.0) -> bool:
+    def run_once(self, wait_s: float = 0.0) -> bool:
         """Wait up to `wait_s` for messages, do the work due, and return whether a step ran."""
         messages = self.channel.receive(wait_s)
         now = time.monotonic()

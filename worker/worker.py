@@ -202,7 +202,7 @@ class Worker:
     def _serve(self, loop: Loop) -> None:
         wait_s = refresh_at = 0.0
         while not self._stopping.is_set():
-            wait_s = 0.0 if loop.turn(wait_s) else loop.pause()
+            wait_s = 0.0 if loop.run_once(wait_s) else loop.pause()
             if wait_s or time.monotonic() >= refresh_at:
                 self.refresh(loop)
                 refresh_at = time.monotonic() + STATUS_INTERVAL_S

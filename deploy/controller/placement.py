@@ -56,7 +56,7 @@ def request(
     if pool.ray_resource:
         bundle[pool.ray_resource] = 1
     one_node = any(_room(node, bundle) >= pool.ranks for node in nodes)
-    # A node that fits may yet join.
+    # If no node has room for a rank yet, ask for a single node, since one may still join.
     one_node = one_node or not any(_room(node, bundle) for node in nodes)
     return GroupSpec(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
 

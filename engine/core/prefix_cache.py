@@ -16,10 +16,10 @@ class CachedBlocks:
     def __init__(self) -> None:
         # Each block's pages are in one flat tuple, which the garbage collector does not visit.
         self.pages_of: dict[bytes, tuple[int, ...]] = {}
-        self.slices: dict[int, slice] = {}  # Each KV group's place in that tuple.
+        self.slices: dict[int, slice] = {}  # This is each KV group's place in that tuple.
         # These are told of each block that is stored (True) or evicted (False).
         self.watchers: list[Callable[[bytes, bool], None]] = []
-        self._pools: list[PagePool] = []  # The pool of each page in the tuple.
+        self._pools: list[PagePool] = []  # This is the pool of each page in the tuple.
 
     def add_stream(self, kv_group: int, pool: PagePool, pages_per_block: int) -> None:
         if pages_per_block:

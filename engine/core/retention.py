@@ -24,8 +24,10 @@ class ResumePoints:
         interval = min(s.retention.interval for s in kv_groups if s.keep_tokens is not None)
         self._interval = max(1, interval // self._block)
         self._windows = windows
-        self._lasting: dict[bytes, int] = {}  # These values hold however a conversation goes on.
-        self._ends: dict[bytes, int] = {}  # These hold until a later turn has passed them.
+        # These resume points keep their value, however their conversation goes on.
+        self._lasting: dict[bytes, int] = {}
+        # These end a prompt or an answer, and lose their value once a later turn has passed them.
+        self._ends: dict[bytes, int] = {}
         windows.watchers.append(self._forget)
 
     def reached(self, hashes: list[bytes], point: int, matched: int, prompt_end: int) -> None:

@@ -56,7 +56,7 @@ class SequenceKV:
 
 @dataclass(eq=False)
 class Sequence:
-    """One choice of a request, or a prompt alone. Once added, only the scheduler writes it."""
+    """One choice of a request, or a prompt alone. Once added, only `engine.core` writes it."""
 
     tokens: list[int]
     prompt_length: int

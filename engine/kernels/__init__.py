@@ -1,7 +1,8 @@
 """The operations that layers are made of, each bound to the kernel that was chosen for it.
 
-Every Triton kernel has a reference in plain torch, with the same name and arguments. Activations
-are contiguous, with tokens along their first dimension.
+Every Triton kernel has a reference in plain torch, with the same name and arguments. The GEMM
+kernels are the exception: they share `reference.linear`. Activations are
+contiguous, with tokens along their first dimension.
 """
 
 import functools

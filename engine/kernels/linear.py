@@ -8,7 +8,7 @@ from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, 
 from engine.kernels.operands import FP8_GROUP, LinearWeight, Norm
 from engine.kernels.rowwise import quantize, swiglu
 
-# Above this many tokens, 16-bit weights go to the library.
+# Above this many tokens, 16-bit weights use the vendor's GEMM, or tma.py's gated one.
 FEW_TOKENS = 32
 
 

@@ -31,7 +31,7 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 class WeightSource(ABC):
     """Gives the loader tensors by name, and keeps a digest of all that it gave."""
 
-    names: Collection[str] = ()  # These tensors are stored. A generator stores none.
+    names: Collection[str] = ()  # These are the checkpoint's tensors. Dummy weights have none.
     digest: WeightsDigest
 
     @abstractmethod

@@ -44,12 +44,14 @@ _ENDING = DecodeState.CLOSING, DecodeState.FENCING, DecodeState.WRITER_STOPPED
 class DecodePairing:
     """The successive pairings with one prefill worker. Grant only while `status` is healthy."""
 
-    def __init__(self, peer: str, slot: int, pages: tuple[int, ...], config: HandoffConfig) -> None:
+    def __init__(
+        self, peer: str, probe_slot: int, pages: tuple[int, ...], config: HandoffConfig
+    ) -> None:
         self.id = ""
         self.state = DecodeState.RESTING
         self.status = PairStatus(peer=peer, healthy=False, detail="pairing")
         self.handoffs = HandoffReceiver(self.id, config.repeat_s)
-        self.slot = slot
+        self.probe_slot = probe_slot
         self._pages, self._config = pages, config
         self._tp, self._probes, self._pattern = 0, 0, b""
         self._verified = self.status  # The status becomes this when a probe arrives intact.
@@ -89,7 +91,9 @@ class DecodePairing:
                 select = rank_ops.SelectBackend(pairing=self.id, backends=backends)
                 return self._enter(DecodeState.SELECTING, now, select)
             case DecodeState.PROBING, pairing.ProbeAck(number=self._probes):
-                return self._enter(DecodeState.CHECKING, now, rank_ops.ReadProbe(slot=self.slot))
+                return self._enter(
+                    DecodeState.CHECKING, now, rank_ops.ReadProbe(slot=self.probe_slot)
+                )
             case _, pairing.Closed():
                 effects = self.close(message.reason, now, message.refused, fence_now=True)
                 if message.drained and self.state in _ENDING:
@@ -117,10 +121,12 @@ class DecodePairing:
                 question = pairing.Open(pairing=self.id, offers=offers, pages=self._pages)
                 return self._enter(DecodeState.OPENING, now, question)
             case DecodeState.SELECTING:
-                return self._enter(DecodeState.CLEARING, now, rank_ops.ClearProbe(slot=self.slot))
+                return self._enter(
+                    DecodeState.CLEARING, now, rank_ops.ClearProbe(slot=self.probe_slot)
+                )
             case DecodeState.CLEARING:
                 self._probes += 1
-                probe = pairing.Probe(pairing=self.id, number=self._probes, slot=self.slot)
+                probe = pairing.Probe(pairing=self.id, number=self._probes, slot=self.probe_slot)
                 return self._enter(DecodeState.PROBING, now, probe)
             case DecodeState.CHECKING:
                 return self._check_probe(results, now)
@@ -135,7 +141,9 @@ class DecodePairing:
         elif now - asked_at > config.peer_timeout_s:
             effects += self.close(f"no answer for {config.peer_timeout_s:g} s", now)
         elif self.state is DecodeState.LINKED and now - self._since >= config.proof_interval_s:
-            effects += self._enter(DecodeState.CLEARING, now, rank_ops.ClearProbe(slot=self.slot))
+            effects += self._enter(
+                DecodeState.CLEARING, now, rank_ops.ClearProbe(slot=self.probe_slot)
+            )
         if self._question and now - self._sent_at >= config.repeat_s:
             self._sent_at = now
             effects.append(self._question)

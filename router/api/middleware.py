@@ -74,7 +74,8 @@ def request_middleware(config: RouterConfig, metrics: Metrics, shutdown: Shutdow
         try:
             try:
                 if request.path not in OPEN_ROUTES:
-                    if not request.path.startswith(ADMIN_PREFIX):  # Admin routes have their own.
+                    # Admin routes check their own credentials.
+                    if not request.path.startswith(ADMIN_PREFIX):
                         check_key(request, config.api_key)
                         shutdown.check(request)
                     if given and given != trace_id:

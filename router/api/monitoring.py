@@ -41,7 +41,10 @@ class MonitoringRoutes:
         return self._probe_response(self._registry.ready, "ready")
 
     async def accepting(self, request: web.Request) -> web.Response:
-        """Stay at 200 even if the cluster has no workers, as no other router would do better."""
+        """Fail until the cluster is first ready, or when this router alone cannot reach it.
+
+        A cluster that has lost its workers passes, since no other router would do better.
+        """
         registry = self._registry
         listed = any(w.role == "decode" and w.state == "ready" for w in registry.membership.workers)
         cut_off = listed and not registry.decodes and self._dispatcher.queue.unavailable

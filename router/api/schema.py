@@ -86,6 +86,8 @@ class TextPart(Struct):
 
 
 class PastFunction(Struct):
+    """The function that an earlier assistant message called."""
+
     name: str
     arguments: str | JsonObject | None = None
 
@@ -111,6 +113,8 @@ Tools = Annotated[list[JsonObject], Meta(max_length=MAX_TOOLS)]  # Templates pri
 
 
 class Body(Strict, kw_only=True):
+    """The base of every request body."""
+
     model: str | None = None
 
 

@@ -25,7 +25,8 @@ CROWDING_WEIGHT = 16
 # A step with prompt tokens runs without a CUDA graph, which adds about the time of this many
 # tokens. So does a handoff.
 OVERHEAD_TOKENS = 256
-# A prompt of several steps on a decode worker also stalls about this many answers yet to begin.
+# While a decode worker computes a prompt of several steps, about this many more requests reach it,
+# and are delayed too.
 LATER_ANSWERS = 8
 
 

@@ -32,7 +32,8 @@ class RequestQueue:
         self.waiting: OrderedDict[Attempt, Wait | Lane | None] = OrderedDict()
         # Retries that back off, and suspects, hold nobody up. Each maps to when it is tried again.
         self._deferred: dict[Attempt, float] = {}
-        self._closed: set[Wait | Lane] = set()  # These are all the reasons in `waiting`.
+        # Older attempts wait for these reasons, so newer ones may not take that room.
+        self._closed: set[Wait | Lane] = set()
         self._could_serve_at = self.registry.clock()
 
     def __iter__(self) -> Iterator[Attempt]:

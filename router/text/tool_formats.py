@@ -17,6 +17,8 @@ _END_OF_INVOKE = re.compile(rf"\s*</{DSML}invoke>\s*")
 
 
 class ToolCall(NamedTuple):
+    """A call that was parsed from the model's output."""
+
     name: str
     arguments: str  # This is a JSON object, as text.
 

@@ -147,7 +147,7 @@ class Rig:
         self.run_until(lambda: all(pair.healthy for n in self.nodes for pair in n.status.pairs))
 
     def turn(self):
-        moved = [node.loop.turn() for node in self.nodes if not node.frozen]
+        moved = [node.loop.run_once() for node in self.nodes if not node.frozen]
         for _, message in self.channel.receive(0 if any(moved) else 0.001):
             if isinstance(message, CacheEvents):
                 self.cache_events.append(message)

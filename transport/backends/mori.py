@@ -136,7 +136,8 @@ class MoriBackend(Backend):
 
     def _rebuild(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._users)  # Each user has its own deadline.
+            # This wait ends, because every thread inside the engine has a deadline.
+            self._changed.wait_for(lambda: not self._users)
         self._engine.destroy()
         successor = None
         try:

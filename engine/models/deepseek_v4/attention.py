@@ -1,4 +1,8 @@
-"""DeepSeek-V4's attention: one shared KV head, over a sliding window and compressed entries."""
+"""DeepSeek-V4's attention: one shared KV head, over a sliding window and compressed entries.
+
+c = norm(wq_a(x));  q = rope(norm(wq_b(c)));  kv = rope(norm(wkv(x)))
+out = wo_b(wo_a(inverse_rope(attention(q, window + entries, sinks))))
+"""
 
 import torch
 from torch import Tensor
@@ -18,7 +22,8 @@ from engine.models.deepseek_v4.config import CSA, HCA, V4Config
 class V4Attention:
     """Every `ratio` tokens are compressed into one entry, or none if `ratio` is 0.
 
-    With HCA a query sees every entry. With CSA it sees those that the indexer ranks highest.
+    In heavily compressed attention (HCA) a query sees every entry. In compressed sparse attention
+    (CSA) it sees those that the indexer ranks highest.
     """
 
     def __init__(
@@ -85,7 +90,7 @@ class V4Attention:
         visible = self._compress_and_index(x, low_rank, caches, batch)
 
         queries = self.wq_b(low_rank).unflatten(1, (-1, config.head_dim))
-        kernels.rotate(queries, rotation, config.rms_norm_eps)
+        kernels.rotate(queries, rotation, config.rms_norm_eps)  # This normalizes each head first.
         attended = kernels.sparse_attention(queries, self.sinks, visible, batch)
         # Each row is both key and value, so the values' rotation must be undone.
         kernels.rotate(attended, Rotation(rotation.cos, -rotation.sin))
@@ -109,6 +114,7 @@ class V4Attention:
             return AttentionKV(caches["window"], caches["hca"], ratio)
         queries = self.index_wq_b(low_rank).unflatten(1, (config.index_n_heads, -1))
         kernels.rotate(queries, self._rotary.cached(batch))
+        # What is left of the projection is the weights of the indexer's heads.
         top = kernels.indexer_topk(
             queries, rest, caches["indexer"], ratio, config.index_topk, batch
         )

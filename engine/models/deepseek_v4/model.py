@@ -79,10 +79,11 @@ class DeepseekV4(Model):
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         streams = self.vocabulary.embed(batch.token_ids)[:, None].repeat(1, self.config.hc_mult, 1)
+        # The layout may have one more layer, which is the MTP module's.
         for layer, caches in zip(self.layers, self.kv_layout.views(pages), strict=False):
             layer(streams, caches, batch)
         if self.drafter:
-            batch.left_for_head.append(streams)
+            batch.mtp_inputs.append(streams)
         streams = batch.select(streams)
         if len(streams) == 0:
             return streams[:, 0]
@@ -138,7 +139,7 @@ class MTPModule:
         self.final_norm = loader.norm(f"{MTP}.norm", hidden)
 
     def follow(self, batch: Batch, following: Tensor, pages: Sequence[Tensor]) -> Tensor:
-        return self.extend(batch.left_for_head[0], replace(batch, token_ids=following), pages)
+        return self.extend(batch.mtp_inputs[0], replace(batch, token_ids=following), pages)
 
     def extend(self, state: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         embedded = self._vocabulary.embed(batch.token_ids)
@@ -185,7 +186,7 @@ def _routing(loader: WeightLoader, config: V4Config, prefix: str, hashed: bool) 
 
 
 def _has_mtp(loader: WeightLoader, config: V4Config) -> bool:
-    """Say whether to build the MTP module. A checkpoint lists `mtp.*` only when we speculate."""
+    """Say whether to build the MTP module. `weight_name` hides `mtp.*` unless we speculate."""
     if loader.setup.config.load_format == "dummy":
         return loader.setup.speculative_tokens > 0 and config.num_nextn_predict_layers > 0
     names = [name for name in loader.source.names if name.startswith("mtp.")]
