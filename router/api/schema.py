@@ -50,12 +50,16 @@ class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class StreamOptions(Strict):
+    """What a streamed reply includes beside its text."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
 
 
 class JsonSchema(Strict):
+    """The schema that structured output must match."""
+
     schema: JsonObject | None = None
     name: str | None = None
     description: str | None = None
@@ -63,11 +67,15 @@ class JsonSchema(Strict):
 
 
 class ResponseFormat(Strict):
+    """Whether the answer is free text, any JSON object, or JSON of a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
 class Function(Strict):
+    """A function that the model may call."""
+
     name: FunctionName
     description: str | None = None
     parameters: JsonObject | None = None
@@ -75,12 +83,16 @@ class Function(Strict):
 
 
 class Tool(Strict):
+    """An entry of `tools`, or a `tool_choice` that names one."""
+
     function: Function
     type: Literal["function"] = "function"
 
 
 # Clients send earlier replies back with whatever fields those had, so messages are not Strict.
 class TextPart(Struct):
+    """One part of a message whose content is a list."""
+
     type: Literal["text"]
     text: str
 
@@ -100,6 +112,8 @@ class PastCall(Struct):
 
 
 class ChatMessage(Struct):
+    """One message of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
     name: str | None = None

@@ -25,7 +25,7 @@ from transport.channel import ZmqChannel
 from worker.worker import Worker
 
 # Quick to repeat itself, and too patient for a slow machine to trip.
-HANDOFF = HandoffConfig(repeat_s=0.05, peer_timeout_s=600, drain_timeout_s=600)
+HANDOFF = HandoffConfig(min_remote_tokens=0, repeat_s=0.05, peer_timeout_s=600, drain_timeout_s=600)
 
 
 @dataclass

@@ -76,7 +76,7 @@ def test_at_two_ranks(folder, size, drafts):
 def test_replicated_state_crosses_once_for_each_decode_rank(tmp_path):
     folder, prompts = save_servable(tmp_path, "fp8", head=True), PROMPTS[1:2]
     decode = check(folder, (2, 1), (1, 2), None, prompts)
-    entries, raw, window = 20 // 4 * (32 + 16), 4 * 4 * (32 + 16) + 20 * 2 * 32, 3 * 15 * 32
+    entries, raw, window = 20 // 4 * (32 + 16), 4 * 4 * (32 + 16) + 20 * 2 * 32, 3 * 20 * 32
     assert decode.kv_bytes_received == 4 * (entries + raw + window)
 
 
