@@ -105,6 +105,7 @@ class KVCacheManager:
         plans, pages_needed = [], []
         for index, (group, pages) in enumerate(zip(self.kv_groups, self.pages, strict=True)):
             reach = sequence.target_length if group.keep_tokens is None else resume_at
+            # The window has left these pages, but the last resume point needs them.
             behind = group.resume_pages(resume_at, self.block)
             live = range(group.first_live_page(resume_at), group.pages_for(reach))
             found = self._cached_pages(index, sequence, match, resume_at)

@@ -21,7 +21,7 @@ class CachedBlocks:
         self.watchers: list[Callable[[bytes, bool], None]] = []
         self._pools: list[PagePool] = []  # This is the pool of each page in the tuple.
 
-    def add_stream(self, kv_group: int, pool: PagePool, pages_per_block: int) -> None:
+    def add_group(self, kv_group: int, pool: PagePool, pages_per_block: int) -> None:
         if pages_per_block:
             self.slices[kv_group] = slice(len(self._pools), len(self._pools) + pages_per_block)
             self._pools += [pool] * pages_per_block
@@ -82,7 +82,7 @@ class PrefixCache:
         for index, (kv_group, total) in enumerate(zip(layout.kv_groups, layout.pages, strict=True)):
             part = self.full if kv_group.keep_tokens is None else self.windows
             self.pools.append(PagePool(total, self._evict if part is self.full else part.evict))
-            part.add_stream(index, self.pools[-1], kv_group.cached_pages_per_block(block))
+            part.add_group(index, self.pools[-1], kv_group.cached_pages_per_block(block))
 
     def _evict(self, block_hash: bytes) -> None:
         """Nothing can resume from a window once the block under it is gone."""

@@ -28,7 +28,7 @@ class PageTable:
 
     pages: list[int]
     first: int  # The entries before this one have left the sliding window, and were released.
-    found: int = 0  # The entries before this one came from the prefix cache.
+    found: int = 0  # This is the first entry that is needed and was not in the prefix cache.
     uploaded: int = 0  # The runner has the entries before this one.
     forked: bool = False  # The last page is partly filled, and other choices may share it.
     pinned: range = range(0)  # These entries stay held for a handoff, even behind the window.

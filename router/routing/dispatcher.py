@@ -148,7 +148,8 @@ class Dispatcher:
             choices=tuple(sorted(attempt.choices)),
             emitted=attempt.emitted,
             prefill=dispatch.prefill.id if dispatch.prefill else None,
-            # If the decode worker finds far more uncached tokens than we expect, it hands off.
+            # This is 0 for a planned handoff. A prompt that was meant to stay is handed off too,
+            # if the decode worker finds twice the uncached tokens that we expect.
             min_remote_tokens=2 * dispatch.charge.local_tokens,
             cache_salt=generation.cache_salt,
             trace_id=generation.trace_id,

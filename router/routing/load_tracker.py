@@ -112,10 +112,10 @@ class LoadTracker:
         self._conversations: OrderedDict[_Key, tuple[WorkerLoad, int]] = OrderedDict()
         self._live_tokens = 0
 
-    def add(self, charge: Charge, demand: Demand, turn: int, pool: list[WorkerLoad]) -> None:
+    def add(self, charge: Charge, demand: Demand, request_id: int, pool: list[WorkerLoad]) -> None:
         """Record a placement. `pool` holds the workers that usually compute prompts."""
         load = charge.prefill or charge.decode
-        load.last_chosen = charge.decode.last_chosen = turn
+        load.last_chosen = charge.decode.last_chosen = request_id
         if (point := demand.resume_point(load)) is not None:
             load.resumed[point] = load.resumed.get(point, 0) + 1
         if charge.prefill:

@@ -65,7 +65,10 @@ class TraceSource:
     async def _play(
         self, conversation: Conversation, scope: int, best: BestHit, sender: TurnSender, due: float
     ) -> None:
-        """Play one conversation, past any failed turn, since no prompt depends on an answer."""
+        """Play one conversation, until a turn is refused as too long.
+
+        It goes on past other failures, since no prompt depends on an answer.
+        """
         loop = asyncio.get_running_loop()
         async with task_group() as start:
             for number, turn in enumerate(conversation.turns, 1):
