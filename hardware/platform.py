@@ -112,7 +112,10 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
         kernel = Default("torch", "Triton is not installed" if on_gpu else "Triton needs a GPU")
     table |= dict.fromkeys(KERNEL_CHOICES, kernel)
     table["sparse_prefill"] = Default("off", "its wide tiles are sized for Hopper's shared memory")
-    table["unpack_kv"] = Default("on", "a prompt's tokens share the work of unpacking FP8 rows")
+    if kernel.value == "triton":
+        table["unpack_kv"] = Default("on", "a prompt's tokens share the work of unpacking FP8 rows")
+    else:
+        table["unpack_kv"] = Default("off", "only the Triton kernels use it")
     table["dependent_launch"] = Default("off", "needs Triton on CUDA compute capability 9.0")
     if kernel.value == "triton" and platform.capability >= 90:
         table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")

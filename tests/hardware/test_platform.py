@@ -46,10 +46,12 @@ def test_a_budget_from_the_controller_is_not_logged_as_the_users_setting(caplog)
 
 
 def test_rocm_gets_only_portable_kernels():
-    assert set(setup_on(MI300).kernels.values()) == {"triton", "off"}
+    kernels = dict(setup_on(MI300).kernels)
+    assert kernels.pop("unpack_kv") == "on"  # This is a portable Triton kernel too.
+    assert set(kernels.values()) == {"triton", "off"}
 
 
-def test_a_gpu_without_triton_runs_the_twins_and_says_so(caplog):
+def test_a_gpu_without_triton_runs_the_references_and_says_so(caplog):
     with mock.patch.object(platform, "has_triton", lambda: False):
         setup = setup_on(H100)
     assert set(setup.kernels.values()) == {"torch", "off"}

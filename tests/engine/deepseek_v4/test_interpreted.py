@@ -18,7 +18,7 @@ from tests.engine.driver import Driver, small_runner
 from tests.engine.kernels.test_interpreted import round_to_fp8_like_hardware
 from tests.support.oracle import oracle_logits, random_prompt
 
-TRITON = dict.fromkeys(V4_TRIALS, "triton")
+TRITON = dict.fromkeys(V4_TRIALS, "triton") | {"unpack_kv": "on"}
 EVEN = V4Shape(
     hidden=128,
     inner=128,
