@@ -40,5 +40,5 @@ def test_a_dozen_conversations_reuse_their_turns_on_both_roles(with_head, drafts
         assert computed == router.metric("computed_tokens_total", reason="new") > 0
     assert total(router, "kv_bytes_received")
     assert_greedy(folder, newcomer, answer)
-    for prompt, (answer, _) in list(zip(prompts, turns, strict=True))[:2]:
+    for prompt, (answer, _) in zip(prompts, turns, strict=True):
         assert_greedy(folder, prompt, answer)
