@@ -57,7 +57,7 @@ class Row(NamedTuple):
         return sizes + rates + "".join(f"{seconds:8.2f}" for seconds in self.first_token_s)
 
 
-def flash_streams(mtp: bool = False) -> tuple[KVCacheGroup, ...]:
+def flash_kv_groups(mtp: bool = False) -> tuple[KVCacheGroup, ...]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(FLASH))
         return v4_kv_layout(read_config(Path(folder))[1], torch.float8_e4m3fn, mtp).groups
@@ -65,7 +65,7 @@ def flash_streams(mtp: bool = False) -> tuple[KVCacheGroup, ...]:
 
 def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) -> list[Row]:
     """Run one number of ranks and of conversations in each size of pool."""
-    (ranks, each), kv_groups = size, flash_streams(options.mtp)
+    (ranks, each), kv_groups = size, flash_kv_groups(options.mtp)
     longest = max(turn.prompt_len + turn.output_len for turn in trace.all_turns())
 
     def run(pool_tokens: int) -> Result:

@@ -9,7 +9,7 @@ import random
 import statistics
 import time
 
-from benchmarks.conversations import flash_streams
+from benchmarks.conversations import flash_kv_groups
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.scheduler_output import ModelRunnerOutput
@@ -33,7 +33,7 @@ def compute(scheduler: Scheduler, sequence: Sequence) -> None:
 
 def measure(length: int) -> tuple[float, float]:
     """Return the milliseconds of a lookup, with its hashing, and of a step while it waits."""
-    cache = KVCacheManager(layout_for_tokens(flash_streams(), 2 * length, 256, 8192))
+    cache = KVCacheManager(layout_for_tokens(flash_kv_groups(), 2 * length, 256, 8192))
     scheduler = Scheduler(cache, 256, 8192)
     document = random.Random(0).choices(range(129_280), k=length)
     compute(scheduler, first := prompt(document))

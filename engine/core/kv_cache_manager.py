@@ -280,9 +280,7 @@ class KVCacheManager:
 
     def _value_resume_points(self, sequence: Sequence, points: range) -> None:
         if self._resume_points and sequence.kv.hashes:
-            hashes, prompt_end = (
-                sequence.kv.hashes.digests,
-                (sequence.prompt_length - 1) // self.block,
-            )
+            hashes = sequence.kv.hashes.digests
+            prompt_end = (sequence.prompt_length - 1) // self.block
             for point in points:
                 self._resume_points.reached(hashes, point, sequence.kv.matched_blocks, prompt_end)

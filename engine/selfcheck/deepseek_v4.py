@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,14 +14,12 @@ from engine.kernels.deepseek_v4.operands import AttentionKV, Compressor, HyperCo
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
 from engine.kernels.operands import FP4_GROUP, FP8_GROUP, KVCache, Rotation, RowFormat
 from engine.selfcheck.kernels import (
-    FP8_TOLERANCE,
-    TOLERANCES,
     KernelCheck,
     Trial,
     TrialShape,
-    relative_error,
+    compare_with_reference,
 )
-from hardware.platform import KERNEL_CHOICES, ResolvedConfig
+from hardware.platform import ResolvedConfig
 
 
 @dataclass(frozen=True)
@@ -228,8 +226,7 @@ V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {
 
 
 def check_v4_kernel(operation: str, setup: ResolvedConfig, shape: V4Shape) -> KernelCheck:
-    plain = replace(setup, kernels=dict.fromkeys(KERNEL_CHOICES, "torch"))
-    actual, expected = (V4_TRIALS[operation](V4Trial(each, shape)) for each in (setup, plain))
-    rounds_to_fp8 = shape.fp8 and operation in ("rope", "compressor")
-    tolerance = FP8_TOLERANCE if rounds_to_fp8 else TOLERANCES[setup.dtype]
-    return KernelCheck(operation, max(map(relative_error, actual, expected)), tolerance)
+    trial, rounds_to_fp8 = V4_TRIALS[operation], shape.fp8 and operation in ("rope", "compressor")
+    return compare_with_reference(
+        operation, setup, lambda each: trial(V4Trial(each, shape)), rounds_to_fp8
+    )

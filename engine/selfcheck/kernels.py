@@ -185,9 +185,18 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return errors.nan_to_num(math.inf, math.inf).max().item()
 
 
-def check_kernel(operation: str, setup: ResolvedConfig, shape: TrialShape) -> KernelCheck:
+def compare_with_reference(
+    operation: str,
+    setup: ResolvedConfig,
+    run: Callable[[ResolvedConfig], Iterator[Tensor]],
+    rounds_to_fp8: bool,
+) -> KernelCheck:
+    """Run a trial with the chosen kernels and with their references, and compare the outputs."""
     plain = replace(setup, kernels=dict.fromkeys(KERNEL_CHOICES, "torch"))
-    actual, expected = (TRIALS[operation](Trial(each, shape)) for each in (setup, plain))
-    rounds_to_fp8 = shape.fp8 and operation in ("linear", "rope")
     tolerance = FP8_TOLERANCE if rounds_to_fp8 else TOLERANCES[setup.dtype]
-    return KernelCheck(operation, max(map(relative_error, actual, expected)), tolerance)
+    return KernelCheck(operation, max(map(relative_error, run(setup), run(plain))), tolerance)
+
+
+def check_kernel(operation: str, setup: ResolvedConfig, shape: TrialShape) -> KernelCheck:
+    trial, rounds_to_fp8 = TRIALS[operation], shape.fp8 and operation in ("linear", "rope")
+    return compare_with_reference(operation, setup, lambda s: trial(Trial(s, shape)), rounds_to_fp8)

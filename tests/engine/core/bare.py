@@ -3,7 +3,7 @@
 import functools
 import random
 
-from benchmarks.conversations import flash_streams
+from benchmarks.conversations import flash_kv_groups
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.scheduler_output import ModelRunnerOutput
@@ -11,7 +11,7 @@ from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import layout_for_tokens
 from protocol.requests import SamplingParams
 
-streams_of_flash = functools.cache(flash_streams)
+kv_groups_of_flash = functools.cache(flash_kv_groups)
 
 
 def text(length, seed):
@@ -20,7 +20,7 @@ def text(length, seed):
 
 class Bare:
     def __init__(self, tokens, max_num_seqs=4, step_tokens=8192, mtp=False, kv_groups=None):
-        kv_groups = kv_groups or streams_of_flash(mtp)
+        kv_groups = kv_groups or kv_groups_of_flash(mtp)
         self.cache = KVCacheManager(layout_for_tokens(kv_groups, tokens, max_num_seqs, step_tokens))
         self.scheduler = Scheduler(self.cache, max_num_seqs, step_tokens)
         self.steps = 0

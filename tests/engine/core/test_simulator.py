@@ -10,12 +10,12 @@ from benchmarks.simulator.replay import replay
 from benchmarks.simulator.workers import ANSWER_TOKEN, RankConfig
 from kvferry.bench.traces import Conversation, Trace, Turn
 from kvferry.bench.traces.blocks import Blocks
-from tests.engine.core.bare import streams_of_flash, text
+from tests.engine.core.bare import kv_groups_of_flash, text
 
 
 def shape(pool_tokens=1 << 20, min_remote_tokens=0, max_num_seqs=256, **more):
     settings = {"min_remote_tokens": min_remote_tokens, "max_num_seqs": max_num_seqs}
-    return ClusterShape(RankConfig(streams_of_flash(), pool_tokens, **settings), **more)
+    return ClusterShape(RankConfig(kv_groups_of_flash(), pool_tokens, **settings), **more)
 
 
 def simulate(shape, clients):
@@ -68,7 +68,7 @@ def test_short_prompts_get_through_the_whole_cluster_behind_long_ones(
         short = await asyncio.gather(start(text(1000, "new")), start(histories[1] + text(1000, 0)))
         return short, (await asyncio.gather(*others))[40]
 
-    rank = RankConfig(streams_of_flash(), 1 << 20, 64, step_tokens, min_remote_tokens)
+    rank = RankConfig(kv_groups_of_flash(), 1 << 20, 64, step_tokens, min_remote_tokens)
     short, long = simulate(ClusterShape(rank), clients)
     step_s = (long.first_token_at - long.sent_at) * step_tokens / 300_000
     assert [outcome.cached_tokens for outcome in short] == [0, 49_920]

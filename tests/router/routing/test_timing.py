@@ -13,7 +13,7 @@ GAPS = "kvferry_router_inter_token_latency_seconds"
 
 def test_the_dispatcher_measures_a_simulation_in_modelled_time():
     async def main():
-        cluster = Cluster(ClusterShape(RankConfig(bare.streams_of_flash(), 1 << 20)))
+        cluster = Cluster(ClusterShape(RankConfig(bare.kv_groups_of_flash(), 1 << 20)))
         outcome = await cluster.serve(cluster.complete(bare.text(20_000, "prompt"), 10))
         return outcome, cluster.metrics.registry.get_sample_value
 
