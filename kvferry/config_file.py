@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import msgspec.inspect as types
 import yaml
+from yaml.constructor import SafeConstructor
 from yaml.representer import SafeRepresenter
 
 from kvferry.text_file import read_text
@@ -156,6 +157,8 @@ def _value(node: yaml.Node, kind: types.Type, name: str) -> Any:
             return {"workers": parse_number(name, node.value, int)}
         case types.StructType():
             return _section(_entries(node, name), kind.cls, f"{name}.")
+        case types.DictType(value_type=types.AnyType()):
+            return _untyped(node)
         case types.DictType():
             entries = _entries(node, name).items()
             return {key: _text(value, f"{name}.{key}") for key, (_, value) in entries}
@@ -172,6 +175,16 @@ def _value(node: yaml.Node, kind: types.Type, name: str) -> Any:
             choices = {str(value): value for value in kind.values}
             return _choice(_text(node, name), choices, ", ".join(choices))
     return _text(node, name)
+
+
+def _untyped(node: yaml.Node) -> Any:
+    """Read values whose types only YAML can tell, or the JSON text that the flag takes."""
+    if isinstance(node, yaml.ScalarNode):
+        try:
+            return msgspec.json.decode(node.value)
+        except ValueError:
+            raise ValueError(f"takes lines of the form `name: value`, not {node.value!r}") from None
+    return msgspec.to_builtins(SafeConstructor().construct_document(node))
 
 
 def _text(node: yaml.Node, name: str) -> str:

@@ -107,6 +107,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     api_key: Annotated[Text | None, about("A key that clients must send.")] = None
     policy: Annotated[PolicyName, about("How requests are placed on workers.")] = "cache-aware"
     chat_template: Annotated[Text | None, about("A Jinja file to replace the model's.")] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], about("Variables for the chat template, unless a request sets them.")
+    ] = field(default_factory=dict)
     tool_call_parser: Annotated[ToolCallFormat, about("How the model writes tool calls.")] = "auto"
     reasoning_parser: Annotated[ReasoningFormat, about("How the model marks reasoning.")] = "auto"
     max_queued_requests: Annotated[

@@ -1,5 +1,9 @@
 """What a router is told at start-up."""
 
+from typing import Any
+
+from msgspec import field
+
 from protocol.cluster import (
     Count,
     PolicyName,
@@ -22,6 +26,7 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     control_address: str | None = None
     policy: PolicyName = "cache-aware"
     chat_template: str | None = None  # This Jinja file replaces the model's template.
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     tool_call_parser: ToolCallFormat = "auto"
     reasoning_parser: ReasoningFormat = "auto"
     max_body_bytes: Positive = 16 << 20

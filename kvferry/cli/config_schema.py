@@ -46,7 +46,7 @@ def _setting(strict: dict[str, Any]) -> dict[str, Any]:
     setting |= forms[0] if forms else {}
     if "enum" in setting:
         return setting | {"enum": [*setting["enum"], None]}
-    if setting.get("type") == "object":
+    if "additionalProperties" in setting:
         setting["additionalProperties"] = {"type": ["string", "number", "boolean"]}
     if setting.get("type") in ("integer", "number"):
         return setting | {"type": [setting["type"], "string", "null"], "pattern": _NUMERALS}

@@ -74,6 +74,8 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
             value = dict(_assignment(flag_name(*path), entry) for entry in value)
         elif name in _LISTS and value is not None:
             value = [entry.strip() for entry in value.split(",")]
+        elif name.endswith("_kwargs") and value is not None:
+            value = _json_object(name, value)
         elif name.endswith("_bytes") and value is not None:
             value = _size(name, value)
         if value is not None:
@@ -87,6 +89,13 @@ def _size(name: str, text: str) -> float:
         return parse_number(name, text, int)
     except ValueError as error:
         raise ConfigError(f"{flag_name(name)} {error}") from None
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict)
+    except ValueError:
+        raise ConfigError(f"{flag_name(name)} takes a JSON object, not {text}") from None
 
 
 def _assignment(flag: str, entry: str) -> tuple[str, str]:
@@ -143,6 +152,8 @@ def _described(kind: types.Type) -> tuple[Any, str]:
         kind = next(option for option in kind.types if not isinstance(option, types.NoneType))
     if isinstance(kind, types.LiteralType):
         return Literal[kind.values], about
+    if isinstance(kind, types.DictType) and isinstance(kind.value_type, types.AnyType):
+        return str, f"{about} Give a JSON object."
     if isinstance(kind, types.DictType):
         return list[str], f"{about} May be repeated."
     if isinstance(kind, types.VarTupleType):

@@ -24,6 +24,7 @@ config:
   autoscale: "false"
   drain_grace_s: 0.5
   max_body_bytes: 1MiB
+  default_chat_template_kwargs: {thinking: false, reasoning_effort: high}
 secrets: {existing: "123", requireApiKey: false}
 env: [{name: HOME, value: /models}, {name: HF_HOME, value: $(HOME)/hub}]
 volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
@@ -175,6 +176,7 @@ def test_values_reach_the_pods_that_they_are_for():
     assert ("Secret", "kvferry") not in manifests
     config = cluster_config(manifests)
     assert (config.prefill.workers, config.max_body_bytes) == (0, 1 << 20)
+    assert config.default_chat_template_kwargs == {"thinking": False, "reasoning_effort": "high"}
 
 
 def test_the_dashboards_and_alerts_are_shipped_as_they_are():

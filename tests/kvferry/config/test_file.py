@@ -148,6 +148,20 @@ def test_flags_override_the_file_even_with_their_default_values():
     )
 
 
+def test_template_variables_keep_their_types(read):
+    expected = {"thinking": True, "effort": "high", "budget": 7, "tools": ["a"]}
+    lines = "{thinking: true, effort: high, budget: 7, tools: [a]}"
+    flag, key = "--default-chat-template-kwargs", "model: m\ndefault_chat_template_kwargs: "
+    text = json.dumps(expected)
+    for config in parse("m", flag, text), read(key + lines), read(f"{key}'{text}'"):
+        assert config.default_chat_template_kwargs == expected
+    for wrong in "thinking=true", "[1]":
+        with pytest.raises(ConfigError, match=f"{flag} takes a JSON object"):
+            parse("m", flag, wrong)
+        with pytest.raises(ConfigError, match="line 2: default_chat_template_kwargs"):
+            read(key + wrong)
+
+
 def test_the_file_overrides_variables(read, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert read("model: m").cpu_threads == 3
