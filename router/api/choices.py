@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from protocol.requests import LOWEST_LOGPROB, Delta, Logprobs
 from router.api.preprocessor import ParsedRequest, Prompt
-from router.api.schema import ChatBody, JsonObject
-from router.text.detokenizer import Detokenizer
-from router.text.parsers import ReasoningParser, ToolParser
+from router.api.schema import JsonObject
+from router.text.events import CallArguments, CallStart, Event, Reasoning, Text
+from router.text.output import OutputParser
 from router.text.tokenizer import TokenPieces
 
 
@@ -24,24 +24,26 @@ class Choice:
         self._prompt = prompt
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         keep_stop = body.include_stop_str_in_output
-        self._detokenizer = Detokenizer(parsed.pieces, stops, keep_stop, body.min_tokens)
+        self._parser = OutputParser(parsed.output, parsed.pieces, stops, keep_stop, body.min_tokens)
         self._stop_reason: str | int | None = None
         self.first = True  # Nothing has been taken yet.
-        self._text = ""
+        self._events: list[Event] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] | None = None if prompt.sampling.logprobs is None else []
 
     def add(self, delta: Delta) -> int:
         """Add new tokens, and return how many count. Those after a stop string do not."""
-        token_ids, detokenizer = delta.token_ids, self._detokenizer
+        token_ids, parser = delta.token_ids, self._parser
         if delta.finish_reason is None:
-            self._text += detokenizer.feed(token_ids)
+            self._events += parser.feed(token_ids)
         else:
             self._finish(delta)
         taken = len(token_ids)
-        if detokenizer.matched:
-            self.finish_reason, self._stop_reason = "stop", detokenizer.matched
-            taken = detokenizer.tokens - self.tokens
+        if delta.finish_reason or parser.matched:
+            self._events += parser.finish(delta.finish_reason == "length")
+        if parser.matched:
+            self.finish_reason, self._stop_reason = "stop", parser.matched
+            taken = parser.tokens - self.tokens
             token_ids = token_ids[:taken]
         self.tokens += taken
         self._token_ids += token_ids
@@ -55,7 +57,7 @@ class Choice:
             fields["stop_reason"] = self._stop_reason
         if self._parsed.body.return_token_ids:
             fields["token_ids"] = self._token_ids
-        self.first, self._text, self._token_ids = False, "", []
+        self.first, self._events, self._token_ids = False, [], []
         if self._logprobs:
             self._logprobs = []
         return fields
@@ -68,7 +70,10 @@ class Choice:
             self._stop_reason = last
         if last in self._prompt.sampling.stop_token_ids and not body.include_stop_str_in_output:
             token_ids = token_ids[:-1]
-        self._text += self._detokenizer.feed(token_ids) + self._detokenizer.flush()
+        self._events += self._parser.feed(token_ids)
+
+    def _joined(self, kind: type[Text | Reasoning]) -> str:
+        return "".join([event.text for event in self._events if isinstance(event, kind)])
 
     def _render(self) -> JsonObject:
         raise NotImplementedError
@@ -89,7 +94,7 @@ class CompletionChoice(Choice):
     def _render(self) -> JsonObject:
         fields: JsonObject = {
             "index": self.index,
-            "text": self._prompt.echo + self._text if self.first else self._text,
+            "text": (self._prompt.echo if self.first else "") + self._joined(Text),
             "logprobs": None if self._logprobs is None else self._render_logprobs(self._logprobs),
             "finish_reason": self.finish_reason,
         }
@@ -133,30 +138,18 @@ class CompletionChoice(Choice):
 class ChatChoice(Choice):
     """A choice of /v1/chat/completions, split into reasoning, content and tool calls."""
 
-    def __init__(self, index: int, parsed: ParsedRequest, prompt: Prompt) -> None:
-        super().__init__(index, parsed, prompt)
-        fmt = parsed.output
-        self._reasoning = ReasoningParser(fmt.inside_reasoning) if fmt.reasoning else None
-        self._tools = ToolParser(fmt.tool_format, fmt.tool_names) if fmt.tool_format else None
-        self._one_call = isinstance(parsed.body, ChatBody) and not parsed.body.parallel_tool_calls
-        self._calls = 0
+    _calls = 0
 
     def _render(self) -> JsonObject:
         streamed = self._parsed.body.stream
         message: JsonObject = {"role": "assistant"} if self.first else {}
-        content, finish_reason = self._text, self.finish_reason
-        if self._reasoning:
-            reasoning, content = self._reasoning.feed(content, finish_reason is not None)
-            if reasoning:
-                message["reasoning_content"] = reasoning
-        if self._tools:
-            content, calls = self._tools.feed(content, finish_reason is not None)
-            if self._one_call:
-                calls = calls[: 1 - self._calls]
-            if calls:
-                message["tool_calls"] = [self._render_call(*call, streamed) for call in calls]
-            if self._calls and finish_reason == "stop":
-                finish_reason = "tool_calls"
+        content, finish_reason = self._joined(Text), self.finish_reason
+        if reasoning := self._joined(Reasoning):
+            message["reasoning_content"] = reasoning
+        if calls := self._render_calls(streamed):
+            message["tool_calls"] = calls
+        if finish_reason == "stop" and self._parser.called:
+            finish_reason = "tool_calls"
         if content or self.first:
             message["content"] = content or (None if self._calls else "")
         return {
@@ -166,13 +159,18 @@ class ChatChoice(Choice):
             "finish_reason": finish_reason,
         }
 
-    def _render_call(self, name: str, arguments: str, streamed: bool) -> JsonObject:
-        call: JsonObject = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-        call["function"] = {"name": name, "arguments": arguments}
-        if streamed:
-            call["index"] = self._calls
-        self._calls += 1
-        return call
+    def _render_calls(self, streamed: bool) -> list[JsonObject]:
+        calls: list[JsonObject] = []
+        for event in self._events:
+            if isinstance(event, CallStart):
+                call: JsonObject = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                call["function"] = {"name": event.name, "arguments": ""}
+                calls.append(call | {"index": self._calls} if streamed else call)
+                self._calls += 1
+            elif isinstance(event, CallArguments):
+                calls = calls or [{"index": self._calls - 1, "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += event.text
+        return calls
 
     def _render_logprobs(self, entries: list[Logprobs]) -> JsonObject:
         content = [

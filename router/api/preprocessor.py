@@ -3,7 +3,7 @@
 import secrets
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,11 @@ from router.api import schema
 from router.api.schema import ChatBody, CompletionBody, PromptBody, Tool, convert, needs_grammar
 from router.config import RouterConfig
 from router.errors import ApiError, invalid
-from router.text import grammar
-from router.text.parsers import END_THINK, THINK
-from router.text.template import ChatTemplate
+from router.text.chat import ChatFormat, completion_format
+from router.text.conversation import Constraint, Conversation, Message, PastCall
+from router.text.output import OutputFormat
 from router.text.token_cache import TokenCache
 from router.text.tokenizer import Tokenizer, TokenPieces
-from router.text.tool_formats import FORCED_FORMAT, TOOL_FORMATS, ToolFormat, detect_tool_format
 
 COMPLETION_MAX_TOKENS = 16
 MAX_HELD_LOGPROBS = 1 << 22
@@ -49,24 +48,6 @@ class Prompt:
 
 
 @dataclass
-class OutputFormat:
-    """What to parse out of an answer's text, and the grammar that the answer must follow."""
-
-    reasoning: bool = False
-    inside_reasoning: bool = False  # The prompt has already opened the reasoning.
-    tool_format: ToolFormat | None = None
-    tool_names: set[str] = field(default_factory=set)
-    grammar: str | None = None
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        found = (THINK, END_THINK) if self.reasoning else ()
-        if self.tool_format is None:
-            return found
-        return (*found, *self.tool_format.openers, self.tool_format.closer or "")
-
-
-@dataclass
 class ParsedRequest:
     """A validated request, with all that its workers and its response need."""
 
@@ -83,20 +64,17 @@ class RequestPreprocessor:
     def __init__(self, config: RouterConfig) -> None:
         self.tokenizer = Tokenizer(config.folder)
         self._token_cache = TokenCache(self.tokenizer)
-        self._template = ChatTemplate(config.folder, config.chat_template)
-        source = self._template.source
-        self._tool_format = TOOL_FORMATS.get(config.tool_call_parser) or detect_tool_format(source)
-        parser = config.reasoning_parser
-        self._has_reasoning = parser == "think" or (parser == "auto" and END_THINK in source)
+        self._chat = ChatFormat(config, self.tokenizer)
 
     def build(self, body: PromptBody, model: ModelInfo) -> ParsedRequest:
         _check_options(body, model)
         if isinstance(body, ChatBody):
-            text = self._template.render(body)
-            output = self._chat_output(body, text)
+            conversation = _conversation(body)
+            text = self._chat.render(conversation)
+            output = self._chat.output_format(conversation, text)
             prompts = [self._prompt(text, body, output, model)]
         else:
-            output = OutputFormat(grammar=_format_grammar(body))
+            output = completion_format(_constraint(body))
             prompts = [self._prompt(given, body, output, model) for given in _given_prompts(body)]
         _check_logprobs_fit(body, prompts)
         pieces = self.tokenizer.pieces
@@ -108,7 +86,7 @@ class RequestPreprocessor:
         if (body.prompt is None) == (body.messages is None):
             raise invalid("prompt", "give either this or messages")
         is_chat = body.prompt is None
-        text = self._template.render(body) if body.prompt is None else body.prompt
+        text = self._chat.render(_conversation(body)) if body.prompt is None else body.prompt
         if len(text) > MAX_TOKENIZE_LENGTH:
             problem = f"is over the limit of {MAX_TOKENIZE_LENGTH} characters"
             raise invalid("messages" if is_chat else "prompt", problem)
@@ -136,8 +114,7 @@ class RequestPreprocessor:
         hashes = PrefixHashes(model.prefix_block, body.cache_salt, model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
         prompt = Prompt(tuple(listed), sampling, [short_hash(digest) for digest in hashes.digests])
-        if output.grammar:
-            prompt.grammar_field = "tools" if output.tool_format else "response_format"
+        prompt.grammar_field = output.grammar_field
         if isinstance(body, CompletionBody) and body.echo:
             prompt.echo = given if isinstance(given, str) else self.tokenizer.decode(given)
         return prompt
@@ -150,29 +127,6 @@ class RequestPreprocessor:
             raise invalid(name, "has no tokens")
         check_vocabulary([int(np.max(tokens))], model.vocab_size, name)
         return tokens
-
-    def _chat_output(self, body: ChatBody, prompt: str) -> OutputFormat:
-        ending = prompt.rstrip()
-        output = OutputFormat(self._has_reasoning and not ending.endswith(END_THINK))
-        output.inside_reasoning = output.reasoning and ending.endswith(THINK)
-        start = None
-        if output.reasoning:
-            start = grammar.reasoning_rules(self.tokenizer, output.inside_reasoning)
-        functions = _callable_functions(body)
-        output.tool_names = {function.name for function in functions}
-        if body.tool_choice not in ("auto", "none"):
-            several = body.parallel_tool_calls and body.tool_choice == "required"
-            answer = grammar.calls_answer(functions, several)
-            output.grammar = grammar.build_grammar(answer, "tools", start)
-            output.tool_format = FORCED_FORMAT
-            return output
-        output.grammar = _format_grammar(body, start)
-        if functions and not output.grammar:
-            if self._tool_format is None:
-                problem = "this model's tool format is unknown; pass --tool-call-parser"
-                raise invalid("tools", problem)
-            output.tool_format = self._tool_format
-        return output
 
 
 def check_vocabulary(token_ids: Iterable[int], vocab_size: int, name: str) -> None:
@@ -207,20 +161,44 @@ def _check_logprobs_fit(body: PromptBody, prompts: list[Prompt]) -> None:
         raise invalid("logprobs", problem)
 
 
-def _format_grammar(body: PromptBody, start: str | None = None) -> str | None:
-    if body.response_format is None or body.response_format.type == "text":
+def _constraint(body: PromptBody) -> Constraint | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
         return None
-    answer = grammar.json_answer(body.response_format)
-    return grammar.build_grammar(answer, "response_format", start)
+    if wanted.type == "json_object":
+        return Constraint("json_object")
+    if wanted.json_schema is None or wanted.json_schema.schema is None:
+        raise invalid("response_format.json_schema.schema", "is required")
+    return Constraint("json", wanted.json_schema.schema)
 
 
-def _callable_functions(body: ChatBody) -> list[schema.Function]:
-    functions = [convert(tool, Tool, f"tools[{i}]").function for i, tool in enumerate(body.tools)]
-    if isinstance(body.tool_choice, Tool):
-        functions = [f for f in functions if f.name == body.tool_choice.function.name]
-    if not functions and body.tool_choice not in ("auto", "none"):
-        raise invalid("tool_choice", "asks for a tool that is not in tools")
-    return [] if body.tool_choice == "none" else functions
+def _message(given: schema.ChatMessage) -> Message:
+    content = given.content
+    text = [part.text for part in content] if isinstance(content, list) else content
+    calls = [PastCall(c.function.name, c.function.arguments, c.id) for c in given.tool_calls or ()]
+    return Message(given.role, text, given.name, given.reasoning_content, calls, given.tool_call_id)
+
+
+def _conversation(body: ChatBody | schema.TokenizeBody) -> Conversation:
+    for i, tool in enumerate(body.tools):
+        convert(tool, Tool, f"tools[{i}]")
+    conversation = Conversation(
+        [_message(message) for message in body.messages or ()],
+        body.tools,
+        chat_template_kwargs=body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+    if isinstance(body, ChatBody):
+        conversation.parallel_tool_calls = body.parallel_tool_calls
+        conversation.constraint = _constraint(body)
+        conversation.reasoning_effort = body.reasoning_effort
+        if isinstance(body.tool_choice, Tool):
+            conversation.tool_choice = "required"
+            conversation.named_tool = body.tool_choice.function.name
+        else:
+            conversation.tool_choice = body.tool_choice
+    return conversation
 
 
 def _given_prompts(body: CompletionBody) -> list[Any]:

@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from router.api.schema import JsonObject
+from router.text.conversation import JsonObject
 from router.text.parsers import END_THINK, THINK
 from router.text.tool_formats import DSML
 

@@ -4,13 +4,13 @@ import functools
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
-from router.api.schema import Function, JsonObject, ResponseFormat
 from router.errors import invalid
 from router.text import grammar_trial
+from router.text.conversation import Constraint, JsonObject
 from router.text.parsers import END_THINK, THINK
 from router.text.tokenizer import Tokenizer
 
@@ -24,22 +24,28 @@ def _json_rule(schema: JsonObject) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
 
 
-def json_answer(wanted: ResponseFormat) -> str:
-    if wanted.type == "json_object":
-        return f"answer: {_json_rule({'type': 'object'})}"
-    if wanted.json_schema is None or wanted.json_schema.schema is None:
-        raise invalid("response_format.json_schema.schema", "is required")
-    return f"answer: {_json_rule(wanted.json_schema.schema)}"
+def text_answer(constraint: Constraint) -> str:
+    match constraint.kind:
+        case "json_object":
+            return f"answer: {_json_rule({'type': 'object'})}"
+        case "json":
+            return f"answer: {_json_rule(constraint.value)}"
+        case "choice":
+            return "answer: " + " | ".join(map(json.dumps, constraint.value))
+        case "regex":
+            return f"answer: /{regex_to_lark(constraint.value, '')}/"
+        case "grammar":
+            return f"answer: %lark {{\n{any_to_lark(constraint.value)}\n}}"
 
 
-def calls_answer(functions: Sequence[Function], several: bool) -> str:
+def calls_answer(functions: dict[str, JsonObject], several: bool) -> str:
     rules = [
         'answer: "[" call (", " call)* "]"' if several else 'answer: "[" call "]"',
         "call: " + " | ".join(f"call_{i}" for i in range(len(functions))),
     ]
-    for i, function in enumerate(functions):
-        opening = json.dumps(f'{{"name": "{function.name}", "arguments": ', ensure_ascii=False)
-        schema = {**(function.parameters or _NO_ARGUMENTS), "type": "object"}
+    for i, (name, parameters) in enumerate(functions.items()):
+        opening = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
+        schema = {**(parameters or _NO_ARGUMENTS), "type": "object"}
         rules += [f'call_{i}: {opening} arguments_{i} "}}"', f"arguments_{i}: {_json_rule(schema)}"]
     return "\n".join(rules)
 

@@ -11,9 +11,8 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from protocol.errors import ConfigError
-from router.api import schema
-from router.api.schema import ChatBody, ChatMessage, JsonObject, PastCall, TokenizeBody
 from router.errors import invalid
+from router.text.conversation import Conversation, JsonObject, Message, PastCall
 from router.text.deepseek_v4 import DeepseekV4Format
 
 _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
@@ -71,11 +70,11 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, (str, dict))
         }
 
-    def render(self, body: ChatBody | TokenizeBody) -> str:
+    def render(self, body: Conversation) -> str:
         name = "tool_use" if body.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise invalid("messages", "this model has no chat template; pass --chat-template")
-        messages = [self._message(m, f"messages[{i}]") for i, m in enumerate(body.messages or ())]
+        messages = [self._message(m, f"messages[{i}]") for i, m in enumerate(body.messages)]
         if body.continue_final_message:
             messages[-1]["content"] += _END_OF_FINAL_MESSAGE
         fixed = {
@@ -86,8 +85,10 @@ class ChatTemplate:
         if taken := fixed.keys() & body.chat_template_kwargs.keys():
             raise invalid("chat_template_kwargs", f"cannot set {min(taken)}")
         defaults: JsonObject = {"documents": None, **self._special_tokens}
-        if isinstance(body, ChatBody) and body.reasoning_effort:
+        if body.reasoning_effort:
             defaults["reasoning_effort"] = body.reasoning_effort
+        if body.thinking is not None:
+            defaults["thinking"] = defaults["enable_thinking"] = body.thinking
         try:
             text = self._templates[name].render(defaults | body.chat_template_kwargs | fixed)
         except Exception as error:  # A template is a program, and may raise anything.
@@ -98,13 +99,14 @@ class ChatTemplate:
                 raise invalid("continue_final_message", "the chat template drops that message")
         return text
 
-    def _message(self, message: ChatMessage, field: str) -> JsonObject:
+    def _message(self, message: Message, field: str) -> JsonObject:
         given = msgspec.structs.asdict(message)
+        given["reasoning_content"] = message.reasoning
         fields = {name: value for name, value in given.items() if value not in (None, [])}
         if message.content is None and message.role != "assistant":
             raise invalid(f"{field}.content", "is required")
         if not isinstance(message.content, str):
-            fields["content"] = "\n".join(part.text for part in message.content or ())
+            fields["content"] = "\n".join(message.content or ())
         if message.role == "developer" and "developer" not in self.source:
             fields["role"] = "system"
         if message.tool_calls:
@@ -117,16 +119,13 @@ class ChatTemplate:
 
 def _past_call(call: PastCall, field: str) -> JsonObject:
     """The API carries arguments as a string, but templates expect an object."""
-    arguments = call.function.arguments or {}
+    arguments = call.arguments or {}
     if isinstance(arguments, str):
-        brackets = arguments.count("[") + arguments.count("{")
         try:
             arguments = msgspec.json.decode(arguments, type=dict)
         except (ValueError, RecursionError):
             raise invalid(field, "must hold a JSON object") from None
-        if brackets >= schema.MAX_NESTING:
-            schema.check_nesting(arguments, field)
-    function = {"name": call.function.name, "arguments": arguments}
+    function = {"name": call.name, "arguments": arguments}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
 

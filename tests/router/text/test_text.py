@@ -9,11 +9,11 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers
 
-from router.api.schema import ChatBody, parse_body
 from router.errors import ApiError
 from router.text.detokenizer import Detokenizer
 from router.text.template import ChatTemplate
 from router.text.tokenizer import Tokenizer
+from tests.router.text.conversations import conversation_of
 
 FRAGMENTS = ["the", " ferry", " ", "\n", "渡", "船", "🛳️", "é", "ab", "a", "b", ".", "\ufffd"]
 # Uses what real templates use: white space control, loop controls, namespaces and filters.
@@ -45,7 +45,7 @@ TOOLS = [{"type": "function", "function": {"parameters": {"type": "object"}, "na
 
 
 def render(folder, **fields):
-    return ChatTemplate(folder).render(parse_body(json.dumps(fields).encode(), ChatBody))
+    return ChatTemplate(folder).render(conversation_of(**fields))
 
 
 @pytest.fixture(scope="module")

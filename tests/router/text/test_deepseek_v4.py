@@ -1,15 +1,14 @@
 import json
 
-import msgspec
 import pytest
 
-from protocol.status import ModelInfo
-from router.api.preprocessor import RequestPreprocessor
-from router.api.schema import ChatBody
 from router.config import RouterConfig
 from router.errors import ApiError
+from router.text.chat import ChatFormat
 from router.text.template import ChatTemplate
+from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import TOOL_FORMATS
+from tests.router.text.conversations import conversation_of
 from tests.support.tiny_models import save_byte_tokenizer
 
 # ruff: noqa: RUF001
@@ -37,12 +36,8 @@ def folder(tmp_path):
     return tmp_path
 
 
-def body(messages, **fields):
-    return msgspec.convert({"messages": messages, **fields}, ChatBody)
-
-
 def render(folder, messages, **fields):
-    return ChatTemplate(str(folder)).render(body(messages, **fields))
+    return ChatTemplate(str(folder)).render(conversation_of(messages, **fields))
 
 
 @pytest.mark.parametrize(
@@ -114,9 +109,13 @@ def test_a_template_in_the_folder_wins(folder):
 def test_the_router_expects_reasoning_and_tool_calls_of_this_format(folder):
     save_byte_tokenizer(folder)
     (folder / "chat_template.jinja").unlink()
-    jobs = RequestPreprocessor(RouterConfig(folder=str(folder), served_model_name="v4"))
-    model = ModelInfo(max_model_len=4096, vocab_size=259, eos_token_ids=(1,), prefix_block=256)
-    form = jobs.build(body(CHAT, tools=TOOLS, reasoning_effort="high"), model).output
+    chat = ChatFormat(RouterConfig(folder=str(folder), served_model_name="v4"), Tokenizer(folder))
+
+    def output(**fields):
+        conversation = conversation_of(CHAT, **fields)
+        return chat.output_format(conversation, chat.render(conversation))
+
+    form = output(tools=TOOLS, reasoning_effort="high")
     assert form.inside_reasoning
     assert form.tool_format is TOOL_FORMATS["deepseek_v4"]
-    assert not jobs.build(body(CHAT), model).output.reasoning
+    assert not output().reasoning
