@@ -5,7 +5,7 @@ from protocol.status import ModelInfo
 from protocol.wire import MAX_FRAME_BYTES
 
 # Prompt logprobs travel in one frame. These bound their encoded size.
-POSITION_BYTES = 48
+POSITION_BYTES = 56
 ALTERNATIVE_BYTES = 14
 # Labels such as the trace id are repeated in grants and failures, which must fit in a frame.
 MAX_LABEL_CHARACTERS = 4096
@@ -28,9 +28,12 @@ def validate_request(request: Generate, model: ModelInfo) -> str | None:
         len(request.choices) > 1 or len(request.emitted) >= sampling.max_tokens
     ):
         return "only one unfinished choice can be continued"
-    token_lists = (request.prompt, request.emitted, sampling.stop_token_ids, sampling.logit_bias)
+    named = sampling.stop_token_ids, sampling.logit_bias, sampling.allowed_token_ids
+    token_lists = (request.prompt, request.emitted, *named)
     if (highest := max(max(ids, default=0) for ids in token_lists)) >= model.vocab_size:
         return f"token id {highest} is outside the vocabulary of {model.vocab_size}"
+    if sampling.allowed_token_ids and sampling.grammar:
+        return "allowed_token_ids and a grammar together might allow no token"
     top = sampling.prompt_logprobs
     if (
         top is not None

@@ -33,6 +33,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    allowed_token_ids: tuple[Count, ...] = ()  # If there are any, no other token is sampled.
     # This many alternatives are reported beside each token's own logprob. None reports no logprobs.
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
@@ -45,6 +46,7 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     logprob: float
     top_ids: list[Count] = []
     top_logprobs: list[float] = []
+    rank: Count = 0  # A prompt's tokens have one: 1 for the likeliest in the vocabulary.
 
 
 class Generate(Message, frozen=True, kw_only=True):

@@ -1,10 +1,20 @@
-"""Failures as OpenAI's API reports them."""
+"""Failures as the client hears of them."""
 
 from typing import Any
 
 from protocol.errors import KvferryError
 
+CONTEXT_EXCEEDED = "context_length_exceeded"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(KvferryError):
@@ -19,14 +29,29 @@ class ApiError(KvferryError):
         self.code = code
 
     def body(self) -> dict[str, Any]:
+        """Return the error in OpenAI's shape."""
         general = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _TYPES.get(self.status, general)
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
+    def anthropic_body(self, request_id: str) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        error = {"type": kind, "message": str(self)}
+        return {"type": "error", "error": error, "request_id": request_id}
+
 
 def invalid(field: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{field}: {problem}", param=field, code=code)
+
+
+def prompt_too_long(field: str, max_model_len: int, tokens: int | str) -> ApiError:
+    """Agents compact their conversation on this error, and some know it only by these words."""
+    problem = (
+        f"prompt is too long: {tokens} tokens > {max_model_len - 1} maximum; "
+        f"this model's maximum context length is {max_model_len} tokens, with the answer"
+    )
+    return invalid(field, problem, CONTEXT_EXCEEDED)
 
 
 def no_worker_ready(waited_s: float) -> ApiError:

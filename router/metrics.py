@@ -50,7 +50,7 @@ class Metrics:
         self.requests = self._counter(
             "requests",
             "API requests that ended; 499 if the client left",
-            route=("/v1/completions", "/v1/chat/completions"),
+            route=("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
             status=(200, 429, 500, 503),
         )
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, as in usage")

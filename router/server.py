@@ -18,7 +18,7 @@ from router.api.admin import admin_routes
 from router.api.middleware import request_middleware, without_request_bytes
 from router.api.monitoring import MonitoringRoutes
 from router.api.preprocessor import RequestPreprocessor
-from router.api.routes import OpenAIRoutes
+from router.api.routes import InferenceRoutes
 from router.config import RouterConfig
 from router.metrics import Metrics
 from router.routing.dispatcher import Dispatcher
@@ -66,7 +66,7 @@ async def serve(
         app.add_routes(MonitoringRoutes(dispatcher, metrics, shutdown).routes())
         if relay:
             app.add_routes(admin_routes(config, secret, relay))
-        api = OpenAIRoutes(config, preprocessor, dispatcher, metrics, threads, grammar_threads)
+        api = InferenceRoutes(config, preprocessor, dispatcher, metrics, threads, grammar_threads)
         app.add_routes(api.routes())
         runner = web.AppRunner(
             app, handler_cancellation=True, logger=logger, access_log=None, shutdown_timeout=0.5

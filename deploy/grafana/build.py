@@ -69,7 +69,11 @@ def overview() -> list[timeseries.Panel]:
             "Requests",
             "reqps",
             "By status. With 499 the client left.",
-            {"{{status}}": rate("router_requests_total", "status", 'route=~".*completions"')},
+            {
+                "{{status}}": rate(
+                    "router_requests_total", "status", 'route=~".*(completions|responses|messages)"'
+                )
+            },
             stacked=True,
         ),
         panel(

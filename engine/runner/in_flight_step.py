@@ -117,4 +117,5 @@ class InFlightStep:
         for _, top, first, following in self._prompt_slices:
             logprobs = self._runner.logits(hidden[first : first + len(following)]).log_softmax(1)
             tokens = upload(following, hidden.device)
-            self._prompt_logprobs.append(LogprobsTensors(logprobs, tokens, [top] * len(following)))
+            scores = LogprobsTensors(logprobs, tokens, [top] * len(following), ranked=True)
+            self._prompt_logprobs.append(scores)

@@ -1,7 +1,8 @@
-"""Biases, penalties, minimum lengths and grammars: what a request changes before sampling."""
+"""What a request changes before sampling: biases, penalties, and which tokens are allowed."""
 
 import functools
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -36,9 +37,8 @@ def is_penalised(sampling: SamplingParams) -> bool:
 
 
 def needs_processing(sampling: SamplingParams) -> bool:
-    return bool(
-        sampling.logit_bias or sampling.min_tokens or sampling.grammar or is_penalised(sampling)
-    )
+    restricted = sampling.min_tokens or sampling.grammar or sampling.allowed_token_ids
+    return bool(restricted or sampling.logit_bias or is_penalised(sampling))
 
 
 class LogitsProcessor:
@@ -51,6 +51,7 @@ class LogitsProcessor:
         self._device = runner.device
         self._shape = (runner.max_num_seqs, runner.info.vocab_size)
         self._grammars = grammars
+        self._allowed: WeakKeyDictionary[Sequence, np.ndarray] = WeakKeyDictionary()
 
     def add_request(self, sequence: Sequence) -> None:
         """Count a sequence's tokens for its penalties, when it takes a request index."""
@@ -66,6 +67,7 @@ class LogitsProcessor:
         self._penalise(
             logits, [position for position in positions if is_penalised(position.sampling)]
         )
+        self._keep_allowed(logits, positions)
         return self._constrain(logits, positions)
 
     def count_tokens(self, tokens: Tensor, positions: list[SamplePosition]) -> None:
@@ -116,6 +118,19 @@ class LogitsProcessor:
         edited.addcmul_(answered.clamp_(max=1), presence, value=-1)
         logits[indexes] = edited
 
+    def _keep_allowed(self, logits: Tensor, positions: list[SamplePosition]) -> None:
+        indexes, masks = [], []
+        for index, _, sequence, sampling, _, _ in positions:
+            if not sampling.allowed_token_ids:
+                continue
+            if sequence not in self._allowed:
+                flags = np.zeros(-(-logits.shape[1] // 32) * 32, bool)
+                flags[list(sampling.allowed_token_ids)] = True
+                self._allowed[sequence] = np.packbits(flags, bitorder="little").view(np.int32)
+            masks.append(self._allowed[sequence])
+            indexes.append(index)
+        self._mask(logits, indexes, masks)
+
     def _constrain(
         self, logits: Tensor, positions: list[SamplePosition]
     ) -> list[tuple[Sequence, str]]:
@@ -128,13 +143,17 @@ class LogitsProcessor:
                 indexes.append(index)
             except GrammarError as error:
                 failures.append((sequence, str(error)))
+        self._mask(logits, indexes, masks)
+        return failures
+
+    def _mask(self, logits: Tensor, indexes: list[int], masks: list[np.ndarray]) -> None:
+        """In each of these rows, forbid the tokens that its bitmask of 32-bit words leaves out."""
         if masks:
             words = upload(np.stack(masks), self._device)[:, :, None]
             bits = torch.arange(32, dtype=torch.int32, device=self._device)
             forbidden = (words >> bits & 1 == 0).flatten(1)[:, : logits.shape[1]]
-            req_indices = upload(indexes, self._device)
-            logits[req_indices] = logits[req_indices].masked_fill_(forbidden, -torch.inf)
-        return failures
+            rows = upload(indexes, self._device)
+            logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
 
     def _floats(self, values: list[float] | list[tuple[float, float, float]]) -> Tensor:
         return upload(np.array(values, np.float32).view(np.int32), self._device).view(torch.float32)

@@ -30,7 +30,7 @@ ROUTER_SETTINGS = {
 
 
 def serve(**flags: Any) -> None:
-    """Start a cluster, and serve the OpenAI API until Ctrl-C or SIGTERM."""
+    """Start a cluster, and serve the HTTP API until Ctrl-C or SIGTERM."""
     config = cluster_config(flags)
 
     import uvloop
@@ -55,7 +55,7 @@ def serve(**flags: Any) -> None:
 
 
 def router(**flags: Any) -> None:
-    """Serve the OpenAI API for a running cluster, beside its own router."""
+    """Serve the HTTP API for a running cluster, beside its own router."""
     config = cluster_config(flags)
     if not config.control_address:
         raise ConfigError("--control-address must name the one that `kvferry serve` was given")

@@ -24,6 +24,7 @@ from router.shutdown import Shutdown
 logger = logging.getLogger(__name__)
 
 OPEN_ROUTES = {"/health", "/ready", "/accepting", "/metrics", "/metrics/targets"}
+ANTHROPIC_PREFIX = "/v1/messages"
 RETRY_AFTER_S = 1
 CLIENT_LEFT = 499  # This is nginx's status for a client that disconnected before its response.
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -45,6 +46,18 @@ def json_response(payload: Any, status: int = 200) -> web.Response:
     """Bytes are taken to be JSON already."""
     body = payload if isinstance(payload, bytes) else msgspec.json.encode(payload)
     return web.Response(body=body, status=status, content_type="application/json")
+
+
+def speaks_anthropic(request: web.Request) -> bool:
+    """Anthropic's clients also name themselves by a header, on routes that the APIs share."""
+    if request.path.startswith("/v1/models"):
+        return "anthropic-version" in request.headers
+    return request.path.startswith(ANTHROPIC_PREFIX)
+
+
+def id_headers(request: web.Request) -> dict[str, str]:
+    names = ["X-Request-Id", "Request-Id"] if speaks_anthropic(request) else ["X-Request-Id"]
+    return dict.fromkeys(names, REQUEST_CONTEXT.get().trace_id)
 
 
 async def read_body(request: web.Request, config: RouterConfig) -> bytes:
@@ -85,7 +98,7 @@ def request_middleware(config: RouterConfig, metrics: Metrics, shutdown: Shutdow
                 return web.Response(status=CLIENT_LEFT)
             except Exception as error:
                 context.error = _as_api_error(request, error)
-                response = _error_response(context.error)
+                response = _error_response(request, context.error)
             status = response.status
             await _deliver(request, response, config.client_timeout_s)
             return response
@@ -108,9 +121,11 @@ def without_request_bytes(record: logging.LogRecord) -> bool:
 def check_key(request: web.Request, key: str | None) -> None:
     if not key:
         return
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    matches = hmac.compare_digest(given.encode(errors="surrogateescape"), key.encode())
-    if scheme.lower() != "bearer" or not matches:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    # Anthropic's clients send either header, or both.
+    offered = token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")
+    encoded = (given.encode(errors="surrogateescape") for given in offered)
+    if not any(hmac.compare_digest(given, key.encode()) for given in encoded):
         raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
 
@@ -123,12 +138,14 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
     return internal_error()
 
 
-def _error_response(error: ApiError) -> web.Response:
-    response = json_response(error.body(), error.status)
+def _error_response(request: web.Request, error: ApiError) -> web.Response:
+    trace_id = REQUEST_CONTEXT.get().trace_id
+    body = error.anthropic_body(trace_id) if speaks_anthropic(request) else error.body()
+    response = json_response(body, error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_AFTER_S)
     if error.code in ("worker_lost", "handoff", "stalled"):
-        # OpenAI's clients would send the request twice more, and it may be what broke the workers.
+        # The official clients would send it twice more, and it may be what broke the workers.
         response.headers["X-Should-Retry"] = "false"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
@@ -142,7 +159,7 @@ async def _deliver(request: web.Request, response: web.StreamResponse, timeout_s
     deadline = asyncio.get_running_loop().call_later(timeout_s, request.transport.abort)
     try:
         if not response.prepared:
-            response.headers["X-Request-Id"] = REQUEST_CONTEXT.get().trace_id
+            response.headers.update(id_headers(request))
             await response.prepare(request)
         await response.write_eof()
     except ConnectionError:

@@ -11,18 +11,17 @@ import numpy as np
 from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import SamplingParams
 from protocol.status import ModelInfo
-from router.api import schema
-from router.api.schema import ChatBody, CompletionBody, PromptBody, Tool, convert, needs_grammar
+from router.api.request import InferenceRequest
 from router.config import RouterConfig
-from router.errors import ApiError, invalid
+from router.errors import CONTEXT_EXCEEDED, invalid, prompt_too_long
 from router.text.chat import ChatFormat, completion_format
-from router.text.conversation import Constraint, Conversation, Message, PastCall
+from router.text.conversation import Conversation
 from router.text.output import OutputFormat
 from router.text.token_cache import TokenCache
 from router.text.tokenizer import Tokenizer, TokenPieces
 
-COMPLETION_MAX_TOKENS = 16
 MAX_HELD_LOGPROBS = 1 << 22
+# Text that need not fit the context, since it is only counted or will be truncated, has this limit.
 MAX_TOKENIZE_LENGTH = 1 << 22
 _SAMPLING_DEFAULTS = {
     "temperature": 1.0,
@@ -51,7 +50,7 @@ class Prompt:
 class ParsedRequest:
     """A validated request, with all that its workers and its response need."""
 
-    body: PromptBody
+    request: InferenceRequest
     prompts: list[Prompt]
     output: OutputFormat
     pieces: TokenPieces  # These spell the answer's text, which may leave special tokens out.
@@ -59,70 +58,81 @@ class ParsedRequest:
 
 
 class RequestPreprocessor:
-    """Turns request bodies into ParsedRequests. It is safe to call from several threads."""
+    """Turns InferenceRequests into ParsedRequests. It is safe to call from several threads."""
 
     def __init__(self, config: RouterConfig) -> None:
         self.tokenizer = Tokenizer(config.folder)
         self._token_cache = TokenCache(self.tokenizer)
         self._chat = ChatFormat(config, self.tokenizer)
 
-    def build(self, body: PromptBody, model: ModelInfo) -> ParsedRequest:
-        _check_options(body, model)
-        if isinstance(body, ChatBody):
-            conversation = _conversation(body)
-            text = self._chat.render(conversation)
-            output = self._chat.output_format(conversation, text)
-            prompts = [self._prompt(text, body, output, model)]
+    def build(self, request: InferenceRequest, model: ModelInfo) -> ParsedRequest:
+        _check_options(request, model)
+        if request.conversation:
+            text = self._chat.render(request.conversation)
+            output = self._chat.output_format(request.conversation, text)
+            prompts = [self._prompt(text, request, output, model)]
         else:
-            output = completion_format(_constraint(body))
-            prompts = [self._prompt(given, body, output, model) for given in _given_prompts(body)]
-        _check_logprobs_fit(body, prompts)
+            output = completion_format(request.constraint)
+            prompts = [self._prompt(given, request, output, model) for given in request.prompts]
+        _check_logprobs_fit(request, prompts)
         pieces = self.tokenizer.pieces
-        if body.skip_special_tokens:
+        if request.options.skip_special_tokens:
             pieces = self.tokenizer.without_special_tokens(output.markers)
-        return ParsedRequest(body, prompts, output, pieces, self.tokenizer.pieces)
+        return ParsedRequest(request, prompts, output, pieces, self.tokenizer.pieces)
 
-    def tokenize(self, body: schema.TokenizeBody) -> list[int]:
-        if (body.prompt is None) == (body.messages is None):
-            raise invalid("prompt", "give either this or messages")
-        is_chat = body.prompt is None
-        text = self._chat.render(_conversation(body)) if body.prompt is None else body.prompt
-        if len(text) > MAX_TOKENIZE_LENGTH:
-            problem = f"is over the limit of {MAX_TOKENIZE_LENGTH} characters"
-            raise invalid("messages" if is_chat else "prompt", problem)
-        special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+    def tokenize(
+        self, given: str | Conversation, add_special_tokens: bool, salt: str | None
+    ) -> "array[int]":
+        """Encode a text or a conversation that need not fit the context."""
+        text = given if isinstance(given, str) else self._chat.render(given)
+        _check_length(text, "prompt" if isinstance(given, str) else "messages")
         # A client that salts its prompts may send no salt here, and its text must not be shared.
-        keep = body.cache_salt is not None
-        packed = self._token_cache.encode(text, special, body.cache_salt or "", keep)
-        return self.tokenizer.as_list(packed)
+        return self._token_cache.encode(text, add_special_tokens, salt or "", salt is not None)
+
+    def count_tokens(self, request: InferenceRequest) -> int:
+        assert request.conversation
+        salt = request.options.cache_salt or None
+        return len(self.tokenize(request.conversation, request.add_special_tokens, salt))
 
     def _prompt(
-        self, given: str | list[int], body: PromptBody, output: OutputFormat, model: ModelInfo
+        self,
+        given: str | list[int],
+        request: InferenceRequest,
+        output: OutputFormat,
+        model: ModelInfo,
     ) -> Prompt:
-        name = "messages" if isinstance(body, ChatBody) else "prompt"
         if not given:
-            raise invalid(name, "is empty")
+            raise invalid(request.prompt_field, "is empty")
+        last = _kept_tokens(request, model)
         token_ids: Sequence[int]  # An array is quicker to hash than a list.
         if isinstance(given, list):
-            token_ids = listed = given
-            check_vocabulary(token_ids, model.vocab_size, name)
+            check_vocabulary(given, model.vocab_size, request.prompt_field)
+            length, token_ids = len(given), given[last]
+            listed = list(token_ids)
         else:
-            token_ids = self._encode(given, body, model, name)
+            packed = self._encode(given, request, model)
+            length, token_ids = len(packed), packed[last]
             listed = self.tokenizer.as_list(token_ids)
-        max_tokens = _max_tokens(body, len(token_ids), model, name)
-        sampling = _sampling(body, model, max_tokens, output.grammar)
-        hashes = PrefixHashes(model.prefix_block, body.cache_salt, model.prefix_rule.lookahead)
+        max_tokens = _max_tokens(request, len(token_ids), model)
+        sampling = _sampling(request, model, max_tokens, output.grammar)
+        salt = request.options.cache_salt
+        hashes = PrefixHashes(model.prefix_block, salt, model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
         prompt = Prompt(tuple(listed), sampling, [short_hash(digest) for digest in hashes.digests])
         prompt.grammar_field = output.grammar_field
-        if isinstance(body, CompletionBody) and body.echo:
-            prompt.echo = given if isinstance(given, str) else self.tokenizer.decode(given)
+        if request.echo and isinstance(given, str) and length == len(listed):
+            prompt.echo = given
+        elif request.echo:
+            prompt.echo = self.tokenizer.decode(listed)
         return prompt
 
-    def _encode(self, text: str, body: PromptBody, model: ModelInfo, name: str) -> "array[int]":
-        if self._token_cache.surely_longer(text, model.max_model_len, body.cache_salt):
-            raise _too_long(name, model, f"the prompt has more, in {len(text)} characters")
-        tokens = self._token_cache.encode(text, body.add_special_tokens, body.cache_salt)
+    def _encode(self, text: str, request: InferenceRequest, model: ModelInfo) -> "array[int]":
+        name, salt = request.prompt_field, request.options.cache_salt
+        if request.options.truncate_prompt_tokens:
+            _check_length(text, name)
+        elif self._token_cache.surely_longer(text, model.max_model_len, salt):
+            raise prompt_too_long(name, model.max_model_len, f"over {model.max_model_len}")
+        tokens = self._token_cache.encode(text, request.add_special_tokens, salt)
         if not tokens:
             raise invalid(name, "has no tokens")
         check_vocabulary([int(np.max(tokens))], model.vocab_size, name)
@@ -134,131 +144,93 @@ def check_vocabulary(token_ids: Iterable[int], vocab_size: int, name: str) -> No
         raise invalid(name, f"token id {highest} is outside the vocabulary of {vocab_size}")
 
 
-def _check_options(body: PromptBody, model: ModelInfo) -> None:
-    check_vocabulary(body.stop_token_ids, model.vocab_size, "stop_token_ids")
-    check_vocabulary(body.logit_bias, model.vocab_size, "logit_bias")
-    if body.stream_options and not body.stream:
-        raise invalid("stream_options", "needs stream to be true")
-    if isinstance(body, CompletionBody) and body.best_of not in (None, 1, body.n):
-        raise invalid("best_of", "is supported only when it equals n")
-    if isinstance(body, ChatBody) and body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "needs logprobs to be true")
+def _check_length(text: str, name: str) -> None:
+    if len(text) > MAX_TOKENIZE_LENGTH:
+        raise invalid(name, f"is over the limit of {MAX_TOKENIZE_LENGTH} characters")
+
+
+def _check_options(request: InferenceRequest, model: ModelInfo) -> None:
+    options = request.options
+    for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+        check_vocabulary(getattr(options, name) or (), model.vocab_size, name)
+    if options.truncate_prompt_tokens == 0:
+        raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 for what fits")
+    if not request.needs_grammar:
+        return
     for name in ("ignore_eos", "min_tokens"):
-        if getattr(body, name) and needs_grammar(body):
+        if getattr(options, name):
             raise invalid(name, "cannot go with structured output, which decides its own end")
+    if options.allowed_token_ids:
+        problem = "cannot go with structured output, which may need other tokens"
+        raise invalid("allowed_token_ids", problem)
 
 
-def _check_logprobs_fit(body: PromptBody, prompts: list[Prompt]) -> None:
+def _check_logprobs_fit(request: InferenceRequest, prompts: list[Prompt]) -> None:
     held = 0
     for prompt in prompts:
-        sampling = prompt.sampling
-        if sampling.prompt_logprobs is not None:
-            held += len(prompt.token_ids) * (sampling.prompt_logprobs + 1)
-        if sampling.logprobs is not None and not body.stream:
-            held += sampling.max_tokens * (sampling.logprobs + 1)
-    if held * body.n > MAX_HELD_LOGPROBS:
+        if request.prompt_logprobs is not None:
+            held += len(prompt.token_ids) * (request.prompt_logprobs + 1)
+        if request.logprobs is not None and not request.options.stream:
+            held += prompt.sampling.max_tokens * (request.logprobs + 1)
+    if held * request.n > MAX_HELD_LOGPROBS:
         problem = f"the reply could hold over {MAX_HELD_LOGPROBS}; lower this, n or max_tokens"
-        raise invalid("logprobs", problem)
+        raise invalid("prompt_logprobs" if request.logprobs is None else "logprobs", problem)
 
 
-def _constraint(body: PromptBody) -> Constraint | None:
-    wanted = body.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        return Constraint("json_object")
-    if wanted.json_schema is None or wanted.json_schema.schema is None:
-        raise invalid("response_format.json_schema.schema", "is required")
-    return Constraint("json", wanted.json_schema.schema)
+def _kept_tokens(request: InferenceRequest, model: ModelInfo) -> slice:
+    """Return the part of a prompt that truncate_prompt_tokens keeps, which is its end."""
+    count = request.options.truncate_prompt_tokens
+    if count == -1:
+        answer = request.default_max_tokens if request.max_tokens is None else request.max_tokens
+        count = max(1, model.max_model_len - (1 if answer is None else answer))
+    return slice(-count if count else 0, None)
 
 
-def _message(given: schema.ChatMessage) -> Message:
-    content = given.content
-    text = [part.text for part in content] if isinstance(content, list) else content
-    calls = [PastCall(c.function.name, c.function.arguments, c.id) for c in given.tool_calls or ()]
-    return Message(given.role, text, given.name, given.reasoning_content, calls, given.tool_call_id)
-
-
-def _conversation(body: ChatBody | schema.TokenizeBody) -> Conversation:
-    for i, tool in enumerate(body.tools):
-        convert(tool, Tool, f"tools[{i}]")
-    conversation = Conversation(
-        [_message(message) for message in body.messages or ()],
-        body.tools,
-        chat_template_kwargs=body.chat_template_kwargs,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-    )
-    if isinstance(body, ChatBody):
-        conversation.parallel_tool_calls = body.parallel_tool_calls
-        conversation.constraint = _constraint(body)
-        conversation.reasoning_effort = body.reasoning_effort
-        if isinstance(body.tool_choice, Tool):
-            conversation.tool_choice = "required"
-            conversation.named_tool = body.tool_choice.function.name
-        else:
-            conversation.tool_choice = body.tool_choice
-    return conversation
-
-
-def _given_prompts(body: CompletionBody) -> list[Any]:
-    kinds = set() if isinstance(body.prompt, str) else set(map(type, body.prompt))
-    if len(kinds) > 1:
-        raise invalid("prompt", "mixes strings, token ids and lists")
-    if kinds <= {int}:
-        return [body.prompt]
-    if len(body.prompt) * body.n > schema.MAX_PROMPTS:
-        raise invalid("prompt", f"the number of prompts times n is over {schema.MAX_PROMPTS}")
-    return list(body.prompt)
-
-
-def _too_long(name: str, model: ModelInfo, facts: str) -> ApiError:
-    problem = f"this model's maximum context length is {model.max_model_len} tokens, but {facts}"
-    return invalid(name, problem, "context_length_exceeded")
-
-
-def _max_tokens(body: PromptBody, length: int, model: ModelInfo, name: str) -> int:
-    room = model.max_model_len - length
-    asked, asked_as = body.max_tokens, "max_tokens"
-    if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
-        asked, asked_as = body.max_completion_tokens, "max_completion_tokens"
-    if asked == 0 and not (isinstance(body, CompletionBody) and body.echo):
-        raise invalid(asked_as, "must be at least 1, unless a completion sets echo")
+def _max_tokens(request: InferenceRequest, length: int, model: ModelInfo) -> int:
+    room, asked, options = model.max_model_len - length, request.max_tokens, request.options
     if room < (0 if asked == 0 else 1):
-        raise _too_long(name, model, f"the prompt has {length}, which leaves none for an answer")
+        raise prompt_too_long(request.prompt_field, model.max_model_len, length)
     if asked is None:
-        usual = room if isinstance(body, ChatBody) else COMPLETION_MAX_TOKENS
-        if isinstance(body, ChatBody) and body.logprobs and not body.stream:
-            usual = min(usual, MAX_HELD_LOGPROBS // (body.n * (body.top_logprobs + 1)))
-        asked = min(room, max(usual, body.min_tokens))
-    if asked > room:
-        raise _too_long(asked_as, model, f"the prompt has {length} and {asked} more were asked for")
-    if body.min_tokens > asked:
+        usual = request.default_max_tokens or room
+        if request.logprobs is not None and not options.stream:
+            spare = MAX_HELD_LOGPROBS // request.n
+            if request.prompt_logprobs is not None:
+                spare -= length * (request.prompt_logprobs + 1)
+            usual = min(usual, max(1, spare // (request.logprobs + 1)))
+        asked = min(room, max(usual, options.min_tokens))
+    if asked > room and not request.clamp_max_tokens:
+        problem = (
+            f"this model's maximum context length is {model.max_model_len} tokens, "
+            f"but the prompt has {length} and {asked} more were asked for"
+        )
+        raise invalid(request.max_tokens_field, problem, CONTEXT_EXCEEDED)
+    asked = min(asked, room)
+    if options.min_tokens > asked:
         raise invalid("min_tokens", f"is over the {asked} tokens that the answer may have")
     return asked
 
 
 def _sampling(
-    body: PromptBody, model: ModelInfo, max_tokens: int, lark: str | None
+    request: InferenceRequest, model: ModelInfo, max_tokens: int, grammar: str | None
 ) -> SamplingParams:
+    options = request.options
     params: dict[str, Any] = {}
     for name, usual in _SAMPLING_DEFAULTS.items():
-        given = getattr(body, name)
+        given = getattr(options, name)
         params[name] = model.sampling_defaults.get(name, usual) if given is None else given
     params["top_k"] = max(0, int(params["top_k"]))
     if params["top_p"] == 0:  # The smallest nucleus is the likeliest token alone.
         params.update(top_p=1.0, top_k=1)
-    eos = () if body.ignore_eos else model.eos_token_ids
-    if isinstance(body, ChatBody):
-        params["logprobs"] = body.top_logprobs if body.logprobs else None
-    else:
-        params.update(logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
+    eos = () if options.ignore_eos else model.eos_token_ids
     return SamplingParams(
         max_tokens=max_tokens,
-        min_tokens=body.min_tokens,
-        seed=secrets.randbits(63) if body.seed is None else body.seed,
-        stop_token_ids=tuple(sorted({*body.stop_token_ids, *eos})),
-        logit_bias=body.logit_bias,
-        grammar=lark,
+        min_tokens=options.min_tokens,
+        seed=secrets.randbits(63) if options.seed is None else options.seed,
+        stop_token_ids=tuple(sorted({*options.stop_token_ids, *eos})),
+        logit_bias=options.logit_bias,
+        allowed_token_ids=tuple(options.allowed_token_ids or ()),
+        logprobs=request.logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        grammar=grammar,
         **params,
     )

@@ -1,4 +1,4 @@
-"""The routes of the OpenAI API, and vLLM's /tokenize and /detokenize."""
+"""The routes that generate, count tokens and describe the model."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,25 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from protocol.status import ModelInfo
-from router.api import schema
-from router.api.middleware import REQUEST_CONTEXT, json_response, read_body
+from router.api.answer import Answer
+from router.api.dialects.base import Dialect
+from router.api.dialects.chat import ChatDialect
+from router.api.dialects.completions import CompletionsDialect
+from router.api.dialects.messages import MessagesDialect
+from router.api.dialects.responses import ResponsesDialect
+from router.api.dialects.tokenize import DetokenizeBody, TokenizeBody, text_to_tokenize
+from router.api.middleware import REQUEST_CONTEXT, json_response, read_body, speaks_anthropic
 from router.api.preprocessor import ParsedRequest, RequestPreprocessor, check_vocabulary
-from router.api.responses import ResponseWriter, StreamingResponseWriter
-from router.api.schema import AnyBody, ChatBody, CompletionBody, PromptBody, parse_body
+from router.api.schema import AnyBody, parse_body
 from router.api.turnstile import Result, Turnstile
+from router.api.writer import STREAM_HEADERS, ResponseWriter, StreamingResponseWriter
 from router.config import RouterConfig
 from router.errors import ApiError, invalid, no_worker_ready
 from router.metrics import Metrics
@@ -27,10 +34,12 @@ from router.routing.dispatcher import Dispatcher
 INLINE_BYTES = 8 << 10
 # A body over this size holds the GIL for milliseconds, so such bodies pass a Turnstile.
 HEAVY_BYTES = 128 << 10
+# A whole reply of up to this many tokens is rendered on the event loop.
+INLINE_TOKENS = 1024
 
 
 @dataclass
-class OpenAIRoutes:
+class InferenceRoutes:
     """Admits each request, has it preprocessed, submits it to the Dispatcher, and answers it."""
 
     config: RouterConfig
@@ -48,8 +57,12 @@ class OpenAIRoutes:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.post("/v1/completions", partial(self.generate, CompletionBody)),
-            web.post("/v1/chat/completions", partial(self.generate, ChatBody)),
+            web.post("/v1/completions", partial(self.generate, CompletionsDialect)),
+            web.post("/v1/chat/completions", partial(self.generate, ChatDialect)),
+            web.post("/v1/responses", partial(self.generate, ResponsesDialect)),
+            web.post("/v1/responses/input_tokens", partial(self.count_tokens, ResponsesDialect)),
+            web.post("/v1/messages", partial(self.generate, MessagesDialect)),
+            web.post("/v1/messages/count_tokens", partial(self.count_tokens, MessagesDialect)),
             web.post("/tokenize", self.tokenize),
             web.post("/detokenize", self.detokenize),
             web.get("/v1/models", self.models),
@@ -57,10 +70,23 @@ class OpenAIRoutes:
             web.get("/v1/cluster", self.cluster),
         ]
 
-    async def generate(self, shape: type[PromptBody], request: web.Request) -> web.StreamResponse:
-        parsed = await self._preprocess(request, shape)
-        writer_class = StreamingResponseWriter if parsed.body.stream else ResponseWriter
-        writer = writer_class(parsed, REQUEST_CONTEXT.get(), self.config.served_model_name)
+    async def generate(self, kind: type[Dialect], request: web.Request) -> web.StreamResponse:
+        answer = Answer(REQUEST_CONTEXT.get().trace_id, self.config.served_model_name)
+        with self._admitted():
+            dialect, size = await self._translate(request, kind)
+            try:
+                parsed = await self._preprocess(dialect, size)
+            except ApiError as error:
+                if not dialect.streams_error(error):
+                    raise dialect.reworded(error) from None
+                REQUEST_CONTEXT.get().error = refusal = dialect.reworded(error.with_traceback(None))
+                events = dialect.reply(answer).failure(refusal)
+                return web.Response(body=events, headers=STREAM_HEADERS)
+        if len(parsed.prompts) > self.config.max_queued_requests:
+            raise invalid("prompt", "holds more prompts than the router's queue can")
+        self._check_queue(len(parsed.prompts))
+        writer_class = StreamingResponseWriter if parsed.request.options.stream else ResponseWriter
+        writer = writer_class(parsed, dialect, answer, REQUEST_CONTEXT.get())
         try:
             for generation in writer.generations:
                 self.dispatcher.submit(generation)
@@ -75,13 +101,30 @@ class OpenAIRoutes:
             writer.record(self.metrics)
         if writer.error:
             raise writer.error
-        slow = parsed.prompts[0].sampling.logprobs is not None or bool(parsed.output.tool_format)
-        return json_response(await self._run(slow, writer.body))
+        has_logprobs = (parsed.request.logprobs, parsed.request.prompt_logprobs) != (None, None)
+        slow = has_logprobs or answer.completion_tokens > INLINE_TOKENS
+        return json_response(await self._run(slow, writer.reply.whole))
+
+    async def count_tokens(
+        self, kind: type[ResponsesDialect | MessagesDialect], request: web.Request
+    ) -> web.Response:
+        with self._admitted():
+            dialect, size = await self._translate(request, kind)
+            try:
+                count = await self._prepare(size, self.preprocessor.count_tokens, dialect.request)
+            except ApiError as error:
+                raise dialect.reworded(error) from None
+        return json_response(kind.token_count(count))
 
     async def tokenize(self, request: web.Request) -> web.Response:
+        def encode(body: TokenizeBody) -> list[int]:
+            given, special = text_to_tokenize(body)
+            packed = self.preprocessor.tokenize(given, special, body.cache_salt)
+            return self.preprocessor.tokenizer.as_list(packed)
+
         with self._admitted():
-            body, size = await self._body(request, schema.TokenizeBody)
-            tokens = await self._prepare(size, self.preprocessor.tokenize, body)
+            body, size = await self._body(request, TokenizeBody)
+            tokens = await self._prepare(size, encode, body)
         names: list[str] | None = None
         if body.return_token_strs:
             names = await self._prepare(size, list, map(self.preprocessor.tokenizer.token, tokens))
@@ -91,34 +134,38 @@ class OpenAIRoutes:
     async def detokenize(self, request: web.Request) -> web.Response:
         tokenizer, model = self.preprocessor.tokenizer, self._registry.model
         with self._admitted():
-            body, size = await self._body(request, schema.DetokenizeBody)
+            body, size = await self._body(request, DetokenizeBody)
             vocab_size = max(tokenizer.size, model.vocab_size if model else 0)
             check_vocabulary(body.tokens, vocab_size, "tokens")
             text = await self._prepare(size, tokenizer.decode, body.tokens)
             return json_response({"prompt": text})
 
     async def models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        name = self.config.served_model_name
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        listing = {"object": "list", "data": [self._model_card(request)]}
+        return json_response(listing | page if speaks_anthropic(request) else listing)
 
     async def model(self, request: web.Request) -> web.Response:
         self._check_model(request.match_info["name"])
-        return json_response(self._model_card())
+        return json_response(self._model_card(request))
 
     async def cluster(self, request: web.Request) -> web.Response:
         return json_response(self._registry.membership)
 
-    async def _preprocess(self, request: web.Request, shape: type[PromptBody]) -> ParsedRequest:
-        with self._admitted():
-            body, size = await self._body(request, shape)
-            build = partial(self.preprocessor.build, body, await self._known_model())
-            if schema.needs_grammar(body):
-                parsed = await asyncio.wrap_future(self.grammar_threads.submit(build))
-            else:
-                parsed = await self._prepare(size, build)
-        if len(parsed.prompts) > self.config.max_queued_requests:
-            raise invalid("prompt", "holds more prompts than the router's queue can")
-        self._check_queue(len(parsed.prompts))
-        return parsed
+    async def _translate(self, request: web.Request, kind: type[Dialect]) -> tuple[Dialect, int]:
+        """Return the request as its dialect has read it, and the body's size in bytes."""
+        raw = await read_body(request, self.config)
+        dialect = await self._prepare(len(raw), kind, raw)
+        if model := dialect.request.options.model:
+            self._check_model(model)
+        return dialect, len(raw)
+
+    async def _preprocess(self, dialect: Dialect, size: int) -> ParsedRequest:
+        build = partial(self.preprocessor.build, dialect.request, await self._known_model())
+        if dialect.request.needs_grammar:
+            return await asyncio.wrap_future(self.grammar_threads.submit(build))
+        return await self._prepare(size, build)
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:
@@ -169,9 +216,19 @@ class OpenAIRoutes:
     def _max_model_len(self) -> int | None:
         return self._registry.model.max_model_len if self._registry.model else None
 
-    def _model_card(self) -> dict[str, Any]:
+    def _model_card(self, request: web.Request) -> dict[str, Any]:
+        name = self.config.served_model_name
+        if speaks_anthropic(request):
+            return {
+                "id": name,
+                "type": "model",
+                "display_name": name,
+                "created_at": datetime.fromtimestamp(self._started, timezone.utc),
+                "lifecycle": "active",
+                "max_input_tokens": self._max_model_len(),
+            }
         return {
-            "id": self.config.served_model_name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "kvferry",

@@ -1,4 +1,4 @@
-"""The bodies that clients send, and the limits on their shape."""
+"""Parses the bodies that clients send, within limits, and declares what all dialects share."""
 
 import json
 import re
@@ -8,21 +8,23 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from protocol.requests import MAX_CHOICES, MAX_LOGPROBS, Count
+from protocol.requests import Count
 from router.errors import ApiError, invalid
+from router.text.conversation import JsonObject
 
 MAX_NESTING = 64
 MAX_BRACKETS = 1 << 18
 MAX_COMMAS = 1 << 21
-MAX_PROMPTS = 1024  # This limits the number of prompts times n.
 MAX_MESSAGES = 8192
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
+MAX_ALLOWED_TOKEN_IDS = 1 << 18
 # Clients of OpenAI, vLLM and SGLang spell out these defaults, even for fields that we lack.
 _SAME_AS_NULL = {
+    "background": False,
     "best_of": 1,
     "echo": False,
     "include_reasoning": True,
@@ -32,98 +34,34 @@ _SAME_AS_NULL = {
     "priority": 0,
     "separate_reasoning": True,
     "spaces_between_special_tokens": True,
+    "stream_reasoning": True,
     "suffix": "",
     "use_beam_search": False,
 }
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+AllowedIds = Annotated[list[Count], Meta(min_length=1, max_length=MAX_ALLOWED_TOKEN_IDS)]
 FunctionName = Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}\Z")]
+Level = Annotated[str, Meta(max_length=32)]  # Each model has its own levels of effort.
 Salt = Annotated[str, Meta(max_length=1024)]
-JsonObject = dict[str, Any]
+Tools = Annotated[list[JsonObject], Meta(max_length=MAX_TOOLS)]
 
 
 class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
     """A JSON object in which an unknown field is an error."""
 
 
-class StreamOptions(Strict):
-    """What a streamed reply includes beside its text."""
+class Thinking(Struct):
+    """Switches reasoning on or off, as in Anthropic's and DeepSeek's APIs."""
 
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-    include_obfuscation: bool | None = None
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
-
-class JsonSchema(Strict):
-    """The schema that structured output must match."""
-
-    schema: JsonObject | None = None
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-
-
-class ResponseFormat(Strict):
-    """Whether the answer is free text, any JSON object, or JSON of a schema."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-
-class Function(Strict):
-    """A function that the model may call."""
-
-    name: FunctionName
-    description: str | None = None
-    parameters: JsonObject | None = None
-    strict: bool | None = None
-
-
-class Tool(Strict):
-    """An entry of `tools`, or a `tool_choice` that names one."""
-
-    function: Function
-    type: Literal["function"] = "function"
-
-
-# Clients send earlier replies back with whatever fields those had, so messages are not Strict.
-class TextPart(Struct):
-    """One part of a message whose content is a list."""
-
-    type: Literal["text"]
-    text: str
-
-
-class PastFunction(Struct):
-    """The function that an earlier assistant message called."""
-
-    name: str
-    arguments: str | JsonObject | None = None
-
-
-class PastCall(Struct):
-    """A tool call in an earlier assistant message."""
-
-    function: PastFunction
-    id: str | None = None
-
-
-class ChatMessage(Struct):
-    """One message of a conversation."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
-    tool_call_id: str | None = None
-
-
-Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
-Tools = Annotated[list[JsonObject], Meta(max_length=MAX_TOOLS)]  # Templates print them as sent.
+    @property
+    def enabled(self) -> bool:
+        return self.type != "disabled"
 
 
 class Body(Strict, kw_only=True):
@@ -133,11 +71,9 @@ class Body(Strict, kw_only=True):
 
 
 class GenerationBody(Body, kw_only=True):
-    """The fields that completions and chat share. None means the model's default."""
+    """The fields that every dialect takes. None means the model's default."""
 
-    max_tokens: Count | None = None
     min_tokens: Count = 0
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
@@ -147,81 +83,33 @@ class GenerationBody(Body, kw_only=True):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] | None = None
     logit_bias: Annotated[dict[Count, Bias], Meta(max_length=MAX_LOGIT_BIASES)] = {}
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    allowed_token_ids: AllowedIds | None = None
+    stop: Stop | Stops = []
     stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOP_TOKEN_IDS)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    response_format: ResponseFormat | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool = False
     cache_salt: Salt = ""
+    # These are about billing, storage, scheduling and other servers' caches. They cannot change
+    # an answer, so they are accepted and ignored.
     user: str = ""
-
-
-class CompletionBody(GenerationBody, kw_only=True):
-    """The body of /v1/completions."""
-
-    prompt: str | list[Count | str | list[Count]]
-    add_special_tokens: bool = True
-    echo: bool = False
-    logprobs: Alternatives | None = None
-    best_of: int | None = None
-
-
-class ChatBody(GenerationBody, kw_only=True):
-    """The body of /v1/chat/completions."""
-
-    messages: Messages
-    add_special_tokens: bool = False
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: JsonObject = {}
-    reasoning_effort: Annotated[str, Meta(max_length=32)] | None = None
-    tools: Tools = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
-    # These are OpenAI's bookkeeping fields. They are accepted and ignored.
     store: bool = False
     metadata: JsonObject = {}
     service_tier: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
     prompt_cache_retention: str = ""
+    prompt_cache_options: JsonObject = {}
+    cache_control: JsonObject = {}
+    prediction: JsonObject = {}
+    priority: int = 0
+    request_id: str = ""
 
 
-class TokenizeBody(Body, kw_only=True):
-    """The body of /tokenize."""
-
-    prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: JsonObject = {}
-    tools: Tools = []
-    return_token_strs: bool = False
-    cache_salt: Salt | None = None
-
-
-class DetokenizeBody(Body, kw_only=True):
-    """The body of /detokenize."""
-
-    tokens: list[Count]
-
-
-PromptBody = CompletionBody | ChatBody
 AnyBody = TypeVar("AnyBody", bound=Body)
 Shape = TypeVar("Shape")
-
-
-def needs_grammar(body: PromptBody) -> bool:
-    forced = isinstance(body, ChatBody) and body.tool_choice not in ("auto", "none")
-    return forced or (body.response_format is not None and body.response_format.type != "text")
 
 
 def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:

@@ -27,7 +27,9 @@ from protocol.kv_transfer import handoff, pairing
 from protocol.status import ClusterState, WorkerStatus
 from protocol.wire import PROTOCOL_VERSION, Codec
 from router.admin_auth import admin_token
-from router.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from router.api.dialects.chat import ChatBody
+from router.api.dialects.completions import CompletionBody
+from router.api.dialects.tokenize import DetokenizeBody, TokenizeBody
 from transport.backends.mapped import IpcOffer, ShmOffer
 from transport.backends.mori_engine import MoriOffer
 from transport.backends.tcp import TcpOffer

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import http.client
 import itertools
 import json
@@ -54,7 +55,9 @@ def logprobs_of(token_id, alternatives):
     if alternatives is None:
         return None
     ranks = range(alternatives)
-    return Logprobs(-token_id / 1024, [40 + rank for rank in ranks], [-1.0 - r for r in ranks])
+    return Logprobs(
+        -token_id / 1024, [40 + rank for rank in ranks], [-1.0 - r for r in ranks], token_id
+    )
 
 
 class SimulatedWorker:
@@ -215,6 +218,17 @@ class RouterUnderTest:
         self._stopping = asyncio.Event()
         self._task = self._loop.call(
             asyncio.create_task, serve(config, secret, listener, updates(), relay, self._stopping)
+        )
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key=self.client.api_key,
+            max_retries=0,
+            timeout=120,
         )
 
     def stop_gracefully(self):

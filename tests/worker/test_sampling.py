@@ -117,6 +117,10 @@ def test_logprobs_are_the_models_own_on_a_cold_and_a_warm_prefix(rig, folder, al
         rig.finish(neighbour)
         logits = oracle_logits(folder, prompt + answer.tokens[:-1])
         assert_logprobs(answer.prefilled.prompt_logprobs, logits[:59], prompt[1:], alternatives)
+        own = logits[range(59), prompt[1:]][:, None]
+        least, most = ((logits[:59] > own + margin).sum(1) for margin in (1e-4, -1e-4))
+        for entry, above, ties in zip(answer.prefilled.prompt_logprobs, least, most, strict=True):
+            assert above < entry.rank <= ties
         assert_logprobs(answer.logprobs[0], logits[59:], answer.tokens, alternatives)
         assert answer.prefilled.cached_tokens == 0
         assert not neighbour.logprobs[0]
@@ -145,6 +149,19 @@ def test_penalties_and_biases_follow_their_definitions(rig, folder, edits):
             logits[token] -= count * edits.get("frequency_penalty", 0)
             logits[token] -= edits.get("presence_penalty", 0)
         assert tokens[step] == torch.tensor(logits).argmax()
+
+
+def test_allowed_token_ids_leave_the_likeliest_of_them_and_spare_the_neighbours(rig, folder):
+    allowed = (5, 31, 32, 63, 200, 258)  # Some are at the ends of the mask's words.
+    neighbour = rig.submit(PROMPT, 20)
+    tokens = rig.ask(PROMPT, 20, allowed_token_ids=allowed).tokens
+    rig.finish(neighbour)
+    assert_greedy(folder, PROMPT, neighbour.tokens)
+    logits = oracle_logits(folder, PROMPT + tokens[:-1])[len(PROMPT) - 1 :, allowed]
+    assert tokens == [allowed[best] for best in logits.argmax(1)]
+    assert set(rig.ask(PROMPT, 150, allowed_token_ids=allowed, temperature=9.0).tokens) == {
+        *allowed
+    }
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -19,6 +19,7 @@ HOT = {"temperature": 0.9, "top_p": 0.9, "seed": 3}
 REQUESTS = {
     "greedy": {},
     "seeded": {"request": {"choices": (0, 1)}, **HOT},
+    "allowed tokens": {"allowed_token_ids": (5, 9, 31, 32)},
     "logprobs": {"logprobs": 2, "prompt_logprobs": 0},
     "penalties": {"frequency_penalty": 0.7, "repetition_penalty": 1.2},
     "min_tokens": {"min_tokens": 6, "stop_token_ids": (9,), "logit_bias": {9: 100}},

@@ -8,7 +8,7 @@ import threading
 import openai
 import pytest
 
-from router.api.schema import CompletionBody
+from router.api.dialects.completions import CompletionBody
 from router.server import THREADS
 from router.text import grammar
 from router.text.tokenizer import Tokenizer

@@ -14,8 +14,9 @@ import pytest
 import tokenizers
 
 from protocol.status import ModelInfo
+from router.api.dialects.chat import ChatDialect
+from router.api.dialects.completions import CompletionsDialect
 from router.api.preprocessor import RequestPreprocessor
-from router.api.schema import ChatBody, CompletionBody, TokenizeBody
 from router.config import RouterConfig
 from router.errors import ApiError
 from router.text.token_cache import SEGMENT_LENGTH, TokenCache
@@ -65,8 +66,8 @@ def builder(folder):
 
 
 def job_of(jobs, model=MODEL, **fields):
-    body = msgspec.convert(fields, ChatBody if "messages" in fields else CompletionBody)
-    return jobs.build(body, model)
+    dialect = ChatDialect if "messages" in fields else CompletionsDialect
+    return jobs.build(dialect(msgspec.json.encode(fields)).request, model)
 
 
 def tokens_of(jobs, model=MODEL, **fields):
@@ -190,7 +191,7 @@ def test_tokenize_keeps_a_text_only_under_a_salt_that_it_was_given(folder, encod
     expected = jobs.tokenizer.encode(text, True)
     for salt, is_cached in (None, False), ("", False), (None, True), ("a", False), ("a", True):
         encoded()
-        assert jobs.tokenize(TokenizeBody(prompt=text, cache_salt=salt)) == expected
+        assert list(jobs.tokenize(text, True, salt)) == expected
         assert (encoded() <= SLACK) == is_cached
 
 

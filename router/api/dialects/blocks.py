@@ -1,0 +1,69 @@
+"""What the replies of Responses and Messages share: they are lists of blocks."""
+
+from abc import abstractmethod
+from typing import Any
+
+import msgspec
+
+from router.api.answer import Answer, Choice
+from router.api.dialects.base import Reply, encode
+from router.text.conversation import JsonObject
+from router.text.events import CallArguments, CallStart, Event
+
+
+def named_event(name: str, /, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
+
+
+def arguments_object(text: str) -> msgspec.Raw | JsonObject:
+    """Return a call's arguments as they were written, or none if they are cut off or broken."""
+    try:
+        return msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return {}
+
+
+class BlockReply(Reply):
+    """Groups a choice's events into blocks: of reasoning, of text, or of one tool call.
+
+    A whole reply is what the stream adds up to, so the two cannot disagree.
+    """
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+        self._continued_by: type | None = None  # Events of this type add to the open block.
+
+    def whole(self) -> bytes:
+        self.step(self._answer.choices[0])
+        return encode(self._snapshot())
+
+    def step(self, choice: Choice) -> bytes:
+        events = [self._begin()] if choice.is_first else []
+        for event in choice.events:
+            if type(event) is not self._continued_by:
+                if self._continued_by:
+                    events.append(self._close_block(cut_off=False))
+                events.append(self._open_block(event))
+                self._continued_by = CallArguments if type(event) is CallStart else type(event)
+            if not isinstance(event, CallStart):
+                events.append(self._add_to_block(event.text))
+        if choice.finish_reason and self._continued_by:
+            events.append(self._close_block(cut_off=choice.finish_reason == "length"))
+        return b"".join(events)
+
+    @abstractmethod
+    def _begin(self) -> bytes: ...
+
+    @abstractmethod
+    def _open_block(self, first: Event) -> bytes: ...
+
+    @abstractmethod
+    def _add_to_block(self, text: str) -> bytes:
+        """This runs for every token."""
+
+    @abstractmethod
+    def _close_block(self, cut_off: bool) -> bytes: ...
+
+    @abstractmethod
+    def _snapshot(self) -> JsonObject:
+        """Return the reply, once its last block is closed."""

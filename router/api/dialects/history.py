@@ -1,0 +1,67 @@
+"""Builds a conversation from the items or blocks in which Responses and Messages send it."""
+
+import re
+
+from router.errors import ApiError, invalid
+from router.text.conversation import JsonObject, Message, PastCall, Role
+
+# Claude Code begins its system prompt with this line, which has a new hash in every request.
+_BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
+
+
+def without_billing_header(parts: list[str]) -> list[str]:
+    """Drop a line that means nothing to the model, and would defeat the prefix cache."""
+    return [rest for part in parts if (rest := _BILLING_HEADER.sub("", part, 1)) or not part]
+
+
+def function_tool(name: str, description: str | None, parameters: JsonObject | None) -> JsonObject:
+    """Describe a tool in Chat's shape, which templates print."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def unsupported(field: str, kind: object, reason: str) -> ApiError:
+    return invalid(f"{field}.type", f"{str(kind)[:100]!r} is not supported: {reason}")
+
+
+class History:
+    """Joins the parts of each turn into one message, since many templates want roles to alternate.
+
+    A part never changes what came before its turn, so each request's prompt extends the last one's.
+    """
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+
+    def add_system(self, parts: list[str]) -> None:
+        """Agents add instructions as they go. Few templates take those, so they are the user's."""
+        if parts := [part for part in without_billing_header(parts) if part]:
+            leading = not self.messages or self.messages[-1].role == "system"
+            self.add_text("system" if leading else "user", parts)
+
+    def add_text(self, role: Role, parts: list[str]) -> None:
+        content = self._turn(role).content
+        assert isinstance(content, list)
+        content += parts
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            turn = self._turn("assistant")
+            turn.reasoning = f"{turn.reasoning}\n{text}" if turn.reasoning else text
+
+    def add_call(self, call: PastCall) -> None:
+        self._turn("assistant").tool_calls.append(call)
+
+    def add_result(self, call_id: str | None, parts: list[str]) -> None:
+        result = Message("tool", parts, tool_call_id=call_id)
+        match self.messages[-2:]:
+            # Templates want results straight after their calls, ahead of any note between them.
+            case [before, Message(role="user")] if before.tool_calls or before.role == "tool":
+                self.messages.insert(-1, result)
+            case _:
+                self.messages.append(result)
+
+    def _turn(self, role: Role) -> Message:
+        if not self.messages or self.messages[-1].role != role:
+            self.messages.append(Message(role, []))
+        return self.messages[-1]

@@ -1,0 +1,117 @@
+"""Reads the content blocks of /v1/messages."""
+
+from msgspec import Struct
+
+from router.api.dialects.history import History, unsupported
+from router.api.schema import convert
+from router.text.conversation import JsonObject, PastCall, Role
+
+Content = str | list[JsonObject]
+
+
+class TextBlock(Struct):
+    """Plain text. Its cache_control is ignored, since every prefix is cached."""
+
+    text: str
+
+
+class ThinkingBlock(Struct):
+    """The reasoning of an earlier answer. Its signature is not checked."""
+
+    thinking: str
+
+
+class ToolUse(Struct):
+    """A call in an earlier answer."""
+
+    id: str
+    name: str
+    input: str | JsonObject | None = None
+
+
+class ToolResult(Struct):
+    """What a call returned."""
+
+    tool_use_id: str
+    content: Content | None = None
+    is_error: bool | None = None
+
+
+class ToolReference(Struct):
+    """A tool that the client's own tool search has found."""
+
+    tool_name: str
+
+
+class Source(Struct):
+    """Where a document's contents are."""
+
+    type: str
+    data: str = ""
+    content: Content = ""
+
+
+class Document(Struct):
+    """A file that comes with a message."""
+
+    source: Source
+    title: str | None = None
+    context: str | None = None
+
+
+class SearchResult(Struct):
+    """A passage that the client has found."""
+
+    source: str
+    title: str
+    content: Content
+
+
+def add_message(history: History, role: Role, content: Content, field: str) -> None:
+    if role == "system":
+        history.add_system(text_parts(content, field))
+        return
+    if isinstance(content, str) or not content:
+        history.add_text(role, text_parts(content, field))
+        return
+    for i, block in enumerate(content):
+        path = f"{field}[{i}]"
+        match role, block.get("type"):
+            case "assistant", "thinking":
+                history.add_reasoning(convert(block, ThinkingBlock, path).thinking)
+            case "assistant", "redacted_thinking":
+                pass  # Only Anthropic can read it.
+            case "assistant", "tool_use":
+                call = convert(block, ToolUse, path)
+                history.add_call(PastCall(call.name, call.input, call.id))
+            case "user", "tool_result":
+                result = convert(block, ToolResult, path)
+                # Templates have no mark for a failure, so one that says nothing needs a word.
+                content = result.content or ("Error" if result.is_error else "")
+                history.add_result(result.tool_use_id, text_parts(content, f"{path}.content"))
+            case _:
+                history.add_text(role, _block_text(block, path))
+
+
+def text_parts(content: Content, field: str) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    return [part for i, block in enumerate(content) for part in _block_text(block, f"{field}[{i}]")]
+
+
+def _block_text(block: JsonObject, field: str) -> list[str]:
+    match kind := block.get("type"):
+        case "text":
+            return [convert(block, TextBlock, field).text]
+        case "tool_reference":
+            return [f"The tool {convert(block, ToolReference, field).tool_name} is available."]
+        case "search_result":
+            found = convert(block, SearchResult, field)
+            return [found.title, found.source, *text_parts(found.content, f"{field}.content")]
+        case "document":
+            document = convert(block, Document, field)
+            source = document.source
+            if source.type in ("text", "content"):
+                body = text_parts(source.data or source.content, f"{field}.source.content")
+                return [*filter(None, (document.title, document.context)), *body]
+    raise unsupported(field, kind, "the model reads only text, and the client's own tool calls")
