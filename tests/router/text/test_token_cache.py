@@ -232,7 +232,7 @@ def test_threads_that_evict_each_others_segments_get_the_right_tokens(folder):
 @pytest.mark.parametrize("unit", ["word ", "="])
 def test_a_text_far_over_the_context_is_refused_from_its_opening(folder, encoded, unit):
     model = msgspec.structs.replace(MODEL, max_model_len=4096)
-    with pytest.raises(ApiError, match="the prompt has more"):
+    with pytest.raises(ApiError, match="too long: over 4096 tokens"):
         tokens_of(builder(folder), model, prompt=unit * 1_000_000)
     assert encoded() < 50_000
 
