@@ -143,6 +143,10 @@ def bench(
     if context.invoked_subcommand:
         return
     dataset_name = dataset_name or ("custom" if dataset_path else "random")
+    if dataset_name == "custom" and dataset_path:
+        from kvferry.bench.datasets import dataset_in
+
+        dataset_name = dataset_in(dataset_path)
     _check_dataset_flags(context, dataset_name)
     if dataset_name == "sharegpt" and endpoint not in (None, _CHAT):
         raise ConfigError(f"--dataset-name sharegpt is a chat, so it needs --endpoint {_CHAT}")

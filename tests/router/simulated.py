@@ -14,6 +14,7 @@ import openai
 import uvloop
 import zmq
 import zmq.asyncio
+from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -344,6 +345,13 @@ class SimulatedCluster:
         """Choice i answers texts[i], and then EOS."""
         answers = [self.encode(text) for text in texts]
         self.script = lambda request, choice: answers[choice % len(answers)]
+
+    def allows(self, text):
+        """Whether a worker could write the text, and end there, under the last grammar."""
+        tokenizer = LLTokenizer(f"{self.folder}/tokenizer.json", eos_token=EOS)
+        matcher = LLMatcher(tokenizer, self.generates[-1].sampling.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
 
     def add_worker(self, role, name=None, group=None, state="ready", **status):
         name = name or f"{role}-{next(self._numbers)}"

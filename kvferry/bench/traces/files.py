@@ -23,6 +23,10 @@ def trace_texts(path: Path) -> Iterator[tuple[str, str]]:
         yield name, text
 
 
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(_ARCHIVES)
+
+
 def _texts(path: Path) -> Iterator[tuple[str, str]]:
     try:
         if path.is_dir():
@@ -30,7 +34,7 @@ def _texts(path: Path) -> Iterator[tuple[str, str]]:
             if not files:
                 raise ConfigError(f"{path} holds no .json or .jsonl file")
             yield from ((str(file), read_text(file)) for file in files)
-        elif path.name.lower().endswith(_ARCHIVES):
+        elif is_archive(path):
             yield from _members(path)
         else:
             yield str(path), read_text(path)

@@ -125,6 +125,20 @@ def test_mooncake_follows_its_clock_and_waits_for_no_answer(scripted, play):
         play(*lines, rate=1)
 
 
+def test_published_workloads_are_recognised_as_custom_files(scripted, tmp_path):
+    def send(*records):
+        scripted.requests.clear()
+        flags = "--dataset-name", "custom", "--dataset-path", save(tmp_path / "a.json", *records)
+        once = "--num-warmups", 0, "--num-prompts", len(records)
+        kvferry("bench", "--url", scripted.url, *flags, *once, check=True)
+        return scripted.requests
+
+    first, second = send(arrival(0, 600, [0, 1], out=4), arrival(900, 700, [0, 2], out=3))
+    assert (lengths(scripted), first["max_tokens"], second["max_tokens"]) == ([600, 700], 4, 3)
+    assert shared_prefix(first["prompt"], second["prompt"]) == 512
+    assert [len(body["messages"]) for body in send(CHAT_OF_THREE)] == [1, 3, 5]
+
+
 def test_turns_are_chosen_by_where_to_start_and_how_many(scripted, play):
     play(growing("a", 8), start_range=(0.5, 0.5), max_turns=2)
     assert lengths(scripted) == [160, 192]

@@ -3,10 +3,8 @@
 import json
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 from tests.router.api.dialects import SCHEMA
-from tests.router.simulated import EOS
 
 CONSTRAINTS = [
     ("json", SCHEMA, '{"port": "Oslo"}', '{"port": 1}'),
@@ -18,20 +16,12 @@ CONSTRAINTS = [
 ]
 
 
-def allows(cluster, text):
-    """Whether a worker could write the text, and end there, under the last request's grammar."""
-    tokenizer = LLTokenizer(f"{cluster.folder}/tokenizer.json", eos_token=EOS)
-    matcher = LLMatcher(tokenizer, cluster.generates[-1].sampling.grammar, log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    return matcher.consume_tokens(cluster.encode(text)) and matcher.is_accepting()
-
-
 @pytest.mark.parametrize(("kind", "value", "good", "bad"), CONSTRAINTS)
 def test_structured_outputs_and_guided_fields(cluster, router, kind, value, good, bad):
     for fields in {"structured_outputs": {kind: value}}, {f"guided_{kind}": value}:
         for ask in router.chat, router.complete:
             ask(extra_body=fields | {"response_format": {"type": "text"}})
-            assert allows(cluster, good) and not allows(cluster, bad)
+            assert cluster.allows(good) and not cluster.allows(bad)
 
 
 def test_truncation_keeps_the_end_of_the_prompt(cluster, router):
