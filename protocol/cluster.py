@@ -28,7 +28,7 @@ from protocol.errors import ConfigError
 
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 PolicyName = Literal["cache-aware", "least-loaded", "round-robin"]
-ToolCallFormat = Literal["auto", "hermes", "llama3_json", "deepseek_v4"]
+ToolCallFormat = Literal["auto", "hermes", "llama3_json", "deepseek_v4", "qwen3_coder", "mistral"]
 ReasoningFormat = Literal["auto", "think", "none"]
 LogFormat = Literal["text", "json"]
 Text = Annotated[str, Meta(min_length=1)]

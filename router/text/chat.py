@@ -1,14 +1,18 @@
 """Writes a conversation as a model's prompt, and says how its answer is to be read."""
 
+from msgspec.structs import replace
+
 from router.config import RouterConfig
 from router.errors import invalid
 from router.text import grammar
 from router.text.conversation import Constraint, Conversation, JsonObject
+from router.text.lark import Rules
 from router.text.output import OutputFormat
-from router.text.parsers import END_THINK, THINK
+from router.text.reasoning import END_THINK, THINK
 from router.text.template import ChatTemplate
 from router.text.tokenizer import Tokenizer
-from router.text.tool_formats import FORCED_FORMAT, TOOL_FORMATS, detect_tool_format
+from router.text.tools.formats import JSON_LIST, choose_tool_format
+from router.text.tools.rules import ANY_ARGUMENTS, calls_rule
 
 
 class ChatFormat:
@@ -16,9 +20,11 @@ class ChatFormat:
 
     def __init__(self, config: RouterConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(config.folder, config.chat_template)
+        self._template = ChatTemplate(
+            config.folder, config.chat_template, config.default_chat_template_kwargs
+        )
         source = self._template.source
-        self._tool_format = TOOL_FORMATS.get(config.tool_call_parser) or detect_tool_format(source)
+        self._tool_format = choose_tool_format(config.tool_call_parser, source)
         parser = config.reasoning_parser
         self._has_reasoning = parser == "think" or (parser == "auto" and END_THINK in source)
 
@@ -27,41 +33,72 @@ class ChatFormat:
 
     def output_format(self, conversation: Conversation, prompt: str) -> OutputFormat:
         """This can take seconds if the conversation needs a grammar."""
-        ending = prompt.rstrip()
-        output = OutputFormat(self._has_reasoning and not ending.endswith(END_THINK))
-        output.inside_reasoning = output.reasoning and ending.endswith(THINK)
+        output = OutputFormat(parallel_tool_calls=conversation.parallel_tool_calls)
+        if self._has_reasoning:
+            output.inside_reasoning = self._ends_in_reasoning(conversation, prompt)
+            has_begun = conversation.continue_final_message and conversation.messages[-1].text("")
+            output.reasoning = output.inside_reasoning or not has_begun
         output.tools = _callable_tools(conversation)
-        output.parallel_tool_calls = conversation.parallel_tool_calls
-        start = None
-        if output.reasoning:
-            start = grammar.reasoning_rules(self._tokenizer, output.inside_reasoning)
         if conversation.tool_choice == "required":
-            several = conversation.parallel_tool_calls and not conversation.named_tool
-            answer = grammar.calls_answer(output.tools, several)
-            output.grammar = grammar.build_grammar(answer, "tools", start)
-            output.tool_format, output.grammar_field = FORCED_FORMAT, "tools"
-        elif constraint := conversation.constraint:
-            answer = grammar.text_answer(constraint)
-            output.grammar = grammar.build_grammar(answer, constraint.field, start)
-            output.grammar_field = constraint.field
+            output.tool_format = self._tool_format or JSON_LIST
         elif output.tools:
-            if self._tool_format is None:
+            output.tool_format = self._tool_format
+            if self._tool_format is None and not conversation.constraint:
                 problem = "this model's tool format is unknown; pass --tool-call-parser"
                 raise invalid("tools", problem)
-            output.tool_format = self._tool_format
+        if conversation.needs_grammar:
+            may_reason = output.reasoning and not prompt.rstrip().endswith(END_THINK)
+            self._constrain(output, conversation, may_reason)
         return output
+
+    def _ends_in_reasoning(self, conversation: Conversation, prompt: str) -> bool:
+        """Whether the last turn has an open tag. One that a message mentions does not count."""
+        _, opened, thought = prompt.rpartition(THINK)
+        if not opened or END_THINK in thought:
+            return False
+        if conversation.continue_final_message:
+            final = conversation.messages[-1]
+            written = final.text("") or final.reasoning or ""
+            return thought.split() == written.lstrip().removeprefix(THINK).split()
+        if not thought.strip():
+            return True
+        before_turn = self.render(replace(conversation, add_generation_prompt=False))
+        return len(prompt) - len(thought) > len(before_turn)
+
+    def _constrain(
+        self, output: OutputFormat, conversation: Conversation, may_reason: bool
+    ) -> None:
+        ids = {marker: self._tokenizer.token_id(marker) for marker in output.markers}
+        rules = Rules({marker: i for marker, i in ids.items() if i is not None})
+        field, tools, answers = "tools", output.tools, []
+        if conversation.constraint and conversation.tool_choice != "required":
+            # Calls stay possible, and their arguments are as free as they are without a constraint.
+            field, tools = conversation.constraint.field, dict.fromkeys(tools, ANY_ARGUMENTS)
+            answers.append(grammar.text_rule(rules, conversation.constraint))
+        if output.tool_format:
+            several = conversation.parallel_tool_calls and not conversation.named_tool
+            try:
+                answers.append(calls_rule(rules, output.tool_format.layout, tools, several))
+            except (ValueError, TypeError) as error:
+                raise invalid("tools", f"the schema cannot be enforced: {error}") from None
+        thought = grammar.reasoning_rule(rules, output.inside_reasoning) if may_reason else ""
+        source = rules.source(f"{thought} {rules.one_of(answers)}")
+        output.grammar, output.grammar_field = grammar.build_grammar(source, field), field
 
 
 def completion_format(constraint: Constraint | None) -> OutputFormat:
     """A completion's text is not parsed, but may have a grammar."""
     if constraint is None:
         return OutputFormat()
-    lark = grammar.build_grammar(grammar.text_answer(constraint), constraint.field)
+    rules = Rules({})
+    source = rules.source(grammar.text_rule(rules, constraint))
+    lark = grammar.build_grammar(source, constraint.field)
     return OutputFormat(grammar=lark, grammar_field=constraint.field)
 
 
 def _callable_tools(conversation: Conversation) -> dict[str, JsonObject]:
-    functions = (tool["function"] for tool in conversation.tools)
+    declared = [tool for message in conversation.messages for tool in message.tools]
+    functions = (tool["function"] for tool in conversation.tools + declared)
     tools = {
         function["name"]: function.get("parameters") or {}
         for function in functions

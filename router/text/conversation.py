@@ -1,9 +1,12 @@
 """What a chat request asks of the model, whichever dialect it came in."""
 
+import contextlib
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
+MAX_ARGUMENT_NESTING = 60  # Templates print arguments by recursion.
 JsonObject = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
 
@@ -14,6 +17,23 @@ class PastCall(Struct):
     name: str
     arguments: str | JsonObject | None = None
     id: str | None = None
+
+    def parsed_arguments(self) -> JsonObject:
+        """As in DeepSeek's encoder, a text that is no JSON object becomes the only argument."""
+        if not isinstance(self.arguments, str):
+            return self.arguments or {}
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = msgspec.json.decode(self.arguments, type=dict)
+            if not _nested_too_deep(arguments):
+                return arguments
+        return {"arguments": self.arguments}
+
+
+def _nested_too_deep(value: Any, room: int = MAX_ARGUMENT_NESTING) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return not room or any(_nested_too_deep(member, room - 1) for member in members)
 
 
 class Message(Struct):
@@ -28,6 +48,9 @@ class Message(Struct):
     # DeepSeek's format lets a message bring tools of its own, or name one of its built-in tasks.
     tools: list[JsonObject] = []
     task: str | None = None
+
+    def text(self, separator: str) -> str:
+        return self.content if isinstance(self.content, str) else separator.join(self.content or ())
 
 
 class Constraint(Struct):

@@ -3,20 +3,38 @@
 import ast
 import contextlib
 import itertools
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from router.text.conversation import JsonObject
-from router.text.parsers import END_THINK, THINK
-from router.text.tool_formats import DSML
+import msgspec
+
+from router.errors import invalid
+from router.text.conversation import Constraint, Conversation, JsonObject, Message, PastCall
+from router.text.reasoning import END_THINK, THINK
+from router.text.tools.tags import DSML
 
 logger = logging.getLogger(__name__)
 
 # ruff: noqa: RUF001
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+LATEST_REMINDER = "<｜latest_reminder｜>"
+TASKS = {
+    task: f"<｜{task}｜>"
+    for task in ("action", "query", "authority", "domain", "title", "read_url")
+}
+# The model knows three efforts, and DeepSeek's API has further names for them.
+EFFORTS = {"minimal": "low", "low": "low", "max": "max", "ultra": "max"}
+EFFORTS |= dict.fromkeys(("medium", "high", "xhigh"), "high")
+# The model was trained on these exact words.
+ANY_JSON = (
+    "\n\nYou are a helpful assistant designed to output JSON.\n"
+    "## Response Format:\n\nReply with JSON object ONLY."
+)
+JSON_OF_SCHEMA = (
+    "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
+)
 # This is the checkpoint's own encoder. It is never run: only its string constants are read.
 ENCODER = "encoding/encoding_dsv4.py"
 PLAIN_TOOL_INSTRUCTIONS = """## Tools
@@ -33,11 +51,10 @@ Write a string as it is. Write any other value as JSON, with string="false". The
 
 {tool_schemas}
 """
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class DeepseekV4Format:
-    """Stands in for a Jinja chat template, and renders the same variables."""
+    """Stands in for a Jinja chat template. docs/models.md says whose rules it follows."""
 
     # The tool and reasoning parsers are detected from this, as from a template's source.
     markers = f"{DSML} {END_THINK}"
@@ -51,73 +68,139 @@ class DeepseekV4Format:
         if "TOOLS_TEMPLATE" not in texts:
             logger.warning("%s has no tool instructions, so kvferry's own are used", encoder)
 
-    def render(self, variables: JsonObject) -> str:
-        effort, tools = variables.get("reasoning_effort"), variables["tools"]
-        thinking = variables.get("enable_thinking", effort not in (None, "none"))
-        thinking = variables.get("thinking", thinking)
-        turns = _turns(variables["messages"])
-        text = BEGIN
-        if thinking:
-            if (prefix := self._efforts.get(effort, "")) is None:
-                raise ValueError(f"the model's {ENCODER} has no text for reasoning_effort {effort}")
-            text += prefix
-        if turns[0]["role"] == "system":
-            text += turns.pop(0)["content"]
-        if tools:
-            text += "\n\n" + self._tool_instructions.format(
-                tool_schemas="\n".join(_to_json(tool["function"]) for tool in tools),
-                dsml_token=DSML,
-                thinking_start_token=THINK,
-                thinking_end_token=END_THINK,
-            )
-        last_question = max((i for i, t in enumerate(turns) if t["role"] == "user"), default=0)
-        parts = [text]  # These are joined once, since adding to a long text may copy all of it.
+    def render(self, conversation: Conversation, variables: JsonObject) -> str:
+        messages, tools = conversation.messages, _offered_tools(conversation)
+        thinking = bool(variables.get("thinking"))
+        effort = self._effort_text(variables.get("reasoning_effort"), conversation, thinking)
+        system = "\n\n".join(filter(None, (_text(m) for m in messages if _is_system(m))))
+        # The parts are joined once, since adding to a long text may copy all of it.
+        parts = [BEGIN, effort, system, self._tools(tools), _format_text(conversation.constraint)]
+        turns = _turns([message for message in messages if not _is_system(message)])
+        has_tools = bool(tools) or any(turn.tools for turn in turns)
+        continued = conversation.continue_final_message
+        new_turn = conversation.add_generation_prompt and not continued
+        # Without tools, only the last answer keeps its reasoning.
+        last_answer = len(turns) if new_turn else len(turns) - 1
+        task = None
         for index, turn in enumerate(turns):
-            if turn["role"] != "assistant":
-                parts += USER if turn["role"] == "user" else "", turn["content"]
+            is_open = continued and index == len(turns) - 1
+            if turn.role != "assistant":
+                speaker = LATEST_REMINDER if turn.role == "latest_reminder" else USER
+                parts += speaker, _text(turn), self._tools(turn.tools)
+                task = turn.task
                 continue
-            # Without tools, a new question drops the reasoning before it.
-            keeps_reasoning = thinking and (tools or index >= last_question)
-            reasoning = THINK + turn.get("reasoning_content", "") if keeps_reasoning else ""
-            parts += ASSISTANT, reasoning, END_THINK, turn["content"], _calls(turn), END
-        if variables["add_generation_prompt"]:
-            parts += ASSISTANT, THINK if thinking else END_THINK
+            reasons = thinking and (has_tools or index == last_answer)
+            parts.append(_opening(reasons, task))
+            answer = _text(turn) + _calls(turn.tool_calls)
+            if reasons and not task:
+                parts += turn.reasoning or "", "" if is_open and not answer else END_THINK
+            parts += answer, "" if is_open else END
+            task = None
+        if new_turn:
+            parts.append(_opening(thinking, task))
         return "".join(parts)
 
+    def _effort_text(self, effort: Any, conversation: Conversation, thinking: bool) -> str:
+        if effort in (None, "none"):
+            # The API's switch and the encoder's have different defaults.
+            effort = "high" if conversation.thinking else "low"
+        if not isinstance(effort, str) or effort not in EFFORTS:
+            raise invalid("reasoning_effort", f"must be none or one of {', '.join(EFFORTS)}")
+        text = self._efforts.get(EFFORTS[effort], "") if thinking else ""
+        if text is None:
+            raise invalid("reasoning_effort", f"the model's {ENCODER} has no text for {effort}")
+        return text
 
-def _turns(messages: list[JsonObject]) -> list[JsonObject]:
+    def _tools(self, tools: list[JsonObject]) -> str:
+        if not tools:
+            return ""
+        described = [
+            {
+                "name": function["name"],
+                "description": function.get("description") or "",
+                "parameters": function.get("parameters") or {},
+            }
+            for function in (tool["function"] for tool in tools)
+        ]
+        return "\n\n" + self._tool_instructions.format(
+            tool_schemas="\n".join(map(_to_json, described)),
+            dsml_token=DSML,
+            thinking_start_token=THINK,
+            thinking_end_token=END_THINK,
+        )
+
+
+def _to_json(value: Any) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def _text(message: Message) -> str:
+    return message.text("\n\n")
+
+
+def _is_system(message: Message) -> bool:
+    """A developer's message that brings its own tools is a turn, as in the checkpoint's encoder."""
+    return message.role == "system" or (message.role == "developer" and not message.tools)
+
+
+def _offered_tools(conversation: Conversation) -> list[JsonObject]:
+    """Return the tools that go after the system prompt."""
+    if conversation.tool_choice == "none":
+        return []
+    declared = [tool for m in conversation.messages if m.role == "system" for tool in m.tools]
+    named = conversation.named_tool
+    return [t for t in conversation.tools + declared if named in (None, t["function"]["name"])]
+
+
+def _format_text(constraint: Constraint | None) -> str:
+    match constraint:
+        case Constraint("json_object"):
+            return ANY_JSON
+        case Constraint("json", schema):
+            return JSON_OF_SCHEMA + _to_json(schema)
+    return ""
+
+
+def _opening(thinking: bool, task: str | None) -> str:
+    """Return the tokens that hand the turn to the model."""
+    usual = ASSISTANT + (THINK if thinking else END_THINK)
+    if task is None:
+        return usual
+    if task not in TASKS:
+        raise invalid("messages", f"a task must be one of {', '.join(TASKS)}")
+    return (usual if task == "action" else "") + TASKS[task]
+
+
+def _turns(messages: list[Message]) -> list[Message]:
     """Merge each run of user and tool messages into one turn, with results in call order."""
-    turns: list[JsonObject] = []
-    for from_user, run in itertools.groupby(messages, lambda m: m["role"] in ("user", "tool")):
+    turns: list[Message] = []
+    for from_user, run in itertools.groupby(messages, lambda m: m.role in ("user", "tool")):
         if not from_user:
             turns += run
             continue
-        calls = turns[-1].get("tool_calls", []) if turns else []
-        rank = {call.get("id"): index for index, call in enumerate(calls)}
+        rank = {call.id: index for index, call in enumerate(turns[-1].tool_calls if turns else ())}
         members = list(run)
-        results = (message for message in members if message["role"] == "tool")
-        ordered = iter(sorted(results, key=lambda result: rank.get(result.get("tool_call_id"), 0)))
-        parts = [
-            message["content"]
-            if message["role"] == "user"
-            else f"<tool_result>{next(ordered)['content']}</tool_result>"
-            for message in members
-        ]
-        turns.append({"role": "user", "content": "\n\n".join(parts)})
+        results = (message for message in members if message.role == "tool")
+        ordered = iter(sorted(results, key=lambda result: rank.get(result.tool_call_id, 0)))
+        parts = []
+        for role, same in itertools.groupby(members, lambda message: message.role):
+            if role == "user":
+                parts.append("\n\n".join(filter(None, map(_text, same))))
+            else:
+                parts += (f"<tool_result>{_text(next(ordered))}</tool_result>" for _ in same)
+        turns.append(Message("user", parts, task=members[-1].task))
     return turns
 
 
-def _calls(turn: JsonObject) -> str:
-    def parameter(name: str, value: Any) -> str:
-        is_string = isinstance(value, str)
-        opening = f'<{DSML}parameter name="{name}" string="{str(is_string).lower()}">'
-        return f"{opening}{value if is_string else _to_json(value)}</{DSML}parameter>"
-
-    invokes = ""
-    for function in (call["function"] for call in turn.get("tool_calls", ())):
-        parameters = "\n".join(itertools.starmap(parameter, function["arguments"].items()))
-        invokes += f'<{DSML}invoke name="{function["name"]}">\n{parameters}\n</{DSML}invoke>\n'
-    return invokes and f"\n\n<{DSML}tool_calls>\n{invokes}</{DSML}tool_calls>"
+def _calls(calls: list[PastCall]) -> str:
+    lines = []
+    for call in calls:
+        lines.append(f'<{DSML}invoke name="{call.name}">')
+        for name, value in call.parsed_arguments().items():
+            flag, text = ("true", value) if isinstance(value, str) else ("false", _to_json(value))
+            lines.append(f'<{DSML}parameter name="{name}" string="{flag}">{text}</{DSML}parameter>')
+        lines.append(f"</{DSML}invoke>")
+    return "\n".join([f"\n\n<{DSML}tool_calls>", *lines, f"</{DSML}tool_calls>"]) if calls else ""
 
 
 def _literals(path: Path) -> JsonObject:

@@ -1,6 +1,8 @@
 """Renders a conversation with the model's chat template, as transformers would."""
 
+import hashlib
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,11 +13,32 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from protocol.errors import ConfigError
-from router.errors import invalid
+from router.errors import ApiError, invalid
 from router.text.conversation import Conversation, JsonObject, Message, PastCall
 from router.text.deepseek_v4 import DeepseekV4Format
+from router.text.tools.formats import is_mistral
 
 _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
+_THINKING_SWITCHES = ("thinking", "enable_thinking")  # Templates know it by either name.
+_FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+class _Arguments(dict[str, Any]):
+    """A past call's arguments. Some templates want an object, and some its JSON as a string."""
+
+    def __init__(self, call: PastCall) -> None:
+        super().__init__(call.parsed_arguments() if call.arguments else {})
+        self._given = call.arguments
+
+    def __str__(self) -> str:
+        return self._given if self._given and isinstance(self._given, str) else _to_json(self)
+
+    def __add__(self, text: str) -> str:
+        return str(self) + text
+
+    def __radd__(self, text: str) -> str:
+        return text + str(self)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -49,7 +72,13 @@ def _compile(source: str) -> jinja2.Template:
 class ChatTemplate:
     """A model's Jinja chat templates, or the built-in format of a model that ships none."""
 
-    def __init__(self, folder: str, override: str | None = None) -> None:
+    def __init__(
+        self, folder: str, override: str | None = None, defaults: JsonObject | None = None
+    ) -> None:
+        """`defaults` are template variables, for the requests that do not set them."""
+        self._defaults = defaults or {}
+        if taken := _FIXED_VARIABLES & self._defaults.keys():
+            raise ConfigError(f"default_chat_template_kwargs cannot set {min(taken)}")
         try:
             settings = _read_json(Path(folder, "special_tokens_map.json"))
             settings |= _read_json(Path(folder, "tokenizer_config.json"))
@@ -64,69 +93,96 @@ class ChatTemplate:
         except (OSError, ValueError, jinja2.TemplateError) as error:
             raise ConfigError(f"the chat template cannot be loaded: {error}") from error
         self.source = "\n".join(sources.values())
+        self._short_ids = is_mistral(self.source)
+        self._reasoning_keys = ["reasoning_content"]
+        self._reasoning_keys += set(re.findall(r"""[.'"](reasoning|thinking)\b""", self.source))
         self._special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, (str, dict))
         }
 
-    def render(self, body: Conversation) -> str:
-        name = "tool_use" if body.tools and "tool_use" in self._templates else "default"
-        if name not in self._templates:
+    def render(self, conversation: Conversation) -> str:
+        name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
+        if not (template := self._templates.get(name)):
             raise invalid("messages", "this model has no chat template; pass --chat-template")
-        messages = [self._message(m, f"messages[{i}]") for i, m in enumerate(body.messages)]
-        if body.continue_final_message:
-            messages[-1]["content"] += _END_OF_FINAL_MESSAGE
-        fixed = {
-            "messages": messages,
-            "tools": body.tools or None,
-            "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
-        }
-        if taken := fixed.keys() & body.chat_template_kwargs.keys():
-            raise invalid("chat_template_kwargs", f"cannot set {min(taken)}")
-        defaults: JsonObject = {"documents": None, **self._special_tokens}
-        if body.reasoning_effort:
-            defaults["reasoning_effort"] = body.reasoning_effort
-        if body.thinking is not None:
-            defaults["thinking"] = defaults["enable_thinking"] = body.thinking
+        for index, message in enumerate(conversation.messages):
+            if message.content is None and message.role != "assistant":
+                raise invalid(f"messages[{index}].content", "is required")
+        variables = self._variables(conversation)
         try:
-            text = self._templates[name].render(defaults | body.chat_template_kwargs | fixed)
+            if isinstance(template, DeepseekV4Format):
+                return template.render(conversation, variables)
+            return self._render_jinja(template, conversation, variables)
+        except ApiError:
+            raise
         except Exception as error:  # A template is a program, and may raise anything.
             raise invalid("messages", f"the chat template refused them: {error}") from None
-        if body.continue_final_message:
+
+    def _variables(self, conversation: Conversation) -> JsonObject:
+        if taken := _FIXED_VARIABLES & conversation.chat_template_kwargs.keys():
+            raise invalid("chat_template_kwargs", f"cannot set {min(taken)}")
+        fields = {
+            "reasoning_effort": conversation.reasoning_effort,
+            "thinking": conversation.thinking,
+        }
+        asked = {name: value for name, value in fields.items() if value is not None}
+        asked |= conversation.chat_template_kwargs
+        defaults = {"documents": None, **self._special_tokens, **_with_switches(self._defaults)}
+        return defaults | _with_switches(asked)
+
+    def _render_jinja(
+        self, template: jinja2.Template, conversation: Conversation, variables: JsonObject
+    ) -> str:
+        messages = [self._message(message) for message in conversation.messages]
+        if continued := conversation.continue_final_message:
+            messages[-1]["content"] += _END_OF_FINAL_MESSAGE
+        text = template.render(
+            variables,
+            messages=messages,
+            tools=conversation.tools or None,
+            add_generation_prompt=conversation.add_generation_prompt and not continued,
+        )
+        if continued:
             text, found, _ = text.rpartition(_END_OF_FINAL_MESSAGE)
             if not found:
                 raise invalid("continue_final_message", "the chat template drops that message")
         return text
 
-    def _message(self, message: Message, field: str) -> JsonObject:
-        given = msgspec.structs.asdict(message)
-        given["reasoning_content"] = message.reasoning
-        fields = {name: value for name, value in given.items() if value not in (None, [])}
-        if message.content is None and message.role != "assistant":
-            raise invalid(f"{field}.content", "is required")
-        if not isinstance(message.content, str):
-            fields["content"] = "\n".join(message.content or ())
-        if message.role == "developer" and "developer" not in self.source:
-            fields["role"] = "system"
-        if message.tool_calls:
-            fields["tool_calls"] = [
-                _past_call(call, f"{field}.tool_calls[{i}].function.arguments")
-                for i, call in enumerate(message.tool_calls)
-            ]
-        return fields
+    def _message(self, message: Message) -> JsonObject:
+        role = message.role
+        if role in ("developer", "latest_reminder") and role not in self.source:
+            role = "system"
+        fields = {
+            "role": role,
+            "content": message.text("\n"),
+            "name": message.name,
+            **dict.fromkeys(self._reasoning_keys, message.reasoning),
+            "tool_calls": [self._past_call(call) for call in message.tool_calls],
+            "tool_call_id": self._call_id(message.tool_call_id) if role == "tool" else None,
+            "tools": message.tools,
+            "task": message.task,
+        }
+        return {name: value for name, value in fields.items() if value not in (None, [])}
+
+    def _past_call(self, call: PastCall) -> JsonObject:
+        function = {"name": call.name, "arguments": _Arguments(call)}
+        call_id = self._call_id(call.id)
+        return ({"id": call_id} if call_id else {}) | {"type": "function", "function": function}
+
+    def _call_id(self, given: str | None) -> str | None:
+        """Mistral's templates refuse any id but one of nine letters and digits."""
+        if not self._short_ids or _MISTRAL_ID.fullmatch(given or ""):
+            return given
+        return hashlib.sha256((given or "").encode()).hexdigest()[:9]
 
 
-def _past_call(call: PastCall, field: str) -> JsonObject:
-    """The API carries arguments as a string, but templates expect an object."""
-    arguments = call.arguments or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments, type=dict)
-        except (ValueError, RecursionError):
-            raise invalid(field, "must hold a JSON object") from None
-    function = {"name": call.name, "arguments": arguments}
-    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
+def _with_switches(variables: JsonObject) -> JsonObject:
+    """Set both switches of thinking, if either of them or an effort says whether to think."""
+    said = [variables[name] for name in _THINKING_SWITCHES if variables.get(name) is not None]
+    if effort := variables.get("reasoning_effort"):
+        said.append(effort != "none")
+    return variables | dict.fromkeys(_THINKING_SWITCHES, said[0]) if said else variables
 
 
 def _read_json(path: Path) -> JsonObject:

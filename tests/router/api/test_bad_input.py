@@ -81,7 +81,7 @@ EITHER = [
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     (with_schema({"type": "rhombus"}), "response_format"),
-    (with_schema({"type": "array", "uniqueItems": True}), "response_format"),
+    (with_schema({"type": "array", "contains": {"type": "null"}}), "response_format"),
     (with_schema({"$ref": "#/$defs/missing"}), "response_format"),
     (with_schema({"enum": ["x" * 300_000]}), "response_format"),
     (with_schema(nested(70)), "response_format"),
@@ -124,8 +124,7 @@ CHAT_ONLY = [
     ({"tools": [TOOL]}, "tools"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
-    (with_arguments("{oops"), "messages[0].tool_calls[0].function.arguments"),
-    (with_arguments("[" * 5000), "messages[0].tool_calls[0].function.arguments"),
+    (with_arguments(7), "messages[0].tool_calls[0].function.arguments"),
 ]
 CASES = [
     *((COMPLETION, {"prompt": "a"} | fields, name) for fields, name in EITHER + COMPLETIONS_ONLY),

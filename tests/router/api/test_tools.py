@@ -6,10 +6,9 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from openai.types.chat import ChatCompletion
 
-from router.text import grammar
 from router.text.tokenizer import Tokenizer
 from tests.router.simulated import EOS, HELLO, MODEL
-from tests.router.text.test_parsers import WRITERS
+from tests.router.text.writers import WRITERS
 
 PLACE = {"$defs": {"name": {"type": "string"}}, "type": "object", "additionalProperties": False}
 PLACE |= {"properties": {"city": {"$ref": "#/$defs/name"}}, "required": ["city"]}
@@ -55,7 +54,7 @@ def test_tool_calls(simulate, parser):
     assert len({call.id for call in choice.message.tool_calls}) == 2
     assert summary(both_ways(router, tools=TOOLS, parallel_tool_calls=False))[2] == CALLS[:1]
     assert summary(both_ways(router, tools=TOOLS, tool_choice="none"))[2:] == ([], "stop")
-    cut = router.chat(tools=TOOLS, max_tokens=30).choices[0]
+    cut = router.chat(tools=TOOLS, max_tokens=15).choices[0]
     assert (cut.message.tool_calls, cut.finish_reason) == (None, "length")
     cluster.say("It is sunny.")
     assert summary(both_ways(router, tools=TOOLS)) == (None, "It is sunny.", [], "stop")
@@ -108,20 +107,8 @@ def test_response_formats_become_grammars(cluster, router, folder):
         router.chat(response_format=wanted)
     router.complete(extra_body={"response_format": AS_PLACE})
     free, any_object, place, completed = (r.sampling.grammar for r in cluster.generates)
-    assert (free, completed) == (None, place)
+    assert free is None
     answers = '{"city": "Oslo"}', '{"a": [1, null]}', "[1]", '{"city": "Oslo"', '{\n"city": "Oslo"}'
     assert [allows(folder, any_object, a) for a in answers] == [True, True, False, False, False]
-    assert [allows(folder, place, a) for a in answers] == [True, False, False, False, False]
-
-
-@pytest.mark.parametrize("markers_are_tokens", [True, False])
-def test_a_grammar_leaves_reasoning_free(folder, tiny_model, markers_are_tokens):
-    folder = folder if markers_are_tokens else tiny_model()
-    tokenizer = Tokenizer(folder)
-    before, inside = (
-        grammar.build_grammar('answer: "42"', "field", grammar.reasoning_rules(tokenizer, opened))
-        for opened in (False, True)
-    )
-    answers = "42", "<think>a < b\n</think>\n\n42", "so\n</think>42", "<think>a</think>43"
-    assert [allows(folder, before, answer) for answer in answers] == [True, True, False, False]
-    assert [allows(folder, inside, answer) for answer in ("42", answers[2])] == [False, True]
+    for grammar in place, completed:
+        assert [allows(folder, grammar, a) for a in answers] == [True, False, False, False, False]

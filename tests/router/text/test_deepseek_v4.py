@@ -7,7 +7,7 @@ from router.errors import ApiError
 from router.text.chat import ChatFormat
 from router.text.template import ChatTemplate
 from router.text.tokenizer import Tokenizer
-from router.text.tool_formats import TOOL_FORMATS
+from router.text.tools.formats import TOOL_FORMATS
 from tests.router.text.conversations import conversation_of
 from tests.support.tiny_models import save_byte_tokenizer
 
@@ -56,12 +56,23 @@ def test_modes_differ_at_the_ends_and_drop_earlier_reasoning(folder, fields, pre
     assert render(folder, CHAT, **fields) == BEGIN + prefix + HISTORY + ending
 
 
-@pytest.mark.parametrize(("effort", "prefix"), [("medium", ""), ("high", "Try."), ("max", "More.")])
+@pytest.mark.parametrize(("effort", "prefix"), [("low", ""), ("xhigh", "Try."), ("max", "More.")])
 def test_later_checkpoints_have_a_text_for_each_effort(folder, effort, prefix):
     (folder / "encoding/encoding_dsv4.py").write_text(
         'REASONING_EFFORT_PROMPTS: Dict[str, str] = {"low": "", "high": "Try.", "max": "More."}'
     )
     assert render(folder, CHAT, reasoning_effort=effort) == f"{BEGIN}{prefix}{HISTORY}<think>"
+
+
+def test_a_mistyped_effort_or_task_is_refused(folder):
+    with pytest.raises(ApiError, match="reasoning_effort: must be none or one of"):
+        render(folder, CHAT, reasoning_effort="hihg")
+    with pytest.raises(ApiError, match="a task must be one of"):
+        render(folder, [CHAT[1] | {"task": "titel"}])
+
+
+def test_a_developers_message_is_a_system_message_unless_it_brings_tools(folder):
+    assert render(folder, [CHAT[0] | {"role": "developer"}, *CHAT[1:]]) == render(folder, CHAT)
 
 
 def test_tools_keep_reasoning_and_results_follow_the_order_of_calls(folder):
@@ -77,12 +88,13 @@ def test_tools_keep_reasoning_and_results_follow_the_order_of_calls(folder):
         {"role": "user", "content": "Well?"},
     ]
     assert render(folder, messages, tools=TOOLS, reasoning_effort="high") == (
-        f'{BEGIN}\n\n[｜DSML｜ </think> {{"name": "go", "parameters": {{"type": "object"}}}}]'
+        f'{BEGIN}\n\n[｜DSML｜ </think> {{"name": "go", "description": "", '
+        '"parameters": {"type": "object"}}]'
         "<｜User｜>Go.<｜Assistant｜><think>Hm.</think>\n\n<｜DSML｜tool_calls>\n"
         '<｜DSML｜invoke name="go">\n'
         '<｜DSML｜parameter name="to" string="true">Köln</｜DSML｜parameter>\n'
         '<｜DSML｜parameter name="by" string="false">[1, true]</｜DSML｜parameter>\n'
-        '</｜DSML｜invoke>\n<｜DSML｜invoke name="go">\n\n</｜DSML｜invoke>\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="go">\n</｜DSML｜invoke>\n'
         f"</｜DSML｜tool_calls>{END}<｜User｜><tool_result>first</tool_result>\n\n"
         "<tool_result>second</tool_result>\n\nWell?<｜Assistant｜><think>"
     )
@@ -97,7 +109,7 @@ def test_without_the_checkpoints_encoder_its_texts_are_missed_aloud(folder, capl
     (folder / "encoding/encoding_dsv4.py").unlink()
     assert '<｜DSML｜invoke name="TOOL">' in render(folder, CHAT, tools=TOOLS)
     assert "has no tool instructions" in caplog.text
-    with pytest.raises(ApiError, match="no text for reasoning_effort max"):
+    with pytest.raises(ApiError, match=r"reasoning_effort: .* no text for max"):
         render(folder, CHAT, reasoning_effort="max")
 
 
@@ -118,4 +130,4 @@ def test_the_router_expects_reasoning_and_tool_calls_of_this_format(folder):
     form = output(tools=TOOLS, reasoning_effort="high")
     assert form.inside_reasoning
     assert form.tool_format is TOOL_FORMATS["deepseek_v4"]
-    assert not output().reasoning
+    assert not output().inside_reasoning

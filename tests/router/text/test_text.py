@@ -10,7 +10,7 @@ import transformers
 from tokenizers import decoders, models, normalizers
 
 from router.errors import ApiError
-from router.text.detokenizer import Detokenizer
+from router.text.output import OutputFormat, OutputParser
 from router.text.template import ChatTemplate
 from router.text.tokenizer import Tokenizer
 from tests.router.text.conversations import conversation_of
@@ -109,12 +109,16 @@ def test_a_template_that_fails_is_a_bad_request(tmp_path, source, complaint):
     assert raised.value.status == 400
 
 
-def detokenize(detokenizer, token_ids, draws):
-    text = ""
-    while token_ids and not detokenizer.matched:
+def detokenize(parser, token_ids, draws):
+    events = []
+    while token_ids and not parser.matched:
         step = draws.randint(1, 4)
-        text, token_ids = text + detokenizer.feed(token_ids[:step]), token_ids[step:]
-    return text + detokenizer.flush()
+        events, token_ids = events + parser.feed(token_ids[:step]), token_ids[step:]
+    return text_of(events + parser.finish(cut_off=False))
+
+
+def text_of(events):
+    return "".join(event.text for event in events)
 
 
 def test_any_tokens_decode_as_the_library_decodes_them(smollm2):
@@ -127,7 +131,7 @@ def test_any_tokens_decode_as_the_library_decodes_them(smollm2):
     for token_ids in [everything, *samples]:
         for skip in False, True:
             pieces = tokenizer.without_special_tokens() if skip else tokenizer.pieces
-            text = detokenize(Detokenizer(pieces, []), token_ids, draws)
+            text = detokenize(OutputParser(OutputFormat(), pieces, []), token_ids, draws)
             assert text == oracle.decode(token_ids, skip_special_tokens=skip)
 
 
@@ -141,9 +145,9 @@ def test_text_ends_before_the_first_stop_string_at_any_batching(request, kind):
         token_ids = tokenizer.encode(text, False)
         matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
         end, start = min(matches, default=(len(text), len(text)))
-        detokenizer = Detokenizer(tokenizer.pieces, stops)
-        assert detokenize(detokenizer, token_ids, draws) == text[:start], seed
-        lengths = [len(tokenizer.pieces[i]) for i in token_ids[: detokenizer.tokens]]
+        parser = OutputParser(OutputFormat(), tokenizer.pieces, stops)
+        assert detokenize(parser, token_ids, draws) == text[:start], seed
+        lengths = [len(tokenizer.pieces[i]) for i in token_ids[: parser.tokens]]
         assert sum(lengths[:-1]) < len(text[:end].encode()) <= sum(lengths), seed
 
 
@@ -156,6 +160,6 @@ def test_a_text_is_called_too_long_only_if_it_is(smollm2):
 
 def test_only_what_could_become_a_stop_string_is_held_back(folder):
     tokenizer = Tokenizer(folder)
-    detokenizer = Detokenizer(tokenizer.pieces, ["aab"])
-    released = [detokenizer.feed([i]) for i in tokenizer.encode("xaaac", False)]
+    parser = OutputParser(OutputFormat(), tokenizer.pieces, ["aab"])
+    released = [text_of(parser.feed([i])) for i in tokenizer.encode("xaaac", False)]
     assert released == ["x", "", "", "a", "aac"]

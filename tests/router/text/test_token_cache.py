@@ -1,7 +1,6 @@
 """A turn encodes only its new text, and gets the tokens that the whole text would."""
 
 import gc
-import gzip
 import json
 import random
 import sys
@@ -23,20 +22,9 @@ from router.text.token_cache import SEGMENT_LENGTH, TokenCache
 from router.text.tokenizer import Tokenizer
 from tests.router.text import tokenizer_zoo as zoo
 
-V4_TOKENIZER = Path(__file__).parents[4] / "shared/data/deepseek-v4/tokenizer.json.gz"
 MODEL = ModelInfo(max_model_len=1 << 20, vocab_size=1 << 18, eos_token_ids=(), prefix_block=256)
 # The segment in which a text parts from an earlier one is encoded again.
 SLACK = SEGMENT_LENGTH + 200
-
-
-@pytest.fixture(scope="module")
-def deepseek_v4(tmp_path_factory):
-    if not V4_TOKENIZER.is_file():
-        pytest.skip(f"needs DeepSeek-V4's tokenizer in {V4_TOKENIZER}")
-    path = tmp_path_factory.mktemp("v4")
-    (path / "tokenizer.json").write_bytes(gzip.decompress(V4_TOKENIZER.read_bytes()))
-    (path / "config.json").write_text('{"model_type": "deepseek_v4"}')
-    return str(path)
 
 
 @pytest.fixture

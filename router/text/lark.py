@@ -1,0 +1,62 @@
+"""Writes the rules of a grammar in llguidance's Lark dialect."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from llguidance import regex_to_lark
+
+from router.text.conversation import JsonObject
+
+ANY_TEXT = "/(?s:.*)/"
+LINE_BREAKS = "/\\n{1,2}/?"
+# If white space were free, a model could go on writing it until max_tokens.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OPTIONS |= {"coerce_one_of": True}
+
+
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, '')}/"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Rules:
+    """A grammar's rules so far. Each method returns an expression for use in further rules."""
+
+    def __init__(self, token_ids: dict[str, int]) -> None:
+        """Text in a grammar cannot match a special token, so those in `token_ids` go by id."""
+        self._token_ids = token_ids
+        self._tokens = re.compile(f"({'|'.join(map(re.escape, token_ids)) or '(?!)'})")
+        self._names: dict[str, str] = {}
+
+    def source(self, start: str) -> str:
+        rules = (f"{name}: {body}\n" for body, name in self._names.items())
+        return f"start: {start}\n{''.join(rules)}"
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"rule_{len(self._names)}")
+
+    def one_of(self, options: Iterable[str]) -> str:
+        return self.rule(" | ".join(options))
+
+    def literal(self, text: str) -> str:
+        parts = filter(None, self._tokens.split(text))
+        ids = self._token_ids
+        return " ".join(f"<[{ids[part]}]>" if part in ids else quoted(part) for part in parts)
+
+    def json(self, schema: JsonObject) -> str:
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": _OPTIONS}))
+
+    def text_before(self, closer: str, conditions: Iterable[str] = ()) -> str:
+        """Match text that meets the conditions and does not hold the closer, and then the closer.
+
+        The lexer never backs up, so the text and the closer's beginning have to be one terminal.
+        """
+        head, *tail = self._tokens.split(closer, maxsplit=1)
+        excluded = f"~({ANY_TEXT} {quoted(tail[0] if tail else head.rstrip())} {ANY_TEXT})"
+        body = f"({' & '.join([ANY_TEXT, *conditions, excluded])}) {quoted(head) if head else ''}"
+        terminal = self._names.setdefault(body, f"TEXT_{len(self._names)}")
+        return f"{terminal} {self.literal(''.join(tail))}"

@@ -1,0 +1,38 @@
+"""Ends a text at its first stop string."""
+
+
+def unfinished_marker(text: str, marker: str) -> int:
+    """Return the start of the longest suffix that could grow into `marker`, or else len(text)."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0:
+        if marker.startswith(text[start:]):
+            return start
+        start = text.find(marker[0], start + 1)
+    return len(text)
+
+
+class StopStrings:
+    """Matches stop strings in a stream, and holds back the text that may become one."""
+
+    def __init__(self, stops: list[str], keep_stop: bool) -> None:
+        self.matched: str | None = None
+        self.held = ""
+        self._stops = stops
+        self._keep_stop = keep_stop
+
+    def feed(self, new: str, may_stop: bool) -> str:
+        """Return the text that is safe to send."""
+        text = self.held + new
+        if may_stop:
+            matches = [
+                (start + len(stop), start, stop)
+                for stop in self._stops
+                if (start := text.find(stop, max(0, len(self.held) - len(stop) + 1))) >= 0
+            ]
+            if matches:
+                end, start, self.matched = min(matches)
+                self.held = ""
+                return text[: end if self._keep_stop else start]
+        safe = min([unfinished_marker(text, stop) for stop in self._stops])
+        self.held = text[safe:]
+        return text[:safe]

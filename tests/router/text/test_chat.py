@@ -1,0 +1,131 @@
+"""What reaches a Jinja template, and what the router concludes from the prompt."""
+
+import re
+
+import pytest
+
+from protocol.errors import ConfigError
+from router.config import RouterConfig
+from router.text.chat import ChatFormat
+from router.text.tokenizer import Tokenizer
+from router.text.tools.formats import TOOL_FORMATS
+from tests.router.text.conversations import conversation_of
+
+QUESTION = {"role": "user", "content": "When?"}
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}{# </think> #}"
+TURNS += "{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"
+
+
+@pytest.fixture
+def chat_with(folder, tmp_path):
+    def make(source, **defaults):
+        (path := tmp_path / "template.jinja").write_text(source)
+        settings = {"chat_template": str(path), "default_chat_template_kwargs": defaults}
+        config = RouterConfig(folder=folder, served_model_name="model", **settings)
+        return ChatFormat(config, Tokenizer(folder))
+
+    return make
+
+
+def tool_loop(arguments, call_id="call_5ce10d43bc8b251569eb1c1e"):
+    call = {"id": call_id, "function": {"name": "tide", "arguments": arguments}}
+    turn = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]}
+    return conversation_of([turn, {"role": "tool", "tool_call_id": call_id, "content": "6"}])
+
+
+@pytest.mark.parametrize(
+    ("expression", "whole", "broken"),
+    [
+        ("a | tojson", '{"port": "Köln"}', '{"arguments": "{\\"po"}'),
+        ("a.items() | map('join', '=') | join", "port=Köln", 'arguments={"po'),
+        ("'<' + a + '>'", '<{"port":"Köln"}>', '<{"po>'),
+        ("a + '>'", '{"port":"Köln"}>', '{"po>'),
+        ("'<' ~ a", '<{"port":"Köln"}', '<{"po'),
+        ("a | trim", '{"port":"Köln"}', '{"po'),
+    ],
+)
+def test_past_arguments_suit_any_template_even_if_broken(chat_with, expression, whole, broken):
+    source = "{% set a = messages[0].tool_calls[0].function.arguments %}{{ " + expression + " }}"
+    chat = chat_with(source)
+    assert chat.render(tool_loop('{"port":"Köln"}')) == whole
+    assert chat.render(tool_loop('{"po')) == broken
+    for odd in "", "null", "[1]", "[" * 5000, '{"a":' * 900 + "1" + "}" * 900, None:
+        chat.render(tool_loop(odd))
+
+
+@pytest.mark.parametrize("key", [".reasoning_content", ".reasoning", "['thinking']"])
+def test_past_reasoning_has_the_name_that_the_template_reads(chat_with, key):
+    assert chat_with("{{ messages[0]" + key + " }}").render(tool_loop("{}")) == "Hm."
+
+
+def test_mistrals_templates_get_ids_of_nine_characters(chat_with):
+    source = "{{ messages[0].tool_calls[0].id }} {{ messages[1].tool_call_id }}"
+    mistral = chat_with("{# [TOOL_CALLS] #}" + source)
+    prompts = {mistral.render(tool_loop("{}", i)) for i in ("call_1", "call_2", "x" * 40, None)}
+    assert len(prompts) == 4
+    assert all(re.fullmatch(r"([a-z0-9]{9}) \1", prompt) for prompt in prompts)
+    assert mistral.render(tool_loop("{}", "abcDEF123")) == "abcDEF123 abcDEF123"
+    assert chat_with(source).render(tool_loop("{}", "call_1")) == "call_1 call_1"
+
+
+@pytest.mark.parametrize(
+    ("defaults", "fields", "expected"),
+    [
+        ({}, {}, "||"),
+        ({"enable_thinking": True}, {}, "True|True|"),
+        ({"reasoning_effort": "low"}, {}, "True|True|low"),
+        ({"thinking": True}, {"chat_template_kwargs": {"enable_thinking": False}}, "False|False|"),
+        ({"enable_thinking": True}, {"thinking": False}, "False|False|"),
+        ({"thinking": True}, {"reasoning_effort": "none"}, "False|False|none"),
+        ({"thinking": False}, {"reasoning_effort": "high"}, "True|True|high"),
+        ({"reasoning_effort": "max"}, {"thinking": True}, "True|True|max"),
+    ],
+)
+def test_a_request_beats_the_default_under_any_name(chat_with, defaults, fields, expected):
+    chat = chat_with("{{ thinking }}|{{ enable_thinking }}|{{ reasoning_effort }}", **defaults)
+    assert chat.render(conversation_of([QUESTION], **fields)) == expected
+
+
+def test_a_default_cannot_replace_the_conversation(chat_with):
+    with pytest.raises(ConfigError, match="cannot set tools"):
+        chat_with(TURNS, tools=[])
+
+
+@pytest.mark.parametrize(
+    ("question", "opening", "begun", "inside"),
+    [
+        ("When?", "", None, False),
+        ("When?", "<think>\n", None, True),
+        ("When?", "<think>\nWell,", None, True),
+        ("When?", "<think></think>", None, False),
+        ("What is <think>", "", None, False),
+        ("When?", "", "<think>\nLow water was at six, so", True),
+        ("When?", "", "<think>Six.</think>At", False),
+        ("When?", "", "The tag <think> opens", False),
+        ("What is <think>", "", "It is", False),
+    ],
+)
+def test_an_answer_goes_on_as_reasoning_if_its_own_turn_opened_that(
+    chat_with, question, opening, begun, inside
+):
+    chat = chat_with(TURNS, opening=opening)
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": begun}]
+    conversation = conversation_of(
+        messages[: 2 if begun else 1], continue_final_message=bool(begun)
+    )
+    assert chat.output_format(conversation, chat.render(conversation)).inside_reasoning == inside
+
+
+@pytest.mark.parametrize(
+    ("signs", "form"),
+    [
+        ("<tool_call>", "hermes"),
+        ("<tool_call> <function=", "qwen3_coder"),
+        ("[AVAILABLE_TOOLS]", "mistral"),
+        ("ipython", "llama3_json"),
+        ("\uff5cDSML\uff5c", "deepseek_v4"),
+    ],
+)
+def test_the_template_shows_the_format_of_calls(chat_with, signs, form):
+    conversation = conversation_of([QUESTION], tools=[{"function": {"name": "f"}}])
+    assert chat_with(signs).output_format(conversation, "").tool_format is TOOL_FORMATS[form]
