@@ -103,15 +103,15 @@ class RequestPreprocessor:
     ) -> Prompt:
         if not given:
             raise invalid(request.prompt_field, "is empty")
-        last = _kept_tokens(request, model)
+        kept = _kept_tokens(request, model)
         token_ids: Sequence[int]  # An array is quicker to hash than a list.
         if isinstance(given, list):
             check_vocabulary(given, model.vocab_size, request.prompt_field)
-            length, token_ids = len(given), given[last]
+            length, token_ids = len(given), given[kept]
             listed = list(token_ids)
         else:
             packed = self._encode(given, request, model)
-            length, token_ids = len(packed), packed[last]
+            length, token_ids = len(packed), packed[kept]
             listed = self.tokenizer.as_list(token_ids)
         max_tokens = _max_tokens(request, len(token_ids), model)
         sampling = _sampling(request, model, max_tokens, output.grammar)
@@ -178,11 +178,13 @@ def _check_logprobs_fit(request: InferenceRequest, prompts: list[Prompt]) -> Non
 
 
 def _kept_tokens(request: InferenceRequest, model: ModelInfo) -> slice:
-    """Return the part of a prompt that truncate_prompt_tokens keeps, which is its end."""
+    """Return the part of a prompt that truncate_prompt_tokens keeps."""
     count = request.options.truncate_prompt_tokens
     if count == -1:
         answer = request.default_max_tokens if request.max_tokens is None else request.max_tokens
         count = max(1, model.max_model_len - (1 if answer is None else answer))
+    if request.options.truncation_side == "right":
+        return slice(count)
     return slice(-count if count else 0, None)
 
 

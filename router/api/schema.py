@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from protocol.requests import Count
+from router.api.harmless import meaningful_fields
 from router.errors import ApiError, invalid
 from router.text.conversation import JsonObject
 
@@ -22,22 +22,6 @@ MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_ALLOWED_TOKEN_IDS = 1 << 18
-# Clients of OpenAI, vLLM and SGLang spell out these defaults, even for fields that we lack.
-_SAME_AS_NULL = {
-    "background": False,
-    "best_of": 1,
-    "echo": False,
-    "include_reasoning": True,
-    "length_penalty": 1,
-    "logprobs": False,
-    "modalities": ["text"],
-    "priority": 0,
-    "separate_reasoning": True,
-    "spaces_between_special_tokens": True,
-    "stream_reasoning": True,
-    "suffix": "",
-    "use_beam_search": False,
-}
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
@@ -90,10 +74,10 @@ class GenerationBody(Body, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
+    truncation_side: Literal["left", "right"] = "left"  # Tokens are cut from this side.
     stream: bool = False
     cache_salt: Salt = ""
-    # These are about billing, storage, scheduling and other servers' caches. They cannot change
-    # an answer, so they are accepted and ignored.
+    # OpenAI's bookkeeping cannot change an answer, so only its types are checked.
     user: str = ""
     store: bool = False
     metadata: JsonObject = {}
@@ -101,11 +85,6 @@ class GenerationBody(Body, kw_only=True):
     safety_identifier: str = ""
     prompt_cache_key: str = ""
     prompt_cache_retention: str = ""
-    prompt_cache_options: JsonObject = {}
-    cache_control: JsonObject = {}
-    prediction: JsonObject = {}
-    priority: int = 0
-    request_id: str = ""
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -128,18 +107,7 @@ def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
     if brackets > MAX_NESTING:
         for name, value in fields.items():
             check_nesting(value, name)
-    return convert(dict(_normalized(fields)), shape)
-
-
-def _normalized(fields: JsonObject) -> Iterator[tuple[str, Any]]:
-    """Drop the fields that are null or mean null, and turn whole floats into integers."""
-    for name, value in fields.items():
-        if isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 53:
-            value = int(value)  # JSON does not tell 5.0 from 5.
-        usual = _SAME_AS_NULL.get(name)
-        # 0 equals False, but `logprobs: 0` asks for logprobs.
-        if value is not None and (type(value), value) != (type(usual), usual):
-            yield name, value
+    return convert(meaningful_fields(fields), shape)
 
 
 def convert(value: Any, shape: type[Shape], field: str = "") -> Shape:

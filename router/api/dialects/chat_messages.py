@@ -4,9 +4,20 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from router.api.dialects.history import without_billing_header
+from router.api.dialects.history import (
+    NO_HOSTED_TOOLS,
+    ONLY_TEXT,
+    past_call,
+    unsupported,
+    without_billing_header,
+)
 from router.api.schema import MAX_MESSAGES, FunctionName, Strict, Tools, convert
-from router.text.conversation import JsonObject, Message, PastCall, Role
+from router.errors import invalid
+from router.text.conversation import JsonObject, Message, Role
+
+# These tell other servers how to cache or send a tool. Gateways move the first two from request to
+# request, so in a prompt they would defeat the prefix cache.
+_TOOL_HINTS = "cache_control", "prompt_cache_breakpoint", "defer_loading", "eager_input_streaming"
 
 
 class Function(Strict):
@@ -23,21 +34,24 @@ class Tool(Strict):
 
     function: Function
     type: Literal["function"] = "function"
+    strict: bool | None = None  # Some clients put it here instead of in the function.
 
 
 # Clients send earlier replies back with whatever fields those had, so messages are not Strict.
-class TextPart(Struct):
-    """One part of a message whose content is a list."""
+class Part(Struct):
+    """One part of a message whose content is a list. Its type says which field has its text."""
 
-    type: Literal["text"]
-    text: str
+    type: Any  # `_read_parts` checks it, so that a refusal can give the reason.
+    text: str | None = None
+    refusal: str | None = None
+    thinking: "str | list[str | Part] | None" = None  # Mistral's clients send a list.
 
 
 class PastFunction(Struct):
     """The function that an earlier assistant message called."""
 
     name: str
-    arguments: str | JsonObject | None = None
+    arguments: Any = None
 
 
 class ToolCall(Struct):
@@ -51,7 +65,7 @@ class ChatMessage(Struct):
     """One message of a conversation."""
 
     role: Role
-    content: str | list[TextPart] | None = None
+    content: str | list[str | Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None  # This is vLLM's name for it. Some gateways put an object here.
@@ -71,30 +85,62 @@ def read_messages(messages: list[ChatMessage]) -> list[Message]:
 def read_tools(tools: list[JsonObject], field: str = "tools") -> list[JsonObject]:
     """Validate tools, and otherwise leave them as they were sent, since templates print them."""
     for i, tool in enumerate(tools):
-        # Gateways move this mark from request to request, which would defeat the prefix cache.
-        tool.pop("cache_control", None)
-        if isinstance(function := tool.get("function"), dict):
-            function.pop("cache_control", None)
+        if (kind := tool.get("type", "function")) != "function":
+            reason = f"{NO_HOSTED_TOOLS}, and this route takes only functions"
+            raise unsupported(f"{field}[{i}]", kind, reason)
+        function = tool.get("function")
+        for hint in _TOOL_HINTS:
+            tool.pop(hint, None)
+            if isinstance(function, dict):
+                function.pop(hint, None)
         convert(tool, Tool, f"{field}[{i}]")
     return tools
 
 
 def _message(given: ChatMessage, field: str) -> Message:
-    content = given.content
-    parts = [part.text for part in content] if isinstance(content, list) else content
+    parts: str | list[str] | None
+    thoughts: list[str] = []
+    if isinstance(given.content, list):
+        parts, thoughts = _read_parts(given.content, f"{field}.content")
+    else:  # A tool may return nothing.
+        parts = (given.content or "") if given.role == "tool" else given.content
     if given.role == "system" and parts:  # A gateway may have translated Claude Code's request.
         parts = without_billing_header([parts] if isinstance(parts, str) else parts)
     reasoning = given.reasoning_content
     if not reasoning and isinstance(given.reasoning, str):
         reasoning = given.reasoning
+    if not reasoning and thoughts:
+        reasoning = "\n".join(thoughts)
     calls = given.tool_calls or ()
     return Message(
         given.role,
         parts,
         name=given.name,
         reasoning=reasoning,
-        tool_calls=[PastCall(c.function.name, c.function.arguments, c.id) for c in calls],
+        tool_calls=[past_call(c.function.name, c.function.arguments, c.id) for c in calls],
         tool_call_id=given.tool_call_id,
         tools=read_tools(given.tools or [], f"{field}.tools"),
         task=given.task,
     )
+
+
+def _read_parts(parts: list[str | Part], field: str) -> tuple[list[str], list[str]]:
+    """Return a message's text and its reasoning."""
+    texts, thoughts = [], []
+    for i, part in enumerate(parts):
+        match part:
+            case str(text) | Part("text" | "input_text" | "output_text", text=str(text)):
+                texts.append(text)
+            case Part("refusal", refusal=str(text)):
+                texts.append(text)
+            case Part("thinking", thinking=list(inner)):
+                thoughts += _read_parts(inner, f"{field}[{i}].thinking")[0]
+            case Part("thinking", thinking=str(text)) | Part("reasoning", text=str(text)):
+                thoughts.append(text)
+            case Part("thinking" | "reasoning" | "redacted_thinking"):
+                pass  # Only the server that encrypted it can read it.
+            case Part("text" | "input_text" | "output_text"):
+                raise invalid(f"{field}[{i}].text", "is required")
+            case Part(kind):
+                raise unsupported(f"{field}[{i}]", kind, ONLY_TEXT)
+    return texts, thoughts

@@ -40,7 +40,6 @@ class ChoicesBody(GenerationBody, kw_only=True):
     guided_regex: str | None = None
     guided_choice: structured.Choices | None = None
     guided_grammar: str | None = None
-    guided_decoding_backend: str = ""  # There is only one, so this is ignored.
 
     def constraint(self) -> Constraint | None:
         found = self.response_format.constraints() if self.response_format else []

@@ -1,12 +1,20 @@
 """Builds a conversation from the items or blocks in which Responses and Messages send it."""
 
 import re
+from typing import Any
+
+import msgspec
 
 from router.errors import ApiError, invalid
 from router.text.conversation import JsonObject, Message, PastCall, Role
 
 # Claude Code begins its system prompt with this line, which has a new hash in every request.
-_BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
+# A gateway may join the next block straight onto the line's last `key=value;`.
+_BILLING_HEADER = re.compile(
+    r"\A\s*x-anthropic-billing-header:(?:(?: *[\w.-]+=[^;\s]*;?)+ *\r?|.*)\n*"
+)
+ONLY_TEXT = "the model reads only text"
+NO_HOSTED_TOOLS = "this server runs no tools itself"
 
 
 def without_billing_header(parts: list[str]) -> list[str]:
@@ -18,6 +26,13 @@ def function_tool(name: str, description: str | None, parameters: JsonObject | N
     """Describe a tool in Chat's shape, which templates print."""
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def past_call(name: str, arguments: Any, call_id: str | None) -> PastCall:
+    """Take any arguments, since a refusal would end each later turn of the conversation too."""
+    if not isinstance(arguments, str | dict | None):
+        arguments = msgspec.json.encode(arguments).decode()
+    return PastCall(name, arguments, call_id)
 
 
 def unsupported(field: str, kind: object, reason: str) -> ApiError:

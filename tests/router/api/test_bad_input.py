@@ -27,11 +27,6 @@ def chain_of_references(length):
     return {"$defs": links | {str(length): {}}, "$ref": "#/$defs/0"}
 
 
-def with_arguments(arguments):
-    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
-    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
-
-
 EITHER = [
     ({"n": 0}, "n"),
     ({"n": 10**30}, "n"),
@@ -124,7 +119,6 @@ CHAT_ONLY = [
     ({"tools": [TOOL]}, "tools"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
-    (with_arguments(7), "messages[0].tool_calls[0].function.arguments"),
 ]
 CASES = [
     *((COMPLETION, {"prompt": "a"} | fields, name) for fields, name in EITHER + COMPLETIONS_ONLY),

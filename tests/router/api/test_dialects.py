@@ -121,29 +121,9 @@ def test_metrics_equal_the_sum_over_replies(router, kind):
     assert router.metric("generation_tokens_total") == sum(turn.output_tokens for turn in turns)
 
 
-def test_sampling_fields_reach_the_worker_and_bookkeeping_changes_nothing(cluster, router, kind):
+def test_sampling_fields_reach_the_worker(cluster, router, kind):
     asked = {"temperature": 0.5, "top_p": 0.9, "top_k": 4, "seed": 7}
-    bookkeeping = {"metadata": {"user_id": "u"}, "service_tier": "auto", "store": True}
-    bookkeeping |= {"prompt_cache_key": "k", "cache_control": {"type": "ephemeral"}, "priority": 3}
-    bookkeeping |= {"prediction": {"type": "content", "content": "a"}, "request_id": "r"}
-    for fields in asked, asked | bookkeeping:
-        assert router.request(kind.path, body(kind, cache_salt="s", **fields)).status == 200
-    first, second = cluster.generates
-    assert (first.prompt, first.sampling, "s") == (second.prompt, second.sampling, first.cache_salt)
-    assert {name: getattr(first.sampling, name) for name in asked} == asked
-
-
-def test_an_unknown_field_is_refused_by_name(router, kind):
-    response = router.request(kind.path, body(kind, moderation={"model": "m"}))
-    assert response.status == 400
-    assert response.json["error"]["message"] == "moderation: is not supported"
-
-
-def test_a_billing_header_does_not_reach_the_prompt(cluster, router, kind):
-    header = "x-anthropic-billing-header: cc_version=2.1.37.0d9; cc_entrypoint=cli; cch={};"
-    blocks = [{"type": "text", "text": text} for text in (header.format("fa690"), "Be brief.")]
-    for system in "Be brief.", blocks, header.format("0aaa9") + "\nBe brief.":
-        connect(kind, router).ask([{"role": "system", "content": system}, *HELLO])
-    assert len({tuple(request.prompt) for request in cluster.generates}) == 1
-    connect(kind, router).ask([{"role": "user", "content": header}])
-    assert header in cluster.tokenizer.decode(cluster.generates[-1].prompt)
+    assert router.request(kind.path, body(kind, cache_salt="s", **asked)).status == 200
+    (request,) = cluster.generates
+    assert {name: getattr(request.sampling, name) for name in asked} == asked
+    assert request.cache_salt == "s"

@@ -24,12 +24,16 @@ def test_structured_outputs_and_guided_fields(cluster, router, kind, value, good
             assert cluster.allows(good) and not cluster.allows(bad)
 
 
-def test_truncation_keeps_the_end_of_the_prompt(cluster, router):
+def test_truncation_keeps_the_end_of_the_prompt_or_its_start(cluster, router):
     for prompt in "abcdef", cluster.encode("abcdef"):
         for count, kept in (2, "ef"), (6, "abcdef"), (99, "abcdef"), (-1, "abcdef"):
             fields = {"truncate_prompt_tokens": count}
             reply = router.complete(prompt, echo=True, max_tokens=1, extra_body=fields)
             assert (reply.choices[0].text, reply.usage.prompt_tokens) == (f"{kept}H", len(kept))
+    fields = {"truncate_prompt_tokens": 2, "truncation_side": "right"}
+    assert (
+        router.complete("abc", echo=True, max_tokens=1, extra_body=fields).choices[0].text == "abH"
+    )
     overlong = [{"role": "user", "content": "x" * 100_000}]
     reply = router.chat(overlong, max_tokens=96, extra_body={"truncate_prompt_tokens": -1})
     assert reply.usage.prompt_tokens == 4000

@@ -1,10 +1,12 @@
 """Reads the content blocks of /v1/messages."""
 
+from typing import Any
+
 from msgspec import Struct
 
-from router.api.dialects.history import History, unsupported
+from router.api.dialects.history import ONLY_TEXT, History, past_call, unsupported
 from router.api.schema import convert
-from router.text.conversation import JsonObject, PastCall, Role
+from router.text.conversation import JsonObject, Role
 
 Content = str | list[JsonObject]
 
@@ -18,7 +20,7 @@ class TextBlock(Struct):
 class ThinkingBlock(Struct):
     """The reasoning of an earlier answer. Its signature is not checked."""
 
-    thinking: str
+    thinking: str = ""
 
 
 class ToolUse(Struct):
@@ -26,7 +28,7 @@ class ToolUse(Struct):
 
     id: str
     name: str
-    input: str | JsonObject | None = None
+    input: Any = None
 
 
 class ToolResult(Struct):
@@ -83,7 +85,7 @@ def add_message(history: History, role: Role, content: Content, field: str) -> N
                 pass  # Only Anthropic can read it.
             case "assistant", "tool_use":
                 call = convert(block, ToolUse, path)
-                history.add_call(PastCall(call.name, call.input, call.id))
+                history.add_call(past_call(call.name, call.input, call.id))
             case "user", "tool_result":
                 result = convert(block, ToolResult, path)
                 # Templates have no mark for a failure, so one that says nothing needs a word.
@@ -114,4 +116,4 @@ def _block_text(block: JsonObject, field: str) -> list[str]:
             if source.type in ("text", "content"):
                 body = text_parts(source.data or source.content, f"{field}.source.content")
                 return [*filter(None, (document.title, document.context)), *body]
-    raise unsupported(field, kind, "the model reads only text, and the client's own tool calls")
+    raise unsupported(field, kind, f"{ONLY_TEXT}, and the client's own tool calls")

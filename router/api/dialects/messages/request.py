@@ -1,11 +1,11 @@
 """Translates the body of /v1/messages."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from protocol.requests import Count
-from router.api.dialects.history import History, function_tool, unsupported
+from router.api.dialects.history import NO_HOSTED_TOOLS, History, function_tool, unsupported
 from router.api.dialects.messages.content import Content, add_message, text_parts
 from router.api.request import InferenceRequest
 from router.api.schema import (
@@ -81,17 +81,6 @@ class MessagesBody(GenerationBody, kw_only=True):
     context_management: ContextManagement | None = None
     mcp_servers: list[JsonObject] = []
     chat_template_kwargs: JsonObject = {}
-    # These choose among Anthropic's servers and services, and are ignored. When `safeguards` gets
-    # no results, Claude Code makes its own checks.
-    anthropic_beta: Any = None
-    anthropic_version: Any = None
-    betas: Any = None
-    billing_policy: Any = None
-    diagnostics: Any = None
-    fallbacks: Any = None
-    inference_geo: Any = None
-    safeguards: Any = None
-    speed: Any = None
 
 
 def translate(body: MessagesBody) -> InferenceRequest:
@@ -129,7 +118,7 @@ def translate(body: MessagesBody) -> InferenceRequest:
 
 def _refuse_server_features(body: MessagesBody) -> None:
     if body.mcp_servers:
-        raise invalid("mcp_servers", "is not supported: this server runs no tools itself")
+        raise invalid("mcp_servers", f"is not supported: {NO_HOSTED_TOOLS}")
     for i, edit in enumerate(body.context_management.edits if body.context_management else ()):
         # The model's template decides which earlier reasoning it keeps.
         if not str(kind := edit.get("type")).startswith("clear_thinking"):

@@ -1,15 +1,15 @@
 """Reads the input items of /v1/responses."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from router.api.dialects.history import History, unsupported
+from router.api.dialects.history import ONLY_TEXT, History, past_call, unsupported
 from router.api.dialects.responses.tools import CUSTOM_INPUT, TOOL_SEARCH, ToolSet, full_name
 from router.api.schema import Tools, convert
-from router.text.conversation import JsonObject, PastCall
+from router.text.conversation import JsonObject
 
-Content = str | list[JsonObject]
+Content = str | list[JsonObject] | None
 
 
 # Clients send earlier items back with whatever fields those had, so none of these is Strict.
@@ -45,14 +45,14 @@ class CallItem(Struct):
     name: str
     call_id: str | None = None
     namespace: str | None = None
-    arguments: str | JsonObject | None = None
+    arguments: Any = None
     input: str = ""
 
 
 class OutputItem(Struct):
     """What a call returned."""
 
-    output: Content
+    output: Content = None
     call_id: str | None = None
 
 
@@ -82,13 +82,13 @@ def add_item(history: History, tools: ToolSet, item: JsonObject, field: str) -> 
             call = convert(item, CallItem, field)
             arguments = call.arguments if kind == "function_call" else {CUSTOM_INPUT: call.input}
             name = full_name(call.namespace, call.name)
-            history.add_call(PastCall(name, arguments, call.call_id))
+            history.add_call(past_call(name, arguments, call.call_id))
         case "function_call_output" | "custom_tool_call_output":
             result = convert(item, OutputItem, field)
             history.add_result(result.call_id, _text_parts(result.output, f"{field}.output"))
         case "tool_search_call":
             call = convert(item | {"name": TOOL_SEARCH}, CallItem, field)
-            history.add_call(PastCall(call.name, call.arguments, call.call_id))
+            history.add_call(past_call(call.name, call.arguments, call.call_id))
         case "tool_search_output":
             found = convert(item, ToolsItem, field)
             names = ", ".join(tools.add(found.tools, f"{field}.tools")) or "none"
@@ -106,7 +106,7 @@ def add_item(history: History, tools: ToolSet, item: JsonObject, field: str) -> 
 def _text_parts(content: Content, field: str) -> list[str]:
     if isinstance(content, str):
         return [content]
-    return [_part_text(part, f"{field}[{i}]") for i, part in enumerate(content)]
+    return [_part_text(part, f"{field}[{i}]") for i, part in enumerate(content or ())]
 
 
 def _part_text(part: JsonObject, field: str) -> str:
@@ -115,4 +115,4 @@ def _part_text(part: JsonObject, field: str) -> str:
             return convert(part, TextPart, field).text
         case "refusal":
             return convert(part, RefusalPart, field).refusal
-    raise unsupported(field, kind, "the model reads only text")
+    raise unsupported(field, kind, ONLY_TEXT)

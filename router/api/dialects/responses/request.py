@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from router.api.dialects.history import History, unsupported
+from router.api.dialects.history import NO_HOSTED_TOOLS, History, unsupported
 from router.api.dialects.responses.items import add_item
 from router.api.dialects.responses.tools import ToolSet, full_name
 from router.api.dialects.structured import StructuredOutputs, only_constraint
@@ -77,12 +77,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     # These need stored state, and are declared so that their refusal can say what to do.
     previous_response_id: str = ""
     conversation: Any = None
-    # These are about OpenAI's servers and hosted tools, and are ignored.
-    access_programs: Any = None
-    client_metadata: Any = None
-    max_tool_calls: Any = None
-    storage_routing: Any = None
-    stream_options: Any = None
+    stream_options: Any = None  # None of them changes these events.
 
 
 def translate(body: ResponsesBody, tools: ToolSet) -> InferenceRequest:
@@ -148,4 +143,4 @@ def _choose_tools(conversation: Conversation, body: ResponsesBody) -> None:
         conversation.tool_choice = allowed.mode
         conversation.tools = [t for t in conversation.tools if t["function"]["name"] in names]
     else:
-        raise unsupported("tool_choice", kind, "this server runs no tools itself")
+        raise unsupported("tool_choice", kind, NO_HOSTED_TOOLS)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from router.api.dialects.history import function_tool, unsupported
+from router.api.dialects.history import NO_HOSTED_TOOLS, function_tool, unsupported
 from router.api.schema import MAX_TOOLS, FunctionName, Tools, convert
 from router.errors import invalid
 from router.text.conversation import JsonObject
@@ -133,5 +133,5 @@ def _read_tool(given: JsonObject, field: str) -> tuple[CallType, ClientTool]:
         case "tool_search" if given.get("execution") == "client":
             return "tool_search_call", convert(given | {"name": TOOL_SEARCH}, ClientTool, field)
     hint = ' (in Codex, set web_search = "disabled")' if kind == "web_search" else ""
-    reason = f"this server runs no tools itself, and takes function and custom tools{hint}"
+    reason = f"{NO_HOSTED_TOOLS}, and takes function and custom tools{hint}"
     raise unsupported(field, kind, reason)
