@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 
 import pytest
 
@@ -192,6 +193,49 @@ def test_echoed_logprobs_are_the_oracle_s_cold_and_warm(split, unified, tiny_mod
             for top, row in zip(choice.logprobs.top_logprobs[1:], expected, strict=True):
                 best = sorted(top.values(), reverse=True)[:3]
                 assert best == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)
+
+
+def test_prompt_logprobs_are_the_oracle_s_cold_and_behind_a_cached_prefix(split, tiny_model):
+    text = "High water is at six, and the ferry leaves as soon as it floats."
+    for question in text, f"{text} When is that?":
+        fields = {"prompt_logprobs": 2, "return_token_ids": True}
+        asked = {"messages": [{"role": "user", "content": question}], "max_tokens": 1}
+        reply = split.chat(**asked, extra_body=fields)
+        first, *positions = reply.prompt_logprobs
+        *context, _ = prompt = reply.prompt_token_ids
+        expected = oracle_logits(tiny_model(), context).log_softmax(dim=1)
+        for token, position, row in zip(prompt[1:], positions, expected, strict=True):
+            assert set(map(int, position)) == {token, *row.topk(2).indices.tolist()}
+            for other, entry in position.items():
+                own = row[int(other)].item()
+                assert entry["logprob"] == pytest.approx(own, abs=1e-4)
+                assert (row > own + 1e-4).sum() < entry["rank"] <= (row > own - 1e-4).sum()
+        assert first is None
+        assert split.chat(**asked).usage.prompt_tokens_details.cached_tokens > len(text) - 16
+
+
+def test_truncation_and_allowed_tokens_follow_the_oracle_cold_and_warm(split, tiny_model):
+    prompt, allowed = random_prompt(2000, seed="truncated"), [5, 31, 32, 63, 200]
+    for cached in 0, 48:
+        reply = ask(split, prompt, truncate_prompt_tokens=50, allowed_token_ids=allowed)
+        tokens, usage = reply.choices[0].token_ids, reply.usage
+        logits = oracle_logits(tiny_model(), prompt[-50:] + tokens[:-1])[49:, allowed]
+        assert tokens == [allowed[best] for best in logits.argmax(1)]
+        assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (50, cached)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"regex": r"\d{2}:\d{2}"}}, r"\d{2}:\d{2}"),
+        ({"guided_choice": ["ebb", "flood", "渡し"]}, "ebb|flood|渡し"),
+        ({"guided_grammar": 'root ::= "a" ("b" | "c") "d"'}, "a[bc]d"),
+    ],
+    ids=["regex", "choice", "grammar"],
+)
+def test_vllms_constraints_are_obeyed(split, fields, pattern):
+    for choice in ask(split, **fields, temperature=2, seed=0, n=4, max_tokens=30).choices:
+        assert re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop"
 
 
 def test_a_prompt_that_fills_the_context_can_be_scored(split):
