@@ -74,7 +74,11 @@ TOOL_FORMATS = {
     ),
     "mistral": _mistral(rules.MISTRAL_LIST),
     "deepseek_v4": ToolFormat(
-        XmlCalls(_DSML_SYNTAX), rules.DEEPSEEK, _DSML_SYNTAX.openers, tokens=(DSML,)
+        XmlCalls(_DSML_SYNTAX),
+        rules.DEEPSEEK,
+        _DSML_SYNTAX.openers,
+        after_call=("<invoke",),
+        tokens=(DSML,),
     ),
     "qwen3_coder": ToolFormat(
         XmlCalls(_QWEN_SYNTAX, _HERMES_CALLS),

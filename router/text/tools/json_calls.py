@@ -7,7 +7,8 @@ from router.text.tools.json_text import INVALID, JsonReader, from_json, to_json
 from router.text.tools.scanner import END, Markers, Parse, Scanner
 from router.text.tools.writer import CallWriter
 
-TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+# A wrong name is passed on, but a placeholder such as $NAME or <name> makes no call.
+TOOL_NAME = re.compile(r'[\w.:/-][^\n"<>{}]{0,127}')
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
 # A call is held until its arguments are this long, so that a false start or a sketch stays text.
 HELD_CHARACTERS = 48
@@ -35,7 +36,7 @@ class JsonCalls:
         self._after_unclosed = Markers(opener, "{", END)
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[bool]:
-        tagged = False
+        tagged, listed = False, calls.follows_call
         while (yield from scanner.take_marker(self._opener)):
             tagged = True
             yield from scanner.skip_spaces()
@@ -43,8 +44,11 @@ class JsonCalls:
             valid = yield from self._after_name(scanner, calls, name)
         else:
             if not (yield from scanner.peek_marker(self._opener)):
-                yield from scanner.take_marker(_BRACKET)
+                listed |= bool((yield from scanner.take_marker(_BRACKET))) and tagged
             valid = yield from self._object(scanner, calls, tagged)
+            if valid is None and listed and not self._closer:  # Later entries may be good.
+                calls.mark_broken()
+                yield from scanner.until(self._after_fault)
         if valid is None:
             return False
         if not valid:
@@ -57,7 +61,7 @@ class JsonCalls:
     def _after_name(self, scanner: Scanner, calls: CallWriter, name: str) -> Parse[bool | None]:
         if (yield from scanner.take_marker(_CALL_ID)):
             yield from scanner.take_run(_NAME)
-        if (yield from scanner.take_marker(_ARGS)):
+        if (yield from scanner.take_marker(_ARGS)) or name in calls.tools:
             yield from scanner.skip_spaces()
         if (yield from scanner.peek()) != "{":
             return None

@@ -9,7 +9,13 @@ from router.text.tools.scanner import END, Markers, Parse, Scanner
 DSML = "\uff5cDSML\uff5c"
 _REST_OF_TAG = re.compile(f"[^<>\n{END}]{{0,300}}")
 _ATTRIBUTE = re.compile(r"""\s*(\w+)\s*=\s*("[^"=]*"|'[^'=]*'|"?[^"\s/]+"?)""")
-_DSML_TAG = re.compile(rf"\s*(?P<word>[\w\u2581-]*)(?P<attributes>(?:{_ATTRIBUTE.pattern})*)")
+_DSML_TAG = re.compile(
+    r"(?P<head></?|)(?P<sign>[\uff5c|]*DSML[\uff5c|]*|\uff5c?)(?P<slash>/?)\s*"
+    r"(?P<word>[\w\u2581-]*(?: calls)?)\uff5c?"
+    rf'(?:="?(?P<name>[\w.-]+)"?)?(?P<attributes>(?:{_ATTRIBUTE.pattern})*)'
+)
+_BLOCK_WORDS = ("tool_call", "tool_calls", "function_calls")
+_WORDS = (*_BLOCK_WORDS, "invoke", "parameter")
 
 
 class Tag(NamedTuple):
@@ -21,6 +27,7 @@ class Tag(NamedTuple):
     name: str = ""
     string: bool | None = None  # DSML says whether a parameter's text is a string or JSON.
     empty: bool = False  # The tag closes itself.
+    reserved: bool = False  # The tag holds a token that ordinary text has no use for.
 
     def opens(self, element: str) -> bool:
         return self.element == element and not self.closing
@@ -32,18 +39,17 @@ class Tag(NamedTuple):
 class TagSyntax:
     """How one format spells its tags."""
 
-    reserved: bool  # The tags hold a token that ordinary text has no use for.
     padded: bool  # A line break at each end of a value is not part of it.
 
-    def __init__(self, *starts: str) -> None:
+    def __init__(self, *starts: str, reserved: tuple[str, ...] = ()) -> None:
         self._starts = Markers(*starts)
         self.in_text = Markers(*starts, END)
         self.in_value = Markers(*starts, END, *(f"\n{start}" for start in (*starts, END)))
         # JSON may quote a tag that is not reserved, but has no raw line break before it.
-        breaking = [s for s in self.in_value.strings if self.reserved or s.startswith("\n")]
-        self.json = JsonReader(*breaking)
+        self.json = JsonReader(*reserved, *(f"\n{start}" for start in (*starts, END)))
 
     def take(self, scanner: Scanner) -> Parse[Tag | None]:
+        """Text that only begins like a tag gives None, and that beginning is taken."""
         if not (start := (yield from scanner.take_marker(self._starts))):
             return None
         return (yield from self._rest(scanner, start))
@@ -56,58 +62,52 @@ class TagSyntax:
         scanner.rewind(mark)
         return tag
 
-    def _rest(self, scanner: Scanner, start: str) -> Parse[Tag]:
+    def _rest(self, scanner: Scanner, start: str) -> Parse[Tag | None]:
         raise NotImplementedError
 
 
 class DsmlSyntax(TagSyntax):
     """DeepSeek's markup language, with the spellings that the model is known to slip into."""
 
-    reserved, padded = True, False
+    padded = False
 
     def __init__(self) -> None:
-        signs = DSML, f"\uff5c{DSML}\uff5c", "|DSML|"
-        starts = [bracket + sign for sign in signs for bracket in ("<", "</")]
-        # A closer that lacks the sign is told from a value's own text by the tag after it.
-        self._unsigned = [
-            f"</parameter>{gap}{following}"
-            for gap in ("", "\n")
-            for following in (f"<{DSML}parameter", f"</{DSML}invoke")
-        ]
-        self.openers = tuple(f"<{sign}" for sign in signs)
-        super().__init__(*starts, *self._unsigned)
+        signs = "\uff5c", "|DSML", "DSML"
+        starts = [bracket + start for start in (*signs, *_WORDS) for bracket in ("<", "</")]
+        # A stray closer is among them, lest its sign be read as an opener without a bracket.
+        self.openers = (DSML, "</\uff5c", *(f"<{start}" for start in (*signs, *_BLOCK_WORDS)))
+        super().__init__(DSML, *starts, reserved=(f"<{DSML}", f"</{DSML}"))
 
-    def take(self, scanner: Scanner) -> Parse[Tag | None]:
-        if (yield from scanner.peek_marker(self.in_text)) in self._unsigned:
-            scanner.take(len("</parameter>"))
-            return Tag("parameter", closing=True)
-        return (yield from super().take(scanner))
-
-    def _rest(self, scanner: Scanner, start: str) -> Parse[Tag]:
-        rest = yield from scanner.peek_run(_REST_OF_TAG)
-        found = _DSML_TAG.match(rest)
+    def _rest(self, scanner: Scanner, start: str) -> Parse[Tag | None]:
+        text = start + (yield from scanner.peek_run(_REST_OF_TAG))
+        found = _DSML_TAG.match(text)
         assert found, "every part of the pattern is optional"
-        ending = rest[found.end() :].strip()
+        word, reserved = found["word"].lower(), "DSML" in found["sign"]
+        if word not in _WORDS and not (reserved and found["head"]):
+            return None
+        ending = text[found.end() :].strip()
         if ending in ("", "/", '"'):
-            scanner.take(len(rest))
+            scanner.take(len(text) - len(start))
             if (yield from scanner.peek()) == ">":
                 scanner.take(1)
         else:
-            scanner.take(found.end())
+            scanner.take(found.end() - len(start))
         given = {key: value.strip("\"'") for key, value in _ATTRIBUTE.findall(found["attributes"])}
-        word, closing, name = found["word"].lower(), "/" in start, given.get("name", "")
+        name = given.get("name") or found["name"] or ""
+        string = {"true": True, "false": False}.get(given.get("string", "").lower())
+        closing = "/" in found["head"] + found["slash"]
+        tag = Tag("unknown", closing, name, string, ending == "/", reserved)
         if word.startswith("par"):
-            string = {"true": True, "false": False}.get(given.get("string", "").lower())
-            return Tag("parameter", closing, name, string, ending == "/")
+            return tag._replace(element="parameter")
         if word.startswith("inv") or (name and not closing):
-            return Tag("call", closing, name, empty=ending == "/")
-        return Tag("block" if "call" in word or not closing else "unknown", closing)
+            return tag._replace(element="call")
+        return tag._replace(element="block") if "call" in word or not closing else tag
 
 
 class QwenSyntax(TagSyntax):
     """Qwen3-Coder's `<tool_call>`, `<function=NAME>` and `<parameter=NAME>`."""
 
-    reserved, padded = False, True
+    padded = True
 
     def __init__(self) -> None:
         self._tags = {

@@ -59,6 +59,7 @@ class _Call:
         self._syntax = syntax
         self._calls = calls
         self._parameters = parameters
+        self._reserved = False  # The present value began with a reserved tag.
 
     def read_body(self) -> Parse[bool]:
         """Return whether a closing tag comes after the parameters."""
@@ -84,6 +85,7 @@ class _Call:
 
     def _parameter(self, tag: Tag) -> Parse[None]:
         scanner, types = self._scanner, self._parameters.types(tag.name)
+        self._reserved = tag.reserved
         if tag.empty:
             self._write_member(tag.name, typed("", types, tag.string))
             return
@@ -139,30 +141,65 @@ class _Call:
             start = scanner.mark()
             newline = scanner.take(marker.startswith("\n"))
             tag = yield from syntax.take(scanner)
-            assert tag, "the marker begins one"
-            end = scanner.mark()
-            if (yield from self._ends_value(tag, bool(newline))):
+            if tag and (yield from self._ends_value(tag, bool(newline))):
                 scanner.rewind(start)
                 if newline and tag.closes("parameter") and not syntax.padded:
                     sink(newline)
                 return
-            scanner.rewind(end)
             sink(scanner.since(start))
 
     def _ends_value(self, tag: Tag, begins_line: bool) -> Parse[bool]:
-        """Tell the markup around a value from a tag that the value quotes, by what follows."""
-        scanner, reserved = self._scanner, self._syntax.reserved
-        if tag.opens("parameter"):
-            names = self._parameters.schemas
-            return reserved or begins_line or not names or tag.name in names
+        """Tell the markup around a value from a tag that the value quotes, by what follows.
+
+        If the tag is quoted, whatever has been taken after it is part of the value too.
+        """
+        scanner, names = self._scanner, self._parameters.schemas
         ends_line = (yield from scanner.peek()) == "\n"
-        if reserved and (ends_line or tag.closes("parameter")):
-            return True
-        if (yield from scanner.skip_spaces()) == END:
-            return True
-        if following := (yield from self._syntax.take(scanner)):
+        if tag.reserved:
+            return ends_line or tag.element == "parameter" or not (yield from self._closes_later())
+        if self._reserved:
+            return (yield from self._leads_to_markup(tag))
+        if tag.opens("parameter"):
+            return begins_line or not names or tag.name in names
+        if following := (yield from self._syntax.peek(scanner)):
             return not following.closes("parameter")
-        return begins_line and ends_line and tag.closes("parameter")
+        if begins_line and ends_line and tag.closes("parameter"):
+            return not (yield from self._closes_later())
+        mark = scanner.mark()
+        ends_answer = (yield from scanner.skip_spaces()) == END
+        scanner.rewind(mark)
+        return ends_answer
+
+    def _closes_later(self) -> Parse[bool]:
+        """Go up to the next tag of a parameter, and return whether it closes one."""
+        scanner, syntax = self._scanner, self._syntax
+        while (yield from scanner.until(syntax.in_value)).lstrip() != END:
+            mark = scanner.mark()
+            yield from scanner.skip_spaces()
+            tag = yield from syntax.take(scanner)
+            if tag and tag.element == "parameter" and tag.reserved >= self._reserved:
+                scanner.rewind(mark)
+                return tag.closing
+        return False
+
+    def _leads_to_markup(self, first: Tag) -> Parse[bool]:
+        """Whether a run of tags has lost its reserved token. Else it is XML in the value."""
+        scanner, names = self._scanner, self._parameters.schemas
+        tag: Tag | None = first
+        while tag and not (tag.reserved and tag.closes("parameter")):
+            is_parameter = tag.string is not None and tag.name in names
+            if (
+                tag.reserved
+                or is_parameter
+                or (tag.opens("call") and tag.name in self._calls.tools)
+            ):
+                return True
+            mark = scanner.mark()
+            if (yield from scanner.skip_spaces()) == END:
+                return True
+            tag = yield from self._syntax.take(scanner)
+        scanner.rewind(mark)
+        return False
 
     def _write_key(self, name: str) -> None:
         self._calls.write(f"{', ' if self.members else '{'}{to_json(name)}: ")

@@ -20,6 +20,7 @@ TAGS = ["<tool_call>", "</tool_call>", "</function>", "<function=f>", "<|python_
 TAGS += ["[TOOL_CALLS]", f"<{DSML}tool_calls>", f"</{DSML}tool_calls>", f"</{DSML}invoke>"]
 NOISE = [*WORDS, *TAGS, "{", "[", "]", ",", "`", "\n```\n", '{"name": "tide"}', "</parameter>"]
 NOISE += ["<think>", f"</{DSML}parameter>", f"<{DSML}", "<parameter=text>", "[ARGS]", "\\u12"]
+NOISE += [DSML, "<\uff5c", "</invoke>", "<tool_calls>", '<parameter name="text" string="true">']
 
 
 def text_of(draws, alphabet, longest=8):
@@ -233,6 +234,9 @@ def test_work_is_linear_in_the_length(form, write, monkeypatch):
         lambda n: head + "calm sea " * n + tail,
         lambda n: head + f" {tail[1:]} x" * (n // 4),
         lambda n: head * (n // 4),
+        lambda n: head + "</invoke>\n" * n + "x" + tail,
+        lambda n: head + f"</{DSML}invoke> x" * n + tail,
+        lambda n: head + "\n</parameter>\nx" * n + tail,
         lambda n: (head[:-24] + " ") * (n // 4),
         lambda n: "<think>" + f"{call} or " * (n // 8),
         lambda n: "```\n" + call * (n // 8) + "```",

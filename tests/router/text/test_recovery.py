@@ -1,5 +1,7 @@
 """What models write when they slip, and what becomes of it. § stands for the DSML token."""
 
+import random
+
 import pytest
 
 from tests.router.text.answers import Answer, calling, output_format, parse
@@ -55,11 +57,44 @@ def block(name, body):
             for closer in ("</§parameter\n", "</§param>", "</§>\n", "</parameter>")
         ),
         (block("save", f"{PATH}a{TEXT}b"), SAVE),
+        (block("tide", '<§parameter="port">Oslo</§parameter>'), OSLO),
+        *(
+            (f"{opener}\n{INVOKE}\n</§tool_calls>", OSLO)
+            for opener in (
+                "§tool_calls>",
+                "<§ tool calls>",
+                "<DSML tool_calls>",
+                "<function_calls>",
+            )
+        ),
+        *(
+            (block("save", f"{PATH}a{closer}\n{TEXT}b{closer}"), SAVE)
+            for closer in (
+                "<§/parameter>",
+                "§parameter>",
+                "</\uff5cparameter>",
+                "</DSML parameter>",
+            )
+        ),
         (block("save", f"{PATH}a</§parameter> and\n{TEXT}b</§parameter>"), SAVE),
     ],
 )
 def test_damaged_dsml_is_a_call(text, call):
     assert read("deepseek_v4", text) == calling(call)
+
+
+def test_any_of_dsmls_tags_may_lack_the_token():
+    first, *parts = write_deepseek([SAVE, OSLO]).split(DSML)
+    for seed in range(200):
+        draws = random.Random(seed)
+        text = first + "".join(draws.choice([DSML, ""]) + part for part in parts)
+        assert read("deepseek_v4", text) == calling(SAVE, OSLO), text
+
+
+@pytest.mark.parametrize("closer", ["</§invoke>", "</§tool_calls>"])
+def test_an_unclosed_value_takes_neither_markup_nor_the_text_after_it(closer):
+    text = f'<§tool_calls><§invoke name="save">{PATH}a{closer} Done.'
+    assert read("deepseek_v4", text) == calling(("save", {"path": "a"}), text=" Done.")
 
 
 @pytest.mark.parametrize(
@@ -82,6 +117,7 @@ def test_damaged_dsml_is_a_call(text, call):
         ("mistral", f'[TOOL_CALLS] [TOOL_CALLS] [{JSON[:-1]}, "id": "abcdefghi"}}]', OSLO[1]),
         ("mistral", f"[{JSON}]", OSLO[1]),
         ("mistral", '[TOOL_CALLS]tide{"port": "Oslo"}', OSLO[1]),
+        ("mistral", '[TOOL_CALLS]tide {"port": "Oslo"}', OSLO[1]),
         ("mistral", '[TOOL_CALLS]tide[CALL_ID]abcdefghi[ARGS]{"port": "Oslo"}', OSLO[1]),
         ("qwen3_coder", "<function=tide><parameter=port>Oslo</parameter></function>", OSLO[1]),
         ("qwen3_coder", "<tool_call><function=tide><parameter=port>Oslo</tool_call>", OSLO[1]),
@@ -134,14 +170,16 @@ def test_a_call_beyond_repair_is_passed_on_unless_a_good_one_follows(fault, gap)
     assert (answer.text, answer.calls[1:]) == ("", (OSLO,))
 
 
-def test_a_bad_entry_of_a_list_hides_no_good_one():
-    text = f'[TOOL_CALLS][{{"name": "tide", "arguments": {{port}}}}, {JSON}]'
-    assert read("mistral", text).calls == (OSLO,)
+@pytest.mark.parametrize("bad", ['{"name": "tide", "arguments": {port}}', '{"nom": 1}', "{tide"])
+def test_a_bad_entry_of_a_list_hides_no_good_one(bad):
+    assert read("mistral", f"[TOOL_CALLS][{bad}, {JSON}]").calls == (OSLO,)
+    assert read("mistral", f"[TOOL_CALLS][{JSON}, {bad}, {JSON}]").calls == (OSLO, OSLO)
 
 
 @pytest.mark.parametrize("form", WRITERS)
-def test_a_call_of_an_unknown_tool_is_passed_on(form):
-    call = ("tides", {"port": "Oslo", "days": 3})
+@pytest.mark.parametrize("name", ["tides", "get tide()"])
+def test_a_call_of_an_unknown_tool_is_passed_on(form, name):
+    call = (name, {"port": "Oslo", "days": 3})
     assert read(form, WRITERS[form]([call])) == calling(call)
 
 
@@ -157,6 +195,9 @@ def test_a_constrained_answer_is_not_mistaken_for_a_call():
     [
         ("qwen3_coder", "<a>\n  <parameter>1</parameter>\n  <function>f</function>\n</a>\n"),
         ("qwen3_coder", "\nEnd with </parameter> or <parameter=x>, then </function>"),
+        ("qwen3_coder", "<parameter>\n1\n</parameter>\n<other/>"),
+        ("deepseek_v4", '<invoke>\n<parameter name="path">1</parameter>\n</invoke>\n'),
+        ("deepseek_v4", f'USER, SIGN = "<\uff5cUser\uff5c>", "{DSML}"\n'),
         ("deepseek_v4", f"\n<parameter>1</parameter>\nA block ends at </{DSML}tool_calls>.\n"),
     ],
 )
