@@ -16,6 +16,7 @@ from protocol.errors import ConfigError
 from router.errors import ApiError, invalid
 from router.text.conversation import Conversation, JsonObject, Message, PastCall
 from router.text.deepseek_v4 import DeepseekV4Format
+from router.text.history import with_alternating_roles, with_single_calls
 from router.text.tools.formats import is_mistral
 
 _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
@@ -94,6 +95,9 @@ class ChatTemplate:
             raise ConfigError(f"the chat template cannot be loaded: {error}") from error
         self.source = "\n".join(sources.values())
         self._short_ids = is_mistral(self.source)
+        # These words are from the templates' own refusals.
+        self._alternating_roles = self._short_ids and "must alternate" in self.source
+        self._single_calls = "single tool-calls" in self.source
         self._reasoning_keys = ["reasoning_content"]
         self._reasoning_keys += set(re.findall(r"""[.'"](reasoning|thinking)\b""", self.source))
         self._special_tokens = {
@@ -134,7 +138,12 @@ class ChatTemplate:
     def _render_jinja(
         self, template: jinja2.Template, conversation: Conversation, variables: JsonObject
     ) -> str:
-        messages = [self._message(message) for message in conversation.messages]
+        history = conversation.messages
+        if self._alternating_roles:
+            history = with_alternating_roles(history)
+        if self._single_calls:
+            history = with_single_calls(history)
+        messages = [self._message(message) for message in history]
         if continued := conversation.continue_final_message:
             messages[-1]["content"] += _END_OF_FINAL_MESSAGE
         text = template.render(

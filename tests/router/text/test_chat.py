@@ -68,6 +68,39 @@ def test_mistrals_templates_get_ids_of_nine_characters(chat_with):
     assert chat_with(source).render(tool_loop("{}", "call_1")) == "call_1 call_1"
 
 
+HISTORY = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<{{ call.function.name }}>{% endfor %}|{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("signs", "expected"),
+    [
+        ("", "s:S|s:D|u:A|u:B|a:So<f><g>|t:2|t:1|u:C|s:L|a:<h>|u:E|a:<f><g>|"),
+        (
+            "[TOOL_CALLS] roles must alternate",
+            "s:S+D+L|u:A+B|a:So<f><g>|t:2|t:1+C|a:<h>|u:E|a:<f><g>|",
+        ),
+        (
+            "only supports single tool-calls",
+            "s:S|s:D|u:A|u:B|a:So<f>|t:1|a:<g>|t:2|u:C|s:L|a:<h>|u:E|a:<f>|a:<g>|",
+        ),
+    ],
+)
+def test_a_history_is_rearranged_for_a_template_that_would_refuse_it(chat_with, signs, expected):
+    def say(role, content, calls="", **fields):
+        made = [{"id": name, "function": {"name": name}} for name in calls]
+        return {"role": role, "content": content, "tool_calls": made, **fields}
+
+    messages = [say("system", "S"), say("developer", "D"), say("user", "A"), say("user", "B")]
+    messages += say("assistant", "So", "fg"), say("tool", "2", tool_call_id="g")
+    messages += say("tool", "1", tool_call_id="f"), say("user", "C"), say("system", "L")
+    messages += say("assistant", None, "h"), say("user", "E"), say("assistant", None, "fg")
+    prompt = chat_with(f"{{# {signs} #}}{HISTORY}").render(conversation_of(messages))
+    assert prompt.replace("\n\n", "+") == expected
+
+
 @pytest.mark.parametrize(
     ("defaults", "fields", "expected"),
     [
