@@ -30,6 +30,7 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_BOUND = 2**63
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.S)
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+_LOOSE_IN_CLASS = re.compile(r"(?P<escape>\\.)|(?<=\\[wdsWDS])-|-(?=\\[wdsWDS])|\[(?!:)", re.S)
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
 
 
@@ -138,7 +139,12 @@ def enforceable(schema: JsonObject) -> JsonObject:
         if not isinstance(name := shape.get("format"), str) or name not in _FORMATS:
             shape.pop("format", None)
         if isinstance(pattern := shape.get("pattern"), str):
-            shape["pattern"] = _without_look_around(pattern)
+            shape["pattern"] = _enforceable_pattern(pattern)
+            if name in (
+                "time",
+                "date-time",
+            ):  # These demand a zone, which zod's pattern may forbid.
+                del shape["format"]
         for key in _BOUNDS:
             if isinstance(bound := shape.get(key), int | float) and abs(bound) > _LARGEST_BOUND:
                 del shape[key]
@@ -168,7 +174,7 @@ def _restate_property_names(shape: JsonObject, names: list[JsonObject]) -> None:
             properties={key: known.get(key, values) for key in keys}, additionalProperties=False
         )
     elif len(names) == 1 and isinstance(pattern := names[0].get("pattern"), str):
-        patterns = {_without_look_around(pattern): values}
+        patterns = {_enforceable_pattern(pattern): values}
         shape.update(patternProperties=patterns, additionalProperties=False)
 
 
@@ -182,7 +188,7 @@ def regex_parts(pattern: str) -> Iterator[str]:
     return (part[0] for part in _REGEX_PART.finditer(pattern))
 
 
-def _without_look_around(pattern: str) -> str:
+def _enforceable_pattern(pattern: str) -> str:
     """Return a pattern that a finite automaton can match, and that allows at least as much."""
     kept, depth = [], 0
     for part in regex_parts(pattern):
@@ -191,5 +197,12 @@ def _without_look_around(pattern: str) -> str:
         elif _BACK_REFERENCE.fullmatch(part):
             return ""
         elif part not in (r"\b", r"\B"):
-            kept.append(part)
+            kept.append(_in_rusts_syntax(part) if part.startswith("[") else part)
     return "".join(kept)
+
+
+def _in_rusts_syntax(members: str) -> str:
+    """Escape what stands for itself in JavaScript's classes, such as the dash in [\\w-.]."""
+    if members == "[^]":
+        return r"[\s\S]"
+    return "[" + _LOOSE_IN_CLASS.sub(lambda m: m["escape"] or f"\\{m[0]}", members[1:])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from llguidance import regex_to_lark
 
@@ -31,9 +31,13 @@ class Rules:
         self._token_ids = token_ids
         self._tokens = re.compile(f"({'|'.join(map(re.escape, token_ids)) or '(?!)'})")
         self._names: dict[str, str] = {}
+        self._lazy: set[str] = set()  # These rules end at their first match.
 
     def source(self, start: str) -> str:
-        rules = (f"{name}: {body}\n" for body, name in self._names.items())
+        rules = (
+            f"{name}{'[lazy]' * (name in self._lazy)}: {body}\n"
+            for body, name in self._names.items()
+        )
         return f"start: {start}\n{''.join(rules)}"
 
     def rule(self, body: str) -> str:
@@ -50,13 +54,16 @@ class Rules:
     def json(self, schema: JsonObject) -> str:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": _OPTIONS}))
 
-    def text_before(self, closer: str, conditions: Iterable[str] = ()) -> str:
+    def text_before(self, closer: str, conditions: Sequence[str] = ()) -> str:
         """Match text that meets the conditions and does not hold the closer, and then the closer.
 
         The lexer never backs up, so the text and the closer's beginning have to be one terminal.
         """
         head, *tail = self._tokens.split(closer, maxsplit=1)
         excluded = f"~({ANY_TEXT} {quoted(tail[0] if tail else head.rstrip())} {ANY_TEXT})"
-        body = f"({' & '.join([ANY_TEXT, *conditions, excluded])}) {quoted(head) if head else ''}"
+        # Together, the exclusion and a length of 100 would exhaust the lexer in a worker.
+        body = f"({' & '.join(conditions or [ANY_TEXT, excluded])}) {quoted(head) if head else ''}"
         terminal = self._names.setdefault(body, f"TEXT_{len(self._names)}")
+        if conditions and not tail:
+            self._lazy.add(terminal := self.rule(terminal))
         return f"{terminal} {self.literal(''.join(tail))}"

@@ -139,10 +139,25 @@ def _conditions(shape: JsonObject) -> Iterator[str]:
         yield f"/(?s:.){{{shape.get('minLength', 0):d},{_limit(shape.get('maxLength'))}}}/"
     if isinstance(pattern := shape.get("pattern"), str) and pattern:
         # A schema's pattern may match anywhere, but a terminal has to match all of the text.
-        parts = list(regex_parts(pattern))
-        inner = "".join(part for part in parts if part not in ("^", "$"))
-        before, after = ("" if anchor in parts else "(?s:.*)" for anchor in "^$")
-        yield lark.regex(f"{before}(?:{inner}){after}")
+        yield lark.regex("|".join(map(_searching, _branches(pattern))))
+
+
+def _branches(pattern: str) -> list[list[str]]:
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for part in regex_parts(pattern):
+        depth += (part == "(") - (part == ")")
+        if part == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(part)
+    return branches
+
+
+def _searching(parts: list[str]) -> str:
+    inner = "".join(part for part in parts if part not in ("^", "$"))
+    before, after = ("" if anchor in parts else "(?s:.*)" for anchor in "^$")
+    return f"{before}(?:{inner}){after}"
 
 
 def _limit(length: int | None) -> str:

@@ -141,8 +141,13 @@ def test_whatever_a_forced_model_writes_is_a_call_that_fits_its_schema(model, fo
         jsonschema.validate(arguments, PLACE)
 
 
-def test_deepseeks_own_tokens_follow_the_grammar(deepseek_v4):
-    model = Model(deepseek_v4, eos=1)
+@pytest.fixture(scope="module")
+def v4_model(deepseek_v4):
+    return Model(deepseek_v4, eos=1)
+
+
+def test_deepseeks_own_tokens_follow_the_grammar(v4_model):
+    model = v4_model
     text = {"type": "string"}
     tools = [*TOOLS, {"function": {"name": "save", "parameters": {"properties": {"text": text}}}}]
     calls = WRITERS["deepseek_v4"]([TIDE, ("save", {"text": "<p>\n  a</p>."}), TIME])
@@ -151,6 +156,24 @@ def test_deepseeks_own_tokens_follow_the_grammar(deepseek_v4):
     assert not model.allows(forced(), "<think>Hm.</think>" + calls)
     assert model.allows(forced(thinking=True), "Hm.</think>" + calls)
     assert not model.allows(forced(thinking=True), calls)
+
+
+@pytest.mark.parametrize("form", ["deepseek_v4", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("limits", "right", "wrong"),
+    [
+        ({"maxLength": 255}, "<p>a</p>\n" * 28, "a" * 256),
+        ({"minLength": 200}, "a" * 200, "a" * 199),
+        ({"pattern": "^.{1,2000}$"}, "a </b", "a\nb"),
+        ({"pattern": "^(a|b)|c$"}, "ax", "xa"),
+    ],
+)
+def test_an_elements_text_keeps_to_its_limits(v4_model, form, limits, right, wrong):
+    schema = {"properties": {"x": {"type": "string", **limits}, "y": {"type": "string"}}}
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    output = v4_model.output(form, tools=tools, tool_choice="required")
+    assert v4_model.allows(output, WRITERS[form]([("f", {"x": right, "y": "b"})]))
+    assert not v4_model.allows(output, WRITERS[form]([("f", {"x": wrong})]))
 
 
 def test_later_mistral_models_and_unknown_ones_are_forced_too(model, tmp_path):
@@ -254,6 +277,8 @@ ZOD = {
         "mail": TEXT | {"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[\w.+-]+@[a-z]+\.[a-z]+$"},
         "id": TEXT | {"format": "cuid", "pattern": r"^[cC][^\s-]{8,}$"},
         "word": TEXT | {"pattern": r"\bsea\b"},
+        "slug": TEXT | {"pattern": r"^[\w-.[]+[^]$"},
+        "clock": TEXT | {"format": "time", "pattern": r"^\d\d:\d\d$"},
         "count": {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1},
         "size": {"type": "number", "maximum": 1.7976931348623157e308},
         "maybe": {"anyOf": [{"not": {}}, TEXT]},
@@ -265,7 +290,8 @@ ZOD = {
     },
     "additionalProperties": False,
 }
-FROM_ZOD = {"mail": "a@example.com", "id": "c12345678", "word": "a sea", "count": 3, "size": 1.5}
+FROM_ZOD = {"mail": "a@example.com", "id": "c12345678", "word": "a sea"}
+FROM_ZOD |= {"slug": "a-[.!", "clock": "06:10", "count": 3, "size": 1.5}
 FROM_ZOD |= {"maybe": "m", "record": {"a": "b"}, "pair": ["a", 1], "either": {}, "format": None}
 
 
