@@ -1,26 +1,18 @@
 """The decode role: the only owner of a request, from its prompt to its last token."""
 
-import itertools
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from decode_worker.context import DecodeContext
-from decode_worker.peer_session import DecodePeerSession
 from decode_worker.validation import validate_request
 from engine.core.scheduler import EngineOutput
 from engine.core.sequence import Sequence, SequenceStatus
-from engine.engine import Engine
-from protocol.config import HandoffConfig
-from protocol.kv_transfer.decode_pairing import DecodeState
-from protocol.kv_transfer.handoff import Commit, Drained, TransferResult, Working
-from protocol.kv_transfer.pairing import PROBE_SLOTS, Closed, Linked, PairMessage, ProbeAck, Welcome
+from kv_connector.connector import KVConnector
+from protocol.kv_transfer.handoff import TransferRequest, TransferResult
 from protocol.requests import Cancel, Delta, Failed, FailureCause, Generate, Outputs, Prefilled
-from protocol.status import PairStatus, WorkerCounters, WorkerStatus
-from transport.channel import Address, ZmqChannel
-from transport.ranks.rank_group import RankGroup
+from transport.channel import Address
 
 log = logging.getLogger(__name__)
 
@@ -42,90 +34,36 @@ class DecodeRequest:
 
 
 class DecodeRole:
-    """Runs routers' requests, and pairs with prefill workers. It is a `WorkerRole`."""
+    """Runs routers' requests. It is a `WorkerRole`, and the `TransferListener` of its handoffs."""
 
-    ACCEPTS = Generate | Cancel | Welcome | Linked | ProbeAck | Closed | Working | Commit | Drained
+    ACCEPTS = Generate | Cancel
 
-    def __init__(
-        self,
-        id: str,
-        config: HandoffConfig,
-        engine: Engine,
-        rank_group: RankGroup,
-        channel: ZmqChannel,
-        counters: WorkerCounters,
-    ) -> None:
-        self._context = DecodeContext(id, config, engine, rank_group, channel, counters, self)
-        self._engine, self._counters = engine, counters
+    def __init__(self, connector: KVConnector) -> None:
+        self._context = context = connector.context
+        self._engine, self._counters = context.engine, context.counters
+        self._sessions, self._fetcher = connector.receiver.sessions, connector.fetcher
         self._launched_at = 0.0
         self._retiring = False
-        self._peers: set[str] = set()  # The controller last named these prefill workers.
-        self._generations = itertools.count(1)
-        self._sessions: dict[str, DecodePeerSession] = {}  # The keys are the peers' ids.
         self._requests: dict[tuple[Address, int], DecodeRequest] = {}
         self._request_of: dict[Sequence, DecodeRequest] = {}
+        self._granted_at: dict[Sequence, float] = {}  # These wait for their handoffs.
         self._events: dict[Address, list[Prefilled | Delta | Failed]] = defaultdict(list)
 
-    @property
-    def awaits_device(self) -> bool:
-        return any(session.kv_receiver.verifying for session in self._sessions.values())
-
-    @property
-    def retired(self) -> bool:
-        """A session ends only once nothing can write the pages that it granted."""
-        return self._retiring and not self._sessions
-
-    def pairs(self) -> list[PairStatus]:
-        return [session.pairing.status for session in self._sessions.values()]
-
-    def set_peers(self, peers: list[WorkerStatus], now: float) -> None:
-        self._peers = {peer.id for peer in peers}
-        for departed in self._sessions.keys() - self._peers:
-            self._sessions[departed].close("it left the cluster", now, fence_now=True)
-        if self._retiring:
-            return
-        taken = {session.pairing.probe_slot for session in self._sessions.values()}
-        slots = (probe_slot for probe_slot in range(1, PROBE_SLOTS) if probe_slot not in taken)
-        for peer in [peer for peer in peers if peer.id not in self._sessions]:
-            if probe_slot := next(slots, None):
-                self._sessions[peer.id] = DecodePeerSession(self._context, peer, probe_slot)
-            else:
-                log.error("cannot pair with %s: %d pairs are the limit", peer.id, PROBE_SLOTS - 1)
-
-    def retire(self, now: float) -> None:
+    def retire(self) -> None:
         self._retiring = True
         for request in list(self._requests.values()):
             self._fail(request, "overloaded", RETIRING)
-        for session in self._sessions.values():
-            session.close(RETIRING, now)
+        self._flush()
 
-    def handle(self, sender: Address, message: Generate | Cancel | PairMessage, now: float) -> None:
+    def handle(self, sender: Address, message: Generate | Cancel) -> None:
         if isinstance(message, Generate):
             self._start(sender, message)
-        elif isinstance(message, Cancel):
-            if request := self._requests.get((sender, message.request_id)):
-                self._end(request, message.choice)
-        else:
-            for session in self._sessions.values():
-                if session.pairing.id == message.pairing:
-                    session.receive(message, now)
+        elif request := self._requests.get((sender, message.request_id)):
+            self._end(request, message.choice)
+        if self._retiring:
+            self._flush()  # The loop may have gone on to another role.
 
-    def poll(self, now: float) -> None:
-        """This runs before the engine's step, so that pages verified now are decoded in it."""
-        revoked = self._context.rank_group.revoked()
-        for peer, session in list(self._sessions.items()):
-            pairing = session.pairing
-            if pairing.id in revoked:
-                # One rank has shut the writer out, and the others must follow at once. On mori, a
-                # later fence would cut the pairs that had recovered, and each would do the same.
-                session.close("its access to the pool was revoked", now, fence_now=True)
-            if pairing.is_idle(now):
-                continue  # There is a session for each prefill scheduler, and most are idle.
-            session.poll(now)
-            if pairing.state is DecodeState.RESTING and (self._retiring or peer not in self._peers):
-                self._context.channel.hang_up(self._sessions.pop(peer).address)
-            elif pairing.may_greet(now):
-                session.greet(next(self._generations), now)
+    def before_step(self) -> None:
         self._flush()  # A router should hear of a handoff now, and not after the step.
 
     def may_launch(self, now: float) -> bool:
@@ -133,7 +71,7 @@ class DecodeRole:
         if now - self._launched_at >= self._context.config.shared_gpu_step_interval_s:
             return True
         sessions = self._sessions.values()
-        return not any(session.shares_card and session.kv_receiver.awaiting for session in sessions)
+        return not any(each.shares_card and each.kv_receiver.awaits_prompt for each in sessions)
 
     def advance(self, output: EngineOutput, now: float) -> None:
         if output.launched:
@@ -163,14 +101,19 @@ class DecodeRole:
             self._fork(sequence)
         self._flush()
 
-    def handoff_accepted(self, sequence: Sequence, result: TransferResult, seconds: float) -> None:
+    def transfer_accepted(self, sequence: Sequence, result: TransferResult, nbytes: int) -> None:
+        # This is the part of the transfer that the prefill did not hide.
+        seconds = max(0.0, time.monotonic() - self._granted_at.pop(sequence) - result.prefill_s)
+        self._counters.handoffs += 1
+        self._counters.transfer_s += seconds
         scheduler = self._engine.scheduler
         scheduler.received(sequence, result.cached_tokens, result.prompt_logprobs or ())
         self._announce(self._request_of[sequence], sequence, result.prefill_s, seconds)
         if sequence.status is SequenceStatus.PREFILLED:
             self._fork(sequence)
 
-    def handoff_failed(self, sequence: Sequence, reason: str) -> None:
+    def transfer_failed(self, sequence: Sequence, reason: str) -> None:
+        self._counters.handoff_failures += 1
         if request := self._request_of.get(sequence):
             self._fail(request, "handoff", f"handoff from {request.message.prefill}: {reason}")
 
@@ -192,6 +135,7 @@ class DecodeRole:
             # In these cases the prompt is a sequence of its own, from which the choices fork.
             forks = len(message.choices) > 1 or top is not None or sampling.max_tokens == 0
             sequence = self._new_sequence(request, None if forks else message.choices[0], top)
+            self._fetcher.allow(sequence, message.held_prefix)
             self._engine.scheduler.add(sequence)
 
     def _new_sequence(
@@ -215,12 +159,21 @@ class DecodeRole:
     def _grant(self, sequence: Sequence, now: float) -> None:
         message = self._request_of[sequence].message
         session = self._sessions.get(message.prefill or "")
-        if session and session.pairing.status.healthy:
-            session.kv_receiver.grant(sequence, message.trace_id, now)
-        else:
-            self._counters.handoff_failures += 1
+        if not (session and session.pairing.status.healthy):
             reason = session.pairing.status.detail if session else "no such worker is known"
-            self.handoff_failed(sequence, reason)
+            self.transfer_failed(sequence, reason)
+            return
+        request = TransferRequest(
+            tokens=sequence.tokens[:],
+            targets=[],
+            cache_salt=sequence.cache_salt,
+            top_prompt_logprobs=sequence.top_prompt_logprobs,
+            trace_id=message.trace_id,
+            held_prefix=message.held_prefix,
+        )
+        self._counters.grants += 1
+        self._granted_at[sequence] = time.monotonic()
+        session.kv_receiver.grant(sequence, request, self, now)
 
     def _fork(self, parent: Sequence) -> None:
         request = self._request_of[parent]
@@ -288,8 +241,9 @@ class DecodeRole:
         request.sequences.remove(sequence)
         del self._request_of[sequence]
         session = self._sessions.get(request.message.prefill or "")
-        if session and sequence.status is SequenceStatus.RECEIVING:
+        if self._granted_at.pop(sequence, None) is not None and session:
             session.kv_receiver.abort(sequence)
+        self._fetcher.cancel(sequence)
         self._engine.scheduler.end(sequence)
 
     def _flush(self) -> None:

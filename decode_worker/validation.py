@@ -19,6 +19,8 @@ def validate_request(request: Generate, model: ModelInfo) -> str | None:
     for label in ("cache_salt", "trace_id", "prefill"):
         if len(getattr(request, label) or "") > MAX_LABEL_CHARACTERS:
             return f"{label} is over the limit of {MAX_LABEL_CHARACTERS} characters"
+    if request.held_prefix and len(request.held_prefix.holder) > MAX_LABEL_CHARACTERS:
+        return f"the holder's id is over the limit of {MAX_LABEL_CHARACTERS} characters"
     if length + sampling.max_tokens > model.max_model_len:
         return (
             f"{length} prompt tokens and max_tokens {sampling.max_tokens} are over "

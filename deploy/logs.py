@@ -12,6 +12,7 @@ PACKAGES = (
     "deploy",
     "engine",
     "hardware",
+    "kv_connector",
     "kvferry",
     "prefill_worker",
     "protocol",

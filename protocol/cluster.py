@@ -18,6 +18,7 @@ from protocol.config import (
     EngineConfig,
     HandoffConfig,
     LoadFormat,
+    ReuseConfig,
     Role,
     Settings,
     TransportConfig,
@@ -199,6 +200,15 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         about("Seconds that a prefill worker then has to finish its writes, before it is fenced."),
     ] = None
     checksums: Annotated[bool, about("Verify the contents of every page that crosses.")] = True
+    kv_fetch: Annotated[
+        bool, about("Fetch a prefix from any worker that has it cached, instead of computing it.")
+    ] = True
+    min_fetch_tokens: Annotated[
+        Positive | None, about("The fewest tokens that a fetch must save.")
+    ] = None
+    fetch_timeout_s: Annotated[
+        Seconds | None, about("How long a fetch may take before its tokens are computed instead.")
+    ] = None
 
     control_address: Annotated[
         Text | None,
@@ -292,6 +302,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             engine=derive(EngineConfig, self, self.pool(role), **engine),
             transport=derive(TransportConfig, self, backend=self.transport),
             handoff=derive(HandoffConfig, self),
+            reuse=derive(ReuseConfig, self, kv_fetch=self.kv_fetch and self.enable_prefix_caching),
             limits_by_role=limits,
         )
 

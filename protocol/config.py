@@ -104,6 +104,15 @@ class HandoffConfig(Settings, frozen=True, kw_only=True):
     proof_interval_s: float = 10.0
 
 
+class ReuseConfig(Settings, frozen=True, kw_only=True):
+    """The settings by which a worker reuses KV that is not in its own pool."""
+
+    kv_fetch: bool = True  # It fetches cached prefixes from other workers, and gives them its own.
+    min_fetch_tokens: int = 256  # A fetch must save at least this many tokens.
+    # A fetch that has taken this long is given up, and its tokens are computed.
+    fetch_timeout_s: float = 10.0
+
+
 class BatchLimits(Settings, frozen=True, kw_only=True):
     """The limits on one step's batch, which may differ between the two roles."""
 
@@ -119,6 +128,7 @@ class WorkerConfig(Settings, frozen=True, kw_only=True):
     engine: EngineConfig
     transport: TransportConfig = TransportConfig()
     handoff: HandoffConfig = HandoffConfig()
+    reuse: ReuseConfig = ReuseConfig()
     # If given, the engine is built for the larger of each limit, and keeps to those of its role.
     limits_by_role: dict[Role, BatchLimits] = {}
     host: str = "127.0.0.1"  # Its ports bind and advertise this address.

@@ -68,15 +68,24 @@ def scheduler_id(worker_id: str, rank: ParallelConfig | WorkerStatus) -> str:
     return f"{worker_id}.{rank.dp_rank}" if rank.dp > 1 else worker_id
 
 
-def partners(
+def reachable(
     scheduler: WorkerStatus, workers: Sequence[WorkerStatus], same_rail: bool
 ) -> list[WorkerStatus]:
-    """Return the schedulers of `workers` that this scheduler pairs with."""
+    """Return the schedulers of `workers` that this scheduler can exchange pages with."""
     return [
         other
         for worker in workers
         for other in worker.schedulers
-        if other.role != scheduler.role and (other.dp_rank == scheduler.dp_rank or not same_rail)
+        if other.dp_rank == scheduler.dp_rank or not same_rail
+    ]
+
+
+def partners(
+    scheduler: WorkerStatus, workers: Sequence[WorkerStatus], same_rail: bool
+) -> list[WorkerStatus]:
+    """Return the schedulers of `workers` that this scheduler always pairs with, for handoffs."""
+    return [
+        each for each in reachable(scheduler, workers, same_rail) if each.role != scheduler.role
     ]
 
 

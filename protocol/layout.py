@@ -112,6 +112,10 @@ class PageRows(NamedTuple):
     first_row: int  # This counts from the start of the sequence.
     rows: int
 
+    @property
+    def end_row(self) -> int:
+        return self.first_row + self.rows
+
 
 class PoolLayout(Struct, frozen=True):
     """Where everything lies in a rank's KV pool: each group's pages in turn, then the scratch."""

@@ -49,6 +49,13 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     rank: Count = 0  # A prompt's tokens have one: 1 for the likeliest in the vocabulary.
 
 
+class HeldPrefix(Struct, frozen=True):
+    """A scheduler that is thought to have a prompt's first `tokens` cached, as a resume point."""
+
+    holder: str
+    tokens: Count
+
+
 class Generate(Message, frozen=True, kw_only=True):
     """Hands a request to a decode worker, its only owner."""
 
@@ -67,6 +74,7 @@ class Generate(Message, frozen=True, kw_only=True):
     cache_salt: str = ""
     trace_id: str = ""  # It appears in logs.
     waited_s: Seconds = 0.0  # This long has passed since the request arrived at the router.
+    held_prefix: HeldPrefix | None = None  # Whichever worker computes the prompt may fetch this.
 
 
 class Cancel(Message, frozen=True, kw_only=True):

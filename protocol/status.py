@@ -65,13 +65,19 @@ class WorkerCounters(Struct, kw_only=True):
     grants: Annotated[int, about("Grants issued (decode) or accepted (prefill)")] = 0
     handoffs: Annotated[int, about("Handoffs received and verified")] = 0
     handoff_failures: Annotated[int, about("Handoffs that gave no readable pages")] = 0
-    checksum_failures: Annotated[int, about("Handoffs whose pages failed their checksums")] = 0
+    checksum_failures: Annotated[int, about("Transfers whose pages failed their checksums")] = 0
     transfer_s: Annotated[float, about("Time that received handoffs took beyond prefill")] = 0.0
-    kv_bytes_sent: Annotated[int, about("KV bytes written into decode workers' pools")] = 0
+    device_hit_tokens: Annotated[int, about("Tokens found in this pool, of prompts begun here")] = 0
+    fetched_tokens: Annotated[int, about("Tokens that fetches from other workers saved")] = 0
+    fetches: Annotated[int, about("Fetches received and verified")] = 0
+    fetch_failures: Annotated[int, about("Fetches whose tokens had to be computed after all")] = 0
+    fetch_s: Annotated[float, about("Time that verified fetches took")] = 0.0
+    fetched_bytes: Annotated[int, about("KV bytes that verified fetches brought")] = 0
+    kv_bytes_sent: Annotated[int, about("KV bytes written into other workers' pools")] = 0
     kv_bytes_received: Annotated[int, about("KV bytes received and verified")] = 0
     refused_frames: Annotated[int, about("Frames that were malformed, or lacked the secret")] = 0
     bytes_by_transport: Annotated[
-        dict[str, int], about("KV bytes written to decode workers", "written_bytes")
+        dict[str, int], about("KV bytes written to other workers", "written_bytes")
     ] = {}
     write_s_by_transport: Annotated[
         dict[str, float], about("Time with a write in flight, summed over links", "write_seconds")
@@ -116,12 +122,15 @@ class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
     card: str = ""  # This is its GPU's UUID.
     kernels: dict[str, str] = {}
     transport: str | None = None  # This joins the transports of its healthy pairs with commas.
-    pairs: list[PairStatus] = []  # A decode worker's entries decide where traffic may go.
+    # A decode worker's entries decide where traffic may go. Pairs that only fetch are left out.
+    pairs: list[PairStatus] = []
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
     kv_cache_tokens: int = 0
     prefix_caching: bool = True
     min_remote_tokens: int | None = None  # None leaves it to the router, request by request.
+    min_fetch_tokens: int | None = None  # With None, it neither fetches nor lets others fetch.
+    same_rail: bool = False  # It reaches only the schedulers of its own dp_rank.
     turns: int = 0  # Its loop counts iterations even while idle, so this stops only in a hang.
     running: int = 0
     waiting: int = 0

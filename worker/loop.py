@@ -1,18 +1,20 @@
 """The loop of a rank that has a scheduler: it reads messages, steps the engine and replies."""
 
 import time
-from typing import Any, Protocol
+from typing import Protocol
 
 from decode_worker.role import DecodeRole
 from engine.core.kv_events import KVEventPublisher
 from engine.core.scheduler import EngineOutput
 from engine.engine import Engine
+from kv_connector.connector import KVConnector
+from kv_connector.context import WorkerContext
 from prefill_worker.role import PrefillRole
 from protocol.config import WorkerConfig
 from protocol.group import scheduler_id
+from protocol.kv_transfer.pairing import PairMessage
 from protocol.kv_transfer.rank_ops import RankReply
 from protocol.requests import WatchCache
-from protocol.status import PairStatus, WorkerStatus
 from transport.channel import Address, ZmqChannel
 from transport.ranks.rank_group import RankGroup
 
@@ -25,28 +27,10 @@ HOST_WAIT_S = 1e-3
 class WorkerRole(Protocol):
     """What the loop needs of the prefill role and the decode role."""
 
-    @property
-    def ACCEPTS(self) -> Any:
-        """Return the union of the message types that the role handles."""
+    def retire(self) -> None:
+        """End all requests, and take no more. The call may be repeated."""
 
-    @property
-    def awaits_device(self) -> bool:
-        """Return whether the role must poll, because no message will announce some work's end."""
-
-    @property
-    def retired(self) -> bool:
-        """Return whether the role holds no page, and no write of its pairs can still land."""
-
-    def retire(self, now: float) -> None:
-        """End all requests and pairs, and take no more. The call may be repeated."""
-
-    def pairs(self) -> list[PairStatus]: ...
-
-    def set_peers(self, peers: list[WorkerStatus], now: float) -> None: ...
-
-    def handle(self, sender: Address, message: Any, now: float) -> None: ...
-
-    def poll(self, now: float) -> None: ...
+    def before_step(self) -> None: ...
 
     def may_launch(self, now: float) -> bool: ...
 
@@ -54,7 +38,7 @@ class WorkerRole(Protocol):
 
 
 class WorkerLoop:
-    """Drives one engine and its role on a single thread, and publishes prefix cache events."""
+    """Drives one engine, its connector and its role on a single thread, and publishes KV events."""
 
     def __init__(
         self, config: WorkerConfig, engine: Engine, rank_group: RankGroup, channel: ZmqChannel
@@ -67,7 +51,10 @@ class WorkerLoop:
         self._kv_events = KVEventPublisher(engine.cache.prefixes)
         self._watchers: set[Address] = set()
         self._turned_at = time.monotonic()
-        self._former: WorkerRole | None = None
+        parts = config.handoff, config.reuse, engine, rank_group, channel, self.counters
+        self.connector = KVConnector(WorkerContext("", *parts))
+        # After a switch, it still refuses the requests of routers that have not heard of that.
+        self._decode_role: DecodeRole | None = None
         self.role = self._attach(config)
         for descriptor in engine.wakers:
             channel.wake_on(descriptor)
@@ -77,15 +64,11 @@ class WorkerLoop:
 
         Both roles cache a prefix in the same rows under the same block hashes, so the cache stays.
         """
-        self.role.retire(time.monotonic())
-        if not self.role.retired:
+        self.role.retire()
+        self.connector.retire(time.monotonic())
+        if not self.connector.retired:
             return False
-        former, self.role = self.role, self._attach(config)
-        if type(former) is not type(self.role):
-            self._former = former
-        self.channel.accept(
-            self.role.ACCEPTS | (self._former or former).ACCEPTS | WatchCache | RankReply
-        )
+        self.role = self._attach(config)
         return True
 
     def run_once(self, wait_s: float = 0.0) -> bool:
@@ -98,17 +81,15 @@ class WorkerLoop:
                 self.channel.send(sender, self._kv_events.everything())
             elif isinstance(message, RankReply):
                 self.rank_group.receive(message)
-            elif self._former and not isinstance(message, self.role.ACCEPTS):
-                # Senders that have not heard of the switch are refused by the former role, or told
-                # again that it has drained.
-                self._former.handle(sender, message, now)
-                self._former.advance(EngineOutput(), now)
-            else:
-                self.role.handle(sender, message, now)
+            elif isinstance(message, PairMessage):
+                self.connector.handle(sender, message, now)
+            elif self._decode_role:
+                self._decode_role.handle(sender, message)
         # Polling comes after the messages, so that one which arrived during a long step counts
         # before any deadline does.
         self.rank_group.poll(now)
-        self.role.poll(now)
+        self.connector.poll(now)
+        self.role.before_step()
         active = self.engine.scheduler.running
         self._charge(len(active), now)
         output = self.engine.step(lambda: self.role.may_launch(now))
@@ -116,6 +97,7 @@ class WorkerLoop:
             # On a CPU, a sequence can come and go within one turn.
             finished = len(output.prefilled) + sum(bool(last[3]) for last in output.sampled)
             self._charge(len(active) + finished, time.monotonic())
+        self.connector.fetcher.advance(output, now)
         self.role.advance(output, now)
         if news := self._kv_events.news():
             self._watchers = {to for to in self._watchers if self.channel.send(to, news)}
@@ -125,7 +107,7 @@ class WorkerLoop:
     def pause(self) -> float:
         """After an idle iteration, sleep briefly if the GPU is busy. Return the next `wait_s`."""
         scheduler = self.engine.scheduler
-        if self.engine.newest_step or self.role.awaits_device:
+        if self.engine.newest_step or self.connector.awaits_device:
             if self.engine.runner.pool.gpu is None:
                 return HOST_WAIT_S
             time.sleep(GPU_NAP_S)
@@ -133,10 +115,14 @@ class WorkerLoop:
         return HOST_WAIT_S if scheduler.running or scheduler.waiting else IDLE_WAIT_S
 
     def _attach(self, config: WorkerConfig) -> WorkerRole:
-        name = scheduler_id(config.id, config.engine.parallel)
-        parts = config.handoff, self.engine, self.rank_group, self.channel, self.counters
-        role = PrefillRole(*parts) if config.role == "prefill" else DecodeRole(name, *parts)
-        self.channel.accept(role.ACCEPTS | WatchCache | RankReply)
+        self.connector.resume(scheduler_id(config.id, config.engine.parallel))
+        role: WorkerRole
+        if config.role == "prefill":
+            role = PrefillRole(self.connector)
+        else:
+            role = self._decode_role = DecodeRole(self.connector)
+        accepts = KVConnector.ACCEPTS | WatchCache | RankReply
+        self.channel.accept(accepts | DecodeRole.ACCEPTS if self._decode_role else accepts)
         return role
 
     def _charge(self, sequences: int, now: float) -> None:

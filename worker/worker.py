@@ -18,7 +18,7 @@ from engine.runner.model_runner import ModelRunner, load_runner
 from hardware.platform import defaults, detect
 from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
-from protocol.group import partners
+from protocol.group import reachable
 from protocol.kv_transfer.rank_ops import RankReply
 from protocol.status import WorkerStatus
 from transport.channel import ZmqChannel
@@ -73,7 +73,7 @@ class Worker:
         return status
 
     def set_peers(self, workers: list[WorkerStatus]) -> None:
-        """Set the peers, draining ones included. One left out with a handoff open gets fenced."""
+        """Set the peers, draining ones included. One left out with a transfer open gets fenced."""
         self._new_peers.put(workers)
 
     def drain(self) -> None:
@@ -161,6 +161,8 @@ class Worker:
             kv_cache_tokens=max(kv_group.page_tokens * pages for kv_group, pages in pool_tokens),
             prefix_caching=config.engine.enable_prefix_caching,
             min_remote_tokens=config.handoff.min_remote_tokens,
+            min_fetch_tokens=config.reuse.min_fetch_tokens if config.reuse.kv_fetch else None,
+            same_rail=config.handoff.same_rail,
             pages=engine.cache.counts(),
         )
         self._keep_limits(config.role, engine)
@@ -183,9 +185,9 @@ class Worker:
             self._keep_limits(config.role, loop.engine)
             self._status = replace(self._status, id=config.id, role=config.role, pairs=[])
         while not self._new_peers.empty():
-            peers = partners(self._status, self._new_peers.get(), config.handoff.same_rail)
-            loop.role.set_peers(peers, time.monotonic())
-        scheduler, pairs = loop.engine.scheduler, loop.role.pairs()
+            peers = reachable(self._status, self._new_peers.get(), config.handoff.same_rail)
+            loop.connector.set_peers(peers, self._status.role, time.monotonic())
+        scheduler, pairs = loop.engine.scheduler, loop.connector.pairs()
         loop.counters.refused_frames = loop.channel.refused_frames
         transports = {pair.transport for pair in pairs if pair.healthy and pair.transport}
         self._status = replace(

@@ -13,7 +13,7 @@ from deploy.controller.budgets import Budget
 from deploy.controller.placement import GroupSpec, Sizes
 from deploy.runtime.messages import STARTING, version
 from protocol.cluster import ROLES, ClusterConfig
-from protocol.config import BatchLimits, Role
+from protocol.config import BatchLimits, ReuseConfig, Role
 from protocol.status import WorkerStatus
 
 
@@ -165,5 +165,7 @@ def build_digest(config: ClusterConfig, role: Role, secret: str) -> str:
     if worker.limits_by_role:  # The limits of both roles then stand in for its own.
         own = dict.fromkeys(BatchLimits.__struct_fields__)
         pool, worker = replace(pool, **own), replace(worker, engine=replace(worker.engine, **own))
+    if worker.reuse == ReuseConfig():  # Earlier releases had no such settings in their digests.
+        worker = replace(worker, reuse=msgspec.UNSET)
     settings = [pool, worker, config.revision, config.log_format, secret, version()]
     return hashlib.sha256(msgspec.json.encode(settings, order="deterministic")).hexdigest()

@@ -193,6 +193,8 @@ class WorkerSupervisor:
         slot, (role, worker_id) = self.slot, self.slot.identity
         settled = slot.status.id == worker_id and slot.status.state != "starting"
         peers = self._pools.state.serving(other(role))
+        if slot.status.min_fetch_tokens is not None:
+            peers += self._pools.state.serving(role)
         digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
         drain = settled and bool(self._drain_began)
         desired = DesiredState(worker_id=worker_id, role=role, drain=drain)

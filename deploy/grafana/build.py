@@ -223,6 +223,45 @@ def prefix_cache() -> list[timeseries.Panel]:
     return [each.span(6) for each in panels]
 
 
+def token_sources() -> list[timeseries.Panel]:
+    fetches = rate("worker_fetches_total")
+    panels = [
+        panel(
+            "Prompt tokens, by source",
+            "suffix: tok/s",
+            "As the worker that computes each prompt counts them.",
+            {
+                "its own pool": rate("worker_device_hit_tokens_total"),
+                "another worker": rate("worker_fetched_tokens_total"),
+                "computed": rate("worker_prompt_tokens_computed_total"),
+            },
+            stacked=True,
+        ),
+        panel(
+            "Bytes brought in",
+            "Bps",
+            "Verified, and not counting handoffs.",
+            {"fetched": rate("worker_fetched_bytes_total")},
+        ),
+        panel(
+            "Wait for a prefix",
+            "s",
+            "Means, until the pages are verified. A pair's first fetch includes the pairing.",
+            {"fetch": f"{rate('worker_fetch_seconds_total')} / {fetches}"},
+        ),
+        panel(
+            "Attempts a minute",
+            "short",
+            "After a failure, the tokens are computed.",
+            {
+                "fetches": f"60 * {fetches}",
+                "failed fetches": per_minute("worker_fetch_failures_total"),
+            },
+        ),
+    ]
+    return [each.span(6) for each in panels]
+
+
 def transport() -> list[timeseries.Panel]:
     written = rate("worker_written_bytes_total", "transport")
     waited, handoffs = rate("worker_transfer_seconds_total"), rate("worker_handoffs_total")
@@ -319,10 +358,11 @@ def render(name: str, title: str, panels: Sequence[timeseries.Panel | dashboard.
 
 def dashboards() -> dict[str, str]:
     """Return each dashboard's JSON by its file name."""
-    cache_row = dashboard.Row("Prefix cache")
+    cache: list[timeseries.Panel | dashboard.Row] = [dashboard.Row("Prefix cache"), *prefix_cache()]
+    cache += [dashboard.Row("Sources of tokens"), *token_sources()]
     return {
         "overview.json": render("overview", "service overview", overview()),
-        "pools.json": render("pools", "pools and cache", [*pools(), cache_row, *prefix_cache()]),
+        "pools.json": render("pools", "pools and cache", [*pools(), *cache]),
         "transport.json": render("transport", "transport", transport()),
     }
 

@@ -72,11 +72,11 @@ class KVCacheManager:
         if not self._prefix_caching:
             return Match(0, 0)
         blocks = (len(sequence.tokens) - 1) // self.block
-        hashes = self._hashes(sequence, blocks)[:blocks]
-        match = self._rule.match(
-            hashes, self.prefixes.full.pages_of, self.prefixes.windows.pages_of
-        )
+        match = self.prefixes.match(self.block_hashes(sequence, blocks))
         return match if sequence.top_prompt_logprobs is None else match._replace(hit=0)
+
+    def block_hashes(self, sequence: Sequence, blocks: int) -> list[bytes]:
+        return self._hashes(sequence, blocks)[:blocks]
 
     def has_room(self, pages_needed: list[int], spare: int) -> bool:
         pools = zip(pages_needed, self.pages, strict=True)
@@ -224,6 +224,20 @@ class KVCacheManager:
         # This needs no deferring: the sequence's own references protect the steps in flight.
         for pages, listed in zip(self.pages, rows, strict=True):
             pages.release([part.page for part in listed])
+
+    def hold_cached(self, cached: list[list[int]], spare: int) -> bool:
+        """Keep each KV group's cached pages from eviction, if that leaves `spare` in each."""
+        groups = list(zip(self.pages, cached, strict=True))
+        taken = [(pages, pages.count(listed, references=0)) for pages, listed in groups]
+        if any(count and count + spare > pages.available for pages, count in taken):
+            return False
+        for pages, listed in groups:
+            pages.add_refs(listed)
+        return True
+
+    def release_cached(self, cached: list[list[int]]) -> None:
+        for pages, listed in zip(self.pages, cached, strict=True):
+            pages.release(listed)
 
     def _release(self, pages: PagePool, released: list[int]) -> None:
         if self._deferred:

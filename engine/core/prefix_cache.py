@@ -4,10 +4,11 @@ A cached block has two parts, which are kept and evicted apart: its pages in the
 groups, and its pages in the sliding windows. Each part is cached in all of its groups or in none.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from engine.core.page_pool import PagePool
-from protocol.layout import PoolLayout, prefix_block
+from protocol.layout import PoolLayout, prefix_block, prefix_rule
+from protocol.prefix import Match
 
 
 class CachedBlocks:
@@ -78,11 +79,30 @@ class PrefixCache:
         self.full = CachedBlocks()
         self.windows = CachedBlocks()
         self.pools: list[PagePool] = []
+        self._rule = prefix_rule(layout.kv_groups)
         block = prefix_block(layout.kv_groups)
         for index, (kv_group, total) in enumerate(zip(layout.kv_groups, layout.pages, strict=True)):
             part = self.full if kv_group.keep_tokens is None else self.windows
             self.pools.append(PagePool(total, self._evict if part is self.full else part.evict))
             part.add_group(index, self.pools[-1], kv_group.cached_pages_per_block(block))
+
+    def match(self, hashes: Sequence[bytes]) -> Match:
+        return self._rule.match(hashes, self.full.pages_of, self.windows.pages_of)
+
+    def resume_pages(self, hashes: Sequence[bytes]) -> list[list[int]] | None:
+        """Return each KV group's pages for resuming after these blocks, or None if any is gone.
+
+        Each list is in the order of the tokens, and ends with the last block's last page.
+        """
+        if self.match(hashes).hit < len(hashes):
+            return None
+        window = hashes[max(0, len(hashes) - self._rule.window_blocks) :]
+        return [
+            self.full.pages(index, hashes)
+            if index in self.full.slices
+            else self.windows.pages(index, window)
+            for index in range(len(self.pools))
+        ]
 
     def _evict(self, block_hash: bytes) -> None:
         """Nothing can resume from a window once the block under it is gone."""

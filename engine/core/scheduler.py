@@ -21,6 +21,8 @@ OVERTAKING_DEPTH = 256
 # A sequence that lacks pages is looked up again when they are free. It also is after this many
 # refusals, since another sequence may have cached its prefix meanwhile.
 REFUSALS_PER_LOOKUP = 128
+# A sequence that would fetch its prefix waits while this many others do.
+MAX_FETCHES = 8
 
 _by_priority = attrgetter("extra", "arrival")
 
@@ -31,6 +33,8 @@ class EngineOutput:
 
     # These have pages and are now RECEIVING, so their prompts must be granted to a peer.
     reserved: list[Sequence] = field(default_factory=list)
+    # These are RECEIVING too, and their first `computed` tokens must be fetched.
+    fetching: list[Sequence] = field(default_factory=list)
     prefilled: list[Sequence] = field(default_factory=list)  # These are now PREFILLED.
     sampled: list[Sampled] = field(default_factory=list)
     failed: list[tuple[Sequence, str]] = field(default_factory=list)  # Their grammars failed.
@@ -56,6 +60,7 @@ class Scheduler:
         self.cache = cache
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
+        self._fetching: set[Sequence] = set()  # These are some of those that are receiving.
         self.running: list[Sequence] = []
         self.counters = WorkerCounters()
         self._mtp_drafts = mtp_drafts
@@ -74,11 +79,15 @@ class Scheduler:
     def received(
         self, sequence: Sequence, cached_tokens: int = 0, prompt_logprobs: Iterable[Logprobs] = ()
     ) -> None:
-        """Start a sequence whose handoff has been verified, with what its peer reported."""
+        """Start a sequence whose pages have been verified, with what its peer reported."""
         sequence.cached_tokens, sequence.prompt_logprobs = cached_tokens, list(prompt_logprobs)
-        self.receiving.remove(sequence)
+        self._stop_receiving(sequence)
         self.cache.mark_computed(sequence, sequence.computed)
         self._activate(sequence)
+
+    def fetch_failed(self, sequence: Sequence) -> None:
+        """Admit a sequence again, with other pages. A write may still land in those that it had."""
+        self._requeue(sequence)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Start a child with the same tokens from a PREFILLED parent's pages."""
@@ -217,7 +226,10 @@ class Scheduler:
 
     def _look_up(self, sequence: Sequence) -> Match:
         match, known = self.cache.find_cached_prefix(sequence), len(sequence.tokens)
-        sequence.work = PromptWork(known, known - match.hit * self.cache.block)
+        ready, held = match.hit * self.cache.block, sequence.held_prefix
+        if held and held.tokens - ready >= sequence.min_fetch_tokens:
+            ready = held.tokens
+        sequence.work = PromptWork(known, known - ready)
         return match
 
     def _admit(
@@ -249,20 +261,27 @@ class Scheduler:
             return False
         if ahead_of and not self._may_overtake(sequence, ahead_of):
             return False
-        resume_at = known - 1 if remote else hit
+        resume_at = known - (1 if remote else self._work(sequence).uncached)
+        fetches = not remote and resume_at > hit
+        if fetches and len(self._fetching) >= MAX_FETCHES:
+            return False
         if not self.cache.allocate(sequence, match, resume_at, spare):
             return False
         self.waiting.remove(sequence)
-        sequence.cached_tokens = (
-            min(hit, sequence.cached_tokens) if sequence.admitted_length else hit
-        )
+        if sequence.admitted_length:
+            sequence.cached_tokens = min(hit, sequence.cached_tokens)
+        else:
+            sequence.cached_tokens = hit
+            self.counters.device_hit_tokens += 0 if remote else hit
         sequence.computed = resume_at
         sequence.admitted_length = known
         sequence.prompt_logprobs = []
-        if remote:
+        if remote or fetches:
             sequence.status = SequenceStatus.RECEIVING
             self.receiving.add(sequence)
-            output.reserved.append(sequence)
+            (output.reserved if remote else output.fetching).append(sequence)
+            if fetches:
+                self._fetching.add(sequence)
         else:
             self._activate(sequence)
             if sequence.status is SequenceStatus.PREFILLED:
@@ -289,6 +308,10 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_index(sequence)
 
+    def _stop_receiving(self, sequence: Sequence) -> None:
+        self.receiving.remove(sequence)
+        self._fetching.discard(sequence)
+
     def _free_index(self, sequence: Sequence) -> None:
         if sequence.req_index is not None:
             self._free_indices.append(sequence.req_index)
@@ -298,7 +321,7 @@ class Scheduler:
         if sequence.status is SequenceStatus.WAITING:
             self.waiting.remove(sequence)
         elif sequence.status is SequenceStatus.RECEIVING:
-            self.receiving.remove(sequence)
+            self._stop_receiving(sequence)
         elif sequence.status is SequenceStatus.RUNNING:
             self._deactivate(sequence)
         self.cache.release(sequence)
@@ -382,9 +405,12 @@ class Scheduler:
 
     def _preempt(self, victim: Sequence) -> None:
         """Take a sequence's pages away. It will be admitted again, and recompute what is lost."""
-        self._remove(victim)
-        victim.status = SequenceStatus.WAITING
-        victim.computed = 0
-        victim.work, victim.overtakes = None, False
-        self.add(victim)
+        self._requeue(victim)
         self.counters.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        sequence.status = SequenceStatus.WAITING
+        sequence.computed = 0
+        sequence.work, sequence.overtakes, sequence.held_prefix = None, False, None
+        self.add(sequence)

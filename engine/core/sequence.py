@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from protocol.overtaking import PromptWork
 from protocol.prefix import PrefixHashes
-from protocol.requests import FinishReason, Logprobs, SamplingParams
+from protocol.requests import FinishReason, HeldPrefix, Logprobs, SamplingParams
 
 _arrivals = itertools.count()
 
@@ -67,6 +67,10 @@ class Sequence:
     cache_salt: str = ""
     # With at least this many tokens uncached, a peer computes them. None computes them here.
     min_remote_tokens: int | None = None
+    # A peer has its tokens cached up to this resume point. They are fetched at its first admission,
+    # if that saves `min_fetch_tokens`.
+    held_prefix: HeldPrefix | None = None
+    min_fetch_tokens: int = 1
     # This many alternatives are reported for each prompt token. It needs `sampling` to be None.
     top_prompt_logprobs: int | None = None
 

@@ -1,8 +1,11 @@
-"""The handoff of one prompt's pages, as two state machines with no I/O and no clock of their own.
+"""The transfer of one prefix's pages, as two state machines with no I/O and no clock of their own.
 
-    decode worker (HandoffReceiver)          prefill worker (HandoffSender)
-      reserves pages      -- Grant -->         computes, and writes into those pages
+    receiver (HandoffReceiver)               holder (HandoffSender)
+      reserves pages      -- Grant -->         writes into those pages
       verifies its pool   <-- Commit --        once every write is complete
+
+In a handoff, the holder is a prefill worker, which first computes the prompt. In a fetch, it is any
+worker that has the prefix cached. The machines do not tell the two apart.
 
 Messages may be lost, repeated or reordered. The receiver alone repeats itself, and the sender
 answers from its state. Granted pages are released only after a verified Commit, after Drained
@@ -18,7 +21,7 @@ from msgspec import Meta, Struct
 from protocol.kv_transfer.pairing import PairMessage
 from protocol.kv_transfer.rank_ops import RankOp
 from protocol.layout import KVCacheGroup, PageRows
-from protocol.requests import MAX_LOGPROBS, Count, Logprobs, Seconds
+from protocol.requests import MAX_LOGPROBS, Count, HeldPrefix, Logprobs, Seconds
 
 CHECKSUMS_DIFFER = "the received pages failed their checksums"
 
@@ -35,7 +38,7 @@ class TargetRows(Struct, frozen=True):
 
 
 class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a grant asks for."""
+    """What a grant asks for. A handoff names `tokens`, and a fetch names `block_hashes`."""
 
     tokens: list[Count]  # This is the whole prompt. The sender computes all but its last token.
     targets: list[TargetRows]  # There is one for each KV group.
@@ -43,6 +46,9 @@ class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_salt: str = ""
     top_prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     trace_id: str = ""
+    held_prefix: HeldPrefix | None = None  # The sender may fetch this before it computes.
+    # These name every block up to a resume point. The sender has them cached, or refuses.
+    block_hashes: list[bytes] = []
 
 
 class TransferResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -99,7 +105,7 @@ class Action(enum.Enum):
     ACCEPT = enum.auto()  # The pages are readable.
     FAIL = enum.auto()  # The pages will never be readable.
     RELEASE = enum.auto()  # Nothing can write the pages any more, and the attempt is over.
-    START = enum.auto()  # Compute and write, then call `written` or `reject`.
+    START = enum.auto()  # Fill the granted pages and call `written`, or call `reject`.
     STOP = enum.auto()  # Start no more writes, and call `drained` once the last is complete.
 
 
@@ -141,7 +147,7 @@ def granted_rows(kv_group: KVCacheGroup, target: TargetRows, entries: list[int])
 
 
 class Receiving(enum.Enum):
-    """How an attempt stands at the decode worker."""
+    """How an attempt stands at the receiver."""
 
     GRANTED = enum.auto()  # The sender may be writing.
     VERIFYING = enum.auto()  # It has committed, and our checksums are running.
@@ -161,7 +167,7 @@ class _Incoming:
 
 
 class HandoffReceiver:
-    """The decode worker's end of one pairing. It holds an attempt until its RELEASE."""
+    """The receiver's end of one pairing. It holds an attempt until its RELEASE."""
 
     def __init__(self, pairing: str, repeat_s: float) -> None:
         self._pairing = pairing
@@ -283,7 +289,7 @@ def _ranks_that_differ(
 
 
 class Sending(enum.Enum):
-    """How an attempt stands at the prefill worker."""
+    """How an attempt stands at the holder."""
 
     WORKING = enum.auto()  # The prompt is being computed and written.
     DRAINING = enum.auto()  # No write starts, but some may be in flight.
@@ -304,7 +310,7 @@ class _Outgoing:
 
 
 class HandoffSender:
-    """The prefill worker's end of one pairing. Each attempt starts at most once."""
+    """The holder's end of one pairing. Each attempt starts at most once."""
 
     def __init__(self, pairing: str) -> None:
         self._pairing = pairing

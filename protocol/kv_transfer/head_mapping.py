@@ -1,4 +1,4 @@
-"""Which rank of a prefill worker writes which KV heads to which rank of a decode worker."""
+"""Which rank of a holder writes which KV heads to which rank of a receiver."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

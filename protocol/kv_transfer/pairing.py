@@ -1,19 +1,21 @@
-"""The messages by which a decode worker and a prefill worker pair, test their data path and part.
+"""The messages by which a receiver and a holder pair, test their data path and part.
 
-The decode worker asks, and repeats itself until it is answered:
+The receiver is the worker whose pool is written, and the holder is the one that writes. Two workers
+that write to each other have a pairing for each direction. The receiver asks, and repeats itself
+until it is answered:
 
     Hello -> Welcome     The fingerprints match.
-    Open -> Linked       The prefill worker can write into the decode worker's pool.
+    Open -> Linked       The holder can write into the receiver's pool.
     Probe -> ProbeAck    It has written known bytes there. This recurs while the pair lives.
     Close -> Closed      It writes no more. Closed may also answer any other message.
 
 The ranks that hold the schedulers do the talking, for all of their tensor-parallel ranks. The two
-ends' state machines are in decode_pairing.py and prefill_pairing.py.
+ends' state machines are in receiver_pairing.py and holder_pairing.py.
 """
 
 from typing import Annotated
 
-from msgspec import Meta, to_builtins
+from msgspec import Meta, field, to_builtins
 
 from protocol.kv_transfer.offer import Offer
 from protocol.layout import SCRATCH_BYTES, PoolLayout
@@ -28,19 +30,22 @@ MAX_TP = 128  # The ranks that write to one target rank each probe a part of one
 
 
 class PairMessage(Message, frozen=True, kw_only=True):
-    """The base of every message between a decode worker and a prefill worker."""
+    """The base of every message between a receiver and a holder."""
 
     pairing: str  # This id is new each time two workers pair, so older messages never count.
 
 
 class Hello(PairMessage, frozen=True, kw_only=True):
-    """Asks a prefill worker to pair."""
+    """Asks a holder to pair."""
 
-    decode: str
-    generation: int  # It counts the decode worker's pairings, and only the newest is accepted.
+    receiver: str = field(name="decode")  # Released workers know it by this name.
+    generation: int  # It counts the receiver's pairings, and only the newest is accepted.
     fingerprint: dict[str, str]
     tp: Annotated[int, Meta(ge=1, le=MAX_TP)]
     heads: tuple[Count, ...]  # Each of its ranks holds this many KV heads of each KV group.
+    # A worker keeps its address when it changes its role and id, so this says which id is meant.
+    holder: str = ""
+    on_demand: bool = False  # The pair serves only fetches, and ends when it has had none for long.
 
 
 class Welcome(PairMessage, frozen=True, kw_only=True):
@@ -49,14 +54,14 @@ class Welcome(PairMessage, frozen=True, kw_only=True):
     # These describe the processes that will write, so that they can be fenced. They are indexed by
     # target rank, then by source rank.
     writers: list[dict[int, bytes]]
-    pattern: bytes  # The prefill worker's probes will write these bytes.
+    pattern: bytes  # The holder's probes will write these bytes.
 
 
 class Open(PairMessage, frozen=True, kw_only=True):
-    """Tells the prefill worker how each of its ranks can reach the decode worker's pools."""
+    """Tells the holder how each of its ranks can reach the receiver's pools."""
 
     offers: list[dict[int, list[Offer]]]  # It is indexed by target rank, then by source rank.
-    pages: tuple[Count, ...]  # The decode worker's pool has this many pages in each KV group.
+    pages: tuple[Count, ...]  # The receiver's pool has this many pages in each KV group.
 
 
 class Linked(PairMessage, frozen=True, kw_only=True):
@@ -78,13 +83,13 @@ class Probe(PairMessage, frozen=True, kw_only=True):
 
 
 class ProbeAck(PairMessage, frozen=True, kw_only=True):
-    """Says that the test transfer is complete. The decode worker then checks its own memory."""
+    """Says that the test transfer is complete. The receiver then checks its own memory."""
 
     number: int
 
 
 class Close(PairMessage, frozen=True, kw_only=True):
-    """Asks the prefill worker to finish its writes and end the pairing."""
+    """Asks the holder to finish its writes and end the pairing."""
 
 
 class Closed(PairMessage, frozen=True, kw_only=True):
@@ -109,12 +114,12 @@ def full_fingerprint(model: dict[str, str], layout: PoolLayout) -> dict[str, str
     return fields
 
 
-def fingerprint_mismatch(prefill: dict[str, str], decode: dict[str, str]) -> str | None:
+def fingerprint_mismatch(holder: dict[str, str], receiver: dict[str, str]) -> str | None:
     differences = [
-        f"{name} ({prefill.get(name)} against {decode.get(name)})"
-        for name in sorted(prefill.keys() | decode.keys())
-        if prefill.get(name) != decode.get(name)
+        f"{name} ({holder.get(name)} against {receiver.get(name)})"
+        for name in sorted(holder.keys() | receiver.keys())
+        if holder.get(name) != receiver.get(name)
     ]
     if not differences:
         return None
-    return "the prefill and decode workers differ in " + ", ".join(differences)
+    return "the two workers differ in " + ", ".join(differences)

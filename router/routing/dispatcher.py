@@ -154,6 +154,7 @@ class Dispatcher:
             cache_salt=generation.cache_salt,
             trace_id=generation.trace_id,
             waited_s=now - generation.arrived_at,
+            held_prefix=dispatch.held_prefix,
         )
         dispatch.decode.link.send(request)
         return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from protocol.config import Role
-from protocol.requests import Delta, Prefilled
+from protocol.requests import Delta, HeldPrefix, Prefilled
 from router.api.preprocessor import Prompt
 from router.errors import ApiError
 from router.routing.load_tracker import Charge
@@ -110,3 +110,4 @@ class Dispatch:
     prefill: WorkerHandle | None
     charge: Charge
     caches: CacheSurvey
+    held_prefix: HeldPrefix | None  # The worker that computes the prompt may fetch this.

@@ -3,11 +3,12 @@
 import enum
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from protocol.overtaking import PromptWork
 from protocol.prefix import Match, PrefixRule
+from protocol.requests import HeldPrefix
 
 # A worker's status may be as old as this many membership updates.
 _STALE_UPDATES = 5
@@ -16,7 +17,7 @@ _STALE_UPDATES = 5
 class Lane(enum.Enum):
     """A kind of prompt. Each has its own room on a prefill worker, so none shuts another out."""
 
-    WARM = enum.auto()  # Most of it is cached there.
+    WARM = enum.auto()  # Most of it is cached there, or will be fetched.
     SHORT = enum.auto()  # It takes one step at most, or may overtake the long prompt there.
     LONG = enum.auto()
 
@@ -33,6 +34,8 @@ class WorkerLoad:
     pool_is_tight: bool = False  # This is the worker's own report, which counts shared pages once.
     min_remote_tokens: int | None = None  # A decode worker with its own setting follows that.
     partners: Collection[str] = ()  # A decode worker has verified its pairs with these workers.
+    min_fetch_tokens: int | None = None  # With None, it neither fetches nor lets others fetch.
+    rail: int | None = None  # It reaches only the workers that have the same value here.
 
     # These mirror its prefix cache: the blocks' full-attention state, and their sliding windows.
     cached: set[int] = field(default_factory=set)
@@ -70,6 +73,8 @@ class Demand:
     block: int = 1  # Each hash covers this many tokens.
     rule: PrefixRule = field(default_factory=PrefixRule)
     avoid: str | None = None  # This worker has just failed the request.
+    # On each rail, this is the longest prefix that could be fetched. Estimates share it.
+    held: dict[int | None, HeldPrefix] = field(default_factory=dict)
     _matches: dict[str, Match] = field(default_factory=dict, init=False)
     _estimate: "Demand | None" = field(default=None, init=False)
 
@@ -97,18 +102,30 @@ class Demand:
         """Return the tokens that the worker need not compute."""
         return self.match(load).hit * self.block
 
-    def most_cached(self, loads: Collection[WorkerLoad]) -> int:
-        """Return the tokens of the best hit among these workers."""
-        best, estimate = 0, self.estimate(loads)
+    def best_hit(self, loads: Collection[WorkerLoad]) -> HeldPrefix:
+        """Return the first of these workers with the longest hit. Without any, it has no tokens."""
+        best, estimate = HeldPrefix("", 0), self.estimate(loads)
         for load in loads:
-            if estimate.cached(load) > best:
-                best = max(best, self.cached(load))
+            if estimate.cached(load) > best.tokens and self.cached(load) > best.tokens:
+                best = HeldPrefix(load.id, self.cached(load))
         return best
+
+    def find_holders(self, rails: Mapping[int | None, Collection[WorkerLoad]]) -> None:
+        """Fill in `held`. A worker that has just failed the request is not asked for its pages."""
+        for rail, loads in rails.items():
+            self.held[rail] = self.best_hit([load for load in loads if load.id != self.avoid])
 
     def uncached(self, load: WorkerLoad) -> int:
         return self.tokens - self.match(load).hit * self.block
 
-    def to_fetch(self, load: WorkerLoad) -> int:
+    def to_compute(self, load: WorkerLoad) -> int:
+        """Return the tokens that a worker is left with once it has fetched what it would."""
+        held, least = self.held.get(load.rail), load.min_fetch_tokens
+        if held and least and held.tokens - self.cached(load) >= least:
+            return self.tokens - held.tokens
+        return self.uncached(load)
+
+    def to_receive(self, load: WorkerLoad) -> int:
         """Return the tokens that a handoff must bring. It always brings the sliding windows."""
         return self.tokens - self.match(load).blocks * self.block
 
@@ -118,7 +135,7 @@ class Demand:
         return self.hashes[hit - 1] if hit else None
 
     def work(self, load: WorkerLoad) -> PromptWork:
-        return PromptWork(self.tokens, self.uncached(load))
+        return PromptWork(self.tokens, self.to_compute(load))
 
     def overtakes(self, load: WorkerLoad) -> bool:
         """Whether a prefill worker's scheduler would put it ahead of the long prompts there."""
@@ -127,6 +144,6 @@ class Demand:
         return self.work(load).may_overtake(oldest, load.overtaken, load.step_tokens)
 
     def lane(self, load: WorkerLoad) -> Lane:
-        if (uncached := self.uncached(load)) <= self.cached(load):
+        if 2 * (uncached := self.to_compute(load)) <= self.tokens:
             return Lane.WARM
         return Lane.SHORT if uncached <= load.step_tokens or self.overtakes(load) else Lane.LONG

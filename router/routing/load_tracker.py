@@ -23,6 +23,8 @@ def apply_status(load: WorkerLoad, status: WorkerStatus) -> None:
     load.pool_tokens = max(1, status.kv_cache_tokens)
     load.pool_is_tight = status.pages.held > TIGHT_POOL * status.pages.total
     load.min_remote_tokens = status.min_remote_tokens
+    load.min_fetch_tokens = status.min_fetch_tokens
+    load.rail = status.dp_rank if status.same_rail else None
     load.partners = {pair.peer for pair in status.pairs if pair.healthy}
     load.foreign_sequences = max(0, status.running + status.waiting - max(load.peaks))
     load.peaks.append(load.sequences)

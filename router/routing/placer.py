@@ -4,9 +4,10 @@ import itertools
 import logging
 from dataclasses import dataclass, replace
 
+from protocol.requests import HeldPrefix
 from router.config import RouterConfig
 from router.routing.generation import Attempt, Dispatch
-from router.routing.load import Demand, Lane
+from router.routing.load import Demand, Lane, WorkerLoad
 from router.routing.load_tracker import Charge, LoadTracker
 from router.routing.poison_guard import PoisonRequestGuard
 from router.routing.policy import POLICIES, Closed, Placement, Wait, place
@@ -50,8 +51,10 @@ class Placer:
         # The logprobs of a prompt need every token of it computed, so no cache helps then.
         hashes = prompt.hashes if prompt.sampling.prompt_logprobs is None else ()
         demand = Demand(tokens, hashes, model.prefix_block, model.prefix_rule, attempt.avoid)
-        # The other policies ignore the caches, but the metrics still need the hashes.
-        weighed = demand if self.config.policy == "cache-aware" else replace(demand, hashes=())
+        demand.find_holders(registry.holders)
+        # The other policies ignore the caches, but fetches and metrics still need the hashes.
+        aware = self.config.policy == "cache-aware"
+        weighed = demand if aware else replace(demand, hashes=(), held={})
         placement = place(POLICIES[self.config.policy], weighed, *candidates, closed)
         if not isinstance(placement, Placement):
             return placement
@@ -65,5 +68,18 @@ class Placer:
         charge = Charge(placement, weighed, len(attempt.choices), *loads)
         pool = registry.prefills if prefill else registry.decodes
         self._loads.add(charge, weighed, request_id, pool)
-        caches = self.metrics.placed(attempt, demand, filter(None, (decode, prefill)), now)
-        return Dispatch(attempt, request_id, decode, prefill, charge, caches)
+        held = _prefix_to_fetch(demand, decode.load, (prefill or decode).load)
+        holder = registry.workers[held.holder] if held else None
+        caches = self.metrics.placed(attempt, demand, filter(None, (decode, prefill)), holder, now)
+        return Dispatch(attempt, request_id, decode, prefill, charge, caches, held)
+
+
+def _prefix_to_fetch(demand: Demand, decode: WorkerLoad, prefill: WorkerLoad) -> HeldPrefix | None:
+    """Name the longest prefix in the cluster, if either worker would fetch it."""
+    if all(demand.to_compute(load) == demand.uncached(load) for load in (decode, prefill)):
+        return None
+    held = demand.held[decode.rail]
+    # Among equals the decode worker is preferred, which spreads the fetches and needs fewer pairs.
+    if decode.min_fetch_tokens and demand.cached(decode) == held.tokens:
+        return HeldPrefix(decode.id, held.tokens)
+    return held

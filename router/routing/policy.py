@@ -13,8 +13,8 @@ from router.routing.load import Demand, Lane, WorkerLoad
 
 # A prefill worker is kept this many steps ahead, so that it never waits for the router.
 QUEUED_STEPS = 2
-# On a decode worker, a token that must be fetched weighs as much as this many that are held.
-FETCH_WEIGHT = 4
+# On a decode worker, a token that must be received weighs as much as this many that are held.
+RECEIVE_WEIGHT = 4
 # Without a price on past work, a quiet cluster would send every shared prefix to one worker.
 RECENT_WEIGHT = 0.25
 # Computing a conversation's history again delays everyone, and evicts their caches. So a token
@@ -107,20 +107,20 @@ def _queue_and_misses(load: WorkerLoad, demand: Demand) -> float:
     return _queue(load, demand) + past + _crowding(load, demand) - _credit(load, demand)
 
 
-def _fullness_and_fetches(load: WorkerLoad, demand: Demand) -> float:
-    saved = demand.tokens - demand.to_fetch(load)
-    return _fullness(load, demand) - FETCH_WEIGHT * saved / load.pool_tokens
+def _fullness_and_transfers(load: WorkerLoad, demand: Demand) -> float:
+    saved = demand.tokens - demand.to_receive(load)
+    return _fullness(load, demand) - RECEIVE_WEIGHT * saved / load.pool_tokens
 
 
 def _fullness_and_misses(load: WorkerLoad, demand: Demand) -> float:
     misses = _crowding(load, demand) - _credit(load, demand)
-    return _fullness(load, demand) + FETCH_WEIGHT * misses / load.pool_tokens
+    return _fullness(load, demand) + RECEIVE_WEIGHT * misses / load.pool_tokens
 
 
 POLICIES: dict[PolicyName, Policy] = {
     "round-robin": Policy(_last_chosen, _last_chosen, _last_chosen),
     "least-loaded": Policy(_queue, _fullness, _fullness),
-    "cache-aware": Policy(_queue_and_misses, _fullness_and_fetches, _fullness_and_misses),
+    "cache-aware": Policy(_queue_and_misses, _fullness_and_transfers, _fullness_and_misses),
 }
 
 
@@ -162,11 +162,11 @@ def _choose(
         if not partners:
             continue
         prefill = next(filter(has_room, partners), partners[0])
-        share = WorkerShare(decode.id, demand.to_fetch(decode))
+        share = WorkerShare(decode.id, demand.to_receive(decode))
         if _is_cheaper_locally(demand, decode, prefill, decodes):
             return Placement(share, WorkerShare(prefill.id, 0), demand.uncached(decode))
         if has_room(prefill):
-            return Placement(share, WorkerShare(prefill.id, demand.uncached(prefill)))
+            return Placement(share, WorkerShare(prefill.id, demand.to_compute(prefill)))
     return demand.lane(sources[0]) if sources else Wait.FULL
 
 
@@ -184,7 +184,7 @@ def _decode_has_room(load: WorkerLoad, demand: Demand) -> bool:
     """A request needs one place in the batch, since its extra choices yield theirs to others."""
     return not load.requests or (
         load.requests < load.max_sequences
-        and (not load.pool_is_tight or load.tokens + demand.to_fetch(load) <= load.pool_tokens)
+        and (not load.pool_is_tight or load.tokens + demand.to_receive(load) <= load.pool_tokens)
     )
 
 
@@ -200,4 +200,4 @@ def _is_cheaper_locally(
     if (uncached := demand.uncached(decode)) > decode.step_tokens:
         answers += LATER_ANSWERS
     local = decode.local_tokens + (uncached + OVERHEAD_TOKENS) * (1 + answers)
-    return local < _queue(prefill, demand) + demand.uncached(prefill) + 2 * OVERHEAD_TOKENS
+    return local < _queue(prefill, demand) + demand.to_compute(prefill) + 2 * OVERHEAD_TOKENS

@@ -87,6 +87,8 @@ class WorkerRegistry:
         # These two lists hold the workers that are ready and connected.
         self.decodes: list[WorkerLoad] = []
         self.prefills: list[WorkerLoad] = []
+        # Prefixes can be fetched from these, by rail. Draining workers are among them.
+        self.holders: dict[int | None, list[WorkerLoad]] = {}
         self.draining: list[WorkerHandle] = []
         self.disconnected: set[str] = set()  # These groups are listed, but cannot be reached.
         self.replacing = False  # The last decode worker was drained, and another is on its way.
@@ -127,6 +129,9 @@ class WorkerRegistry:
         usable = [worker for worker in reachable if worker.status.state == "ready"]
         self.decodes = [worker.load for worker in usable if worker.status.role == "decode"]
         self.prefills = [worker.load for worker in usable if worker.status.role == "prefill"]
+        self.holders = {}
+        for load in (worker.load for worker in reachable if worker.load.min_fetch_tokens):
+            self.holders.setdefault(load.rail, []).append(load)
         sources, unified = {load.id for load in self.prefills}, self.membership.unified
         self.ready = any(unified or not sources.isdisjoint(load.partners) for load in self.decodes)
         self.was_ready |= self.ready

@@ -22,19 +22,25 @@ class RequestMetrics:
         self._seen = SeenPrefixes()
 
     def placed(
-        self, attempt: Attempt, demand: Demand, workers: Iterable[WorkerHandle], now: float
+        self,
+        attempt: Attempt,
+        demand: Demand,
+        workers: Iterable[WorkerHandle],
+        holder: WorkerHandle | None,
+        now: float,
     ) -> CacheSurvey:
         """Record a placement, and return what the caches hold of the prompt at this moment."""
         self._metrics.queue_time.observe(now - attempt.since)
         self._metrics.fallbacks.inc(not self._registry.ready)
         loads = {worker.status.role: worker.load for worker in workers}
         before = attempt.generation.cached_before
-        returned = any(load.id in before for load in loads.values())
-        hits = [before.setdefault(load.id, demand.cached(load)) for load in loads.values()]
+        sources = [*loads.values(), *([holder.load] if holder else [])]
+        returned = any(load.id in before for load in sources)
+        hits = [before.setdefault(load.id, demand.cached(load)) for load in sources]
         return CacheSurvey(
             reusable={role: demand.cached(load) for role, load in loads.items()},
-            matched={role: demand.tokens - demand.to_fetch(load) for role, load in loads.items()},
-            elsewhere=demand.most_cached(self._registry.prefills + self._registry.decodes),
+            matched={role: demand.tokens - demand.to_receive(load) for role, load in loads.items()},
+            elsewhere=demand.best_hit(self._registry.prefills + self._registry.decodes).tokens,
             seen=self._seen.longest(demand.hashes) * demand.block,
             cached_limit=max(hits) if returned else demand.tokens,
         )

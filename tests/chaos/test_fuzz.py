@@ -70,7 +70,7 @@ def test_no_message_of_a_peer_crashes_a_worker_or_leaks_a_page(tiny_model, seeds
             answers = [rig.submit(random_prompt(50, i), 2) for i in range(8)]
             for _ in range(TURNS):
                 rig.turn()
-            for session in rig.decode.loop.role._sessions.values():
+            for session in rig.decode.loop.connector.receiver.sessions.values():
                 session.close("to fuzz the pairing too", time.monotonic())
             for _ in range(TURNS):
                 rig.turn()

@@ -3,6 +3,9 @@
 The network is a set: a message, once sent, may be delivered any number of times, in any order, or
 never. A write, once issued, lands at any later time, even after its writer has crashed, until the
 target fences it. Either side may crash, and the receiver may give the sender up at any time.
+
+A request stands for a handoff or a fetch. As the holder of a fetch, the sender may refuse any
+grant, and may have the prefix again by the time that the grant is repeated.
 """
 
 import copy
@@ -144,6 +147,8 @@ class World:
         """Each is a method's name, and its arguments."""
         for frame in self.network:
             yield "deliver", frame
+            if self.sender is not None and isinstance(_decode(frame), Grant):
+                yield "refuse", frame
         for write in self.in_flight:
             yield "land", write
             if self.lies:
@@ -205,6 +210,12 @@ class World:
         elif self.receiver is not None:
             self._carry_out(self.receiver.receive(message, now=0))
 
+    def refuse(self, frame):
+        """The grant arrives while its prefix is not cached."""
+        for effect in self.sender.receive(_decode(frame)):
+            starts = isinstance(effect, Task) and effect.action is Action.START
+            self._carry_out(self.sender.reject(effect.attempt, "aborted") if starts else [effect])
+
     def work(self, attempt):
         job = self.jobs[attempt]
         if not job.stopped and job.issued < len(job.pages):
@@ -263,7 +274,7 @@ class World:
             self.jobs[attempt] = Job(
                 chr(task.request.tokens[0]), tuple(task.request.targets[0].pages)
             )
-        elif action is Action.STOP:
+        elif action is Action.STOP and attempt in self.jobs:
             self.jobs[attempt].stopped = True
 
 

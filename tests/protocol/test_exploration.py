@@ -61,6 +61,18 @@ class IgnoresAnAbortAfterItsCommit(HandoffSender):
         return [] if committed and isinstance(message, Abort) else super().receive(message)
 
 
+class ForgetsARefusal(HandoffSender):
+    def reject(self, attempt, reason):
+        effects = super().reject(attempt, reason)
+        del self._attempts[attempt]
+        return effects
+
+
+class RefusesInSilence(HandoffSender):
+    def reject(self, attempt, reason):
+        return []
+
+
 @pytest.mark.parametrize(
     ("planted", "found"),
     [
@@ -72,6 +84,8 @@ class IgnoresAnAbortAfterItsCommit(HandoffSender):
         (ConfirmsBeforeItHasDrained, "reused under a writer"),
         (AcceptsAnOldGrant, "reused under a writer"),
         (IgnoresAnAbortAfterItsCommit, "leaked"),
+        (ForgetsARefusal, "reused under a writer"),
+        (RefusesInSilence, "leaked"),
     ],
 )
 def test_a_planted_bug_is_found(planted, found):

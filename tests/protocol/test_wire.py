@@ -2,13 +2,13 @@ import msgspec
 import pytest
 
 from decode_worker.role import DecodeRole
-from prefill_worker.role import PrefillRole
+from kv_connector.connector import KVConnector
 from protocol.errors import WireError
 from protocol.kv_transfer.handoff import Grant, TargetRows, TransferRequest
 from protocol.requests import Cancel, Generate, SamplingParams
 from protocol.wire import MAX_FRAME_BYTES, PROTOCOL_VERSION, Codec
 
-WORKERS_ACCEPT = DecodeRole.ACCEPTS | PrefillRole.ACCEPTS
+WORKERS_ACCEPT = DecodeRole.ACCEPTS | KVConnector.ACCEPTS
 CODEC = Codec("secret", WORKERS_ACCEPT)
 GENERATE = Generate(
     request_id=1,

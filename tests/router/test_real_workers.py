@@ -26,13 +26,15 @@ AS_SCHEMA = {"type": "json_schema", "json_schema": {"name": "crossing", "schema"
 
 
 @contextlib.contextmanager
-def real_cluster(folder, prefill=1, decode=1, **settings):
+def real_cluster(folder, prefill=1, decode=1, policy="cache-aware", **settings):
     with running_workers(folder, prefill, decode, **settings) as workers:
 
         def membership():
             return Membership(workers=[w.status() for w in workers], unified=not prefill)
 
-        with contextlib.closing(RouterUnderTest(folder, membership, SECRET)) as router:
+        with contextlib.closing(
+            RouterUnderTest(folder, membership, SECRET, policy=policy)
+        ) as router:
             router.workers = workers
             wait_until(lambda: router.metric("workers") == len(workers))
             yield router
@@ -293,6 +295,20 @@ def test_placement_follows_real_cache_events(tiny_model):
                 history += random_prompt(32, turn)
                 router.settle()
         assert all(worker.status().prompt_tokens_computed for worker in router.workers[:3])
+
+
+@pytest.mark.parametrize("prefill", [0, 2])
+def test_a_turn_that_goes_to_another_worker_fetches_its_history(tiny_model, prefill):
+    with real_cluster(tiny_model(), prefill, decode=2, policy="round-robin") as router:
+        history = random_prompt(290)
+        for turn, cached in enumerate([0, 288, 288]):
+            reply = ask(router, history, max_tokens=4, ignore_eos=True)
+            assert_greedy(tiny_model(), history, reply.choices[0].token_ids)
+            assert reply.usage.prompt_tokens_details.cached_tokens == cached
+            history += reply.choices[0].token_ids + random_prompt(12, turn)
+            wait_until_nothing_is_held(router)
+        # The third turn is back on the first worker, where a fetch would save too little.
+        assert (total(router, "fetches"), total(router, "fetched_tokens")) == (1, 288)
 
 
 @pytest.mark.parametrize("constrained", [False, True])

@@ -4,13 +4,13 @@ import threading
 import time
 from contextlib import contextmanager
 
-from protocol.config import EngineConfig, HandoffConfig, TransportConfig, WorkerConfig
+from protocol.config import EngineConfig, HandoffConfig, ReuseConfig, TransportConfig, WorkerConfig
 from worker.worker import Worker
 
 SECRET = "the tests' secret"
 
 
-def worker_config(name, folder, backend="tcp", handoff=None, **engine):
+def worker_config(name, folder, backend="tcp", handoff=None, reuse=None, **engine):
     """`name` starts with the role, as in "decode-0"."""
     engine = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 2048, **engine}
     return WorkerConfig(
@@ -19,6 +19,7 @@ def worker_config(name, folder, backend="tcp", handoff=None, **engine):
         engine=EngineConfig(folder=folder, **engine),
         transport=TransportConfig(backend=backend),
         handoff=handoff or HandoffConfig(min_remote_tokens=0),
+        reuse=reuse or ReuseConfig(fetch_timeout_s=600),
     )
 
 
@@ -42,8 +43,7 @@ def running_workers(folder, prefill=1, decode=1, **settings):
     try:
         wait_until(lambda status: status.state == "ready")
         for worker in workers:
-            role = worker.status().role
-            worker.set_peers([other.status() for other in workers if other.status().role != role])
+            worker.set_peers([other.status() for other in workers])
         peers = {"prefill": decode, "decode": prefill}
         wait_until(lambda status: sum(pair.healthy for pair in status.pairs) == peers[status.role])
         yield workers

@@ -73,7 +73,7 @@ class Node:
 
     @property
     def link(self):
-        """A prefill worker's link to its only peer."""
+        """Its link to the only peer that it writes to."""
         [[rank_link]] = self.loop.rank_group.transfer_worker.links.values()
         return rank_link.link
 
@@ -138,8 +138,8 @@ class Rig:
 
     def announce(self):
         statuses = [node.status for node in self.nodes]
-        for node, own in zip(self.nodes, statuses, strict=True):
-            node.worker.set_peers([status for status in statuses if status.role != own.role])
+        for node in self.nodes:
+            node.worker.set_peers(statuses)
             node.worker.refresh(node.loop)
 
     def pair_up(self):

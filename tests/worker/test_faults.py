@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,14 +70,6 @@ class HeldWrites:
         self._link.write = self._write
         for send in self.held:
             send()
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Add to `.ahead`, and that many seconds have passed for every worker's loop."""
-    clock = SimpleNamespace(ahead=0.0, monotonic=lambda: time.monotonic() + clock.ahead)
-    monkeypatch.setattr("worker.loop.time", clock)
-    return clock
 
 
 def assert_still_serves(rig, folder):
@@ -249,7 +240,9 @@ def test_a_writer_that_is_asked_to_part_finishes_its_writes_and_is_not_fenced(fo
         rig.prefill.tamper = farewell = drop(Closed)
         answer = rig.submit(PROMPT)
         rig.run_until(lambda: rig.prefill.status.prompt_tokens_computed == 8 * PAGE)
-        rig.decode.loop.role._sessions[rig.prefill.id].close("too slow", time.monotonic())
+        rig.decode.loop.connector.receiver.sessions[rig.prefill.id].close(
+            "too slow", time.monotonic()
+        )
         rig.run_until(lambda: not rig.prefill.status.pairs[0].healthy)
         wire.set()
         rig.run_until(lambda: farewell.lost and answer.failed)
@@ -278,7 +271,7 @@ def test_writes_time_out_on_a_stuck_link_but_not_on_a_slow_one(folder, clock, mo
         rig.run_until(lambda: len(writes.held) >= 8)
 
         def is_answered():
-            receiver = rig.decode.loop.role._sessions[rig.prefill.id].pairing.handoffs
+            receiver = rig.decode.loop.connector.receiver.sessions[rig.prefill.id].pairing.handoffs
             return receiver.unanswered_since(math.inf) == math.inf
 
         def land_one_write():
@@ -325,7 +318,7 @@ def test_a_write_is_not_blamed_for_the_step_before_it(folder, clock):
 
 def test_a_peer_that_overstates_its_pool_loses_the_pair_and_nothing_else(folder):
     with Rig(folder) as rig:
-        [session] = rig.prefill.loop.role._live.values()
+        [session] = rig.prefill.loop.connector.holder.sessions.values()
         pairing = session.pairing
         pairing.target = replace(pairing.target, pages=(1 << 20,))
         [[rank_link]] = rig.prefill.loop.rank_group.transfer_worker.links.values()
@@ -372,7 +365,7 @@ def test_a_revoked_writer_is_fenced_without_waiting_for_it(folder):
 
 
 def test_a_peer_for_which_no_probe_slot_is_left_is_named(folder, monkeypatch, caplog):
-    monkeypatch.setattr("decode_worker.role.PROBE_SLOTS", 2)
+    monkeypatch.setattr("kv_connector.receiver.PROBE_SLOTS", 2)
     with Rig(folder, prefill=2):
         assert "cannot pair with prefill-1" in caplog.text
 

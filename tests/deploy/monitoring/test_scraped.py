@@ -71,6 +71,7 @@ def run_prometheus(folder, router_url):
 def watched(promtool, tiny_model, tmp_path_factory):
     flags = "--speculative-tokens", 2, "--kv-cache-tokens", 4096, "--api-key", "key"
     flags += "--min-remote-tokens", 0  # The transport's panels need handoffs.
+    flags += "--min-fetch-tokens", 16, "--fetch-timeout-s", 300
     with (
         serve(tiny_model(), *flags, "--device", "cpu", "--log-format", "json") as server,
         run_prometheus(tmp_path_factory.mktemp("prometheus"), server.url) as prometheus,
@@ -102,6 +103,10 @@ def watched(promtool, tiny_model, tmp_path_factory):
             successor = 'kvferry_worker_handoffs_total{role="decode"}'
             prometheus.wait_for('kvferry_worker_tokens_generated_total{role="decode"} > 800')
             prometheus.wait_for(f"delta({successor}[3s]) > 0")
+            ids = {"return_token_ids": True}
+            answer = complete(prompt=PROMPT[::-1], max_tokens=40, extra_body=ids).choices[0]
+            complete(prompt=PROMPT[::-1] + answer.token_ids + PROMPT, max_tokens=1)
+            prometheus.wait_for("kvferry_worker_fetches_total > 0")
         finally:
             done.set()
         for each in clients:

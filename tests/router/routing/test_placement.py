@@ -70,6 +70,18 @@ def test_a_prefix_whose_window_is_gone_draws_no_prompt():
     assert placed == WorkerShare("b", 701)
 
 
+def test_a_prefill_worker_is_charged_only_for_what_it_cannot_fetch():
+    def charged(least=256, rail=None, avoid=None):
+        demand = prompt(avoid=avoid)
+        demand.find_holders({None: [decode("holder", cached=set(range(90)))]})
+        own = prefill("a", cached=set(range(10)), min_fetch_tokens=least, rail=rail)
+        return chosen_prefill("cache-aware", own, demand=demand).uncached_tokens
+
+    assert charged() == charged(least=800) == 101
+    assert charged(least=801) == charged(least=None) == 901
+    assert charged(rail=1) == charged(avoid="holder") == 901
+
+
 GAPPED = set(range(100)) - {10}  # A binary search jumps over this gap.
 
 
@@ -78,7 +90,7 @@ def test_blocks_behind_a_gap_are_no_hit():
     assert prompt().estimate([gapped]).cached(gapped) == 1000
     assert chosen_prefill("cache-aware", gapped) == WorkerShare("a", 901)
     assert chosen_prefill("cache-aware", gapped, whole) == WorkerShare("b", 601)
-    assert prompt().most_cached([gapped, whole]) == 400
+    assert prompt().best_hit([gapped, whole]).tokens == 400
     decodes = decode("gapped", cached=GAPPED), decode("whole", cached=whole.cached)
     assert chosen_decode("cache-aware", *decodes) == "whole"
 

@@ -1,13 +1,14 @@
-"""Carries out what the prefill worker's pairing machine asks for: messages, rank ops and tasks."""
+"""Carries out what the holder's pairing machine asks for: messages, rank ops and tasks."""
 
 import logging
+from collections.abc import Callable
 
 from hardware.pending import Pending
-from prefill_worker.context import PrefillContext
-from prefill_worker.kv_sender import KVSender, validate_grant
+from kv_connector.context import WorkerContext
+from kv_connector.kv_sender import GrantRefused, KVSender
 from protocol.kv_transfer.handoff import Action, Effects, Task, TransferRequest
+from protocol.kv_transfer.holder_pairing import HolderPairing
 from protocol.kv_transfer.pairing import PairMessage
-from protocol.kv_transfer.prefill_pairing import PrefillPairing
 from protocol.kv_transfer.rank_ops import RankResult
 from transport.channel import Address
 
@@ -15,14 +16,19 @@ log = logging.getLogger(__name__)
 
 MAX_OPEN_GRANTS = 8192
 
+# It begins to meet a grant, or raises GrantRefused.
+StartSender = Callable[[HolderPairing, TransferRequest], KVSender]
 
-class PrefillPeerSession:
-    """One pairing with a decode worker, and a KVSender for each prompt that it has granted."""
 
-    def __init__(self, context: PrefillContext, pairing: PrefillPairing, caller: Address) -> None:
+class HolderSession:
+    """One pairing with a receiver, and a KVSender for each of its open grants."""
+
+    def __init__(
+        self, context: WorkerContext, pairing: HolderPairing, caller: Address, start: StartSender
+    ) -> None:
         self.pairing = pairing
         self.senders: dict[int, KVSender] = {}  # The keys are attempts.
-        self._context, self._caller = context, caller
+        self._context, self._caller, self._start_sender = context, caller, start
         self._rank_op: Pending[list[RankResult]] | None = None
 
     @property
@@ -53,7 +59,7 @@ class PrefillPeerSession:
     def carry_out(self, effects: Effects) -> None:
         for effect in effects:
             if isinstance(effect, PairMessage):
-                # A message that cannot be queued counts as lost. The decode worker asks again.
+                # A message that cannot be queued counts as lost. The receiver asks again.
                 self._context.channel.send(self._caller, effect)
             elif not isinstance(effect, Task):
                 self._rank_op = self._context.rank_group.collective_rpc(effect)
@@ -64,14 +70,11 @@ class PrefillPeerSession:
                 self.senders[effect.attempt].stop()
 
     def _start(self, attempt: int, request: TransferRequest) -> None:
-        context, pairing = self._context, self.pairing
-        fault = validate_grant(request, context.engine.runner.info, pairing.target)
-        if len(self.senders) >= MAX_OPEN_GRANTS:
-            fault = f"the prefill worker holds {MAX_OPEN_GRANTS} of this decode worker's prompts"
-        if fault:
-            log.warning("refused request %s: %s", request.trace_id, fault)
-            self.carry_out(pairing.handoffs.reject(attempt, fault))
-            return
-        log.info("request %s is granted by %s", request.trace_id, pairing.status.peer)
-        context.counters.grants += 1
-        self.senders[attempt] = KVSender(context, request, pairing.id, pairing.routes)
+        try:
+            if len(self.senders) >= MAX_OPEN_GRANTS:
+                raise GrantRefused(f"it holds {MAX_OPEN_GRANTS} of this worker's grants")
+            self.senders[attempt] = self._start_sender(self.pairing, request)
+        except GrantRefused as refusal:
+            if request.tokens:  # Refusing a fetch is routine, and its receiver logs that.
+                log.warning("refused request %s: %s", request.trace_id, refusal)
+            self.carry_out(self.pairing.handoffs.reject(attempt, str(refusal)))

@@ -1,39 +1,49 @@
-"""Carries out what the decode worker's pairing machine asks for: messages, rank ops and tasks."""
+"""Carries out what the receiver's pairing machine asks for: messages, rank ops and tasks."""
 
 import logging
 
-from decode_worker.context import DecodeContext
-from decode_worker.kv_receiver import KVReceiver
 from hardware.pending import Pending
-from protocol.kv_transfer.decode_pairing import DecodePairing
+from kv_connector.context import WorkerContext
+from kv_connector.kv_receiver import KVReceiver
 from protocol.kv_transfer.handoff import Effects, Task
 from protocol.kv_transfer.pairing import Hello, PairMessage
 from protocol.kv_transfer.rank_ops import RankResult
+from protocol.kv_transfer.receiver_pairing import ReceiverPairing
 from protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
 
-class DecodePeerSession:
-    """A decode worker's socket to one prefill worker, and the pairings and handoffs on it."""
+class ReceiverSession:
+    """A receiver's socket to one holder, and the pairings and transfers on it."""
 
-    def __init__(self, context: DecodeContext, peer: WorkerStatus, probe_slot: int) -> None:
+    def __init__(
+        self, context: WorkerContext, peer: WorkerStatus, probe_slot: int, on_demand: bool
+    ) -> None:
         engine = context.engine
-        self.pairing = DecodePairing(
+        self.pairing = ReceiverPairing(
             peer.id, probe_slot, engine.runner.layout.pages, context.config
         )
         self.kv_receiver = KVReceiver(context, self.pairing, self._carry_out)
+        self.on_demand = on_demand
         self.shares_card = bool(peer.card) and peer.card == engine.card
         self.address = context.channel.dial(peer.address)
         self._context = context
         self._rank_op: Pending[list[RankResult]] | None = None
-        self._logged = self.pairing.status
+        self._logged = self._first_status = self.pairing.status
+
+    @property
+    def is_new(self) -> bool:
+        """Return whether its first pairing has neither succeeded nor failed yet."""
+        return self.pairing.status is self._first_status
 
     def greet(self, generation: int, now: float) -> None:
         context = self._context
         hello = Hello(
             pairing=f"{context.id}/{generation}",
-            decode=context.id,
+            receiver=context.id,
+            holder=self.pairing.status.peer,
+            on_demand=self.on_demand,
             generation=generation,
             fingerprint=context.engine.fingerprint,
             tp=len(context.rank_group),

@@ -1,16 +1,35 @@
-"""The decode worker's part in each handoff: it grants pages, verifies them and releases them."""
+"""The receiver's part in each transfer: it grants pages, verifies them and releases them."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
-from decode_worker.context import DecodeContext
+from msgspec.structs import replace
+
 from engine.core.sequence import Sequence, SequenceStatus
 from hardware.pending import Pending
-from protocol.kv_transfer.decode_pairing import DecodePairing
-from protocol.kv_transfer.handoff import CHECKSUMS_DIFFER, Action, Effects, Task, TransferRequest
+from kv_connector.context import WorkerContext
+from protocol.kv_transfer.handoff import (
+    CHECKSUMS_DIFFER,
+    Action,
+    Effects,
+    Task,
+    TransferRequest,
+    TransferResult,
+)
 from protocol.kv_transfer.rank_ops import Checksum, RankResult
+from protocol.kv_transfer.receiver_pairing import ReceiverPairing
 from protocol.layout import PageRows
+
+
+class TransferListener(Protocol):
+    """Hears how a transfer ends, unless it aborted that transfer itself."""
+
+    def transfer_accepted(
+        self, sequence: Sequence, result: TransferResult, nbytes: int
+    ) -> None: ...
+
+    def transfer_failed(self, sequence: Sequence, reason: str) -> None: ...
 
 
 @dataclass(slots=True)
@@ -19,41 +38,38 @@ class _Granted:
 
     sequence: Sequence
     rows: list[list[PageRows]]  # The attempt holds these, so quarantine outlasts the sequence.
-    at: float
+    listener: TransferListener
+    is_handoff: bool
 
 
 class KVReceiver:
     """Carries out the handoff machine's tasks for one peer. `emit` takes the resulting effects."""
 
     def __init__(
-        self, context: DecodeContext, pairing: DecodePairing, emit: Callable[[Effects], None]
+        self, context: WorkerContext, pairing: ReceiverPairing, emit: Callable[[Effects], None]
     ) -> None:
         self.verifying: dict[int, Pending[list[RankResult]]] = {}  # The keys are attempts.
         self._context, self._pairing, self._emit = context, pairing, emit
         self._granted: dict[int, _Granted] = {}
 
     @property
-    def awaiting(self) -> bool:
-        """Return whether a sequence still waits for pages from this peer."""
-        receiving = SequenceStatus.RECEIVING
-        return any(granted.sequence.status is receiving for granted in self._granted.values())
+    def awaits_prompt(self) -> bool:
+        """Return whether a sequence still waits for this peer to compute its prompt."""
+        return any(
+            granted.is_handoff and granted.sequence.status is SequenceStatus.RECEIVING
+            for granted in self._granted.values()
+        )
 
-    def grant(self, sequence: Sequence, trace_id: str, now: float) -> None:
-        """Ask the peer for the rows that a RECEIVING sequence lacks."""
+    def grant(
+        self, sequence: Sequence, request: TransferRequest, listener: TransferListener, now: float
+    ) -> None:
+        """Ask the peer for the rows that a RECEIVING sequence lacks, as `request`'s targets."""
         cache = self._context.engine.cache
         targets, rows = cache.missing_rows(sequence)
-        request = TransferRequest(
-            tokens=sequence.tokens[:],
-            targets=targets,
-            checksums=self._context.config.checksums,
-            cache_salt=sequence.cache_salt,
-            top_prompt_logprobs=sequence.top_prompt_logprobs,
-            trace_id=trace_id,
-        )
+        request = replace(request, targets=targets, checksums=self._context.config.checksums)
         grant = self._pairing.handoffs.grant(request, now)
         cache.hold_rows(rows)
-        self._granted[grant.attempt] = _Granted(sequence, rows, time.monotonic())
-        self._context.counters.grants += 1
+        self._granted[grant.attempt] = _Granted(sequence, rows, listener, bool(request.tokens))
         self._emit([grant])
 
     def abort(self, sequence: Sequence) -> None:
@@ -78,15 +94,11 @@ class KVReceiver:
                 self._emit(self._pairing.handoffs.verified(task.attempt, None))
             case Action.ACCEPT:
                 assert task.result is not None
-                transfer_s = max(0.0, time.monotonic() - granted.at - task.result.prefill_s)
-                rank_bytes = context.engine.runner.layout.bytes_of(granted.rows)
-                counters.kv_bytes_received += rank_bytes * len(ranks)
-                counters.handoffs += 1
-                counters.transfer_s += transfer_s
-                context.listener.handoff_accepted(granted.sequence, task.result, transfer_s)
+                nbytes = context.engine.runner.layout.bytes_of(granted.rows) * len(ranks)
+                counters.kv_bytes_received += nbytes
+                granted.listener.transfer_accepted(granted.sequence, task.result, nbytes)
             case Action.FAIL:
-                counters.handoff_failures += 1
                 counters.checksum_failures += task.reason.startswith(CHECKSUMS_DIFFER)
-                context.listener.handoff_failed(granted.sequence, task.reason)
+                granted.listener.transfer_failed(granted.sequence, task.reason)
             case Action.RELEASE:
                 context.engine.cache.release_rows(self._granted.pop(task.attempt).rows)

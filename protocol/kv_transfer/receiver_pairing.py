@@ -1,4 +1,4 @@
-"""The decode worker's end of pairing, as a state machine with no I/O and no clock of its own.
+"""The receiver's end of pairing, as a state machine with no I/O and no clock of its own.
 
     RESTING -> GREETING -> OFFERING -> OPENING -> SELECTING -> CLEARING -> PROBING -> CHECKING
        ^                                                          ^                      |
@@ -21,7 +21,7 @@ from protocol.status import PairStatus
 LONGEST_REST_S = 30.0
 
 
-class DecodeState(enum.Enum):
+class ReceiverState(enum.Enum):
     """Most states wait either for the peer's answer or for our own ranks, never for both."""
 
     RESTING = enum.auto()  # No pairing exists, and no page is granted.
@@ -38,17 +38,17 @@ class DecodeState(enum.Enum):
     WRITER_STOPPED = enum.auto()  # No write can land, but checksums may still read granted pages.
 
 
-_ENDING = DecodeState.CLOSING, DecodeState.FENCING, DecodeState.WRITER_STOPPED
+_ENDING = ReceiverState.CLOSING, ReceiverState.FENCING, ReceiverState.WRITER_STOPPED
 
 
-class DecodePairing:
-    """The successive pairings with one prefill worker. Grant only while `status` is healthy."""
+class ReceiverPairing:
+    """The successive pairings with one holder. Grant only while `status` is healthy."""
 
     def __init__(
         self, peer: str, probe_slot: int, pages: tuple[int, ...], config: HandoffConfig
     ) -> None:
         self.id = ""
-        self.state = DecodeState.RESTING
+        self.state = ReceiverState.RESTING
         self.status = PairStatus(peer=peer, healthy=False, detail="pairing")
         self.handoffs = HandoffReceiver(self.id, config.repeat_s)
         self.probe_slot = probe_slot
@@ -61,46 +61,46 @@ class DecodePairing:
         self._rest_s = 0.0
 
     def may_greet(self, now: float) -> bool:
-        return self.state is DecodeState.RESTING and now - self._since >= self._rest_s
+        return self.state is ReceiverState.RESTING and now - self._since >= self._rest_s
 
     def is_idle(self, now: float) -> bool:
         """Return whether `tick` has nothing to do."""
-        quiet = self.state is DecodeState.LINKED and not self.handoffs
+        quiet = self.state is ReceiverState.LINKED and not self.handoffs
         return quiet and now - self._since < self._config.proof_interval_s
 
     def greet(self, hello: pairing.Hello, now: float) -> Effects:
         """Begin a new pairing. Call it only when `may_greet` is true."""
         self.id, self._tp, self._probes = hello.pairing, hello.tp, 0
         self.handoffs = HandoffReceiver(self.id, self._config.repeat_s)
-        return self._enter(DecodeState.GREETING, now, hello)
+        return self._enter(ReceiverState.GREETING, now, hello)
 
     def receive(self, message: pairing.PairMessage, now: float) -> Effects:
         if message.pairing != self.id:
             return []
         match self.state, message:
-            case DecodeState.GREETING, pairing.Welcome(writers=writers):
+            case ReceiverState.GREETING, pairing.Welcome(writers=writers):
                 if len(writers) != self._tp:
                     return self.close(f"it would write to {len(writers)} ranks", now)
                 self._pattern = message.pattern
                 admit = rank_ops.OpenWriters(pairing=self.id, writers=writers)
-                return self._enter(DecodeState.OFFERING, now, admit)
-            case DecodeState.OPENING, pairing.Linked(backends=backends):
+                return self._enter(ReceiverState.OFFERING, now, admit)
+            case ReceiverState.OPENING, pairing.Linked(backends=backends):
                 if len(backends) != self._tp:
                     return self.close(f"it has linked to {len(backends)} ranks", now)
                 self._verified = message.status(self.status.peer, healthy=True)
                 select = rank_ops.SelectBackend(pairing=self.id, backends=backends)
-                return self._enter(DecodeState.SELECTING, now, select)
-            case DecodeState.PROBING, pairing.ProbeAck(number=self._probes):
+                return self._enter(ReceiverState.SELECTING, now, select)
+            case ReceiverState.PROBING, pairing.ProbeAck(number=self._probes):
                 return self._enter(
-                    DecodeState.CHECKING, now, rank_ops.ReadProbe(slot=self.probe_slot)
+                    ReceiverState.CHECKING, now, rank_ops.ReadProbe(slot=self.probe_slot)
                 )
             case _, pairing.Closed():
                 effects = self.close(message.reason, now, message.refused, fence_now=True)
                 if message.drained and self.state in _ENDING:
-                    self._enter(DecodeState.WRITER_STOPPED, now)
+                    self._enter(ReceiverState.WRITER_STOPPED, now)
                 return effects
             case _, Working() | Commit() | Drained():
-                if self.state is DecodeState.PROBING:
+                if self.state is ReceiverState.PROBING:
                     self._since = now  # The probe may be queued behind pages on a slow link.
                 return self.handoffs.receive(message, now)
         return []
@@ -109,26 +109,26 @@ class DecodePairing:
         """Every rank has finished the newest rank op."""
         error = rank_ops.first_error(results)
         match self.state:
-            case DecodeState.FENCING if error:
+            case ReceiverState.FENCING if error:
                 # The fence is tried again after another drain time-out.
-                return self._enter(DecodeState.CLOSING, now, pairing.Close(pairing=self.id))
-            case DecodeState.FENCING:
-                self._enter(DecodeState.WRITER_STOPPED, now)
+                return self._enter(ReceiverState.CLOSING, now, pairing.Close(pairing=self.id))
+            case ReceiverState.FENCING:
+                self._enter(ReceiverState.WRITER_STOPPED, now)
             case _ if error:
                 return self.close(error, now)
-            case DecodeState.OFFERING:
+            case ReceiverState.OFFERING:
                 offers = [result.offers for result in results]
                 question = pairing.Open(pairing=self.id, offers=offers, pages=self._pages)
-                return self._enter(DecodeState.OPENING, now, question)
-            case DecodeState.SELECTING:
+                return self._enter(ReceiverState.OPENING, now, question)
+            case ReceiverState.SELECTING:
                 return self._enter(
-                    DecodeState.CLEARING, now, rank_ops.ClearProbe(slot=self.probe_slot)
+                    ReceiverState.CLEARING, now, rank_ops.ClearProbe(slot=self.probe_slot)
                 )
-            case DecodeState.CLEARING:
+            case ReceiverState.CLEARING:
                 self._probes += 1
                 probe = pairing.Probe(pairing=self.id, number=self._probes, slot=self.probe_slot)
-                return self._enter(DecodeState.PROBING, now, probe)
-            case DecodeState.CHECKING:
+                return self._enter(ReceiverState.PROBING, now, probe)
+            case ReceiverState.CHECKING:
                 return self._check_probe(results, now)
         return []
 
@@ -140,9 +140,9 @@ class DecodePairing:
             effects += self._continue_closing(now)
         elif now - asked_at > config.peer_timeout_s:
             effects += self.close(f"no answer for {config.peer_timeout_s:g} s", now)
-        elif self.state is DecodeState.LINKED and now - self._since >= config.proof_interval_s:
+        elif self.state is ReceiverState.LINKED and now - self._since >= config.proof_interval_s:
             effects += self._enter(
-                DecodeState.CLEARING, now, rank_ops.ClearProbe(slot=self.probe_slot)
+                ReceiverState.CLEARING, now, rank_ops.ClearProbe(slot=self.probe_slot)
             )
         if self._question and now - self._sent_at >= config.repeat_s:
             self._sent_at = now
@@ -157,24 +157,26 @@ class DecodePairing:
         A fence may kill the writer's process, so it first gets time to drain, unless `fence_now`.
         """
         effects: Effects = []
-        if self.state not in (DecodeState.RESTING, *_ENDING):
+        if self.state not in (ReceiverState.RESTING, *_ENDING):
             peer = self.status.peer
             self.status = PairStatus(peer=peer, healthy=False, detail=reason, refused=refused)
-            effects += self._enter(DecodeState.CLOSING, now, pairing.Close(pairing=self.id))
+            effects += self._enter(ReceiverState.CLOSING, now, pairing.Close(pairing=self.id))
             effects += self.handoffs.break_off(reason)
-        if fence_now and self.state is DecodeState.CLOSING:
+        if fence_now and self.state is ReceiverState.CLOSING:
             self._since = -math.inf
         return effects
 
     def _continue_closing(self, now: float) -> Effects:
-        effects = self.handoffs.fenced() if self.state is DecodeState.WRITER_STOPPED else []
+        effects = self.handoffs.fenced() if self.state is ReceiverState.WRITER_STOPPED else []
         if not self.handoffs:
             # With no attempt open, a stray write can only be a probe, which cannot touch a page.
             self._rest_s = min(2 * self._rest_s or self._config.repeat_s / 4, LONGEST_REST_S)
-            effects += self._enter(DecodeState.RESTING, now, rank_ops.Forget(pairing=self.id))
-        elif self.state is DecodeState.CLOSING and now - self._since > self._config.drain_timeout_s:
+            effects += self._enter(ReceiverState.RESTING, now, rank_ops.Forget(pairing=self.id))
+        elif (
+            self.state is ReceiverState.CLOSING and now - self._since > self._config.drain_timeout_s
+        ):
             # Close is still repeated, because a late confirmation is as good as the fence.
-            self.state = DecodeState.FENCING
+            self.state = ReceiverState.FENCING
             effects.append(rank_ops.Fence(pairing=self.id))
         return effects
 
@@ -185,11 +187,11 @@ class DecodePairing:
                 reason = f"a test transfer over {path} arrived damaged, or not at all"
                 return self.close(reason, now)
         self.status, self._rest_s = self._verified, 0.0
-        return self._enter(DecodeState.LINKED, now)
+        return self._enter(ReceiverState.LINKED, now)
 
     def _enter(
         self,
-        state: DecodeState,
+        state: ReceiverState,
         now: float,
         awaited: pairing.PairMessage | rank_ops.RankOp | None = None,
     ) -> Effects:

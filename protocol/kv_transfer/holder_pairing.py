@@ -1,11 +1,11 @@
-"""The prefill worker's end of pairing, as a state machine with no I/O and no clock of its own.
+"""The holder's end of pairing, as a state machine with no I/O and no clock of its own.
 
     GREETED -> CONNECTING -> LINKED <-> PROBING
     (any state above) -> DRAINING -> DISCONNECTED -> CLOSED, or DRAINING -> CLOSED
 
-The decode worker releases quarantined pages on this machine's word, so it sends Closed only after
+The receiver releases quarantined pages on this machine's word, so it sends Closed only after
 its last write has ended, and claims to have drained only if none of them failed. Effects and rank
-ops follow the same rules as in decode_pairing.py.
+ops follow the same rules as in receiver_pairing.py.
 """
 
 import enum
@@ -25,8 +25,8 @@ from protocol.status import PairStatus
 T = TypeVar("T")
 
 
-class PrefillIdentity(NamedTuple):
-    """What a prefill worker brings to each of its pairings."""
+class HolderIdentity(NamedTuple):
+    """What a holder brings to each of its pairings."""
 
     fingerprint: dict[str, str]
     layout: PoolLayout
@@ -34,7 +34,7 @@ class PrefillIdentity(NamedTuple):
     pattern: bytes  # Probes write these bytes.
 
 
-class PrefillState(enum.Enum):
+class HolderState(enum.Enum):
     """A pairing passes through these once. Pairing again makes a new machine."""
 
     GREETED = enum.auto()  # Welcome is sent, and Open has yet to come.
@@ -46,16 +46,16 @@ class PrefillState(enum.Enum):
     CLOSED = enum.auto()  # Every write has ended, and every message is answered with Closed.
 
 
-_ENDING = PrefillState.DRAINING, PrefillState.DISCONNECTED, PrefillState.CLOSED
+_ENDING = HolderState.DRAINING, HolderState.DISCONNECTED, HolderState.CLOSED
 
 
-class PrefillPairing:
-    """One pairing with a decode worker. The first message that it receives is its Hello."""
+class HolderPairing:
+    """One pairing with a receiver. The first message that it receives is its Hello."""
 
-    def __init__(self, hello: pairing.Hello, own: PrefillIdentity, config: HandoffConfig) -> None:
+    def __init__(self, hello: pairing.Hello, own: HolderIdentity, config: HandoffConfig) -> None:
         self.id, self.hello = hello.pairing, hello
-        self.state = PrefillState.GREETED
-        self.status = PairStatus(peer=hello.decode, healthy=False, detail="pairing")
+        self.state = HolderState.GREETED
+        self.status = PairStatus(peer=hello.receiver, healthy=False, detail="pairing")
         self.handoffs = HandoffSender(self.id)
         self.target = own.layout  # Hello and Open turn this into the layout of the peer's pools.
         self.routes: list[Route] = []
@@ -73,35 +73,35 @@ class PrefillPairing:
         match self.state, message:
             case _, pairing.Hello():
                 return self._welcome()
-            case PrefillState.GREETED, pairing.Open():
+            case HolderState.GREETED, pairing.Open():
                 return self._connect(message)
-            case PrefillState.LINKED | PrefillState.PROBING, pairing.Open():
+            case HolderState.LINKED | HolderState.PROBING, pairing.Open():
                 return [self._linked]
-            case PrefillState.LINKED, pairing.Probe():
-                self.state, self._probe_number = PrefillState.PROBING, message.number
+            case HolderState.LINKED, pairing.Probe():
+                self.state, self._probe_number = HolderState.PROBING, message.number
                 return [rank_ops.WriteProbe(pairing=self.id, slot=message.slot)]
-            case PrefillState.LINKED | PrefillState.PROBING, Grant():
+            case HolderState.LINKED | HolderState.PROBING, Grant():
                 return self.handoffs.receive(message)
             case _, Query() | Abort():
                 return self.handoffs.receive(message)
             case _, pairing.Close():
                 # Disconnecting would fail the queued writes, and so get this process fenced.
-                return self.drain("the decode worker asked to")
+                return self.drain("the receiver asked to")
         return []
 
     def ranks_done(self, results: list[rank_ops.RankResult]) -> Effects:
         """Every rank has finished the newest rank op."""
         if error := rank_ops.first_error(results):
             hopeless = any(result.error and not result.unreachable for result in results)
-            return self.fail(error, refused=hopeless and self.state is PrefillState.CONNECTING)
-        if self.state is PrefillState.CONNECTING:
+            return self.fail(error, refused=hopeless and self.state is HolderState.CONNECTING)
+        if self.state is HolderState.CONNECTING:
             backends = self._by_target(lambda route: results[route.source].links[route.target][0])
             reasons = sorted({reason for result in results for _, reason in result.links.values()})
             self._linked = replace(self._linked, backends=backends, reason="; ".join(reasons))
-            self.state, self.status = PrefillState.LINKED, self._linked.status(self.status.peer)
+            self.state, self.status = HolderState.LINKED, self._linked.status(self.status.peer)
             return [self._linked]
-        if self.state is PrefillState.PROBING:
-            self.state, self.status = PrefillState.LINKED, replace(self.status, healthy=True)
+        if self.state is HolderState.PROBING:
+            self.state, self.status = HolderState.LINKED, replace(self.status, healthy=True)
             return [pairing.ProbeAck(pairing=self.id, number=self._probe_number)]
         return []
 
@@ -120,14 +120,14 @@ class PrefillPairing:
         elif now - self._stalled_since > timeout_s:
             return self.close(f"no write completed in {timeout_s:g} s")
         if now - self._heard_at > timeout_s + self._config.proof_interval_s:
-            return self.close("the decode worker fell silent")
+            return self.close("the receiver fell silent")
         return []
 
     def drain(self, reason: str, refused: bool = False) -> Effects:
         """End the pairing gently: no more writes start, and those in flight may finish."""
         if self.state in _ENDING:
             return []
-        self.state = PrefillState.DRAINING
+        self.state = HolderState.DRAINING
         self.status = replace(self.status, healthy=False, detail=reason, refused=refused)
         return self.handoffs.break_off() + self._confirm_close()
 
@@ -157,20 +157,20 @@ class PrefillPairing:
         offers, pages, groups = message.offers, message.pages, self.target.kv_groups
         if (len(offers), len(pages)) != (self.hello.tp, len(groups)):
             return self.close(f"the peer has {len(offers)} pools of {len(pages)} KV groups")
-        self.state, self.target = PrefillState.CONNECTING, PoolLayout(groups, pages)
+        self.state, self.target = HolderState.CONNECTING, PoolLayout(groups, pages)
         return [rank_ops.Connect(self.id, self.routes, offers, self.target, self._own.pattern)]
 
     def _disconnect(self) -> Effects:
-        if self.state is not PrefillState.DRAINING:
+        if self.state is not HolderState.DRAINING:
             return []
-        self.state, self.status = PrefillState.DISCONNECTED, replace(self.status, transport=None)
+        self.state, self.status = HolderState.DISCONNECTED, replace(self.status, transport=None)
         return [rank_ops.Disconnect(pairing=self.id)]
 
     def _confirm_close(self) -> Effects:
         if self.handoffs.unfinished():
             return []
         effects = self._disconnect()
-        self.state, reason, refused = PrefillState.CLOSED, self.status.detail, self.status.refused
+        self.state, reason, refused = HolderState.CLOSED, self.status.detail, self.status.refused
         closed = pairing.Closed(
             pairing=self.id, reason=reason, drained=self._drained, refused=refused
         )

@@ -1,0 +1,69 @@
+"""Everything that moves KV into or out of one scheduler's pools, in either role."""
+
+from kv_connector.context import WorkerContext
+from kv_connector.fetcher import Fetcher
+from kv_connector.holder import Holder
+from kv_connector.receiver import Receiver
+from protocol.config import Role
+from protocol.kv_transfer.pairing import PairMessage
+from protocol.status import PairStatus, WorkerStatus
+from transport.channel import Address
+
+
+class KVConnector:
+    """A receiver, a holder and a fetcher. It outlasts a change of role, to answer late messages."""
+
+    ACCEPTS = Receiver.ACCEPTS | Holder.ACCEPTS
+
+    def __init__(self, context: WorkerContext) -> None:
+        self.context = context
+        self.receiver = Receiver(context)
+        self.holder = Holder(context)
+        self.fetcher = Fetcher(context, self.receiver)
+
+    @property
+    def awaits_device(self) -> bool:
+        """Return whether it must be polled, because no message will announce some work's end."""
+        return any(each.kv_receiver.verifying for each in self.receiver.sessions.values()) or any(
+            each.writing for each in self.holder.sessions.values()
+        )
+
+    @property
+    def retired(self) -> bool:
+        """Return whether it holds no page, and no write of its pairs can still land."""
+        return self.holder.retiring and not (self.holder.sessions or self.receiver.sessions)
+
+    def pairs(self) -> list[PairStatus]:
+        """Return the pairs that carry handoffs. The others would swell the membership."""
+        incoming = [s.pairing.status for s in self.receiver.sessions.values() if not s.on_demand]
+        outgoing = [session.pairing for session in self.holder.sessions.values()]
+        return incoming + [pairing.status for pairing in outgoing if not pairing.hello.on_demand]
+
+    def set_peers(self, peers: list[WorkerStatus], role: Role, now: float) -> None:
+        """Take the schedulers that this one, in `role`, can reach."""
+        lasting = [peer.id for peer in peers if (role, peer.role) == ("decode", "prefill")]
+        self.receiver.set_peers(peers, lasting, now)
+        self.holder.set_peers(peers)
+
+    def retire(self, now: float) -> None:
+        """End all pairs, and make no more. The call may be repeated."""
+        self.holder.retire()
+        self.receiver.retire(now)
+
+    def resume(self, id: str) -> None:
+        """Go on under a new id, once retired."""
+        self.context.id = id
+        self.holder.resume()
+        self.receiver.resume()
+
+    def handle(self, sender: Address, message: PairMessage, now: float) -> None:
+        if isinstance(message, Holder.ACCEPTS):
+            self.holder.handle(sender, message, now)
+        else:
+            self.receiver.handle(message, now)
+
+    def poll(self, now: float) -> None:
+        """Call it before a step, which then uses what is verified now, and delays no commit."""
+        self.receiver.poll(now)
+        self.fetcher.poll(now)
+        self.holder.poll(now)

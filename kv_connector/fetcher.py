@@ -1,0 +1,107 @@
+"""Brings a prompt's prefix from a worker that has it cached. If that fails, it is computed."""
+
+import logging
+from dataclasses import dataclass
+
+from engine.core.scheduler import EngineOutput
+from engine.core.sequence import Sequence, SequenceStatus
+from kv_connector.context import WorkerContext
+from kv_connector.receiver import Receiver
+from kv_connector.receiver_session import ReceiverSession
+from protocol.kv_transfer.handoff import TransferRequest, TransferResult
+from protocol.requests import HeldPrefix
+
+log = logging.getLogger(__name__)
+
+# After a fetch has timed out, its holder is not asked for this long, or each prompt would wait.
+PASSED_OVER_S = 30.0
+
+
+@dataclass(slots=True)
+class _Fetch:
+    """One sequence's wait for a holder."""
+
+    holder: str
+    began_at: float
+    session: ReceiverSession | None = None  # It is set once the pages have been granted.
+
+
+class Fetcher:
+    """Follows each fetch from the scheduler's decision to its end. It is a `TransferListener`."""
+
+    def __init__(self, context: WorkerContext, receiver: Receiver) -> None:
+        self._context, self._receiver = context, receiver
+        self._scheduler = context.engine.scheduler
+        self._fetches: dict[Sequence, _Fetch] = {}
+        self._passed_over: dict[str, float] = {}  # Each holder may be asked again from then on.
+        self._prefilled: list[Sequence] = []
+        self._now = 0.0
+
+    def allow(self, sequence: Sequence, held: HeldPrefix | None) -> None:
+        """Let the scheduler fetch a prefix for a sequence that it has yet to be given."""
+        context, block = self._context, self._context.engine.cache.block
+        if not (held and context.reuse.kv_fetch) or sequence.top_prompt_logprobs is not None:
+            return
+        if held.holder != context.id and held.holder not in self._passed_over:
+            tokens = min(held.tokens, len(sequence.tokens) - 1)
+            sequence.held_prefix = HeldPrefix(held.holder, tokens - tokens % block)
+            sequence.min_fetch_tokens = context.reuse.min_fetch_tokens
+
+    def cancel(self, sequence: Sequence) -> None:
+        """End a sequence's fetch, if it has one. Call it before the sequence is ended."""
+        if (fetch := self._fetches.pop(sequence, None)) and fetch.session:
+            fetch.session.kv_receiver.abort(sequence)
+
+    def poll(self, now: float) -> None:
+        self._now, timeout_s = now, self._context.reuse.fetch_timeout_s
+        for sequence, fetch in list(self._fetches.items()):
+            if now - fetch.began_at > timeout_s:
+                self._passed_over[fetch.holder] = now + PASSED_OVER_S
+                self.transfer_failed(sequence, f"it took over {timeout_s:g} s")
+            elif fetch.session is None:
+                self._grant(sequence, fetch)
+        if self._passed_over:
+            self._passed_over = {name: t for name, t in self._passed_over.items() if t > now}
+
+    def advance(self, output: EngineOutput, now: float) -> None:
+        """Begin the step's new fetches, and add to `output` the prompts that a fetch completed."""
+        self._now = now
+        for sequence in output.fetching:
+            assert sequence.held_prefix
+            self._fetches[sequence] = fetch = _Fetch(sequence.held_prefix.holder, now)
+            self._grant(sequence, fetch)
+        output.prefilled += (s for s in self._prefilled if s.status is SequenceStatus.PREFILLED)
+        self._prefilled.clear()
+
+    def transfer_accepted(self, sequence: Sequence, result: TransferResult, nbytes: int) -> None:
+        counters = self._context.counters
+        counters.fetches += 1
+        counters.fetched_tokens += sequence.computed - sequence.cached_tokens
+        counters.fetched_bytes += nbytes
+        counters.fetch_s += self._now - self._fetches.pop(sequence).began_at
+        self._scheduler.received(sequence, cached_tokens=sequence.computed)
+        if sequence.status is SequenceStatus.PREFILLED:
+            self._prefilled.append(sequence)
+
+    def transfer_failed(self, sequence: Sequence, reason: str) -> None:
+        if fetch := self._fetches.get(sequence):
+            log.info("a fetch from %s failed, so its tokens are computed: %s", fetch.holder, reason)
+            self._context.counters.fetch_failures += 1
+            self.cancel(sequence)
+            self._scheduler.fetch_failed(sequence)
+
+    def _grant(self, sequence: Sequence, fetch: _Fetch) -> None:
+        """Grant the pages, unless the holder is still being paired with."""
+        session = self._receiver.session_on_demand(fetch.holder, self._now)
+        if session is None:
+            self.transfer_failed(sequence, "it cannot be paired with")
+        elif fetch.holder in self._passed_over:
+            self.transfer_failed(sequence, "an earlier fetch from it timed out")
+        elif session.pairing.status.healthy:
+            cache = self._context.engine.cache
+            hashes = cache.block_hashes(sequence, sequence.computed // cache.block)
+            request = TransferRequest(tokens=[], targets=[], block_hashes=hashes)
+            fetch.session = session
+            session.kv_receiver.grant(sequence, request, self, self._now)
+        elif not session.is_new:
+            self.transfer_failed(sequence, session.pairing.status.detail)

@@ -1,0 +1,37 @@
+"""Second turns through `kvferry serve` reuse their history, wherever that has ended up."""
+
+from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.serving import serve
+
+CONVERSATIONS = 3
+FLAGS = "--device", "cpu", "--dtype", "float32", "--fetch-timeout-s", 300
+
+
+def take_turns(server, folder, histories):
+    """Adds an answer and a question to each history. Gives the least share that was reused."""
+    shares = []
+    with server.client() as client:
+        for history in histories:
+            reply = client.completions.create(
+                model=server.model,
+                prompt=history,
+                max_tokens=40,
+                temperature=0,
+                extra_body={"ignore_eos": True, "return_token_ids": True},
+            )
+            answer = reply.choices[0].token_ids
+            assert_greedy(folder, history, answer)
+            shares.append(reply.usage.prompt_tokens_details.cached_tokens / len(history))
+            history += answer + random_prompt(20, len(history))
+    server.wait_until_idle()
+    return min(shares)
+
+
+def test_the_decode_worker_holds_what_the_prefill_pool_is_too_small_for(tiny_model):
+    histories = [random_prompt(400, seed) for seed in range(CONVERSATIONS)]
+    pools = "--prefill-kv-cache-tokens", 640, "--decode-kv-cache-tokens", 4096
+    with serve(tiny_model(), *FLAGS, *pools) as server:
+        assert take_turns(server, tiny_model(), histories) == 0
+        assert take_turns(server, tiny_model(), histories) > 0.9
+        assert server.total("fetches", "prefill") == CONVERSATIONS
+        assert server.total("fetch_failures") == 0
