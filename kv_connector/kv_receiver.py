@@ -17,7 +17,7 @@ from protocol.kv_transfer.handoff import (
     TransferRequest,
     TransferResult,
 )
-from protocol.kv_transfer.rank_ops import Checksum, RankResult
+from protocol.kv_transfer.rank_ops import Checksum, CopyFromLeader, RankResult
 from protocol.kv_transfer.receiver_pairing import ReceiverPairing
 from protocol.layout import PageRows
 
@@ -46,8 +46,14 @@ class KVReceiver:
     """Carries out the handoff machine's tasks for one peer. `emit` takes the resulting effects."""
 
     def __init__(
-        self, context: WorkerContext, pairing: ReceiverPairing, emit: Callable[[Effects], None]
+        self,
+        context: WorkerContext,
+        pairing: ReceiverPairing,
+        emit: Callable[[Effects], None],
+        leader_only: bool,
     ) -> None:
+        """With `leader_only`, the peer writes to our first rank alone."""
+        self._leader_only = leader_only
         self.verifying: dict[int, Pending[list[RankResult]]] = {}  # The keys are attempts.
         self._context, self._pairing, self._emit = context, pairing, emit
         self._granted: dict[int, _Granted] = {}
@@ -81,6 +87,8 @@ class KVReceiver:
         for attempt, pending in list(self.verifying.items()):
             if results := pending.poll():
                 del self.verifying[attempt]
+                if self._leader_only and all(each.data == results[0].data for each in results):
+                    del results[1:]  # The commit has the sums of one rank, which all must find.
                 checksums = [sums for result in results for sums in result.data]
                 self._emit(self._pairing.handoffs.verified(attempt, checksums))
 
@@ -88,13 +96,17 @@ class KVReceiver:
         context, counters = self._context, self._context.counters
         granted, ranks = self._granted[task.attempt], context.rank_group
         match task.action:
+            case Action.VERIFY if self._leader_only:
+                copy = CopyFromLeader(rows=granted.rows, checksums=context.config.checksums)
+                self.verifying[task.attempt] = ranks.collective_rpc(copy)
             case Action.VERIFY if context.config.checksums:
                 self.verifying[task.attempt] = ranks.collective_rpc(Checksum(rows=granted.rows))
             case Action.VERIFY:
                 self._emit(self._pairing.handoffs.verified(task.attempt, None))
             case Action.ACCEPT:
                 assert task.result is not None
-                nbytes = context.engine.runner.layout.bytes_of(granted.rows) * len(ranks)
+                copies = 1 if self._leader_only else len(ranks)
+                nbytes = copies * context.engine.runner.layout.bytes_of(granted.rows)
                 counters.kv_bytes_received += nbytes
                 granted.listener.transfer_accepted(granted.sequence, task.result, nbytes)
             case Action.FAIL:

@@ -1,6 +1,7 @@
 """Carries out what the receiver's pairing machine asks for: messages, rank ops and tasks."""
 
 import logging
+from urllib.parse import urlsplit
 
 from hardware.pending import Pending
 from kv_connector.context import WorkerContext
@@ -24,7 +25,12 @@ class ReceiverSession:
         self.pairing = ReceiverPairing(
             peer.id, probe_slot, engine.runner.layout.pages, context.config
         )
-        self.kv_receiver = KVReceiver(context, self.pairing, self._carry_out)
+        ranks, host = context.rank_group, urlsplit(peer.address).hostname or ""
+        # The holder then sees a worker of one rank, and the followers copy what it writes there.
+        leader_only = ranks.followers_copy and not ranks.transfer_worker.endpoint.may_map(host)
+        self._tp = 1 if leader_only else len(ranks)
+        self._start_op = ranks.leader_rpc if leader_only else ranks.collective_rpc
+        self.kv_receiver = KVReceiver(context, self.pairing, self._carry_out, leader_only)
         self.on_demand = on_demand
         self.shares_card = bool(peer.card) and peer.card == engine.card
         self.address = context.channel.dial(peer.address)
@@ -46,7 +52,7 @@ class ReceiverSession:
             on_demand=self.on_demand,
             generation=generation,
             fingerprint=context.engine.fingerprint,
-            tp=len(context.rank_group),
+            tp=self._tp,
             heads=tuple(group.heads for group in context.engine.cache.kv_groups),
         )
         self._carry_out(self.pairing.greet(hello, now))
@@ -82,4 +88,4 @@ class ReceiverSession:
                 # A message that cannot be queued counts as lost, which the protocol allows for.
                 self._context.channel.send(self.address, effect)
             else:
-                self._rank_op = self._context.rank_group.collective_rpc(effect)
+                self._rank_op = self._start_op(effect)

@@ -42,6 +42,7 @@ class Endpoint:
     """The back ends of one rank's pool, both as a target of writes and as their source."""
 
     def __init__(self, pool: Pool, config: TransportConfig, host: str, secret: str) -> None:
+        self._host = host
         self._explicit = config.backend != "auto"
         self._writers: dict[str, _Writer] = {}
         self._attempts: WeakSet[Future[Link]] = WeakSet()
@@ -51,6 +52,10 @@ class Endpoint:
             warm_up_checksums(pool)
         self._candidates = open_backends(pool, config, host, secret)
         self._backends = {n: b for n, b in self._candidates.items() if isinstance(b, Backend)}
+
+    def may_map(self, host: str) -> bool:
+        """Return whether a writer at this address might map our pool, and so use no network."""
+        return host == self._host and not self._backends.keys().isdisjoint(("ipc", "shm"))
 
     def describe(self) -> bytes:
         """Return this writer's identity, which a target needs in order to fence it."""

@@ -23,6 +23,7 @@ from protocol.kv_transfer.rank_ops import RankReply
 from protocol.status import WorkerStatus
 from transport.channel import ZmqChannel
 from transport.endpoint import Endpoint
+from transport.ranks.leader_pool import share_leader_pool
 from transport.ranks.rank_group import RankGroup, RankInfo
 from transport.ranks.transfer_worker import TransferWorker
 from worker.follower_loop import FollowerLoop
@@ -127,14 +128,16 @@ class Worker:
         transfer_worker = TransferWorker(runner.pool, runner.layout, endpoint, parallel.tp_rank)
         own = RankInfo(parallel.rank, channel.address, endpoint.describe())
         everyone = [decode(member, type=RankInfo) for member in runner.ranks.exchange(encode(own))]
+        followers_copy, transfer_worker.leader_pool = share_leader_pool(
+            runner.pool, runner.layout, parallel, runner.ranks.exchange
+        )
         self._status = replace(self._status, device=runner.device_name)
         if parallel.tp_rank:
             self._status = replace(self._status, state="ready", detail="")
             return FollowerLoop(runner, transfer_worker, channel, parallel.tp_rank)
         members = everyone[parallel.rank : parallel.rank + parallel.tp]
-        return self._lead(
-            stack, runner, RankGroup(transfer_worker, channel, members, config.handoff), channel
-        )
+        rank_group = RankGroup(transfer_worker, channel, members, config.handoff, followers_copy)
+        return self._lead(stack, runner, rank_group, channel)
 
     def _lead(
         self, stack: ExitStack, runner: ModelRunner, rank_group: RankGroup, channel: ZmqChannel

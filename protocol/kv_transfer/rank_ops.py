@@ -54,6 +54,13 @@ class Checksum(Message, frozen=True, kw_only=True):
     rows: list[list[PageRows]]
 
 
+class CopyFromLeader(Message, frozen=True, kw_only=True):
+    """Has each follower copy these rows from the first rank's pool. The rest is like Checksum."""
+
+    rows: list[list[PageRows]]
+    checksums: bool
+
+
 class Fence(Message, frozen=True, kw_only=True):
     """Shuts a pairing's writers out. It finishes once none of their writes can land."""
 
@@ -103,7 +110,7 @@ class Disconnect(Message, frozen=True, kw_only=True):
 
 TargetOp = OpenWriters | SelectBackend | ClearProbe | ReadProbe | Checksum | Fence | Forget
 WriterOp = Connect | WriteProbe | WritePages | Disconnect
-RankOp = Heartbeat | TargetOp | WriterOp
+RankOp = Heartbeat | TargetOp | WriterOp | CopyFromLeader
 
 
 class RankCall(Message, frozen=True, kw_only=True):

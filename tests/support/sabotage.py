@@ -34,6 +34,10 @@ def flip_a_bit(worker):
     _tamper_with_pages(write)
 
 
+def copy_nothing_from_the_leader(worker):
+    worker.loop.transfer_worker.leader_pool.copy_rows = lambda rows: Pending(lambda: True, float)
+
+
 def hold_writes(worker):
     """They cannot be recalled, and land only when the links are mended."""
 

@@ -8,9 +8,11 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from protocol.requests import HeldPrefix
 from tests.support.groups import pair_up, running_groups
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.sabotage import (
+    copy_nothing_from_the_leader,
     flip_a_bit,
     hold_writes,
     lose_writes,
@@ -81,6 +83,27 @@ def test_data_parallel_ranks_under_uneven_load(tmp_path, size, same_rail):
     assert received[1] == sum(n - 1 for _, d, n, _ in work if d == 1) * HEAD_BYTES * 2
     for (_, _, length, _), answer in zip(work, answers, strict=True):
         assert_greedy(folder, random_prompt(length), answer.tokens)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_kv_that_every_rank_holds_crosses_the_network_once(tiny_v4, device):
+    folder, prompt = tiny_v4(), random_prompt(300)
+    settings = {"backend": "tcp", "device": device, "max_num_batched_tokens": 200}
+    with ranks(folder, (2, 1), (2, 1), **settings) as (rig, prefill, decode):
+        assert_greedy(folder, prompt[:4], rig.ask(prompt[:4], 3).tokens)
+        # Three tokens leave window rows and raw rows, in float32, and no compressed entry yet.
+        wait_for_bytes(prefill, decode, 4 * 3 * (2 * (4 * (32 + 16) + 2 * 32) + 5 * 32))
+        assert [len(each) for each in decode.call(writers)] == [1, 0]
+
+        rig.ask(prompt, 1, request={"prefill": None})
+        held = {"held_prefix": HeldPrefix(rig.decode.id, 256)}
+        answer = rig.ask(prompt, 3, request=held)
+        assert answer.prefilled.cached_tokens == 256
+        assert_greedy(folder, prompt, answer.tokens)
+        assert [len(each) for each in prefill.call(writers)] == [1, 0]
+
+        decode.ranks[1].call(copy_nothing_from_the_leader)
+        assert "checksums" in rig.ask(PROMPT).failed.message
 
 
 @pytest.fixture(scope="module")

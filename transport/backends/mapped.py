@@ -32,13 +32,13 @@ class MappedBackend(Backend):
     """A mapping cannot be revoked, so it is offered only to a process that we are able to kill."""
 
     def __init__(self, details: Struct) -> None:
-        self._details = encode(details)
+        self.details = encode(details)
         self._killed: set[str] = set()
 
     def offer(self, writer_id: str, writer: Process) -> bytes:
         if not writer.is_visible():
             raise TransportError("the workers do not share a host, a pid namespace and a user")
-        return self._details
+        return self.details
 
     def fence(self, writer_id: str, writer: Process) -> bool:
         if writer.has_exited():
@@ -73,15 +73,19 @@ class ShmBackend(MappedBackend):
         super().__init__(ShmOffer(os.getpid(), pool.fd, os.fstat(pool.fd).st_ino))
 
     def connect(self, details: bytes) -> Link:
-        offer = decode(details, ShmOffer)
-        path = f"/proc/{offer.pid}/fd/{offer.fd}"
-        if not os.readlink(path).startswith("/memfd:"):
+        return ShmLink(self._pool, map_host_pool(details))
+
+
+def map_host_pool(details: bytes) -> np.ndarray:
+    offer = decode(details, ShmOffer)
+    path = f"/proc/{offer.pid}/fd/{offer.fd}"
+    if not os.readlink(path).startswith("/memfd:"):
+        raise TransportError("the target's pool is gone")
+    with open(path, "r+b", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        if status.st_ino != offer.inode:
             raise TransportError("the target's pool is gone")
-        with open(path, "r+b", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            if status.st_ino != offer.inode:
-                raise TransportError("the target's pool is gone")
-            return ShmLink(self._pool, map_host_memory(file.fileno(), status.st_size))
+        return map_host_memory(file.fileno(), status.st_size)
 
 
 class ShmLink(ThreadedLink):
@@ -131,12 +135,16 @@ class IpcBackend(MappedBackend):
         super().__init__(IpcOffer(handle, pool.nbytes))
 
     def connect(self, details: bytes) -> Link:
-        offer = decode(details, IpcOffer)
-        try:
-            target = runtime.map_memory(self._pool.gpu, offer.handle)
-        except (runtime.GpuError, ValueError) as error:
-            raise TransportError(f"cannot map the target's GPU memory: {error}") from error
-        return IpcLink(self._pool, target, offer.nbytes)
+        return IpcLink(self._pool, *map_gpu_pool(self._pool.gpu, details))
+
+
+def map_gpu_pool(gpu: int, details: bytes) -> tuple[int, int]:
+    """Return the address at which this GPU finds another process's pool, and that pool's size."""
+    offer = decode(details, IpcOffer)
+    try:
+        return runtime.map_memory(gpu, offer.handle), offer.nbytes
+    except (runtime.GpuError, ValueError) as error:
+        raise TransportError(f"cannot map the target's GPU memory: {error}") from error
 
 
 class IpcLink(Link):

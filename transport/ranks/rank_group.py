@@ -34,7 +34,9 @@ class RankGroup:
         channel: ZmqChannel,
         members: Sequence[RankInfo],
         config: HandoffConfig,
+        followers_copy: bool = False,
     ) -> None:
+        self.followers_copy = followers_copy  # If so, they can run CopyFromLeader.
         self.transfer_worker = transfer_worker
         self.members = members
         self._channel = channel
@@ -66,6 +68,11 @@ class RankGroup:
             lambda: own.done() and len(replies) == len(self._followers),
             lambda: [own.result(), *(replies[rank] for rank in sorted(replies))],
         )
+
+    def leader_rpc(self, op: RankOp) -> Pending[list[RankResult]]:
+        """Start an op on this rank alone, as if it were the whole group."""
+        own = self.transfer_worker.start(op)
+        return Pending(own.done, lambda: [own.result()])
 
     def relay(self, frame: bytes) -> None:
         self._broadcast(rank_ops.ReplayStep(frame=frame))

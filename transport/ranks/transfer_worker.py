@@ -1,4 +1,4 @@
-"""One rank's part in every handoff: the rank ops that touch its own pool and endpoint."""
+"""One rank's part in every transfer: the rank ops that touch its own pool and endpoint."""
 
 import time
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ from protocol.kv_transfer.rank_ops import RankOp, RankResult
 from protocol.layout import PoolLayout
 from transport.endpoint import Endpoint, Unreachable
 from transport.link import Link
+from transport.ranks.leader_pool import LeaderPool
 from transport.spans import LENGTH, page_spans
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class TransferWorker:
 
     def __init__(self, pool: Pool, layout: PoolLayout, endpoint: Endpoint, rank: int) -> None:
         self.endpoint = endpoint
+        self.leader_pool: LeaderPool | None = None  # Only a follower can have one.
         # Both dictionaries are keyed by pairing. The second lists the ranks that may write here.
         self.links: dict[str, list[RankLink]] = {}
         self._sources: dict[str, list[int]] = {}
@@ -79,6 +81,11 @@ class TransferWorker:
                 return RankResult(data=[pool.read(slot_offset(layout, slot), PROBE_BYTES)])
             case rank_ops.Checksum(rows=rows):
                 return RankResult(data=await start_checksums(pool, layout, rows))
+            case rank_ops.CopyFromLeader(rows=rows):
+                if self.leader_pool:
+                    await self.leader_pool.copy_rows(rows)
+                if op.checksums:
+                    return RankResult(data=await start_checksums(pool, layout, rows))
             case rank_ops.Fence(pairing=pairing):
                 unfenced = [_writer_id(pairing, rank) for rank in self._sources.get(pairing, ())]
                 while unfenced := [writer for writer in unfenced if not endpoint.fence(writer)]:
