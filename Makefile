@@ -4,14 +4,16 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
+# The ROCm image's torch brings this Triton. AMD's assembly is tested and counted under it.
+ROCM_TRITON := triton==3.6.0
 
-.PHONY: run test lint
+.PHONY: run test lint amd-kernels
 
 run: $(VENV)/.has-kvferry
 	$(BIN)/kvferry serve $(MODEL) $(ARGS)
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile anew.
-test: $(VENV)/.has-dev-tools
+test: $(VENV)/.has-dev-tools $(VENV)/rocm-triton
 	$(BIN)/python -m compileall -q */
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
@@ -20,6 +22,12 @@ lint: $(VENV)/.has-dev-tools
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+amd-kernels: $(VENV)/.has-dev-tools $(VENV)/rocm-triton
+	PYTHONPATH=$(VENV)/rocm-triton $(BIN)/python -m benchmarks.amd_kernels $(ARGS)
+
+$(VENV)/rocm-triton: | $(BIN)/pip
+	[ "$$(uname)" != Linux ] || $(BIN)/pip install --no-deps --target $@ '$(ROCM_TRITON)'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

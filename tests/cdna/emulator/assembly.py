@@ -16,7 +16,6 @@ class Instruction:
     """One line, such as `ds_read_b64 v[0:1], v2 offset:16`: an opcode, operands and modifiers."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
         self.opcode, *words = WORD.findall(text)
         self.operands: list[str] = []
         self.modifiers: dict[str, Any] = {}
@@ -27,6 +26,10 @@ class Instruction:
                 self.modifiers[word] = 1
             else:
                 self.operands.append(word)
+
+    def take(self, modifier: str, default: Any = None) -> Any:
+        """Remove a modifier and return its value. A decoder must take all that it understands."""
+        return self.modifiers.pop(modifier, default)
 
 
 def _modifier_value(text: str) -> int | list[int] | str:

@@ -1,6 +1,8 @@
 """Catches Triton's launches, so that they compile for an AMD card and need no driver."""
 
+import multiprocessing
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +12,7 @@ from hardware.vendor import triton_modules
 
 triton, _ = triton_modules()
 _run = triton.JITFunction.run
+_targets: list[str] = []
 
 
 class Launch:
@@ -19,6 +22,7 @@ class Launch:
         self, kernel: Any, grid: Any, positional: tuple[Any, ...], keywords: dict[str, Any]
     ) -> None:
         self._kernel, self._positional, self._keywords = kernel, positional, keywords
+        self.module: str = kernel.fn.__module__
         self.name: str = kernel.__name__
         named = {name: value for name, value in keywords.items() if name in kernel.arg_names}
         bound = kernel.signature.bind(*positional, **named)
@@ -34,6 +38,11 @@ class Launch:
 @contextmanager
 def intercepting(arch: str, handle: Callable[[Launch], None]) -> Iterator[None]:
     """Give every launch to `handle`, in place of running it."""
+    # Triton 3.6 keeps the FP8 conversions of the first AMD target that a process compiles for. A
+    # second target would get the wrong ones, and they would stay in Triton's cache on disk.
+    if _targets and arch not in _targets:
+        raise RuntimeError(f"this process compiles for {_targets[0]}; start another for {arch}")
+    _targets[:] = [arch]
     driver = SimpleNamespace(
         get_current_device=lambda: arch,
         get_current_stream=lambda device: 0,
@@ -46,3 +55,8 @@ def intercepting(arch: str, handle: Callable[[Launch], None]) -> Iterator[None]:
 
     with mock.patch.object(triton.JITFunction, "run", run):
         yield
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(function, *arguments).result()
