@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import MODELS
+from benchmarks.shapes import MODELS
 from engine.batch import Span, staged
 from engine.model_loader import WeightLoader
 from engine.model_loader.sources import DummyWeights
@@ -33,7 +33,7 @@ from hardware.platform import ResolvedConfig
 from protocol.config import EngineConfig
 from tests.cdna.emulator.assembly import Assembly
 from tests.cdna.emulator.cards import CARDS, worker_setup
-from tests.cdna.emulator.launches import Launch, intercepting, triton
+from tests.cdna.emulator.launches import Launch, in_new_process, intercepting, triton
 from tests.engine.deepseek_v4.published import FLASH, FP4, FP8
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -114,7 +114,7 @@ def parts_of(part: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         children = part._asdict()
     elif isinstance(part, list):
         children = dict(enumerate(part))
-    elif type(part).__module__.startswith(("engine.layers", "engine.models")):
+    elif type(part).__module__.startswith("engine."):
         children = getattr(part, "__dict__", {})
     else:
         children = part if isinstance(part, dict) else {}
@@ -218,6 +218,21 @@ def print_row(cells: dict[str, Any]) -> None:
     print("|", " | ".join(padded), "|", flush=True)
 
 
+def report(arch: str, options: argparse.Namespace) -> list[bool]:
+    """Print one card's rows, and tell for each whether it misses a target."""
+    misses = []
+    for row in rows(arch, options.step or list(STEPS), options.patterns):
+        print_row(row)
+        misses.append(bool(row["Misses"]))
+        if options.opcodes:
+            print("   ", ", ".join(f"{n} {name}" for name, n in row["opcodes"].most_common()))
+        if options.save:
+            name = "-".join(row[column] for column in list(COLUMNS)[:5])
+            options.save.mkdir(parents=True, exist_ok=True)
+            (options.save / f"{name}.s").write_text(row["assembly"])
+    return misses
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", type=re.compile)
@@ -229,17 +244,8 @@ def main() -> None:
     print(f"Triton {triton.__version__}. Instructions are counted over one turn of the hot loop.\n")
     print_row({column: column for column in COLUMNS})
     print_row({column: "-" * width for column, width in COLUMNS.items()})
-    misses = []
-    for arch in options.arch or CARDS:
-        for row in rows(arch, options.step or list(STEPS), options.patterns):
-            print_row(row)
-            misses.append(bool(row["Misses"]))
-            if options.opcodes:
-                print("   ", ", ".join(f"{n} {name}" for name, n in row["opcodes"].most_common()))
-            if options.save:
-                name = "-".join(row[column] for column in list(COLUMNS)[:5])
-                options.save.mkdir(parents=True, exist_ok=True)
-                (options.save / f"{name}.s").write_text(row["assembly"])
+    cards = options.arch or CARDS
+    misses = [missed for arch in cards for missed in in_new_process(report, arch, options)]
     if not misses:
         parser.error("no kernel matches; the pattern . lists them all")
     print(f"\n{sum(misses)} of {len(misses)} rows miss a target.")

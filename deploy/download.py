@@ -40,6 +40,10 @@ class _ShardIndex(msgspec.Struct):
 def pin_model(config: ClusterConfig) -> tuple[ClusterConfig, Path]:
     """Fetch all but the weights, and pin the path or revision so that all nodes get one model."""
     config = replace(config, served_model_name=config.served_model_name or config.model)
+    if config.tuned_tiles:  # Workers do not start in this process's working folder.
+        config = replace(
+            config, tuned_tiles=os.path.abspath(os.path.expanduser(config.tuned_tiles))
+        )
     local = Path(os.path.expanduser(config.model))
     # pathlib would raise if the name is too long or the folder is unreadable.
     is_local = os.path.isdir(local)

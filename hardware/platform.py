@@ -14,7 +14,8 @@ import psutil
 from msgspec import structs
 
 from hardware.distributed.parallel_state import ParallelState
-from hardware.vendor import has_triton
+from hardware.tiles import TileTable, read_tiles
+from hardware.vendor import has_triton, triton_modules
 from protocol.config import GPU_MEMORY_SHARE, HOST_MEMORY_SHARE, EngineConfig
 from protocol.errors import ConfigError
 
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+# This is a workgroup's shared memory (LDS) on the AMD cards that our kernels are written for.
+CDNA_LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10}
+BFLOAT16_ON_GPU = ("auto", "bfloat16")
 
 # These are each operation's kernels. "torch" is the reference, which runs anywhere.
 KERNEL_CHOICES = {
@@ -33,12 +37,15 @@ KERNEL_CHOICES = {
     "prefill_attention": ("cudnn", "triton", "torch"),
     "sample": ("triton", "torch"),
     "experts": ("triton", "torch"),
+    "native_gemm": ("on", "off"),  # With off, FP8 and FP4 weights are unpacked by shifts and masks.
+    "fp8_activations": ("on", "off"),  # With off, the grouped GEMM never rounds its inputs.
     "hyper_connections": ("triton", "torch"),
     "compressor": ("triton", "torch"),
     "indexer": ("triton", "torch"),
     "sparse_attention": ("triton", "torch"),
     "sparse_prefill": ("on", "off"),  # With off, prompts use the same tiling as decode steps.
     "unpack_kv": ("on", "off"),  # With off, each token of a prompt unpacks FP8 rows for itself.
+    "split_kv": ("on", "off"),  # With off, one program reads all the rows that a decode sees.
     "copy": ("triton", "torch"),
     "checksum": ("triton", "torch"),
     "dependent_launch": ("on", "off"),
@@ -74,9 +81,24 @@ class Platform:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
     @property
+    def card(self) -> str:
+        """Name the kind of card. Some ROCm builds give several kinds the same `name`."""
+        return f"{self.name} ({self.arch})"
+
+    @property
     def pipeline_stages(self) -> int:
         """Return the most stages for Triton's pipelining. Its AMD back end is built around two."""
         return 2 if self.kind == "rocm" else 16
+
+    @property
+    def has_fp8(self) -> bool:
+        """Say whether it is a GPU with FP8 arithmetic."""
+        return self.capability >= 89 or self.arch.startswith(("gfx94", "gfx95", "gfx12"))
+
+    @property
+    def scaled_mfma(self) -> bool:
+        """Say whether its matrix instructions apply E8M0 block scales, and take FP4."""
+        return self.arch == "gfx950"
 
     @property
     def fp8(self) -> str:
@@ -111,11 +133,22 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
     else:
         kernel = Default("torch", "Triton is not installed" if on_gpu else "Triton needs a GPU")
     table |= dict.fromkeys(KERNEL_CHOICES, kernel)
-    table["sparse_prefill"] = Default("off", "its wide tiles are sized for Hopper's shared memory")
+    table["sparse_prefill"] = Default(
+        "off", "its wide tiles are sized for Hopper, gfx942 and gfx950"
+    )
+    table["split_kv"] = Default("off", "has not been timed on this kind of device")
     if kernel.value == "triton":
         table["unpack_kv"] = Default("on", "a prompt's tokens share the work of unpacking FP8 rows")
     else:
         table["unpack_kv"] = Default("off", "only the Triton kernels use it")
+    table["native_gemm"] = Default("off", "is written for bfloat16 on gfx942 and gfx950")
+    table["fp8_activations"] = Default("off", "needs native_gemm")
+    if kernel.value == "triton" and platform.arch in CDNA_LDS_BYTES:
+        table["sparse_prefill"] = Default("on", "more of a prompt's heads share each row read")
+        table["split_kv"] = Default("on", "a few decodes cannot fill the card otherwise")
+        if dtype in BFLOAT16_ON_GPU:
+            table["native_gemm"] = Default("on", "the card's own instructions convert FP8 and FP4")
+            table["fp8_activations"] = Default("on", "doubles the matrix units' rate on prompts")
     table["dependent_launch"] = Default("off", "needs Triton on CUDA compute capability 9.0")
     if kernel.value == "triton" and platform.capability >= 90:
         table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")
@@ -144,6 +177,7 @@ class ResolvedConfig:
     kernels: dict[str, str]
     graphs: bool
     ranks: ParallelState = field(default_factory=ParallelState)
+    tiles: TileTable = field(default_factory=TileTable)
 
     @property
     def speculative_tokens(self) -> int:
@@ -165,6 +199,8 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
     for name in table:
         if explicit.get(name) not in (None, "auto"):
             table[name] = Default(explicit[name], "set explicitly")
+    if table["native_gemm"].value == "off" and "fp8_activations" not in config.kernels:
+        table["fp8_activations"] = Default("off", "needs native_gemm")
     if config.memory_bytes is None:
         share, free = memory_share(platform.gpu), free_memory(platform.gpu)
         table["memory_bytes"] = Default(int(share * free), f"{share:.0%} of what is free")
@@ -191,7 +227,15 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
         memory_bytes=table["memory_bytes"].value,
         kernels=kernels,
         graphs=graphs and not references,
+        tiles=_tile_table(config, platform),
     )
+
+
+def _tile_table(config: EngineConfig, platform: Platform) -> TileTable:
+    if not isinstance(config.tuned_tiles, str):
+        return TileTable()
+    triton = triton_modules()[0].__version__ if has_triton() else "absent"
+    return TileTable(read_tiles(Path(config.tuned_tiles), platform.card, triton))
 
 
 def _check_settings(config: EngineConfig) -> None:
@@ -215,18 +259,21 @@ def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> N
         "cudnn": (cudnn, "CUDA, Triton and a 16-bit dtype"),
         "tma": (cudnn and platform.capability == 90, "a Hopper GPU, Triton and a 16-bit dtype"),
         "onednn": (platform.onednn and dtype in ("auto", "float32"), "an x86 CPU and float32"),
-        "on": (platform.capability >= 90, "CUDA compute capability 9.0"),
     }
-    anywhere = "sparse_prefill", "unpack_kv"
+    switch_needs = {"dependent_launch": (platform.capability >= 90, "CUDA compute capability 9.0")}
+    if kernels["experts"] == "triton":  # The reference takes every layout and rounding.
+        native = platform.has_fp8 and dtype in BFLOAT16_ON_GPU
+        switch_needs["native_gemm"] = native, "bfloat16, and a GPU with FP8 arithmetic"
+        switch_needs["fp8_activations"] = kernels["native_gemm"] == "on", "native_gemm = on"
     for operation, choice in kernels.items():
-        if choice in needs and operation not in anywhere and not needs[choice][0]:
-            raise ConfigError(f"kernels.{operation} = {choice} needs {needs[choice][1]}")
+        need = switch_needs.get(operation) if choice == "on" else needs.get(choice)
+        if need and not need[0]:
+            raise ConfigError(f"kernels.{operation} = {choice} needs {need[1]}")
 
 
 def require_fp8(platform: Platform) -> None:
-    amd_with_fp8 = platform.arch.startswith(("gfx94", "gfx95", "gfx12"))
-    if {"cpu": False, "cuda": platform.capability < 89, "rocm": not amd_with_fp8}[platform.kind]:
-        raise ConfigError(f"{platform.name} ({platform.arch}) has no FP8 arithmetic")
+    if platform.kind != "cpu" and not platform.has_fp8:
+        raise ConfigError(f"{platform.card} has no FP8 arithmetic")
 
 
 def detect(device: str, gpu: int = 0) -> Platform:
@@ -241,7 +288,9 @@ def detect(device: str, gpu: int = 0) -> Platform:
     card = torch.cuda.get_device_properties(gpu)
     cores = card.multi_processor_count
     if torch.version.hip:
-        return Platform("rocm", card.name, gpu, card.gcnArchName.split(":")[0], cores=cores)
+        arch = card.gcnArchName.split(":")[0]
+        lds = CDNA_LDS_BYTES.get(arch, Platform.shared_memory)
+        return Platform("rocm", card.name, gpu, arch, cores=cores, shared_memory=lds)
     capability = 10 * card.major + card.minor
     shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Platform("cuda", card.name, gpu, f"sm_{capability}", capability, cores, shared_memory)

@@ -162,6 +162,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     kernels: Annotated[dict[Text, Text], about("The kernel to use for an operation.")] = field(
         default_factory=dict
     )
+    tuned_tiles: Annotated[
+        Text | None, about("A table from `kvferry tune`, at this path on every worker's node.")
+    ] = None
 
     transport: Annotated[BackendName, about("How KV pages cross between workers.")] = "auto"
     allow_tcp_fallback: Annotated[

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 Role = Literal["prefill", "decode"]
 DeviceName = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too.
@@ -68,6 +68,8 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     enforce_eager: bool = False
     speculative_tokens: int | None = None  # A step verifies this many draft tokens per sequence.
     kernels: dict[str, str] = {}  # These override the platform's defaults, by operation.
+    # Unlike None, UNSET keeps the stored digest of a worker's settings as it was released.
+    tuned_tiles: str | UnsetType = UNSET
     cpu_threads: int | None = None
     # The stored digest of a worker's settings knows this field by its earlier name.
     parallel: ParallelConfig = field(default=ParallelConfig(), name="place")

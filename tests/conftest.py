@@ -72,22 +72,25 @@ def smollm2():
     return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.jinja"])
 
 
-def child_process(interpret):
+def child_process(**environment):
     """Triton decides at import whether to interpret, so each mode needs a process of its own."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, set_interpreter, (interpret,)) as child:
+    with ProcessPoolExecutor(1, spawn, set_environment, (environment,)) as child:
         yield lambda function, *arguments: child.submit(function, *arguments).result()
 
 
-def set_interpreter(value):
-    os.environ["TRITON_INTERPRET"] = value
+def set_environment(environment):
+    os.environ.update(environment)
 
 
 @pytest.fixture(scope="module")
 def interpreted():
-    yield from child_process("1")
+    yield from child_process(TRITON_INTERPRET="1")
 
 
 @pytest.fixture(scope="module")
-def compiling():
-    yield from child_process("0")
+def compiling(tmp_path_factory):
+    # Triton 3.6 gives a process's second AMD target the first one's FP8 conversions. Such binaries
+    # must stay out of the cache that a real worker reads.
+    cache = tmp_path_factory.getbasetemp() / "triton"
+    yield from child_process(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(cache))

@@ -15,6 +15,7 @@ import torch
 
 from engine.kernels import reference
 from engine.kernels.experts import reference as experts_reference
+from engine.kernels.experts.operands import GroupedWeight
 from hardware.platform import ResolvedConfig
 
 
@@ -30,7 +31,7 @@ def bind_kernel(
     if setup.kernels[operation] == "torch":
         return getattr(reference, name)
     dependent = setup.kernels["dependent_launch"] == "on"
-    target = _module("launch").LaunchTarget(setup.platform, dependent)
+    target = _module("launch").LaunchTarget(setup.platform, dependent, setup.tiles)
     return functools.partial(getattr(_module(module), name), target)
 
 
@@ -68,3 +69,22 @@ class Kernels:
         self.grouped_gemm = bind("experts.grouped_gemm", "grouped_gemm")
         self.route = bind("experts.routing", "route")
         self.fused_experts = bind("experts.routing", "fused_experts")
+        self._native_weights = choices["native_gemm"] == "on"
+        self._fp8_activations = choices["fp8_activations"] == "on"
+        self._scaled_mfma = setup.platform.scaled_mfma
+
+    def grouped_weight(
+        self,
+        shape: tuple[int, int, int],
+        bits: int | None,
+        device: torch.device,
+        weight_only: bool = False,
+    ) -> GroupedWeight:
+        """Allocate [groups, outputs, inputs] in the form that this card's grouped GEMM takes."""
+        native_fp8 = self.fp8 if self._native_weights else None
+        weight = GroupedWeight.empty(shape, bits, self.dtype, device, native_fp8)
+        # Without scaled matrix instructions FP4 is widened to 16 bits, so FP8 inputs gain nothing.
+        takes_fp8 = bits == 8 or (bits == 4 and self._scaled_mfma)
+        if self._fp8_activations and takes_fp8 and not weight_only:
+            weight.input_dtype = self.fp8
+        return weight

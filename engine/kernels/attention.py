@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch, Span, upload
-from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.launch import (
+    LaunchTarget,
+    await_inputs,
+    cdiv,
+    power_of_2,
+    size_class,
+    tl,
+    triton,
+)
 from engine.kernels.operands import KVCache
 
 MOST_SPLITS = 32
@@ -24,6 +32,11 @@ class AttentionTile(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+# A decode tile's queries are the heads of one KV head, so their number is no choice.
+DECODE_CHOICES = {"keys": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": (1, 2, 3)}
+PREFILL_CHOICES = DECODE_CHOICES | {"queries": (32, 64, 128, 256)}
 
 
 def decode_tile(group: int, row_bytes: int, fp8: bool) -> AttentionTile:
@@ -198,10 +211,15 @@ def _merge_splits(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Combine each head's partial results, weighted by their log-sum-exp (`lse`)."""
+    """Combine each head's partial results, weighted by their log-sum-exp (`lse`).
+
+    Without `positions`, every split has a result.
+    """
     await_inputs(DEPENDENT)
     token, dims = tl.program_id(1), tl.arange(0, BLOCK_D)
-    _, _, used = _split_range(tl.load(positions + token), splits, least, WINDOW, BLOCK_N)
+    used = splits
+    if positions is not None:
+        _, _, used = _split_range(tl.load(positions + token), splits, least, WINDOW, BLOCK_N)
     if used == 1:
         return
     for head in range(token * HEADS + tl.program_id(0), (token + 1) * HEADS, tl.num_programs(0)):
@@ -284,6 +302,12 @@ def _arguments(
     )
 
 
+def _describe(cache: KVCache, out: Tensor) -> str:
+    _, heads, dim = out.shape
+    bits = f"{8 * out.itemsize} bits on {8 * cache.pages.itemsize}"
+    return f"{bits}, {heads} heads on {cache.kv_heads} x {dim}, window {cache.window}"
+
+
 def _options(target: LaunchTarget, tile: AttentionTile, qkv: Tensor) -> dict[str, Any]:
     row_bytes = power_of_2(qkv.shape[2]) * qkv.itemsize
     stages = target.stages(tile.stages, 2 * tile.keys * row_bytes, tile.queries * row_bytes)
@@ -295,17 +319,34 @@ def decode_attention(
 ) -> None:
     (_, heads, dim), tokens = out.shape, batch.decodes
     size = cache.pages.itemsize
+
+    def run(tile: AttentionTile) -> None:
+        splits, least = decode_splits(tokens * cache.kv_heads * tile.warps, target.platform.cores)
+        partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
+        lse = partials.new_empty(tokens, heads, splits)
+        _decode[(cache.kv_heads, tokens, splits)](
+            *_arguments(qkv, cache, batch, out, tile, partials, lse, least),
+            **_options(target, tile, qkv),
+        )
+        merge_splits(target, partials, lse, out, (batch.positions, least, cache.window, tile.keys))
+
+    key = f"decode attention, {_describe(cache, out)}, {size_class(tokens)} tokens"
     tile = decode_tile(heads // cache.kv_heads, dim * size, fp8=size == 1)
-    splits, least = decode_splits(tokens * cache.kv_heads * tile.warps, target.platform.cores)
-    partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
-    lse = partials.new_empty(tokens, heads, splits)
-    _decode[(cache.kv_heads, tokens, splits)](
-        *_arguments(qkv, cache, batch, out, tile, partials, lse, least),
-        **_options(target, tile, qkv),
-    )
+    target.tiles.launch(key, tile, DECODE_CHOICES, run, out[:tokens])
+
+
+def merge_splits(
+    target: LaunchTarget,
+    partials: Tensor,
+    lse: Tensor,
+    out: Tensor,
+    ranges: tuple[Tensor | None, int, int | None, int] = (None, 0, None, 0),
+) -> None:
+    """`ranges` has what `_split_range` needs, if short sequences leave some splits unwritten."""
+    (tokens, heads, splits, dim), (positions, least, window, block) = partials.shape, ranges
     _merge_splits[(min(heads, cdiv(1024, tokens)), tokens)](
-        *(partials, lse, batch.positions, out, splits, least),
-        *(heads, dim, cache.window, tile.keys, MOST_SPLITS, power_of_2(dim)),
+        *(partials, lse, positions, out, splits, least),
+        *(heads, dim, window, block, MOST_SPLITS, power_of_2(dim)),
         **target.options(2),
     )
 
@@ -324,17 +365,21 @@ def attend_spans(
     out: Tensor,
     spans: Sequence[Span],
 ) -> None:
-    tile = prefill_tile(qkv.shape[2] * qkv.itemsize, target.platform.capability)
-
-    def longest_first() -> Tensor:
+    def longest_first(queries: int) -> Tensor:
         pieces = [
-            (span.start + skip, span.offset + skip, min(tile.queries, span.length - skip))
+            (span.start + skip, span.offset + skip, min(queries, span.length - skip))
             for span in spans
-            for skip in range(0, span.length, tile.queries)
+            for skip in range(0, span.length, queries)
         ]
         return upload([piece[1:] for piece in sorted(pieces, reverse=True)], qkv.device)
 
-    tiles = batch.derive(("tiles", cache.kv_group), longest_first)
-    _prefill[(out.shape[1], len(tiles))](
-        *_arguments(qkv, cache, batch, out, tile, tiles), **_options(target, tile, qkv)
-    )
+    def run(tile: AttentionTile) -> None:
+        queries = tile.queries
+        tiles = batch.derive(("tiles", cache.kv_group, queries), lambda: longest_first(queries))
+        _prefill[(out.shape[1], len(tiles))](
+            *_arguments(qkv, cache, batch, out, tile, tiles), **_options(target, tile, qkv)
+        )
+
+    tile = prefill_tile(qkv.shape[2] * qkv.itemsize, target.platform.capability)
+    key = f"prefill attention, {_describe(cache, out)}"
+    target.tiles.launch(key, tile, PREFILL_CHOICES, run, out)

@@ -3,16 +3,18 @@
 from typing import Any, NamedTuple
 
 from hardware.platform import Platform
+from hardware.tiles import TileTable
 from hardware.vendor import triton_modules
 
 triton, tl = triton_modules()
 
 
 class LaunchTarget(NamedTuple):
-    """The card that kernels launch on, and whether to use programmatic dependent launch (PDL)."""
+    """The card that kernels launch on, and its tiles. `dependent` turns on dependent launch."""
 
     platform: Platform
     dependent: bool
+    tiles: TileTable
 
     def options(self, warps: int, stages: int = 1) -> dict[str, Any]:
         options = {"num_warps": warps, "num_stages": stages, "DEPENDENT": self.dependent}
@@ -21,6 +23,8 @@ class LaunchTarget(NamedTuple):
     def stages(self, wanted: int, stage_bytes: int, other_bytes: int = 0) -> int:
         """Return the `wanted` number of pipeline stages, or as many as shared memory holds."""
         fitting = (self.platform.shared_memory - other_bytes) // stage_bytes
+        if self.platform.arch == "gfx942":  # Its loads pass through registers, which hold a stage.
+            fitting += 1
         return max(1, min(wanted, fitting, self.platform.pipeline_stages))
 
 
@@ -30,6 +34,11 @@ def cdiv(a: int, b: int) -> int:
 
 def power_of_2(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
+
+
+def size_class(rows: int) -> str:
+    """Name the sizes that share a tuned tile. The runner's warm-up must meet each class."""
+    return f"up to {max(16, power_of_2(rows))}" if rows <= 2048 else "over 2048"
 
 
 @triton.jit

@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, prefetch, tl, triton
+from engine.kernels.launch import (
+    LaunchTarget,
+    await_inputs,
+    cdiv,
+    power_of_2,
+    prefetch,
+    size_class,
+    tl,
+    triton,
+)
 from engine.kernels.operands import FP8_GROUP, LinearWeight, Norm
 from engine.kernels.rowwise import quantize, swiglu
 
@@ -21,6 +30,19 @@ class GemmTile(NamedTuple):
     warps: int
     stages: int
     prefetched: int  # This many of each row's weights are fetched while the kernel before runs.
+
+
+GEMV_CHOICES = {
+    "outputs": (1, 2, 4, 8, 16),
+    "inputs": (256, 512, 1024, 2048),
+    "warps": (1, 2, 4, 8),
+}
+GEMM_CHOICES = {
+    "tokens": (16, 32, 64, 128, 256),
+    "outputs": (16, 32, 64, 128, 256),
+    "warps": (2, 4, 8),
+    "stages": (1, 2, 3, 4, 6),
+}
 
 
 def gemv_tile(outputs: int, inputs: int, gated: bool) -> GemmTile:
@@ -199,13 +221,17 @@ def gemv(
     outputs, inputs = len(linear.values) // (1 + gated), x.shape[1]
     out = x.new_empty(1, outputs) if add_to is None else add_to
     gain, eps = norm or (None, 0.0)
-    tile = gemv_tile(outputs, inputs, gated)
-    _gemv[(cdiv(outputs, tile.outputs),)](
-        *(x, linear.values, linear.bias, gain, out, eps),
-        *(outputs, inputs, gated, add_to is not None, tile.outputs, tile.inputs),
-        tile.prefetched,
-        **target.options(tile.warps),
-    )
+
+    def run(tile: GemmTile) -> None:
+        _gemv[(cdiv(outputs, tile.outputs),)](
+            *(x, linear.values, linear.bias, gain, out, eps),
+            *(outputs, inputs, gated, add_to is not None, tile.outputs, tile.inputs),
+            tile.prefetched,
+            **target.options(tile.warps),
+        )
+
+    key = f"{'gated gemv' if gated else 'gemv'}, {8 * x.itemsize} bits, {outputs} x {inputs}"
+    target.tiles.launch(key, gemv_tile(outputs, inputs, gated), GEMV_CHOICES, run, out)
     return out
 
 
@@ -220,13 +246,23 @@ def gemm(
     tile = gemm_tile(tokens, gated, x.itemsize)
     if grouped := linear.group < inputs:
         # Each group's partial sum needs registers of its own before it is scaled.
-        tile = tile._replace(tokens=min(tile.tokens, 64), outputs=64, inputs=FP8_GROUP, warps=4)
-    stage_bytes = tile.inputs * (tile.tokens + tile.outputs * (1 + gated)) * x.itemsize
-    stages = target.stages(tile.stages, stage_bytes, 8192)
-    _gemm[(cdiv(tokens, tile.tokens) * cdiv(outputs, tile.outputs),)](
-        *(x, x_scales, linear.values, linear.scales, linear.bias, out, tokens),
-        *(outputs, inputs, gated, add_to is not None),
-        *(tile.tokens, tile.outputs, tile.inputs, grouped, stages, tile.prefetched),
-        **target.options(tile.warps, stages),
+        # AMD's waves have room for more, and a larger tile loads fewer scales for each product.
+        most = 128 if target.platform.kind == "rocm" else 64
+        tile = tile._replace(tokens=min(tile.tokens, most), outputs=64, inputs=FP8_GROUP, warps=4)
+
+    def run(tile: GemmTile) -> None:
+        stage_bytes = tile.inputs * (tile.tokens + tile.outputs * (1 + gated)) * x.itemsize
+        stages = target.stages(tile.stages, stage_bytes, 8192)
+        _gemm[(cdiv(tokens, tile.tokens) * cdiv(outputs, tile.outputs),)](
+            *(x, x_scales, linear.values, linear.scales, linear.bias, out, tokens),
+            *(outputs, inputs, gated, add_to is not None),
+            *(tile.tokens, tile.outputs, tile.inputs, grouped, stages, tile.prefetched),
+            **target.options(tile.warps, stages),
+        )
+
+    key = (
+        f"{'gated gemm' if gated else 'gemm'}, {8 * x.itemsize} bits, {outputs} x {inputs}, "
+        f"{'block scales, ' if grouped else ''}{size_class(tokens)} rows"
     )
+    target.tiles.launch(key, tile, GEMM_CHOICES, run, out)
     return out

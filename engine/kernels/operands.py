@@ -9,6 +9,13 @@ from torch import Tensor
 FP8_GROUP, FP4_GROUP = 128, 32
 # In a packed KV row, this many FP8 channels share an exponent byte.
 SCALE_GROUP = 64
+# DeepSeek's reference scales a group so that its largest magnitude, or at least LEAST_AMAX, fits.
+FP8_MAX, LEAST_AMAX = 448.0, 1e-4
+
+
+def fp8_divisor(dtype: torch.dtype) -> int:
+    """gfx942's FP8 format (fnuz) holds exactly the halves of a checkpoint's values."""
+    return 2 if dtype == torch.float8_e4m3fnuz else 1
 
 
 class LinearWeight(NamedTuple):

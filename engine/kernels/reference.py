@@ -9,7 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.batch import Batch, Span, upload
-from engine.kernels.operands import FP8_GROUP, KVCache, LinearWeight, Norm, Rotation
+from engine.kernels.operands import (
+    FP8_GROUP,
+    FP8_MAX,
+    LEAST_AMAX,
+    KVCache,
+    LinearWeight,
+    Norm,
+    Rotation,
+)
 
 # This bounds the keys that one call gathers for a group of decodes.
 GATHER_TOKENS = 1 << 13
@@ -43,6 +51,18 @@ def quantize_groups(x: Tensor, fp8: torch.dtype, group: int = FP8_GROUP) -> tupl
     scales = groups.abs().amax(dim=2).clamp(min=1e-12) / torch.finfo(fp8).max
     values = (groups / scales[:, :, None]).flatten(1)[:, : x.shape[1]]
     return _saturated(values, fp8).contiguous(), scales
+
+
+def round_to_fp8(x: Tensor) -> Tensor:
+    """Round as DeepSeek's reference does, with the least power of two that fits each group.
+
+    gfx942 gets the same result from halved values and doubled scales.
+    """
+    groups = F.pad(x.float(), (0, -x.shape[1] % FP8_GROUP)).unflatten(1, (-1, FP8_GROUP))
+    needed = groups.abs().amax(dim=2, keepdim=True).clamp(min=LEAST_AMAX) / FP8_MAX
+    scales = ((needed.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
+    return rounded.flatten(1)[:, : x.shape[1]].to(x.dtype)
 
 
 def dequantize_groups(values: Tensor, scales: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
-from engine.kernels.operands import Norm
+from engine.kernels.operands import FP8_MAX, LEAST_AMAX, Norm, fp8_divisor
 
 
 @triton.jit
@@ -60,6 +60,8 @@ def _quantize(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     LARGEST: tl.constexpr,
+    LEAST_AMAX: tl.constexpr,
+    EXPONENT_SCALES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
@@ -67,24 +69,37 @@ def _quantize(
     groups = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     values = tl.load(x + token * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-12) / LARGEST
-    scaled = tl.clamp(values * (1 / scale)[:, None], -LARGEST, LARGEST)
+    amax = tl.maximum(tl.max(tl.abs(values), axis=1), LEAST_AMAX)
+    if EXPONENT_SCALES:
+        exponents = (tl.div_rn(amax, LARGEST).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        scale = (exponents << 23).to(tl.float32, bitcast=True)
+        scaled = values * ((254 - exponents) << 23).to(tl.float32, bitcast=True)[:, None]
+    else:
+        scale = amax / LARGEST
+        scaled = tl.clamp(values * (1 / scale)[:, None], -LARGEST, LARGEST)
     tl.store(out + token * WIDTH + columns, scaled.to(out.dtype.element_ty), columns < WIDTH)
     padded_tokens = tl.cdiv(tl.num_programs(0), 16) * 16
     tl.store(scales + groups * padded_tokens + token, scale, groups * GROUP < WIDTH)
 
 
 def quantize(
-    target: LaunchTarget, x: Tensor, fp8: torch.dtype, group: int
+    target: LaunchTarget, x: Tensor, fp8: torch.dtype, group: int, exponent_scales: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Return FP8 values, and float32 scales [groups, tokens rounded up to 16]."""
+    """Return FP8 values, and float32 scales [groups, tokens rounded up to 16].
+
+    Its reference is `round_to_fp8` with `exponent_scales`, and otherwise `quantize_groups`.
+    """
     tokens, width = x.shape
     groups = cdiv(width, group)
     block = 16 if groups > 1 else 1
     out = torch.empty_like(x, dtype=fp8)
     scales = x.new_empty(groups, cdiv(tokens, 16) * 16, dtype=torch.float32)
+    if exponent_scales:
+        largest, least_amax = FP8_MAX / fp8_divisor(fp8), LEAST_AMAX
+    else:
+        largest, least_amax = torch.finfo(fp8).max, 1e-12
     _quantize[(tokens, cdiv(groups, block))](
-        *(x, out, scales, width, power_of_2(group), block, torch.finfo(fp8).max),
+        *(x, out, scales, width, power_of_2(group), block, largest, least_amax, exponent_scales),
         **target.options(8 if group > 4096 else 4),
     )
     return out, scales

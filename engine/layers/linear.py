@@ -6,14 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.kernels.experts.operands import GroupedWeight
 from engine.kernels.operands import FP4_GROUP, FP8_GROUP, Norm
 from engine.layers.quantization import (
     Fp8Method,
     GemmOptions,
+    GroupedMethod,
     QuantMethod,
     UnquantizedMethod,
-    WeightOnlyMethod,
 )
 from engine.model_loader import WeightLoader, sources
 from engine.model_loader.sharding import Shard, as_shards
@@ -30,7 +29,8 @@ class Linear:
     - `groups` cuts the merged outputs into equal matrices, each with inputs of its own.
     - `usual_bits` is the width of these weights in a quantized checkpoint. With None, they are
       never quantized at load.
-    - `weight_only` keeps activations unquantized even if the model's other layers do not.
+    - `grouped_gemm` selects that kernel even if the model's other layers do not use it.
+    - `weight_only` stops the grouped GEMM from ever rounding activations to FP8.
     - `elsewhere` names the matrices that other ranks hold.
     - `swiglu_limit` and `out_dtype` are described in `GemmOptions`.
     """
@@ -46,6 +46,7 @@ class Linear:
         out_dtype: torch.dtype | None = None,
         groups: int = 1,
         usual_bits: int | None = 8,
+        grouped_gemm: bool = False,
         weight_only: bool = False,
         elsewhere: Container[str] = (),
     ) -> None:
@@ -60,10 +61,12 @@ class Linear:
         kernels, quantize = loader.kernels, loader.quantize and usual_bits is not None
         bits = 8 if quantize else None
         self.method: QuantMethod
-        if weight_only or loader.config.weight_only:
+        if grouped_gemm or loader.config.grouped_gemm:
             bits, shape = stored[0] or bits, (groups, total // groups, columns.size)
-            weight = GroupedWeight.empty(shape, bits, loader.dtype, loader.device)
-            self.method = WeightOnlyMethod(kernels, options, weight)
+            weight = kernels.grouped_weight(shape, bits, loader.device, weight_only)
+            self.method = GroupedMethod(kernels, options, weight)
+            if weight.input_dtype:
+                loader.reserve_activations("rounded inputs", 0, weight.rounded_row_bytes)
         elif quantize:
             require_fp8(loader.setup.platform)
             values = torch.empty(total, columns.size, dtype=kernels.fp8, device=loader.device)

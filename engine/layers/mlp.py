@@ -34,8 +34,8 @@ class GatedMLP:
             loader, {gate: inner, up: inner}, hidden, bias=bias, swiglu_limit=limit
         )
         self.down = Linear(loader, {down: hidden}, inner, bias=bias)
-        # The weight-only GEMM always fuses the activation, so gate and up are never written out.
-        loader.reserve_activations("mlp", hidden + width if config.weight_only else 4 * inner.size)
+        # The grouped GEMM always fuses the activation, so gate and up are never written out.
+        loader.reserve_activations("mlp", hidden + width if config.grouped_gemm else 4 * inner.size)
 
     def __call__(
         self, x: Tensor, batch: Batch, norm: Norm | None = None, add_to: Tensor | None = None

@@ -71,7 +71,7 @@ class MoE:
                 inputs,
                 groups=len(held),
                 usual_bits=usual_bits,
-                weight_only=True,
+                grouped_gemm=True,
                 elsewhere={name for name, expert in owners.items() if expert not in held},
             ).method.weight
             assert isinstance(weight, GroupedWeight)
@@ -79,7 +79,13 @@ class MoE:
 
         gate = {f"{prefix}.gate": count}
         self.gate = Linear(
-            loader, gate, hidden, out_dtype=torch.float32, usual_bits=None, weight_only=True
+            loader,
+            gate,
+            hidden,
+            out_dtype=torch.float32,
+            usual_bits=None,
+            grouped_gemm=True,
+            weight_only=True,
         )
         gate_up, down = stack(names[:2], width, hidden), stack(names[2:], hidden, width)
         self.routing, self.experts = routing, ExpertWeights(gate_up, down, limit, held, count)
@@ -87,7 +93,9 @@ class MoE:
         self._dispatcher = None if peers is None else BroadcastDispatcher(peers)
         # Each data-parallel peer may send as many tokens as this rank has.
         in_transit = 5 * hidden if dp > 1 else 0
-        loader.reserve_activations("moe", dp * (routing.top_k * (hidden + width) + in_transit))
+        values = routing.top_k * (hidden + width) + in_transit
+        rounded = max(gate_up.rounded_row_bytes, routing.top_k * down.rounded_row_bytes)
+        loader.reserve_activations("moe", dp * values, dp * rounded)
 
     def __call__(
         self, x: Tensor, batch: Batch, norm: Norm | None = None, add_to: Tensor | None = None

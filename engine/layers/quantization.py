@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.kernels import Kernels, onednn, reference
 from engine.kernels.experts.operands import GroupedWeight
-from engine.kernels.operands import LinearWeight, Norm
+from engine.kernels.operands import LinearWeight, Norm, fp8_divisor
 
 
 class GemmOptions(NamedTuple):
@@ -101,9 +101,7 @@ class Fp8Method(QuantMethod):
         outputs, inputs = values.shape
         scales = values.new_empty(-(-inputs // group), outputs, dtype=torch.float32)
         self.weight = LinearWeight(values, options.bias, scales)
-        self._scales, self._group = scales.T, group
-        # gfx942's FP8 format holds exactly the halves of a checkpoint's values.
-        self._divisor = 2 if values.dtype == torch.float8_e4m3fnuz else 1
+        self._scales, self._group, self._divisor = scales.T, group, fp8_divisor(values.dtype)
 
     def write(self, first: int, rows: Tensor) -> None:
         values, outputs = self.weight.values, slice(first, first + len(rows))
@@ -127,11 +125,11 @@ class Fp8Method(QuantMethod):
         return kernels.silu_and_mul(y) if self._gated else y
 
 
-class WeightOnlyMethod(QuantMethod):
-    """Keeps a stack of float, FP8 or MXFP4 matrices, which the grouped GEMM unpacks in registers.
+class GroupedMethod(QuantMethod):
+    """Keeps a stack of float, FP8 or MXFP4 matrices for the grouped GEMM.
 
-    Activations keep the model's dtype. This is the only method that takes several groups, a finite
-    SwiGLU limit or another output dtype, and it takes no bias.
+    This is the only method that takes several groups, a finite SwiGLU limit or another output
+    dtype, and it takes no bias.
     """
 
     weight: GroupedWeight

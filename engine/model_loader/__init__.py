@@ -33,7 +33,7 @@ class WeightLoader:
         self.kv_dtype = self.kernels.fp8 if setup.config.kv_cache_dtype == "fp8" else self.dtype
         # When this is set, matrices that are stored as floats become FP8 as they load.
         self.quantize = setup.config.quantization == "fp8" or (
-            config.fp8_block is not None and not config.weight_only
+            config.fp8_block is not None and not config.grouped_gemm
         )
         self.weight_bytes = 0
         # These run in order once every tensor is written, for example to repack a weight.

@@ -37,8 +37,8 @@ class RopeConfig(Struct, frozen=True, kw_only=True):
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """What the loader and the shared layers need to know of any model. Each design extends it."""
 
-    # If this is true, no linear layer rounds its activations to FP8, whatever its weights are.
-    weight_only: ClassVar[bool] = False
+    # If this is true, every linear layer runs on the grouped GEMM, which takes any weight format.
+    grouped_gemm: ClassVar[bool] = False
     # This follows a linear layer's name in the name of its quantization scales.
     scale_suffix: ClassVar[str] = "weight_scale_inv"
 

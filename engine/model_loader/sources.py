@@ -152,9 +152,9 @@ class Checkpoint(WeightSource):
 class DummyWeights(WeightSource):
     """Random weights for benchmarks, which are the same in every worker on one kind of device.
 
-    Most models get floats with transformers' initial spread. A model with weight-only
-    quantization gets the formats that its config names, scaled so that each matrix keeps the
-    size of its input.
+    Most models get floats with transformers' initial spread. A model that runs on the grouped
+    GEMM gets the formats that its config names, scaled so that each matrix keeps about the size
+    of its input.
     """
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
@@ -164,7 +164,7 @@ class DummyWeights(WeightSource):
         self._expected: dict[str, tuple[tuple[str, ...], tuple[int, ...]]] = {}
 
     def bits(self, name: str, usual: int | None) -> int | None:
-        return usual if self._config.weight_only and self._config.fp8_block else None
+        return usual if self._config.grouped_gemm and self._config.fp8_block else None
 
     def expect(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> None:
         self._expected[name] = dtypes, shape
@@ -183,7 +183,7 @@ class DummyWeights(WeightSource):
 
     def _random(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
         generator, width = self._generator, shape[-1]
-        if not self._config.weight_only:
+        if not self._config.grouped_gemm:
             values = self._empty(shape, self._dtype).fill_(1)
             return values if "norm" in name else values.normal_(0, 0.02, generator=generator)
         if dtypes == FP4:
@@ -191,8 +191,8 @@ class DummyWeights(WeightSource):
         if dtypes == FP4_SCALES:  # Random FP4 values have a magnitude of about 3.
             exponent = 127 - round(math.log2(3 * math.sqrt(width * FP4_GROUP)))
             return self._empty(shape, torch.uint8).fill_(exponent)
-        if dtypes == FP8_SCALES:
-            return self._empty(shape).fill_((width * FP8_GROUP) ** -0.5)
+        if dtypes == FP8_SCALES:  # DeepSeek-V4's scales are powers of two.
+            return self._empty(shape).fill_(2.0 ** -round(math.log2(width * FP8_GROUP) / 2))
         if dtypes == INTEGERS:  # The only integer tensors list distinct experts for each token.
             scores = self._empty((shape[0], self._config.expert_count))
             return scores.uniform_(generator=generator).topk(width).indices

@@ -75,7 +75,7 @@ class Model(ABC):
         settings, tokenizer = msgspec.to_builtins(loader.config), self._folder / "tokenizer.json"
         del settings["max_position_embeddings"]  # It does not change what a KV row means.
         ropes = [settings.pop(name) for name in list(settings) if name.endswith("rope")]
-        fp8 = torch.float8_e4m3fn if loader.config.weight_only else self.kernels.fp8
+        fp8 = torch.float8_e4m3fn if loader.config.grouped_gemm else self.kernels.fp8
         dtypes = loader.dtype, fp8 if loader.quantize else loader.dtype, loader.kv_dtype
         self.fingerprint = {
             "weights": digest([loader.source.digest.combine(loader.setup.ranks), settings]),

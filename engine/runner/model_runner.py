@@ -129,6 +129,10 @@ class ModelRunner:
                 )
         if gpu is not None:
             self._warm_up(progress)
+        if setup.tiles.tuned:
+            self.kernels["tiles"] = "tuned"
+            message = "%s has tuned tiles for %d of this worker's %d kinds of launch"
+            log.info(message, setup.config.tuned_tiles, *setup.tiles.coverage())
         self.ranks.exchange(b"")  # No rank may be ready before all of them are.
 
     def close(self) -> None:
@@ -254,7 +258,7 @@ class ModelRunner:
         def prompts(tokens: int) -> list[int]:
             return [min(longest, left) for left in range(tokens, 0, -longest)][:seqs]
 
-        powers = [1 << bit for bit in range(9)]
+        powers = [1 << bit for bit in range(10)]
         # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
         halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
         shapes = [prompts(size) for size in (*halves, *self._ops.planned_lengths, *powers)]

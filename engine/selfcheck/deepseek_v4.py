@@ -73,8 +73,11 @@ class V4Trial(Trial):
         angles = 3 * self.random(self.tokens, self.shape.rotated // 2).float()
         return Rotation(angles.cos(), angles.sin())
 
-    def matrices(self, groups: int, outputs: int, inputs: int, bits: int | None) -> GroupedWeight:
-        matrices = GroupedWeight.empty((groups, outputs, inputs), bits, self.dtype, self.device)
+    def matrices(
+        self, groups: int, outputs: int, inputs: int, bits: int | None, any_scales: bool = False
+    ) -> GroupedWeight:
+        """FP8 scales are powers of two, as DeepSeek-V4's are, unless `any_scales` is set."""
+        matrices = self.kernels.grouped_weight((groups, outputs, inputs), bits, self.device)
         rows, size = groups * outputs, inputs**-0.5
         if bits == 4:
             matrices.write(0, self.integers(256, rows, inputs // 2).byte())
@@ -82,7 +85,8 @@ class V4Trial(Trial):
             matrices.write_scales(0, (exponents + 125 + int(math.log2(size))).byte())
         elif bits == 8:
             matrices.write(0, self.random(rows, inputs).to(torch.float8_e4m3fn))
-            matrices.write_scales(0, size * (1 + self.random(rows, -(-inputs // FP8_GROUP)) / 4))
+            exponents = math.log2(size) + self.random(rows, -(-inputs // FP8_GROUP)).float() / 2
+            matrices.write_scales(0, torch.exp2(exponents if any_scales else exponents.round()))
         else:
             matrices.write(0, self.random(rows, inputs) * size)
         return matrices
@@ -120,7 +124,9 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
     hidden, inner, count = shape.hidden, shape.inner, shape.experts
     for bits in shape.weight_bits:
         gate_up = trial.matrices(count, 2 * inner, hidden, bits)
-        down, grouped = (trial.matrices(groups, hidden, inner, bits) for groups in (count, 2))
+        down = trial.matrices(count, hidden, inner, bits, any_scales=True)
+        groups = 1 if bits == 8 else 2  # Most FP8 layers are a single matrix.
+        unrouted = trial.matrices(groups, hidden, inner, bits)
         experts = ExpertWeights(gate_up, down, 1.5, range(count), count)
         routing = Routing(shape.per_token, "sqrtsoftplus" if bits else "softmax", bool(bits), 1.5)
         if bits == 8:
@@ -129,7 +135,7 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
             routing = routing._replace(by_token_id=trial.integers(count, 9, shape.per_token).int())
         for tokens in shape.token_counts:
             yield kernels.grouped_gemm(
-                trial.random(tokens, 2 * inner), grouped, dtype=torch.float32
+                trial.random(tokens, groups * inner), unrouted, dtype=torch.float32
             )
             # The logits are distinct, since nothing says which of two equal scores wins.
             logits = trial.random(tokens, count).argsort(dim=1) * (16 / count) - 8
@@ -227,6 +233,7 @@ V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {
 
 def check_v4_kernel(operation: str, setup: ResolvedConfig, shape: V4Shape) -> KernelCheck:
     trial, rounds_to_fp8 = V4_TRIALS[operation], shape.fp8 and operation in ("rope", "compressor")
+    rounds_to_fp8 |= operation == "experts" and setup.kernels["fp8_activations"] == "on"
     return compare_with_reference(
         operation, setup, lambda each: trial(V4Trial(each, shape)), rounds_to_fp8
     )

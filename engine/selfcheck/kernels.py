@@ -192,7 +192,8 @@ def compare_with_reference(
     rounds_to_fp8: bool,
 ) -> KernelCheck:
     """Run a trial with the chosen kernels and with their references, and compare the outputs."""
-    plain = replace(setup, kernels=dict.fromkeys(KERNEL_CHOICES, "torch"))
+    references = {name: "torch" for name, choices in KERNEL_CHOICES.items() if "torch" in choices}
+    plain = replace(setup, kernels=setup.kernels | references)
     tolerance = FP8_TOLERANCE if rounds_to_fp8 else TOLERANCES[setup.dtype]
     return KernelCheck(operation, max(map(relative_error, run(setup), run(plain))), tolerance)
 

@@ -9,6 +9,7 @@ from kvferry.cli.admin import drain, scale
 from kvferry.cli.config_schema import schema
 from kvferry.cli.serve import controller, router, serve
 from kvferry.cli.status import status
+from kvferry.cli.tune import tune
 from kvferry.doctor.command import doctor
 from kvferry.eval import command as evaluate
 from kvferry.matrix.command import matrix
@@ -30,6 +31,7 @@ app.command()(status)
 app.command()(scale)
 app.command()(drain)
 app.command()(doctor)
+app.command()(tune)
 app.command()(schema)
 app.command()(matrix)
 app.add_typer(bench.app, name="bench")

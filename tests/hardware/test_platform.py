@@ -33,7 +33,7 @@ def test_every_default_is_logged_with_its_reason(card, caplog):
 def test_an_explicit_kernel_beats_the_table(operation, caplog):
     for choice in KERNEL_CHOICES[operation]:
         with caplog.at_level(logging.INFO):
-            card = CPU if choice == "onednn" else H100
+            card = CPU if choice == "onednn" else MI300 if operation == "fp8_activations" else H100
             assert setup_on(card, kernels={operation: choice}).kernels[operation] == choice
         assert f"{operation} = {choice} (set explicitly)" in caplog.text
 
@@ -45,10 +45,29 @@ def test_a_budget_from_the_controller_is_not_logged_as_the_users_setting(caplog)
     assert "set explicitly" not in caplog.text
 
 
-def test_rocm_gets_only_portable_kernels():
-    kernels = dict(setup_on(MI300).kernels)
-    assert kernels.pop("unpack_kv") == "on"  # This is a portable Triton kernel too.
-    assert set(kernels.values()) == {"triton", "off"}
+def test_rocm_gets_no_kernel_that_is_written_for_nvidia():
+    kernels = setup_on(MI300).kernels
+    assert set(kernels.values()) == {"triton", "on", "off"}
+    assert [name for name in kernels if kernels[name] == "off"] == ["dependent_launch"]
+
+
+@pytest.mark.parametrize("settings", [{"kernels": {"native_gemm": "off"}}, {"dtype": "float16"}])
+def test_activations_are_not_rounded_without_the_native_gemm(settings):
+    kernels = setup_on(MI300, **settings).kernels
+    assert (kernels["native_gemm"], kernels["fp8_activations"]) == ("off", "off")
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "operation", "message"),
+    [
+        (A100, "auto", "native_gemm", "a GPU with FP8 arithmetic"),
+        (MI300, "float32", "native_gemm", "needs bfloat16"),
+        (H100, "auto", "fp8_activations", "needs native_gemm = on"),
+    ],
+)
+def test_a_gemm_that_cannot_run_is_refused(card, dtype, operation, message):
+    with pytest.raises(ConfigError, match=message):
+        setup_on(card, dtype=dtype, kernels={operation: "on"})
 
 
 def test_a_gpu_without_triton_runs_the_references_and_says_so(caplog):

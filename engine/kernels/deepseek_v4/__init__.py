@@ -25,4 +25,5 @@ class V4Kernels:
             bind("sparse_attention", "deepseek_v4.attention", "sparse_attention"),
             wide=setup.kernels["sparse_prefill"] == "on",
             unpack=unpack,
+            split=setup.kernels["split_kv"] == "on",
         )

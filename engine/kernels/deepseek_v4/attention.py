@@ -1,5 +1,6 @@
 """Attention over a sliding window and compressed entries. A program takes heads of one token."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -7,10 +8,20 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
+from engine.kernels.attention import merge_splits
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV
-from engine.kernels.deepseek_v4.rows import load_rows, locate
+from engine.kernels.deepseek_v4.rows import CacheArgs, load_rows, locate
 from engine.kernels.deepseek_v4.unpack import Source, token_ranges
-from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.launch import (
+    LaunchTarget,
+    await_inputs,
+    cdiv,
+    power_of_2,
+    size_class,
+    tl,
+    triton,
+)
+from hardware.platform import Platform
 
 
 class SparseTile(NamedTuple):
@@ -22,9 +33,26 @@ class SparseTile(NamedTuple):
     stages: int
 
 
-def choose_tile(wide: bool, packed: bool, row_bytes: int, shared_memory: int) -> SparseTile:
+TILE_CHOICES = {
+    "heads": (16, 32, 64),
+    "rows": (16, 32, 64),
+    "warps": (1, 2, 4, 8),
+    "stages": (1, 2, 3, 5),
+}
+# A token sees a few hundred rows, so more splits would leave each with less than a tile.
+MOST_SPLITS = 8
+
+
+def choose_tile(
+    wide: bool, packed: bool, heads: int, row_bytes: int, platform: Platform
+) -> SparseTile:
     """Decodes are few, so they need many programs. A prompt gains more if heads share reads."""
-    rows_held = shared_memory // row_bytes
+    rows_held = platform.shared_memory // row_bytes
+    if platform.kind == "rocm":
+        # Each wave repeats much of a narrow tile's work. These are the widest that do not spill.
+        if wide and not packed and heads >= 64 and row_bytes == 1024:
+            return SparseTile(64, 16, 8, 2) if rows_held > 64 else SparseTile(64, 32, 4, 1)
+        return SparseTile(16, 16, 4, 1)
     if packed:  # Unpacking leaves no registers for more heads.
         return SparseTile(16, 16, 4, 1) if rows_held < 200 else SparseTile(16, 32, 8, 3)
     if rows_held < 200:
@@ -40,9 +68,16 @@ def _find(cache, req_index, chosen, steps, end):
 
 
 @triton.jit
-def _online_softmax(queries, acc, m_i, l_i, cache, req_index, chosen, first, end, SCALE, BLOCK_N):
-    """Fold rows `first` to `end`, or those that `chosen` lists there, into a base-2 softmax."""
-    for start in range(first, end, BLOCK_N):
+def _online_softmax(
+    queries, acc, m_i, l_i, cache, req_index, chosen, first, end, SCALE, BLOCK_N, SPLIT
+):
+    """Fold rows `first` to `end`, or those that `chosen` lists there, into a base-2 softmax.
+
+    With `SPLIT`, the programs along the grid's second axis take turns at the tiles of rows.
+    """
+    if SPLIT:
+        first += tl.program_id(1) * BLOCK_N
+    for start in range(first, end, tl.num_programs(1) * BLOCK_N if SPLIT else BLOCK_N):
         steps = start + tl.arange(0, BLOCK_N)
         slots = _find(cache, req_index, chosen, steps, end)
         rows = load_rows(cache, slots, queries.dtype, queries.shape[1])
@@ -66,6 +101,8 @@ def _sparse_attention(
     req_indices,
     positions,
     out,
+    partials,
+    lse,
     first_token,
     HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -77,6 +114,7 @@ def _sparse_attention(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
+    SPLIT: tl.constexpr = partials is not None
     await_inputs(DEPENDENT)
     token = first_token + tl.program_id(0).to(tl.int64) // tl.cdiv(HEADS, BLOCK_H)
     heads = tl.program_id(0) % tl.cdiv(HEADS, BLOCK_H) * BLOCK_H + tl.arange(0, BLOCK_H)
@@ -89,9 +127,11 @@ def _sparse_attention(
     # The sink is a logit with no value.
     m_i = tl.load(sinks + heads, heads < HEADS, other=0.0) * 1.4426950408889634
     l_i, acc = tl.full((BLOCK_H,), 1.0, tl.float32), tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
+    if SPLIT:  # Each split counts a share of the sink, so that even one without rows has a sum.
+        l_i /= tl.num_programs(1)
     first = tl.maximum(0, end - WINDOW)
     acc, m_i, l_i = _online_softmax(
-        query, acc, m_i, l_i, window, req_index, None, first, end, SCALE, BLOCK_N
+        query, acc, m_i, l_i, window, req_index, None, first, end, SCALE, BLOCK_N, SPLIT
     )
     if entries is not None:
         seen = end // RATIO
@@ -99,9 +139,14 @@ def _sparse_attention(
             chosen += token * TOP_K
             seen = tl.minimum(seen, TOP_K)
         acc, m_i, l_i = _online_softmax(
-            query, acc, m_i, l_i, entries, req_index, chosen, 0, seen, SCALE, BLOCK_N
+            query, acc, m_i, l_i, entries, req_index, chosen, 0, seen, SCALE, BLOCK_N, SPLIT
         )
-    tl.store(out + own, acc / l_i[:, None], inside)
+    if SPLIT:
+        parts = (token * HEADS + heads) * tl.num_programs(1) + tl.program_id(1)
+        tl.store(partials + parts[:, None] * window.WIDTH + dims, acc / l_i[:, None], inside)
+        tl.store(lse + parts, m_i + tl.log2(l_i), heads < HEADS)
+    else:
+        tl.store(out + own, acc / l_i[:, None], inside)
 
 
 def sparse_attention(
@@ -112,22 +157,41 @@ def sparse_attention(
     batch: Batch,
     wide: bool,
     unpack: bool,
+    split: bool,
 ) -> Tensor:
-    (_, heads, dim), out = queries.shape, torch.empty_like(queries)
+    (_, heads, dim), out, platform = queries.shape, torch.empty_like(queries), target.platform
     window, entries, ratio, chosen = kv
-    block = max(16, power_of_2(dim))
-    row_bytes = max(1024, block * queries.itemsize)
+    block, top_k = max(16, power_of_2(dim)), 0 if chosen is None else chosen.shape[1]
+
+    def run(first: int, end: int, caches: list[CacheArgs], tile: SparseTile) -> None:
+        programs, splits, partials, lse = (end - first) * cdiv(heads, tile.heads), 1, None, None
+        # A few decodes would leave most of the card idle, so each is split over its keys.
+        if split and first < batch.decodes and 2 * programs <= platform.cores:
+            splits = min(MOST_SPLITS, platform.cores // programs)
+            partials = out.new_empty(end, heads, splits, dim, dtype=torch.float32)
+            lse = partials.new_empty(end, heads, splits)
+        _sparse_attention[(programs, splits)](
+            *(queries, sinks, caches[0], entries and caches[1], chosen),
+            *(batch.req_indices, batch.positions, out, partials, lse, first),
+            *(heads, window.window, ratio, top_k, math.log2(math.e) / math.sqrt(dim)),
+            *(tile.heads, tile.rows, block),
+            **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
+        )
+        if partials is not None and lse is not None:
+            merge_splits(target, partials, lse, out)
+
     sources = [Source(window), *([Source(entries, ratio)] if entries else [])]
     # The indexer's scores have been freed by now, so the copies take the room kept for them.
     ranges = token_ranges(target, batch, sources, queries.dtype, SCORES_BYTES if unpack else 0)
     for first, end, caches in ranges:
-        packed, wide_tile = bool(caches[0].COARSE.value), wide and first >= batch.decodes
-        tile = choose_tile(wide_tile, packed, row_bytes, target.platform.shared_memory)
-        _sparse_attention[((end - first) * cdiv(heads, tile.heads),)](
-            *(queries, sinks, caches[0], entries and caches[1]),
-            *(chosen, batch.req_indices, batch.positions, out, first, heads, window.window, ratio),
-            *(0 if chosen is None else chosen.shape[1], math.log2(math.e) / math.sqrt(dim)),
-            *(tile.heads, tile.rows, block),
-            **target.options(tile.warps, min(tile.stages, target.platform.pipeline_stages)),
+        packed, prompt = bool(caches[0].COARSE.value), first >= batch.decodes
+        row_bytes = max(1024, block * queries.itemsize)
+        tile = choose_tile(wide and prompt, packed, heads, row_bytes, platform)
+        key = (
+            f"sparse attention, {8 * queries.itemsize} bits{' on 8' if packed else ''}, "
+            f"{heads} heads x {dim}, ratio {ratio}, "
+            f"{'prompt' if prompt else size_class(end)} tokens"
         )
+        launch = functools.partial(run, first, end, caches)
+        target.tiles.launch(key, tile, TILE_CHOICES, launch, out[first:end])
     return out

@@ -151,11 +151,17 @@ def indexer_topk(
 
 
 def sparse_attention(
-    queries: Tensor, sinks: Tensor, kv: AttentionKV, batch: Batch, wide: bool, unpack: bool
+    queries: Tensor,
+    sinks: Tensor,
+    kv: AttentionKV,
+    batch: Batch,
+    wide: bool,
+    unpack: bool,
+    split: bool,
 ) -> Tensor:
     """Take one softmax over the window, the entries and a sink. Each row is both key and value.
 
-    `wide` and `unpack` only select how the Triton kernel goes about a prompt.
+    `wide`, `unpack` and `split` only select how the Triton kernel divides its work.
     """
     window, entries, ratio, chosen = kv
     assert window.window is not None

@@ -69,7 +69,12 @@ def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
         exponents = (rows + 2 * WIDTH - COARSE).to(tl.pointer_type(tl.uint8)) + groups
         exponents = tl.load(exponents, groups * GROUP < COARSE, other=0).to(tl.int32)
         codes = tl.load(rows + channels, channels < COARSE, other=0.0).to(tl.float32)
-        values = (codes * (exponents << 23).to(tl.float32, bitcast=True)).to(dtype)
+        values = codes * (exponents << 23).to(tl.float32, bitcast=True)
+        if cache.pages.dtype.element_ty == tl.float8e4b8 and dtype == tl.bfloat16:
+            # gfx942 would round in software, and these products have no bits to round away.
+            values = values.to(dtype, fp_downcast_rounding="rtz")
+        else:
+            values = values.to(dtype)
         if COARSE < WIDTH:
             # The fine channels fill at most a group, so each has a lane to itself.
             at = lanes if COARSE % GROUP == 0 else (lanes + GROUP - COARSE % GROUP) % GROUP

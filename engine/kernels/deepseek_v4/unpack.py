@@ -69,13 +69,14 @@ def token_ranges(
     if batch.decodes:
         yield 0, batch.decodes, in_pool
     if not (most_bytes and sources[0].cache.format.coarse):
-        yield from [(batch.decodes, tokens, in_pool)] if batch.decodes < tokens else ()
+        if batch.decodes < tokens:
+            yield batch.decodes, tokens, in_pool
         return
     most_rows = most_bytes // (sources[0].cache.format.width * dtype.itemsize)
     key = "unpack", *(source.cache.kv_group for source in sources)
     for first, end, copies in batch.derive(key, lambda: list(_plan(batch, sources, most_rows))):
-        pairs = zip(sources, copies, strict=True)
-        yield first, end, [_copy(target, batch, each.cache, copy, dtype) for each, copy in pairs]
+        pairs = zip(in_pool, copies, strict=True)
+        yield first, end, [_copy(target, packed, copy, dtype) for packed, copy in pairs]
 
 
 def _plan(
@@ -106,15 +107,13 @@ def _plan_copy(source: Source, spans: list[Span], device: torch.device) -> _Copy
     return _Copy(upload(np.concatenate(tiles), device), upload(offsets, device), total)
 
 
-def _copy(
-    target: LaunchTarget, batch: Batch, cache: KVCache, copy: _Copy, dtype: torch.dtype
-) -> CacheArgs:
-    width = cache.format.width
+def _copy(target: LaunchTarget, packed: CacheArgs, copy: _Copy, dtype: torch.dtype) -> CacheArgs:
+    width = packed.WIDTH.value
     rows = copy.offsets.new_empty(max(1, copy.rows), width, dtype=dtype)
     plain = CacheArgs(rows, copy.offsets, *map(tl.constexpr, (0, 0, 0, width, width, 0, 0, 0)))
     if copy.rows:
         block = max(16, power_of_2(width))
         _unpack[(len(copy.tiles),)](
-            cache_args(cache, batch), plain, copy.tiles, TILE_ROWS, block, **target.options(4)
+            packed, plain, copy.tiles, TILE_ROWS, block, **target.options(4)
         )
     return plain

@@ -1,4 +1,4 @@
-"""The grouped GEMM over a stack of float, FP8 or MXFP4 matrices, which it unpacks in registers."""
+"""The grouped GEMM over a stack of float, FP8 or MXFP4 matrices."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,23 @@ import torch
 from torch import Tensor
 
 from engine.kernels.experts.operands import GroupedWeight
-from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
+from engine.kernels.experts.products import (
+    interleaved_product,
+    load_columns,
+    native_product,
+    unpacking_code,
+)
+from engine.kernels.launch import (
+    LaunchTarget,
+    await_inputs,
+    cdiv,
+    power_of_2,
+    size_class,
+    tl,
+    triton,
+)
 from engine.kernels.operands import FP8_GROUP
-from engine.kernels.rowwise import swiglu
+from engine.kernels.rowwise import quantize, swiglu
 from hardware.platform import Platform
 
 
@@ -34,8 +48,28 @@ class SortedRows(NamedTuple):
     spread: int
 
 
-def choose_tile(rows_per_group: int, outputs: int, routed: bool, platform: Platform) -> GroupedTile:
+TILE_CHOICES = {
+    "rows": (16, 32, 64, 128, 256),
+    "outputs": (32, 64, 128, 256),
+    "warps": (2, 4, 8),
+    "stages": (1, 2, 3, 4, 6),
+}
+
+
+def choose_tile(
+    rows_per_group: int,
+    outputs: int,
+    routed: bool,
+    gated: bool,
+    scaled_mfma: bool,
+    platform: Platform,
+) -> GroupedTile:
     """`outputs` are those of all groups. Every tile must be met by the runner's warm-up."""
+    if scaled_mfma and rows_per_group > 128 and (routed or outputs >= 4096):
+        # These instructions are so fast that only a large tile can load enough to feed them.
+        # With 256 rows, pairing each gate with its up output would spill registers.
+        tall = rows_per_group > 1024 and not (routed or gated)
+        return GroupedTile(256 if tall else 128, 256, 8, 2)
     if routed:
         return GroupedTile(16 if rows_per_group <= 16 else 64, 128, 4, 3)
     if rows_per_group > 128:
@@ -44,54 +78,10 @@ def choose_tile(rows_per_group: int, outputs: int, routed: bool, platform: Platf
     return GroupedTile(16 if rows_per_group <= 16 else 32, narrow, 4, 6)
 
 
-def _unpacking_code(bits: int) -> tuple[str, ...]:
-    """Return PTX for each run that does what `_unpack` does, to two bfloat16 values at a time."""
-    gap, mask = (6, 0x01C001C0) if bits == 4 else (4, 0x07F007F0)
-    return tuple(
-        f"{{ .reg .b32 s, m, z; shl.b32 s, $1, {up}; and.b32 s, s, 0x80008000; "
-        f"{'shl' if up >= gap else 'shr'}.b32 m, $1, {abs(up - gap)}; "
-        f"lop3.b32 m, m, {mask}, s, 0xEA; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, m, $2, z; }}"
-        for up in range(16 - bits, -1, -bits)
-    )
-
-
-@triton.jit
-def _unpack(words, scales, RUN: tl.constexpr, BITS: tl.constexpr, CODE: tl.constexpr):
-    """Return one run's weights, divided by 2**16.
-
-    A code's bits, put where a wider float has its sign and lowest exponent bits, are its value
-    divided by 2**126 (FP4) or 2**120 (FP8), subnormals included. Making up all of that in the
-    scale would overflow it.
-    """
-    if BITS == 4:
-        factor = ((((scales >> 8 * RUN) & 255) + 110) << 23).to(tl.float32, bitcast=True)
-    else:
-        factor = scales * 2.0**104
-    if CODE is None:
-        top = words.to(tl.int32) << (32 - BITS - BITS * RUN)
-        magnitude = (top >> 6) & 0x01C00000 if BITS == 4 else (top >> 4) & 0x07F00000
-        weights = (magnitude | (top >> 31 << 31)).to(tl.float32, bitcast=True) * factor[:, None]
-    else:
-        operands = [words, factor.to(tl.bfloat16)[:, None]]
-        weights = tl.inline_asm_elementwise(
-            CODE[RUN], "=r,r,r", operands, dtype=tl.bfloat16, is_pure=True, pack=2
-        )
-    return weights
-
-
-@triton.jit
-def _load_columns(rows, first, COUNT: tl.constexpr, INPUTS: tl.constexpr):
-    inputs = first + tl.arange(0, COUNT)[None, :]
-    if INPUTS % 128 == 0:
-        columns = tl.load(rows[:, None] + inputs)
-    else:
-        columns = tl.load(rows[:, None] + inputs, inputs < INPUTS, other=0.0)
-    return columns
-
-
 @triton.jit(do_not_specialize=["count"])
 def _grouped_gemm(
     x,
+    x_scales,
     values,
     scales,
     out,
@@ -105,6 +95,7 @@ def _grouped_gemm(
     FAN_OUT: tl.constexpr,
     BITS: tl.constexpr,
     CODE: tl.constexpr,
+    SCALED_MFMA: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -141,26 +132,32 @@ def _grouped_gemm(
         outputs = tl.minimum(across * STEP + lanes, WIDTH - 1)
     else:  # Each gate output lies beside its up output.
         outputs = tl.minimum(across * STEP + lanes // 2, WIDTH - 1) + lanes % 2 * WIDTH
-    x_rows = x + rows // FAN_OUT * INPUTS
+    x_indices = rows // FAN_OUT
+    x_rows = x + x_indices * INPUTS
+    x_scales_stride = tl.cdiv(count * GROUPS if counts is None else count // FAN_OUT, 16) * 16
+    if counts is None and GROUPS == 1:  # Scales that are consecutive can be loaded as vectors.
+        x_indices = tl.minimum(members // 16 * 16, x_scales_stride - 16) + members % 16
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for block in range(tl.cdiv(INPUTS, BLOCK_K)):
         first = block * BLOCK_K
         if BITS is None:
             matrix_rows = values + (group * OUTPUTS + outputs) * INPUTS
-            weights = _load_columns(matrix_rows, first, BLOCK_K, INPUTS)
-            inputs = _load_columns(x_rows, first, BLOCK_K, INPUTS)
+            weights = load_columns(matrix_rows, first, BLOCK_K, INPUTS)
+            inputs = load_columns(x_rows, first, BLOCK_K, INPUTS)
             acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
         else:
             slab = (group * tl.cdiv(INPUTS, BLOCK_K) + block) * OUTPUTS
-            offsets = outputs[:, None] * (8 * BITS) + tl.arange(0, 8 * BITS)[None, :]
-            words = tl.load(values + slab * (8 * BITS) + offsets)
-            block_scales = tl.load(scales + slab + outputs)
-            for run in tl.static_range(16 // BITS):
-                inputs = _load_columns(x_rows, first + run * 8 * BITS, 8 * BITS, INPUTS)
-                weights = _unpack(words, block_scales, run, BITS, CODE)
-                if CODE is None:
-                    weights = (weights * 65536.0).to(inputs.dtype)
-                acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+            codes = values + slab * (128 * BITS // values.dtype.element_ty.primitive_bitwidth)
+            if values.dtype.element_ty == tl.int16:
+                acc = interleaved_product(
+                    acc, x_rows, first, codes, scales + slab, outputs, INPUTS, BITS, CODE
+                )
+            else:
+                inputs = tl.trans(load_columns(x_rows, first, BLOCK_K, INPUTS))
+                own = None if x_scales is None else x_scales + block * x_scales_stride + x_indices
+                acc = native_product(
+                    acc, inputs, own, codes, scales + slab, outputs, BITS, SCALED_MFMA
+                )
     result = tl.trans(acc if CODE is None else acc * 65536.0)
     if limit is not None:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, STEP, 2)))
@@ -179,27 +176,41 @@ def grouped_gemm(
     order: SortedRows | None = None,
 ) -> Tensor:
     """Do as the reference does, or with `order`, multiply each row by the matrix of its group."""
-    (values, scales, outputs, inputs), bits = weight, weight.bits
-    groups, halves = len(values), 1 if limit is None else 2
+    outputs, inputs, bits, platform = weight.outputs, weight.inputs, weight.bits, target.platform
+    groups, gated, routed = len(weight.values), limit is not None, order is not None
     rows, counts, fan_out, spread = order or (None, None, 1, 1)
     count = len(x) * fan_out
-    tile = choose_tile(cdiv(count, spread), groups * outputs, order is not None, target.platform)
+    out = x.new_empty(count, (1 if routed else groups) * outputs // (1 + gated), dtype=dtype)
+    rows_per_group, x_scales = cdiv(count, spread), None
+    if weight.input_dtype and weight.rounds_inputs(rows_per_group, routed):
+        x, x_scales = quantize(target, x.view(-1, inputs), weight.input_dtype, FP8_GROUP, True)
+    scaled_mfma = platform.scaled_mfma and x_scales is not None and weight.exponent_scales
+    in_ptx = weight.interleaved and x.dtype == torch.bfloat16 and platform.kind == "cuda"
+    code = unpacking_code(bits) if bits and in_ptx else None
+    weight_bits, input_bits = bits or 8 * x.itemsize, 8 * x.itemsize
+
+    def run(tile: GroupedTile) -> None:
+        block = FP8_GROUP
+        if not bits and (tile.outputs >= 128 or x.itemsize > 2):
+            block //= x.itemsize
+        stage_bytes = block * (tile.rows * input_bits + tile.outputs * weight_bits) // 8
+        tiles = (
+            min(count, count // tile.rows + groups) if routed else groups * cdiv(count, tile.rows)
+        )
+        _grouped_gemm[(tiles * cdiv(outputs, tile.outputs),)](
+            *(x, x_scales, weight.values, weight.scales, out, rows, counts, count, limit),
+            *(groups, outputs, inputs, fan_out, bits, code, scaled_mfma),
+            *(tile.rows, tile.outputs, block, power_of_2(groups)),
+            **target.options(tile.warps, target.stages(tile.stages, stage_bytes, 8192)),
+        )
+
+    tile = choose_tile(rows_per_group, groups * outputs, routed, gated, scaled_mfma, platform)
     tile = tile._replace(outputs=min(tile.outputs, max(32, power_of_2(outputs))))
-    if order is None:
-        out = x.new_empty(count, groups * outputs // halves, dtype=dtype)
-        tiles = groups * cdiv(count, tile.rows)
-    else:
-        out = x.new_empty(count, outputs // halves, dtype=dtype)
-        tiles = min(count, count // tile.rows + groups)
-    native = bits and x.dtype == torch.bfloat16 and target.platform.kind == "cuda"
-    block = (
-        FP8_GROUP if bits or (tile.outputs < 128 and x.itemsize == 2) else FP8_GROUP // x.itemsize
+    form = "scaled " if scaled_mfma else "interleaved " if weight.interleaved else ""
+    key = (
+        f"{'routed' if routed else 'grouped'} {'gated gemm' if gated else 'gemm'}, "
+        f"{form}W{weight_bits}A{input_bits}, {groups} x {outputs} x {inputs}, "
+        f"{size_class(rows_per_group)} rows"
     )
-    stage_bytes = block * (tile.rows * x.itemsize + tile.outputs * (bits or 8 * x.itemsize) // 8)
-    _grouped_gemm[(tiles * cdiv(outputs, tile.outputs),)](
-        *(x, values, scales, out, rows, counts, count, limit, groups, outputs, inputs, fan_out),
-        *(bits, _unpacking_code(bits) if bits and native else None),
-        *(tile.rows, tile.outputs, block, power_of_2(groups)),
-        **target.options(tile.warps, target.stages(tile.stages, stage_bytes, 8192)),
-    )
+    target.tiles.launch(key, tile, TILE_CHOICES, run, out)
     return out

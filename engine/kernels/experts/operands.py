@@ -1,49 +1,86 @@
 """The weights and settings that the grouped GEMM and the MoE kernels take."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.kernels.operands import FP8_GROUP
+from engine.kernels.operands import FP4_GROUP, FP8_GROUP, fp8_divisor
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# A GEMM with up to this many rows for each matrix is bound by reading its weights, so rounding its
+# inputs to FP8 would only cost a launch. Experts are many, and reach the other bound sooner.
+FEW_ROWS, FEW_ROUTED_ROWS = 128, 16
 
 
-class GroupedWeight(NamedTuple):
+@dataclass
+class GroupedWeight:
     """A stack of equal matrices that stay in their checkpoint's precision.
 
-    `values` are plain floats [group, output, input], or FP8 (e4m3) or MXFP4 (e2m1) codes in int16
-    words.
+    Plain floats are [group, output, input]. FP8 (e4m3) and MXFP4 (e2m1) codes are
+    [group, block of 128 inputs, output, codes], in one of two layouts:
 
-    Words are [group, block of 128 inputs, output, word]. A block is cut into as many runs as a
-    word has codes, and word i holds code i of each run, the first run's lowest. So shifting a
-    tile of words gives a tile of consecutive inputs. Scales are [group, block, output]: a float32
-    for FP8, and for FP4 an int32 that holds each run's exponent byte.
+    - Native: in the checkpoint's order, which the card's own conversions and matrix instructions
+      take. FP8 has the card's FP8 dtype, and FP4 is uint8 with the low half first.
+    - Interleaved: in int16 words. A block is cut into as many runs as a word has codes, and word i
+      holds code i of each run, the first run's lowest. So shifting a tile of words gives a tile of
+      consecutive inputs.
+
+    Scales are [group, block, output]: a float32 for FP8, and for FP4 an int32 that holds the
+    exponent byte of each 32 inputs.
     """
 
     values: Tensor
     scales: Tensor | None
     outputs: int
     inputs: int
+    # If this is set, a GEMM of many rows first rounds them to this FP8 dtype.
+    input_dtype: torch.dtype | None = None
+    # Every scale written so far is a power of two, as scaled matrix instructions require.
+    exponent_scales: bool = True
 
     @classmethod
     def empty(
-        cls, shape: tuple[int, int, int], bits: int | None, dtype: torch.dtype, device: torch.device
+        cls,
+        shape: tuple[int, int, int],
+        bits: int | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        native_fp8: torch.dtype | None = None,
     ) -> "GroupedWeight":
-        """`bits` is 4 or 8, or None for plain floats of `dtype`."""
+        """`bits` is 4 or 8, or None for plain floats of `dtype`.
+
+        The layout is native if the card's FP8 dtype is given, and otherwise interleaved.
+        """
         groups, outputs, inputs = shape
         if bits is None:
             return cls(torch.empty(shape, dtype=dtype, device=device), None, outputs, inputs)
         blocked = (groups, -(-inputs // FP8_GROUP), outputs)
-        words = torch.empty((*blocked, FP8_GROUP * bits // 16), dtype=torch.int16, device=device)
-        scale_dtype = torch.int32 if bits == 4 else torch.float32
-        return cls(words, words.new_empty(blocked, dtype=scale_dtype), outputs, inputs)
+        codes = torch.empty((*blocked, FP8_GROUP * bits // 8), dtype=torch.uint8, device=device)
+        scales = codes.new_empty(blocked, dtype=torch.int32 if bits == 4 else torch.float32)
+        stored = torch.int16 if native_fp8 is None else torch.uint8 if bits == 4 else native_fp8
+        return cls(codes.view(stored), scales, outputs, inputs)
 
     @property
     def bits(self) -> int | None:
-        return None if self.scales is None else 16 * self.values.shape[3] // FP8_GROUP
+        if self.scales is None:
+            return None
+        return 8 * self.values.itemsize * self.values.shape[3] // FP8_GROUP
+
+    @property
+    def interleaved(self) -> bool:
+        return self.values.dtype == torch.int16
+
+    @property
+    def rounded_row_bytes(self) -> int:
+        """Return the most memory that rounding one row of inputs takes, with its scales."""
+        return self.inputs + 4 * self.values.shape[1] if self.input_dtype else 0
+
+    def rounds_inputs(self, rows_per_group: int, routed: bool) -> bool:
+        few = FEW_ROUTED_ROWS if routed else FEW_ROWS
+        return self.input_dtype is not None and rows_per_group > few
 
     def write(self, first: int, rows: Tensor) -> None:
         """Set outputs from `first` on, counted through all groups.
@@ -53,20 +90,23 @@ class GroupedWeight(NamedTuple):
         if self.bits is None:
             self.values.flatten(0, 1)[first : first + len(rows)] = rows
             return
-        codes = rows.view(torch.uint8)
-        if self.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
-        codes = F.pad(codes, (0, -codes.shape[1] % FP8_GROUP))
-        runs = codes.view(len(rows), -1, 16 // self.bits, self.values.shape[3])
-        if self.bits == 4:
-            runs = runs[:, :, 0::2] | runs[:, :, 1::2] << 4
-        self._place(self.values, first, runs.mT.flatten(2).view(torch.int16))
+        if (divisor := fp8_divisor(self.values.dtype)) > 1:
+            rows = (rows.float() / divisor).to(self.values.dtype)
+        codes, block_bytes = rows.view(torch.uint8), FP8_GROUP * self.bits // 8
+        codes = F.pad(codes, (0, -codes.shape[1] % block_bytes)).unflatten(1, (-1, block_bytes))
+        if self.interleaved:
+            codes = _interleave(codes, self.bits)
+        self._place(self.values.view(torch.uint8), first, codes)
 
     def write_scales(self, first: int, scales: Tensor) -> None:
         """Take one row of scales for each output: floats for FP8, and exponent bytes for FP4."""
         assert self.scales is not None
         if self.bits == 4:
             scales = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4)).view(torch.int32)
+        else:
+            scales = scales.float() * fp8_divisor(self.values.dtype)
+            # Only a positive power of two has no bit set outside its exponent.
+            self.exponent_scales &= not (scales.view(torch.int32) & ~0x7F800000).any()
         self._place(self.scales, first, scales)
 
     def _place(self, blocked: Tensor, first: int, rows: Tensor) -> None:
@@ -79,16 +119,39 @@ class GroupedWeight(NamedTuple):
         """Dequantize one matrix."""
         if self.scales is None:
             return self.values[group]
-        runs = self.values[group].view(torch.uint8).unflatten(2, (-1, 2)).permute(1, 0, 3, 2)
+        codes = self.values[group].view(torch.uint8).transpose(0, 1)
         scales = self.scales[group, :, :, None].transpose(0, 1)
+        if self.interleaved:
+            codes = _deinterleave(codes, self.bits)
         if self.bits == 4:
-            codes = torch.stack([runs & 15, runs >> 4], dim=3).flatten(2, 3)
             magnitudes = torch.tensor(FP4_MAGNITUDES, device=codes.device)
-            values = torch.cat([magnitudes, -magnitudes])[codes.long()]
-            scales = torch.exp2(scales.view(torch.uint8) - 127.0)
+            values = torch.cat([magnitudes, -magnitudes])[_nibbles(codes).long()]
+            values = values.unflatten(2, (-1, FP4_GROUP))
+            scales = torch.exp2(scales.view(torch.uint8) - 127.0)[..., None]
         else:
-            values = runs.view(torch.float8_e4m3fn).float()
-        return (values * scales[..., None]).flatten(1)[:, : self.inputs]
+            values = codes.view(torch.float8_e4m3fn if self.interleaved else self.values.dtype)
+        return (values.float() * scales).flatten(1)[:, : self.inputs]
+
+
+def _nibbles(codes: Tensor) -> Tensor:
+    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+
+
+def _pairs(nibbles: Tensor) -> Tensor:
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def _transposed(blocks: Tensor, rows: int) -> Tensor:
+    return blocks.unflatten(-1, (rows, -1)).mT.flatten(-2)
+
+
+def _interleave(blocks: Tensor, bits: int | None) -> Tensor:
+    return _pairs(_transposed(_nibbles(blocks), 4)) if bits == 4 else _transposed(blocks, 2)
+
+
+def _deinterleave(blocks: Tensor, bits: int | None) -> Tensor:
+    words = blocks.shape[-1] // 2
+    return _pairs(_transposed(_nibbles(blocks), words)) if bits == 4 else _transposed(blocks, words)
 
 
 class Routing(NamedTuple):

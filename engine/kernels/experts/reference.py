@@ -5,11 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
+from engine.kernels.reference import round_to_fp8
 
 
 def _activation(gate_up: Tensor, limit: float) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
     return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def _linear(x: Tensor, weight: GroupedWeight, group: int, rounds: bool) -> Tensor:
+    return F.linear(round_to_fp8(x) if rounds else x, weight.read(group).to(x.dtype))
 
 
 def grouped_gemm(
@@ -23,9 +28,9 @@ def grouped_gemm(
 
     With a `limit`, take SiLU of each result's first half times its second, both clamped.
     """
-    dtype = dtype or x.dtype
+    dtype, rounds = dtype or x.dtype, weight.rounds_inputs(len(x), routed=False)
     parts = [
-        F.linear(part.to(dtype), weight.read(group).to(dtype))
+        _linear(part.to(dtype), weight, group, rounds)
         for group, part in enumerate(x.split(weight.inputs, dim=1))
     ]
     return torch.cat([part if limit is None else _activation(part, limit) for part in parts], dim=1)
@@ -51,10 +56,11 @@ def fused_experts(
 ) -> None:
     """Add to `add_to` the weighted outputs of the chosen experts that this rank holds."""
     total = add_to.float()
+    rounds = experts.gate_up.rounds_inputs(-(-chosen.numel() // experts.total), routed=True)
     for expert in filter(experts.held.__contains__, chosen.unique().tolist()):
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
         group = expert - experts.held.start
-        gate_up = F.linear(x[tokens], experts.gate_up.read(group).to(x.dtype))
-        out = F.linear(_activation(gate_up, experts.limit), experts.down.read(group).to(x.dtype))
+        gate_up = _linear(x[tokens], experts.gate_up, group, rounds)
+        out = _linear(_activation(gate_up, experts.limit), experts.down, group, rounds)
         total.index_add_(0, tokens, out * weights[tokens, ranks, None])
     add_to.copy_(total)

@@ -51,7 +51,9 @@ class V4Attention:
         width, groups = queries.total // config.o_groups, low_rank.size // config.o_lora_rank
         first = queries.start % width
         in_group = Shard(width, first, min(first + queries.size, width), dim)
-        self.wo_a = Linear(loader, {f"{prefix}.wo_a": low_rank}, in_group, groups=groups)
+        # It is also the one FP8 matrix whose inputs DeepSeek's reference does not round.
+        wo_a = {f"{prefix}.wo_a": low_rank}
+        self.wo_a = Linear(loader, wo_a, in_group, groups=groups, weight_only=True)
         self.wo_b = Linear(loader, {f"{prefix}.wo_b": hidden}, low_rank)
 
         # Each compressor is listed under the name of the KV group that it fills.

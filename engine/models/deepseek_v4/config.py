@@ -30,7 +30,7 @@ Channels = Annotated[int, Meta(gt=0, multiple_of=2)]
 class V4Config(ModelConfig, frozen=True, kw_only=True):
     """DeepSeek-V4's settings, mostly under the names that DeepSeek publishes."""
 
-    weight_only: ClassVar[bool] = True
+    grouped_gemm: ClassVar[bool] = True
     scale_suffix: ClassVar[str] = "scale"
 
     head_dim: Channels

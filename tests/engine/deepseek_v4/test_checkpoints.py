@@ -43,7 +43,18 @@ def test_logits_equal_transformers_dequantized_load(tmp_path, form):
     drafter = {"mtp.0.norm.weight": torch.ones(3)}
     folder, prompt = save_official(tmp_path, SMALL | FORMATS[form], drafter), random_prompt(140)
     expected = oracle_logits(folder, prompt)
-    torch.testing.assert_close(our_logits(folder, prompt), expected, atol=1e-4, rtol=0)
+    for layout in ("off", "on"):
+        actual = our_logits(folder, prompt, kernels={"native_gemm": layout})
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def test_rounding_activations_to_fp8_moves_the_logits_a_little(tmp_path):
+    folder, prompt = save_official(tmp_path, SMALL | FP8), random_prompt(200)
+    kernels = {"native_gemm": "on", "fp8_activations": "on"}
+    exact, rounded = our_logits(folder, prompt), our_logits(folder, prompt, kernels=kernels)
+    errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors[:37].max() < 1e-4  # A step of few tokens is not rounded.
+    assert 1e-3 < errors[37:].median() < 0.15
 
 
 def test_quantizing_at_load_rounds_the_large_matrices_to_fp8(tmp_path):

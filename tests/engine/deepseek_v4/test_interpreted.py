@@ -60,10 +60,10 @@ SHAPES = {
 WITHOUT_CACHE = ("experts", "hyper_connections")
 
 
-def setup_for(dtype="float32", **kernels):
+def setup_for(dtype="float32", cores=2, **kernels):
     round_to_fp8_like_hardware()
     config = EngineConfig(folder="", dtype=dtype, kernels=TRITON | kernels)
-    return resolve(config, Platform("cpu", cores=2))
+    return resolve(config, Platform("cpu", cores=cores))
 
 
 def check(operation, dtype, shape):
@@ -108,13 +108,14 @@ def test_equal_scores_still_give_exactly_top_k_entries(interpreted):
     assert set(chosen) <= set(range(4501 // 4))
 
 
-def attention_with_both_settings():
-    trials = [V4Trial(setup_for(sparse_prefill=setting), EVEN) for setting in ("on", "off")]
+def attention_with_both_settings(switch):
+    trials = [V4Trial(setup_for(cores=10, **{switch: each}), EVEN) for each in ("on", "off")]
     return max(map(relative_error, *map(V4_TRIALS["sparse_attention"], trials)))
 
 
-def test_the_sparse_prefill_switch_does_not_change_the_result(interpreted):
-    assert interpreted(attention_with_both_settings) < 1e-5
+@pytest.mark.parametrize("switch", ["sparse_prefill", "split_kv"])
+def test_a_switch_of_tiling_changes_only_the_rounding(interpreted, switch):
+    assert interpreted(attention_with_both_settings, switch) < 1e-5
 
 
 def outputs_with_and_without_unpacking(operation, most_bytes):
@@ -131,8 +132,8 @@ def test_prompts_that_are_unpacked_a_few_at_a_time_give_the_same_result(interpre
     assert interpreted(outputs_with_and_without_unpacking, operation, 1 << 16) < 1e-5
 
 
-def step_of_padding():
-    trial = V4Trial(setup_for(), replace(EVEN, chunks=()))
+def step_of_padding(split):
+    trial = V4Trial(setup_for(cores=10, split_kv=split), replace(EVEN, chunks=()))
     kernels, batch, form, norm = trial.v4, trial.batch, trial.kv_format, trial.norm(128)
     window, entries = trial.window(form, 1), trial.entries(form, 4)
     raw = trial.window(RowFormat(512, torch.float32), 1)
@@ -149,8 +150,9 @@ def step_of_padding():
     return out, all(map(torch.equal, before, pools))
 
 
-def test_padding_touches_no_page(interpreted):
-    attended, unchanged = interpreted(step_of_padding)
+@pytest.mark.parametrize("split", ["on", "off"])
+def test_padding_touches_no_page(interpreted, split):
+    attended, unchanged = interpreted(step_of_padding, split)
     assert unchanged
     assert not attended.any()
 

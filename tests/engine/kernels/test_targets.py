@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 
 from engine.selfcheck.kernels import TRIALS, Trial, TrialShape
-from hardware.platform import KERNEL_CHOICES, Platform, ResolvedConfig
+from hardware.platform import KERNEL_CHOICES, Platform, ResolvedConfig, defaults
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
 
 PLATFORMS = {
     "gfx942": Platform("rocm", arch="gfx942", cores=304),
-    "gfx950": Platform("rocm", arch="gfx950", cores=256),
+    "gfx950": Platform("rocm", arch="gfx950", cores=256, shared_memory=160 << 10),
     "sm_90": Platform("cuda", arch="sm_90", capability=90, cores=132, shared_memory=232448),
 }
 
@@ -57,15 +57,16 @@ def compiling_for(platform):
         yield built
 
 
+def gpu_kernels(platform, dtype="bfloat16"):
+    table = defaults(platform, dtype)
+    return {operation: table[operation].value for operation in KERNEL_CHOICES}
+
+
 def compile_kernels(
     platform, shape, operations=tuple(TRIALS), dtype="bfloat16", trials=TRIALS, trial=Trial
 ):
     """What the trials launch."""
-    hopper = platform.capability == 90
-    switches = {"dependent_launch": "on" if hopper else "off", "sparse_prefill": "on"}
-    switches["unpack_kv"] = "on"
-    kernels = dict.fromkeys(KERNEL_CHOICES, "triton") | switches
-    kernels["linear"] = "tma" if hopper else "triton"
+    kernels = gpu_kernels(platform, dtype) | {"prefill_attention": "triton"}
     setup = ResolvedConfig(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
     with (
         compiling_for(platform) as built,

@@ -1,0 +1,54 @@
+"""The error of each form of the quantized GEMM against float32, from emulated AMD assembly.
+
+    python -m benchmarks.gemm_error gfx942|gfx950
+
+Both sides get the same weights and the same bfloat16 inputs, so only the arithmetic counts.
+"""
+
+import argparse
+import math
+
+import torch
+from torch import Tensor
+
+from engine.selfcheck.deepseek_v4 import V4Shape, V4Trial
+from protocol.config import EngineConfig
+from tests.cdna.emulator.cards import CARDS, worker_setup
+from tests.cdna.emulator.dispatch import emulating
+
+ROWS, OUTPUTS, INPUTS = 256, 128, 4096
+FORMS = {
+    "native_gemm=off": {"native_gemm": "off"},
+    "fp8_activations=off": {"fp8_activations": "off"},
+    "the default": {},
+}
+
+
+def inputs(trial: V4Trial, outliers: bool) -> Tensor:
+    """A real model's activations have a few channels that are far larger than the rest."""
+    x = trial.random(ROWS, INPUTS)
+    x[:, ::500] *= 100 if outliers else 1
+    return x
+
+
+def error(arch: str, kernels: dict[str, str], bits: int, outliers: bool) -> float:
+    trial = V4Trial(worker_setup(arch, EngineConfig(folder="", kernels=kernels)), V4Shape())
+    weight, x = trial.matrices(1, OUTPUTS, INPUTS, bits), inputs(trial, outliers)
+    with emulating(arch):
+        actual = trial.kernels.grouped_gemm(x, weight)
+    exact = x.float() @ weight.read(0).T
+    return math.sqrt(torch.sum((actual - exact) ** 2) / torch.sum(exact**2))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("arch", choices=CARDS)
+    arch = parser.parse_args().arch
+    for bits in (8, 4):
+        for name, kernels in FORMS.items():
+            normal, spiky = (error(arch, kernels, bits, outliers) for outliers in (False, True))
+            print(f"FP{bits}, {name}: {normal:.2%}, and {spiky:.2%} with outliers", flush=True)
+
+
+if __name__ == "__main__":
+    main()
