@@ -17,9 +17,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.workloads import seconds
+from benchmarks.engines import generator_of
+from benchmarks.timer import Timer
 from engine.core.sequence import Sequence
 from engine.engine import Engine
+from engine.kernels.experts.operands import GroupedWeight
 from engine.layers.linear import Linear
 from engine.layers.mlp import GatedMLP
 from engine.layers.moe import MoE
@@ -107,7 +109,7 @@ def size_of(part: object) -> int:
     """Count the bytes of the weights in a layer, or in any part of one."""
     if isinstance(part, Linear):
         part = part.method.weight
-    if isinstance(part, (V4Layer, V4Attention, GatedMLP, MoE)):
+    if isinstance(part, (V4Layer, V4Attention, GatedMLP, MoE, GroupedWeight)):
         part = vars(part)
     if isinstance(part, dict):
         part = tuple(part.values())
@@ -151,10 +153,11 @@ def measure_engine(load: Load, subject: Subject) -> None:
     bandwidth = copy_bandwidth()
     floor = 1000 * nbytes / bandwidth
     print(f"Floor at {bandwidth / 1e12:.2f} TB/s: {floor:.2f} ms; {step / floor:.2f} x, at most 2")
+    timer = Timer(generator_of(subject.engine), subject.model.vocab_size)
     for prompt in (load.prompt, load.long_prompt):
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
-        elapsed = seconds(subject.engine, 1, prompt, 1)
+        elapsed = timer.milliseconds(1, prompt, 1) / 1000
         extra = (torch.cuda.max_memory_allocated() - held) / (1 << 30)
         print(
             f"{prompt} prompt tokens: {elapsed:.3f} s, {extra:.2f} GiB of activations", flush=True

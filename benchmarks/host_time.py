@@ -10,7 +10,8 @@ import time
 
 import torch
 
-from benchmarks.workloads import MODELS, build_engine
+from benchmarks.engines import build_engine
+from benchmarks.shapes import MODELS
 from engine.core.sequence import Sequence
 from engine.engine import Engine
 from protocol.requests import SamplingParams

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from benchmarks.deepseek_v4 import BATCH, Load, Subject, release_memory
 from benchmarks.stack import save_model
+from engine.tuning.absent_peers import AbsentPeers
 from hardware.distributed.collectives import ProcessGroup, prove
 from hardware.distributed.mesh import Mesh, open_rendezvous
 from hardware.distributed.parallel_state import ParallelState
@@ -27,21 +28,12 @@ from tests.engine.deepseek_v4.published import FLASH, FP4
 RANKS, LAYERS, HOST = 8, 8, "127.0.0.1"
 
 
-class AbsentPeers:
+class SpreadingPeers(AbsentPeers):
     """A group whose other ranks have this one's tokens, each bound for other experts."""
 
-    rank, size, backend = 0, RANKS, "none"
-
     def __init__(self, config: dict) -> None:
+        super().__init__(RANKS)
         self._experts, self._per_token = config["n_routed_experts"], config["num_experts_per_tok"]
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x
-
-    broadcast = all_reduce
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return x.expand(RANKS, *x.shape)
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         if x.dtype == torch.int32:  # Each row is a token, then its expert ids and their weights.
@@ -51,21 +43,16 @@ class AbsentPeers:
             chosen.add_(shifts[:, None, None]).remainder_(self._experts)
         return x
 
-    def close(self) -> None:
-        pass
-
-    wait_for_pending = close
-
 
 def cases(config: dict) -> Iterator[tuple[str, ParallelState]]:
     yield "One rank", ParallelState()
     yield (
         f"One of {RANKS} TP ranks",
-        ParallelState(ParallelConfig(tp=RANKS), tensor=AbsentPeers(config)),
+        ParallelState(ParallelConfig(tp=RANKS), tensor=AbsentPeers(RANKS)),
     )
     yield (
         f"One of {RANKS} DP ranks",
-        ParallelState(ParallelConfig(dp=RANKS), data=AbsentPeers(config)),
+        ParallelState(ParallelConfig(dp=RANKS), data=SpreadingPeers(config)),
     )
     mesh = Mesh(ParallelConfig(rendezvous=open_rendezvous(HOST)), HOST, "a benchmark's secret")
     device, backend = ("cuda", "nccl") if torch.cuda.is_available() else ("cpu", "gloo")

@@ -2,7 +2,7 @@
 
     python -m benchmarks.stack [--tiny] [--no-engine] [flags of kvferry serve]
 
-Measures W1 and W2 beside the peer's bare engine, and 16 x (8192 / 1024) beside our own.
+Measures a token's time, the first token of 8,192, and 16 x (8192 / 1024), beside one bare engine.
 """
 
 import argparse
@@ -13,13 +13,12 @@ from pathlib import Path
 from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks import workloads
 from benchmarks.clients import measure
-from engine.engine import Engine
-from engine.runner.model_runner import load_runner
+from benchmarks.engines import start_kvferry
+from benchmarks.shapes import MODELS
+from benchmarks.timer import Timer
 from kvferry.bench.results import Workload
 from kvferry.report import print_run
-from protocol.config import EngineConfig
 from tests.support.serving import Server, serve
 
 TINY = {
@@ -62,11 +61,18 @@ def measure_stack(server: Server, vocab_size: int, batch: Workload) -> tuple[flo
     return runs[0].tpot_ms.p50, runs[1].ttft_ms.p50, runs[2].total_token_throughput
 
 
-def measure_engine(folder: str, batch: Workload) -> float:
-    engine = Engine(load_runner(EngineConfig(folder=folder, load_format="dummy")))
-    workloads.seconds(engine, 1, batch.input_len, 2)
-    elapsed = workloads.seconds(engine, BATCH, batch.input_len, batch.output_len)
-    return BATCH * (batch.input_len + batch.output_len) / elapsed
+def measure_engine(config: dict, batch: Workload) -> tuple[float, float, float]:
+    timer = Timer(start_kvferry(config), config["vocab_size"])
+    return (
+        timer.step_ms(1, 128, REPEATS),
+        timer.first_token_ms(batch.input_len, runs=REPEATS),
+        timer.tokens_per_second(BATCH, batch.input_len, batch.output_len),
+    )
+
+
+def report(subject: str, figures: tuple[float, float, float]) -> None:
+    template = "{}: {:.2f} ms per token, {:.1f} ms to first token, {:,.0f} tokens/s"
+    print(template.format(subject, *figures), flush=True)
 
 
 def main() -> None:
@@ -74,7 +80,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a small shape and load, for a CPU")
     parser.add_argument("--no-engine", action="store_true", help="skip our single engine")
     options, flags = parser.parse_known_args()
-    config = workloads.MODELS["8B"] | (TINY if options.tiny else {})
+    config = MODELS["8B"] | (TINY if options.tiny else {})
     prompt, answer = (256, 32) if options.tiny else (8192, 1024)
     batch = Workload(num_prompts=BATCH, input_len=prompt, output_len=answer, seed=3)
     with tempfile.TemporaryDirectory() as folder:
@@ -82,16 +88,10 @@ def main() -> None:
         with serve(folder, "--load-format", "dummy", *SHARES, *flags) as server:
             print(server.log.partition("Try:")[0])
             device = server.workers()[0]["device"]
-            w1, w2, throughput = measure_stack(server, config["vocab_size"], batch)
-        print(f"\nWhole stack on {device}")
-        if options.tiny:
-            print(f"{w1:.2f} ms per token, {w2:.2f} ms to first token")
-        else:
-            print(workloads.report("W1", w1, device), workloads.report("W2", w2, device), sep="\n")
-        print(f"{BATCH} x ({prompt} / {answer}): {throughput:,.0f} tokens/s", flush=True)
-        if not options.no_engine:
-            alone = measure_engine(folder, batch)
-            print(f"One engine: {alone:,.0f} tokens/s; the stack has {throughput / alone:.3f} x")
+            figures = measure_stack(server, config["vocab_size"], batch)
+    report(f"\nWhole stack on {device}", figures)
+    if not options.no_engine:
+        report("One engine", measure_engine(config, batch))
 
 
 if __name__ == "__main__":
