@@ -18,10 +18,13 @@ class StopStrings:
         self.matched: str | None = None
         self.held = ""
         self._stops = stops
+        self._initials = {stop[0] for stop in stops}
         self._keep_stop = keep_stop
 
     def feed(self, new: str, may_stop: bool) -> str:
         """Return the text that is safe to send."""
+        if not self.held and self._initials.isdisjoint(new):  # This is true of most tokens.
+            return new
         text = self.held + new
         if may_stop:
             matches = [

@@ -79,9 +79,15 @@ class ChatReply(ChoicesReply):
 
     def _render(self, choice: Choice) -> JsonObject:
         events = choice.events
-        # Nearly every step of a stream is one piece of text.
-        if len(events) == 1 and type(events[0]) is Text and not choice.is_first:
-            message = {"content": events[0].text}
+        # Nearly every step of a stream is one more piece of text, reasoning or arguments.
+        event = events[0] if len(events) == 1 and not choice.is_first else None
+        message: JsonObject
+        if type(event) is Text:
+            message = {"content": event.text}
+        elif type(event) is Reasoning and self._body.include_reasoning:
+            message = {"reasoning_content": event.text}
+        elif type(event) is CallArguments:
+            message = {"tool_calls": [self._call(choice, None, [event.text])]}
         else:
             message = self._message(choice)
         finish_reason = choice.finish_reason
