@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
-from tests.router.api.dialects import SCHEMA, hermes, server_events
+from tests.router.api.dialects import SCHEMA, Messages, hermes, server_events
 from tests.router.simulated import HELLO, MODEL
 
 PATH = "/v1/messages"
@@ -123,6 +123,15 @@ def test_stop_reasons(cluster, router):
     full = create(router, messages=[{"role": "user", "content": "x" * 4070}], max_tokens=9000)
     assert full.stop_reason == "model_context_window_exceeded"
     assert full.usage.input_tokens + full.usage.output_tokens == 4096
+
+
+def test_a_call_beyond_repair_has_no_input_streamed_or_not(mirrored):
+    cluster, router = mirrored()
+    cluster.say('<tool_call>\n{"name": "tide", "arguments": {"port": Oslo fjord}}\n</tool_call>')
+    client = Messages(router.anthropic, {"tide": SCHEMA})
+    for stream in False, True:
+        turn = client.ask(HELLO, stream=stream)
+        assert (turn.calls, turn.ending) == ([("tide", {})], "tool_calls")
 
 
 def test_a_last_assistant_message_is_continued(cluster, router):

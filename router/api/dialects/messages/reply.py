@@ -2,12 +2,12 @@
 
 import secrets
 
-from router.api.answer import Answer
+from router.api.answer import Answer, Choice
 from router.api.dialects.base import encode
 from router.api.dialects.blocks import BlockReply, arguments_object, named_event
 from router.errors import ApiError
 from router.text.conversation import JsonObject
-from router.text.events import CallStart, Event, Reasoning
+from router.text.events import CallArguments, CallStart, Event, Reasoning
 
 # Some clients drop a thinking block that has no signature. Nothing checks this one.
 SIGNATURE = "kvferry"
@@ -31,6 +31,11 @@ class MessagesReply(BlockReply):
         self._blocks: list[JsonObject] = []
         self._parts: list[str] = []  # These are the open block's deltas.
         self._delta_start = b""
+
+    def step(self, choice: Choice) -> bytes:
+        if choice.finish_reason == "stop":
+            choice.events = _without_broken_arguments(choice.events)
+        return super().step(choice)
 
     def ending(self) -> bytes:
         last = named_event("message_delta", delta=self._stop(), usage=self._usage())
@@ -109,3 +114,14 @@ class MessagesReply(BlockReply):
             "output_tokens": answer.completion_tokens,
             "output_tokens_details": {"thinking_tokens": answer.reasoning_tokens},
         }
+
+
+def _without_broken_arguments(events: list[Event]) -> list[Event]:
+    """Empty the last call if it is unsent and no JSON, on which Anthropic's SDK would raise."""
+    start = len(events)
+    while start and isinstance(events[start - 1], CallArguments):
+        start -= 1
+    if not start or not isinstance(events[start - 1], CallStart):
+        return events
+    text = "".join(event.text for event in events[start:] if isinstance(event, CallArguments))
+    return events if arguments_object(text) else events[:start]
