@@ -26,6 +26,7 @@ import zmq
 import zmq.asyncio
 from huggingface_hub import snapshot_download
 
+from benchmarks.router_dialects import DIALECTS, OUTPUTS, Dialect, Output
 from benchmarks.router_workers import BLOCK, SECRET, DecodeWorker, PrefillWorker
 from protocol.cluster import PolicyName
 from protocol.requests import Generate, Outputs, SamplingParams
@@ -71,11 +72,11 @@ def run_router(config: RouterConfig, listener: socket.socket, membership: Member
 
 @contextlib.asynccontextmanager
 async def rig(
-    folder: str, step_s: float, prefills: int = 0, policy: PolicyName = "cache-aware"
+    folder: str, step_s: float, prefills: int = 0, answer: str = TEXT, **settings: Any
 ) -> AsyncIterator[Rig]:
     sources = [PrefillWorker(f"prefill-{i}", tokens_per_s=20_000) for i in range(prefills)]
-    decode = DecodeWorker(Tokenizer(folder).encode(TEXT, False), step_s, sources)
-    config = RouterConfig(folder=folder, served_model_name="model", policy=policy)
+    decode = DecodeWorker(Tokenizer(folder).encode(answer, False), step_s, sources)
+    config = RouterConfig(folder=folder, served_model_name="model", **settings)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         process = multiprocessing.get_context("spawn").Process(
@@ -120,6 +121,28 @@ async def streaming(
             Figure(f"{name}: open at once", decode.most_running, at_least=streams),
             Figure(f"{name}: router's MB", router.memory_info().rss >> 20),
         ]
+
+
+async def agent_streams(folder: str, dialect: Dialect, output: Output) -> list[Figure]:
+    """Measure 128 streams that have tools, so that every token passes the parsers."""
+    streams, tokens = 128, 1000
+    body = dialect.body(TEXT, tokens)
+
+    async def read(session: aiohttp.ClientSession) -> None:
+        async with session.post(dialect.path, json=body) as reply:
+            events = await reply.read()
+        # Some tokens have no delta: they are markup, or part of a character.
+        if events.count(dialect.deltas[output.kind]) < tokens / 2 or dialect.end not in events:
+            raise RuntimeError(f"a stream of {output.name} ended with {events[-500:]!r}")
+
+    parsers = {"tool_call_parser": output.parser, "reasoning_parser": "think"}
+    answer = output.opening + output.text * (tokens // 10)
+    async with rig(folder, 0.01, 0, answer, **parsers) as (session, router, _):
+        before = sum(router.cpu_times()[:2])
+        await asyncio.gather(*(read(session) for _ in range(streams)))
+        rate = streams * tokens / (sum(router.cpu_times()[:2]) - before)
+    name = f"{dialect.path}, {output.name}: tokens per CPU-second"
+    return [Figure(name, round(rate), at_least=30_000)]
 
 
 async def added_ttft(folder: str, repeats: int) -> list[Figure]:
@@ -250,19 +273,28 @@ async def measure(folder: str) -> bool:
         lambda: affinity(folder),
     ):
         met += [figure.report() for figure in await part()]
+    return await measure_dialects(folder) and all(met)
+
+
+async def measure_dialects(folder: str) -> bool:
+    met = []
+    for dialect, output in itertools.product(DIALECTS, OUTPUTS):
+        met += [figure.report() for figure in await agent_streams(folder, dialect, output)]
     return all(met)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    folder = parser.parse_args().tokenizer
+    parser.add_argument("--dialects", action="store_true", help="only compare the dialects")
+    arguments = parser.parse_args()
+    folder, run = arguments.tokenizer, measure_dialects if arguments.dialects else measure
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "*.jinja"])
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
-    raise SystemExit(0 if uvloop.run(measure(folder)) else 1)
+    raise SystemExit(0 if uvloop.run(run(folder)) else 1)
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ class DecodeWorker(Port):
         for i in range(count):
             yield Delta(
                 request_id=request.request_id,
-                token_ids=[self._answer[(request.request_id + i) % len(self._answer)]],
+                token_ids=[self._answer[i % len(self._answer)]],
                 finish_reason="length" if i == count - 1 else None,
             )
 
