@@ -19,6 +19,8 @@ import yaml
 from yaml.constructor import SafeConstructor
 from yaml.representer import SafeRepresenter
 
+from kvferry.from_vllm.catalog import FLAGS
+from kvferry.from_vllm.translation import Translation, find_flag
 from kvferry.text_file import read_text
 from protocol.cluster import ROLES, ClusterConfig, PoolConfig, problem_in
 from protocol.errors import ConfigError
@@ -32,12 +34,15 @@ _SIZES = {
     for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _TIMES = {"ms": Decimal("0.001"), "s": 1, "m": 60, "min": 60, "h": 3600}
+# As in vLLM, 32k tokens are 32,000 and 32K are 32,768. No other unit depends on its case.
+_TOKENS = {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20, "g": 1000**3, "G": 1 << 30}
+TOKEN_COUNTS = ("_tokens", "_len")  # The names of the settings that count tokens end so.
 # This maps the last word of a setting's name to its units and an example.
 _UNITS: dict[str, tuple[dict[str, Any], str]] = {
     "bytes": (_SIZES | {"b": 1}, "a size such as 1048576 or 8GiB"),
     "s": (_TIMES, "a time such as 30, 500ms or 5m"),
 }
-_NUMBER = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-z]*)")
+_NUMBER = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-z]*)", re.I)
 _NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge"))
 
 
@@ -49,8 +54,8 @@ class _Misread(Exception):
         super().__init__(line + problem)
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """Return the settings that the file gives, each of them checked by itself."""
+def read_config(path: Path, vllm: Translation | None = None) -> dict[str, Any]:
+    """Return the file's settings, each checked by itself. With `vllm`, its keys are taken too."""
     text = read_text(path)
     try:
         documents = [d for d in yaml.compose_all(text, yaml.SafeLoader) if d.tag != _NULL]
@@ -58,7 +63,7 @@ def read_config(path: Path) -> dict[str, Any]:
             raise _Misread(documents[1], "a second document begins, and a file holds one cluster")
         if not documents:
             raise ConfigError(f"{path} holds no settings")
-        return _document(documents[0])
+        return _document(documents[0], vllm)
     except _Misread as error:
         raise ConfigError(f"{path}, {error}") from None
     except yaml.MarkedYAMLError as error:
@@ -87,7 +92,9 @@ def parse_number(name: str, text: str, kind: type) -> int | float:
     """Parse a number with an optional unit, or raise ValueError with what the setting takes."""
     plain = "a whole number such as 8192" if kind is int else "a number such as 0.9"
     units, example = _UNITS.get(name.rpartition("_")[2], ({}, plain))
-    match = _NUMBER.fullmatch(text.strip().lower())
+    if name.endswith(TOKEN_COUNTS):
+        units, example = _TOKENS, "a whole number such as 8192, 32k (32,000) or 32K (32,768)"
+    match = _NUMBER.fullmatch(text.strip() if units is _TOKENS else text.strip().lower())
     if match and (scale := units.get(match[2]) if match[2] else 1):
         number = Decimal(match[1].replace("_", "")) * scale
         if kind is float or number == number.to_integral_value():
@@ -95,13 +102,40 @@ def parse_number(name: str, text: str, kind: type) -> int | float:
     raise ValueError(f"takes {example}, not {text!r}")
 
 
-def _document(root: yaml.Node) -> dict[str, Any]:
+def _document(root: yaml.Node, vllm: Translation | None = None) -> dict[str, Any]:
     entries = _entries(root, "the file")
     if "version" in entries:
         _, node = entries.pop("version")
         if not 1 <= (version := _setting(node, int, "version")) <= VERSION:
             raise _Misread(node, f"it has version {version}, and this kvferry reads {VERSION}")
-    return _section(entries, ClusterConfig, "")
+    translated = _take_vllm_keys(entries, vllm) if vllm else {}
+    return overlay(translated, _section(entries, ClusterConfig, ""))
+
+
+def _take_vllm_keys(
+    entries: dict[str, tuple[yaml.Node, yaml.Node]], vllm: Translation
+) -> dict[str, Any]:
+    """Remove the keys that only vLLM has, and return their settings. Respell the others' values."""
+    settings: dict[str, Any] = {}
+    for written, (key, node) in list(entries.items()):
+        flag, text = written.replace("_", "-"), node.value if isinstance(node.value, str) else None
+        own = written.replace("-", "_") in ClusterConfig.__struct_fields__
+        if own or not (name := find_flag(flag)):
+            if text and (ours := vllm.respell(flag, text)) != text:
+                tag = node.tag if ours else _NULL
+                entries[written] = key, yaml.ScalarNode(tag, ours, node.start_mark)
+            continue
+        del entries[written]
+        if node.tag == _NULL:
+            continue
+        try:
+            if FLAGS[name].takes == "nothing":
+                text = json.dumps(_setting(node, bool, written) == (name == flag))
+            value = json.dumps(_untyped(node)) if text is None else text
+            settings = overlay(settings, vllm.settings(name, value))
+        except ConfigError as error:
+            raise _Misread(key, str(error)) from None
+    return settings
 
 
 def _entries(node: yaml.Node, name: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:

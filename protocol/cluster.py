@@ -331,7 +331,7 @@ def parse_cluster_config(settings: dict[str, Any]) -> ClusterConfig:
         raise ConfigError(f"{subject}: {problem_in(error)}") from None
 
 
-def problem_in(error: msgspec.ValidationError) -> str:
+def problem_in(error: msgspec.DecodeError) -> str:
     """Return the error's text without msgspec's path, since users know a flag or a line instead."""
     problem = str(error).partition(" - at ")[0].replace("`", "")
-    return problem[0].lower() + problem[1:]
+    return problem if problem.startswith("JSON") else problem[0].lower() + problem[1:]

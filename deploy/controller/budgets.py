@@ -94,6 +94,10 @@ def warn_of_sharing(new: Sequence[Budget], held: Sequence[Budget] = ()) -> None:
 def _shares(asked: list[float | None], device: DeviceInfo) -> list[float]:
     """Return each rank's share. Those that asked for none split what is left of the default."""
     claimed = round(sum(share or 0 for share in asked), 6)
+    if claimed > 1 and len(set(asked)) == 1:  # It was meant for the whole device, as in vLLM.
+        share = claimed / len(asked)
+        log.warning("%d workers or ranks split a share of %g of %s", len(asked), share, device)
+        return [share / len(asked)] * len(asked)
     if claimed > 1 or (None in asked and claimed >= memory_share(device.gpu)):
         raise ConfigError(
             f"{len(asked)} workers share the memory of {device}, and --gpu-memory-utilization "

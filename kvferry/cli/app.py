@@ -7,6 +7,7 @@ import typer
 from kvferry.bench import command as bench
 from kvferry.cli.admin import drain, scale
 from kvferry.cli.config_schema import schema
+from kvferry.cli.flags import TakesVllmFlags
 from kvferry.cli.serve import controller, router, serve
 from kvferry.cli.status import status
 from kvferry.cli.tune import tune
@@ -24,9 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve)
-app.command()(router)
-app.command()(controller)
+for command in serve, router, controller:
+    app.command(cls=TakesVllmFlags, epilog="It takes the flags of `vllm serve` too.")(command)
 app.command()(status)
 app.command()(scale)
 app.command()(drain)

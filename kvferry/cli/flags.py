@@ -1,5 +1,6 @@
 """Makes a flag of every setting in ClusterConfig, so that the two cannot drift apart."""
 
+import functools
 import inspect
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Annotated, Any, Literal, cast
 import msgspec
 import msgspec.inspect as types
 import typer
+from typer.core import TyperCommand
 
-from kvferry.config_file import overlay, parse_number, read_config
+from kvferry.config_file import TOKEN_COUNTS, overlay, parse_number, read_config
+from kvferry.from_vllm.arguments import split_arguments
+from kvferry.from_vllm.translation import Translation
 from protocol.admin import API_KEY_VARIABLE
 from protocol.cluster import (
     ROLES,
@@ -40,6 +44,23 @@ _PARALLEL_SIZES = [
 _SEPARATOR = "__"  # It joins the parts of a setting's path in a parameter's name.
 
 
+class TakesVllmFlags(TyperCommand):
+    """A command that sets vLLM's flags aside for `cluster_config`, and then parses its own."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own_flags = {
+            flag: not getattr(parameter, "is_flag", False)
+            for parameter in self.get_params(ctx)
+            for flag in (*parameter.opts, *parameter.secondary_opts)
+        }
+        ours, ctx.meta["vllm_flags"] = split_arguments(args, own_flags, translation_of(ctx))
+        return super().parse_args(ctx, ours)
+
+
+def translation_of(context: typer.Context) -> Translation:
+    return context.meta.setdefault("vllm_translation", Translation())
+
+
 def cluster_signature(only: Container[str] | None = None) -> inspect.Signature:
     """Build a command's signature. Its `--config` file may hold settings beyond `only`."""
     file = typer.Option("--config", metavar="FILE", help="A YAML file. Flags override it.")
@@ -57,9 +78,13 @@ def cluster_config(flags: dict[str, Any]) -> ClusterConfig:
     flags = dict(flags)
     context, file = flags.pop("context", None), flags.pop("config", None)
     settings = _settings(flags)
-    if file:
+    if context:
+        vllm = translation_of(context)
+        if file:
+            settings = overlay(settings, read_config(file, vllm))
+        for name, value in context.meta.get("vllm_flags", {}).items():
+            settings = overlay(settings, vllm.settings(name, value))
         typed = [n for n in flags if context.get_parameter_source(n).name == "COMMANDLINE"]
-        settings = overlay(settings, read_config(file))
         settings = overlay(settings, _settings({name: flags[name] for name in typed}))
     if "model" not in settings:
         raise ConfigError("name a MODEL, or a --config file that sets `model`")
@@ -89,6 +114,13 @@ def _size(name: str, text: str) -> float:
         return parse_number(name, text, int)
     except ValueError as error:
         raise ConfigError(f"{flag_name(name)} {error}") from None
+
+
+def _token_count(name: str, text: str) -> float:
+    try:
+        return parse_number(name, text, int)
+    except ValueError as error:
+        raise typer.BadParameter(f"it {error}") from None
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:
@@ -130,11 +162,13 @@ def _parameters() -> Iterator[inspect.Parameter]:
 
 def _option(path: tuple[str, ...], kind: Any, about: str, default: Any) -> inspect.Parameter:
     flag = flag_name(*path)
+    counts_tokens = path[-1].endswith(TOKEN_COUNTS)
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
         help=about,
         envvar=_VARIABLES.get(path),
-        metavar="NAME=VALUE" if kind == list[str] else None,
+        metavar="NAME=VALUE" if kind == list[str] else "TOKENS" if counts_tokens else None,
+        parser=functools.partial(_token_count, path[-1]) if counts_tokens else None,
     )
     return _parameter(_SEPARATOR.join(path), Annotated[kind, option], default)
 

@@ -7,13 +7,15 @@ import logging
 import re
 import signal
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
 
-from kvferry.cli.flags import cluster_config, cluster_signature
+from kvferry.cli.flags import cluster_config, cluster_signature, translation_of
 from kvferry.parent import report_startup
+from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError
 from protocol.status import ClusterState
 from router.config import RouterConfig
@@ -28,6 +30,8 @@ ROUTER_SETTINGS = {
     *RouterConfig.__struct_fields__,
 }
 
+log = logging.getLogger(__name__)
+
 
 def serve(**flags: Any) -> None:
     """Start a cluster, and serve the HTTP API until Ctrl-C or SIGTERM."""
@@ -36,7 +40,6 @@ def serve(**flags: Any) -> None:
     import uvloop
 
     from deploy.cluster import listen, run_cluster
-    from deploy.download import pin_model
     from deploy.logs import log_to
     from kvferry.cli.progress import StartupProgress
 
@@ -47,7 +50,7 @@ def serve(**flags: Any) -> None:
 
     with listen(config.host, config.port) as listener, StartupProgress(config) as progress:
         log_to(progress, "router", config.log_format)
-        config, folder = pin_model(config)
+        config, folder = _find_model(config, flags["context"])
         progress.starting(config, listener.getsockname()[:2])
         stopping = asyncio.Event()
         cluster = run_cluster(config, folder, listener, on_state, progress.relay, stopping)
@@ -63,15 +66,14 @@ def router(**flags: Any) -> None:
     import uvloop
 
     from deploy.cluster import listen, run_router
-    from deploy.download import pin_model
     from deploy.logs import log_to_stderr
 
     with listen(config.host, config.port) as listener:
         log_to_stderr("router", config.log_format)
-        config, folder = pin_model(config)
+        config, folder = _find_model(config, flags["context"])
         host, port = listener.getsockname()[:2]
         message = "listening on %s, port %d, for the cluster at %s"
-        logging.getLogger(__name__).info(message, host, port, config.control_address)
+        log.info(message, host, port, config.control_address)
         stopping = asyncio.Event()
         uvloop.run(_until_signalled(run_router(config, folder, listener, stopping), stopping))
 
@@ -92,7 +94,6 @@ def controller(
         raise ConfigError(f"--name may hold up to 63 letters, digits, dots and dashes, not {name}")
 
     from deploy.cluster import check_control_port, cluster_secret
-    from deploy.download import pin_model
     from deploy.logs import log_to_stderr
     from deploy.runtime.driver import remove_cluster
     from deploy.standalone import ray_connection, run_controller
@@ -104,7 +105,7 @@ def controller(
         return
     secret = cluster_secret(config)
     check_control_port(config)
-    pinned, _ = pin_model(replace(config, api_key=None))
+    pinned, _ = _find_model(replace(config, api_key=None), flags["context"])
     with ray_connection(config.ray_address, name):
         asyncio.run(_until_signalled(run_controller(pinned, secret)))
 
@@ -117,6 +118,18 @@ controller.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         *list(inspect.signature(controller).parameters.values())[:-1],
     ]
 )
+
+
+def _find_model(config: ClusterConfig, context: typer.Context) -> tuple[ClusterConfig, Path]:
+    """Pin the model, and log what became of vLLM's flags, one of which depends on the model."""
+    from deploy.download import pin_model
+
+    vllm = translation_of(context)
+    config, folder = pin_model(config)
+    config = vllm.fit(config, folder)
+    for note in dict.fromkeys(vllm.notes):
+        log.info("%s", note)
+    return config, folder
 
 
 async def _until_signalled(

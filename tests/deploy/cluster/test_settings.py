@@ -91,7 +91,13 @@ def test_workers_split_a_devices_memory_and_a_hosts_cores(caplog):
     assert budgets((0.25, site(0)), (None, site(0))) == [(250, 4), (650, 4)]
 
 
-@pytest.mark.parametrize("shares", [(0.9, 0.9), (0.9, None)])
+def test_one_share_that_would_overfill_a_card_is_split(caplog):
+    assert budgets((0.9, site(0)), (0.9, site(0)), (0.9, site(1))) == [(450, 2), (450, 2), (900, 2)]
+    assert "2 workers or ranks split a share of 0.9 of GPU 0" in caplog.text
+    assert budgets((0.5, site(0)), (0.5, site(0))) == [(500, 4), (500, 4)]
+
+
+@pytest.mark.parametrize("shares", [(0.9, 0.8), (0.9, None)])
 def test_shares_that_do_not_fit_one_card_are_refused(shares):
     with pytest.raises(ConfigError, match="2 workers share the memory of GPU 0"):
         budgets(*((share, site(0)) for share in shares))

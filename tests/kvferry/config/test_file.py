@@ -8,7 +8,7 @@ import yaml
 from msgspec.structs import replace
 
 from kvferry.cli.config_schema import config_schema
-from kvferry.cli.flags import cluster_config, cluster_signature
+from kvferry.cli.flags import TakesVllmFlags, cluster_config, cluster_signature
 from protocol.cluster import ClusterConfig, PoolConfig
 from protocol.errors import ConfigError
 from tests.support.serving import ROOT, kvferry, the_one_error
@@ -46,7 +46,7 @@ def parse(*arguments, only=None):
 
     command.__signature__ = cluster_signature(only)
     app = typer.Typer()
-    app.command()(command)
+    app.command(cls=TakesVllmFlags)(command)
     return app(list(map(str, arguments)), standalone_mode=False)
 
 
@@ -114,7 +114,7 @@ def test_json_is_read_too(read):
         ("block-size: 1\nblock_size: 2", "block_size is set twice"),
         ("decode:\n\ttp: 2", "line 2: it has a tab"),
         ("port: 70000", "line 1: port: expected int <= 65535"),
-        ("kv_cache_tokens: 32k", "takes a whole number such as 8192, not '32k'"),
+        ("max_num_seqs: 32k", "takes a whole number such as 8192, not '32k'"),
         ("gpu_memory_utilization: 0,9", "takes a number such as 0.9, not '0,9'"),
         ("max_body_bytes: 8 gigs", "takes a size"),
         ("decode: 1.5", "takes a whole number"),

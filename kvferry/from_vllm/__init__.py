@@ -1,0 +1,1 @@
+"""Takes the command lines and config files that were written for vLLM."""

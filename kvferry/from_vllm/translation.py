@@ -1,0 +1,118 @@
+"""Turns vLLM's settings into kvferry's, and notes each difference for the log."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from engine.model_files import read_json
+from kvferry.from_vllm.catalog import FLAGS, HARMLESS_VALUES, VALUES
+from protocol.cluster import ROLES, ClusterConfig, Positive, SecondsOrZero, problem_in
+from protocol.errors import ConfigError
+
+
+class _SpeculativeConfig(msgspec.Struct):
+    """The keys of --speculative-config that matter here. The others tune vLLM's own drafters."""
+
+    method: str | None = None
+    model: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=0, le=16)] = 1
+
+
+def find_flag(written: str) -> str | None:
+    """Return the name in FLAGS that a flag or a key stands for. A switch may begin with `no-`."""
+    name = written.replace("_", "-")
+    if name in FLAGS:
+        return name
+    name = name.removeprefix("no-")
+    return name if name in FLAGS and FLAGS[name].takes == "nothing" else None
+
+
+class Translation:
+    """Translates what one command was given, on its command line and in its config file."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._data_parallel_size = 1
+
+    def respell(self, name: str, value: str) -> str | None:
+        """Return kvferry's word for the value of a flag that both have, or None for its default."""
+        ours = VALUES.get(name, {}).get(value, value)
+        if ours != value:
+            self.notes.append(f"--{name} {value} is {ours or 'the default'} here")
+        return ours
+
+    def settings(self, name: str, value: str) -> dict[str, Any]:
+        """Return the settings for one of FLAGS. A switch's value is "true" or "false"."""
+        flag = FLAGS[name]
+        if flag.takes == "nothing" and value == "false":
+            if flag.fate == "unneeded":
+                self.notes.append(f"--no-{name} has no effect: {flag.remark}")
+            return {}
+        if flag.fate == "translated":
+            try:
+                return self._translate(name, value)
+            except msgspec.DecodeError as error:
+                raise ConfigError(f"--{name}: {problem_in(error)}") from None
+        # No message repeats the value, which may be a token.
+        if flag.fate == "unneeded":
+            self.notes.append(f"--{name} is not needed: {flag.remark}")
+        elif value in HARMLESS_VALUES.get(name, ()):
+            self.notes.append(f"--{name} {value} is not needed")
+        else:
+            raise ConfigError(f"vLLM's --{name} is not supported: {flag.remark}")
+        return {}
+
+    def fit(self, config: ClusterConfig, folder: Path) -> ClusterConfig:
+        """As in vLLM, data parallelism over a model with no experts means that many copies."""
+        size = self._data_parallel_size
+        if size == 1 or read_json(folder / "config.json").get("num_experts_per_tok"):
+            return config
+        self.notes.append(f"the model has no experts, so {size} workers stand for {size} DP ranks")
+        pools = {role: getattr(config, role) for role in ROLES if getattr(config, role).dp == size}
+        copies = {role: replace(p, dp=1, workers=p.workers * size) for role, p in pools.items()}
+        return replace(config, **copies)
+
+    def _translate(self, name: str, value: str) -> dict[str, Any]:
+        match name:
+            case "tensor-parallel-size":
+                return self._both_pools(name, "tp", _convert(value, Positive))
+            case "data-parallel-size":
+                self._data_parallel_size = _convert(value, Positive)
+                return self._both_pools(name, "dp", self._data_parallel_size)
+            case "speculative-config":
+                return self._speculation(msgspec.json.decode(value, type=_SpeculativeConfig))
+            case "max-num-queued-reqs":
+                return {"max_queued_requests": _convert(value, Positive)}
+            case "shutdown-timeout":
+                return {"drain_grace_s": _convert(value, SecondsOrZero)}
+            case "no-enable-prefix-caching":
+                return {"enable_prefix_caching": False}
+        return {name: value}
+
+    def _both_pools(self, name: str, key: str, size: int) -> dict[str, Any]:
+        if size > 1:
+            self.notes.append(
+                f"--{name} {size} is --prefill-{key} {size} --decode-{key} {size}. Each pool loads "
+                "the model, so with GPUs for only one copy, add --prefill 0"
+            )
+        return {role: {key: size} for role in ROLES}
+
+    def _speculation(self, asked: _SpeculativeConfig) -> dict[str, Any]:
+        method = asked.method or asked.model or "mtp"
+        if not (method.endswith("mtp") or method.strip("[]") in ("ngram", "ngram_gpu", "suffix")):
+            raise ConfigError(
+                f"--speculative-config cannot draft with {method}: leave it out, or use the method "
+                "mtp, for a checkpoint that has such a module, or ngram"
+            )
+        self.notes.append(
+            f"--speculative-config is --speculative-tokens {asked.num_speculative_tokens}: "
+            "DeepSeek-V4 drafts with its MTP module, and other models by n-grams"
+        )
+        return {"speculative_tokens": asked.num_speculative_tokens}
+
+
+def _convert(text: str, kind: Any) -> Any:
+    return msgspec.convert(text.strip(), kind, strict=False)
