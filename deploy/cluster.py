@@ -14,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from deploy import control_plane
+from deploy.download import fetch_tokenizer
 from deploy.runtime.launcher import DriverHandle, LaunchSpec, launch
 from protocol.addresses import split_address
 from protocol.admin import SECRET_VARIABLE, AdminAction
@@ -65,7 +66,7 @@ async def run_cluster(
     """Serve until stopped. `config` and `folder` come from `download.pin_model`."""
     secret = cluster_secret(config)
     check_control_port(config)
-    router_config = derive(RouterConfig, config, folder=str(folder))
+    router_config = _router_config(config, folder)
     latest: asyncio.Queue[ClusterState] = asyncio.Queue(1)
 
     async def follow(driver: DriverHandle) -> None:
@@ -101,11 +102,16 @@ async def run_router(
     """Run one more router for a cluster that runs elsewhere, until stopped."""
     assert config.control_address
     secret = cluster_secret(config)
-    router_config = derive(RouterConfig, config, folder=str(folder))
+    router_config = _router_config(config, folder)
     relay = functools.partial(control_plane.call, config.control_address, secret)
     async with contextlib.aclosing(control_plane.watch(config.control_address, secret)) as states:
         membership = (state.membership async for state in states)
         await serve(router_config, secret, listener, membership, relay, stopping)
+
+
+def _router_config(config: ClusterConfig, folder: Path) -> RouterConfig:
+    tokenizer = fetch_tokenizer(config) or folder
+    return derive(RouterConfig, config, folder=str(folder), tokenizer=str(tokenizer))
 
 
 async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:

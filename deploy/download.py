@@ -1,7 +1,6 @@
 """Turns a model's name into a local folder, fetching no more than is needed."""
 
 import contextlib
-import json
 import os
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError
 from huggingface_hub.utils import disable_progress_bars
 from msgspec.structs import replace
 
+from engine.model_files import instead_of_config, is_present, read_json
 from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError
 
@@ -26,6 +26,9 @@ _SMALL_FILES = [
     *_SETTINGS_FILES,
     "tokenizer.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    # Each of these names a quantization, which is then refused before the weights are fetched.
+    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
     "encoding/encoding_dsv4.py",  # The router reads its fixed texts, and never runs it.
     _SHARD_INDEX,
 ]
@@ -44,29 +47,47 @@ def pin_model(config: ClusterConfig) -> tuple[ClusterConfig, Path]:
         config = replace(
             config, tuned_tiles=os.path.abspath(os.path.expanduser(config.tuned_tiles))
         )
+    config, folder = _pin(_with_pinned_tokenizer(config), "--revision")
+    if not is_present(folder / "config.json"):
+        found = instead_of_config(folder)
+        raise ConfigError(f"{config.model} is not a model: it has no config.json{found}")
+    return config, folder
+
+
+def _pin(config: ClusterConfig, revision_flag: str) -> tuple[ClusterConfig, Path]:
     local = Path(os.path.expanduser(config.model))
     # pathlib would raise if the name is too long or the folder is unreadable.
     is_local = os.path.isdir(local)
     if is_local:
         if config.revision:
-            raise ConfigError(f"--revision is for models on the hub, and {local} is a folder")
+            raise ConfigError(f"{revision_flag} is for models on the hub, and {local} is a folder")
         config = replace(config, model=str(local.resolve()))
     folder = fetch_small_files(config)
-    if not (folder / "config.json").is_file():
-        raise ConfigError(f"{config.model} is not a model: it has no config.json")
+    # A broken file is refused now, or the router and the workers would race to report it.
     for name in _SETTINGS_FILES:
-        if (folder / name).exists():
-            _check_json_object(folder / name)
+        if is_present(folder / name):
+            read_json(folder / name)
     return (config if is_local else replace(config, revision=folder.name)), folder
 
 
-def _check_json_object(path: Path) -> None:
-    """Refuse a broken file now, or the router and the workers would race to report it."""
+def _with_pinned_tokenizer(config: ClusterConfig) -> ClusterConfig:
+    if config.tokenizer in (None, config.model) and not config.tokenizer_revision:
+        return replace(config, tokenizer=None)
     try:
-        if not isinstance(json.loads(path.read_bytes()), dict):
-            raise ConfigError(f"{path} must hold a JSON object")
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
+        pinned, _ = _pin(_tokenizer_as_model(config), "--tokenizer-revision")
+    except ConfigError as error:
+        raise ConfigError(f"--tokenizer: {error}") from None
+    return replace(config, tokenizer=pinned.model, tokenizer_revision=pinned.revision)
+
+
+def _tokenizer_as_model(config: ClusterConfig) -> ClusterConfig:
+    source = config.tokenizer or config.model
+    return replace(config, model=source, revision=config.tokenizer_revision)
+
+
+def fetch_tokenizer(config: ClusterConfig) -> Path | None:
+    """Return the folder of `--tokenizer`, or None if the model's own is used."""
+    return fetch_small_files(_tokenizer_as_model(config)) if config.tokenizer else None
 
 
 def fetch_small_files(config: ClusterConfig) -> Path:

@@ -12,6 +12,13 @@ from protocol.errors import ConfigError
 
 MAX_TEXT_BYTES = 256 << 20  # The largest tokenizers have about an eighth of this.
 _LFS_POINTER = b"version https://git-lfs"
+_NOT_MODELS = {
+    "adapter_config.json": "merge this adapter into its base model, and serve the result",
+    "*.gguf": "GGUF is not supported, so use the model's safetensors release",
+    "params.json": "use the model's release in the Hugging Face format",
+    "snapshots/*/config.json": "name that folder, or the model's id",
+    "*/config.json": "name that folder",
+}
 
 
 def is_present(path: Path) -> bool:
@@ -61,3 +68,27 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object")
     return content
+
+
+def read_tokenizer_settings(folder: Path) -> dict[str, Any]:
+    """Return tokenizer_config.json, completed by the file in which older models name tokens."""
+    settings: dict[str, Any] = {}
+    for name in "special_tokens_map.json", "tokenizer_config.json":
+        if is_present(folder / name):
+            settings |= read_json(folder / name)
+    return settings
+
+
+def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the text of `eos_token` and its like, each of which may be saved as an object."""
+    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in named.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def instead_of_config(folder: Path) -> str:
+    """Say what a folder that lacks config.json seems to be, as a further sentence, if it shows."""
+    for pattern, advice in _NOT_MODELS.items():
+        if found := min(folder.glob(pattern), default=None):
+            return f". It has {found.relative_to(folder)}: {advice}"
+    return ""

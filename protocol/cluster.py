@@ -141,6 +141,12 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     ] = None
 
     revision: Annotated[Text | None, about("The model's branch, tag or commit on the hub.")] = None
+    tokenizer: Annotated[
+        Text | None, about("A model id or a folder, whose tokenizer and chat template are used.")
+    ] = None
+    tokenizer_revision: Annotated[
+        Text | None, about("The tokenizer's branch, tag or commit on the hub.")
+    ] = None
     load_format: Annotated[LoadFormat, about("With dummy, the weights are random.")] = "auto"
     device: Annotated[DeviceName, about("AMD GPUs are cuda too, as in torch.")] = "auto"
     dtype: Annotated[Dtype, about("The type of weights and activations.")] = "auto"

@@ -70,9 +70,14 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     kernels: dict[str, str] = {}  # These override the platform's defaults, by operation.
     # Unlike None, UNSET keeps the stored digest of a worker's settings as it was released.
     tuned_tiles: str | UnsetType = UNSET
+    tokenizer: str | UnsetType = UNSET  # This local folder's tokenizer replaces the model's.
     cpu_threads: int | None = None
     # The stored digest of a worker's settings knows this field by its earlier name.
     parallel: ParallelConfig = field(default=ParallelConfig(), name="place")
+
+    @property
+    def tokenizer_folder(self) -> str:
+        return self.folder if self.tokenizer is UNSET else self.tokenizer
 
 
 class TransportConfig(Settings, frozen=True, kw_only=True):

@@ -19,7 +19,8 @@ from protocol.config import Settings
 class RouterConfig(Settings, frozen=True, kw_only=True):
     """A router's settings. docs/api.md explains the limits and time-outs."""
 
-    folder: str  # This local folder holds the tokenizer's files.
+    folder: str  # This local folder holds the model's files, apart from its weights.
+    tokenizer: str | None = None  # This local folder's tokenizer and template replace the model's.
     served_model_name: str
     api_key: str | None = None
     # If this is set, admin routes take commands from any address, with the cluster's secret.

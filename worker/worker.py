@@ -144,7 +144,7 @@ class Worker:
     ) -> WorkerLoop:
         """Build the engine and the loop of a rank that has a scheduler."""
         config = self._config
-        tokenizer_file = Path(config.engine.folder, "tokenizer.json")
+        tokenizer_file = Path(config.engine.tokenizer_folder, "tokenizer.json")
         relay = rank_group.relay if len(rank_group) > 1 else None
         engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
         loop = WorkerLoop(config, engine, rank_group, channel)

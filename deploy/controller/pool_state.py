@@ -168,4 +168,6 @@ def build_digest(config: ClusterConfig, role: Role, secret: str) -> str:
     if worker.reuse == ReuseConfig():  # Earlier releases had no such settings in their digests.
         worker = replace(worker, reuse=msgspec.UNSET)
     settings = [pool, worker, config.revision, config.log_format, secret, version()]
+    if config.tokenizer_revision:
+        settings.append(config.tokenizer_revision)
     return hashlib.sha256(msgspec.json.encode(settings, order="deterministic")).hexdigest()

@@ -105,13 +105,17 @@ class RankRunner:
     def _prepare(self) -> "Worker":
         """Download the weights, report the device's free memory, and wait for a memory budget.
 
-        The engine is imported while the download runs.
+        The rest of the worker is imported while the download runs.
         """
         assignment, config, node = self._assignment, self._config, self._node
         if assignment.version != version():
             log.warning("this is kvferry %s, and its controller %s", version(), assignment.version)
         pool = config.pool(assignment.role)
         folder = download.fetch_small_files(config)
+        tokenizer = download.fetch_tokenizer(config) or folder
+        from engine.models.loader import check_model
+
+        check_model(folder, tokenizer, config.max_model_len)
         weights = ThreadPoolExecutor(1).submit(download.fetch_weights, config, folder)
         from worker.worker import Worker
 
@@ -140,6 +144,7 @@ class RankRunner:
             assignment.role,
             node.host,
             folder=str(folder),
+            tokenizer=str(tokenizer),
             gpu=gpu,
             memory_bytes=desired.budget.memory_bytes,
             cpu_threads=desired.budget.cpu_threads,

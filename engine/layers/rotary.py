@@ -8,7 +8,6 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.operands import Rotation
 from engine.model_loader.config import RopeConfig
-from protocol.errors import ConfigError
 
 
 class RotaryEmbedding:
@@ -43,12 +42,9 @@ def rope_frequencies(rope: RopeConfig, head_dim: int) -> tuple[Tensor, float]:
     elif rope.rope_type == "llama3":
         turns = rope.original_max_position_embeddings * plain / math.tau
         slowed = (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)
-    elif rope.rope_type == "yarn":
-        slowed, amplitude = _yarn_ramp(rope, head_dim), _yarn_amplitude(rope, factor)
     else:
-        raise ConfigError(
-            f"RoPE scaling {rope.rope_type!r} is not supported; use linear, llama3 or yarn"
-        )
+        assert rope.rope_type == "yarn"
+        slowed, amplitude = _yarn_ramp(rope, head_dim), _yarn_amplitude(rope, factor)
     return torch.lerp(plain, plain / factor, slowed.clamp(0, 1)), amplitude
 
 

@@ -1,20 +1,21 @@
-"""Reads a model folder's JSON files. transformers would take seconds to import in each worker."""
+"""Reads a model's config.json. transformers would take seconds to import in each worker."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
+from engine.model_files import is_present, read_json
 from protocol.errors import ConfigError
 
 Size = Annotated[int, Meta(gt=0)]
 Positive = Annotated[float, Meta(gt=0)]
 RawConfig = dict[str, Any]
 
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# Older exporters of these formats leave config.json as it was, and describe them in a file.
+_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class RopeConfig(Struct, frozen=True, kw_only=True):
@@ -32,6 +33,12 @@ class RopeConfig(Struct, frozen=True, kw_only=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+
+    def __post_init__(self) -> None:
+        if self.rope_type not in ROPE_TYPES:
+            raise ValueError(
+                f"RoPE scaling {self.rope_type!r} is not supported; use {', '.join(ROPE_TYPES[1:])}"
+            )
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -67,16 +74,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} does not hold a JSON object")
-    return content
-
-
 def rope_settings(raw: RawConfig, given: RawConfig) -> RawConfig:
     """Complete the RoPE settings `given` from the older places where config.json may have them."""
     return {
@@ -86,28 +83,33 @@ def rope_settings(raw: RawConfig, given: RawConfig) -> RawConfig:
     } | given
 
 
-def read_fp8_block(quantization: RawConfig | None) -> list[int] | None:
-    if not quantization:
-        return None
-    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    if method != "fp8" or block != [128, 128]:
-        raise ConfigError(
-            f"this checkpoint's quantization ({method}, blocks of {block}) is not supported; "
-            "only fp8 in blocks of [128, 128] is"
-        )
-    return block
+def read_fp8_block(folder: Path, raw: RawConfig) -> list[int] | None:
+    """Return the block of an FP8 checkpoint. Refuse any other format, wherever it is named."""
+    config = folder / "config.json"
+    quantization = raw.get("quantization_config") or raw.get("compression_config") or {}
+    # NVIDIA's ModelOpt names its format apart from `quant_method`, which may go on saying fp8.
+    algorithms = {config: quantization.get("quant_algo")}
+    if is_present(path := folder / "hf_quant_config.json"):
+        described = read_json(path)
+        algorithms[path] = (described.get("quantization") or described).get("quant_algo")
+    for path, algorithm in algorithms.items():
+        if algorithm and not (quantization and algorithm == "FP8_BLOCK_SCALES"):
+            raise _unsupported(path, algorithm)
+    if quantization:
+        method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
+        if method != "fp8" or block != [128, 128]:
+            raise _unsupported(config, f"{method or 'unnamed'}, blocks of {block}")
+        return block
+    if isinstance(raw.get("quantization"), dict):
+        raise _unsupported(config, "mlx")
+    for name, method in _QUANTIZATION_FILES.items():
+        if is_present(folder / name):
+            raise _unsupported(folder / name, method)
+    return None
 
 
-def read_generation(folder: Path) -> tuple[tuple[int, ...], dict[str, float]]:
-    """Return the EOS ids, and the sampling settings that the model's authors recommend."""
-    path = folder / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
-    eos = generation.get("eos_token_id")
-    if eos is None:
-        eos = read_json(folder / "config.json").get("eos_token_id")
-    given = {key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None}
-    try:
-        ids = msgspec.convert([eos] if isinstance(eos, int) else eos or [], tuple[int, ...])
-        return ids, msgspec.convert(given, dict[str, float])
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{path} is not supported: {error}") from error
+def _unsupported(path: Path, method: str) -> ConfigError:
+    return ConfigError(
+        f"the quantization that {path} names ({method}) is not supported; only fp8 in blocks of "
+        "[128, 128] is. Use such a checkpoint, or an unquantized one with --quantization fp8"
+    )

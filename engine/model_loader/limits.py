@@ -12,8 +12,7 @@ def gib(nbytes: int) -> str:
     return f"{nbytes / (1 << 30):.2f} GiB"
 
 
-def context_limit(setup: ResolvedConfig, max_positions: int) -> int:
-    asked = setup.config.max_model_len
+def context_limit(asked: int | None, max_positions: int) -> int:
     if asked is not None and asked > max_positions:
         raise ConfigError(f"max_model_len is {asked}, but the model has {max_positions} positions")
     return asked or max_positions

@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.kernels.operands import FP4_GROUP, FP8_GROUP
-from engine.model_loader.config import ModelConfig, read_json
+from engine.model_files import check_file, is_present, read_json
+from engine.model_loader.config import ModelConfig
 from engine.model_loader.digest import WeightsDigest
 from engine.model_loader.sharding import Shard, narrow
 from protocol.errors import ConfigError
@@ -23,6 +24,8 @@ FLOATS = ("BF16", "F16", "F32")
 INTEGERS = ("I64", "I32")
 FP8, FP8_SCALES = ("F8_E4M3",), ("F32", "F8_E8M0", "BF16", "F16")
 FP4, FP4_SCALES = ("I8", "U8"), ("F8_E8M0", "U8")
+
+_OTHER_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pth", "*.pt", "*.onnx")
 
 ShardsByName = dict[str, tuple[Shard, ...]]
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -57,8 +60,15 @@ class WeightSource(ABC):
 def _file_names(folder: Path) -> list[str]:
     """As in transformers, a single file wins, since saving one leaves an earlier index behind."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
+    if is_present(single):
         return [single.name]
+    if not is_present(index):
+        found = (min(folder.glob(pattern), default=None) for pattern in _OTHER_WEIGHTS)
+        other = next((f", only {path.name}" for path in found if path), "")
+        raise ConfigError(
+            f"cannot read weights from {folder}: it has neither {single.name} nor {index.name}"
+            f"{other}. No other format is read: transformers' save_pretrained writes this one"
+        )
     try:
         files = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
     except msgspec.ValidationError as error:
@@ -67,9 +77,13 @@ def _file_names(folder: Path) -> list[str]:
 
 
 def _open(path: Path, framework: str) -> Any:
+    check_file(path)
     try:
         return safe_open(path, framework=framework)
-    except (OSError, SafetensorError) as error:
+    except SafetensorError as error:
+        cause = f"it is cut short or damaged, at {path.stat().st_size:,} bytes ({error})"
+        raise ConfigError(f"cannot read weights from {path}: {cause}") from error
+    except OSError as error:
         raise ConfigError(f"cannot read weights from {path}: {error}") from error
 
 

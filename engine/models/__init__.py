@@ -13,9 +13,11 @@ from engine.batch import Batch
 from engine.layers.embedding import Vocabulary
 from engine.layers.kv_layout import KVLayout
 from engine.layers.moe import MoE
+from engine.model_files import read_json
 from engine.model_loader import WeightLoader
-from engine.model_loader.config import ModelConfig, RawConfig, read_generation, read_json
+from engine.model_loader.config import ModelConfig, RawConfig
 from engine.model_loader.digest import digest
+from engine.model_loader.generation import read_generation, vocabulary_of, with_tokenizer_eos
 
 
 class Drafter(Protocol):
@@ -52,8 +54,6 @@ class Model(ABC):
         self.kernels, self.tp_group = loader.kernels, loader.setup.ranks.tensor
         self.vocab_size = loader.config.vocab_size
         self.max_positions = loader.config.max_position_embeddings
-        self._folder = Path(loader.setup.config.folder)
-        self.eos_token_ids, self.sampling_defaults = read_generation(self._folder)
 
     @classmethod
     @abstractmethod
@@ -72,14 +72,19 @@ class Model(ABC):
         self.kv_groups = self.kv_layout.groups
         self.weight_bytes = loader.weight_bytes
         self.activation_bytes_per_token = loader.activation_bytes_per_token
-        settings, tokenizer = msgspec.to_builtins(loader.config), self._folder / "tokenizer.json"
+        eos, self.sampling_defaults = read_generation(Path(loader.setup.config.folder))
+        path = Path(loader.setup.config.tokenizer_folder, "tokenizer.json")
+        tokenizer = read_json(path) if path.exists() else None
+        vocabulary = vocabulary_of(tokenizer or {})
+        self.eos_token_ids = with_tokenizer_eos(eos, path.parent, vocabulary, self.vocab_size)
+        settings = msgspec.to_builtins(loader.config)
         del settings["max_position_embeddings"]  # It does not change what a KV row means.
         ropes = [settings.pop(name) for name in list(settings) if name.endswith("rope")]
         fp8 = torch.float8_e4m3fn if loader.config.grouped_gemm else self.kernels.fp8
         dtypes = loader.dtype, fp8 if loader.quantize else loader.dtype, loader.kv_dtype
         self.fingerprint = {
             "weights": digest([loader.source.digest.combine(loader.setup.ranks), settings]),
-            "tokenizer": digest(read_json(tokenizer)) if tokenizer.exists() else "none",
+            "tokenizer": "none" if tokenizer is None else digest(tokenizer),
             "dtype": "{}, matrices {}, KV {}".format(*dtypes).replace("torch.", ""),
             "rope": digest(ropes),
         }

@@ -5,18 +5,35 @@ from pathlib import Path
 
 import torch
 
+from engine.model_files import read_json
 from engine.model_loader import WeightLoader
+from engine.model_loader.generation import read_generation, vocabulary_of
 from engine.model_loader.limits import context_limit, spare_memory
 from engine.model_loader.sources import Checkpoint, DummyWeights, WeightSource
 from engine.models import Model
 from engine.models.registry import read_config
 from hardware.platform import ResolvedConfig
+from protocol.errors import ConfigError
+
+
+def check_model(folder: Path, tokenizer_folder: Path, max_model_len: int | None) -> None:
+    """Refuse what the small files show to be unusable, so that no weights are fetched in vain."""
+    _, config = read_config(folder)
+    context_limit(max_model_len, config.max_position_embeddings)
+    read_generation(folder)
+    if tokenizer_folder != folder:
+        path = tokenizer_folder / "tokenizer.json"
+        if (tokens := len(vocabulary_of(read_json(path)))) > config.vocab_size:
+            raise ConfigError(
+                f"--tokenizer does not fit the model: {path} has {tokens:,} tokens, "
+                f"and the model {config.vocab_size:,}"
+            )
 
 
 def load_model(setup: ResolvedConfig, progress: Callable[[str], None]) -> Model:
     folder, device = Path(setup.config.folder), torch.device(setup.platform.device)
     model_class, config = read_config(folder)
-    context_limit(setup, config.max_position_embeddings)
+    context_limit(setup.config.max_model_len, config.max_position_embeddings)
 
     progress("checking the weights")
     source: WeightSource

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from engine.model_loader.config import ModelConfig, read_fp8_block, read_json
+from engine.model_files import read_json
+from engine.model_loader.config import ModelConfig, read_fp8_block
 from engine.models import Model
 from engine.models.deepseek_v4.model import DeepseekV4
 from engine.models.llama import Llama, Mistral
@@ -31,8 +32,10 @@ def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
         kind = str(raw.get("model_type")).title().replace("_", "")
         name = (raw.get("architectures") or [f"{kind}ForCausalLM"])[0]
         if name not in MODELS:
-            raise ConfigError(f"architecture {name} is not supported; use {', '.join(MODELS)}")
-        raw["fp8_block"] = read_fp8_block(raw.get("quantization_config"))
+            raise ConfigError(
+                f"{path}: the architecture {name} is not supported; use {', '.join(MODELS)}"
+            )
+        raw["fp8_block"] = read_fp8_block(folder, raw)
         return MODELS[name], MODELS[name].parse_config(raw)
     except KeyError as error:
         raise ConfigError(f"{path} lacks {error}") from error

@@ -15,7 +15,7 @@ BYTES_PER_LOGIT = 14
 
 def plan_pool(model: Model, setup: ResolvedConfig) -> tuple[PoolLayout, int]:
     """Return the pool's layout, and the longest sequence that the worker can take."""
-    context = context_limit(setup, model.max_positions)
+    context = context_limit(setup.config.max_model_len, model.max_positions)
     # CUDA graphs keep their own activations. With the tokens of the DP peers, those would outgrow
     # the fixed allowance in GPU_RUNTIME_BYTES.
     in_graphs = setup.max_samples if setup.graphs and setup.ranks.data else 0

@@ -8,6 +8,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from engine.core.sequence import Sequence
+from engine.model_files import read_text
+from protocol.errors import ConfigError
 from protocol.status import ModelInfo
 
 # Compiling stalls every stream, so the choices of a request and its repeats share the result.
@@ -55,9 +57,9 @@ class Grammars:
             raise GrammarError("structured output needs a tokenizer and an EOS token")
         try:
             return LLTokenizer(
-                self._tokenizer_file.read_text(encoding="utf-8"),
+                read_text(self._tokenizer_file),
                 n_vocab=self._model.vocab_size,
                 eos_token=list(self._model.eos_token_ids),
             )
-        except (OSError, ValueError) as error:
+        except (ConfigError, ValueError) as error:
             raise GrammarError(f"structured output cannot use this tokenizer: {error}") from error

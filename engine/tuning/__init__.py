@@ -33,7 +33,7 @@ class SyntheticSteps:
     def __init__(self, model: Model, setup: ResolvedConfig) -> None:
         self._model, self._setup = model, setup
         self._device, groups = torch.device(setup.platform.device), model.kv_groups
-        self._context = min(CONTEXT, context_limit(setup, model.max_positions))
+        self._context = min(CONTEXT, context_limit(setup.config.max_model_len, model.max_positions))
         self._state = RequestState(groups, setup.max_num_seqs, self._context, self._device)
         self._pages = []
         for group, table in zip(groups, self._state.tables, strict=True):

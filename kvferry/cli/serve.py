@@ -23,6 +23,7 @@ from router.config import RouterConfig
 ROUTER_SETTINGS = {
     "model",
     "revision",
+    "tokenizer_revision",
     "host",
     "port",
     "control_address",

@@ -10,7 +10,7 @@ SHARED = """
     api-key block-size chat-template default-chat-template-kwargs dtype enable-prefix-caching
     enforce-eager gpu-memory-utilization kv-cache-dtype load-format max-model-len
     max-num-batched-tokens max-num-seqs quantization reasoning-parser revision served-model-name
-    tool-call-parser
+    tokenizer tokenizer-revision tool-call-parser
 """
 # These become settings of kvferry's.
 _TRANSLATED = """
@@ -35,7 +35,7 @@ _UNNEEDED = {
     """,
     "kernels are chosen for the platform, and --kernels switches one": """
         attention-backend= attention-config= moe-backend= linear-backend= kernel-config=
-        enable-flashinfer-autotune disable-cascade-attn
+        enable-flashinfer-autotune disable-cascade-attn additional-config=
     """,
     "nothing is compiled, and graphs are captured unless --enforce-eager is given": """
         compilation-config= optimization-level= cudagraph-capture-sizes=... cuda-graph-sizes=...
@@ -114,6 +114,7 @@ _UNSUPPORTED = {
     "no plugin is loaded, so send logit_bias or structured_outputs in the request": """
         logits-processors=...
     """,
+    "tools run in the client, so declare them in each request": "tool-server=",
     "only text is generated, so keep other tasks on vLLM": "runner= task= convert= omni",
     "requests are served in the order of their arrival": "scheduling-policy=",
     "a request may ask for up to 20 logprobs, from before penalties and temperature": """
@@ -139,7 +140,12 @@ HARMLESS_VALUES = {
 # For each shared flag, this maps vLLM's values to kvferry's. None means the flag's default.
 VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
-    "kv-cache-dtype": dict.fromkeys(["fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"], "fp8"),
+    "kv-cache-dtype": {
+        "fp8_e4m3": "fp8",
+        "fp8_e5m2": "fp8",
+        "fp8_ds_mla": "fp8",
+        "bfloat16": "auto",
+    },
     "load-format": dict.fromkeys(
         ["hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral"],
         "auto",
@@ -192,7 +198,9 @@ def _flags(fate: Fate, names_by_remark: dict[str, str]) -> dict[str, VllmFlag]:
     for remark, entries in names_by_remark.items():
         for entry in entries.split():
             name, equals, dots = entry.partition("=")
-            flags[name] = VllmFlag("several" if dots else "one" if equals else "nothing", fate, remark)
+            flags[name] = VllmFlag(
+                "several" if dots else "one" if equals else "nothing", fate, remark
+            )
     return flags
 
 

@@ -61,7 +61,7 @@ class RequestPreprocessor:
     """Turns InferenceRequests into ParsedRequests. It is safe to call from several threads."""
 
     def __init__(self, config: RouterConfig) -> None:
-        self.tokenizer = Tokenizer(config.folder)
+        self.tokenizer = Tokenizer(config.tokenizer or config.folder)
         self._token_cache = TokenCache(self.tokenizer)
         self._chat = ChatFormat(config, self.tokenizer)
 

@@ -21,7 +21,10 @@ class ChatFormat:
     def __init__(self, config: RouterConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(
-            config.folder, config.chat_template, config.default_chat_template_kwargs
+            config.folder,
+            config.chat_template,
+            config.default_chat_template_kwargs,
+            config.tokenizer,
         )
         source = self._template.source
         self._tool_format = choose_tool_format(config.tool_call_parser, source)

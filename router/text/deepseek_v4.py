@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from engine.model_files import is_present, read_text
+from protocol.errors import ConfigError
 from router.errors import invalid
 from router.text.conversation import Constraint, Conversation, JsonObject, Message, PastCall
 from router.text.reasoning import END_THINK, THINK
@@ -205,9 +207,9 @@ def _calls(calls: list[PastCall]) -> str:
 
 def _literals(path: Path) -> JsonObject:
     try:
-        statements = ast.parse(path.read_bytes()).body if path.is_file() else []
-    except SyntaxError as error:
-        raise ValueError(f"{path} is not Python: {error}") from error
+        statements = ast.parse(read_text(path)).body if is_present(path) else []
+    except (SyntaxError, ValueError) as error:
+        raise ConfigError(f"{path} is not Python: {error}") from error
     constants = {}
     for statement in statements:
         match statement:

@@ -2,16 +2,24 @@
 
 import hashlib
 import json
+import os
 import re
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
 import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from engine.model_files import (
+    is_present,
+    read_json,
+    read_text,
+    read_tokenizer_settings,
+    special_tokens,
+)
 from protocol.errors import ConfigError
 from router.errors import ApiError, invalid
 from router.text.conversation import Conversation, JsonObject, Message, PastCall
@@ -23,6 +31,20 @@ _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
 _THINKING_SWITCHES = ("thinking", "enable_thinking")  # Templates know it by either name.
 _FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+class _Source(NamedTuple):
+    """A template's text, and where an error message says that it came from."""
+
+    text: str
+    origin: str
+
+
+class _NamedTemplate(msgspec.Struct):
+    """An entry of tokenizer_config.json's `chat_template`, where that is a list."""
+
+    name: str
+    template: str
 
 
 class _Arguments(dict[str, Any]):
@@ -60,51 +82,52 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: _Source) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
+    try:
+        # transformers keeps the byte-order mark of a template's file when it saves a tokenizer.
+        return environment.from_string(source.text.removeprefix("\ufeff"))
+    except jinja2.TemplateSyntaxError as error:
+        where = f"line {error.lineno} of {source.origin}"
+        raise ConfigError(f"the chat template cannot be loaded: {where}: {error.message}") from None
 
 
 class ChatTemplate:
     """A model's Jinja chat templates, or the built-in format of a model that ships none."""
 
     def __init__(
-        self, folder: str, override: str | None = None, defaults: JsonObject | None = None
+        self,
+        folder: str,
+        override: str | None = None,
+        defaults: JsonObject | None = None,
+        tokenizer_folder: str | None = None,
     ) -> None:
         """`defaults` are template variables, for the requests that do not set them."""
         self._defaults = defaults or {}
         if taken := _FIXED_VARIABLES & self._defaults.keys():
             raise ConfigError(f"default_chat_template_kwargs cannot set {min(taken)}")
-        try:
-            settings = _read_json(Path(folder, "special_tokens_map.json"))
-            settings |= _read_json(Path(folder, "tokenizer_config.json"))
-            sources = _template_sources(Path(folder), settings, override)
-            self._templates: dict[str, jinja2.Template | DeepseekV4Format] = {
-                name: _compile(source) for name, source in sources.items()
-            }
-            model_type = _read_json(Path(folder, "config.json")).get("model_type")
-            if model_type == "deepseek_v4" and not sources:
-                self._templates["default"] = DeepseekV4Format(Path(folder))
-                sources = {"default": DeepseekV4Format.markers}
-        except (OSError, ValueError, jinja2.TemplateError) as error:
-            raise ConfigError(f"the chat template cannot be loaded: {error}") from error
-        self.source = "\n".join(sources.values())
+        settings = read_tokenizer_settings(Path(tokenizer_folder or folder))
+        sources = _template_sources(Path(tokenizer_folder or folder), settings, override)
+        self._templates: dict[str, jinja2.Template | DeepseekV4Format] = {
+            name: _compile(source) for name, source in sources.items()
+        }
+        self.source = "\n".join(source.text for source in sources.values())
+        config = Path(folder, "config.json")
+        if not sources and config.exists() and read_json(config).get("model_type") == "deepseek_v4":
+            self._templates["default"] = DeepseekV4Format(Path(folder))
+            self.source = DeepseekV4Format.markers
         self._short_ids = is_mistral(self.source)
         # These words are from the templates' own refusals.
         self._alternating_roles = self._short_ids and "must alternate" in self.source
         self._single_calls = "single tool-calls" in self.source
         self._reasoning_keys = ["reasoning_content"]
         self._reasoning_keys += set(re.findall(r"""[.'"](reasoning|thinking)\b""", self.source))
-        self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, (str, dict))
-        }
+        self._special_tokens = special_tokens(settings)
 
     def render(self, conversation: Conversation) -> str:
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
@@ -194,20 +217,28 @@ def _with_switches(variables: JsonObject) -> JsonObject:
     return variables | dict.fromkeys(_THINKING_SWITCHES, said[0]) if said else variables
 
 
-def _read_json(path: Path) -> JsonObject:
-    return msgspec.json.decode(path.read_bytes(), type=dict) if path.is_file() else {}
-
-
-def _template_sources(folder: Path, settings: JsonObject, override: str | None) -> dict[str, str]:
+def _template_sources(
+    folder: Path, settings: JsonObject, override: str | None
+) -> dict[str, _Source]:
+    if override and re.search(r"\{[{%]", override) and not os.path.exists(override):
+        return {"default": _Source(override, "--chat-template")}  # vLLM takes the text itself too.
     if override:
-        return {"default": Path(override).read_text("utf-8")}
+        return {"default": _Source(read_text(Path(override)), override)}
     files = {
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
-    if found := {name: path.read_text("utf-8") for name, path in files.items() if path.is_file()}:
-        return found
-    inline = settings.get("chat_template") or []
+    if found := {name: path for name, path in files.items() if is_present(path)}:
+        return {name: _Source(read_text(path), str(path)) for name, path in found.items()}
+    origin = f"chat_template in {folder / 'tokenizer_config.json'}"
+    try:
+        inline = msgspec.convert(
+            settings.get("chat_template") or [], str | list[_NamedTemplate] | dict[str, str]
+        )
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"the chat template cannot be loaded: {origin}: {error}") from None
     if isinstance(inline, str):
-        return {"default": inline}
-    return {entry["name"]: entry["template"] for entry in inline}
+        inline = {"default": inline}
+    elif isinstance(inline, list):
+        inline = {entry.name: entry.template for entry in inline}
+    return {name: _Source(text, origin) for name, text in inline.items()}

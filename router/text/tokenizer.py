@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
+from engine.model_files import is_present, read_text
 from protocol.errors import ConfigError
 from router.text.text_cuts import TextCuts
 
@@ -50,10 +51,15 @@ class Tokenizer:
 
     def __init__(self, folder: str) -> None:
         path = Path(folder, "tokenizer.json")
-        if not path.is_file():
-            raise ConfigError(f"{folder} has no tokenizer.json, which the router needs")
+        if not is_present(path):
+            raise ConfigError(
+                f"{folder} has no tokenizer.json, which the router needs. Name a model that has "
+                "one with --tokenizer, or have transformers convert an older tokenizer with "
+                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+            )
+        text = read_text(path)
         try:
-            self._backend = tokenizers.Tokenizer.from_file(str(path))
+            self._backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
             raise ConfigError(f"{path} cannot be read: {error}") from error
         self._backend.no_truncation()

@@ -15,7 +15,7 @@ from deploy.actor import reserved_gpu
 from deploy.controller.budgets import DeviceInfo, fix_budgets, warn_of_sharing
 from kvferry.cli.flags import cluster_config
 from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
-from protocol.config import EngineConfig, HandoffConfig, TransportConfig
+from protocol.config import EngineConfig, HandoffConfig, ReuseConfig, TransportConfig
 from protocol.errors import ConfigError, WireError
 from protocol.status import ClusterState, Membership, WorkerStatus
 from router.config import RouterConfig
@@ -55,10 +55,10 @@ def test_flags_reach_the_worker_of_their_role():
 
 
 def test_no_setting_is_lost_for_want_of_a_field_of_its_name():
-    parts = (EngineConfig, TransportConfig, HandoffConfig, RouterConfig)
+    parts = (EngineConfig, TransportConfig, HandoffConfig, ReuseConfig, RouterConfig)
     passed_on = {name for part in parts for name in part.__struct_fields__}
     used_here = {"model", "revision", "prefill", "decode", "host", "port", "transport"}
-    used_here |= {"ray_address", "gpu_memory_utilization", "env"}
+    used_here |= {"ray_address", "gpu_memory_utilization", "env", "tokenizer_revision"}
     used_here |= {"startup_stall_timeout_s", "worker_stall_timeout_s"}
     used_here |= {"log_format", "switchable", "ray_resource", "min_workers", "max_workers"}
     used_here |= {"autoscale", "ttft_target_s", "tpot_target_s", "autoscale_window_s"}

@@ -106,7 +106,7 @@ def test_generation_defaults_reach_the_model_info(folder):
     settings = {"eos_token_id": [5, 9], "temperature": 0.6, "top_k": 20, "top_p": None}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     info = small_runner(folder).info
-    assert info.eos_token_ids == (5, 9)
+    assert info.eos_token_ids == (5, 9, EOS)  # The tokenizer names the last.
     assert info.sampling_defaults == {"temperature": 0.6, "top_k": 20}
 
 

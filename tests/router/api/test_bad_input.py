@@ -193,7 +193,7 @@ def test_a_large_body_of_unstated_length(router):
     [
         ({"tokenizer.json": None}, "has no tokenizer.json"),
         ({"tokenizer.json": "{"}, "cannot be read"),
-        ({"tokenizer_config.json": "["}, "chat template cannot be loaded"),
+        ({"tokenizer_config.json": "["}, "tokenizer_config.json: it is not JSON"),
         ({"chat_template.jinja": "{% if %}"}, "chat template cannot be loaded"),
     ],
 )
