@@ -26,7 +26,10 @@ class Span(NamedTuple):
 
 @dataclass
 class Batch:
-    """The inputs of one forward pass. The first three are int32, with one value for each token."""
+    """The inputs of one forward pass. The first three are int32, with one value for each token.
+
+    A request's tokens, drafts included, stand side by side in the order of their positions.
+    """
 
     token_ids: Tensor
     req_indices: Tensor

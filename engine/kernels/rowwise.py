@@ -9,22 +9,32 @@ from engine.kernels.operands import FP8_MAX, LEAST_AMAX, Norm, fp8_divisor
 
 @triton.jit
 def _rms_norm(
-    x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+    x,
+    weight,
+    out,
+    eps,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside).to(tl.float32)
     await_inputs(DEPENDENT)
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    values = tl.load(x + at, inside, other=0.0).to(tl.float32)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain, inside)
+    token = tl.program_id(0).to(tl.int64)
+    values = tl.load(x + token * STRIDE + columns, inside, other=0.0).to(tl.float32)
+    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain
+    tl.store(out + token * WIDTH + columns, values, inside)
 
 
 def rms_norm(target: LaunchTarget, x: Tensor, norm: Norm) -> Tensor:
-    out = torch.empty_like(x)
-    tokens, width = x.shape
-    options = target.options(warps=8 if width > 2048 else 4)
-    _rms_norm[(tokens,)](x, norm.weight, out, norm.eps, width, power_of_2(width), **options)
+    """`x` may be some of a wider tensor's columns."""
+    (tokens, width), out = x.shape, x.new_empty(x.shape)
+    _rms_norm[(tokens,)](
+        *(x, norm.weight, out, norm.eps, width, x.stride(0), power_of_2(width)),
+        **target.options(warps=8 if width > 2048 else 4),
+    )
     return out
 
 

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from engine.batch import Batch, Span, pack_tokens, upload
 from engine.kernels.deepseek_v4 import V4Kernels, reference
-from engine.kernels.deepseek_v4.operands import AttentionKV, Compressor, HyperConnection
+from engine.kernels.deepseek_v4.operands import (
+    AttentionKV,
+    BlockOutput,
+    Compressor,
+    HyperConnection,
+)
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
 from engine.kernels.operands import FP4_GROUP, FP8_GROUP, KVCache, Rotation, RowFormat
 from engine.selfcheck.kernels import (
@@ -163,20 +168,23 @@ def _hyper_connections(trial: V4Trial) -> Iterator[Tensor]:
         x, mixing = trial.v4.hc_pre(residual, connection, trial.norm(hidden))
         yield x
         if kinds == 3:
-            trial.v4.hc_post(residual, trial.random(tokens, hidden), mixing)
-            yield from (mixing, residual)
+            block = BlockOutput(trial.random(tokens, hidden), mixing)
+            yield mixing
+            yield from trial.v4.hc_pre(residual, connection, trial.norm(hidden), block)
+            trial.v4.hc_post(residual, block)
+            yield residual
 
 
 def _rope(trial: V4Trial) -> Iterator[Tensor]:
     shape = trial.shape
-    for eps in (None, 1e-2):
-        heads = trial.random(trial.tokens, shape.heads, shape.head_dim)
-        trial.v4.rotate(heads, trial.rotation(), eps)
-        yield heads
+    heads = trial.random(trial.tokens, shape.index_heads, shape.index_dim)
+    trial.v4.rotate(heads, trial.rotation())
+    yield heads
+    queries = trial.random(trial.tokens, shape.heads, shape.head_dim)
     kv = trial.random(trial.tokens, 2 * shape.head_dim)[:, shape.head_dim :]
-    window = trial.window(trial.kv_format, 1)
-    trial.v4.store_window(kv, trial.norm(shape.head_dim), trial.rotation(), window, trial.batch)
-    yield _contents(window)
+    window, norm = trial.window(trial.kv_format, 1), trial.norm(shape.head_dim)
+    trial.v4.rotate_and_store(queries, kv, norm, trial.rotation(), window, trial.batch)
+    yield from (queries, _contents(window))
 
 
 def _compressor(trial: V4Trial) -> Iterator[Tensor]:
@@ -218,7 +226,7 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
         AttentionKV(window, trial.entries(form, 128), 128),
         AttentionKV(window, trial.entries(form, 4), 4, chosen),
     ):
-        yield trial.v4.sparse_attention(queries, sinks, kv, trial.batch)
+        yield trial.v4.sparse_attention(queries, sinks, trial.rotation(), kv, trial.batch)
 
 
 V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {

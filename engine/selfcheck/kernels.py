@@ -114,9 +114,8 @@ class Trial:
 
 
 def _norm(trial: Trial) -> Iterator[Tensor]:
-    yield trial.kernels.rms_norm(
-        trial.random(3, trial.shape.hidden), trial.norm(trial.shape.hidden)
-    )
+    width = trial.shape.hidden
+    yield trial.kernels.rms_norm(trial.random(3, 2 * width)[:, :width], trial.norm(width))
 
 
 def _activation(trial: Trial) -> Iterator[Tensor]:

@@ -15,7 +15,7 @@ class V4Kernels:
         self.hc_pre = bind("hyper_connections", "deepseek_v4.hyper_connections", "hc_pre")
         self.hc_post = bind("hyper_connections", "deepseek_v4.hyper_connections", "hc_post")
         self.rotate = bind("rope", "deepseek_v4.stores", "rotate")
-        self.store_window = bind("rope", "deepseek_v4.stores", "store_window")
+        self.rotate_and_store = bind("rope", "deepseek_v4.stores", "rotate_and_store")
         self.compress = bind("compressor", "deepseek_v4.stores", "compress")
         unpack = setup.kernels["unpack_kv"] == "on"
         self.indexer_topk = functools.partial(

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.attention import merge_splits
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV
-from engine.kernels.deepseek_v4.rows import CacheArgs, load_rows, locate
+from engine.kernels.deepseek_v4.rows import CacheArgs, load_rows, locate, rotated
 from engine.kernels.deepseek_v4.unpack import Source, token_ranges
 from engine.kernels.launch import (
     LaunchTarget,
@@ -21,6 +21,7 @@ from engine.kernels.launch import (
     tl,
     triton,
 )
+from engine.kernels.operands import Rotation
 from hardware.platform import Platform
 
 
@@ -95,6 +96,8 @@ def _online_softmax(
 def _sparse_attention(
     queries,
     sinks,
+    cos,
+    sin,
     window,
     entries,
     chosen,
@@ -109,6 +112,7 @@ def _sparse_attention(
     RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
     SCALE: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -141,18 +145,22 @@ def _sparse_attention(
         acc, m_i, l_i = _online_softmax(
             query, acc, m_i, l_i, entries, req_index, chosen, 0, seen, SCALE, BLOCK_N, SPLIT
         )
+    # The rotation is linear, so each split can undo it for itself.
+    cos, sin = cos + token * PAIRS, sin + token * PAIRS
+    attended = rotated(acc / l_i[:, None], cos, sin, window.WIDTH, PAIRS, True)
     if SPLIT:
         parts = (token * HEADS + heads) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(partials + parts[:, None] * window.WIDTH + dims, acc / l_i[:, None], inside)
+        tl.store(partials + parts[:, None] * window.WIDTH + dims, attended, inside)
         tl.store(lse + parts, m_i + tl.log2(l_i), heads < HEADS)
     else:
-        tl.store(out + own, acc / l_i[:, None], inside)
+        tl.store(out + own, attended, inside)
 
 
 def sparse_attention(
     target: LaunchTarget,
     queries: Tensor,
     sinks: Tensor,
+    rotation: Rotation,
     kv: AttentionKV,
     batch: Batch,
     wide: bool,
@@ -171,10 +179,10 @@ def sparse_attention(
             partials = out.new_empty(end, heads, splits, dim, dtype=torch.float32)
             lse = partials.new_empty(end, heads, splits)
         _sparse_attention[(programs, splits)](
-            *(queries, sinks, caches[0], entries and caches[1], chosen),
+            *(queries, sinks, *rotation, caches[0], entries and caches[1], chosen),
             *(batch.req_indices, batch.positions, out, partials, lse, first),
             *(heads, window.window, ratio, top_k, math.log2(math.e) / math.sqrt(dim)),
-            *(tile.heads, tile.rows, block),
+            *(rotation.cos.shape[1], tile.heads, tile.rows, block),
             **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
         )
         if partials is not None and lse is not None:

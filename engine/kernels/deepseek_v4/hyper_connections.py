@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from engine.kernels.deepseek_v4.operands import HyperConnection
+from engine.kernels.deepseek_v4.operands import BlockOutput, HyperConnection
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import Norm
 
@@ -11,6 +11,8 @@ from engine.kernels.operands import Norm
 PARTS = 32
 # Each part has this many slots for its logits. The last one holds its sum of squares.
 SLOTS = 32
+# Up to this many tokens, a launch costs more than the work in it, so the tiles are small and fused.
+FEW_TOKENS = 128
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -43,6 +45,85 @@ def _hc_logits(
         squares += x * x
     acc = tl.where(slots == SLOTS - 1, tl.sum(squares, axis=1)[:, None], acc)
     tl.store(partials + (tokens * parts + part) * SLOTS + slots, acc, tokens < count)
+
+
+@triton.jit
+def _mix(residual, out, mixing, tokens, columns, inside, STREAMS, HIDDEN):
+    """Update the streams in place, and return them as [streams, tokens, columns]."""
+    streams = tl.arange(0, STREAMS)[:, None, None]
+    residual += tokens * STREAMS * HIDDEN + columns
+    mixing += tokens * (1 + STREAMS) * STREAMS + streams
+    values = tl.load(out + tokens * HIDDEN + columns, inside, other=0.0)
+    mixed = tl.load(mixing) * values.to(tl.float32)
+    for old in tl.static_range(STREAMS):
+        values = tl.load(residual + old * HIDDEN, inside, other=0.0)
+        mixed += tl.load(mixing + (1 + old) * STREAMS) * values.to(tl.float32)
+    mixed = mixed.to(values.dtype)
+    tl.debug_barrier()  # Other threads may not have read the old streams yet.
+    tl.store(residual + streams * HIDDEN, mixed, inside)
+    return mixed
+
+
+@triton.jit(do_not_specialize=["count"])
+def _hc_post_logits(
+    residual,
+    out,
+    mixing,
+    matrix,
+    partials,
+    count,
+    ROWS: tl.constexpr,
+    STREAMS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    SLOTS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """Does `_hc_post` and then `_hc_logits`. A part is the same BLOCK_K columns of every stream."""
+    part, slots = tl.program_id(0), tl.arange(0, SLOTS)[None, :]
+    columns = part * BLOCK_K + tl.arange(0, BLOCK_K)
+    matrix += (slots[None] * STREAMS + tl.arange(0, STREAMS)[:, None, None]) * HIDDEN
+    inside = (slots < ROWS)[None] & (columns < HIDDEN)[None, :, None]
+    weights = tl.load(matrix + columns[None, :, None], inside, other=0.0)
+
+    await_inputs(DEPENDENT)
+    tokens = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    valid, columns = tl.minimum(tokens, count - 1)[None], columns[None, None, :]
+    inside = (tokens < count)[None] & (columns < HIDDEN)
+    x = _mix(residual, out, mixing, valid, columns, inside, STREAMS, HIDDEN).to(tl.float32)
+    acc = tl.sum(tl.dot(x, weights, input_precision=PRECISION), axis=0)
+    acc = tl.where(slots == SLOTS - 1, tl.sum(tl.sum(x * x, axis=2), axis=0)[:, None], acc)
+    tl.store(partials + (tokens * tl.num_programs(0) + part) * SLOTS + slots, acc, tokens < count)
+
+
+def _partial_logits(
+    target: LaunchTarget, residual: Tensor, matrix: Tensor, previous: BlockOutput | None
+) -> Tensor:
+    """Mix in the `previous` block's output, and return float32 [tokens, parts, SLOTS]."""
+    (tokens, streams, hidden), (rows, width) = residual.shape, matrix.shape
+    block_m, block_k = 16 if tokens <= FEW_TOKENS else 64, 64
+    # TF32 holds 16-bit streams exactly.
+    precision = "tf32" if target.platform.capability >= 80 and residual.itemsize == 2 else "ieee"
+    if previous is not None and tokens <= FEW_TOKENS:
+        parts = power_of_2(cdiv(hidden, block_k))
+        partials = matrix.new_empty(tokens, parts, SLOTS)
+        _hc_post_logits[(parts, cdiv(tokens, block_m))](
+            *(residual, *previous, matrix, partials, tokens, rows, streams, hidden, SLOTS),
+            *(precision, block_m, block_k),
+            **target.options(warps=4),
+        )
+        return partials
+    if previous is not None:
+        hc_post(target, residual, previous)
+    parts = min(PARTS, power_of_2(cdiv(width, block_k)))
+    partials = matrix.new_empty(tokens, parts, SLOTS)
+    _hc_logits[(parts, cdiv(tokens, block_m))](
+        *(residual, matrix, partials, tokens, rows, width, SLOTS, precision, block_m, block_k),
+        **target.options(4, min(4, target.platform.pipeline_stages)),
+    )
+    return partials
 
 
 @triton.jit
@@ -100,20 +181,15 @@ def _hc_pre(
 
 
 def hc_pre(
-    target: LaunchTarget, residual: Tensor, connection: HyperConnection, norm: Norm
+    target: LaunchTarget,
+    residual: Tensor,
+    connection: HyperConnection,
+    norm: Norm,
+    previous: BlockOutput | None = None,
 ) -> tuple[Tensor, Tensor]:
     matrix, base, scale, rounds, eps = connection
-    (tokens, streams, hidden), (rows, width) = residual.shape, matrix.shape
-    block_m, block_k = 16 if tokens <= 128 else 64, 64
-    parts = min(PARTS, power_of_2(cdiv(width, block_k)))
-    partials = matrix.new_empty(tokens, parts, SLOTS)
-    # TF32 holds 16-bit streams exactly.
-    coarse = target.platform.capability >= 80 and residual.itemsize == 2
-    _hc_logits[(parts, cdiv(tokens, block_m))](
-        *(residual, matrix, partials, tokens, rows, width, SLOTS),
-        *("tf32" if coarse else "ieee", block_m, block_k),
-        **target.options(4, min(4, target.platform.pipeline_stages)),
-    )
+    partials = _partial_logits(target, residual, matrix, previous)
+    (tokens, streams, hidden), parts = residual.shape, partials.shape[1]
     out, mixing = residual.new_empty(tokens, hidden), matrix.new_empty(tokens, 1 + streams, streams)
     _hc_pre[(tokens,)](
         *(residual, partials, base, scale, norm.weight, out, mixing, eps, norm.eps),
@@ -134,21 +210,13 @@ def _hc_post(
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
-    token, streams = tl.program_id(0).to(tl.int64), tl.arange(0, STREAMS)[:, None]
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = columns < HIDDEN
-    residual += token * STREAMS * HIDDEN + columns
-    mixing += token * (1 + STREAMS) * STREAMS + streams
-    mixed = tl.load(mixing) * tl.load(out + token * HIDDEN + columns, inside).to(tl.float32)
-    for old in tl.static_range(STREAMS):
-        values = tl.load(residual + old * HIDDEN, inside).to(tl.float32)
-        mixed += tl.load(mixing + (1 + old) * STREAMS) * values
-    tl.debug_barrier()  # Other threads may not have read the old streams yet.
-    tl.store(residual + streams * HIDDEN, mixed, inside)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, None, :]
+    _mix(residual, out, mixing, token, columns, columns < HIDDEN, STREAMS, HIDDEN)
 
 
-def hc_post(target: LaunchTarget, residual: Tensor, out: Tensor, mixing: Tensor) -> None:
-    (tokens, streams, hidden), block = residual.shape, 1024
-    _hc_post[(tokens, cdiv(hidden, block))](
-        residual, out, mixing, streams, hidden, block, **target.options(warps=4)
+def hc_post(target: LaunchTarget, residual: Tensor, block: BlockOutput) -> None:
+    (tokens, streams, hidden), columns = residual.shape, 1024
+    _hc_post[(tokens, cdiv(hidden, columns))](
+        residual, *block, streams, hidden, columns, **target.options(warps=4)
     )

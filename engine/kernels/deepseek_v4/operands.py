@@ -56,6 +56,15 @@ class HyperConnection(NamedTuple):
     eps: float
 
 
+class BlockOutput(NamedTuple):
+    """What a block of attention or experts has yet to mix into the residual streams."""
+
+    out: Tensor
+    # This float32 [tokens, 1 + streams, streams] says how much of `out`, and then of each old
+    # stream, goes into each new stream.
+    mixing: Tensor
+
+
 def most_entries(batch: Batch, entries: KVCache, ratio: int) -> int:
     """Bound the entries that a token sees. A CUDA graph knows no lengths, so it allows for any."""
     if not batch.spans:

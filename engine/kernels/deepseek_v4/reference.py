@@ -11,6 +11,7 @@ from engine.batch import PADDING, Batch
 from engine.kernels import reference
 from engine.kernels.deepseek_v4.operands import (
     AttentionKV,
+    BlockOutput,
     Compressor,
     HyperConnection,
     most_entries,
@@ -74,13 +75,8 @@ def _slices(batch: Batch, values_per_token: int) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, len(batch.req_indices), size))
 
 
-def rotate(x: Tensor, rotation: Rotation, eps: float | None = None) -> None:
-    """Rotate neighbouring pairs at the end of each head of `x` [tokens, heads, dim], in place.
-
-    With `eps`, each head is normalized first.
-    """
-    if eps is not None:
-        x.copy_(F.rms_norm(x.float(), x.shape[-1:], eps=eps))
+def rotate(x: Tensor, rotation: Rotation) -> None:
+    """Rotate neighbouring pairs at the end of each head of `x` [tokens, heads, dim], in place."""
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
     pairs = x[..., -2 * cos.shape[2] :].unflatten(2, (-1, 2))
     even, odd = pairs.float().unbind(3)
@@ -93,7 +89,15 @@ def _finished(values: Tensor, norm: Norm, rotation: Rotation) -> Tensor:
     return values
 
 
-def store_window(kv: Tensor, norm: Norm, rotation: Rotation, window: KVCache, batch: Batch) -> None:
+def rotate_and_store(
+    queries: Tensor, kv: Tensor, norm: Norm, rotation: Rotation, window: KVCache, batch: Batch
+) -> None:
+    """Normalize and rotate each head in place, and each KV row, which goes into the window.
+
+    Only the KV rows take the norm's weight.
+    """
+    queries.copy_(F.rms_norm(queries.float(), queries.shape[-1:], eps=norm.eps))
+    rotate(queries, rotation)
     real = batch.positions != PADDING
     _write(window, batch, real, batch.positions[real], _finished(kv, norm, rotation)[real])
 
@@ -153,14 +157,16 @@ def indexer_topk(
 def sparse_attention(
     queries: Tensor,
     sinks: Tensor,
+    rotation: Rotation,
     kv: AttentionKV,
     batch: Batch,
     wide: bool,
     unpack: bool,
     split: bool,
 ) -> Tensor:
-    """Take one softmax over the window, the entries and a sink. Each row is both key and value.
+    """Take one softmax over the window, the entries and a sink.
 
+    Each row is both key and value, so the result is rotated back by its token's `rotation`.
     `wide`, `unpack` and `split` only select how the Triton kernel divides its work.
     """
     window, entries, ratio, chosen = kv
@@ -182,15 +188,20 @@ def sparse_attention(
         scores.masked_fill_(~live[:, None], -math.inf)
         scores = torch.cat([scores, sinks.expand(len(scores), -1)[..., None]], dim=2)
         out[tokens] = scores.softmax(dim=2)[..., :-1] @ rows
+    rotate(out, Rotation(rotation.cos, -rotation.sin))
     return out
 
 
-def hc_pre(residual: Tensor, connection: HyperConnection, norm: Norm) -> tuple[Tensor, Tensor]:
+def hc_pre(
+    residual: Tensor, connection: HyperConnection, norm: Norm, previous: BlockOutput | None = None
+) -> tuple[Tensor, Tensor]:
     """Return a block's normalized input from `residual` [tokens, streams, hidden], and a mixing.
 
-    The mixing is float32 [tokens, 1 + streams, streams]: how much of the block's output, and then
-    of each old stream, goes into each new stream. The final connection leaves it undefined.
+    The `previous` block's output is mixed in first. The model's final connection leaves the mixing
+    undefined.
     """
+    if previous is not None:
+        hc_post(residual, previous)
     matrix, base, scale, rounds, eps = connection
     tokens, streams, _ = residual.shape
     flat = residual.flatten(1).float()
@@ -208,5 +219,6 @@ def hc_pre(residual: Tensor, connection: HyperConnection, norm: Norm) -> tuple[T
     return x, mixing
 
 
-def hc_post(residual: Tensor, out: Tensor, mixing: Tensor) -> None:
+def hc_post(residual: Tensor, block: BlockOutput) -> None:
+    out, mixing = block
     residual.copy_(mixing.mT @ torch.cat([out[:, None], residual], dim=1).float())

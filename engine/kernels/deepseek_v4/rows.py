@@ -1,4 +1,4 @@
-"""Triton helpers that find, read and write KV rows, whether plain or packed."""
+"""Triton helpers that find, read, rotate and write KV rows, whether plain or packed."""
 
 from typing import Any, NamedTuple
 
@@ -83,6 +83,23 @@ def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
             values = tl.where((channels >= COARSE) & (channels < WIDTH), fine, values)
         values = tl.reshape(values, (slots.shape[0], BLOCK))
     return values
+
+
+@triton.jit
+def rotated(values, cos, sin, WIDTH: tl.constexpr, PAIRS: tl.constexpr, INVERSE: tl.constexpr):
+    """Rotate the last PAIRS pairs among the first WIDTH channels of `values` [heads, channels].
+
+    `cos` and `sin` point at the token's own.
+    """
+    HALF: tl.constexpr = values.shape[1] // 2
+    pairs = tl.arange(0, HALF)[None, :] - (WIDTH // 2 - PAIRS)
+    turning = (pairs >= 0) & (pairs < PAIRS)
+    cosine = tl.load(cos + pairs, turning, other=1.0)
+    sine = tl.load(sin + pairs, turning, other=0.0)
+    if INVERSE:
+        sine = -sine
+    even, odd = tl.split(tl.reshape(values, (values.shape[0], HALF, 2)))
+    return tl.reshape(tl.join(even * cosine - odd * sine, odd * cosine + even * sine), values.shape)
 
 
 @triton.jit

@@ -10,7 +10,6 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.deepseek_v4 import V4Kernels
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV, Compressor
-from engine.kernels.operands import Rotation
 from engine.layers.kv_layout import LayerCaches
 from engine.layers.linear import Linear
 from engine.layers.rotary import RotaryEmbedding
@@ -87,15 +86,12 @@ class V4Attention:
     def __call__(self, x: Tensor, caches: LayerCaches, batch: Batch) -> Tensor:
         config, kernels, rotation = self._config, self._kernels, self._rotary.cached(batch)
         low_rank, kv = self.wq_a_kv(x).tensor_split([config.q_lora_rank], dim=1)
-        low_rank = self._rms_norm(low_rank.contiguous(), self.q_norm)
-        kernels.store_window(kv, self.kv_norm, rotation, caches["window"], batch)
+        low_rank = self._rms_norm(low_rank, self.q_norm)
         visible = self._compress_and_index(x, low_rank, caches, batch)
 
         queries = self.wq_b(low_rank).unflatten(1, (-1, config.head_dim))
-        kernels.rotate(queries, rotation, config.rms_norm_eps)  # This normalizes each head first.
-        attended = kernels.sparse_attention(queries, self.sinks, visible, batch)
-        # Each row is both key and value, so the values' rotation must be undone.
-        kernels.rotate(attended, Rotation(rotation.cos, -rotation.sin))
+        kernels.rotate_and_store(queries, kv, self.kv_norm, rotation, caches["window"], batch)
+        attended = kernels.sparse_attention(queries, self.sinks, rotation, visible, batch)
         return self.wo_b(self.wo_a(attended.flatten(1)))
 
     def _compress_and_index(

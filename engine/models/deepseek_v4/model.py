@@ -1,10 +1,4 @@
-"""DeepSeek-V4 and its multi-token prediction (MTP) module.
-
-The residual is `hc_mult` parallel streams. Hyper-connections wrap each block, attention or MoE:
-
-    x, mixing = hc_pre(streams)                   # a normalized, weighted sum of the streams
-    streams = hc_post(streams, block(x), mixing)  # a mix of the output and the old streams
-"""
+"""DeepSeek-V4 and its multi-token prediction (MTP) module."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +22,7 @@ from engine.models import Model
 from engine.models.deepseek_v4.attention import V4Attention
 from engine.models.deepseek_v4.config import V4Config, parse_v4_config
 from engine.models.deepseek_v4.kv_layout import MTP_WINDOW, v4_kv_layout
+from engine.models.deepseek_v4.residual import Residual
 from protocol.errors import ConfigError
 
 MTP = "mtp.0"
@@ -79,9 +74,11 @@ class DeepseekV4(Model):
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         streams = self.vocabulary.embed(batch.token_ids)[:, None].repeat(1, self.config.hc_mult, 1)
+        residual = Residual(self.v4_kernels, streams)
         # The layout may have one more layer, which is the MTP module's.
         for layer, caches in zip(self.layers, self.kv_layout.views(pages), strict=False):
-            layer(streams, caches, batch)
+            layer(residual, caches, batch)
+        streams = residual.streams()
         if self.drafter:
             batch.mtp_inputs.append(streams)
         streams = batch.select(streams)
@@ -91,12 +88,12 @@ class DeepseekV4(Model):
 
 
 class V4Layer:
-    """Attention and then experts, which update the streams [tokens, hc_mult, hidden] in place."""
+    """Attention and then experts, each of which reads the residual and adds to it."""
 
     def __init__(
         self, loader: WeightLoader, model: DeepseekV4, prefix: str, ratio: int, hashed: bool
     ) -> None:
-        config, self._kernels, self._tp_group = model.config, model.v4_kernels, model.tp_group
+        config, self._tp_group = model.config, model.tp_group
         hidden, width, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
         rotary, ffn = model.compress_rotary if ratio else model.window_rotary, f"{prefix}.ffn"
         self.hc_attn = _hyper_connection(loader, config, f"{prefix}.hc_attn")
@@ -111,14 +108,11 @@ class V4Layer:
         router_bytes = 4 * config.n_routed_experts
         loader.reserve_activations("streams", (config.hc_mult + 2) * hidden, router_bytes)
 
-    def __call__(self, streams: Tensor, caches: LayerCaches, batch: Batch) -> None:
-        kernels = self._kernels
-        x, mixing = kernels.hc_pre(streams, self.hc_attn, self.attn_norm)
-        kernels.hc_post(streams, self._all_reduce(self.attention(x, caches, batch)), mixing)
-
-        x, mixing = kernels.hc_pre(streams, self.hc_ffn, self.ffn_norm)
-        out = self.moe(x, batch, add_to=self.shared_expert(x, batch))
-        kernels.hc_post(streams, self._all_reduce(out), mixing)
+    def __call__(self, residual: Residual, caches: LayerCaches, batch: Batch) -> None:
+        x = residual.block_input(self.hc_attn, self.attn_norm)
+        residual.add(self._all_reduce(self.attention(x, caches, batch)))
+        x = residual.block_input(self.hc_ffn, self.ffn_norm)
+        residual.add(self._all_reduce(self.moe(x, batch, add_to=self.shared_expert(x, batch))))
 
     def _all_reduce(self, partial_sum: Tensor) -> Tensor:
         return self._tp_group.all_reduce(partial_sum) if self._tp_group else partial_sum
@@ -145,8 +139,9 @@ class MTPModule:
         embedded = self._vocabulary.embed(batch.token_ids)
         streams = self.h_proj(state.flatten(0, 1), self.hnorm).view(state.shape)
         streams += self.e_proj(embedded, self.enorm)[:, None]
-        self.layer(streams, {"window": self._kv_layout.views(pages)[-1][MTP_WINDOW]}, batch)
-        return streams
+        residual = Residual(self._kernels, streams)
+        self.layer(residual, {"window": self._kv_layout.views(pages)[-1][MTP_WINDOW]}, batch)
+        return residual.streams()
 
     def logits(self, state: Tensor) -> Tensor:
         hidden, _ = self._kernels.hc_pre(state, self.hc_head, self.final_norm)

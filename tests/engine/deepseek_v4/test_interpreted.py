@@ -140,13 +140,13 @@ def step_of_padding(split):
     pools = [cache.pages.view(torch.uint8) for cache in (window, entries, raw)]
     before = [pool.clone() for pool in pools]
     batch.positions.fill_(PADDING)
-    kernels.store_window(trial.random(3, 128), norm, trial.rotation(), window, batch)
+    queries = trial.random(3, 16, 128)
+    kernels.rotate_and_store(queries, trial.random(3, 128), norm, trial.rotation(), window, batch)
     compressor = Compressor(trial.random(4, 256), norm)
     kernels.compress(trial.random(3, 512), compressor, trial.rotation(), raw, entries, batch)
-    queries = trial.random(3, 16, 128)
     chosen = kernels.indexer_topk(queries, trial.random(3, 16), entries, 4, 32, batch)
     kv = AttentionKV(window._replace(window=40), entries, 4, chosen)
-    out = kernels.sparse_attention(queries, trial.random(16), kv, batch)
+    out = kernels.sparse_attention(queries, trial.random(16), trial.rotation(), kv, batch)
     return out, all(map(torch.equal, before, pools))
 
 
