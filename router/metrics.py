@@ -15,6 +15,10 @@ from router.routing.misses import MissReason
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _CAUSES = ("worker_lost", "handoff", "overloaded", "stalled")
 _STAGES = ("queue", "prefill", "transfer", "first_step")
+# The log belongs to the process, and is set up before any router's registry.
+DROPPED_LOG_LINES = Counter(
+    "kvferry_router_dropped_log_lines", "Lines that the log could not take", registry=None
+)
 
 
 class InterTokenTime(Collector):
@@ -47,6 +51,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.registry.register(DROPPED_LOG_LINES)
         self.requests = self._counter(
             "requests",
             "API requests that ended; 499 if the client left",

@@ -1,6 +1,7 @@
 """Runs a rank as a child. Only from outside can a process be watched while it hangs or dies."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -17,7 +18,8 @@ from pathlib import Path
 import psutil
 
 from deploy.controller.bundle import hide, secrets_in
-from deploy.logs import as_json_line
+from deploy.log_stream import LogStream
+from deploy.logs import as_json_line, dropped_notice
 from deploy.runtime.messages import CrashReport, ProcessStatus
 from protocol.cluster import LogFormat
 
@@ -148,18 +150,19 @@ class RankProcess:
 
     def _relay_output(self, log_format: LogFormat) -> None:
         assert self._process.stdout
-        outputs = [sys.stderr]
+        # A rank writes its log straight into this pipe, so the reading must never pause.
+        notice = functools.partial(dropped_notice, "worker", log_format)
+        outputs = [LogStream(2, notice)]
         if path := self._env.get(LOG_VARIABLE):
             try:
-                outputs.append(open(path, "a"))  # noqa: SIM115
+                flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+                outputs.append(LogStream(os.open(path, flags, 0o666), notice))
             except OSError as error:
-                print(f"cannot write to {LOG_VARIABLE}: {error}", file=sys.stderr)
+                print(f"cannot write to {LOG_VARIABLE}: {error}", file=outputs[0])
         while data := self._process.stdout.readline(_LINE_BYTES):
             line = hide(data.decode(errors="replace").rstrip(), self._secrets)
             if line:
                 self._output.append(line)
                 line = as_json_line(line, "worker") if log_format == "json" else line
                 for output in outputs:
-                    with contextlib.suppress(OSError):  # A full disk must not stall the rank.
-                        output.write(line + "\n")
-                        output.flush()
+                    output.write(line + "\n")

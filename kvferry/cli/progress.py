@@ -49,7 +49,7 @@ class StartupProgress(logging.Handler):
 
     def line(self, text: str) -> None:
         if self._ready or self._json:  # This runs on the router's thread, and rich is slow.
-            print(text, file=sys.stderr)
+            sys.stderr.write(f"{text}\n")
         else:
             self._console.print(Text(text), soft_wrap=True)
 

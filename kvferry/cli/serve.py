@@ -41,14 +41,16 @@ def serve(**flags: Any) -> None:
     import uvloop
 
     from deploy.cluster import listen, run_cluster
-    from deploy.logs import log_to
+    from deploy.logs import log_to, protect_output
     from kvferry.cli.progress import StartupProgress
+    from router.metrics import DROPPED_LOG_LINES
 
     def on_state(state: ClusterState) -> None:
         progress.update(state)
         if state.phase == "ready":
             report_startup(url=progress.url)
 
+    protect_output("router", config.log_format, DROPPED_LOG_LINES.inc)
     with listen(config.host, config.port) as listener, StartupProgress(config) as progress:
         log_to(progress, "router", config.log_format)
         config, folder = _find_model(config, flags["context"])
@@ -67,8 +69,10 @@ def router(**flags: Any) -> None:
     import uvloop
 
     from deploy.cluster import listen, run_router
-    from deploy.logs import log_to_stderr
+    from deploy.logs import log_to_stderr, protect_output
+    from router.metrics import DROPPED_LOG_LINES
 
+    protect_output("router", config.log_format, DROPPED_LOG_LINES.inc)
     with listen(config.host, config.port) as listener:
         log_to_stderr("router", config.log_format)
         config, folder = _find_model(config, flags["context"])
@@ -95,10 +99,11 @@ def controller(
         raise ConfigError(f"--name may hold up to 63 letters, digits, dots and dashes, not {name}")
 
     from deploy.cluster import check_control_port, cluster_secret
-    from deploy.logs import log_to_stderr
+    from deploy.logs import log_to_stderr, protect_output
     from deploy.runtime.driver import remove_cluster
     from deploy.standalone import ray_connection, run_controller
 
+    protect_output("controller", config.log_format)
     log_to_stderr("controller", config.log_format)
     if remove_workers:
         with ray_connection(config.ray_address, name):
