@@ -102,6 +102,16 @@ def parse_number(name: str, text: str, kind: type) -> int | float:
     raise ValueError(f"takes {example}, not {text!r}")
 
 
+def parse_list(text: str) -> list[str]:
+    """Parse entries between commas, or a JSON list as vLLM's flags take, or raise ValueError."""
+    if not text.lstrip().startswith("["):
+        return [entry.strip() for entry in text.split(",")]
+    try:
+        return msgspec.json.decode(text, type=list[str])
+    except ValueError:
+        raise ValueError(f'takes a,b or the JSON list ["a", "b"], not {text}') from None
+
+
 def _document(root: yaml.Node, vllm: Translation | None = None) -> dict[str, Any]:
     entries = _entries(root, "the file")
     if "version" in entries:
@@ -199,7 +209,7 @@ def _value(node: yaml.Node, kind: types.Type, name: str) -> Any:
         case types.VarTupleType() if isinstance(node, yaml.SequenceNode):
             return [_text(item, f"an entry of {name}") for item in node.value]
         case types.VarTupleType():
-            return [item.strip() for item in _text(node, name).split(",")]
+            return parse_list(_text(node, name))
         case types.IntType() | types.FloatType():
             whole = isinstance(kind, types.IntType)
             return parse_number(name, _text(node, name), int if whole else float)

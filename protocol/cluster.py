@@ -106,6 +106,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535), about("The API's port; 0 picks a free one.")] = 8000
     served_model_name: Annotated[Text | None, about("The model's name in the API.")] = None
     api_key: Annotated[Text | None, about("A key that clients must send.")] = None
+    allowed_origins: Annotated[
+        tuple[Text, ...], about("The origins of web pages that may call the API (CORS), or *.")
+    ] = ()
+    allow_credentials: Annotated[bool, about("Let those pages send cookies too.")] = False
     policy: Annotated[PolicyName, about("How requests are placed on workers.")] = "cache-aware"
     chat_template: Annotated[Text | None, about("A Jinja file to replace the model's.")] = None
     default_chat_template_kwargs: Annotated[
@@ -256,6 +260,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
         if self.control_address:
             check_control_address(self.control_address)
+        self._check_origins()
         if self.autoscale and not (self.ttft_target_s and self.tpot_target_s):
             raise ConfigError("--autoscale needs --ttft-target-s and --tpot-target-s")
         for role in ROLES:
@@ -272,6 +277,15 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
                     f"set {name} for kvferry serve or for Ray, not through --env: "
                     "workers are given their GPUs, and must see each other's"
                 )
+
+    def _check_origins(self) -> None:
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[\w.:\[\]-]+/?", origin, re.ASCII):
+                raise ConfigError(
+                    f"--allowed-origins: {origin} is not * or an origin such as https://example.com"
+                )
+        if self.allow_credentials and "*" in self.allowed_origins:
+            raise ConfigError("--allow-credentials needs --allowed-origins to name each, without *")
 
     def _check_bounds(self, role: Role) -> None:
         pool = self.pool(role)

@@ -25,6 +25,8 @@ class RouterConfig(Settings, frozen=True, kw_only=True):
     api_key: str | None = None
     # If this is set, admin routes take commands from any address, with the cluster's secret.
     control_address: str | None = None
+    allowed_origins: tuple[str, ...] = ()  # Web pages from these may call the API. "*" is any.
+    allow_credentials: bool = False  # Those pages may send cookies too.
     policy: PolicyName = "cache-aware"
     chat_template: str | None = None  # This Jinja file replaces the model's template.
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from aiohttp import web
 from protocol.admin import Relay
 from protocol.status import Membership
 from router.api.admin import admin_routes
+from router.api.cors import allow_origins
 from router.api.middleware import request_middleware, without_request_bytes
 from router.api.monitoring import MonitoringRoutes
 from router.api.preprocessor import RequestPreprocessor
@@ -63,6 +64,7 @@ async def serve(
         middleware = request_middleware(config, metrics, shutdown)
         app = web.Application(middlewares=[middleware], client_max_size=config.max_body_bytes)
         app.on_response_prepare.append(shutdown.end_keep_alive)
+        allow_origins(app, config)
         app.add_routes(MonitoringRoutes(dispatcher, metrics, shutdown).routes())
         if relay:
             app.add_routes(admin_routes(config, secret, relay))

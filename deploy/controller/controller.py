@@ -23,12 +23,12 @@ from deploy.controller.pools import Nodes, Pools, why_no_switch
 from deploy.controller.state_store import StateStore, SupersededError
 from deploy.controller.supervisor import POLL_S, WorkerSupervisor
 from deploy.logs import log_to_stderr
-from deploy.runtime.messages import version
 from protocol.admin import Accepted, AdminAction, Scale, parse_command
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import unproven
 from protocol.status import ClusterState, Membership, WorkerStatus
+from router.version import version
 
 _STATE_KEY = "roster"  # Earlier releases stored the PoolState under this name, so it stays.
 _ADOPTION_S = 5.0

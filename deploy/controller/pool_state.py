@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from deploy.controller.budgets import Budget
 from deploy.controller.placement import GroupSpec, Sizes
-from deploy.runtime.messages import STARTING, version
+from deploy.runtime.messages import STARTING
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, ReuseConfig, Role
 from protocol.status import WorkerStatus
+from router.version import version
 
 
 class Slot(Struct, eq=False, kw_only=True):

@@ -20,6 +20,7 @@ from deploy.runtime.worker_group import WorkerGroup
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine
 from protocol.status import WorkerStatus
+from router.version import version
 
 POLL_S = 0.2
 _PENDING_POLL_S = 1.5
@@ -151,7 +152,7 @@ class WorkerSupervisor:
                 local_rank=None if slot.reserves_gpus else local_rank,
                 config=self._config,
                 secret=pools.secret,
-                version=messages.version(),
+                version=version(),
             )
             for rank, (_, local_rank) in enumerate(slot.local_ranks)
         ]

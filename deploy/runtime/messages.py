@@ -4,8 +4,6 @@ They travel as msgpack, which ignores added fields, so a controller can adopt ol
 same reason, a renamed field keeps its name on the wire.
 """
 
-from importlib import metadata
-
 from msgspec import Struct, field
 
 from deploy.controller.budgets import Budget, DeviceInfo
@@ -91,10 +89,3 @@ class CrashReport(Struct, frozen=True, kw_only=True):
     process: str  # This is the process's state, or how it ended.
     stacks: str = ""
     output: str = ""
-
-
-def version() -> str:
-    try:
-        return metadata.version("kvferry")
-    except metadata.PackageNotFoundError:
-        return "unknown"

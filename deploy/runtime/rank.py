@@ -20,12 +20,13 @@ from deploy import download
 from deploy.controller.budgets import DeviceInfo
 from deploy.controller.bundle import hide, secrets_in
 from deploy.logs import log_to_stderr
-from deploy.runtime.messages import STARTING, Assignment, DesiredState, Node, RankStatus, version
+from deploy.runtime.messages import STARTING, Assignment, DesiredState, Node, RankStatus
 from hardware.distributed.mesh import open_rendezvous
 from hardware.platform import free_memory, gpu_count
 from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerStatus
+from router.version import version
 
 if TYPE_CHECKING:
     from worker.worker import Worker

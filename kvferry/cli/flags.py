@@ -11,7 +11,7 @@ import msgspec.inspect as types
 import typer
 from typer.core import TyperCommand
 
-from kvferry.config_file import TOKEN_COUNTS, overlay, parse_number, read_config
+from kvferry.config_file import TOKEN_COUNTS, overlay, parse_list, parse_number, read_config
 from kvferry.from_vllm.arguments import split_arguments
 from kvferry.from_vllm.translation import Translation
 from protocol.admin import API_KEY_VARIABLE
@@ -98,7 +98,7 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, list):
             value = dict(_assignment(flag_name(*path), entry) for entry in value)
         elif name in _LISTS and value is not None:
-            value = [entry.strip() for entry in value.split(",")]
+            value = _list(name, value)
         elif name.endswith("_kwargs") and value is not None:
             value = _json_object(name, value)
         elif name.endswith("_bytes") and value is not None:
@@ -112,6 +112,13 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
 def _size(name: str, text: str) -> float:
     try:
         return parse_number(name, text, int)
+    except ValueError as error:
+        raise ConfigError(f"{flag_name(name)} {error}") from None
+
+
+def _list(name: str, text: str) -> list[str]:
+    try:
+        return parse_list(text)
     except ValueError as error:
         raise ConfigError(f"{flag_name(name)} {error}") from None
 

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 # These are kvferry's flags too.
 SHARED = """
-    api-key block-size chat-template default-chat-template-kwargs dtype enable-prefix-caching
-    enforce-eager gpu-memory-utilization kv-cache-dtype load-format max-model-len
-    max-num-batched-tokens max-num-seqs quantization reasoning-parser revision served-model-name
-    tokenizer tokenizer-revision tool-call-parser
+    allow-credentials allowed-origins api-key block-size chat-template default-chat-template-kwargs
+    dtype enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-dtype load-format
+    max-model-len max-num-batched-tokens max-num-seqs quantization reasoning-parser revision
+    served-model-name tokenizer tokenizer-revision tool-call-parser
 """
 # These become settings of kvferry's.
 _TRANSLATED = """
@@ -66,6 +66,9 @@ _UNNEEDED = {
     """,
     "there are no routes to put a worker to sleep, or to document the API": """
         enable-sleep-mode disable-fastapi-docs
+    """,
+    "pages from --allowed-origins may use every route but the admin ones, with any header": """
+        allowed-methods= allowed-headers=
     """,
     "only text is served": """
         language-model-only limit-mm-per-prompt= mm-encoder-tp-mode= mm-encoder-attn-backend=

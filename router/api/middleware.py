@@ -23,7 +23,7 @@ from router.shutdown import Shutdown
 
 logger = logging.getLogger(__name__)
 
-OPEN_ROUTES = {"/health", "/ready", "/accepting", "/metrics", "/metrics/targets"}
+OPEN_ROUTES = {"/health", "/ready", "/accepting", "/metrics", "/metrics/targets", "/version"}
 ANTHROPIC_PREFIX = "/v1/messages"
 RETRY_AFTER_S = 1
 CLIENT_LEFT = 499  # This is nginx's status for a client that disconnected before its response.

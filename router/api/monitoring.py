@@ -1,4 +1,4 @@
-"""The routes for probes and for Prometheus. None needs the API key."""
+"""The routes for probes, for Prometheus and for the version. None needs the API key."""
 
 from typing import get_args
 from urllib.parse import urlsplit
@@ -14,6 +14,7 @@ from router.metrics import Metrics
 from router.routing.dispatcher import Dispatcher
 from router.routing.registry import stable_name
 from router.shutdown import Shutdown
+from router.version import version
 
 
 class MonitoringRoutes:
@@ -24,6 +25,7 @@ class MonitoringRoutes:
         self._registry = dispatcher.registry
         self._metrics = metrics
         self._shutdown = shutdown
+        self._version = version()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -32,10 +34,14 @@ class MonitoringRoutes:
             web.get("/accepting", self.accepting),
             web.get("/metrics", self.metrics),
             web.get("/metrics/targets", self.targets),
+            web.get("/version", self.version),
         ]
 
     async def health(self, request: web.Request) -> web.Response:
         return json_response({"status": "live"})
+
+    async def version(self, request: web.Request) -> web.Response:
+        return json_response({"version": self._version})
 
     async def ready(self, request: web.Request) -> web.Response:
         return self._probe_response(self._registry.ready, "ready")

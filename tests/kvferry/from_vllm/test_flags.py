@@ -74,6 +74,7 @@ def parse(line, command=SERVE):
             "--default-chat-template-kwargs.thinking=true --default-chat-template-kwargs.a_b.c low",
             """--default-chat-template-kwargs '{"thinking": true, "a_b": {"c": "low"}}'""",
         ),
+        ("""--allowed-origins '["http://a", "*"]'""", "--allowed-origins http://a,*"),
         ("--no_enable_prefix_caching", "--no-enable-prefix-caching"),
         ("-O3 -cc.mode=3 --cudagraph-capture-sizes 1 2 4 --no-async-scheduling", ""),
         (
@@ -124,6 +125,9 @@ def test_each_difference_has_a_note():
         ("--seed --port 1", "--seed needs a value"),
         ("--trust-remote-code=1", "takes no value"),
         ("--served-model-name a b", "--served-model-name takes one value"),
+        ("--allowed-origins chat.example", "chat.example is not . or an origin such as"),
+        ("--allowed-origins [*]", "takes a,b or the JSON list"),
+        ("--allowed-origins * --allow-credentials", "to name each"),
         ("--model other", "name the model once"),
     ],
 )
