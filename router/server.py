@@ -91,6 +91,8 @@ async def serve(
 
         jobs = follow_membership(), dispatcher.run_timers(), stop_when_told()
         tasks = [asyncio.create_task(job) for job in jobs]
+        # The caller can close `membership` only once no task is inside it.
+        cleanup.push_async_callback(asyncio.wait, tasks)
         for task in tasks:
             cleanup.callback(task.cancel)
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
