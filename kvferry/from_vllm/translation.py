@@ -35,7 +35,7 @@ class Translation:
 
     def __init__(self) -> None:
         self.notes: list[str] = []
-        self._data_parallel_size = 1
+        self._sizes = {"tp": 1, "dp": 1}
 
     def respell(self, name: str, value: str) -> str | None:
         """Return kvferry's word for the value of a flag that both have, or None for its default."""
@@ -67,21 +67,25 @@ class Translation:
 
     def fit(self, config: ClusterConfig, folder: Path) -> ClusterConfig:
         """As in vLLM, data parallelism over a model with no experts means that many copies."""
-        size = self._data_parallel_size
+        if config.prefill.workers and max(self._sizes.values()) > 1:
+            self.notes.append(
+                "the parallel sizes apply to the prefill pool and to the decode pool, which each "
+                "load the model. With GPUs for only one pool, add --prefill 0"
+            )
+        size = self._sizes["dp"]
         if size == 1 or read_json(folder / "config.json").get("num_experts_per_tok"):
             return config
-        self.notes.append(f"the model has no experts, so {size} workers stand for {size} DP ranks")
+        self.notes.append(f"the model has no experts, so DP {size} means {size} times the workers")
         pools = {role: getattr(config, role) for role in ROLES if getattr(config, role).dp == size}
         copies = {role: replace(p, dp=1, workers=p.workers * size) for role, p in pools.items()}
         return replace(config, **copies)
 
     def _translate(self, name: str, value: str) -> dict[str, Any]:
         match name:
-            case "tensor-parallel-size":
-                return self._both_pools(name, "tp", _convert(value, Positive))
-            case "data-parallel-size":
-                self._data_parallel_size = _convert(value, Positive)
-                return self._both_pools(name, "dp", self._data_parallel_size)
+            case "tensor-parallel-size" | "data-parallel-size":
+                key = "tp" if name == "tensor-parallel-size" else "dp"
+                self._sizes[key] = _convert(value, Positive)
+                return {role: {key: self._sizes[key]} for role in ROLES}
             case "speculative-config":
                 return self._speculation(msgspec.json.decode(value, type=_SpeculativeConfig))
             case "max-num-queued-reqs":
@@ -91,14 +95,6 @@ class Translation:
             case "no-enable-prefix-caching":
                 return {"enable_prefix_caching": False}
         return {name: value}
-
-    def _both_pools(self, name: str, key: str, size: int) -> dict[str, Any]:
-        if size > 1:
-            self.notes.append(
-                f"--{name} {size} is --prefill-{key} {size} --decode-{key} {size}. Each pool loads "
-                "the model, so with GPUs for only one copy, add --prefill 0"
-            )
-        return {role: {key: size} for role in ROLES}
 
     def _speculation(self, asked: _SpeculativeConfig) -> dict[str, Any]:
         method = asked.method or asked.model or "mtp"

@@ -99,12 +99,11 @@ def test_the_values_of_our_flags_are_never_read_as_flags():
 
 
 def test_each_difference_has_a_note():
-    _, translation = parse("m --trust-remote-code --dtype half --no-async-scheduling -tp 2")
+    _, translation = parse("m --trust-remote-code --dtype half --no-async-scheduling")
     notes = "\n".join(translation.notes)
     assert "--trust-remote-code is not needed: no code from a model's folder ever runs" in notes
     assert "--dtype half is float16 here" in notes
     assert "--no-async-scheduling has no effect" in notes
-    assert "with GPUs for only one copy, add --prefill 0" in notes
 
 
 @pytest.mark.parametrize(
@@ -185,6 +184,7 @@ def test_data_parallelism_over_a_dense_model_is_more_workers(tmp_path, model, po
     (tmp_path / "config.json").write_text(json.dumps(model))
     config, translation = parse("m -tp 2 -dp 4")
     assert translation.fit(config, tmp_path) == ClusterConfig(model="m", prefill=pool, decode=pool)
+    assert "With GPUs for only one pool, add --prefill 0" in translation.notes[0]
 
 
 def test_the_catalog_agrees_with_our_own_flags():
