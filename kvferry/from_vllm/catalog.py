@@ -154,7 +154,7 @@ VALUES: dict[str, dict[str, str | None]] = {
         "auto",
     ),
     "max-model-len": {"auto": None, "-1": None},
-    "quantization": {"deepseek_v4_fp8": None, "None": None},
+    "quantization": {"deepseek_v4_fp8": None, "none": None},
     "reasoning-parser": dict.fromkeys(
         ["qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4"], "think"
     ),

@@ -39,7 +39,7 @@ class Translation:
 
     def respell(self, name: str, value: str) -> str | None:
         """Return kvferry's word for the value of a flag that both have, or None for its default."""
-        ours = VALUES.get(name, {}).get(value, value)
+        ours = VALUES.get(name, {}).get(value.lower(), value)
         if ours != value:
             self.notes.append(f"--{name} {value} is {ours or 'the default'} here")
         return ours

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from datetime import datetime
@@ -26,6 +27,8 @@ from router.text.conversation import Conversation, JsonObject, Message, PastCall
 from router.text.deepseek_v4 import DeepseekV4Format
 from router.text.history import with_alternating_roles, with_single_calls
 from router.text.tools.formats import is_mistral
+
+logger = logging.getLogger(__name__)
 
 _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
 _THINKING_SWITCHES = ("thinking", "enable_thinking")  # Templates know it by either name.
@@ -89,6 +92,8 @@ def _compile(source: _Source) -> jinja2.Template:
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    if not source.text.strip():  # Completions need no template, so this is no reason to stop.
+        logger.warning("%s is empty, and so is every chat's prompt", source.origin)
     try:
         # transformers keeps the byte-order mark of a template's file when it saves a tokenizer.
         return environment.from_string(source.text.removeprefix("\ufeff"))

@@ -142,6 +142,12 @@ def test_a_broken_file_is_named(folder, name, content, message):
         load(folder)
 
 
+def test_an_empty_template_is_named(folder, caplog):
+    (folder / "chat_template.jinja").write_text("\n")
+    ChatTemplate(str(folder))
+    assert f"{folder}/chat_template.jinja is empty" in caplog.text
+
+
 def test_weights_that_are_cut_short_or_in_another_format(folder):
     shard = next(folder.glob("*-00001-*"))
     torch.save(load_file(shard), folder / "pytorch_model.bin")

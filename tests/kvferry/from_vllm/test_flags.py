@@ -153,7 +153,7 @@ def test_a_mistake_is_still_an_error(line, message):
 def test_a_config_file_of_vllm(tmp_path):
     path = tmp_path / "vllm.yaml"
     path.write_text(
-        "model: m\ntensor-parallel-size: 2\ndecode: {tp: 4}\ndtype: half\nmax-model-len: auto\n"
+        "model: m\ntensor-parallel-size: 2\ndecode: {tp: 4}\ndtype: Half\nmax-model-len: auto\n"
         "max-num-batched-tokens: 8K\nno-enable-prefix-caching: true\nenable-lora: false\n"
         "compilation-config: '{\"mode\": 3}'\ntrust_remote_code: yes\nseed:\n"
         "speculative-config: {method: ngram, num_speculative_tokens: 4}\n"
