@@ -8,9 +8,10 @@ from router.text import grammar
 from router.text.conversation import Constraint, Conversation, JsonObject
 from router.text.lark import Rules
 from router.text.output import OutputFormat
+from router.text.plain_text import PlainText
 from router.text.reasoning import END_THINK, THINK
 from router.text.template import ChatTemplate
-from router.text.tokenizer import Tokenizer
+from router.text.tokenizer import BREAK, Tokenizer
 from router.text.tools.formats import JSON_LIST, choose_tool_format
 from router.text.tools.rules import ANY_ARGUMENTS, calls_rule
 
@@ -30,9 +31,12 @@ class ChatFormat:
         self._tool_format = choose_tool_format(config.tool_call_parser, source)
         parser = config.reasoning_parser
         self._has_reasoning = parser == "think" or (parser == "auto" and END_THINK in source)
+        markers = OutputFormat(self._has_reasoning, tool_format=self._tool_format).markers
+        self._plain_text = PlainText(tokenizer, source, markers)
 
     def render(self, conversation: Conversation) -> str:
-        return self._template.render(conversation)
+        """Return the text to encode, which may hold BREAKs."""
+        return self._template.render(self._plain_text.protect(conversation))
 
     def output_format(self, conversation: Conversation, prompt: str) -> OutputFormat:
         """This can take seconds if the conversation needs a grammar."""
@@ -62,7 +66,8 @@ class ChatFormat:
         if conversation.continue_final_message:
             final = conversation.messages[-1]
             written = final.text("") or final.reasoning or ""
-            return thought.split() == written.lstrip().removeprefix(THINK).split()
+            words = written.lstrip().removeprefix(THINK).split()
+            return thought.replace(BREAK, "").split() == words
         if not thought.strip():
             return True
         before_turn = self.render(replace(conversation, add_generation_prompt=False))

@@ -2,12 +2,14 @@
 
 import json
 import re
+import secrets
 from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from engine.model_files import is_present, read_text
 from protocol.errors import ConfigError
@@ -19,6 +21,8 @@ _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
 _CUT_TOKENS = 64  # Cutting a word in two adds fewer tokens than this.
 CHARACTERS_PER_TOKEN = 8  # Few texts average more than this.
+# This has no token, and none spans it. It is random so that no client's text holds it.
+BREAK = secrets.token_hex(16)
 
 
 def _byte_level_piece(token: str) -> bytes:
@@ -67,11 +71,15 @@ class Tokenizer:
         self._spell = self._spelling(path)
         self._added = self._backend.get_added_tokens_decoder()
         self._views: dict[tuple[str, ...], TokenPieces] = {}
+        self.added_tokens = list(self._added.values())
         self.size = self._backend.get_vocab_size()
         self.pieces = TokenPieces(self._piece)
         self.cuts = TextCuts(self._backend)
         self.affixes = self._affixes()
         self._integers = np.arange(self.size).astype(object)
+        # Added tokens are matched before this step, which TextCuts need not know of.
+        steps = pre_tokenizers.Split(BREAK, "removed"), self._backend.pre_tokenizer
+        self._backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode(), the batch call releases the GIL.

@@ -133,6 +133,7 @@ def test_a_default_cannot_replace_the_conversation(chat_with):
         ("When?", "<think></think>", None, False),
         ("What is <think>", "", None, False),
         ("When?", "", "<think>\nLow water was at six, so", True),
+        ("When?", "", "<think>\nIt ends at <|im_end|>, so", True),
         ("When?", "", "<think>Six.</think>At", False),
         ("When?", "", "The tag <think> opens", False),
         ("What is <think>", "", "It is", False),

@@ -1,0 +1,84 @@
+"""Keeps a conversation's text from spelling the tokens by which a template frames it.
+
+A file that holds `<|im_end|>` would otherwise end the turn that shows it, and could begin another.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from router.text.conversation import Conversation, Message, PastCall
+from router.text.tokenizer import BREAK, Tokenizer
+
+# DeepSeek's and Qwen's tokenizers do not mark all such tokens as special.
+_CONTROL = re.compile("<\\||\uff5c")
+_TAG = re.compile(r"</?\w+>")
+# A tokenizer would split a token's text after its first punctuation anyway.
+_HEAD = re.compile(r"\W+|.", re.S)
+
+
+class PlainText:
+    """Puts a BREAK into each such token, so that it is encoded as the characters that spell it."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str, markers: Iterable[str]) -> None:
+        """The model writes `markers` itself, so its earlier answers may hold those."""
+        added = tokenizer.added_tokens
+        control = {t.content for t in added if t.special or _CONTROL.search(t.content)}
+        # Prompts ask for tags such as <think> by name, so only tools' texts may not spell those.
+        tags = {t.content for t in added if _TAG.fullmatch(t.content) and t.content in template}
+        self._in_prompts = _pattern(control)
+        self._in_answers = _pattern(control.difference(markers))
+        self._in_tools = _pattern(control | tags)
+
+    def protect(self, conversation: Conversation) -> Conversation:
+        constraint = conversation.constraint
+        if constraint:  # DeepSeek's format prints the schema.
+            constraint = replace(constraint, value=_broken(constraint.value, self._in_tools))
+        return replace(
+            conversation,
+            messages=[self._message(message) for message in conversation.messages],
+            tools=_broken(conversation.tools, self._in_tools),
+            constraint=constraint,
+        )
+
+    def _message(self, message: Message) -> Message:
+        by_role = {"assistant": self._in_answers, "tool": self._in_tools}
+        tokens = by_role.get(message.role, self._in_prompts)
+        texts = ("content", "name", "reasoning", "tool_call_id")
+        return replace(
+            message,
+            **{name: _broken(getattr(message, name), tokens) for name in texts},
+            tool_calls=[self._call(call) for call in message.tool_calls],
+            tools=_broken(message.tools, self._in_tools),
+        )
+
+    def _call(self, call: PastCall) -> PastCall:
+        arguments = call.arguments
+        if isinstance(arguments, str) and ("\\u" in arguments or "\\/" in arguments):
+            parsed = call.parsed_arguments()  # JSON's escapes may hide a token.
+            if _broken(parsed, self._in_tools) != parsed:
+                arguments = parsed
+        return PastCall(*_broken([call.name, arguments, call.id], self._in_tools))
+
+
+def _pattern(tokens: set[str]) -> re.Pattern[str]:
+    """Match the head of each token, where the rest of it follows."""
+    tails = defaultdict(list)
+    for token in tokens:
+        if head := _HEAD.match(token[:-1]):
+            tails[head[0]].append(re.escape(token[head.end() :]))
+    options = (f"{re.escape(head)}(?={'|'.join(tails[head])})" for head in sorted(tails))
+    return re.compile("|".join(options) or "(?!)")
+
+
+def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return tokens.sub(lambda head: head[0] + BREAK, value)
+    if isinstance(value, list):
+        return [_broken(item, tokens) for item in value]
+    if isinstance(value, dict):
+        return {_broken(key, tokens): _broken(item, tokens) for key, item in value.items()}
+    return value
