@@ -11,27 +11,23 @@ from router.text.conversation import JsonObject
 MAX_VISITS = 1024  # This bounds the search for a schema's alternatives, since references may loop.
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _TYPES |= {dict: "object", type(None): "null"}
-_FORMATS = {
-    "date-time",
-    "time",
-    "date",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uuid",
-    "uri",
-}
+_ZONED_FORMATS = ("time", "date-time")
+_FORMATS = {*_ZONED_FORMATS, "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _HOLDS_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties"}
-_HOLDS_SCHEMAS |= {"anyOf", "oneOf", "allOf"}
+_UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
+_HOLDS_SCHEMAS |= {"anyOf", "oneOf", "allOf", *_UNEVALUATED}
 _NAMES_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_BOUND = 2**63
-_REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.S)
+_REGEX_PART = re.compile(
+    r"\\[pPux]\{[\w=]+\}|\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|\{\d+(?:, ?\d*)?\}|.", re.S
+)
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _LOOSE_IN_CLASS = re.compile(r"(?P<escape>\\.)|(?<=\\[wdsWDS])-|-(?=\\[wdsWDS])|\[(?!:)", re.S)
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# Rust spells these parts of JavaScript's and Python's patterns differently.
+_RESPELT = {"{": r"\{", r"\0": r"\x00", r"\A": "^", r"\Z": "$", r"\b": "", r"\B": ""}
 
 
 def type_of(value: Any) -> str:
@@ -140,26 +136,40 @@ def enforceable(schema: JsonObject) -> JsonObject:
             shape.pop("format", None)
         if isinstance(pattern := shape.get("pattern"), str):
             shape["pattern"] = _enforceable_pattern(pattern)
-            if name in (
-                "time",
-                "date-time",
-            ):  # These demand a zone, which zod's pattern may forbid.
+            if name in _ZONED_FORMATS:  # zod's pattern may forbid the zone that these demand.
                 del shape["format"]
         for key in _BOUNDS:
             if isinstance(bound := shape.get(key), int | float) and abs(bound) > _LARGEST_BOUND:
                 del shape[key]
+        for key, plain in _UNEVALUATED.items():
+            rest = shape.pop(key, True)
+            if rest is not True and shape.keys().isdisjoint(["$ref", "anyOf", "oneOf", "allOf"]):
+                shape.setdefault(plain, rest)
+        if isinstance(parts := shape.get("allOf"), list):
+            _share_properties(parts)
         if "propertyNames" in shape:
             _restate_property_names(shape, alternatives(shape.pop("propertyNames"), schema))
-        if shape.get("properties"):  # Keys can be counted only if none of them is optional.
-            required = shape.get("required")
-            if not isinstance(required, list) or any(
-                k not in required for k in shape["properties"]
-            ):
-                shape.pop("minProperties", None)
-                shape.pop("maxProperties", None)
+        if _has_optional_properties(shape):  # Their keys cannot be counted.
+            shape.pop("minProperties", None)
+            shape.pop("maxProperties", None)
         return shape
 
     return rewritten(schema, restated) or ({"anyOf": [False]} if schema else {})
+
+
+def _has_optional_properties(shape: JsonObject) -> bool:
+    properties, required = shape.get("properties"), shape.get("required")
+    required = required if isinstance(required, list) else []
+    return isinstance(properties, dict) and any(name not in required for name in properties)
+
+
+def _share_properties(parts: list[Any]) -> None:
+    """zod closes each side of an intersection, and then neither allows the other's properties."""
+    objects = [p for p in parts if isinstance(p, dict) and isinstance(p.get("properties"), dict)]
+    if all(part.get("additionalProperties") is False for part in objects):
+        free = {name: True for part in objects for name in part["properties"]}
+        for part in objects:
+            part["properties"] = free | part["properties"]
 
 
 def _restate_property_names(shape: JsonObject, names: list[JsonObject]) -> None:
@@ -184,20 +194,24 @@ def listed_strings(shape: JsonObject) -> list[str]:
 
 
 def regex_parts(pattern: str) -> Iterator[str]:
-    """Cut a pattern into escapes, classes and single characters."""
+    """Cut a pattern into escapes, classes, counts and single characters."""
     return (part[0] for part in _REGEX_PART.finditer(pattern))
 
 
 def _enforceable_pattern(pattern: str) -> str:
     """Return a pattern that a finite automaton can match, and that allows at least as much."""
+    if _SURROGATE.search(pattern):  # It counts in UTF-16, as JavaScript does.
+        return ""
     kept, depth = [], 0
     for part in regex_parts(pattern):
         if depth or _LOOK_AROUND.fullmatch(part):
             depth += part.startswith("(") - (part == ")")
         elif _BACK_REFERENCE.fullmatch(part):
             return ""
-        elif part not in (r"\b", r"\B"):
-            kept.append(_in_rusts_syntax(part) if part.startswith("[") else part)
+        elif part.startswith("["):
+            kept.append(_in_rusts_syntax(part))
+        else:
+            kept.append(_RESPELT.get(part, part))
     return "".join(kept)
 
 
@@ -205,4 +219,8 @@ def _in_rusts_syntax(members: str) -> str:
     """Escape what stands for itself in JavaScript's classes, such as the dash in [\\w-.]."""
     if members == "[^]":
         return r"[\s\S]"
-    return "[" + _LOOSE_IN_CLASS.sub(lambda m: m["escape"] or f"\\{m[0]}", members[1:])
+
+    def respelt(found: re.Match[str]) -> str:
+        return r"\x00" if found[0] == r"\0" else found["escape"] or f"\\{found[0]}"
+
+    return "[" + _LOOSE_IN_CLASS.sub(respelt, members[1:])

@@ -22,7 +22,7 @@ from router.text.conversation import Constraint
 from router.text.tokenizer import Tokenizer
 from tests.router.text.answers import answer_of, calling, parse
 from tests.router.text.conversations import conversation_of
-from tests.router.text.writers import WRITERS, write_mistral_with_args
+from tests.router.text.writers import WRITERS, to_json, write_mistral_with_args
 
 PLACE = {
     "$defs": {"depth": {"type": "integer", "minimum": 0, "maximum": 99}},
@@ -295,17 +295,40 @@ FROM_ZOD |= {"slug": "a-[.!", "clock": "06:10", "count": 3, "size": 1.5}
 FROM_ZOD |= {"maybe": "m", "record": {"a": "b"}, "pair": ["a", 1], "either": {}, "format": None}
 
 
+def closed(*names, keyword="additionalProperties"):
+    properties = dict.fromkeys(names, TEXT)
+    return {"type": "object", "properties": properties, "required": list(names), keyword: False}
+
+
+NEWER = {
+    "type": "object",
+    "properties": {
+        "sealed": closed("a", keyword="unevaluatedProperties"),
+        "joined": {"allOf": [{"required": ["a"]}], "unevaluatedProperties": False},
+        "both": {"allOf": [closed("a"), closed("b")]},
+        "single": {"type": "array", "prefixItems": [TEXT], "unevaluatedItems": False},
+        "braces": TEXT | {"pattern": r"\A{[^\0]{1,3}\p{L}}\Z"},
+        "astral": TEXT | {"pattern": r"^[\ud800-\udfff]+$"},
+    },
+}
+FROM_NEWER = {"sealed": {"a": ""}, "joined": {"a": 1}, "both": {"a": "", "b": ""}}
+FROM_NEWER |= {"single": ["a"], "braces": "{1a}", "astral": "🛳"}
+NOT_NEWER = [{"sealed": {"a": "", "b": ""}}, {"both": {"a": ""}}, {"single": ["a", "b"]}]
+NOT_NEWER += [{"both": {"a": "", "b": "", "c": ""}}, {"braces": "{1234a}"}]
+
+
 @pytest.mark.parametrize(
     ("schema", "value", "faults"),
     [
         (Voyage.model_json_schema(), VOYAGE, [{"depths": {"mid": 1}}, {"crew": {}}]),
         (ZOD, FROM_ZOD, [{"mail": "nobody"}, {"pair": ["a", "b"]}]),
+        (NEWER, FROM_NEWER, NOT_NEWER),
     ],
-    ids=["pydantic", "zod"],
+    ids=["pydantic", "zod", "newer keywords"],
 )
 def test_the_schemas_of_pydantic_and_zod_are_enforced(model, schema, value, faults):
     tools = [{"function": {"name": "f", "parameters": schema}}]
-    outputs = [(model.output(constraint=Constraint("json", schema)), lambda c: json.dumps(c[0][1]))]
+    outputs = [(model.output(constraint=Constraint("json", schema)), lambda c: to_json(c[0][1]))]
     for form in "hermes", "deepseek_v4", "qwen3_coder":
         outputs.append((model.output(form, tools=tools, tool_choice="required"), WRITERS[form]))
     for output, write in outputs:
