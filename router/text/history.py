@@ -1,12 +1,17 @@
 """Rearranges the histories that agents send, for the templates that would refuse them."""
 
 import itertools
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from router.text.conversation import Message
+from router.text.conversation import Conversation, JsonObject, Message, Role
+from router.text.json_schema import rewritten
 
+Repair = Callable[[Conversation], Conversation]
 _INSTRUCTING = ("system", "developer", "latest_reminder")
+_NO_PARAMETERS: JsonObject = {"type": "object", "properties": {}}
+_BARE_TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def with_alternating_roles(messages: list[Message]) -> list[Message]:
@@ -18,7 +23,7 @@ def with_alternating_roles(messages: list[Message]) -> list[Message]:
             runs[-1].append(message)
         elif message.role not in _INSTRUCTING:
             runs.append([message])
-    return [replace(run[0], content="\n\n".join(m.text("\n") for m in run)) for run in runs]
+    return [_joined(run) for run in runs]
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
@@ -39,3 +44,61 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
             waiting += (Message("assistant", tool_calls=[call]) for call in calls[1:])
             split += [] if calls else [message]
     return split + waiting
+
+
+def without_developers(conversation: Conversation) -> Conversation:
+    """DeepSeek-V3.2's template names the role, and yet drops its messages."""
+    messages = conversation.messages
+    renamed = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+    return replace(conversation, messages=renamed)
+
+
+def with_one_system_message(conversation: Conversation) -> Conversation:
+    """Qwen3.5's template refuses a second one, and DeepSeek-R1's keeps only the last.
+
+    Later instructions become the user's, since moving them to the front would cost the cache.
+    """
+    leading = list(itertools.takewhile(lambda m: m.role in _INSTRUCTING, conversation.messages))
+    messages = [replace(_joined(leading), role="system")] if leading else []
+    later = conversation.messages[len(leading) :]
+    for _, group in itertools.groupby(later, lambda m: m.role in ("user", *_INSTRUCTING)):
+        run = list(group)
+        instructs = any(message.role in _INSTRUCTING for message in run)
+        messages += [replace(_joined(run), role="user")] if instructs else run
+    return replace(conversation, messages=messages)
+
+
+def with_complete_tools(conversation: Conversation) -> Conversation:
+    """Hermes's template needs a description and parameters, and loops on a nullable type."""
+
+    def without_nullable_type(shape: JsonObject) -> JsonObject:
+        if isinstance(types := shape.get("type"), list) and "null" in types:
+            shape["anyOf"] = [{"type": name} for name in shape.pop("type")]
+        return shape
+
+    def completed(function: JsonObject) -> JsonObject:
+        parameters = function.get("parameters") or _NO_PARAMETERS
+        parameters = rewritten(parameters, without_nullable_type)
+        description = function.get("description") or ""
+        return function | {"description": description, "parameters": parameters}
+
+    tools = [tool | {"function": completed(tool["function"])} for tool in conversation.tools]
+    return replace(conversation, tools=tools)
+
+
+def _joined(run: list[Message]) -> Message:
+    return replace(run[0], content="\n\n".join(message.text("\n") for message in run))
+
+
+def _samples(*roles: Role) -> list[Conversation]:
+    """A model may have one template for conversations with tools, and another for the rest."""
+    messages = [Message(role, f"message {i}") for i, role in enumerate(roles)]
+    return [Conversation(messages), with_complete_tools(Conversation(messages, [_BARE_TOOL]))]
+
+
+# A template that fails on a repair's sample, and does not once that is repaired, always gets it.
+REPAIRS: dict[Repair, list[Conversation]] = {
+    without_developers: _samples("developer", "user"),
+    with_one_system_message: _samples("system", "system", "user", "assistant", "system", "user"),
+    with_complete_tools: [Conversation([Message("user", "hello")], [_BARE_TOOL])],
+}

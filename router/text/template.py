@@ -25,7 +25,7 @@ from protocol.errors import ConfigError
 from router.errors import ApiError, invalid
 from router.text.conversation import Conversation, JsonObject, Message, PastCall
 from router.text.deepseek_v4 import DeepseekV4Format
-from router.text.history import with_alternating_roles, with_single_calls
+from router.text.history import REPAIRS, Repair, with_alternating_roles, with_single_calls
 from router.text.tools.formats import is_mistral
 
 logger = logging.getLogger(__name__)
@@ -133,6 +133,10 @@ class ChatTemplate:
         self._reasoning_keys = ["reasoning_content"]
         self._reasoning_keys += set(re.findall(r"""[.'"](reasoning|thinking)\b""", self.source))
         self._special_tokens = special_tokens(settings)
+        self._repairs: list[Repair] = []
+        for repair, samples in REPAIRS.items():
+            if any(not self._shows(sample) and self._shows(repair(sample)) for sample in samples):
+                self._repairs.append(repair)
 
     def render(self, conversation: Conversation) -> str:
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
@@ -151,6 +155,14 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             raise invalid("messages", f"the chat template refused them: {error}") from None
 
+    def _shows(self, conversation: Conversation) -> bool:
+        """Whether the template takes the conversation, and leaves out none of its messages."""
+        try:
+            prompt = self.render(conversation)
+        except ApiError:
+            return False
+        return all(message.text("\n") in prompt for message in conversation.messages)
+
     def _variables(self, conversation: Conversation) -> JsonObject:
         if taken := _FIXED_VARIABLES & conversation.chat_template_kwargs.keys():
             raise invalid("chat_template_kwargs", f"cannot set {min(taken)}")
@@ -166,6 +178,8 @@ class ChatTemplate:
     def _render_jinja(
         self, template: jinja2.Template, conversation: Conversation, variables: JsonObject
     ) -> str:
+        for repair in self._repairs:
+            conversation = repair(conversation)
         history = conversation.messages
         if self._alternating_roles:
             history = with_alternating_roles(history)

@@ -1,5 +1,6 @@
 """What reaches a Jinja template, and what the router concludes from the prompt."""
 
+import json
 import re
 
 import pytest
@@ -99,6 +100,56 @@ def test_a_history_is_rearranged_for_a_template_that_would_refuse_it(chat_with, 
     messages += say("assistant", None, "h"), say("user", "E"), say("assistant", None, "fg")
     prompt = chat_with(f"{{# {signs} #}}{HISTORY}").render(conversation_of(messages))
     assert prompt.replace("\n\n", "+") == expected
+
+
+SHOWN = "{{ m.role[0] }}:{{ m.content }}|"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (
+            "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+            "{{ raise_exception('not first') }}{% endif %}" + SHOWN + "{% endfor %}",
+            "s:S+D|u:A|a:So|u:L+B|a:So|u:C|u:E|",
+        ),
+        (
+            "{% set m = messages | selectattr('role', 'eq', 'system') | list | last %}"
+            "{% if m %}" + SHOWN + "{% endif %}"
+            "{% for m in messages if m.role != 'system' %}" + SHOWN + "{% endfor %}",
+            "s:S+D|u:A|a:So|u:L+B|a:So|u:C|u:E|",
+        ),
+        (
+            "{% for m in messages if m.role != 'developer' %}" + SHOWN + "{% endfor %}",
+            "s:S|s:D|u:A|a:So|s:L|u:B|a:So|u:C|u:E|",
+        ),
+        (
+            "{# developer #}{% for m in messages %}" + SHOWN + "{% endfor %}",
+            "s:S|d:D|u:A|a:So|s:L|u:B|a:So|u:C|u:E|",
+        ),
+    ],
+    ids=["refuses a second", "keeps the last", "drops developers", "takes all"],
+)
+def test_no_instruction_is_refused_or_lost(chat_with, source, expected):
+    said = [("system", "S"), ("developer", "D"), ("user", "A"), ("assistant", "So")]
+    said += ("system", "L"), ("user", "B"), ("assistant", "So"), ("user", "C"), ("user", "E")
+    messages = [{"role": role, "content": content} for role, content in said]
+    assert chat_with(source).render(conversation_of(messages)).replace("\n\n", "+") == expected
+
+
+def test_tools_are_completed_only_for_a_template_that_needs_it(chat_with):
+    nullable = {"properties": {"a": {"type": ["string", "null"]}}}
+    functions = [{"name": "f"}, {"name": "g", "description": "G.", "parameters": nullable}]
+    conversation = conversation_of([QUESTION], tools=[{"function": f} for f in functions])
+    shown = "{{ tools | map(attribute='function') | list | tojson }}{{ messages[0].content }}"
+    needy = "{% set _ = tools[0].function.description + '' %}"
+    printed = [
+        json.loads(chat_with(start + shown).render(conversation).removesuffix("When?"))
+        for start in ("", needy)
+    ]
+    either = {"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    assert printed == [functions, [functions[0] | empty, functions[1] | {"parameters": either}]]
 
 
 @pytest.mark.parametrize(
