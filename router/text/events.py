@@ -25,6 +25,7 @@ class CallArguments(Struct, frozen=True, gc=False):
     """More of the JSON object that holds the latest call's arguments."""
 
     text: str
+    broken: bool = False  # The JSON has gone wrong, at or before the start of this text.
 
 
 Event = Reasoning | Text | CallStart | CallArguments

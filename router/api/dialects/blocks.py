@@ -3,24 +3,14 @@
 from abc import abstractmethod
 from typing import Any
 
-import msgspec
-
 from router.api.answer import Answer, Choice
 from router.api.dialects.base import Reply, encode
 from router.text.conversation import JsonObject
-from router.text.events import CallArguments, CallStart, Event
+from router.text.events import CallArguments, CallStart, Event, Reasoning, Text
 
 
 def named_event(name: str, /, **fields: Any) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
-
-
-def arguments_object(text: str) -> msgspec.Raw | JsonObject:
-    """Return a call's arguments as they were written, or none if they are cut off or broken."""
-    try:
-        return msgspec.json.decode(text, type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        return {}
 
 
 class BlockReply(Reply):
@@ -46,9 +36,10 @@ class BlockReply(Reply):
                 events.append(self._open_block(event))
                 self._continued_by = CallArguments if type(event) is CallStart else type(event)
             if not isinstance(event, CallStart):
-                events.append(self._add_to_block(event.text))
+                events.append(self._add_to_block(event))
         if choice.finish_reason and self._continued_by:
-            events.append(self._close_block(cut_off=choice.finish_reason == "length"))
+            in_call = self._continued_by is CallArguments and not choice.parser.called
+            events.append(self._close_block(cut_off=in_call or choice.finish_reason == "length"))
         return b"".join(events)
 
     @abstractmethod
@@ -58,7 +49,7 @@ class BlockReply(Reply):
     def _open_block(self, first: Event) -> bytes: ...
 
     @abstractmethod
-    def _add_to_block(self, text: str) -> bytes:
+    def _add_to_block(self, event: Reasoning | Text | CallArguments) -> bytes:
         """This runs for every token."""
 
     @abstractmethod

@@ -18,6 +18,9 @@ _ARGS, _CALL_ID, _BRACKET = Markers(ARGS), Markers(CALL_ID), Markers("[")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _USUAL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 _NEXT_CALL = '{"name"'
+_QUOTES = "\"'"  # Models also write Python's.
+_FENCE = "```"
+_OPENS_FENCE = Markers(_FENCE)
 
 
 class JsonCalls:
@@ -30,15 +33,21 @@ class JsonCalls:
         markup = [edged for tag in tags for edged in (f"\n{tag}", f"{tag}\n", tag + END)]
         starts = (opener + rest for rest in ("\n", _NEXT_CALL, f"[{_NEXT_CALL}", f" [{_NEXT_CALL}"))
         markup += (before + start for start in starts for before in ("", closer))
-        self._json = JsonReader(*markup)
+        self._json = JsonReader(*markup, quotes=_QUOTES)
         self._after_fault = Markers(*tags, END, *([] if closer else [_NEXT_CALL]))
         self._trailers = Markers(*"}],;", *tags[1:])
+        self._fenced_trailers = Markers(*self._trailers.strings, _FENCE)
         self._after_unclosed = Markers(opener, "{", END)
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[bool]:
         tagged, listed = False, calls.follows_call
         while (yield from scanner.take_marker(self._opener)):
             tagged = True
+            yield from scanner.skip_spaces()
+        trailers = self._trailers
+        if tagged and (yield from scanner.take_marker(_OPENS_FENCE)):
+            trailers = self._fenced_trailers
+            yield from scanner.take_run(_NAME)  # This is the fenced block's language.
             yield from scanner.skip_spaces()
         if tagged and (name := (yield from scanner.take_run(_NAME))):
             valid = yield from self._after_name(scanner, calls, name)
@@ -53,7 +62,8 @@ class JsonCalls:
             return False
         if not valid:
             return (yield from self._broken(scanner, calls, tagged))
-        if (yield from self._take_trailers(scanner)) or calls.streaming or not self._closer:
+        closed = yield from self._take_trailers(scanner, trailers)
+        if closed or calls.streaming or not self._closer:
             return True
         # Models may leave the closer out, but then no sentence goes on.
         return bool((yield from _peek_past_spaces(scanner, self._after_unclosed)))
@@ -104,7 +114,7 @@ class JsonCalls:
         mark = scanner.mark()
         if (yield from scanner.skip_spaces()) == ",":
             scanner.take(1)
-        if (yield from scanner.skip_spaces()) == '"':
+        if (yield from scanner.skip_spaces()) in _QUOTES:
             key = yield from self._json.decode(scanner)
             if isinstance(key, str) and (yield from scanner.skip_spaces()) == ":":
                 scanner.take(1)
@@ -124,7 +134,7 @@ class JsonCalls:
         mark = scanner.mark()
         yield from scanner.until(self._after_fault, calls.write if calls.streaming else None)
         rest = scanner.since(mark).rstrip()
-        closed = yield from self._take_trailers(scanner)
+        closed = yield from self._take_trailers(scanner, self._trailers)
         if not calls.streaming:
             # As text, an answer's only call would end the agent's run. An error lets it go on.
             closed = closed if self._closer else rest.endswith(("}", "]"))
@@ -136,10 +146,10 @@ class JsonCalls:
         calls.complete = True
         return True
 
-    def _take_trailers(self, scanner: Scanner) -> Parse[bool]:
+    def _take_trailers(self, scanner: Scanner, trailers: Markers) -> Parse[bool]:
         """Take the markup that follows a call, and return whether the closer was among it."""
         closed = False
-        while trailer := (yield from _peek_past_spaces(scanner, self._trailers)):
+        while trailer := (yield from _peek_past_spaces(scanner, trailers)):
             if closed and trailer != self._closer:
                 break
             yield from scanner.skip_spaces()

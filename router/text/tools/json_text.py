@@ -13,11 +13,12 @@ INVALID: Any = object()
 
 _CLOSERS = {"{": "}", "[": "]"}
 _WORD = re.compile(r"[-+.\w]{0,400}")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_CONSTANTS = {"true": "true", "false": "false", "null": "null"}
-_CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
-_ESCAPES = [f"\\{letter}" for letter in '"\\/bfnrtu']
-_HEX_DIGITS = re.compile(r"[0-9a-fA-F]{0,4}")
+_PYTHONS_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_ESCAPES = [f"\\{letter}" for letter in '"\\/bfnrt']
+_CODES = re.compile(r"[0-9a-fA-F\\u]{0,10}")
+_CODE = re.compile(
+    r"d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>d[89a-f][0-9a-f]{2})|[0-9a-f]{4}", re.I
+)
 _CONTROLS = [chr(code) for code in range(0x20)]
 
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
@@ -38,9 +39,10 @@ def escaped(text: str) -> str:
 class JsonReader:
     """Reads JSON that stands in other markup. A string that meets `markup` was never closed."""
 
-    def __init__(self, *markup: str) -> None:
+    def __init__(self, *markup: str, quotes: str = '"') -> None:
         self._markup = {*markup, END}
-        self._in_string = Markers('"', "\\", *_ESCAPES, *_CONTROLS, *self._markup)
+        stops = '"', "\\", "\\u", *_ESCAPES, *_CONTROLS, *self._markup
+        self._in_string = {quote: Markers(quote, f"\\{quote}", *stops) for quote in quotes}
 
     def decode(self, scanner: Scanner) -> Parse[Any]:
         """Return the next value, or INVALID."""
@@ -57,7 +59,7 @@ class JsonReader:
             if first in _CLOSERS and len(closers) < MAX_ARGUMENT_NESTING:
                 sink(scanner.take(1))
                 closers.append(_CLOSERS[first])
-            elif (yield from (self._string if first == '"' else _word)(scanner, sink)):
+            elif (yield from (self._string if first in self._in_string else _word)(scanner, sink)):
                 comma = ", "
             else:
                 return False
@@ -82,32 +84,45 @@ class JsonReader:
                 return False
 
     def _key(self, scanner: Scanner, sink: Sink) -> Parse[bool]:
-        if (yield from scanner.peek()) != '"' or not (yield from self._string(scanner, sink)):
+        if (yield from scanner.peek()) not in self._in_string:
             return False
-        if (yield from scanner.skip_spaces()) != ":":
+        if (
+            not (yield from self._string(scanner, sink))
+            or (yield from scanner.skip_spaces()) != ":"
+        ):
             return False
         sink(scanner.take(1) + " ")
         return True
 
     def _string(self, scanner: Scanner, sink: Sink) -> Parse[bool]:
-        sink(scanner.take(1))
-        while (marker := (yield from scanner.until(self._in_string, sink))) not in self._markup:
+        quote = scanner.take(1)
+        stops = self._in_string[quote]
+        sink('"')
+        while (marker := (yield from scanner.until(stops, sink))) not in self._markup:
             scanner.take(len(marker))
-            if marker == "\\u":
-                is_escape = len((yield from scanner.peek_run(_HEX_DIGITS))) == 4
-            else:
-                is_escape = len(marker) == 2
-            # A raw line break, or a backslash that escapes nothing, stands for itself.
-            sink(marker if is_escape or marker == '"' else escaped(marker))
-            if marker == '"':
+            if marker == quote:
+                sink('"')
                 return True
+            if marker == "\\u":
+                sink((yield from _unicode_escape(scanner)))
+            else:  # A raw line break, or a backslash that escapes nothing, stands for itself.
+                sink(marker if marker in _ESCAPES else escaped(marker[-1]))
         return False
+
+
+def _unicode_escape(scanner: Scanner) -> Parse[str]:
+    """Return the whole of an escape whose backslash and `u` have been taken."""
+    if not (code := _CODE.match((yield from scanner.peek_run(_CODES)))):
+        return escaped("\\u")
+    scanner.take(code.end())
+    # Half a surrogate pair is no character, and strict parsers refuse it.
+    return "\\ufffd" if code["lone"] else f"\\u{code[0]}"
 
 
 def _word(scanner: Scanner, sink: Sink) -> Parse[bool]:
     word = yield from scanner.peek_run(_WORD)
-    if word not in _CONSTANTS and not _NUMBER.fullmatch(word):
+    if from_json(spelt := _PYTHONS_CONSTANTS.get(word, word)) is INVALID:
         return False
-    sink(_CONSTANTS.get(word, word))
+    sink(spelt)
     scanner.take(len(word))
     return True

@@ -27,6 +27,10 @@ class CallWriter:
     def holding(self) -> bool:
         return bool(self._held)
 
+    @property
+    def _wanted(self) -> bool:
+        return self._parallel or self.sent == 1
+
     def start(self, name: str, patience: float) -> None:
         """Begin a call, which is sent once its arguments have over `patience` characters."""
         self._held.append(CallStart(name))
@@ -35,17 +39,17 @@ class CallWriter:
 
     def write(self, arguments: str) -> None:
         if not self.streaming:
-            self._held.append(CallArguments(arguments))
+            self._held.append(CallArguments(arguments, self.broken))
             self._patience -= len(arguments)
             if self._patience < 0:
                 self.send()
-        elif arguments and (self._parallel or self.sent == 1):
-            self._events.append(CallArguments(arguments))
+        elif arguments and self._wanted:
+            self._events.append(CallArguments(arguments, self.broken))
 
     def send(self) -> None:
         for event in self._held:
             self.sent += isinstance(event, CallStart)
-            if (self._parallel or self.sent == 1) and event != CallArguments(""):
+            if self._wanted and (isinstance(event, CallStart) or event.text):
                 self._events.append(event)
         self._held.clear()
         self.streaming = True

@@ -25,7 +25,7 @@ class XmlCalls:
         syntax, mark, in_block = self._syntax, scanner.mark(), calls.follows_call
         tag = yield from syntax.take(scanner)
         while tag and tag.opens("block"):
-            if (yield from scanner.skip_spaces()) == "{" and self._json_calls:
+            if (yield from scanner.skip_spaces()) in ("{", "`") and self._json_calls:
                 scanner.rewind(mark)
                 return (yield from self._json_calls.read(scanner, calls))
             mark, in_block = scanner.mark(), True
@@ -127,6 +127,8 @@ class _Call:
         yield from self._text(rest.append)
         extra = "".join(rest).strip()
         if value.flowing:
+            if extra or not valid:
+                self._calls.mark_broken()
             write(extra)
         elif valid and not extra:
             write(value.held())

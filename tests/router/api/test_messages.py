@@ -1,14 +1,24 @@
 """What is particular to /v1/messages."""
 
+import collections
+import json
+import random
 import re
+from types import SimpleNamespace
 
 import anthropic
+import jiter
+import msgspec
 import pydantic
 import pytest
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
+from router.api.dialects.messages.reply import MessagesReply
 from tests.router.api.dialects import SCHEMA, Messages, hermes, server_events
 from tests.router.simulated import HELLO, MODEL
+from tests.router.text.answers import output_format, steps_of
+from tests.router.text.random_calls import NOISE, random_calls, text_of
+from tests.router.text.writers import WRITERS
 
 PATH = "/v1/messages"
 CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
@@ -125,13 +135,41 @@ def test_stop_reasons(cluster, router):
     assert full.usage.input_tokens + full.usage.output_tokens == 4096
 
 
-def test_a_call_beyond_repair_has_no_input_streamed_or_not(mirrored):
+@pytest.mark.parametrize("port", ["Oslo", "Oslo" * 20], ids=["held", "streamed"])
+def test_a_call_beyond_repair_reaches_the_client_with_no_value_to_act_on(mirrored, port):
     cluster, router = mirrored()
-    cluster.say('<tool_call>\n{"name": "tide", "arguments": {"port": Oslo fjord}}\n</tool_call>')
+    start = f'<tool_call>\n{{"name": "tide", "arguments": {{"days": 2, "port": "{port}'
+    cluster.say(start + '"fjord""}}\n</tool_call>')
     client = Messages(router.anthropic, {"tide": SCHEMA})
     for stream in False, True:
         turn = client.ask(HELLO, stream=stream)
-        assert (turn.calls, turn.ending) == ([("tide", {})], "tool_calls")
+        ((_, arguments),) = turn.calls
+        assert f'"{port}"fjord"' in arguments.pop("INVALID_JSON")
+        assert (arguments, turn.ending) == ({"days": None, "port": None}, "tool_calls")
+    cluster.say(start + "STOP")
+    for limit in {"max_tokens": len(cluster.encode(start))}, {"stop_sequences": ["STOP"]}:
+        for stream in False, True:
+            assert client.ask(HELLO, stream=stream, **limit).calls == [("tide", {"days": 2})]
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_any_damaged_call_has_the_input_that_the_sdk_reads_from_its_deltas(form):
+    for seed in range(150):
+        draws = random.Random(seed)
+        text = WRITERS[form](random_calls(draws))
+        at, cut_off = draws.randrange(len(text)), seed % 3 == 0
+        text = text[:at] if cut_off else text[:at] + text_of(draws, NOISE, 3) + text[at + 2 :]
+        parser, steps = steps_of([text], output_format(form), cut_off=cut_off)
+        choice = SimpleNamespace(is_first=False, parser=parser, finish_reason="stop")
+        choice.events = [event for step in steps for event in step]
+        reply, deltas = MessagesReply(None), collections.defaultdict(str)
+        for line in re.findall(b"^data: (.*partial_json.*)", reply.step(choice), re.M):
+            event = json.loads(line)
+            deltas[event["index"]] += event["delta"]["partial_json"]
+        blocks = json.loads(msgspec.json.encode(reply._blocks))
+        for index, written in deltas.items():
+            read = jiter.from_json(written.encode(), partial_mode=cut_off)
+            assert read == blocks[index]["input"], seed
 
 
 def test_a_last_assistant_message_is_continued(cluster, router):

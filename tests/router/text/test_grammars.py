@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import functools
-import json
 import random
 import uuid
 from pathlib import Path

@@ -9,36 +9,12 @@ import pytest
 from router.text.events import CallArguments, CallStart, Text
 from router.text.tools.scanner import Scanner
 from tests.router.text.answers import Answer, calling, output_format, parse, steps_of
+from tests.router.text.random_calls import NOISE, TAGS, WORDS, random_calls, text_of
 from tests.router.text.writers import DSML, WRITERS, write_mistral_with_args
 
 FORMS = pytest.mark.parametrize(
     ("form", "write"), [*WRITERS.items(), ("mistral", write_mistral_with_args)]
 )
-WORDS = ["a", " ", "\n", "船", "🛳️", "<", "</", ">", "tool_call", "think", '"', "\\", "}", ";", "7"]
-# A value may quote these inside a sentence.
-TAGS = ["<tool_call>", "</tool_call>", "</function>", "<function=f>", "<|python_tag|>", "</think>"]
-TAGS += ["[TOOL_CALLS]", f"<{DSML}tool_calls>", f"</{DSML}tool_calls>", f"</{DSML}invoke>"]
-NOISE = [*WORDS, *TAGS, "{", "[", "]", ",", "`", "\n```\n", '{"name": "tide"}', "</parameter>"]
-NOISE += ["<think>", f"</{DSML}parameter>", f"<{DSML}", "<parameter=text>", "[ARGS]", "\\u12"]
-NOISE += [DSML, "<\uff5c", "</invoke>", "<tool_calls>", '<parameter name="text" string="true">']
-
-
-def text_of(draws, alphabet, longest=8):
-    return "".join(draws.choices(alphabet, k=draws.randrange(longest)))
-
-
-def random_calls(draws, alphabet=(*WORDS, *(f" {tag} x" for tag in TAGS))):
-    def text():
-        return text_of(draws, alphabet, draws.choice([4, 80]))
-
-    def arguments(name):
-        if name == "tide":
-            return {"port": text(), "days": draws.randint(-9, 99)}
-        lines = draws.choices([text(), -0.5, None, True, {"a": [text()]}], k=draws.randrange(4))
-        return {"path": text(), "lines": lines, "text": text()}
-
-    names = draws.choices(["tide", "save"], k=draws.randint(1, 3))
-    return [(n, {k: v for k, v in arguments(n).items() if draws.random() < 0.8}) for n in names]
 
 
 @FORMS

@@ -2,12 +2,16 @@
 
 import secrets
 
-from router.api.answer import Answer, Choice
+from msgspec import Raw
+
+from router.api.answer import Answer
 from router.api.dialects.base import encode
-from router.api.dialects.blocks import BlockReply, arguments_object, named_event
+from router.api.dialects.blocks import BlockReply, named_event
+from router.api.dialects.messages.tool_input import finished_part, voiding_ending
 from router.errors import ApiError
 from router.text.conversation import JsonObject
-from router.text.events import CallArguments, CallStart, Event, Reasoning
+from router.text.events import CallArguments, CallStart, Event, Reasoning, Text
+from router.text.tools.json_text import INVALID, from_json
 
 # Some clients drop a thinking block that has no signature. Nothing checks this one.
 SIGNATURE = "kvferry"
@@ -30,12 +34,8 @@ class MessagesReply(BlockReply):
         super().__init__(answer)
         self._blocks: list[JsonObject] = []
         self._parts: list[str] = []  # These are the open block's deltas.
+        self._broken: list[str] = []  # These come after a fault in its JSON, and are not sent.
         self._delta_start = b""
-
-    def step(self, choice: Choice) -> bytes:
-        if choice.finish_reason == "stop":
-            choice.events = _without_broken_arguments(choice.events)
-        return super().step(choice)
 
     def ending(self) -> bytes:
         last = named_event("message_delta", delta=self._stop(), usage=self._usage())
@@ -57,25 +57,34 @@ class MessagesReply(BlockReply):
             block = {"type": "tool_use", "id": call_id, "name": first.name, "input": {}}
         index = len(self._blocks)
         self._blocks.append(block)
-        self._parts = []
+        self._parts, self._broken = [], []
         self._delta_start = _DELTA_START % (index, *_DELTAS[block["type"]])
         return named_event("content_block_start", index=index, content_block=block)
 
-    def _add_to_block(self, text: str) -> bytes:
-        self._parts.append(text)
-        return b"%b%b}}\n\n" % (self._delta_start, encode(text))
+    def _add_to_block(self, event: Reasoning | Text | CallArguments) -> bytes:
+        if type(event) is CallArguments and event.broken:
+            self._broken.append(event.text)
+            return b""
+        self._parts.append(event.text)
+        return b"%b%b}}\n\n" % (self._delta_start, encode(event.text))
 
     def _close_block(self, cut_off: bool) -> bytes:
         index, block, text = len(self._blocks) - 1, self._blocks[-1], "".join(self._parts)
         events = b""
         if block["type"] == "text":
             block["text"] = text
-        elif block["type"] == "tool_use":
-            block["input"] = arguments_object(text)
-        else:
+        elif block["type"] == "thinking":
             block |= {"thinking": text, "signature": SIGNATURE}
             delta = {"type": "signature_delta", "signature": SIGNATURE}
             events = named_event("content_block_delta", index=index, delta=delta)
+        elif from_json(text) is not INVALID:
+            block["input"] = Raw(text)
+        elif cut_off:
+            block["input"] = finished_part(text)
+        else:
+            ending = voiding_ending(text, "".join(self._broken))
+            block["input"] = from_json(text + ending)
+            events = self._add_to_block(CallArguments(ending))
         return events + named_event("content_block_stop", index=index)
 
     def _snapshot(self) -> JsonObject:
@@ -114,14 +123,3 @@ class MessagesReply(BlockReply):
             "output_tokens": answer.completion_tokens,
             "output_tokens_details": {"thinking_tokens": answer.reasoning_tokens},
         }
-
-
-def _without_broken_arguments(events: list[Event]) -> list[Event]:
-    """Empty the last call if it is unsent and no JSON, on which Anthropic's SDK would raise."""
-    start = len(events)
-    while start and isinstance(events[start - 1], CallArguments):
-        start -= 1
-    if not start or not isinstance(events[start - 1], CallStart):
-        return events
-    text = "".join(event.text for event in events[start:] if isinstance(event, CallArguments))
-    return events if arguments_object(text) else events[:start]

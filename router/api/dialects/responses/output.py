@@ -3,9 +3,9 @@
 import secrets
 from typing import Any
 
-from router.api.dialects.blocks import arguments_object
 from router.api.dialects.responses.tools import CallTarget, CustomInput
 from router.text.conversation import JsonObject
+from router.text.tools.json_text import from_json
 
 # An event's name without `response.`, and its fields but for those that say where it belongs.
 ItemEvent = tuple[str, JsonObject]
@@ -121,7 +121,8 @@ class ToolSearchItem(OutputItem):
         return ""
 
     def close(self, text: str) -> list[ItemEvent]:
-        self.fields["arguments"] = arguments_object("".join(self._arguments))
+        if isinstance(arguments := from_json("".join(self._arguments)), dict):
+            self.fields["arguments"] = arguments
         return []
 
 

@@ -20,7 +20,7 @@ from router.api.dialects.responses.request import ResponsesBody
 from router.api.dialects.responses.tools import ToolSet
 from router.errors import CONTEXT_EXCEEDED, ApiError
 from router.text.conversation import JsonObject
-from router.text.events import CallStart, Event, Reasoning
+from router.text.events import CallArguments, CallStart, Event, Reasoning, Text
 
 
 class ResponsesReply(BlockReply):
@@ -71,8 +71,8 @@ class ResponsesReply(BlockReply):
         added = self._event("response.output_item.added", output_index=index, item=item.fields)
         return added + self._item_events(item.opening())
 
-    def _add_to_block(self, text: str) -> bytes:
-        return self._delta_event(self._items[-1].delta(text))
+    def _add_to_block(self, event: Reasoning | Text | CallArguments) -> bytes:
+        return self._delta_event(self._items[-1].delta(event.text))
 
     def _close_block(self, cut_off: bool) -> bytes:
         index, item = len(self._items) - 1, self._items[-1]
