@@ -39,6 +39,7 @@ _SAME_AS_NULL: dict[str, Any] = {
     "modalities": ["text"],
     "mode": "standard",
     "no_stop_trim": False,
+    "resumption": {"type": "disabled"},
     "return_hidden_states": False,
     "return_prompt_text": False,
     "return_token_offsets": False,

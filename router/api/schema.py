@@ -22,6 +22,8 @@ MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_ALLOWED_TOKEN_IDS = 1 << 18
+_CONVERSATION_FIELDS = ("messages", "system", "input", "instructions", "tools")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
@@ -101,7 +103,7 @@ def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
     except RecursionError:
         raise ApiError(400, f"the body is nested deeper than {MAX_NESTING} levels") from None
     except ValueError as error:
-        raise _explain_bad_json(raw, error) from None
+        fields = _with_surrogates_replaced(raw, error)
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     if brackets > MAX_NESTING:
@@ -134,16 +136,26 @@ def check_nesting(value: Any, field: str) -> None:
     raise invalid(field, f"is nested deeper than {MAX_NESTING} levels")
 
 
-def _explain_bad_json(raw: bytes, error: ValueError) -> ApiError:
-    """Name the field that holds NaN or a lone surrogate, which Python's parser can read."""
+def _with_surrogates_replaced(raw: bytes, error: ValueError) -> JsonObject:
+    """Read a body whose only fault is lone surrogates in its conversation, or name the fault.
+
+    Agents that cut a tool's output in the middle of an emoji send one in each later request.
+    """
     try:
-        fields = json.loads(raw)
+        fields = json.loads(raw)  # Python's parser takes these, and NaN.
     except (ValueError, RecursionError):
         fields = None
+    replaced = 0
     for name, value in fields.items() if isinstance(fields, dict) else ():
         try:
-            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+            text = json.dumps({name: value}, allow_nan=False, ensure_ascii=False)
+            if name in _CONVERSATION_FIELDS:
+                text, count = _SURROGATE.subn("\ufffd", text)
+                replaced += count
+            fields[name] = msgspec.json.decode(text)[name]
         except (ValueError, RecursionError):
             printable = name[:100].encode(errors="replace").decode()
-            return invalid(printable, "holds NaN, an infinite number or a lone surrogate")
-    return ApiError(400, f"the body is not valid JSON: {error}")
+            raise invalid(printable, "holds NaN, an infinite number or a lone surrogate") from None
+    if not replaced:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    return fields

@@ -1,6 +1,7 @@
 """What a chat request asks of the model, whichever dialect it came in."""
 
 import contextlib
+from collections.abc import Container
 from typing import Any, Literal
 
 import msgspec
@@ -79,3 +80,6 @@ class Conversation(Struct):
     @property
     def needs_grammar(self) -> bool:
         return self.tool_choice == "required" or self.constraint is not None
+
+    def allow_only(self, names: Container[str]) -> None:
+        self.tools = [tool for tool in self.tools if tool["function"]["name"] in names]

@@ -3,10 +3,18 @@
 import secrets
 from typing import Literal
 
+from msgspec import field
+
 from protocol.requests import LOWEST_LOGPROB, Count
 from router.api.answer import Answer, Choice
 from router.api.dialects.base import Dialect, Reply
-from router.api.dialects.chat_messages import ChatMessages, Tool, read_messages, read_tools
+from router.api.dialects.chat_messages import (
+    ChatMessages,
+    Function,
+    Tool,
+    read_messages,
+    read_tools,
+)
 from router.api.dialects.choices import (
     Alternatives,
     ChoicesBody,
@@ -16,10 +24,35 @@ from router.api.dialects.choices import (
     token_text,
 )
 from router.api.request import InferenceRequest
-from router.api.schema import Level, Thinking, Tools, parse_body
+from router.api.schema import Level, Strict, Thinking, Tools, parse_body
 from router.errors import invalid
 from router.text.conversation import Conversation, JsonObject
 from router.text.events import CallArguments, CallStart, Reasoning, Text
+
+
+class ReasoningOptions(Strict):
+    """OpenRouter's spelling of reasoning_effort, thinking and include_reasoning."""
+
+    effort: Level | None = None
+    enabled: bool | None = None
+    exclude: bool = False
+    summary: str | None = None  # The reasoning is sent whole.
+
+
+class AllowedTools(Strict):
+    """The only tools that the model may call."""
+
+    tools: list[Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(Strict):
+    """Names the function to call, or leaves the model only some. `type` says which field is set."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+    strict: bool | None = None  # Some clients send the tool's whole definition.
 
 
 class ChatBody(ChoicesBody, kw_only=True):
@@ -32,10 +65,11 @@ class ChatBody(ChoicesBody, kw_only=True):
     chat_template_kwargs: JsonObject = {}
     reasoning_effort: Level | None = None
     thinking: Thinking | None = None
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
     verbosity: Level | None = None
     include_reasoning: bool = True
     tools: Tools = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -75,6 +109,7 @@ class ChatReply(ChoicesReply):
         super().__init__(answer, body, "chatcmpl", kind)
         self._body = body
         self._message_key = "delta" if body.stream else "message"
+        self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
         self._calls = [0] * len(answer.choices)  # Each choice has begun this many calls.
 
     def _render(self, choice: Choice) -> JsonObject:
@@ -84,20 +119,18 @@ class ChatReply(ChoicesReply):
         message: JsonObject
         if type(event) is Text:
             message = {"content": event.text}
-        elif type(event) is Reasoning and self._body.include_reasoning:
+        elif type(event) is Reasoning and self._shows_reasoning:
             message = {"reasoning_content": event.text}
         elif type(event) is CallArguments:
             message = {"tool_calls": [self._call(choice, None, [event.text])]}
         else:
             message = self._message(choice)
-        finish_reason = choice.finish_reason
+        in_calls = choice.finish_reason and choice.ended_in_calls
         return {
             "index": choice.index,
             self._message_key: message,
             "logprobs": _logprobs(choice) if self._body.logprobs else None,
-            "finish_reason": "tool_calls"
-            if finish_reason and choice.ended_in_calls
-            else finish_reason,
+            "finish_reason": "tool_calls" if in_calls else choice.finish_reason,
         }
 
     def _message(self, choice: Choice) -> JsonObject:
@@ -114,7 +147,7 @@ class ChatReply(ChoicesReply):
             elif type(event) is CallStart:
                 calls.append((event.name, []))
         message: JsonObject = {"role": "assistant"} if choice.is_first else {}
-        if reasoning and self._body.include_reasoning:
+        if reasoning and self._shows_reasoning:
             message["reasoning_content"] = "".join(reasoning)
         if calls:
             message["tool_calls"] = [self._call(choice, *call) for call in calls]
@@ -144,21 +177,28 @@ class ChatReply(ChoicesReply):
 
 
 def _conversation(body: ChatBody) -> Conversation:
-    choice = body.tool_choice
     verbosity = {"verbosity": body.verbosity} if body.verbosity else {}
-    return Conversation(
+    conversation = Conversation(
         read_messages(body.messages),
         read_tools(body.tools),
-        tool_choice="required" if isinstance(choice, Tool) else choice,
-        named_tool=choice.function.name if isinstance(choice, Tool) else None,
         parallel_tool_calls=body.parallel_tool_calls,
         constraint=body.constraint(),
-        reasoning_effort=body.reasoning_effort,
-        thinking=body.thinking.enabled if body.thinking else None,
+        reasoning_effort=body.reasoning_effort or body.reasoning.effort,
+        thinking=body.thinking.enabled if body.thinking else body.reasoning.enabled,
         chat_template_kwargs=verbosity | body.chat_template_kwargs,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
+    if isinstance(choice := body.tool_choice, str):
+        conversation.tool_choice = choice
+    elif choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        conversation.tool_choice = allowed.mode
+        conversation.allow_only({tool.function.name for tool in allowed.tools})
+    elif choice.type == "function" and choice.function:
+        conversation.tool_choice, conversation.named_tool = "required", choice.function.name
+    else:
+        raise invalid(f"tool_choice.{choice.type}", "is required")
+    return conversation
 
 
 def _logprobs(choice: Choice) -> JsonObject:

@@ -104,7 +104,7 @@ def _message(given: ChatMessage, field: str) -> Message:
         parts, thoughts = _read_parts(given.content, f"{field}.content")
     else:  # A tool may return nothing.
         parts = (given.content or "") if given.role == "tool" else given.content
-    if given.role == "system" and parts:  # A gateway may have translated Claude Code's request.
+    if given.role in ("system", "developer") and parts:  # It may be Claude Code's, translated.
         parts = without_billing_header([parts] if isinstance(parts, str) else parts)
     reasoning = given.reasoning_content
     if not reasoning and isinstance(given.reasoning, str):

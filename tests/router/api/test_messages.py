@@ -115,6 +115,26 @@ def test_a_conversation_as_claude_code_sends_it(mirrored):
     assert counted == {"input_tokens": usage["input_tokens"]}
 
 
+def test_system_messages_change_the_tools_and_the_effort(mirrored):
+    cluster, router = mirrored()
+    named = {"type": "tool_reference", "name": "tide"}
+    defined = {"type": "tool_definition", "definition": TIDE | {"name": "time"}}
+    changes = [{"type": "tool_addition", "tool": tool} for tool in (named, defined)]
+    changes.append({"type": "tool_removal", "tool": named})
+    messages = [*HELLO, {"role": "system", "content": [text("News:"), *changes]}]
+    messages.append({"role": "system", "output_config": {"effort": "low"}})
+    tools = [TIDE | {"input_examples": [OSLO]}]
+    create(router, messages=messages, tools=tools, output_config={"effort": "high"})
+    seen = cluster.last_variables()
+    assert seen["messages"][0]["content"].split("\n") == [
+        *("Hello", "News:", "The tool tide is available.", "The tool time is available."),
+        "The tool tide is no longer available.",
+    ]
+    tide, time = (tool["function"] for tool in seen["tools"])
+    assert tide["description"] == 'Tides.\nExample input: {"port": "Oslo"}'
+    assert (time["name"], seen["effort"]) == ("time", "low")
+
+
 def test_thinking_is_switched(mirrored):
     cluster, router = mirrored()
     create(router, thinking={"type": "enabled", "budget_tokens": 1024})

@@ -88,6 +88,8 @@ def test_a_billing_header_does_not_reach_the_prompt(cluster, router, kind):
     joined = [header.format("0aaa9") + between + "Be brief." for between in ("\n", "\r\n", " ", "")]
     for system in "Be brief.", blocks, *joined, "x-anthropic-billing-header: 0aaa9\nBe brief.":
         connect(kind, router).ask([{"role": "system", "content": system}, *HELLO])
+    if kind is not Messages:
+        connect(kind, router).ask([{"role": "developer", "content": blocks}, *HELLO])
     assert len({tuple(request.prompt) for request in cluster.generates}) == 1
     connect(kind, router).ask([{"role": "user", "content": header}])
     assert header in cluster.tokenizer.decode(cluster.generates[-1].prompt)
@@ -124,3 +126,44 @@ def test_a_tool_may_return_nothing(mirrored, kind):
     client.ask([*HELLO, *client.results([("call_1", None)])])
     seen = cluster.last_variables()["messages"][-1]
     assert (seen["role"], seen["content"]) == ("tool", "")
+
+
+@every_dialect
+def test_half_an_emoji_does_not_end_a_conversation(mirrored, kind):
+    cluster, router = mirrored()
+    tools = [kind(None).tool("tide", {"description": "\udef3"})]
+    history = [*HELLO, *kind(None).results([("call_1", "🛳 \\ud83d \ud83d")])]
+    sent(cluster, router, kind, tools=tools, **{kind.history_field: history})
+    assert cluster.last_variables()["messages"][-1]["content"] == "🛳 \\ud83d \ufffd"
+    # Two salts must never become one.
+    refused = router.request(kind.path, {kind.history_field: history, "cache_salt": "\ud83d"})
+    assert refused.json["error"]["message"].startswith("cache_salt: holds NaN")
+
+
+def test_chat_takes_openrouters_reasoning(mirrored):
+    cluster, router = mirrored()
+    cluster.say("<think>Hm.</think>Six.")
+    for options, expected in [
+        ({"effort": "low", "summary": "auto"}, (True, "low", "Hm.")),
+        ({"enabled": False}, (False, None, "Hm.")),
+        ({"exclude": True, "max_tokens": None}, (None, None, None)),
+    ]:
+        message = router.chat(extra_body={"reasoning": options}).choices[0].message.to_dict()
+        seen = cluster.last_variables()
+        assert (seen["thinking"], seen["effort"], message.get("reasoning_content")) == expected
+    refused = router.request(Chat.path, {"messages": HELLO, "reasoning": {"max_tokens": 9}})
+    assert refused.json["error"]["message"] == "reasoning.max_tokens: is not supported"
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_chat_takes_allowed_tools(mirrored, mode):
+    cluster, router = mirrored()
+    tide, time = (Chat(None).tool(name, SCHEMA) for name in ("tide", "time"))
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "time"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    expected = sent(cluster, router, Chat, tools=[time], tool_choice=mode)
+    assert sent(cluster, router, Chat, tools=[tide, time], tool_choice=choice) == expected
+    refused = router.request(
+        Chat.path, {"messages": HELLO, "tool_choice": {"type": choice["type"]}}
+    )
+    assert refused.json["error"]["message"] == "tool_choice.allowed_tools: is required"

@@ -79,9 +79,17 @@ def test_an_answer_that_is_cut_off_is_incomplete(router):
     assert response["incomplete_details"] == {"reason": "max_output_tokens"}
 
 
+def test_a_call_that_a_stop_string_cuts_off_is_incomplete(mirrored):
+    cluster, router = mirrored()
+    cluster.say(hermes("apply_patch", {"input": "+a STOP b"}))
+    (item,) = checked_stream(router, tools=[PATCH], stop="STOP")[-1]["response"]["output"]
+    assert (item["input"], item["status"]) == ("+a ", "incomplete")
+
+
 def test_a_conversation_as_codex_sends_it(mirrored):
     cluster, router = mirrored()
     thought = {"type": "reasoning", "summary": [], "encrypted_content": None}
+    sealed = {"type": "encrypted_content", "encrypted_content": "Check it."}
     history = [
         message("developer", "You are an agent."),
         message("developer", "<skills>", "<permissions>"),
@@ -103,6 +111,8 @@ def test_a_conversation_as_codex_sends_it(mirrored):
             "content": [{"type": "output_text", "text": "Ok", "annotations": []}],
         },
         message("user", "Thanks."),
+        {"type": "agent_message", "author": "/root", "recipient": "/root/tides"}
+        | {"content": [{"type": "input_text", "text": "Task:"}, sealed]},
     ]
     fields = {"tools": [PATCH, GOALS], "tool_choice": "auto", "store": False}
     fields |= {"reasoning": {"effort": "high", "summary": "auto"}, "text": {"verbosity": "low"}}
@@ -117,12 +127,13 @@ def test_a_conversation_as_codex_sends_it(mirrored):
         ("tool", "Done", None),
         ("user", "Approved.", None),
         ("assistant", "Ok", "Finished."),
-        ("user", "Thanks.", None),
+        ("user", "Thanks.\nTask:\nCheck it.", None),
     ]
     calls = [tuple(call["function"].values()) for call in seen["messages"][2]["tool_calls"]]
     assert calls == [("goals.tide", OSLO), ("apply_patch", {"input": "*** x"})]
     patch, tide = (tool["function"] for tool in seen["tools"])
-    assert (tide, seen["effort"]) == ({"name": "goals.tide", "parameters": SCHEMA}, "high")
+    assert tide == {"name": "goals.tide", "description": "Goals.", "parameters": SCHEMA}
+    assert seen["effort"] == "high"
     assert patch["description"].startswith("Edits files.") and "/.+/" in patch["description"]
 
 
@@ -150,7 +161,11 @@ def test_each_kind_of_tool_is_called_by_its_own_kind_of_item(mirrored):
     ("arguments", "expected"),
     [
         (json.dumps({"input": 'a"\\\né🛳️/'}), 'a"\\\né🛳️/'),
-        ('{ "patch" : "raw\nline", "more": "x"}', "raw\nline"),
+        ('{"input": "raw\nline", "more": "x"}', "raw\nline"),
+        ('{"why": "To fix it.", "input": "+a"}', "+a"),
+        ('{"path": "a", "n": 1, "patch": "+line"}', "+line"),
+        ('{"patch": "cut', '{"patch": "cut'),
+        ("{}", "{}"),
         ('{"input": "bad \\q escape"}', 'bad \\q escape"}'),
         ('{"input": "half \\ud83d"}', 'half \\ud83d"}'),
         ('{"input": 5}', '{"input": 5}'),

@@ -1,10 +1,12 @@
 """Reads the content blocks of /v1/messages."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from router.api.dialects.history import ONLY_TEXT, History, past_call, unsupported
+from router.api.dialects.messages.tools import read_tool
 from router.api.schema import convert
 from router.text.conversation import JsonObject, Role
 
@@ -45,6 +47,21 @@ class ToolReference(Struct):
     tool_name: str
 
 
+class ChangedTool(Struct):
+    """The name of one of the request's tools, or the definition of a new one."""
+
+    type: Literal["tool_reference", "tool_definition"]
+    name: str = ""
+    definition: JsonObject = {}
+
+
+class ToolChange(Struct):
+    """A system message's notice that a tool is available from here on, or no longer is."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+
 class Source(Struct):
     """Where a document's contents are."""
 
@@ -69,12 +86,13 @@ class SearchResult(Struct):
     content: Content
 
 
-def add_message(history: History, role: Role, content: Content, field: str) -> None:
-    if role == "system":
-        history.add_system(text_parts(content, field))
-        return
+def add_message(
+    history: History, tools: list[JsonObject], role: Role, content: Content, field: str
+) -> None:
+    """A tool that the message defines is added to `tools`."""
+    add_text = history.add_system if role == "system" else partial(history.add_text, role)
     if isinstance(content, str) or not content:
-        history.add_text(role, text_parts(content, field))
+        add_text(text_parts(content, field))
         return
     for i, block in enumerate(content):
         path = f"{field}[{i}]"
@@ -89,16 +107,27 @@ def add_message(history: History, role: Role, content: Content, field: str) -> N
             case "user", "tool_result":
                 result = convert(block, ToolResult, path)
                 # Templates have no mark for a failure, so one that says nothing needs a word.
-                content = result.content or ("Error" if result.is_error else "")
-                history.add_result(result.tool_use_id, text_parts(content, f"{path}.content"))
+                output = result.content or ("Error" if result.is_error else "")
+                history.add_result(result.tool_use_id, text_parts(output, f"{path}.content"))
+            case "system", "tool_addition" | "tool_removal":
+                add_text([_tool_notice(convert(block, ToolChange, path), tools, path)])
             case _:
-                history.add_text(role, _block_text(block, path))
+                add_text(_block_text(block, path))
 
 
 def text_parts(content: Content, field: str) -> list[str]:
     if isinstance(content, str):
         return [content]
     return [part for i, block in enumerate(content) for part in _block_text(block, f"{field}[{i}]")]
+
+
+def _tool_notice(change: ToolChange, tools: list[JsonObject], field: str) -> str:
+    """A tool that is removed stays in the list, since a new list would cost the cached prefix."""
+    name = change.tool.name
+    if change.tool.type == "tool_definition":
+        tools.append(read_tool(change.tool.definition, f"{field}.tool.definition"))
+        name = tools[-1]["function"]["name"]
+    return f"The tool {name} is {'no longer ' * (change.type == 'tool_removal')}available."
 
 
 def _block_text(block: JsonObject, field: str) -> list[str]:

@@ -5,37 +5,22 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from protocol.requests import Count
-from router.api.dialects.history import NO_HOSTED_TOOLS, History, function_tool, unsupported
+from router.api.dialects.history import NO_HOSTED_TOOLS, History, unsupported
 from router.api.dialects.messages.content import Content, add_message, text_parts
+from router.api.dialects.messages.tools import read_tool
 from router.api.request import InferenceRequest
 from router.api.schema import (
     MAX_MESSAGES,
-    FunctionName,
+    MAX_TOOLS,
     GenerationBody,
     Level,
     Stops,
     Strict,
     Thinking,
     Tools,
-    convert,
 )
 from router.errors import invalid
 from router.text.conversation import Constraint, Conversation, JsonObject
-
-
-class InputMessage(Struct):
-    """One entry of `messages`."""
-
-    role: Literal["user", "assistant", "system"]
-    content: Content
-
-
-class Tool(Struct):
-    """A tool that the client runs. Its hints, such as cache_control, are ignored."""
-
-    name: FunctionName
-    input_schema: JsonObject
-    description: str | None = None
 
 
 class ToolChoice(Strict):
@@ -66,6 +51,14 @@ class ContextManagement(Strict):
     edits: list[JsonObject] = []
 
 
+class InputMessage(Struct):
+    """One entry of `messages`."""
+
+    role: Literal["user", "assistant", "system"]
+    content: Content = ""  # A system message may only change the effort.
+    output_config: OutputConfig | None = None
+
+
 class MessagesBody(GenerationBody, kw_only=True):
     """The body of /v1/messages and /v1/messages/count_tokens."""
 
@@ -87,18 +80,24 @@ def translate(body: MessagesBody) -> InferenceRequest:
     _refuse_server_features(body)
     history = History()
     history.add_system(text_parts(body.system, "system"))
-    for i, message in enumerate(body.messages):
-        add_message(history, message.role, message.content, f"messages[{i}].content")
+    tools = [read_tool(tool, f"tools[{i}]") for i, tool in enumerate(body.tools)]
     choice, config = body.tool_choice or ToolChoice(), body.output_config or OutputConfig()
+    effort = config.effort
+    for i, message in enumerate(body.messages):
+        add_message(history, tools, message.role, message.content, f"messages[{i}].content")
+        if message.output_config:
+            effort = message.output_config.effort or effort
+    if len(tools) > MAX_TOOLS:
+        raise invalid("messages", f"bring the tools over the limit of {MAX_TOOLS}")
     if choice.type == "tool" and not choice.name:
         raise invalid("tool_choice.name", "is required")
     conversation = Conversation(
         history.messages,
-        [_tool(tool, f"tools[{i}]") for i, tool in enumerate(body.tools)],
+        tools,
         tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
         named_tool=choice.name if choice.type == "tool" else None,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        reasoning_effort=config.effort,
+        reasoning_effort=effort,
         thinking=body.thinking.enabled if body.thinking else None,
         chat_template_kwargs=body.chat_template_kwargs,
     )
@@ -124,13 +123,6 @@ def _refuse_server_features(body: MessagesBody) -> None:
         if not str(kind := edit.get("type")).startswith("clear_thinking"):
             reason = "this server does not edit conversations"
             raise unsupported(f"context_management.edits[{i}]", kind, reason)
-
-
-def _tool(given: JsonObject, field: str) -> JsonObject:
-    if (kind := given.get("type")) not in (None, "custom"):
-        raise unsupported(field, kind, "a tool needs an input_schema, and the client must run it")
-    tool = convert(given, Tool, field)
-    return function_tool(tool.name, tool.description, tool.input_schema)
 
 
 def _continue_prefill(conversation: Conversation) -> None:

@@ -20,6 +20,18 @@ class MessageItem(Struct):
     content: Content
 
 
+class AgentMessage(Struct):
+    """A task or a report that one of Codex's agents has sent to another."""
+
+    content: Content
+
+
+class SealedPart(Struct):
+    """Text that OpenAI's server would have encrypted. A call from this server has left it plain."""
+
+    encrypted_content: str
+
+
 class TextPart(Struct):
     """A part of a message, of a tool's output or of reasoning."""
 
@@ -74,6 +86,9 @@ def add_item(history: History, tools: ToolSet, item: JsonObject, field: str) -> 
                 history.add_system(parts)
             else:
                 history.add_text(message.role, parts)
+        case "agent_message":
+            content = convert(item, AgentMessage, field).content
+            history.add_text("user", _text_parts(content, f"{field}.content"))
         case "reasoning":
             reasoning = convert(item, ReasoningItem, field)
             thoughts = reasoning.content or reasoning.summary or ()
@@ -115,4 +130,6 @@ def _part_text(part: JsonObject, field: str) -> str:
             return convert(part, TextPart, field).text
         case "refusal":
             return convert(part, RefusalPart, field).refusal
+        case "encrypted_content":
+            return convert(part, SealedPart, field).encrypted_content
     raise unsupported(field, kind, ONLY_TEXT)

@@ -139,8 +139,7 @@ def _choose_tools(conversation: Conversation, body: ResponsesBody) -> None:
         conversation.named_tool = full_name(named.namespace, named.name)
     elif kind == "allowed_tools":
         allowed = convert(choice, AllowedTools, "tool_choice")
-        names = {full_name(tool.namespace, tool.name) for tool in allowed.tools}
         conversation.tool_choice = allowed.mode
-        conversation.tools = [t for t in conversation.tools if t["function"]["name"] in names]
+        conversation.allow_only({full_name(tool.namespace, tool.name) for tool in allowed.tools})
     else:
         raise unsupported("tool_choice", kind, NO_HOSTED_TOOLS)

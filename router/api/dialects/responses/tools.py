@@ -10,6 +10,7 @@ from router.api.dialects.history import NO_HOSTED_TOOLS, function_tool, unsuppor
 from router.api.schema import MAX_TOOLS, FunctionName, Tools, convert
 from router.errors import invalid
 from router.text.conversation import JsonObject
+from router.text.tools.json_text import from_json
 
 CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]
 TOOL_SEARCH = "tool_search"
@@ -20,7 +21,7 @@ _CUSTOM_PARAMETERS = {
     "required": [CUSTOM_INPUT],
     "additionalProperties": False,
 }
-_FIRST_STRING_OPENS = re.compile(r'\s*\{\s*"\w+"\s*:\s*"')
+_INPUT_OPENS = f'{{"{CUSTOM_INPUT}": "'  # The parsers write all JSON with these spaces.
 _HEX = "[0-9a-fA-F]"
 # This matches the contents of a JSON string, up to the last character that is complete.
 _STRING_CONTENTS = re.compile(
@@ -50,6 +51,7 @@ class Namespace(Struct):
 
     name: FunctionName
     tools: Tools
+    description: str | None = None
 
 
 class CallTarget(NamedTuple):
@@ -71,16 +73,18 @@ class ToolSet:
         self.functions: dict[str, JsonObject] = {}
         self._targets: dict[str, CallTarget] = {}
 
-    def add(self, tools: list[JsonObject], field: str, namespace: str | None = None) -> list[str]:
+    def add(self, tools: list[JsonObject], field: str, group: Namespace | None = None) -> list[str]:
         """Add tools, or replace those of the same names. Return their full names."""
-        names = []
+        names, namespace = [], group.name if group else None
         for i, given in enumerate(tools):
             path = f"{field}[{i}]"
-            if given.get("type") == "namespace" and namespace is None:
-                group = convert(given, Namespace, path)
-                names += self.add(group.tools, f"{path}.tools", group.name)
+            if given.get("type") == "namespace" and group is None:
+                inner = convert(given, Namespace, path)
+                names += self.add(inner.tools, f"{path}.tools", inner)
                 continue
             call_type, tool = _read_tool(given, path)
+            if group and group.description and i == 0:  # It may hold an MCP server's instructions.
+                tool.description = "\n".join(filter(None, (group.description, tool.description)))
             name = full_name(namespace, tool.name)
             self.functions[name] = function_tool(name, tool.description, tool.parameters)
             self._targets[name] = CallTarget(call_type, tool.name, namespace)
@@ -100,13 +104,19 @@ class CustomInput:
     def __init__(self) -> None:
         self._held = ""
         self._in_string = False
+        self._unstreamed: list[str] = []  # These arguments do not begin with the input.
 
     def feed(self, arguments: str) -> str:
+        if self._unstreamed:
+            self._unstreamed.append(arguments)
+            return ""
         self._held += arguments
         if not self._in_string:
-            if not (opening := _FIRST_STRING_OPENS.match(self._held)):
+            if not self._held.startswith(_INPUT_OPENS):
+                if not _INPUT_OPENS.startswith(self._held):
+                    self._unstreamed.append(self._held)
                 return ""
-            self._in_string, self._held = True, self._held[opening.end() :]
+            self._in_string, self._held = True, self._held.removeprefix(_INPUT_OPENS)
         contents = _STRING_CONTENTS.match(self._held)
         assert contents
         self._held = self._held[contents.end() :]
@@ -114,8 +124,19 @@ class CustomInput:
         return text
 
     def rest(self) -> str:
-        """Return what could not be read as a JSON string, so that nothing is lost."""
+        """Return what could not be streamed, so that nothing is lost."""
+        if written := "".join(self._unstreamed):
+            members = from_json(written)
+            if not isinstance(members, dict):
+                return written
+            # The model may have given the input another name, or put something before it.
+            text = members.get(CUSTOM_INPUT, max(members.values(), key=_length, default=None))
+            return text if isinstance(text, str) else written
         return "" if self._in_string and self._held.startswith('"') else self._held
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, str) else -1
 
 
 def _read_tool(given: JsonObject, field: str) -> tuple[CallType, ClientTool]:
