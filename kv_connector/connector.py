@@ -1,8 +1,10 @@
 """Everything that moves KV into or out of one scheduler's pools, in either role."""
 
+from engine.core.scheduler import EngineOutput
 from kv_connector.context import WorkerContext
 from kv_connector.fetcher import Fetcher
 from kv_connector.holder import Holder
+from kv_connector.offloader import Offloader
 from kv_connector.receiver import Receiver
 from protocol.config import Role
 from protocol.kv_transfer.pairing import PairMessage
@@ -11,7 +13,7 @@ from transport.channel import Address
 
 
 class KVConnector:
-    """A receiver, a holder and a fetcher. It outlasts a change of role, to answer late messages."""
+    """Joins the parts of this package. It outlasts a change of role, to answer late messages."""
 
     ACCEPTS = Receiver.ACCEPTS | Holder.ACCEPTS
 
@@ -20,12 +22,16 @@ class KVConnector:
         self.receiver = Receiver(context)
         self.holder = Holder(context)
         self.fetcher = Fetcher(context, self.receiver)
+        host = context.engine.cache.host
+        self._offloader = Offloader(context, host) if host else None
 
     @property
     def awaits_device(self) -> bool:
         """Return whether it must be polled, because no message will announce some work's end."""
-        return any(each.kv_receiver.verifying for each in self.receiver.sessions.values()) or any(
-            each.writing for each in self.holder.sessions.values()
+        return (
+            any(session.kv_receiver.verifying for session in self.receiver.sessions.values())
+            or any(session.writing for session in self.holder.sessions.values())
+            or (self._offloader is not None and self._offloader.copying)
         )
 
     @property
@@ -66,4 +72,12 @@ class KVConnector:
         """Call it before a step, which then uses what is verified now, and delays no commit."""
         self.receiver.poll(now)
         self.fetcher.poll(now)
+        if self._offloader:
+            self._offloader.poll(now)
         self.holder.poll(now)
+
+    def advance(self, output: EngineOutput, now: float) -> None:
+        """Begin the fetches and reloads that the scheduler has just decided on."""
+        self.fetcher.advance(output, now)
+        if self._offloader:
+            self._offloader.advance(output, now)

@@ -1,10 +1,11 @@
 """Brings a prompt's prefix from a worker that has it cached. If that fails, it is computed."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 from engine.core.scheduler import EngineOutput
-from engine.core.sequence import Sequence, SequenceStatus
+from engine.core.sequence import Sequence
 from kv_connector.context import WorkerContext
 from kv_connector.receiver import Receiver
 from kv_connector.receiver_session import ReceiverSession
@@ -13,8 +14,11 @@ from protocol.requests import HeldPrefix
 
 log = logging.getLogger(__name__)
 
-# After a fetch has timed out, its holder is not asked for this long, or each prompt would wait.
-PASSED_OVER_S = 30.0
+# After a fetch has timed out, or was slower than computing, its holder is not asked for this many
+# time-outs. Otherwise each prompt would wait for it.
+PASSED_OVER_TIMEOUTS = 3
+# A fetch that is smaller or shorter than this says little about the speed of its link.
+TELLING_BYTES, TELLING_S = 64 << 20, 1.0
 
 
 @dataclass(slots=True)
@@ -34,7 +38,6 @@ class Fetcher:
         self._scheduler = context.engine.scheduler
         self._fetches: dict[Sequence, _Fetch] = {}
         self._passed_over: dict[str, float] = {}  # Each holder may be asked again from then on.
-        self._prefilled: list[Sequence] = []
         self._now = 0.0
 
     def allow(self, sequence: Sequence, held: HeldPrefix | None) -> None:
@@ -56,7 +59,7 @@ class Fetcher:
         self._now, timeout_s = now, self._context.reuse.fetch_timeout_s
         for sequence, fetch in list(self._fetches.items()):
             if now - fetch.began_at > timeout_s:
-                self._passed_over[fetch.holder] = now + PASSED_OVER_S
+                self._pass_over(fetch.holder)
                 self.transfer_failed(sequence, f"it took over {timeout_s:g} s")
             elif fetch.session is None:
                 self._grant(sequence, fetch)
@@ -64,24 +67,22 @@ class Fetcher:
             self._passed_over = {name: t for name, t in self._passed_over.items() if t > now}
 
     def advance(self, output: EngineOutput, now: float) -> None:
-        """Begin the step's new fetches, and add to `output` the prompts that a fetch completed."""
         self._now = now
         for sequence in output.fetching:
             assert sequence.held_prefix
             self._fetches[sequence] = fetch = _Fetch(sequence.held_prefix.holder, now)
             self._grant(sequence, fetch)
-        output.prefilled += (s for s in self._prefilled if s.status is SequenceStatus.PREFILLED)
-        self._prefilled.clear()
 
     def transfer_accepted(self, sequence: Sequence, result: TransferResult, nbytes: int) -> None:
-        counters = self._context.counters
+        counters, fetch = self._context.counters, self._fetches.pop(sequence)
+        tokens, seconds = self._scheduler.fetched(sequence), self._now - fetch.began_at
         counters.fetches += 1
-        counters.fetched_tokens += sequence.computed - sequence.cached_tokens
+        counters.fetched_tokens += tokens
         counters.fetched_bytes += nbytes
-        counters.fetch_s += self._now - self._fetches.pop(sequence).began_at
-        self._scheduler.received(sequence, cached_tokens=sequence.computed)
-        if sequence.status is SequenceStatus.PREFILLED:
-            self._prefilled.append(sequence)
+        counters.fetch_s += seconds
+        if nbytes >= TELLING_BYTES and seconds >= max(TELLING_S, self._time_to_compute(tokens)):
+            log.warning("%s took %.1f s to send %d tokens", fetch.holder, seconds, tokens)
+            self._pass_over(fetch.holder)
 
     def transfer_failed(self, sequence: Sequence, reason: str) -> None:
         if fetch := self._fetches.get(sequence):
@@ -90,13 +91,23 @@ class Fetcher:
             self.cancel(sequence)
             self._scheduler.fetch_failed(sequence)
 
+    def _time_to_compute(self, tokens: int) -> float:
+        """On a decode worker this errs high, as it should: a prompt there delays the streams."""
+        counters = self._context.counters
+        computed = counters.prompt_tokens_computed
+        return tokens * counters.busy_s / computed if computed else math.inf
+
+    def _pass_over(self, holder: str) -> None:
+        pause_s = PASSED_OVER_TIMEOUTS * self._context.reuse.fetch_timeout_s
+        self._passed_over[holder] = self._now + pause_s
+
     def _grant(self, sequence: Sequence, fetch: _Fetch) -> None:
         """Grant the pages, unless the holder is still being paired with."""
         session = self._receiver.session_on_demand(fetch.holder, self._now)
         if session is None:
             self.transfer_failed(sequence, "it cannot be paired with")
         elif fetch.holder in self._passed_over:
-            self.transfer_failed(sequence, "an earlier fetch from it timed out")
+            self.transfer_failed(sequence, "an earlier fetch from it was too slow")
         elif session.pairing.status.healthy:
             cache = self._context.engine.cache
             hashes = cache.block_hashes(sequence, sequence.computed // cache.block)

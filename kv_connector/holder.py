@@ -4,7 +4,7 @@ import logging
 import secrets
 from collections.abc import Iterator
 
-from kv_connector.cache_sender import CacheSender
+from kv_connector.cache_sender import CacheSender, start_cache_sender
 from kv_connector.context import RETIRING, WorkerContext
 from kv_connector.holder_session import HolderSession, StartSender
 from kv_connector.kv_sender import GrantRefused, KVSender
@@ -107,4 +107,4 @@ class Holder:
             raise GrantRefused("it runs with --no-kv-fetch")
         if sum(isinstance(each, CacheSender) for each in self.senders()) >= MAX_SERVED_FETCHES:
             raise GrantRefused(f"it is serving {MAX_SERVED_FETCHES} fetches")
-        return CacheSender(self._context, pairing, request)
+        return start_cache_sender(self._context, pairing, request)

@@ -55,6 +55,10 @@ class RoleSettings(Settings, frozen=True, kw_only=True):
     kv_cache_tokens: Annotated[
         Positive | None, about("Tokens in each worker's KV pool, in place of what memory allows.")
     ] = None
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(ge=0, le=1e6)] | None,
+        about("GiB of host memory in which each worker keeps the prefixes that its pool evicts."),
+    ] = None
     max_num_seqs: Annotated[Positive | None, about("The most sequences in one step.")] = None
     max_num_batched_tokens: Annotated[
         Positive | None, about("The most tokens in one step. Longer prompts are read in chunks.")
@@ -265,6 +269,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError("--autoscale needs --ttft-target-s and --tpot-target-s")
         for role in ROLES:
             self._check_bounds(role)
+            if self.pool(role).kv_offloading_size and not self.enable_prefix_caching:
+                raise ConfigError(
+                    "--kv-offloading-size needs the prefix cache, which is turned off"
+                )
         shapes = {(pool.tp, pool.dp) for pool in (self.prefill, self.decode)}
         if self.same_rail and self.prefill.workers and len(shapes) > 1:
             raise ConfigError(
@@ -318,6 +326,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         limits = {each: derive(BatchLimits, self.pool(each)) for each in ROLES}
         if self.obstacles_to_switching() or limits["prefill"] == limits["decode"]:
             limits = {}
+        fetches = self.kv_fetch and self.enable_prefix_caching
         return WorkerConfig(
             id=worker_id,
             role=role,
@@ -325,7 +334,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             engine=derive(EngineConfig, self, self.pool(role), **engine),
             transport=derive(TransportConfig, self, backend=self.transport),
             handoff=derive(HandoffConfig, self),
-            reuse=derive(ReuseConfig, self, kv_fetch=self.kv_fetch and self.enable_prefix_caching),
+            reuse=derive(ReuseConfig, self, self.pool(role), kv_fetch=fetches),
             limits_by_role=limits,
         )
 

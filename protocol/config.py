@@ -118,6 +118,7 @@ class ReuseConfig(Settings, frozen=True, kw_only=True):
     min_fetch_tokens: int = 256  # A fetch must save at least this many tokens.
     # A fetch that has taken this long is given up, and its tokens are computed.
     fetch_timeout_s: float = 10.0
+    kv_offloading_size: float = 0.0  # The worker's ranks share this many GiB of host memory.
 
 
 class BatchLimits(Settings, frozen=True, kw_only=True):

@@ -9,7 +9,8 @@ from protocol.config import ParallelConfig
 from protocol.status import PageCounts, WorkerCounters, WorkerState, WorkerStatus
 
 Number = TypeVar("Number", int, float)
-_GAUGES = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting")
+_SIZES = "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "kv_offloading_tokens"
+_GAUGES = (*_SIZES, "running", "waiting")
 _WORST_FIRST: tuple[WorkerState, ...] = ("failed", "starting", "draining", "ready")
 
 

@@ -144,6 +144,12 @@ class PoolLayout(Struct, frozen=True):
         )
 
     @property
+    def tokens(self) -> int:
+        """The tokens that its largest KV group has room for."""
+        sizes = zip(self.kv_groups, self.pages, strict=True)
+        return max(group.page_tokens * pages for group, pages in sizes)
+
+    @property
     def longest_sequence(self) -> int | None:
         """The most tokens that one sequence can reach here, or None if windows lift the limit."""
         limits = [

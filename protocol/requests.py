@@ -135,3 +135,4 @@ class CacheEvents(Message, frozen=True, kw_only=True):
     stored: list[int] = []
     evicted_windows: list[int] = []
     stored_windows: list[int] = []
+    host: "CacheEvents | None" = None  # These are the changes of the tier in host memory.

@@ -48,7 +48,7 @@ class WorkerLoop:
         self.counters = engine.scheduler.counters
         self.channel = channel
         self.rank_group = rank_group
-        self._kv_events = KVEventPublisher(engine.cache.prefixes)
+        self._kv_events = KVEventPublisher(engine.cache)
         self._watchers: set[Address] = set()
         self._turned_at = time.monotonic()
         parts = config.handoff, config.reuse, engine, rank_group, channel, self.counters
@@ -97,7 +97,7 @@ class WorkerLoop:
             # On a CPU, a sequence can come and go within one turn.
             finished = len(output.prefilled) + sum(bool(last[3]) for last in output.sampled)
             self._charge(len(active) + finished, time.monotonic())
-        self.connector.fetcher.advance(output, now)
+        self.connector.advance(output, now)
         self.role.advance(output, now)
         if news := self._kv_events.news():
             self._watchers = {to for to in self._watchers if self.channel.send(to, news)}

@@ -13,9 +13,10 @@ from pathlib import Path
 from msgspec.msgpack import decode, encode
 from msgspec.structs import asdict, replace
 
+from engine.core.host_cache import HostCache
 from engine.engine import Engine
 from engine.runner.model_runner import ModelRunner, load_runner
-from hardware.platform import defaults, detect
+from hardware.platform import defaults, detect, free_memory
 from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import reachable
@@ -23,6 +24,7 @@ from protocol.kv_transfer.rank_ops import RankReply
 from protocol.status import WorkerStatus
 from transport.channel import ZmqChannel
 from transport.endpoint import Endpoint
+from transport.host_tier import GIB, HostTier, check_host_has, host_layout
 from transport.ranks.leader_pool import share_leader_pool
 from transport.ranks.rank_group import RankGroup, RankInfo
 from transport.ranks.transfer_worker import TransferWorker
@@ -131,6 +133,9 @@ class Worker:
         followers_copy, transfer_worker.leader_pool = share_leader_pool(
             runner.pool, runner.layout, parallel, runner.ranks.exchange
         )
+        if config.reuse.kv_offloading_size:
+            self._report_stage("reserving host memory")
+            transfer_worker.host_tier = _reserve_host_tier(config, runner)
         self._status = replace(self._status, device=runner.device_name)
         if parallel.tp_rank:
             self._status = replace(self._status, state="ready", detail="")
@@ -147,9 +152,10 @@ class Worker:
         tokenizer_file = Path(config.engine.tokenizer_folder, "tokenizer.json")
         relay = rank_group.relay if len(rank_group) > 1 else None
         engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
+        if host_tier := rank_group.transfer_worker.host_tier:
+            engine.cache.host = HostCache(host_tier.layout, engine.cache.prefixes)
         loop = WorkerLoop(config, engine, rank_group, channel)
         metrics = serve_metrics(config.host, self.status, rank_group.stats)
-        pool_tokens = zip(runner.layout.kv_groups, runner.layout.pages, strict=True)
         self._status = replace(
             self._status,
             state="ready",
@@ -161,7 +167,8 @@ class Worker:
             kernels=runner.kernels,
             max_num_seqs=runner.max_num_seqs,
             max_num_batched_tokens=runner.max_num_batched_tokens,
-            kv_cache_tokens=max(kv_group.page_tokens * pages for kv_group, pages in pool_tokens),
+            kv_cache_tokens=runner.layout.tokens,
+            kv_offloading_tokens=host_tier.layout.tokens if host_tier else 0,
             prefix_caching=config.engine.enable_prefix_caching,
             min_remote_tokens=config.handoff.min_remote_tokens,
             min_fetch_tokens=config.reuse.min_fetch_tokens if config.reuse.kv_fetch else None,
@@ -214,6 +221,23 @@ class Worker:
 
     def _report_stage(self, stage: str) -> None:
         self._status = replace(self._status, detail=stage)
+
+
+def _reserve_host_tier(config: WorkerConfig, runner: ModelRunner) -> HostTier:
+    """Take this rank's share. Every rank must call it, and none allocates until all have looked."""
+    nbytes = int(config.reuse.kv_offloading_size * GIB) // config.engine.parallel.size
+    free = free_memory(None)
+    ranks_here = runner.ranks.exchange(config.host.encode()).count(config.host.encode())
+    check_host_has(ranks_here * nbytes, free)
+    layout = host_layout(runner.layout.kv_groups, nbytes)
+    if layout.tokens <= runner.layout.tokens and not config.engine.parallel.rank:
+        log.warning(
+            "--kv-offloading-size holds %d tokens, which adds nothing to a pool of %d. "
+            "It keeps a copy of the pool's prefixes too, so make it larger than the pool",
+            layout.tokens,
+            runner.layout.tokens,
+        )
+    return HostTier(runner.pool, runner.layout, layout)
 
 
 def _limits_by_role(config: WorkerConfig) -> dict[Role, dict[str, int]]:

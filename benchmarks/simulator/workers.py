@@ -62,7 +62,7 @@ class Rank:
         self.scheduler = Scheduler(self.cache, config.max_num_seqs, config.max_num_batched_tokens)
         self.router: LinkOwner | None = None
         self._wake = wake
-        self._feed = KVEventPublisher(self.cache.prefixes)
+        self._feed = KVEventPublisher(self.cache)
 
     def status(self) -> WorkerStatus:
         config, scheduler = self.config, self.scheduler

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hardware.platform import free_memory, memory_share
 from protocol.cluster import PoolConfig
 from protocol.errors import ConfigError
+from transport.host_tier import GIB, check_host_has
 
 _PROCESS_BYTES = 256 << 20  # Python, Ray and torch take this much before any model loads.
 
@@ -43,8 +44,8 @@ class Budget(Struct, frozen=True, kw_only=True):
     filled: bool  # If so, its KV pool grows to take all of that memory.
 
 
-def check_host_fits(processes: int) -> None:
-    """Refuse to start more processes than the host has memory for.
+def check_host_fits(processes: int, offloading_gib: float = 0.0) -> None:
+    """Refuse to start more processes, or larger host tiers, than the host has memory for.
 
     Budgets cannot catch this, because they are fixed only once the processes run.
     """
@@ -55,6 +56,7 @@ def check_host_fits(processes: int) -> None:
             f"free, and each needs over {_PROCESS_BYTES >> 20} before it loads a model, "
             f"so at most {free // _PROCESS_BYTES} could start"
         )
+    check_host_has(int(offloading_gib * GIB), free - processes * _PROCESS_BYTES)
 
 
 def fix_budgets(

@@ -168,6 +168,7 @@ def build_digest(config: ClusterConfig, role: Role, secret: str) -> str:
         pool, worker = replace(pool, **own), replace(worker, engine=replace(worker.engine, **own))
     if worker.reuse == ReuseConfig():  # Earlier releases had no such settings in their digests.
         worker = replace(worker, reuse=msgspec.UNSET)
+    pool = replace(pool, kv_offloading_size=msgspec.UNSET)  # It is among the worker's settings.
     settings = [pool, worker, config.revision, config.log_format, secret, version()]
     if config.tokenizer_revision:
         settings.append(config.tokenizer_revision)

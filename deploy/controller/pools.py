@@ -286,7 +286,9 @@ class Pools:
         if self.config.ray_address:
             return []
         ranks = {role: n * self.config.pool(role).ranks for role, n in added.items()}
-        check_host_fits(sum(ranks.values()))
+        tiers = {role: self.config.pool(role).kv_offloading_size or 0.0 for role in ROLES}
+        freed = sum(tiers[slot.role] for slot in leaving)
+        check_host_fits(sum(ranks.values()), sum(n * tiers[r] for r, n in added.items()) - freed)
         pools = [self.config.pool(role) for role, n in ranks.items() for _ in range(n)]
         staying = [s for s in self.state.slots if s not in leaving and not s.leaving]
         held = [budget for slot in staying for budget in slot.budgets]

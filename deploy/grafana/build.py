@@ -224,7 +224,7 @@ def prefix_cache() -> list[timeseries.Panel]:
 
 
 def token_sources() -> list[timeseries.Panel]:
-    fetches = rate("worker_fetches_total")
+    fetches, reloads = rate("worker_fetches_total"), rate("worker_reloads_total")
     panels = [
         panel(
             "Prompt tokens, by source",
@@ -232,22 +232,30 @@ def token_sources() -> list[timeseries.Panel]:
             "As the worker that computes each prompt counts them.",
             {
                 "its own pool": rate("worker_device_hit_tokens_total"),
+                "its host memory": rate("worker_reloaded_tokens_total"),
                 "another worker": rate("worker_fetched_tokens_total"),
                 "computed": rate("worker_prompt_tokens_computed_total"),
             },
             stacked=True,
         ),
         panel(
-            "Bytes brought in",
+            "Bytes moved",
             "Bps",
-            "Verified, and not counting handoffs.",
-            {"fetched": rate("worker_fetched_bytes_total")},
+            "Handoffs are on the transport's dashboard.",
+            {
+                "fetched": rate("worker_fetched_bytes_total"),
+                "reloaded": rate("worker_reloaded_bytes_total"),
+                "offloaded": rate("worker_offloaded_bytes_total"),
+            },
         ),
         panel(
             "Wait for a prefix",
             "s",
             "Means, until the pages are verified. A pair's first fetch includes the pairing.",
-            {"fetch": f"{rate('worker_fetch_seconds_total')} / {fetches}"},
+            {
+                "fetch": f"{rate('worker_fetch_seconds_total')} / {fetches}",
+                "reload": f"{rate('worker_reload_seconds_total')} / {reloads}",
+            },
         ),
         panel(
             "Attempts a minute",
@@ -256,6 +264,8 @@ def token_sources() -> list[timeseries.Panel]:
             {
                 "fetches": f"60 * {fetches}",
                 "failed fetches": per_minute("worker_fetch_failures_total"),
+                "reloads": f"60 * {reloads}",
+                "failed reloads": per_minute("worker_reload_failures_total"),
             },
         ),
     ]

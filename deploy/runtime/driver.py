@@ -224,7 +224,9 @@ def main() -> None:
         if config.ray_address:
             join_ray(config.ray_address, options)
         else:
-            check_host_fits(sum(pool.workers * pool.ranks for pool in map(config.pool, ROLES)))
+            pools = [config.pool(role) for role in ROLES]
+            tiers_gib = sum(pool.workers * (pool.kv_offloading_size or 0) for pool in pools)
+            check_host_fits(sum(pool.workers * pool.ranks for pool in pools), tiers_gib)
             _start_ray(folder, options)
         with has_actors:
             try:

@@ -7,9 +7,10 @@ launched before it has ended.
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, takewhile
 
+from engine.core.host_cache import EndedSequence, HostCache
 from engine.core.page_pool import PagePool
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
@@ -29,6 +30,9 @@ class KVCacheManager:
     def __init__(self, layout: PoolLayout, prefix_caching: bool = True) -> None:
         self.kv_groups = layout.kv_groups
         self.prefixes = PrefixCache(layout)
+        self.host: HostCache | None = None  # It is set if there is a tier in host memory.
+        # These hear of each sequence that ends, while it still holds its pages.
+        self.end_watchers: list[Callable[[EndedSequence], None]] = []
         self.pages = self.prefixes.pools
         self.block = prefix_block(layout.kv_groups)
         # A page can fill up, or a window slide, only at a multiple of this many tokens.
@@ -74,6 +78,13 @@ class KVCacheManager:
         blocks = (len(sequence.tokens) - 1) // self.block
         match = self.prefixes.match(self.block_hashes(sequence, blocks))
         return match if sequence.top_prompt_logprobs is None else match._replace(hit=0)
+
+    def find_offloaded_prefix(self, sequence: Sequence) -> int:
+        """Return the tokens after which a sequence could resume from host memory."""
+        if self.host is None or sequence.top_prompt_logprobs is not None:
+            return 0
+        hashes = self.block_hashes(sequence, (len(sequence.tokens) - 1) // self.block)
+        return self.host.prefixes.match(hashes).hit * self.block
 
     def block_hashes(self, sequence: Sequence, blocks: int) -> list[bytes]:
         return self._hashes(sequence, blocks)[:blocks]
@@ -194,6 +205,14 @@ class KVCacheManager:
         child.kv.hashes = parent.kv.hashes and parent.kv.hashes.fork()
         child.kv.cached_blocks = parent.kv.cached_blocks
 
+    def announce_end(self, sequence: Sequence) -> None:
+        kv = sequence.kv
+        if self.end_watchers and kv.tables and kv.cached_blocks:
+            hashes = self.block_hashes(sequence, kv.cached_blocks)
+            ended = EndedSequence(hashes, kv.matched_blocks, self._prompt_end(sequence))
+            for watcher in self.end_watchers:
+                watcher(ended)
+
     def release(self, sequence: Sequence) -> None:
         for pages, table in zip(self.pages, sequence.kv.tables, strict=False):
             self._release(pages, table.held)
@@ -224,20 +243,6 @@ class KVCacheManager:
         # This needs no deferring: the sequence's own references protect the steps in flight.
         for pages, listed in zip(self.pages, rows, strict=True):
             pages.release([part.page for part in listed])
-
-    def hold_cached(self, cached: list[list[int]], spare: int) -> bool:
-        """Keep each KV group's cached pages from eviction, if that leaves `spare` in each."""
-        groups = list(zip(self.pages, cached, strict=True))
-        taken = [(pages, pages.count(listed, references=0)) for pages, listed in groups]
-        if any(count and count + spare > pages.available for pages, count in taken):
-            return False
-        for pages, listed in groups:
-            pages.add_refs(listed)
-        return True
-
-    def release_cached(self, cached: list[list[int]]) -> None:
-        for pages, listed in zip(self.pages, cached, strict=True):
-            pages.release(listed)
 
     def _release(self, pages: PagePool, released: list[int]) -> None:
         if self._deferred:
@@ -292,9 +297,12 @@ class KVCacheManager:
             pages += table.pages[start:end]
         return tuple(pages)
 
+    def _prompt_end(self, sequence: Sequence) -> int:
+        return (sequence.prompt_length - 1) // self.block
+
     def _value_resume_points(self, sequence: Sequence, points: range) -> None:
         if self._resume_points and sequence.kv.hashes:
             hashes = sequence.kv.hashes.digests
-            prompt_end = (sequence.prompt_length - 1) // self.block
+            prompt_end = self._prompt_end(sequence)
             for point in points:
                 self._resume_points.reached(hashes, point, sequence.kv.matched_blocks, prompt_end)

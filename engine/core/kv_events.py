@@ -1,12 +1,30 @@
 """Tells routers which blocks are cached here, so that they can send like prompts after them."""
 
+from msgspec.structs import replace
+
+from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.prefix_cache import PrefixCache
 from protocol.prefix import short_hash
 from protocol.requests import CacheEvents
 
 
 class KVEventPublisher:
-    """Gathers the prefix cache's changes between two messages."""
+    """Gathers the changes of a scheduler's caches between two messages."""
+
+    def __init__(self, cache: KVCacheManager) -> None:
+        self._device = _TierEvents(cache.prefixes)
+        self._host = _TierEvents(cache.host.prefixes) if cache.host else None
+
+    def everything(self) -> CacheEvents:
+        return replace(self._device.everything(), host=self._host and self._host.everything())
+
+    def news(self) -> CacheEvents | None:
+        device, host = self._device.news(), self._host and self._host.news()
+        return replace(device or CacheEvents(), host=host) if host else device
+
+
+class _TierEvents:
+    """The changes of one tier's prefix cache."""
 
     def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache

@@ -79,6 +79,9 @@ class PagePool:
             self._evictable.remove(page)
             self._free.append(page)
 
+    def value(self, page: int) -> int:
+        return self._value_of.get(page, 0)
+
     def set_value(self, page: int, value: int) -> None:
         """Say what a cached page is worth to the eviction queue. This counts as a use."""
         self._value_of[page] = value

@@ -58,6 +58,11 @@ class CachedBlocks:
             for watcher in self.watchers:
                 watcher(block_hash, False)
 
+    def value(self, block_hash: bytes) -> int:
+        """Return what a block is worth to the eviction queue, which is 0 if it is not cached."""
+        pages = self.pages_of.get(block_hash)
+        return self._pools[0].value(pages[0]) if pages else 0
+
     def set_value(self, block_hash: bytes, value: int) -> None:
         for pool, page in zip(self._pools, self.pages_of[block_hash], strict=True):
             pool.set_value(page, value)
@@ -83,7 +88,7 @@ class PrefixCache:
         block = prefix_block(layout.kv_groups)
         for index, (kv_group, total) in enumerate(zip(layout.kv_groups, layout.pages, strict=True)):
             part = self.full if kv_group.keep_tokens is None else self.windows
-            self.pools.append(PagePool(total, self._evict if part is self.full else part.evict))
+            self.pools.append(PagePool(total, self.evict if part is self.full else part.evict))
             part.add_group(index, self.pools[-1], kv_group.cached_pages_per_block(block))
 
     def match(self, hashes: Sequence[bytes]) -> Match:
@@ -104,7 +109,21 @@ class PrefixCache:
             for index in range(len(self.pools))
         ]
 
-    def _evict(self, block_hash: bytes) -> None:
+    def hold(self, cached: list[list[int]], spare: int = 0) -> bool:
+        """Keep each KV group's cached pages from eviction, if that leaves `spare` in each."""
+        groups = list(zip(self.pools, cached, strict=True))
+        taken = [(pool, pool.count(pages, references=0)) for pool, pages in groups]
+        if any(count and count + spare > pool.available for pool, count in taken):
+            return False
+        for pool, pages in groups:
+            pool.add_refs(pages)
+        return True
+
+    def release(self, held: list[list[int]]) -> None:
+        for pool, pages in zip(self.pools, held, strict=True):
+            pool.release(pages)
+
+    def evict(self, block_hash: bytes) -> None:
         """Nothing can resume from a window once the block under it is gone."""
         self.full.evict(block_hash)
         self.windows.evict(block_hash)

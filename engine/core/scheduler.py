@@ -21,7 +21,7 @@ OVERTAKING_DEPTH = 256
 # A sequence that lacks pages is looked up again when they are free. It also is after this many
 # refusals, since another sequence may have cached its prefix meanwhile.
 REFUSALS_PER_LOOKUP = 128
-# A sequence that would fetch its prefix waits while this many others do.
+# A sequence that would fetch or reload its prefix waits while this many others do.
 MAX_FETCHES = 8
 
 _by_priority = attrgetter("extra", "arrival")
@@ -35,6 +35,7 @@ class EngineOutput:
     reserved: list[Sequence] = field(default_factory=list)
     # These are RECEIVING too, and their first `computed` tokens must be fetched.
     fetching: list[Sequence] = field(default_factory=list)
+    reloading: list[Sequence] = field(default_factory=list)  # Host memory has those of these.
     prefilled: list[Sequence] = field(default_factory=list)  # These are now PREFILLED.
     sampled: list[Sampled] = field(default_factory=list)
     failed: list[tuple[Sequence, str]] = field(default_factory=list)  # Their grammars failed.
@@ -61,6 +62,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
         self._fetching: set[Sequence] = set()  # These are some of those that are receiving.
+        self._fetched_whole: list[Sequence] = []  # These have yet to be reported as PREFILLED.
         self.running: list[Sequence] = []
         self.counters = WorkerCounters()
         self._mtp_drafts = mtp_drafts
@@ -79,11 +81,17 @@ class Scheduler:
     def received(
         self, sequence: Sequence, cached_tokens: int = 0, prompt_logprobs: Iterable[Logprobs] = ()
     ) -> None:
-        """Start a sequence whose pages have been verified, with what its peer reported."""
+        """Start a sequence whose handoff has been verified, with what its peer reported."""
         sequence.cached_tokens, sequence.prompt_logprobs = cached_tokens, list(prompt_logprobs)
-        self._stop_receiving(sequence)
-        self.cache.mark_computed(sequence, sequence.computed)
-        self._activate(sequence)
+        self._use_received_pages(sequence)
+
+    def fetched(self, sequence: Sequence) -> int:
+        """Start a sequence whose fetch or reload has been verified. Return the tokens saved."""
+        saved = sequence.computed - sequence.kv.cached_blocks * self.cache.block
+        self._use_received_pages(sequence)
+        if sequence.status is SequenceStatus.PREFILLED:
+            self._fetched_whole.append(sequence)
+        return saved
 
     def fetch_failed(self, sequence: Sequence) -> None:
         """Admit a sequence again, with other pages. A write may still land in those that it had."""
@@ -102,6 +110,7 @@ class Scheduler:
 
     def end(self, sequence: Sequence) -> None:
         """Finish a sequence and release its pages. This is safe in any status, and to repeat."""
+        self.cache.announce_end(sequence)
         self._remove(sequence)
         if sequence in sequence.siblings:
             sequence.siblings.remove(sequence)
@@ -110,6 +119,8 @@ class Scheduler:
 
     def schedule(self, output: EngineOutput, even_if_empty: bool = False) -> ScheduledStep | None:
         """Plan a step. Steps must reach `update_from_output` in the order of their planning."""
+        output.prefilled += (s for s in self._fetched_whole if s.status is SequenceStatus.PREFILLED)
+        self._fetched_whole.clear()
         self.cache.begin_step()
         self._admit_overtakers(output)
         self._pause_extra_choices()
@@ -226,7 +237,9 @@ class Scheduler:
 
     def _look_up(self, sequence: Sequence) -> Match:
         match, known = self.cache.find_cached_prefix(sequence), len(sequence.tokens)
-        ready, held = match.hit * self.cache.block, sequence.held_prefix
+        sequence.offloaded_tokens = self.cache.find_offloaded_prefix(sequence)
+        ready = max(match.hit * self.cache.block, sequence.offloaded_tokens)
+        held = sequence.held_prefix
         if held and held.tokens - ready >= sequence.min_fetch_tokens:
             ready = held.tokens
         sequence.work = PromptWork(known, known - ready)
@@ -268,10 +281,11 @@ class Scheduler:
         if not self.cache.allocate(sequence, match, resume_at, spare):
             return False
         self.waiting.remove(sequence)
+        reused = hit if remote else resume_at
         if sequence.admitted_length:
-            sequence.cached_tokens = min(hit, sequence.cached_tokens)
+            sequence.cached_tokens = min(reused, sequence.cached_tokens)
         else:
-            sequence.cached_tokens = hit
+            sequence.cached_tokens = reused
             self.counters.device_hit_tokens += 0 if remote else hit
         sequence.computed = resume_at
         sequence.admitted_length = known
@@ -279,9 +293,12 @@ class Scheduler:
         if remote or fetches:
             sequence.status = SequenceStatus.RECEIVING
             self.receiving.add(sequence)
-            (output.reserved if remote else output.fetching).append(sequence)
-            if fetches:
+            if remote:
+                output.reserved.append(sequence)
+            else:
                 self._fetching.add(sequence)
+                reloads = resume_at == sequence.offloaded_tokens
+                (output.reloading if reloads else output.fetching).append(sequence)
         else:
             self._activate(sequence)
             if sequence.status is SequenceStatus.PREFILLED:
@@ -307,6 +324,11 @@ class Scheduler:
     def _deactivate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._free_index(sequence)
+
+    def _use_received_pages(self, sequence: Sequence) -> None:
+        self._stop_receiving(sequence)
+        self.cache.mark_computed(sequence, sequence.computed)
+        self._activate(sequence)
 
     def _stop_receiving(self, sequence: Sequence) -> None:
         self.receiving.remove(sequence)

@@ -16,7 +16,7 @@ class SequenceStatus(enum.Enum):
     """Where a sequence is in its life. A preempted one goes back to WAITING."""
 
     WAITING = enum.auto()  # It holds no pages.
-    RECEIVING = enum.auto()  # A peer is filling its pages, which nobody may read yet.
+    RECEIVING = enum.auto()  # A peer or the host tier fills its pages, which nobody may read yet.
     RUNNING = enum.auto()
     PREFILLED = enum.auto()  # It needs no more steps, and holds its pages until it is ended.
     FINISHED = enum.auto()
@@ -89,6 +89,7 @@ class Sequence:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     work: PromptWork | None = None  # Its last lookup left this to compute.
+    offloaded_tokens: int = 0  # That lookup found this many in host memory.
     refusals: int = 0  # It has been kept waiting for pages this many times.
     overtaken: float = 0.0  # Younger prompts have delayed it by this many of its own tokens.
     overtakes: bool = False  # It was admitted ahead of an older prompt.

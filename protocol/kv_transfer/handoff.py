@@ -350,6 +350,7 @@ class HandoffSender:
         return self._report(attempt)
 
     def drained(self, attempt: int) -> Effects:
+        """The last write of an attempt that was stopped, or that we gave up, is complete."""
         self._attempts[attempt].state = Sending.CLOSED
         return self._report(attempt)
 

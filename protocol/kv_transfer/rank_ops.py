@@ -61,6 +61,20 @@ class CopyFromLeader(Message, frozen=True, kw_only=True):
     checksums: bool
 
 
+class OffloadPages(Message, frozen=True, kw_only=True):
+    """Copies whole pages to these pages of the host tier, and keeps their checksums."""
+
+    rows: list[list[PageRows]]
+    host_pages: list[list[int]]
+
+
+class ReloadPages(Message, frozen=True, kw_only=True):
+    """Copies whole pages back from the host tier. It fails unless their checksums are as before."""
+
+    rows: list[list[PageRows]]
+    host_pages: list[list[int]]
+
+
 class Fence(Message, frozen=True, kw_only=True):
     """Shuts a pairing's writers out. It finishes once none of their writes can land."""
 
@@ -110,7 +124,8 @@ class Disconnect(Message, frozen=True, kw_only=True):
 
 TargetOp = OpenWriters | SelectBackend | ClearProbe | ReadProbe | Checksum | Fence | Forget
 WriterOp = Connect | WriteProbe | WritePages | Disconnect
-RankOp = Heartbeat | TargetOp | WriterOp | CopyFromLeader
+LocalOp = CopyFromLeader | OffloadPages | ReloadPages
+RankOp = Heartbeat | TargetOp | WriterOp | LocalOp
 
 
 class RankCall(Message, frozen=True, kw_only=True):

@@ -31,6 +31,7 @@ class WorkerLoad:
     step_tokens: int = 1
     max_sequences: int = 1
     pool_tokens: int = 1
+    cache_tokens: int = 1  # Its pool holds this many, or its tier in host memory if that is larger.
     pool_is_tight: bool = False  # This is the worker's own report, which counts shared pages once.
     min_remote_tokens: int | None = None  # A decode worker with its own setting follows that.
     partners: Collection[str] = ()  # A decode worker has verified its pairs with these workers.
@@ -40,6 +41,9 @@ class WorkerLoad:
     # These mirror its prefix cache: the blocks' full-attention state, and their sliding windows.
     cached: set[int] = field(default_factory=set)
     windows: set[int] = field(default_factory=set)
+    # These do the same for its tier in host memory.
+    offloaded: set[int] = field(default_factory=set)
+    offloaded_windows: set[int] = field(default_factory=set)
     # This counts the prompts that resumed after each block.
     resumed: dict[int, int] = field(default_factory=dict)
 
@@ -76,6 +80,7 @@ class Demand:
     # On each rail, this is the longest prefix that could be fetched. Estimates share it.
     held: dict[int | None, HeldPrefix] = field(default_factory=dict)
     _matches: dict[str, Match] = field(default_factory=dict, init=False)
+    _host_hits: dict[str, int] = field(default_factory=dict)  # Estimates share these too.
     _estimate: "Demand | None" = field(default=None, init=False)
 
     def estimate(self, loads: Iterable[WorkerLoad]) -> "Demand":
@@ -98,12 +103,21 @@ class Demand:
             self._matches[load.id] = self.rule.match(self.hashes, load.cached, load.windows)
         return self._matches[load.id]
 
+    def hit(self, load: WorkerLoad) -> int:
+        """Return the blocks that a worker can reuse, from its pool or from its host memory."""
+        if not (load.offloaded or load.offloaded_windows):
+            return self.match(load).hit
+        if load.id not in self._host_hits:
+            on_host = self.rule.match(self.hashes, load.offloaded, load.offloaded_windows)
+            self._host_hits[load.id] = on_host.hit
+        return max(self.match(load).hit, self._host_hits[load.id])
+
     def cached(self, load: WorkerLoad) -> int:
         """Return the tokens that the worker need not compute."""
-        return self.match(load).hit * self.block
+        return self.hit(load) * self.block
 
     def best_hit(self, loads: Collection[WorkerLoad]) -> HeldPrefix:
-        """Return the first of these workers with the longest hit. Without any, it has no tokens."""
+        """Return the first of these with the longest hit, which may be 0 tokens."""
         best, estimate = HeldPrefix("", 0), self.estimate(loads)
         for load in loads:
             if estimate.cached(load) > best.tokens and self.cached(load) > best.tokens:
@@ -116,7 +130,7 @@ class Demand:
             self.held[rail] = self.best_hit([load for load in loads if load.id != self.avoid])
 
     def uncached(self, load: WorkerLoad) -> int:
-        return self.tokens - self.match(load).hit * self.block
+        return self.tokens - self.cached(load)
 
     def to_compute(self, load: WorkerLoad) -> int:
         """Return the tokens that a worker is left with once it has fetched what it would."""
@@ -131,7 +145,7 @@ class Demand:
 
     def resume_point(self, load: WorkerLoad) -> int | None:
         """Return the hash of the last block that the worker can reuse."""
-        hit = self.match(load).hit
+        hit = self.hit(load)
         return self.hashes[hit - 1] if hit else None
 
     def work(self, load: WorkerLoad) -> PromptWork:

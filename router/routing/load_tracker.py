@@ -11,7 +11,7 @@ from router.routing.policy import Placement
 TIGHT_POOL = 0.8
 # Past work counts half after each prefill worker has had about this many more prompts.
 RECENT_PROMPTS = 16
-# The most recent conversations count as live, up to this share of all the workers' pools.
+# The most recent conversations count as live, up to this share of all the workers' caches.
 LIVE_SHARE = 0.75
 
 _Key = tuple[str, int]  # A conversation is known by its worker and its last block's hash.
@@ -21,6 +21,7 @@ def apply_status(load: WorkerLoad, status: WorkerStatus) -> None:
     load.step_tokens = max(1, status.max_num_batched_tokens)
     load.max_sequences = max(1, status.max_num_seqs)
     load.pool_tokens = max(1, status.kv_cache_tokens)
+    load.cache_tokens = max(load.pool_tokens, status.kv_offloading_tokens)
     load.pool_is_tight = status.pages.held > TIGHT_POOL * status.pages.total
     load.min_remote_tokens = status.min_remote_tokens
     load.min_fetch_tokens = status.min_fetch_tokens
@@ -33,10 +34,17 @@ def apply_status(load: WorkerLoad, status: WorkerStatus) -> None:
 def apply_cache_events(load: WorkerLoad, events: CacheEvents) -> None:
     if events.reset:
         load.cached, load.windows, load.resumed = set(), set(), {}
-    load.cached.difference_update(events.evicted)
-    load.cached.update(events.stored)
-    load.windows.difference_update(events.evicted_windows)
-    load.windows.update(events.stored_windows)
+        load.offloaded, load.offloaded_windows = set(), set()
+    _mirror(load, load.cached, load.windows, events)
+    if events.host:
+        _mirror(load, load.offloaded, load.offloaded_windows, events.host)
+
+
+def _mirror(load: WorkerLoad, blocks: set[int], windows: set[int], events: CacheEvents) -> None:
+    blocks.difference_update(events.evicted)
+    blocks.update(events.stored)
+    windows.difference_update(events.evicted_windows)
+    windows.update(events.stored_windows)
     for block_hash in load.resumed.keys() & (events.evicted + events.evicted_windows):
         del load.resumed[block_hash]
 
@@ -131,7 +139,7 @@ class LoadTracker:
             self._conversations[load.id, demand.hashes[-1]] = load, demand.tokens
             load.live_tokens += demand.tokens
             self._live_tokens += demand.tokens
-            limit = LIVE_SHARE * sum(worker.pool_tokens for worker in pool)
+            limit = LIVE_SHARE * sum(worker.cache_tokens for worker in pool)
             while self._live_tokens > limit:
                 self._forget(next(iter(self._conversations)))
 

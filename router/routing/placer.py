@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from protocol.requests import HeldPrefix
 from router.config import RouterConfig
@@ -54,7 +54,7 @@ class Placer:
         demand.find_holders(registry.holders)
         # The other policies ignore the caches, but fetches and metrics still need the hashes.
         aware = self.config.policy == "cache-aware"
-        weighed = demand if aware else replace(demand, hashes=(), held={})
+        weighed = demand if aware else Demand(tokens, avoid=attempt.avoid)
         placement = place(POLICIES[self.config.policy], weighed, *candidates, closed)
         if not isinstance(placement, Placement):
             return placement

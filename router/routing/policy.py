@@ -92,14 +92,14 @@ def _credit(load: WorkerLoad, demand: Demand) -> float:
     A prefix that many prompts resume from, such as a system prompt, is worth having on every
     worker. Its credit falls to the tokens that it saves, so that it spreads.
     """
-    hit = demand.match(load).hit
+    hit = demand.hit(load)
     resumed = load.resumed.get(demand.hashes[hit - 1], 0) if hit else 0
     return hit * demand.block * max(1.0, AFFINITY / (1 + resumed))
 
 
 def _crowding(load: WorkerLoad, demand: Demand) -> float:
     """Return the price of the room that a prompt's new tokens take in a worker's cache."""
-    return CROWDING_WEIGHT * demand.uncached(load) * load.live_tokens / load.pool_tokens
+    return CROWDING_WEIGHT * demand.uncached(load) * load.live_tokens / load.cache_tokens
 
 
 def _queue_and_misses(load: WorkerLoad, demand: Demand) -> float:

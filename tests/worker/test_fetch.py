@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from kv_connector.fetcher import PASSED_OVER_S
+from kv_connector.fetcher import PASSED_OVER_TIMEOUTS
 from kv_connector.receiver import IDLE_PAIR_S
 from protocol.config import ReuseConfig
 from protocol.kv_transfer.handoff import Grant
@@ -214,12 +214,12 @@ def test_a_fetch_that_goes_wrong_costs_only_the_recompute(folder, fault):
 
 
 def test_a_stalled_fetch_is_computed_in_other_pages_and_its_holder_is_passed_over(folder, clock):
-    with Rig(folder, handoff=PATIENT, reuse=ReuseConfig(fetch_timeout_s=300)) as rig:
+    with Rig(folder, handoff=PATIENT, reuse=ReuseConfig(fetch_timeout_s=150)) as rig:
         writes = HeldWrites(pair_for_fetches(rig))
         answer = rig.submit(TURN, request=held_by(rig.decode))
         rig.run_until(lambda: writes.held)
         assert_greedy(folder, TURN[:50], rig.ask(TURN[:50], request={"cache_salt": "s"}).tokens)
-        clock.ahead += 301
+        clock.ahead += 151
         assert_recomputed(rig, folder, answer)
         assert rig.prefill.status.pages.held == 17
 
@@ -230,8 +230,27 @@ def test_a_stalled_fetch_is_computed_in_other_pages_and_its_holder_is_passed_ove
 
         assert fetches_tried(1) == 2
         writes.release()
-        clock.ahead += PASSED_OVER_S
+        clock.ahead += 150 * PASSED_OVER_TIMEOUTS
         assert fetches_tried(2) == 3
+
+
+@pytest.mark.parametrize(("token_s", "fetches"), [(0.001, 2), (10, 3)])
+def test_a_holder_is_passed_over_if_computing_is_sooner(
+    folder, clock, monkeypatch, token_s, fetches
+):
+    monkeypatch.setattr("kv_connector.fetcher.TELLING_BYTES", 0)
+    with Rig(folder, handoff=PATIENT) as rig:
+        writes = HeldWrites(pair_for_fetches(rig))
+        counters = rig.prefill.loop.counters
+        counters.busy_s, counters.prompt_tokens_computed = token_s * 1e9, 10**9
+        answer = rig.submit(TURN, request=held_by(rig.decode))
+        rig.run_until(lambda: writes.held)
+        clock.ahead += 100
+        writes.release()
+        rig.finish(answer)
+        rig.ask(prompt := random_prompt(HELD + 1, "next"), 1, request=HERE)
+        rig.ask([*prompt, 5], 1, request=held_by(rig.decode))
+        assert (rig.prefill.status.fetches, rig.prefill.status.fetch_failures) == (fetches, 0)
 
 
 @pytest.mark.parametrize("paired", [False, True])

@@ -16,6 +16,7 @@ from protocol.kv_transfer.pairing import PROBE_BYTES, slot_offset
 from protocol.kv_transfer.rank_ops import RankOp, RankResult
 from protocol.layout import PoolLayout
 from transport.endpoint import Endpoint, Unreachable
+from transport.host_tier import HostTier
 from transport.link import Link
 from transport.ranks.leader_pool import LeaderPool
 from transport.spans import LENGTH, page_spans
@@ -42,6 +43,7 @@ class TransferWorker:
     def __init__(self, pool: Pool, layout: PoolLayout, endpoint: Endpoint, rank: int) -> None:
         self.endpoint = endpoint
         self.leader_pool: LeaderPool | None = None  # Only a follower can have one.
+        self.host_tier: HostTier | None = None
         # Both dictionaries are keyed by pairing. The second lists the ranks that may write here.
         self.links: dict[str, list[RankLink]] = {}
         self._sources: dict[str, list[int]] = {}
@@ -86,6 +88,12 @@ class TransferWorker:
                     await self.leader_pool.copy_rows(rows)
                 if op.checksums:
                     return RankResult(data=await start_checksums(pool, layout, rows))
+            case rank_ops.OffloadPages(rows=rows, host_pages=pages):
+                assert self.host_tier
+                await self.host_tier.offload(rows, pages, after)
+            case rank_ops.ReloadPages(rows=rows, host_pages=pages):
+                assert self.host_tier
+                await self.host_tier.reload(rows, pages)
             case rank_ops.Fence(pairing=pairing):
                 unfenced = [_writer_id(pairing, rank) for rank in self._sources.get(pairing, ())]
                 while unfenced := [writer for writer in unfenced if not endpoint.fence(writer)]:

@@ -100,6 +100,7 @@ def test_a_pool_shrinks_by_those_that_are_not_ready():
     ("gpus", "settings", "decode", "reason"),
     [
         ([0], {"min_workers": 1, "max_workers": 2}, 3, "above max_workers, 2"),
+        ([0], {"kv_offloading_size": 1e5}, 3, "--kv-offloading-size needs 200,000.00 GiB more"),
         ([0], {}, 10**12, "too little memory for"),
         ([0], {"gpu_memory_utilization": 0.4}, 2, "is given away"),
         ([2], {}, 2, "the memory of GPU 0 of a is given away"),

@@ -35,3 +35,13 @@ def test_the_decode_worker_holds_what_the_prefill_pool_is_too_small_for(tiny_mod
         assert take_turns(server, tiny_model(), histories) > 0.9
         assert server.total("fetches", "prefill") == CONVERSATIONS
         assert server.total("fetch_failures") == 0
+
+
+def test_host_memory_holds_what_both_pools_are_too_small_for(tiny_model):
+    histories = [random_prompt(400, seed) for seed in range(CONVERSATIONS)]
+    tiers = "--kv-cache-tokens", 640, "--kv-offloading-size", 0.02
+    with serve(tiny_model(), *FLAGS, *tiers) as server:
+        assert take_turns(server, tiny_model(), histories) == 0
+        assert take_turns(server, tiny_model(), histories) > 0.85
+        assert server.total("reloads", "prefill") == CONVERSATIONS
+        assert server.total("reload_failures") == 0

@@ -71,7 +71,7 @@ def run_prometheus(folder, router_url):
 def watched(promtool, tiny_model, tmp_path_factory):
     flags = "--speculative-tokens", 2, "--kv-cache-tokens", 4096, "--api-key", "key"
     flags += "--min-remote-tokens", 0  # The transport's panels need handoffs.
-    flags += "--min-fetch-tokens", 16, "--fetch-timeout-s", 300
+    flags += "--min-fetch-tokens", 16, "--fetch-timeout-s", 300, "--kv-offloading-size", 0.02
     with (
         serve(tiny_model(), *flags, "--device", "cpu", "--log-format", "json") as server,
         run_prometheus(tmp_path_factory.mktemp("prometheus"), server.url) as prometheus,
@@ -107,6 +107,9 @@ def watched(promtool, tiny_model, tmp_path_factory):
             answer = complete(prompt=PROMPT[::-1], max_tokens=40, extra_body=ids).choices[0]
             complete(prompt=PROMPT[::-1] + answer.token_ids + PROMPT, max_tokens=1)
             prometheus.wait_for("kvferry_worker_fetches_total > 0")
+            for first in *range(6), 0:
+                complete(prompt=[first] * 900, max_tokens=1)
+            prometheus.wait_for("kvferry_worker_reloads_total > 0")
         finally:
             done.set()
         for each in clients:

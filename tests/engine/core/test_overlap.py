@@ -138,7 +138,7 @@ def simulate(layout, depth, seed):
     cache, device = KVCacheManager(layout), Device(layout)
     wipe_on_allocation(cache, device)
     scheduler = Scheduler(cache, max_num_seqs=4, max_num_batched_tokens=draws.choice([1, 3, 9]))
-    feed, told = KVEventPublisher(cache.prefixes), WorkerLoad("worker")
+    feed, told = KVEventPublisher(cache), WorkerLoad("worker")
     common = [draws.randrange(23) for _ in range(24)]
     in_flight, choices, forks, arrivals = deque(), [], {}, 25
 

@@ -34,6 +34,7 @@ def reading(tokens):
 
 def decode(name, partners=("a", "b"), min_remote_tokens=0, group=None, **load):
     sizes = {"max_sequences": 100, "pool_tokens": 100_000, "step_tokens": 2048}
+    sizes["cache_tokens"] = sizes["pool_tokens"]
     load |= {"partners": partners, "min_remote_tokens": min_remote_tokens}
     return WorkerLoad(name, group or name, **sizes | load)
 

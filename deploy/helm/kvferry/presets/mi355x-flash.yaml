@@ -6,6 +6,7 @@ config:
   model: deepseek-ai/DeepSeek-V4-Flash
   transport: mori
   kv_cache_dtype: fp8
+  kv_offloading_size: 2304 # site: GiB of each pod's memory. This suits a node of 3 TiB
   startup_stall_timeout_s: 1800
   drain_grace_s: 120
   prefill: {workers: 1, dp: 8}
@@ -14,8 +15,8 @@ config:
 workers:
   gpuResource: amd.com/gpu
   resources:
-    requests: {cpu: 64, memory: 512Gi}
-    limits: {memory: 512Gi}
+    requests: {cpu: 64, memory: 2816Gi} # site
+    limits: {memory: 2816Gi} # site
   shmSize: 64Gi
   tolerations:
     - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}

@@ -2,11 +2,12 @@
 config:
   model: Qwen/Qwen3-8B
   transport: tcp
+  kv_offloading_size: 64 # GiB of each pod's memory. Keep it above the size of the KV pool
 workers:
   gpuResource: nvidia.com/gpu
   resources:
-    requests: {cpu: 8, memory: 48Gi}
-    limits: {memory: 48Gi}
+    requests: {cpu: 8, memory: 112Gi}
+    limits: {memory: 112Gi}
   shmSize: 8Gi
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
