@@ -1,7 +1,6 @@
 """The decode role: the only owner of a request, from its prompt to its last token."""
 
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,8 +26,8 @@ class DecodeRequest:
     caller: Address
     message: Generate
     choices: set[int]  # These choices have not ended yet.
+    arrived_at: float
     sequences: list[Sequence] = field(default_factory=list)
-    arrived_at: float = field(default_factory=time.monotonic)
     announced: bool = False  # The router has been sent Prefilled.
     answered: bool = False  # The first token has been sampled.
 
@@ -103,7 +102,8 @@ class DecodeRole:
 
     def transfer_accepted(self, sequence: Sequence, result: TransferResult, nbytes: int) -> None:
         # This is the part of the transfer that the prefill did not hide.
-        seconds = max(0.0, time.monotonic() - self._granted_at.pop(sequence) - result.prefill_s)
+        waited = self._context.clock() - self._granted_at.pop(sequence)
+        seconds = max(0.0, waited - result.prefill_s)
         self._counters.handoffs += 1
         self._counters.transfer_s += seconds
         scheduler = self._engine.scheduler
@@ -121,7 +121,8 @@ class DecodeRole:
         key = (caller, message.request_id)
         if key in self._requests:
             return
-        request = self._requests[key] = DecodeRequest(caller, message, set(message.choices))
+        request = DecodeRequest(caller, message, set(message.choices), self._context.clock())
+        self._requests[key] = request
         if fault := validate_request(message, self._engine.runner.info):
             self._fail(request, "invalid", fault)
         elif self._retiring:
@@ -172,7 +173,7 @@ class DecodeRole:
             held_prefix=message.held_prefix,
         )
         self._counters.grants += 1
-        self._granted_at[sequence] = time.monotonic()
+        self._granted_at[sequence] = self._context.clock()
         session.kv_receiver.grant(sequence, request, self, now)
 
     def _fork(self, parent: Sequence) -> None:
@@ -194,7 +195,7 @@ class DecodeRole:
         request.answered = True
         self._announce(request, sequence)
         if not request.message.emitted:
-            waited_here = time.monotonic() - request.arrived_at
+            waited_here = self._context.clock() - request.arrived_at
             self._counters.first_tokens += 1
             self._counters.first_token_s += request.message.waited_s + waited_here
 

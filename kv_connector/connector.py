@@ -1,12 +1,15 @@
 """Everything that moves KV into or out of one scheduler's pools, in either role."""
 
 from engine.core.scheduler import EngineOutput
+from kv_connector.adopter import Adopter
 from kv_connector.context import WorkerContext
+from kv_connector.evacuator import Evacuator
 from kv_connector.fetcher import Fetcher
 from kv_connector.holder import Holder
 from kv_connector.offloader import Offloader
 from kv_connector.receiver import Receiver
 from protocol.config import Role
+from protocol.kv_transfer.adoption import Adopt, AdoptReply
 from protocol.kv_transfer.pairing import PairMessage
 from protocol.status import PairStatus, WorkerStatus
 from transport.channel import Address
@@ -15,13 +18,15 @@ from transport.channel import Address
 class KVConnector:
     """Joins the parts of this package. It outlasts a change of role, to answer late messages."""
 
-    ACCEPTS = Receiver.ACCEPTS | Holder.ACCEPTS
+    ACCEPTS = Receiver.ACCEPTS | Holder.ACCEPTS | Adopt | AdoptReply
 
     def __init__(self, context: WorkerContext) -> None:
         self.context = context
         self.receiver = Receiver(context)
         self.holder = Holder(context)
         self.fetcher = Fetcher(context, self.receiver)
+        self.evacuator = Evacuator(context)
+        self.adopter = Adopter(context, self.fetcher)
         host = context.engine.cache.host
         self._offloader = Offloader(context, host) if host else None
 
@@ -50,6 +55,8 @@ class KVConnector:
         lasting = [peer.id for peer in peers if (role, peer.role) == ("decode", "prefill")]
         self.receiver.set_peers(peers, lasting, now)
         self.holder.set_peers(peers)
+        self.evacuator.set_peers(peers, role)
+        self.adopter.set_peers(peers)
 
     def retire(self, now: float) -> None:
         """End all pairs, and make no more. The call may be repeated."""
@@ -62,9 +69,15 @@ class KVConnector:
         self.holder.resume()
         self.receiver.resume()
 
-    def handle(self, sender: Address, message: PairMessage, now: float) -> None:
+    def handle(
+        self, sender: Address, message: PairMessage | Adopt | AdoptReply, now: float
+    ) -> None:
         if isinstance(message, Holder.ACCEPTS):
             self.holder.handle(sender, message, now)
+        elif isinstance(message, Adopt):
+            self.adopter.handle(sender, message, now)
+        elif isinstance(message, AdoptReply):
+            self.evacuator.handle(sender, message)
         else:
             self.receiver.handle(message, now)
 
@@ -75,6 +88,8 @@ class KVConnector:
         if self._offloader:
             self._offloader.poll(now)
         self.holder.poll(now)
+        self.adopter.poll(now)
+        self.evacuator.poll(now)
 
     def advance(self, output: EngineOutput, now: float) -> None:
         """Begin the fetches and reloads that the scheduler has just decided on."""

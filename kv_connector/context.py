@@ -1,5 +1,6 @@
 """What the parts of a connector share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.engine import Engine
@@ -8,7 +9,7 @@ from protocol.status import WorkerCounters
 from transport.channel import ZmqChannel
 from transport.ranks.rank_group import RankGroup
 
-RETIRING = "the worker is changing its role"
+RETIRING = "the worker is stopping, or changing its role"
 
 
 @dataclass(slots=True)
@@ -22,3 +23,4 @@ class WorkerContext:
     rank_group: RankGroup
     channel: ZmqChannel
     counters: WorkerCounters
+    clock: Callable[[], float]  # The simulator runs a worker on modelled time.

@@ -1,8 +1,9 @@
-"""Brings a prompt's prefix from a worker that has it cached. If that fails, it is computed."""
+"""Brings a prefix from a worker that has it cached. If that fails, a prompt computes it."""
 
 import logging
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from engine.core.scheduler import EngineOutput
 from engine.core.sequence import Sequence
@@ -21,24 +22,34 @@ PASSED_OVER_TIMEOUTS = 3
 TELLING_BYTES, TELLING_S = 64 << 20, 1.0
 
 
+class FetchOwner(Protocol):
+    """Has given a sequence the pages to fetch into. For a prompt, it is the scheduler."""
+
+    def fetched(self, sequence: Sequence) -> int:
+        """The pages are verified. Return the tokens that they have brought."""
+
+    def fetch_failed(self, sequence: Sequence) -> None:
+        """Let go of the pages, in which a write may still land."""
+
+
 @dataclass(slots=True)
 class _Fetch:
     """One sequence's wait for a holder."""
 
     holder: str
+    owner: FetchOwner
     began_at: float
     session: ReceiverSession | None = None  # It is set once the pages have been granted.
 
 
 class Fetcher:
-    """Follows each fetch from the scheduler's decision to its end. It is a `TransferListener`."""
+    """Follows each fetch from its owner's decision to its end. It is a `TransferListener`."""
 
     def __init__(self, context: WorkerContext, receiver: Receiver) -> None:
         self._context, self._receiver = context, receiver
         self._scheduler = context.engine.scheduler
         self._fetches: dict[Sequence, _Fetch] = {}
         self._passed_over: dict[str, float] = {}  # Each holder may be asked again from then on.
-        self._now = 0.0
 
     def allow(self, sequence: Sequence, held: HeldPrefix | None) -> None:
         """Let the scheduler fetch a prefix for a sequence that it has yet to be given."""
@@ -56,7 +67,7 @@ class Fetcher:
             fetch.session.kv_receiver.abort(sequence)
 
     def poll(self, now: float) -> None:
-        self._now, timeout_s = now, self._context.reuse.fetch_timeout_s
+        timeout_s = self._context.reuse.fetch_timeout_s
         for sequence, fetch in list(self._fetches.items()):
             if now - fetch.began_at > timeout_s:
                 self._pass_over(fetch.holder)
@@ -67,29 +78,34 @@ class Fetcher:
             self._passed_over = {name: t for name, t in self._passed_over.items() if t > now}
 
     def advance(self, output: EngineOutput, now: float) -> None:
-        self._now = now
         for sequence in output.fetching:
             assert sequence.held_prefix
-            self._fetches[sequence] = fetch = _Fetch(sequence.held_prefix.holder, now)
-            self._grant(sequence, fetch)
+            self.start(sequence, sequence.held_prefix.holder, self._scheduler, now)
+
+    def start(self, sequence: Sequence, holder: str, owner: FetchOwner, now: float) -> None:
+        """Fetch what a sequence lacks of its first `computed` tokens."""
+        self._fetches[sequence] = fetch = _Fetch(holder, owner, now)
+        self._grant(sequence, fetch)
 
     def transfer_accepted(self, sequence: Sequence, result: TransferResult, nbytes: int) -> None:
         counters, fetch = self._context.counters, self._fetches.pop(sequence)
-        tokens, seconds = self._scheduler.fetched(sequence), self._now - fetch.began_at
+        tokens, seconds = fetch.owner.fetched(sequence), self._context.clock() - fetch.began_at
         counters.fetches += 1
-        counters.fetched_tokens += tokens
         counters.fetched_bytes += nbytes
         counters.fetch_s += seconds
+        if fetch.owner is not self._scheduler:
+            return  # No prompt has waited for it.
+        counters.fetched_tokens += tokens
         if nbytes >= TELLING_BYTES and seconds >= max(TELLING_S, self._time_to_compute(tokens)):
             log.warning("%s took %.1f s to send %d tokens", fetch.holder, seconds, tokens)
             self._pass_over(fetch.holder)
 
     def transfer_failed(self, sequence: Sequence, reason: str) -> None:
         if fetch := self._fetches.get(sequence):
-            log.info("a fetch from %s failed, so its tokens are computed: %s", fetch.holder, reason)
+            log.info("a fetch from %s failed: %s", fetch.holder, reason)
             self._context.counters.fetch_failures += 1
             self.cancel(sequence)
-            self._scheduler.fetch_failed(sequence)
+            fetch.owner.fetch_failed(sequence)
 
     def _time_to_compute(self, tokens: int) -> float:
         """On a decode worker this errs high, as it should: a prompt there delays the streams."""
@@ -99,11 +115,11 @@ class Fetcher:
 
     def _pass_over(self, holder: str) -> None:
         pause_s = PASSED_OVER_TIMEOUTS * self._context.reuse.fetch_timeout_s
-        self._passed_over[holder] = self._now + pause_s
+        self._passed_over[holder] = self._context.clock() + pause_s
 
     def _grant(self, sequence: Sequence, fetch: _Fetch) -> None:
         """Grant the pages, unless the holder is still being paired with."""
-        session = self._receiver.session_on_demand(fetch.holder, self._now)
+        session = self._receiver.session_on_demand(fetch.holder, self._context.clock())
         if session is None:
             self.transfer_failed(sequence, "it cannot be paired with")
         elif fetch.holder in self._passed_over:
@@ -113,6 +129,6 @@ class Fetcher:
             hashes = cache.block_hashes(sequence, sequence.computed // cache.block)
             request = TransferRequest(tokens=[], targets=[], block_hashes=hashes)
             fetch.session = session
-            session.kv_receiver.grant(sequence, request, self, self._now)
+            session.kv_receiver.grant(sequence, request, self, self._context.clock())
         elif not session.is_new:
             self.transfer_failed(sequence, session.pairing.status.detail)

@@ -107,4 +107,7 @@ class Holder:
             raise GrantRefused("it runs with --no-kv-fetch")
         if sum(isinstance(each, CacheSender) for each in self.senders()) >= MAX_SERVED_FETCHES:
             raise GrantRefused(f"it is serving {MAX_SERVED_FETCHES} fetches")
-        return start_cache_sender(self._context, pairing, request)
+        sender = start_cache_sender(self._context, pairing, request)
+        # The receiver has that conversation from now on, so a drain need not move it.
+        self._context.engine.cache.conversations.forget(request.block_hashes)
+        return sender

@@ -3,7 +3,8 @@
 import logging
 from typing import NamedTuple
 
-from engine.core.host_cache import EndedSequence, HostCache, Offload
+from engine.core.conversations import EndedSequence
+from engine.core.host_cache import HostCache, Offload
 from engine.core.scheduler import EngineOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from hardware.pending import Pending

@@ -35,7 +35,7 @@ class Receiver:
     def set_peers(self, peers: list[WorkerStatus], lasting: Collection[str], now: float) -> None:
         """`lasting` names those of the peers to stay paired with."""
         self._peers = {peer.id: peer for peer in peers}
-        for departed in self.sessions.keys() - self._peers.keys():
+        for departed in [peer for peer in self.sessions if peer not in self._peers]:
             self._wanted_until[departed] = -math.inf
             self.sessions[departed].close("it left the cluster", now, fence_now=True)
         for peer in () if self.retiring else lasting:

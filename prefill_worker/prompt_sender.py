@@ -1,6 +1,5 @@
 """Computes one granted prompt, and writes each step's rows as soon as that step is launched."""
 
-import time
 from bisect import bisect_right
 from operator import attrgetter
 
@@ -30,7 +29,7 @@ class PromptSender(KVSender):
         if max(request.tokens) >= model.vocab_size:
             raise GrantRefused(f"token id {max(request.tokens)} is outside the vocabulary")
         super().__init__(connector.context, pairing, request, length - 1)
-        self._granted_at = time.monotonic()
+        self._granted_at = self._context.clock()
         self._prefill_s: float | None = None
         self._sequence = Sequence(
             tokens=request.tokens,
@@ -57,7 +56,7 @@ class PromptSender(KVSender):
     def poll(self) -> TransferResult | None:
         sequence, request, counters = self._sequence, self._request, self._context.counters
         if self.computed and self._prefill_s is None:
-            self._prefill_s = time.monotonic() - self._granted_at
+            self._prefill_s = self._context.clock() - self._granted_at
         # While it is RECEIVING, its fetched rows are not verified, and must not be passed on.
         if sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PREFILLED) and not self.error:
             self._write_ready_rows()

@@ -37,6 +37,7 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
         ranks=schedulers,
         pairs=[pair for rank in schedulers for pair in rank.pairs],
         transport=",".join(sorted(transports)) or None,
+        evacuating=any(rank.evacuating for rank in schedulers),
         pages=PageCounts(*map(sum, counts)),
         **{name: _total(schedulers, name) for name in _GAUGES + WorkerCounters.__struct_fields__},
     )

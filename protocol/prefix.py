@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 Hash = TypeVar("Hash", bytes, int)
+HASH_BYTES = sha256().digest_size
 
 
 class PrefixHashes:
@@ -41,6 +42,13 @@ class PrefixHashes:
         for start in range(0, (blocks - done) * stride, stride):
             digest = sha256(digest + data[start : start + size]).digest()
             self.digests.append(digest)
+
+    @classmethod
+    def of(cls, block: int, digests: list[bytes]) -> "PrefixHashes":
+        """Take the hashes of tokens that are not known here."""
+        hashes = cls(block)
+        hashes.digests = digests[:]
+        return hashes
 
     def fork(self) -> "PrefixHashes":
         """Return a copy that can go on with other tokens."""

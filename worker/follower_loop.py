@@ -52,6 +52,10 @@ class FollowerLoop:
         self.turns += stepped or not self._follower.busy
         return stepped
 
+    def part(self, wait_s: float) -> None:
+        """Finish the rank ops by which the leader ends its pairs."""
+        self.run_once(wait_s)
+
     def pause(self) -> float:
         """Return the next turn's `wait_s`, after a short sleep if the GPU is being polled."""
         if not self._open:

@@ -1,6 +1,7 @@
 """The loop of a rank that has a scheduler: it reads messages, steps the engine and replies."""
 
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from decode_worker.role import DecodeRole
@@ -12,7 +13,6 @@ from kv_connector.context import WorkerContext
 from prefill_worker.role import PrefillRole
 from protocol.config import WorkerConfig
 from protocol.group import scheduler_id
-from protocol.kv_transfer.pairing import PairMessage
 from protocol.kv_transfer.rank_ops import RankReply
 from protocol.requests import WatchCache
 from transport.channel import Address, ZmqChannel
@@ -41,7 +41,12 @@ class WorkerLoop:
     """Drives one engine, its connector and its role on a single thread, and publishes KV events."""
 
     def __init__(
-        self, config: WorkerConfig, engine: Engine, rank_group: RankGroup, channel: ZmqChannel
+        self,
+        config: WorkerConfig,
+        engine: Engine,
+        rank_group: RankGroup,
+        channel: ZmqChannel,
+        clock: Callable[[], float],
     ) -> None:
         self.engine = engine
         self.turns = 0
@@ -50,8 +55,9 @@ class WorkerLoop:
         self.rank_group = rank_group
         self._kv_events = KVEventPublisher(engine.cache)
         self._watchers: set[Address] = set()
-        self._turned_at = time.monotonic()
-        parts = config.handoff, config.reuse, engine, rank_group, channel, self.counters
+        self._clock = clock
+        self._turned_at = clock()
+        parts = config.handoff, config.reuse, engine, rank_group, channel, self.counters, clock
         self.connector = KVConnector(WorkerContext("", *parts))
         # After a switch, it still refuses the requests of routers that have not heard of that.
         self._decode_role: DecodeRole | None = None
@@ -65,7 +71,7 @@ class WorkerLoop:
         Both roles cache a prefix in the same rows under the same block hashes, so the cache stays.
         """
         self.role.retire()
-        self.connector.retire(time.monotonic())
+        self.connector.retire(self._clock())
         if not self.connector.retired:
             return False
         self.role = self._attach(config)
@@ -73,22 +79,7 @@ class WorkerLoop:
 
     def run_once(self, wait_s: float = 0.0) -> bool:
         """Wait up to `wait_s` for messages, do the work due, and return whether a step ran."""
-        messages = self.channel.receive(wait_s)
-        now = time.monotonic()
-        for sender, message in messages:
-            if isinstance(message, WatchCache):
-                self._watchers.add(sender)
-                self.channel.send(sender, self._kv_events.everything())
-            elif isinstance(message, RankReply):
-                self.rank_group.receive(message)
-            elif isinstance(message, PairMessage):
-                self.connector.handle(sender, message, now)
-            elif self._decode_role:
-                self._decode_role.handle(sender, message)
-        # Polling comes after the messages, so that one which arrived during a long step counts
-        # before any deadline does.
-        self.rank_group.poll(now)
-        self.connector.poll(now)
+        now = self._converse(wait_s)
         self.role.before_step()
         active = self.engine.scheduler.running
         self._charge(len(active), now)
@@ -96,13 +87,18 @@ class WorkerLoop:
         if output.stepped:
             # On a CPU, a sequence can come and go within one turn.
             finished = len(output.prefilled) + sum(bool(last[3]) for last in output.sampled)
-            self._charge(len(active) + finished, time.monotonic())
+            self._charge(len(active) + finished, self._clock())
         self.connector.advance(output, now)
         self.role.advance(output, now)
         if news := self._kv_events.news():
             self._watchers = {to for to in self._watchers if self.channel.send(to, news)}
         self.turns += output.stepped or not self.engine.newest_step
         return output.stepped
+
+    def part(self, wait_s: float) -> None:
+        """Take a turn with no step, and end all pairs, so that no peer has to fence this worker."""
+        self.connector.retire(self._clock())
+        self._converse(wait_s)
 
     def pause(self) -> float:
         """After an idle iteration, sleep briefly if the GPU is busy. Return the next `wait_s`."""
@@ -113,6 +109,26 @@ class WorkerLoop:
             time.sleep(GPU_NAP_S)
             return 0.0
         return HOST_WAIT_S if scheduler.running or scheduler.waiting else IDLE_WAIT_S
+
+    def _converse(self, wait_s: float) -> float:
+        """Handle the messages and advance the transfers. Return the time."""
+        messages = self.channel.receive(wait_s)
+        now = self._clock()
+        for sender, message in messages:
+            if isinstance(message, KVConnector.ACCEPTS):
+                self.connector.handle(sender, message, now)
+            elif isinstance(message, WatchCache):
+                self._watchers.add(sender)
+                self.channel.send(sender, self._kv_events.everything())
+            elif isinstance(message, RankReply):
+                self.rank_group.receive(message)
+            elif self._decode_role:
+                self._decode_role.handle(sender, message)
+        # Polling comes after the messages, so that one which arrived during a long step counts
+        # before any deadline does.
+        self.rank_group.poll(now)
+        self.connector.poll(now)
+        return now
 
     def _attach(self, config: WorkerConfig) -> WorkerRole:
         self.connector.resume(scheduler_id(config.id, config.engine.parallel))

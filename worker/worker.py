@@ -29,12 +29,14 @@ from transport.ranks.leader_pool import share_leader_pool
 from transport.ranks.rank_group import RankGroup, RankInfo
 from transport.ranks.transfer_worker import TransferWorker
 from worker.follower_loop import FollowerLoop
-from worker.loop import WorkerLoop
+from worker.loop import HOST_WAIT_S, WorkerLoop
 from worker.metrics import serve_metrics
 
 log = logging.getLogger(__name__)
 
 STATUS_INTERVAL_S = 0.04
+# A drained worker takes this long to finish its writes, and to tell its peers that it has.
+PARTING_S = 0.5
 
 RunnerLoader = Callable[[EngineConfig, Callable[[str], None], str, str], ModelRunner]
 Loop = WorkerLoop | FollowerLoop
@@ -43,9 +45,11 @@ Loop = WorkerLoop | FollowerLoop
 class Worker:
     """One rank of a worker. It builds the engine, transport and loop, and publishes a status.
 
-    `run` occupies one thread. `status`, `set_peers`, `drain`, `switch_role` and `stop` may be
-    called from any thread, and never wait.
+    `run` occupies one thread. `status`, `set_peers`, `drain`, `evacuate`, `switch_role` and `stop`
+    may be called from any thread, and never wait.
     """
+
+    clock: Callable[[], float] = staticmethod(time.monotonic)
 
     def __init__(self, config: WorkerConfig, secret: str, load: RunnerLoader = load_runner) -> None:
         self._config = config
@@ -64,6 +68,7 @@ class Worker:
             dp_rank=parallel.dp_rank,
         )
         self._draining: str | None = None  # This is the worker id that was told to drain.
+        self._evacuating = False
         self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._limits: dict[Role, dict[str, int]] = {}
@@ -83,6 +88,10 @@ class Worker:
         """Tell routers to place nothing new here. What they have sent is still served."""
         self._draining = self._status.id
 
+    def evacuate(self, enabled: bool) -> None:
+        """While it drains, have other workers take over its cache once its requests have gone."""
+        self._evacuating = enabled
+
     def switch_role(self, role: Role, new_id: str) -> None:
         """End all requests and pairs, and go on in another role with the same weights and pool.
 
@@ -90,6 +99,7 @@ class Worker:
         """
         if new_id != self._config.id:
             self.drain()
+            self.evacuate(False)
             self._config = replace(self._config, id=new_id, role=role)
 
     def stop(self) -> None:
@@ -154,7 +164,7 @@ class Worker:
         engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
         if host_tier := rank_group.transfer_worker.host_tier:
             engine.cache.host = HostCache(host_tier.layout, engine.cache.prefixes)
-        loop = WorkerLoop(config, engine, rank_group, channel)
+        loop = WorkerLoop(config, engine, rank_group, channel, self.clock)
         metrics = serve_metrics(config.host, self.status, rank_group.stats)
         self._status = replace(
             self._status,
@@ -196,7 +206,10 @@ class Worker:
             self._status = replace(self._status, id=config.id, role=config.role, pairs=[])
         while not self._new_peers.empty():
             peers = reachable(self._status, self._new_peers.get(), config.handoff.same_rail)
-            loop.connector.set_peers(peers, self._status.role, time.monotonic())
+            loop.connector.set_peers(peers, self._status.role, self.clock())
+        draining = self.status().state == "draining"
+        loop.connector.adopter.accepting = not draining
+        loop.connector.evacuator.enable(draining and self._evacuating, self.clock())
         scheduler, pairs = loop.engine.scheduler, loop.connector.pairs()
         loop.counters.refused_frames = loop.channel.refused_frames
         transports = {pair.transport for pair in pairs if pair.healthy and pair.transport}
@@ -204,6 +217,7 @@ class Worker:
             self._status,
             transport=",".join(sorted(transports)) or None,
             pairs=pairs,
+            evacuating=loop.connector.evacuator.active,
             turns=loop.turns,
             running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
@@ -215,9 +229,12 @@ class Worker:
         wait_s = refresh_at = 0.0
         while not self._stopping.is_set():
             wait_s = 0.0 if loop.run_once(wait_s) else loop.pause()
-            if wait_s or time.monotonic() >= refresh_at:
+            if wait_s or self.clock() >= refresh_at:
                 self.refresh(loop)
-                refresh_at = time.monotonic() + STATUS_INTERVAL_S
+                refresh_at = self.clock() + STATUS_INTERVAL_S
+        gone_at = self.clock() + PARTING_S
+        while self.status().state == "draining" and self.clock() < gone_at:
+            loop.part(HOST_WAIT_S)
 
     def _report_stage(self, stage: str) -> None:
         self._status = replace(self._status, detail=stage)

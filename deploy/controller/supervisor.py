@@ -198,7 +198,8 @@ class WorkerSupervisor:
             peers += self._pools.state.serving(role)
         digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
         drain = settled and bool(self._drain_began)
-        desired = DesiredState(worker_id=worker_id, role=role, drain=drain)
+        evacuate = drain and self._drained_for() < self._config.drain_grace_s + _NOTICE_S
+        desired = DesiredState(worker_id=worker_id, role=role, drain=drain, evacuate=evacuate)
         assert slot.request
         if not self._reports:
             return [desired] * slot.request.ranks
@@ -243,10 +244,13 @@ class WorkerSupervisor:
             status = replace(status, state="draining", ranks=ranks)
         self._publish(status)
 
+    def _drained_for(self) -> float:
+        return time.monotonic() - self._drain_began if self._drain_began else 0.0
+
     def _has_drained(self) -> bool:
         if not self._drain_began:
             return False
-        waited = time.monotonic() - self._drain_began
+        waited = self._drained_for()
         overdue = waited - self._config.drain_grace_s - _NOTICE_S - _MOVING_S
         if self.slot.status.id != self.slot.identity[1]:
             if overdue > self._config.worker_stall_timeout_s:
@@ -302,4 +306,4 @@ class WorkerSupervisor:
 
 
 def _is_idle(status: WorkerStatus) -> bool:
-    return not (status.running or status.waiting or status.pages.held)
+    return not (status.running or status.waiting or status.pages.held or status.evacuating)

@@ -269,7 +269,13 @@ def token_sources() -> list[timeseries.Panel]:
             },
         ),
     ]
-    return [each.span(6) for each in panels]
+    adopted = panel(
+        "Tokens kept through drains",
+        "suffix: tok/s",
+        "Taken over from the caches of draining workers. They count as fetched bytes too.",
+        {"adopted": rate("worker_adopted_tokens_total")},
+    )
+    return [*(each.span(5) for each in panels), adopted.span(4)]
 
 
 def transport() -> list[timeseries.Panel]:

@@ -46,7 +46,7 @@ class PeerStatus(WorkerStatus, frozen=True, omit_defaults=True):  # type: ignore
 
     @classmethod
     def of(cls, status: WorkerStatus) -> WorkerStatus:
-        names = "id", "role", "state", "address", "card", "dp_rank"
+        names = "id", "role", "state", "address", "card", "dp_rank", "min_fetch_tokens"
         ranks = [cls.of(rank) for rank in status.ranks]
         return cls(ranks=ranks, **{name: getattr(status, name) for name in names})
 
@@ -59,6 +59,7 @@ class DesiredState(Struct, frozen=True, kw_only=True):
     budget: Budget | None = None
     rendezvous: str = ""
     drain: bool = False
+    evacuate: bool = False  # The drain still has time to move the cache.
     peers: list[WorkerStatus] | None = None  # This is None if the rank's list is up to date.
     peers_digest: int = 0
 

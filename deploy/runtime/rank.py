@@ -78,6 +78,7 @@ class RankRunner:
                 worker.switch_role(desired.role, desired.worker_id)
             elif desired.drain and worker.status().state == "ready":
                 worker.drain()
+            worker.evacuate(desired.evacuate)
             if desired.peers is not None:
                 worker.set_peers(desired.peers)
                 self._peers_digest = desired.peers_digest

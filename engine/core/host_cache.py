@@ -7,17 +7,10 @@ with nothing to wait for. The tier has the same structure and order of eviction 
 from itertools import takewhile
 from typing import NamedTuple
 
+from engine.core.conversations import EndedSequence
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
 from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
-
-
-class EndedSequence(NamedTuple):
-    """A sequence's cached blocks, and what `ResumePoints` needs to know to value their windows."""
-
-    hashes: list[bytes]
-    matched: int
-    prompt_end: int
 
 
 class Offload(NamedTuple):

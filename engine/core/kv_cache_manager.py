@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, takewhile
 
-from engine.core.host_cache import EndedSequence, HostCache
+from engine.core.conversations import EndedSequence, RecentConversations
+from engine.core.host_cache import HostCache
 from engine.core.page_pool import PagePool
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
@@ -22,6 +23,7 @@ from protocol.prefix import Match, PrefixHashes
 from protocol.status import PageCounts
 
 NOT_HELD = -1
+UNKNOWN_TOKEN = -2
 
 
 class KVCacheManager:
@@ -31,8 +33,9 @@ class KVCacheManager:
         self.kv_groups = layout.kv_groups
         self.prefixes = PrefixCache(layout)
         self.host: HostCache | None = None  # It is set if there is a tier in host memory.
+        self.conversations = RecentConversations()
         # These hear of each sequence that ends, while it still holds its pages.
-        self.end_watchers: list[Callable[[EndedSequence], None]] = []
+        self.end_watchers: list[Callable[[EndedSequence], None]] = [self.conversations.add]
         self.pages = self.prefixes.pools
         self.block = prefix_block(layout.kv_groups)
         # A page can fill up, or a window slide, only at a multiple of this many tokens.
@@ -44,6 +47,10 @@ class KVCacheManager:
             self._resume_points = ResumePoints(layout.kv_groups, self.prefixes.windows)
         # For each step in flight, these are the pages to release once it has ended.
         self._deferred: deque[list[tuple[PagePool, list[int]]]] = deque()
+
+    @property
+    def tiers(self) -> list[PrefixCache]:
+        return [self.prefixes, self.host.prefixes] if self.host else [self.prefixes]
 
     def counts(self) -> PageCounts:
         counts = [pages.counts() for pages in self.pages]
@@ -85,6 +92,10 @@ class KVCacheManager:
             return 0
         hashes = self.block_hashes(sequence, (len(sequence.tokens) - 1) // self.block)
         return self.host.prefixes.match(hashes).hit * self.block
+
+    def longest_hit(self, hashes: list[bytes]) -> int:
+        """Return the blocks after which either tier could resume."""
+        return max(tier.match(hashes).hit for tier in self.tiers)
 
     def block_hashes(self, sequence: Sequence, blocks: int) -> list[bytes]:
         return self._hashes(sequence, blocks)[:blocks]
@@ -145,6 +156,26 @@ class KVCacheManager:
         sequence.kv.matched_blocks, sequence.kv.cached_blocks = match
         self._value_resume_points(sequence, range(max(1, match.hit), match.hit + 1))
         return True
+
+    def reserve(self, hashes: list[bytes], spare: int) -> Sequence | None:
+        """Find pages for a prefix that no request has asked for, which a peer is to fill.
+
+        The sequence only holds them, and must not reach a scheduler: its tokens are unknown. It
+        ends in `adopt` or `release`.
+        """
+        tokens = len(hashes) * self.block
+        sequence = Sequence([UNKNOWN_TOKEN] * (tokens + 1), tokens + 1, None, computed=tokens)
+        sequence.kv.hashes = PrefixHashes.of(self.block, hashes)
+        allocated = self.allocate(sequence, self.prefixes.match(hashes), tokens, spare)
+        return sequence if allocated else None
+
+    def adopt(self, reserved: Sequence) -> int:
+        """Cache a reserved prefix whose pages have been verified. Return the tokens gained."""
+        gained = reserved.computed - reserved.kv.matched_blocks * self.block
+        self.mark_computed(reserved, reserved.computed)
+        self.announce_end(reserved)
+        self.release(reserved)
+        return gained
 
     def extend(self, sequence: Sequence, tokens: int, copies: list[PageCopy]) -> bool:
         """Add pages for up to `tokens` tokens. Return False, and change nothing, if none fits."""
@@ -207,7 +238,7 @@ class KVCacheManager:
 
     def announce_end(self, sequence: Sequence) -> None:
         kv = sequence.kv
-        if self.end_watchers and kv.tables and kv.cached_blocks:
+        if kv.tables and kv.cached_blocks:
             hashes = self.block_hashes(sequence, kv.cached_blocks)
             ended = EndedSequence(hashes, kv.matched_blocks, self._prompt_end(sequence))
             for watcher in self.end_watchers:

@@ -85,6 +85,10 @@ class PrefixCache:
         self.windows = CachedBlocks()
         self.pools: list[PagePool] = []
         self._rule = prefix_rule(layout.kv_groups)
+        # Room is counted in the KV group that holds the most tokens.
+        sizes = [g.page_tokens * n for g, n in zip(layout.kv_groups, layout.pages, strict=True)]
+        self._longest = sizes.index(max(sizes))
+        self._page_tokens = layout.kv_groups[self._longest].page_tokens
         block = prefix_block(layout.kv_groups)
         for index, (kv_group, total) in enumerate(zip(layout.kv_groups, layout.pages, strict=True)):
             part = self.full if kv_group.keep_tokens is None else self.windows
@@ -108,6 +112,11 @@ class PrefixCache:
             else self.windows.pages(index, window)
             for index in range(len(self.pools))
         ]
+
+    def room(self, evictable_share: float) -> int:
+        """Return the tokens that fit in the free pages and in this share of the cached ones."""
+        pages = self.pools[self._longest].counts()
+        return int(pages.free + evictable_share * pages.cached) * self._page_tokens
 
     def hold(self, cached: list[list[int]], spare: int = 0) -> bool:
         """Keep each KV group's cached pages from eviction, if that leaves `spare` in each."""

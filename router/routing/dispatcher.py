@@ -36,6 +36,7 @@ from router.routing.retries import RetryPolicy
 logger = logging.getLogger(__name__)
 
 TICK_S = 0.1
+MOVES_PER_TICK = 8  # Until its grace is over, this many answers leave a draining worker at a time.
 
 
 class Dispatcher:
@@ -61,7 +62,7 @@ class Dispatcher:
 
     def submit(self, generation: Generation) -> None:
         attempt = Attempt(generation, set(range(len(generation.emitted))), since=self._clock())
-        generation.attempts.add(attempt)
+        generation.attempts.append(attempt)
         self.queue.add(attempt)
 
     def cancel(self, generation: Generation) -> None:
@@ -122,8 +123,19 @@ class Dispatcher:
     def _move_off_draining(self, now: float) -> None:
         # While no decode worker is ready, a request is better off where it is.
         for worker in self.registry.draining if self.registry.decodes else ():
-            if worker.load.sequences and now - worker.draining_since >= self._config.drain_grace_s:
+            waited, grace_s = now - worker.draining_since, self._config.drain_grace_s
+            if worker.load.sequences and waited >= grace_s:
                 self.worker_lost(worker)
+            elif worker.load.requests and worker.load.min_fetch_tokens and waited >= grace_s / 2:
+                self._move_answers(worker)  # The rest of the grace is for moving KV.
+
+    def _move_answers(self, worker: WorkerHandle) -> None:
+        """Move a few of a worker's requests, if others can fetch their KV and go on at once."""
+        able = [w for w in self.registry.decodes if w.min_fetch_tokens and not w.pool_is_tight]
+        room = sum(load.max_sequences - load.requests for load in able) - len(self.queue.waiting)
+        there = [dispatch for dispatch in self.running.values() if dispatch.decode is worker]
+        for dispatch in there[: max(0, min(room, MOVES_PER_TICK))]:
+            self._retry(dispatch, "worker_lost", f"{worker.id} is draining", worker)
 
     def _retry_stalled(self, now: float) -> None:
         limit = self._config.stall_timeout_s
@@ -215,7 +227,7 @@ class Dispatcher:
             return
         attempts, delay_s = plan
         for attempt in attempts:
-            attempt.generation.attempts.add(attempt)
+            attempt.generation.attempts.append(attempt)
             self.queue.add_retry(attempt, delay_s)
         if not delay_s:
             asyncio.get_running_loop().call_soon(self.place_waiting)
@@ -231,7 +243,8 @@ class Dispatcher:
         self._release(attempt)
 
     def _release(self, attempt: Attempt) -> None:
-        attempt.generation.attempts.discard(attempt)
+        if attempt in attempt.generation.attempts:
+            attempt.generation.attempts.remove(attempt)
         self.queue.discard(attempt)
         if dispatch := attempt.dispatch:
             del self.running[dispatch.request_id]

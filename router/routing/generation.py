@@ -2,7 +2,7 @@
 
 A Generation is one prompt with its choices. It is served by Attempts, at first one and more after
 a failure, and each Attempt gets a Dispatch when it is placed. Only the Dispatcher changes these
-records, except for the two fields that name another writer.
+records, except for the three fields that name another writer.
 """
 
 from dataclasses import dataclass, field
@@ -56,7 +56,7 @@ class Generation:
     prefilled: bool = False
     prefilled_at: float = 0.0  # This goes back to 0 when the first token arrives.
     advanced_at: float = 0.0
-    attempts: set["Attempt"] = field(default_factory=set)
+    attempts: list["Attempt"] = field(default_factory=list)
     blame: Blame = field(default_factory=Blame)  # Only PoisonRequestGuard writes to this.
     # RequestMetrics notes here how many tokens each worker had cached when it first got the prompt.
     cached_before: dict[str, int] = field(default_factory=dict)
@@ -73,6 +73,8 @@ class Attempt:
     total_retries: int = 0
     avoid: str | None = None  # This worker failed the attempt before this one.
     dispatch: "Dispatch | None" = None
+    # For an answer that leaves a draining worker, the Placer keeps its blocks' hashes here.
+    hashes: list[int] = field(default_factory=list)
     _emitted_before: int = field(init=False)
 
     def __post_init__(self) -> None:

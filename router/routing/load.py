@@ -124,10 +124,12 @@ class Demand:
                 best = HeldPrefix(load.id, self.cached(load))
         return best
 
-    def find_holders(self, rails: Mapping[int | None, Collection[WorkerLoad]]) -> None:
-        """Fill in `held`. A worker that has just failed the request is not asked for its pages."""
+    def find_holders(
+        self, rails: Mapping[int | None, Collection[WorkerLoad]], but: str | None = None
+    ) -> None:
+        """Fill in `held`, from any of these workers `but` one."""
         for rail, loads in rails.items():
-            self.held[rail] = self.best_hit([load for load in loads if load.id != self.avoid])
+            self.held[rail] = self.best_hit([load for load in loads if load.id != but])
 
     def uncached(self, load: WorkerLoad) -> int:
         return self.tokens - self.cached(load)

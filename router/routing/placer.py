@@ -4,7 +4,9 @@ import itertools
 import logging
 from dataclasses import dataclass
 
+from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import HeldPrefix
+from protocol.status import ModelInfo
 from router.config import RouterConfig
 from router.routing.generation import Attempt, Dispatch
 from router.routing.load import Demand, Lane, WorkerLoad
@@ -50,8 +52,13 @@ class Placer:
         tokens = len(prompt.token_ids) + len(attempt.emitted)
         # The logprobs of a prompt need every token of it computed, so no cache helps then.
         hashes = prompt.hashes if prompt.sampling.prompt_logprobs is None else ()
+        # A worker that has just failed the request is not asked for its pages, unless it drains.
+        left = registry.workers.get(attempt.avoid or "")
+        drained = left is not None and bool(left.draining_since)
+        if drained and attempt.emitted:
+            hashes = attempt.hashes = attempt.hashes or _hash_with_answer(attempt, model)
         demand = Demand(tokens, hashes, model.prefix_block, model.prefix_rule, attempt.avoid)
-        demand.find_holders(registry.holders)
+        demand.find_holders(registry.holders, but=None if drained else attempt.avoid)
         # The other policies ignore the caches, but fetches and metrics still need the hashes.
         aware = self.config.policy == "cache-aware"
         weighed = demand if aware else Demand(tokens, avoid=attempt.avoid)
@@ -72,6 +79,14 @@ class Placer:
         holder = registry.workers[held.holder] if held else None
         caches = self.metrics.placed(attempt, demand, filter(None, (decode, prefill)), holder, now)
         return Dispatch(attempt, request_id, decode, prefill, charge, caches, held)
+
+
+def _hash_with_answer(attempt: Attempt, model: ModelInfo) -> list[int]:
+    generation = attempt.generation
+    hashes = PrefixHashes(model.prefix_block, generation.cache_salt, model.prefix_rule.lookahead)
+    tokens = [*generation.prompt.token_ids, *attempt.emitted]
+    hashes.extend(tokens, len(tokens) - 1)
+    return list(map(short_hash, hashes.digests))
 
 
 def _prefix_to_fetch(demand: Demand, decode: WorkerLoad, prefill: WorkerLoad) -> HeldPrefix | None:

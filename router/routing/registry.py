@@ -108,7 +108,7 @@ class WorkerRegistry:
         self.membership = membership
         self._count_restarts()
         listed = {status.id: (status, group) for status, group in _schedulers(membership)}
-        gone = [self.workers.pop(name) for name in self.workers.keys() - listed.keys()]
+        gone = [self.workers.pop(name) for name in list(self.workers) if name not in listed]
         for status, group in listed.values():
             if status.state == "ready" and status.id not in self.workers:
                 self.workers[status.id] = WorkerHandle(self, status, group)

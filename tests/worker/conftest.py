@@ -8,5 +8,5 @@ import pytest
 def clock(monkeypatch):
     """Add to `.ahead`, and that many seconds have passed for every worker's loop."""
     clock = SimpleNamespace(ahead=0.0, monotonic=lambda: time.monotonic() + clock.ahead)
-    monkeypatch.setattr("worker.loop.time", clock)
+    monkeypatch.setattr("worker.worker.Worker.clock", staticmethod(clock.monotonic))
     return clock

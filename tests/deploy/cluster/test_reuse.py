@@ -1,7 +1,7 @@
 """Second turns through `kvferry serve` reuse their history, wherever that has ended up."""
 
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import serve
+from tests.support.serving import kvferry, serve
 
 CONVERSATIONS = 3
 FLAGS = "--device", "cpu", "--dtype", "float32", "--fetch-timeout-s", 300
@@ -45,3 +45,15 @@ def test_host_memory_holds_what_both_pools_are_too_small_for(tiny_model):
         assert take_turns(server, tiny_model(), histories) > 0.85
         assert server.total("reloads", "prefill") == CONVERSATIONS
         assert server.total("reload_failures") == 0
+
+
+def test_a_drained_worker_leaves_its_conversations_to_its_successor(tiny_model):
+    histories = [random_prompt(400, seed) for seed in range(CONVERSATIONS)]
+    with serve(tiny_model(), *FLAGS, "--prefill", 0, "--drain-grace-s", 300) as server:
+        assert take_turns(server, tiny_model(), histories) == 0
+        [first] = server.workers()
+        kvferry("drain", first["id"], "--url", server.url, check=True)
+        [successor] = server.workers()
+        assert successor["pid"] != first["pid"]
+        assert take_turns(server, tiny_model(), histories) > 0.9
+        assert server.total("adopted_tokens") == CONVERSATIONS * 432
