@@ -5,7 +5,7 @@
 The model is DeepSeek-V4-Flash with the presets' FP8 cache, on one prefill and one decode worker.
 A first run in an endless pool finds the pool that holds the conversations: the most tokens that
 they ever come to, counting those that ended within the longest pause. The other runs get shares of
-that, divided evenly among the ranks of each worker.
+that, divided evenly among the ranks of each worker. So does the host tier, with --host-share.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from benchmarks.simulator.workers import RankConfig
 from engine.models.deepseek_v4.kv_layout import v4_kv_layout
 from engine.models.registry import read_config
 from kvferry.bench.traces import Trace, read_trace
+from protocol.config import ReuseConfig
 from protocol.errors import ConfigError
 from protocol.layout import KVCacheGroup
 from tests.engine.deepseek_v4.published import FLASH
@@ -34,9 +35,12 @@ from tests.engine.deepseek_v4.published import FLASH
 TRACES = Path(__file__).parents[2] / "shared/data/traces/coding-agents.tar.xz"
 ENDLESS_TOKENS_PER_CONVERSATION = 1 << 20
 MOST_POINTS_BELOW_BEST = 2.0
-HEADER = """\
-                                                  computed because                first token, s
-ranks  each   pool/rank  share     hit    best     new evicted  window   other     p50     p90"""
+MOST_EXCESS_WITH_HOST_TIER = 0.1
+HEADER = (
+    f"{'computed because':>66}{'first token, s':>30}\n"
+    "ranks  each   pool/rank  share     hit    best     new evicted  window   other     p50     p90"
+    "  excess"
+)
 
 
 class Row(NamedTuple):
@@ -46,6 +50,7 @@ class Row(NamedTuple):
     share: float
     rates: list[float]  # The hit rate, the best possible one, and each reason for a miss.
     first_token_s: np.ndarray
+    excess: float  # The tokens computed were more, by this share, than those never seen before.
 
     @property
     def misses_target(self) -> bool:
@@ -54,7 +59,8 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         sizes = f"{self.ranks:5} {self.conversations:5} {self.pool_tokens:11,} {self.share:6.2f}"
         rates = "".join(f"{rate:8.1%}" for rate in self.rates)
-        return sizes + rates + "".join(f"{seconds:8.2f}" for seconds in self.first_token_s)
+        waits = "".join(f"{seconds:8.2f}" for seconds in self.first_token_s)
+        return f"{sizes}{rates}{waits}{self.excess:8.1%}"
 
 
 def flash_kv_groups(mtp: bool = False) -> tuple[KVCacheGroup, ...]:
@@ -68,8 +74,14 @@ def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) ->
     (ranks, each), kv_groups = size, flash_kv_groups(options.mtp)
     longest = max(turn.prompt_len + turn.output_len for turn in trace.all_turns())
 
-    def run(pool_tokens: int) -> Result:
-        rank = RankConfig(kv_groups, pool_tokens, min_remote_tokens=options.min_remote_tokens)
+    def run(pool_tokens: int, host_tokens: int = 0) -> Result:
+        rank = RankConfig(
+            kv_groups,
+            pool_tokens,
+            min_remote_tokens=options.min_remote_tokens,
+            kv_offloading_tokens=host_tokens,
+            reuse=ReuseConfig(kv_fetch=not options.no_kv_fetch),
+        )
         shape = ClusterShape(rank, prefill=options.prefill, dp=ranks)
         return replay(trace, shape, ranks * each, ranks * each * options.turns, options.seed)
 
@@ -80,12 +92,15 @@ def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) ->
     rows = []
     # No pool is smaller than the longest request, which it would have to refuse.
     for pool_tokens in dict.fromkeys(max(longest, pool) for pool in pools):
-        result = run(pool_tokens)
+        result = run(pool_tokens, math.ceil(options.host_share * live_tokens / ranks))
         waits = [outcome.first_token_at - outcome.sent_at for outcome in result.outcomes]
         computed = [n / result.best.prompt_tokens for n in result.computed_tokens.values()]
         rates = [result.hit_rate, result.best.rate, *computed]
         share = pool_tokens * ranks / (live_tokens or result.peak_live_tokens)
-        rows.append(Row(ranks, each, pool_tokens, share, rates, np.percentile(waits, (50, 90))))
+        unseen = result.best.prompt_tokens * (1 - result.best.rate)
+        excess = result.prompt_tokens_computed / unseen - 1
+        waits_s = np.percentile(waits, (50, 90))
+        rows.append(Row(ranks, each, pool_tokens, share, rates, waits_s, excess))
     return rows
 
 
@@ -96,7 +111,10 @@ def main() -> None:
     add("--conversations", type=int, nargs="+", default=[8, 16, 64], help="for each rank")
     add("--ranks", type=int, nargs="+", default=[1, 8], help="of each worker")
     add("--shares", type=float, nargs="+", default=[1.0, 0.5], help="sizes of the pool")
-    add("--pool-tokens", type=int, nargs="+", help="for each rank, in place of --shares")
+    sizes = parser.add_mutually_exclusive_group().add_argument
+    sizes("--pool-tokens", type=int, nargs="+", help="for each rank, in place of --shares")
+    sizes("--host-share", type=float, default=0.0, help="the size of the host tier")
+    add("--no-kv-fetch", action="store_true")
     add("--turns", type=int, default=30, help="for each conversation that runs at a time")
     add("--prefill", type=int, choices=[0, 1], default=1, help="0 leaves prompts to decode ranks")
     add("--min-remote-tokens", type=int)
@@ -110,14 +128,19 @@ def main() -> None:
         parser.error(str(error))
     trace = trace.within(FLASH["max_position_embeddings"])
     print(HEADER, flush=True)
-    sizes, missed = itertools.product(options.ranks, options.conversations), False
+    rows, runs = [], itertools.product(options.ranks, options.conversations)
     with ProcessPoolExecutor(options.jobs) as processes:
         for row in itertools.chain.from_iterable(
-            processes.map(partial(measure, trace, options), sizes)
+            processes.map(partial(measure, trace, options), runs)
         ):
             print(row, flush=True)
-            missed |= row.misses_target
-    target = f"Within {MOST_POINTS_BELOW_BEST:g} points of the best in a pool that holds them"
+            rows.append(row)
+    if options.host_share >= 1:
+        target = f"At most {MOST_EXCESS_WITH_HOST_TIER:.0%} excess with a host tier that holds them"
+        missed = any(row.excess > MOST_EXCESS_WITH_HOST_TIER for row in rows)
+    else:
+        target = f"Within {MOST_POINTS_BELOW_BEST:g} points of the best in a pool that holds them"
+        missed = any(row.misses_target for row in rows)
     print(f"{target}: {'MISSED' if missed else 'met'}")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.simulator import clock
 from benchmarks.simulator.cluster import Cluster, ClusterShape, Outcome
-from benchmarks.simulator.workers import VOCAB_SIZE
+from benchmarks.simulator.memory import VOCAB_SIZE
 from kvferry.bench.traces import BestHit, Conversation, Subagent, Trace, prompt_tokens
 from router.routing.misses import MissReason
 
@@ -26,6 +26,7 @@ class Result:
     # This is the most that the conversations ever came to. Tokens that they are done with count
     # for one more pause, since until then no server can know that they will not be asked for.
     peak_live_tokens: int = 0
+    prompt_tokens_computed: int = 0  # The workers count these, with what they computed twice.
     computed_tokens: dict[MissReason, float] = field(default_factory=dict)
 
     @property
@@ -49,6 +50,7 @@ class _Clients:
 
         await asyncio.gather(*(one_after_another() for _ in range(conversations)))
         self.result.computed_tokens = self._cluster.computed_tokens()
+        self.result.prompt_tokens_computed = self._cluster.total("prompt_tokens_computed")
         return self.result
 
     async def _converse(self, conversation: Conversation, scope: int) -> None:

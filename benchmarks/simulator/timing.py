@@ -10,7 +10,8 @@ class Timing:
     """A linear model. The defaults stand for one of eight DP ranks of DeepSeek-V4-Flash.
 
     They are the H100 figures for its first 8 layers in docs/performance.md, scaled to all 43.
-    The network's rate is that of one 400 Gbit/s NIC, and was not measured.
+    The network's rate is that of one 400 Gbit/s NIC and the host's that of PCIe 5, and
+    neither was measured.
     """
 
     step_s: float = 0.014
@@ -19,6 +20,8 @@ class Timing:
     context_token_s: float = 0.33e-9  # Each prompt token pays this for each token before it.
     transfer_s: float = 2e-3
     bytes_per_s: float = 40e9
+    host_bytes_per_s: float = 40e9
+    checksum_s: float = 0.2e-3
 
     def step(self, plan: SchedulerOutput) -> float:
         chunks = zip(plan.starts[plan.decodes :], plan.counts[plan.decodes :], strict=True)
@@ -30,3 +33,6 @@ class Timing:
 
     def transfer(self, nbytes: int) -> float:
         return self.transfer_s + nbytes / self.bytes_per_s
+
+    def host_copy(self, nbytes: int) -> float:
+        return self.checksum_s + nbytes / self.host_bytes_per_s

@@ -1,24 +1,36 @@
-"""Simulated workers: a real scheduler and cache, inside a model of the role around them."""
+"""Simulated workers: the product's own, around a modelled engine, transport and channel."""
 
 import asyncio
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
 
 from benchmarks.simulator.clock import now
-from benchmarks.simulator.timing import Timing
+from benchmarks.simulator.engine import Device, Engine, Runner
+from benchmarks.simulator.memory import VOCAB_SIZE, CheckedMemory, Memory
+from benchmarks.simulator.network import Channel, Network
+from benchmarks.simulator.rank_ops import Fabric, RankOps
+from engine.core.host_cache import HostCache
 from engine.core.kv_cache_manager import KVCacheManager
-from engine.core.kv_events import KVEventPublisher
-from engine.core.scheduler import EngineOutput, Scheduler
-from engine.core.scheduler_output import ModelRunnerOutput
-from engine.core.sequence import Sequence
-from protocol.config import Role
+from engine.core.scheduler import Scheduler
+from protocol.config import (
+    EngineConfig,
+    HandoffConfig,
+    ParallelConfig,
+    ReuseConfig,
+    Role,
+    WorkerConfig,
+)
+from protocol.group import combine
 from protocol.layout import KVCacheGroup, PoolLayout, layout_for_tokens, prefix_block, prefix_rule
-from protocol.requests import Delta, Failed, Generate, Message, Outputs, Prefilled, WatchCache
-from protocol.status import ModelInfo, PairStatus, WorkerStatus
-from router.routing.link import LinkOwner
+from protocol.status import ModelInfo, WorkerStatus
+from worker.loop import WorkerLoop
+from worker.worker import Worker
 
-VOCAB_SIZE = 256  # Python shares the objects of small integers, which keeps long prompts cheap.
-ANSWER_TOKEN = 0
+NEVER_S = 1e9
+# Where nothing goes wrong, time-outs and repeats would only slow the simulation down.
+PATIENT = HandoffConfig(peer_timeout_s=NEVER_S, repeat_s=NEVER_S, proof_interval_s=NEVER_S)
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,12 @@ class RankConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
     min_remote_tokens: int | None = None
+    kv_offloading_tokens: int = 0
+    handoff: HandoffConfig = PATIENT
+    reuse: ReuseConfig = ReuseConfig()  # noqa: RUF009
+    steps_in_flight: int = 1  # The host's time is not modelled, so overlap gains nothing here.
+    checked: bool = False  # If so, pages have contents, and every read checks them.
+    idle_turn_s: float = 1.0  # A loop that nothing wakes turns this often.
 
     @property
     def layout(self) -> PoolLayout:
@@ -48,189 +66,94 @@ class RankConfig:
         )
 
 
-class Rank:
-    """One scheduler, and the router's connection to it. Messages take no time."""
+class Rank(Worker):
+    """One scheduler, whose loop turns whenever something wakes it."""
 
-    role: Role
-    up = True
+    clock = staticmethod(now)
 
-    def __init__(self, id: str, config: RankConfig, wake: Callable[[], None]) -> None:
-        self.id = id
-        self.config = config
-        self._layout = config.layout
-        self.cache = KVCacheManager(self._layout)
-        self.scheduler = Scheduler(self.cache, config.max_num_seqs, config.max_num_batched_tokens)
-        self.router: LinkOwner | None = None
-        self._wake = wake
-        self._feed = KVEventPublisher(self.cache)
-
-    def status(self) -> WorkerStatus:
-        config, scheduler = self.config, self.scheduler
-        return WorkerStatus(
-            id=self.id,
-            role=self.role,
+    def __init__(self, config: WorkerConfig, process: "Process") -> None:
+        super().__init__(config, secret="")
+        self._process, self._woken = process, False
+        self._call_soon = asyncio.get_running_loop().call_soon
+        settings, address = process.settings, f"{config.id}.{config.engine.parallel.rank}"
+        layout, memory_kind = settings.layout, CheckedMemory if settings.checked else Memory
+        memory, host, cache = memory_kind(layout), None, KVCacheManager(layout)
+        if settings.kv_offloading_tokens:
+            host_layout = layout_for_tokens(layout.kv_groups, settings.kv_offloading_tokens, 0, 0)
+            host, cache.host = memory_kind(host_layout), HostCache(host_layout, cache.prefixes)
+        scheduler = Scheduler(cache, settings.max_num_seqs, settings.max_num_batched_tokens)
+        runner = Runner(layout, settings.model)
+        self.ops = RankOps(address, process.fabric, process, self.wake, layout, memory, host)
+        self.channel = Channel(process.network, address, self.wake)
+        engine = Engine(runner, scheduler, memory, process.device, self.wake)
+        stand_ins: tuple[Any, Any, Any] = engine, self.ops, self.channel
+        self.loop = WorkerLoop(config, *stand_ins, now)
+        self._status = replace(
+            self._status,
             state="ready",
-            address=self.id,
-            model=config.model,
-            max_num_seqs=config.max_num_seqs,
-            max_num_batched_tokens=config.max_num_batched_tokens,
-            kv_cache_tokens=config.kv_cache_tokens,
-            min_remote_tokens=config.min_remote_tokens,
-            running=len(scheduler.running) + len(scheduler.receiving),
-            waiting=len(scheduler.waiting),
-            pages=self.cache.counts(),
-            pairs=self._pairs(),
+            address=address,
+            model=runner.info,
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=settings.max_num_batched_tokens,
+            kv_cache_tokens=settings.kv_cache_tokens,
+            kv_offloading_tokens=settings.kv_offloading_tokens,
+            min_remote_tokens=settings.min_remote_tokens,
+            min_fetch_tokens=config.reuse.min_fetch_tokens if config.reuse.kv_fetch else None,
         )
 
-    def send(self, message: Message) -> None:
-        if not isinstance(message, WatchCache):
-            raise NotImplementedError(f"{self.id} does not simulate {type(message).__name__}")
+    def wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._call_soon(self._turn)
 
-    def close(self) -> None:
-        self.router = None
-
-    def advance(self, output: EngineOutput) -> None:
-        """Act on what the scheduler has done."""
-        if self.router and (news := self._feed.news()):
-            self.router.received(news)
-
-    def _pairs(self) -> list[PairStatus]:
-        return []
+    def _turn(self) -> None:
+        self._woken = False
+        if self._process.runs:
+            (self.loop.part if self._process.parting else self.loop.run_once)(0.0)
 
 
-class PrefillRank(Rank):
-    role = "prefill"
-
-    def __init__(self, id: str, config: RankConfig, wake: Callable[[], None]) -> None:
-        super().__init__(id, config, wake)
-        self._jobs: dict[Sequence, Callable[[int], None]] = {}
-
-    def compute(self, wanted: Sequence, done: Callable[[int], None]) -> None:
-        """Compute a decode worker's prompt, and call `done` with its cached tokens."""
-        sequence = Sequence(wanted.tokens, len(wanted.tokens), None, cache_salt=wanted.cache_salt)
-        sequence.kv.hashes = wanted.kv.hashes and wanted.kv.hashes.fork()
-        self._jobs[sequence] = done
-        self.scheduler.add(sequence)
-        self._wake()
-
-    def advance(self, output: EngineOutput) -> None:
-        for sequence in output.prefilled:
-            self.scheduler.end(sequence)
-            self._jobs.pop(sequence)(sequence.cached_tokens)
-        super().advance(output)
-
-
-class DecodeRank(Rank):
-    """Serves requests of one choice, which are never cancelled."""
-
-    role = "decode"
+class Process:
+    """A worker's ranks, which live, pause and die together."""
 
     def __init__(
-        self,
-        id: str,
-        config: RankConfig,
-        wake: Callable[[], None],
-        prefills: Mapping[str, PrefillRank],
-        timing: Timing,
+        self, id: str, role: Role, dp: int, settings: RankConfig, network: Network, fabric: Fabric
     ) -> None:
-        super().__init__(id, config, wake)
-        self._prefills = prefills
-        self._timing = timing
-        self._requests: dict[Sequence, Generate] = {}
-        self._announced: set[Sequence] = set()
-        self._events: list[Prefilled | Delta | Failed] = []
-
-    def send(self, message: Message) -> None:
-        if not isinstance(message, Generate):
-            return super().send(message)
-        prompt, configured = list(message.prompt), self.config.min_remote_tokens
-        sequence = Sequence(prompt, len(prompt), message.sampling, cache_salt=message.cache_salt)
-        if message.prefill:
-            threshold = message.min_remote_tokens if configured is None else configured
-            sequence.min_remote_tokens = threshold
-        self._requests[sequence] = message
-        self.scheduler.add(sequence)
-        return self._wake()
-
-    def advance(self, output: EngineOutput) -> None:
-        for sequence, token, _, reason in output.sampled:
-            self._announce(sequence)
-            request_id = self._requests[sequence].request_id
-            self._events.append(
-                Delta(request_id=request_id, token_ids=[token], finish_reason=reason)
+        self.alive = True
+        self.paused_until = 0.0
+        self.parting = False  # It has drained, and is about to exit.
+        self.settings, self.network, self.fabric = settings, network, fabric
+        self.device = Device(fabric.timing, settings.steps_in_flight)
+        handoff = replace(
+            settings.handoff,
+            min_remote_tokens=settings.min_remote_tokens,
+            checksums=settings.checked,
+        )
+        self.ranks = []
+        for rank in range(dp):
+            engine = EngineConfig(folder="", parallel=ParallelConfig(dp=dp, rank=rank))
+            config = WorkerConfig(
+                id=id, role=role, engine=engine, handoff=handoff, reuse=settings.reuse
             )
-            if reason:
-                del self._requests[sequence]
-                self._announced.remove(sequence)
-        for sequence in output.reserved:
-            self._grant(sequence)
-        super().advance(output)
-        if self.router and self._events:
-            events, self._events = self._events, []
-            self.router.received(Outputs(events=events))
+            self.ranks.append(Rank(config, self))
+        self._keep_turning()
 
-    def _pairs(self) -> list[PairStatus]:
-        return [PairStatus(peer=peer, healthy=True) for peer in self._prefills]
-
-    def _grant(self, sequence: Sequence) -> None:
-        granted_at = now()
-        nbytes = self._layout.bytes_of(self.cache.missing_rows(sequence)[1])
-
-        def computed(cached_tokens: int) -> None:
-            delay_s, prefill_s = self._timing.transfer(nbytes), now() - granted_at
-            asyncio.get_running_loop().call_later(delay_s, received, cached_tokens, prefill_s)
-
-        def received(cached_tokens: int, prefill_s: float) -> None:
-            self.scheduler.received(sequence, cached_tokens)
-            self._announce(sequence, prefill_s)
-            self.advance(EngineOutput())
-            self._wake()
-
-        self._prefills[self._requests[sequence].prefill or ""].compute(sequence, computed)
-
-    def _announce(self, sequence: Sequence, prefill_s: float | None = None) -> None:
-        if sequence not in self._announced:
-            self._announced.add(sequence)
-            request_id, cached = self._requests[sequence].request_id, sequence.cached_tokens
-            self._events.append(
-                Prefilled(request_id=request_id, cached_tokens=cached, prefill_s=prefill_s)
-            )
-
-
-class Worker:
-    """Ranks with data-parallel attention. They step together, at the pace of the slowest."""
-
-    def __init__(self, id: str, timing: Timing) -> None:
-        self.id = id
-        self.ranks: list[Rank] = []
-        self._timing = timing
-        self._has_work = asyncio.Event()
-
-    def wake(self) -> None:
-        self._has_work.set()
+    @property
+    def runs(self) -> bool:
+        return self.alive and now() >= self.paused_until
 
     def status(self) -> WorkerStatus:
-        ranks = [rank.status() for rank in self.ranks]
-        role, model = ranks[0].role, ranks[0].model
-        return WorkerStatus(id=self.id, role=role, state="ready", model=model, ranks=ranks)
+        """Have it apply what the controller has said, if it can, and return its last report."""
+        for rank in self.ranks if self.runs and not self.parting else ():
+            rank.refresh(rank.loop)
+        return combine([rank.status() for rank in self.ranks])
 
-    async def run(self) -> None:
-        """Steps are not overlapped, since the host's time is not modelled."""
-        while True:
-            self._has_work.clear()
-            steps = []
-            for rank in self.ranks:
-                if rank.scheduler.running or rank.scheduler.waiting:
-                    step = rank.scheduler.schedule(output := EngineOutput())
-                    rank.advance(output)
-                    steps += [(rank, step)] if step else []
-            if not steps:
-                await self._has_work.wait()
-                continue
-            await asyncio.sleep(max(self._timing.step(step.plan) for _, step in steps))
-            for rank, step in steps:
-                tokens = [ANSWER_TOKEN] * len(step.plan.sampled)
-                rank.scheduler.update_from_output(
-                    step, ModelRunnerOutput(tokens), output := EngineOutput()
-                )
-                rank.advance(output)
+    def kill(self) -> None:
+        self.alive = False
+        for rank in self.ranks:
+            rank.channel.close()
+
+    def _keep_turning(self) -> None:
+        for rank in self.ranks:
+            rank.wake()
+        if self.alive:
+            asyncio.get_running_loop().call_later(self.settings.idle_turn_s, self._keep_turning)

@@ -4,8 +4,9 @@ The network is a set: a message, once sent, may be delivered any number of times
 never. A write, once issued, lands at any later time, even after its writer has crashed, until the
 target fences it. Either side may crash, and the receiver may give the sender up at any time.
 
-A request stands for a handoff or a fetch. As the holder of a fetch, the sender may refuse any
-grant, and may have the prefix again by the time that the grant is repeated.
+A request stands for a handoff, or for a fetch in any direction: the machines know no roles. As the
+holder of a fetch, the sender may refuse any grant, and may have the prefix again by the time that
+the grant is repeated. Sending from host memory, it may also give up after any write.
 """
 
 import copy
@@ -158,6 +159,7 @@ class World:
         if self.sender is not None:
             yield ("crash_sender",)
             yield from (("work", attempt) for attempt in self.jobs)
+            yield from (("give_up", n) for n, job in self.jobs.items() if not job.stopped)
 
     def _receiver_moves(self):
         yield ("crash_receiver",)
@@ -215,6 +217,10 @@ class World:
         for effect in self.sender.receive(_decode(frame)):
             starts = isinstance(effect, Task) and effect.action is Action.START
             self._carry_out(self.sender.reject(effect.attempt, "aborted") if starts else [effect])
+
+    def give_up(self, attempt):
+        """A reload has failed, so the sender stops without being asked to."""
+        self.jobs[attempt].stopped = True
 
     def work(self, attempt):
         job = self.jobs[attempt]
@@ -294,4 +300,4 @@ def _needs_no_luck(world, move):
     """With a live sender, pages must come back through messages alone."""
     if move[0] == "break_off":
         return world.sender is None
-    return move[0] not in ("crash_sender", "crash_receiver", "abort", "lose")
+    return move[0] not in ("crash_sender", "crash_receiver", "abort", "lose", "give_up")

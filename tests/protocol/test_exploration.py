@@ -1,6 +1,14 @@
 import pytest
 
-from protocol.kv_transfer.handoff import Abort, Action, Grant, HandoffReceiver, HandoffSender, Task
+from protocol.kv_transfer.handoff import (
+    Abort,
+    Action,
+    Grant,
+    HandoffReceiver,
+    HandoffSender,
+    Sending,
+    Task,
+)
 from tests.protocol.explorer import Violation, explore
 
 
@@ -73,6 +81,14 @@ class RefusesInSilence(HandoffSender):
         return []
 
 
+class GivesUpInSilence(HandoffSender):
+    """It expects an abort to have come before any attempt ends without a commit."""
+
+    def drained(self, attempt):
+        asked = self._attempts[attempt].state is Sending.DRAINING
+        return super().drained(attempt) if asked else []
+
+
 @pytest.mark.parametrize(
     ("planted", "found"),
     [
@@ -86,6 +102,7 @@ class RefusesInSilence(HandoffSender):
         (IgnoresAnAbortAfterItsCommit, "leaked"),
         (ForgetsARefusal, "reused under a writer"),
         (RefusesInSilence, "leaked"),
+        (GivesUpInSilence, "leaked"),
     ],
 )
 def test_a_planted_bug_is_found(planted, found):

@@ -71,3 +71,16 @@ def test_two_workers_give_the_oracles_tokens_over_mori(tiny_model, decode_tp):
     assert decode["transport"] == "mori"
     assert decode["prompt_tokens_computed"] == decode["grants"] == len(prompts)
     assert decode["kv_bytes_received"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7300)
+def test_second_turns_are_fetched_from_the_decode_worker_over_mori(tiny_model):
+    prompts = [random_prompt(350, seed) for seed in range(2)]
+    arguments = ["-m", "tests.softroce.guest_reuse", tiny_model(), "mori", json.dumps(prompts)]
+    report = json.loads(in_guest("engine-env", arguments, 7200, ["TEST_PATIENCE_S=3600"]))
+    for turn, cached_tokens, answer in report["turns"]:
+        assert_greedy(tiny_model(), turn, answer)
+        assert cached_tokens >= 0.85 * len(turn)
+    assert (report["prefill"]["fetches"], report["prefill"]["fetch_failures"]) == (2, 0)
+    assert list(report["decode"]["bytes_by_transport"]) == ["mori"]

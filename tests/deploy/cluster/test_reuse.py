@@ -38,8 +38,8 @@ def test_the_decode_worker_holds_what_the_prefill_pool_is_too_small_for(tiny_mod
 
 
 def test_host_memory_holds_what_both_pools_are_too_small_for(tiny_model):
-    histories = [random_prompt(400, seed) for seed in range(CONVERSATIONS)]
-    tiers = "--kv-cache-tokens", 640, "--kv-offloading-size", 0.02
+    histories = [random_prompt(600, seed) for seed in range(CONVERSATIONS)]
+    tiers = "--kv-cache-tokens", 768, "--kv-offloading-size", 0.02
     with serve(tiny_model(), *FLAGS, *tiers) as server:
         assert take_turns(server, tiny_model(), histories) == 0
         assert take_turns(server, tiny_model(), histories) > 0.85

@@ -1,20 +1,24 @@
 """The real dispatcher, schedulers and caches together, on modelled time."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.simulator import clock
 from benchmarks.simulator.cluster import Cluster, ClusterShape
+from benchmarks.simulator.memory import ANSWER_TOKEN
 from benchmarks.simulator.replay import replay
-from benchmarks.simulator.workers import ANSWER_TOKEN, RankConfig
+from benchmarks.simulator.workers import RankConfig
 from kvferry.bench.traces import Conversation, Trace, Turn
 from kvferry.bench.traces.blocks import Blocks
+from protocol.config import ReuseConfig
 from tests.engine.core.bare import kv_groups_of_flash, text
 
 
-def shape(pool_tokens=1 << 20, min_remote_tokens=0, max_num_seqs=256, **more):
+def shape(pool_tokens=1 << 20, min_remote_tokens=0, max_num_seqs=256, fetch=False, **more):
     settings = {"min_remote_tokens": min_remote_tokens, "max_num_seqs": max_num_seqs}
+    settings["reuse"] = ReuseConfig(kv_fetch=fetch)
     return ClusterShape(RankConfig(kv_groups_of_flash(), pool_tokens, **settings), **more)
 
 
@@ -39,7 +43,9 @@ TRACE = Trace(tuple(map(conversation, range(4))), timed=False)
 
 
 @pytest.mark.parametrize(
-    "layout", [{}, {"dp": 3, "min_remote_tokens": None}, {"prefill": 0, "decode": 3}], ids=str
+    "layout",
+    [{}, {"dp": 3, "min_remote_tokens": None, "fetch": True}, {"prefill": 0, "decode": 3}],
+    ids=str,
 )
 def test_the_hit_rate_is_near_the_best_and_a_seed_fixes_the_run(layout):
     result, again = (replay(TRACE, shape(**layout), 12, 96, seed=1) for _ in range(2))
@@ -128,3 +134,32 @@ def test_the_router_says_why_each_token_was_computed():
     }
     alternating = shape(prefill=2, policy="round-robin")
     assert reasons(alternating, first, turn) == {"other_worker": 25_600, "new": 1000}
+    fetching = shape(prefill=2, policy="round-robin", fetch=True)
+    assert reasons(fetching, first, turn) == {"new": 1000}
+
+
+def test_a_host_tier_makes_up_for_pools_that_are_far_too_small():
+    small = shape(100_000, max_num_seqs=2, fetch=True)
+    tiered = replace(small, rank=replace(small.rank, kv_offloading_tokens=1 << 20))
+    without, result = (replay(TRACE, each, 12, 96, seed=1) for each in (small, tiered))
+    assert without.hit_rate < 0.5 and 1 - result.hit_rate < 1.1 * (1 - result.best.rate)
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_answers_leave_a_draining_worker_with_their_kv_and_then_its_conversations(prefill):
+    async def clients(cluster):
+        first = cluster.workers[-1]
+        await cluster.complete(history := text(30_000, "history"), 1000)
+        streams = [cluster.complete(text(20_000, seed), 3000) for seed in range(12)]
+        streams = list(map(asyncio.create_task, streams))
+        await asyncio.sleep(25)
+        cluster.start("decode")
+        began, computed = clock.now(), cluster.total("prompt_tokens_computed")
+        await cluster.drain(first)
+        assert clock.now() - began < 20 and not any(stream.done() for stream in streams)
+        assert {(await stream).output_tokens for stream in streams} == {3000}
+        assert cluster.total("prompt_tokens_computed") - computed <= 12 * 2 * 256
+        return await cluster.complete(history + [ANSWER_TOKEN] * 1000, 1)
+
+    turn = simulate(shape(prefill=prefill, fetch=True, drain_grace_s=20), clients)
+    assert turn.cached_tokens == 30_976

@@ -74,7 +74,7 @@ def test_a_prefix_whose_window_is_gone_draws_no_prompt():
 def test_a_prefill_worker_is_charged_only_for_what_it_cannot_fetch():
     def charged(least=256, rail=None, avoid=None):
         demand = prompt(avoid=avoid)
-        demand.find_holders({None: [decode("holder", cached=set(range(90)))]})
+        demand.find_holders({None: [decode("holder", cached=set(range(90)))]}, but=demand.avoid)
         own = prefill("a", cached=set(range(10)), min_fetch_tokens=least, rail=rail)
         return chosen_prefill("cache-aware", own, demand=demand).uncached_tokens
 

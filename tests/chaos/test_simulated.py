@@ -1,0 +1,105 @@
+"""A short run of the simulator under seeded faults, and proof that it finds what it looks for."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from benchmarks.simulator import fuzz
+from benchmarks.simulator.faults import Violation
+from engine.core.kv_cache_manager import KVCacheManager
+from kv_connector.adopter import Adopter
+from kv_connector.fetcher import Fetcher
+from protocol.kv_transfer.handoff import HandoffReceiver
+from protocol.prefix import PrefixHashes
+from tests.support.serving import ROOT, environment
+
+
+def test_no_request_is_wrong_lost_or_leaked():
+    counts = sum((fuzz.run(seed, 400).counts for seed in range(8)), Counter())
+    happened = [*fuzz.CHANCES, *fuzz.COUNTERS, "death", "pause", "drain", "switch", "fence"]
+    assert counts["requests"] == 3200 and [name for name in happened if not counts[name]] == []
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    program = "from benchmarks.simulator import fuzz; print(fuzz.run(5, 200))"
+    replayed = subprocess.run(
+        [sys.executable, "-c", program],
+        env=environment(PYTHONHASHSEED="1"),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert replayed.stdout.strip() == str(report := fuzz.run(5, 200))
+    assert report.digest != fuzz.run(6, 200).digest
+
+
+def frees_without_a_fence(patch):
+    break_off = HandoffReceiver.break_off
+    patch(HandoffReceiver, "break_off", lambda self, why: break_off(self, why) + self.fenced())
+
+
+def frees_on_an_abort(patch):
+    abort = HandoffReceiver.abort
+    patch(HandoffReceiver, "abort", lambda self, attempt: abort(self, attempt) + self.fenced())
+
+
+def trusts_the_commit(patch):
+    def verified(self, attempt, checksums, verified=HandoffReceiver.verified):
+        return verified(self, attempt, self._open[attempt].result.checksums)
+
+    patch(HandoffReceiver, "verified", verified)
+
+
+def holds_no_pages_for_transfers(patch):
+    patch(KVCacheManager, "hold_rows", lambda self, rows: None)
+    patch(KVCacheManager, "release_rows", lambda self, rows: None)
+
+
+def ignores_the_salt(patch):
+    init = PrefixHashes.__init__
+    patch(PrefixHashes, "__init__", lambda self, block, _="", ahead=0: init(self, block, "", ahead))
+
+
+def trusts_a_reload(patch):
+    patch("kv_connector.offloader.first_error", lambda results: "")
+
+
+def sends_on_a_damaged_reload(patch):
+    patch("kv_connector.cache_sender.first_error", lambda results: "")
+
+
+def forgets_a_failed_fetch(patch):
+    patch(Fetcher, "transfer_failed", lambda self, sequence, reason: self.cancel(sequence))
+
+
+def keeps_the_pages_of_an_adoption(patch):
+    def fetched(self, sequence, fetched=Adopter.fetched):
+        self._cache.hold_rows(self._cache.missing_rows(sequence)[1])
+        return fetched(self, sequence)
+
+    patch(Adopter, "fetched", fetched)
+
+
+@pytest.mark.parametrize(
+    ("plant", "found"),
+    [
+        (frees_without_a_fence, "not its own|reused"),
+        (frees_on_an_abort, "not its own|reused"),
+        (trusts_the_commit, "not its own"),
+        (holds_no_pages_for_transfers, "not its own|reused"),
+        (ignores_the_salt, "not its own"),
+        (trusts_a_reload, "not its own"),
+        (sends_on_a_damaged_reload, "not its own"),
+        (forgets_a_failed_fetch, "was lost|leaked"),
+        (keeps_the_pages_of_an_adoption, "leaked|was lost"),
+    ],
+)
+def test_a_planted_fault_is_found(monkeypatch, plant, found):
+    monkeypatch.setattr(fuzz, "LOST_AFTER_S", 60.0)
+    plant(monkeypatch.setattr)
+    with pytest.raises(Violation, match=found):
+        for seed in range(40):
+            fuzz.run(seed, 400)
