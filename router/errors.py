@@ -5,6 +5,7 @@ from typing import Any
 from protocol.errors import KvferryError
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
+NO_THREADS = "thread_unsupported_request"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -37,7 +38,9 @@ class ApiError(KvferryError):
 
     def anthropic_body(self, request_id: str) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        error = {"type": kind, "message": str(self)}
+        error: dict[str, Any] = {"type": kind, "message": str(self)}
+        if self.code == NO_THREADS:
+            error["details"] = {"error_code": self.code}
         return {"type": "error", "error": error, "request_id": request_id}
 
 

@@ -135,6 +135,24 @@ def test_system_messages_change_the_tools_and_the_effort(mirrored):
     assert (time["name"], seen["effort"]) == ("time", "low")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_sdks_tool_runner_is_told_to_go_on_without_a_thread(mirrored, stream):
+    cluster, router = mirrored()
+    answers = iter([hermes("tide", OSLO), "At six."])
+    cluster.script = lambda request, choice: cluster.encode(next(answers))
+
+    @anthropic.beta_tool
+    def tide(port: str) -> str:
+        """Gives the time of high water."""
+        return f"{port}: 06:10"
+
+    options = {"model": MODEL, "messages": HELLO, "max_tokens": 100, "stream": stream}
+    last = router.anthropic.beta.messages.tool_runner(tools=[tide], **options).until_done()
+    assert last.content[0].text == "At six."
+    seen = [message["content"] for message in cluster.last_variables()["messages"]]
+    assert seen == ["Hello", "", "Oslo: 06:10"]
+
+
 def test_thinking_is_switched(mirrored):
     cluster, router = mirrored()
     create(router, thinking={"type": "enabled", "budget_tokens": 1024})
@@ -238,6 +256,7 @@ REFUSALS = [
     ({"tool_choice": {"type": "tool"}}, "tool_choice.name: is required"),
     ({"tool_choice": {"type": "any"}}, "tool_choice: "),
     ({"mcp_servers": [{"type": "url"}]}, "mcp_servers: is not supported"),
+    ({"thread": {"type": "create"}}, "thread: is not supported: nothing is stored"),
     ({"container": "c"}, "container: is not supported"),
     (
         {"context_management": {"edits": [{"type": "compact_20260112"}]}},

@@ -19,7 +19,7 @@ from router.api.schema import (
     Thinking,
     Tools,
 )
-from router.errors import invalid
+from router.errors import NO_THREADS, invalid
 from router.text.conversation import Constraint, Conversation, JsonObject
 
 
@@ -73,6 +73,7 @@ class MessagesBody(GenerationBody, kw_only=True):
     output_format: OutputSchema | None = None  # This is the earlier name of output_config.format.
     context_management: ContextManagement | None = None
     mcp_servers: list[JsonObject] = []
+    thread: JsonObject | None = None
     chat_template_kwargs: JsonObject = {}
 
 
@@ -116,6 +117,10 @@ def translate(body: MessagesBody) -> InferenceRequest:
 
 
 def _refuse_server_features(body: MessagesBody) -> None:
+    if body.thread is not None:
+        # On this code, Claude Code and the SDK's tool runner go on without a thread.
+        problem = "is not supported: nothing is stored, so send the whole conversation"
+        raise invalid("thread", problem, NO_THREADS)
     if body.mcp_servers:
         raise invalid("mcp_servers", f"is not supported: {NO_HOSTED_TOOLS}")
     for i, edit in enumerate(body.context_management.edits if body.context_management else ()):
