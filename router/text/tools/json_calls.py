@@ -3,8 +3,10 @@
 import re
 from typing import Any
 
+from router.text.conversation import JsonObject
 from router.text.tools.json_text import INVALID, JsonReader, from_json, to_json
 from router.text.tools.scanner import END, Markers, Parse, Scanner
+from router.text.tools.values import Parameters
 from router.text.tools.writer import CallWriter
 
 # A wrong name is passed on, but a placeholder such as $NAME or <name> makes no call.
@@ -82,10 +84,15 @@ class JsonCalls:
         if (yield from scanner.skip_spaces()) != "{":
             return None
         scanner.take(1)
-        name, arguments = "", None
+        if tagged and (yield from scanner.skip_spaces()) == "{":  # Qwen2.5's template shows two.
+            scanner.take(1)
+        name, arguments, others = "", None, {}
         while (key := (yield from self._key(scanner))) is not None:
             if key not in _USUAL_KEYS and not tagged and name not in calls.tools:
                 return None
+            if key == "function" and not name and (yield from scanner.peek()) == "{":
+                scanner.take(1)  # The model has copied the shape of a tool's definition.
+                continue
             if key in _ARGUMENT_KEYS and name and (yield from scanner.peek()) == "{":
                 if not (yield from self._arguments(scanner, calls, name)):
                     return False
@@ -100,8 +107,10 @@ class JsonCalls:
                     return None
             elif key in _ARGUMENT_KEYS:
                 arguments = _as_object(value)
+            elif key not in _USUAL_KEYS:
+                others[key] = value
         if arguments is None and (tagged or name in calls.tools):
-            arguments = {}
+            arguments = _misplaced_arguments(others, calls.tools.get(name, {}))
         if not name or not isinstance(arguments, dict) or (yield from scanner.skip_spaces()) != "}":
             return None
         calls.start(name, HELD_CHARACTERS)
@@ -163,6 +172,14 @@ def _peek_past_spaces(scanner: Scanner, markers: Markers) -> Parse[str]:
     marker = yield from scanner.peek_marker(markers)
     scanner.rewind(mark)
     return marker
+
+
+def _misplaced_arguments(members: JsonObject, schema: JsonObject) -> JsonObject:
+    """A call without `arguments` has them beside its name, or under another key."""
+    match list(members.items()):
+        case [(key, dict(inner))] if key not in Parameters(schema).schemas:
+            return inner
+    return members
 
 
 def _as_object(arguments: Any) -> Any:
