@@ -24,6 +24,7 @@ import torch
 from benchmarks.simulator.cluster import ClusterShape
 from benchmarks.simulator.replay import Result, replay
 from benchmarks.simulator.workers import RankConfig
+from engine.models.deepseek_v4.drafters import DrafterShape
 from engine.models.deepseek_v4.kv_layout import v4_kv_layout
 from engine.models.registry import read_config
 from kvferry.bench.traces import Trace, read_trace
@@ -66,7 +67,8 @@ class Row(NamedTuple):
 def flash_kv_groups(mtp: bool = False) -> tuple[KVCacheGroup, ...]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(FLASH))
-        return v4_kv_layout(read_config(Path(folder))[1], torch.float8_e4m3fn, mtp).groups
+        config, drafter = read_config(Path(folder))[1], DrafterShape("mtp", 1) if mtp else None
+    return v4_kv_layout(config, torch.float8_e4m3fn, drafter).groups
 
 
 def measure(trace: Trace, options: argparse.Namespace, size: tuple[int, int]) -> list[Row]:

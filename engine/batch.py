@@ -42,8 +42,8 @@ class Batch:
     logits_spans: Sequence[Span] = ()
     # Each data-parallel rank has this many tokens. It is empty if all have as many as this one.
     peer_tokens: Sequence[int] = ()
-    # The model leaves its hidden states here for its MTP module. Every view of a step shares it.
-    mtp_inputs: list[Tensor] = field(default_factory=list)
+    # The model leaves the hidden states that its drafter reads. Every view of a step shares them.
+    aux_hidden_states: list[Tensor] = field(default_factory=list)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def with_logits_for(self, spans: Sequence[Span]) -> "Batch":

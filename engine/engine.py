@@ -38,7 +38,7 @@ class Engine:
         self.card = card_id(runner.device)
         self.cache = KVCacheManager(runner.layout, prefix_caching)
         self.scheduler = Scheduler(
-            self.cache, runner.max_num_seqs, runner.max_num_batched_tokens, runner.mtp_drafts
+            self.cache, runner.max_num_seqs, runner.max_num_batched_tokens, runner.draft_rows_ahead
         )
         self.drafts: DraftManager | None = None
         if runner.speculative_tokens:
@@ -104,7 +104,8 @@ class Engine:
             step, result = in_flight.step, in_flight.read()
             self.scheduler.update_from_output(step, result, output)
             if self.drafts:
-                self.scheduler.set_drafts(self.drafts.prepare(step, result.drafts))
+                seconds = time.monotonic() - in_flight.launched_at
+                self.scheduler.set_drafts(self.drafts.prepare(step, result, seconds))
             output.stepped = True
         # NCCL's own deadline does not cover a collective inside a graph.
         if self._in_flight and (mesh := self.runner.ranks.mesh):

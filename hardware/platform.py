@@ -184,6 +184,11 @@ class ResolvedConfig:
         return self.config.speculative_tokens or 0
 
     @property
+    def wants_drafter(self) -> bool:
+        """Say whether to load the checkpoint's own drafter, if it has one."""
+        return self.speculative_tokens > 0 and self.config.speculative_method != "ngram"
+
+    @property
     def max_samples(self) -> int:
         """Return the most tokens that a step samples: one per sequence, and one per draft token."""
         verified = self.max_num_seqs * (1 + self.speculative_tokens)

@@ -57,6 +57,9 @@ def print_run(run: Run) -> None:
     )
     if run.by_turn:
         _print_replay(run)
+    if shares := run.acceptance_by_position:
+        accepted = ", ".join(f"{share:.0%}" for share in shares)
+        print(f"drafts      {1 + sum(shares):.2f} tokens a step; accepted by position: {accepted}")
     if run.request_goodput is not None:
         share = run.request_goodput * run.duration_s / (run.completed + run.failed)
         print(f"goodput     {run.request_goodput:,.2f} requests/s ({share:.0%} of those sent)")

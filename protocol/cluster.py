@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, field
+from msgspec import UNSET, Meta, field
 from msgspec.structs import asdict
 
 from protocol.addresses import check_control_address
@@ -21,6 +21,7 @@ from protocol.config import (
     ReuseConfig,
     Role,
     Settings,
+    SpeculativeMethod,
     TransportConfig,
     WorkerConfig,
     about,
@@ -170,7 +171,11 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[bool, about("Reuse the pages of earlier prompts.")] = True
     speculative_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=16)] | None,
-        about("Tokens to draft and verify in each step, by the model's own head or by n-grams."),
+        about("Tokens to draft and verify in each step, by the model's drafter or by n-grams."),
+    ] = None
+    speculative_method: Annotated[
+        SpeculativeMethod | None,
+        about("How drafts are made. By default, by the checkpoint's drafter, or else by n-grams."),
     ] = None
     enforce_eager: Annotated[bool, about("Capture no GPU graphs.")] = False
     kernels: Annotated[dict[Text, Text], about("The kernel to use for an operation.")] = field(
@@ -279,6 +284,8 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
                 "--same-rail needs --prefill-tp equal to --decode-tp, "
                 "and --prefill-dp equal to --decode-dp"
             )
+        if self.speculative_method and self.speculative_tokens is None:
+            raise ConfigError("--speculative-method needs --speculative-tokens")
         for name in (*self.env, *self.prefill.env, *self.decode.env):
             if name.endswith("_VISIBLE_DEVICES"):
                 raise ConfigError(
@@ -336,6 +343,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             handoff=derive(HandoffConfig, self),
             reuse=derive(ReuseConfig, self, self.pool(role), kv_fetch=fetches),
             limits_by_role=limits,
+            may_draft_later=True if self.expects_switches and self.speculative_tokens else UNSET,
         )
 
 

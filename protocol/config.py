@@ -8,6 +8,7 @@ Role = Literal["prefill", "decode"]
 DeviceName = Literal["auto", "cpu", "cuda"]  # torch calls ROCm devices "cuda" too.
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LoadFormat = Literal["auto", "dummy"]
+SpeculativeMethod = Literal["dspark", "mtp", "ngram"]
 BackendName = Literal["auto", "mori", "ipc", "shm", "tcp"]
 
 # These are the shares of the free memory that the workers on one device take by default.
@@ -71,6 +72,10 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     # Unlike None, UNSET keeps the stored digest of a worker's settings as it was released.
     tuned_tiles: str | UnsetType = UNSET
     tokenizer: str | UnsetType = UNSET  # This local folder's tokenizer replaces the model's.
+    speculative_method: SpeculativeMethod | UnsetType = UNSET  # By default the checkpoint decides.
+    prefill_only: bool | UnsetType = (
+        UNSET  # It never samples, so it loads nothing that only drafts.
+    )
     cpu_threads: int | None = None
     # The stored digest of a worker's settings knows this field by its earlier name.
     parallel: ParallelConfig = field(default=ParallelConfig(), name="place")
@@ -139,4 +144,6 @@ class WorkerConfig(Settings, frozen=True, kw_only=True):
     reuse: ReuseConfig = ReuseConfig()
     # If given, the engine is built for the larger of each limit, and keeps to those of its role.
     limits_by_role: dict[Role, BatchLimits] = {}
+    # If set, a prefill worker loads all of its drafter, since it may have to decode.
+    may_draft_later: bool | UnsetType = UNSET
     host: str = "127.0.0.1"  # Its ports bind and advertise this address.

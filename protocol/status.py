@@ -42,13 +42,19 @@ class PairStatus(Struct, frozen=True, kw_only=True):
     refused: bool = False  # The fingerprints or the transports can never match.
 
 
+# A worker with this as its `kernels["drafts"]` has loaded only the part of its drafter that stores
+# KV rows, so it cannot become a decode worker.
+STORES_ONLY = "kv_only"
+
+
 class WorkerCounters(Struct, kw_only=True):
     """The totals since a worker started, which its scheduler, role and loop add to.
 
     A field here is all that a counter needs. It appears in WorkerStatus and /v1/cluster, is summed
     over data-parallel ranks, and becomes a Prometheus counter with its description as help text.
     The metric's name is the field's title or name, with a final `_s` spelled as `_seconds`.
-    A dictionary holds one total for each transport.
+    A dictionary holds one total for each value of a label, whose name follows `_by_` in its own.
+    It is replaced and never changed, because another thread may be reading it in a status.
     """
 
     prompt_tokens: Annotated[int, about("Tokens of prompts served here, wherever computed")] = 0
@@ -58,6 +64,9 @@ class WorkerCounters(Struct, kw_only=True):
     preemptions: Annotated[int, about("Sequences that gave up their pages to an older one")] = 0
     drafted_steps: Annotated[int, about("Steps of a sequence in which drafts were verified")] = 0
     accepted_drafts: Annotated[int, about("Draft tokens that equalled the sampled token")] = 0
+    accepted_by_position: Annotated[
+        dict[str, int], about("Accepted drafts, by place in their step", "accepted_drafts_per_pos")
+    ] = {}
     first_tokens: Annotated[int, about("Requests whose answer began here")] = 0
     first_token_s: Annotated[float, about("Time from arrival at a router to a first token")] = 0.0
     busy_s: Annotated[float, about("Time with sequences to compute")] = 0.0
@@ -90,8 +99,12 @@ class WorkerCounters(Struct, kw_only=True):
         dict[str, float], about("Time with a write in flight, summed over links", "write_seconds")
     ] = {}
 
+    def count_accepted_draft(self, position: int) -> None:
+        counts, key = self.accepted_by_position, str(position)
+        self.accepted_drafts += 1
+        self.accepted_by_position = counts | {key: counts.get(key, 0) + 1}
+
     def count_write(self, transport: str, size: int, seconds: float) -> None:
-        # The dictionaries are replaced, because another thread may be reading them in a status.
         sizes, times = self.bytes_by_transport, self.write_s_by_transport
         self.kv_bytes_sent += size
         self.bytes_by_transport = sizes | {transport: sizes.get(transport, 0) + size}

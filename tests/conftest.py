@@ -66,6 +66,13 @@ def with_head(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def with_dspark(tmp_path_factory):
+    from tests.engine.spec_decode.dspark import ModelWithDSpark
+
+    return ModelWithDSpark(tmp_path_factory.mktemp("dspark"))
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     from huggingface_hub import snapshot_download
 

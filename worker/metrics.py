@@ -33,7 +33,8 @@ class _StatusCollector(Collector):
             meta, value = get_args(field.type)[1], getattr(status, field.name)
             name = meta.title or re.sub("_s$", "_seconds", field.name)
             if isinstance(value, dict):
-                yield _labelled(name, meta.description, "transport", value, CounterMetricFamily)
+                label = field.name.partition("_by_")[2]
+                yield _labelled(name, meta.description, label, value, CounterMetricFamily)
             else:
                 yield CounterMetricFamily(PREFIX + name, meta.description, value)
         if status.drafted_steps:

@@ -128,7 +128,8 @@ class Worker:
         self._limits = _limits_by_role(config)
         both = self._limits.values()
         most = {name: max(each[name] for each in both) for limits in both for name in limits}
-        engine_config = replace(config.engine, **most)
+        prefill_only = config.role == "prefill" and config.may_draft_later is not True
+        engine_config = replace(config.engine, prefill_only=prefill_only, **most)
         runner = self._load(engine_config, self._report_stage, config.host, self._secret)
         stack.callback(runner.pool.close)
         stack.callback(runner.close)

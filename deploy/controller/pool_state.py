@@ -14,7 +14,7 @@ from deploy.controller.placement import GroupSpec, Sizes
 from deploy.runtime.messages import STARTING
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, ReuseConfig, Role
-from protocol.status import WorkerStatus
+from protocol.status import STORES_ONLY, WorkerStatus
 from router.version import version
 
 
@@ -108,6 +108,7 @@ class PoolState(Struct, kw_only=True):
             if slot.status.state in ("ready", "draining")
             and slot.pending_action != "replace"
             and slot.build == builds[other(slot.role)]
+            and slot.status.kernels.get("drafts") != STORES_ONLY
         ][: max(0, lacking)]
 
     def resize(self, sizes: Sizes, builds: dict[Role, str]) -> None:

@@ -143,6 +143,7 @@ def pools() -> list[timeseries.Panel]:
         for role in ("prefill", "decode")
     ]
     drafts, steps = rate("worker_accepted_drafts_total"), rate("worker_drafted_steps_total")
+    by_position = rate("worker_accepted_drafts_per_pos_total", "position")
     return [
         *pages,
         panel(
@@ -174,6 +175,12 @@ def pools() -> list[timeseries.Panel]:
             "short",
             "Tokens from a step with drafts. Empty without --speculative-tokens.",
             {"tokens": f"1 + {drafts} / {steps}"},
+        ),
+        panel(
+            "Acceptance by position",
+            "percentunit",
+            "The share of steps with drafts that accepted their first, their second, and so on.",
+            {"draft {{position}}": f"{by_position} / scalar({steps})"},
         ),
         panel(
             "Tokens generated",

@@ -55,9 +55,9 @@ class Scheduler:
         cache: KVCacheManager,
         max_num_seqs: int,
         max_num_batched_tokens: int,
-        mtp_drafts: int = 0,
+        draft_rows_ahead: int = 0,
     ) -> None:
-        """An MTP module that drafts `mtp_drafts` tokens needs KV rows for all but the last."""
+        """The drafter writes `draft_rows_ahead` KV rows beyond those that a step computes."""
         self.cache = cache
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
@@ -65,7 +65,7 @@ class Scheduler:
         self._fetched_whole: list[Sequence] = []  # These have yet to be reported as PREFILLED.
         self.running: list[Sequence] = []
         self.counters = WorkerCounters()
-        self._mtp_drafts = mtp_drafts
+        self._draft_rows_ahead = draft_rows_ahead
         self.limit(max_num_seqs, max_num_batched_tokens)
 
     def limit(self, max_num_seqs: int, max_num_batched_tokens: int) -> None:
@@ -161,20 +161,20 @@ class Scheduler:
         tokens = dict(zip(plan.sampled, result.tokens, strict=True))
         for entry, scores in result.prompt_logprobs.items():
             step.sequences[entry].prompt_logprobs += scores
-        previous = None
+        previous, nth_draft = None, 0
         for entry, sequence in enumerate(step.sequences):
             start, count, token = plan.starts[entry], plan.counts[entry], tokens.get(entry)
-            is_draft, previous = sequence is previous, sequence
+            nth_draft, previous = nth_draft + 1 if sequence is previous else 0, sequence
             sequence.steps_in_flight -= 1
             sequence.num_output_placeholders -= token is not None
             if sequence.status is SequenceStatus.FINISHED:
                 continue
-            if is_draft:
+            if nth_draft:
                 if sequence.tokens[start:] != [plan.token_ids[entry]]:
                     # The rows of a rejected draft are simply overwritten by the next step.
                     sequence.computed = len(sequence.tokens) - 1
                     continue
-                self.counters.accepted_drafts += 1
+                self.counters.count_accepted_draft(nth_draft)
             if token is not None:
                 sequence.append_output_token(token)
                 self.counters.tokens_generated += 1
@@ -404,10 +404,10 @@ class Scheduler:
             return True  # Its grammar's next mask depends on a token that is still on the device.
         decoding = sequence.sampling is not None and sequence.computed + 1 >= len(sequence.tokens)
         reach = sequence.computed + count
-        if decoding and (sequence.drafts or self._mtp_drafts):
+        if decoding and (sequence.drafts or self._draft_rows_ahead):
             left = sequence.final_length - sequence.computed
             count = min(1 + len(sequence.drafts), left, builder.budget)
-            reach = sequence.computed + min(count + max(0, self._mtp_drafts - 1), left)
+            reach = sequence.computed + min(count + self._draft_rows_ahead, left)
         if reach > sequence.kv.capacity:
             if not self.cache.extend(sequence, reach, builder.plan.copies):
                 return False
@@ -421,7 +421,7 @@ class Scheduler:
             self.counters.drafted_steps += count > 1
         else:
             builder.chunks.append((sequence, count))
-        if self._mtp_drafts and sequence.req_index is not None:
+        if self._draft_rows_ahead and sequence.req_index is not None:
             builder.plan.capacities[sequence.req_index] = sequence.kv.capacity
         return True
 

@@ -61,9 +61,9 @@ class SchedulerOutput:
     # Each draft is such an entry too, right after the token before it.
     decodes: int = 0
     sampled: list[int] = field(default_factory=list)  # These entries yield a token. They ascend.
-    # The MTP module needs the token after each chunk that does not sample. It is keyed by entry.
+    # A drafter may need the token after each chunk that does not sample. It is keyed by entry.
     following: dict[int, int] = field(default_factory=dict)
-    # The MTP module must not write beyond a request's pages, which hold this many tokens.
+    # A drafter must not write beyond a request's pages, which hold this many tokens.
     capacities: dict[int, int] = field(default_factory=dict)
     new_requests: list[NewRequest] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
@@ -82,8 +82,9 @@ class ModelRunnerOutput:
     """The results of one step, once they are on the host."""
 
     tokens: list[int]  # There is one for each sampled entry.
-    # The MTP module, if there is one, gives drafts for each sequence that sampled.
+    # The model's drafter, if it has one, gives these for each sequence that sampled.
     drafts: list[list[int]] | None = None
+    confidences: list[list[float]] | None = None
     # These two are keyed by entry, and hold only what requests have asked for.
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)

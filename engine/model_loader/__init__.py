@@ -6,6 +6,7 @@ name, dtype and shape against the checkpoint's headers, and counted its memory, 
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from engine.model_loader.sharding import Shard, as_shards
 from engine.model_loader.sources import FLOATS, INTEGERS, WeightSource
 from hardware.platform import ResolvedConfig
 
+T = TypeVar("T")
 Writer = Callable[[Tensor], object]
 
 
@@ -38,7 +40,7 @@ class WeightLoader:
         self.weight_bytes = 0
         # These run in order once every tensor is written, for example to repack a weight.
         self.after_load: list[Callable[[], None]] = []
-        self._writers: dict[str, Writer] = {}
+        self._writers: dict[str, list[Writer]] = {}
         self._shards: dict[str, tuple[Shard, ...]] = {}
         self._activation_bytes: dict[str, int] = {}
 
@@ -52,7 +54,8 @@ class WeightLoader:
         shards = as_shards(*dims)
         self.source.expect(name, dtypes, tuple(shard.total for shard in shards))
         if write is not None:
-            self._writers[name], self._shards[name] = write, shards
+            self._writers.setdefault(name, []).append(write)
+            self._shards[name] = shards
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocate a tensor that counts as weights."""
@@ -71,6 +74,19 @@ class WeightLoader:
         """Allocate an RMSNorm's weight. Most norms run inside the kernel that follows them."""
         return Norm(self.tensor(f"{name}.weight", size), self.config.rms_norm_eps)
 
+    def decode_only(self, build: Callable[["WeightLoader"], T]) -> T | None:
+        """Build a part that writes no KV rows. A prefill worker only checks its tensors' headers.
+
+        They stay out of the fingerprint, so that the two roles still pair.
+        """
+        if self.setup.config.prefill_only is True:
+            build(WeightLoader(self.setup, self.config, self.source, torch.device("meta")))
+            return None
+        before = set(self._shards)
+        part = build(self)
+        self.source.digest.left_out |= self._shards.keys() - before
+        return part
+
     def reserve_activations(self, block: str, values: int, extra_bytes: int = 0) -> None:
         """Note how many values of the model's dtype one kind of block needs for each token."""
         needed = values * self.dtype.itemsize + extra_bytes
@@ -84,8 +100,9 @@ class WeightLoader:
     def load(self, progress: Callable[[str], None]) -> None:
         # Each writer is dropped after use, or it would keep alive a weight that is then repacked.
         for name, tensor in self.source.read(self._shards, progress):
-            self._writers.pop(name)(tensor)
-            del tensor  # Only one temporary is alive at a time.
+            for write in self._writers.pop(name):
+                write(tensor)
+            del tensor, write  # Only one temporary is alive at a time.
         while self.after_load:
             self.after_load.pop(0)()
         torch.cuda.empty_cache()  # The KV pool needs the room that the temporaries took.

@@ -22,8 +22,11 @@ class WeightsDigest:
 
     def __init__(self) -> None:
         self._sums: list[tuple[str, int]] = []
+        self.left_out: set[str] = set()  # These tensors do not count.
 
     def add(self, name: str, held: Tensor, shards: tuple[Shard, ...] = ()) -> None:
+        if name in self.left_out:
+            return
         divided = any(shard.piece < shard.total for shard in shards)
         for corner in itertools.product(*(range(0, shard.size, shard.piece) for shard in shards)):
             places = list(zip(corner, shards, strict=True))

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 import torch
@@ -18,24 +17,7 @@ from engine.model_loader import WeightLoader
 from engine.model_loader.config import ModelConfig, RawConfig
 from engine.model_loader.digest import digest
 from engine.model_loader.generation import read_generation, vocabulary_of, with_tokenizer_eos
-
-
-class Drafter(Protocol):
-    """A multi-token prediction (MTP) module, which predicts the token after the next one.
-
-    Its rows are in a KV group that looks ahead, since each depends on the following token too.
-    """
-
-    def follow(self, batch: Batch, following: Tensor, pages: Sequence[Tensor]) -> Tensor:
-        """Write its rows for a batch that the model has run, and return each token's state."""
-
-    def extend(self, state: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        """Go on from its own last states, with its last drafts as the batch's tokens."""
-
-    def logits(self, state: Tensor) -> Tensor: ...
-
-    def dummy_forward(self, peer_tokens: Sequence[int]) -> None:
-        """Do what `Model.dummy_forward` does, in place of one `follow` or `extend`."""
+from engine.models.drafter import Drafter
 
 
 class Model(ABC):
@@ -61,7 +43,7 @@ class Model(ABC):
         """Validate the contents of config.json. Raise ValueError for a model that cannot run."""
 
     @staticmethod
-    def weight_name(stored_name: str, speculates: bool) -> str | None:
+    def weight_name(stored_name: str, with_drafter: bool) -> str | None:
         """Return the model's name for a checkpoint's tensor, or None if it is not to be read."""
         # Some exporters save the rotary frequencies, which follow from the config.
         return None if stored_name.endswith("inv_freq") else stored_name

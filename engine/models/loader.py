@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from msgspec import UNSET
 
 from engine.model_files import read_json
 from engine.model_loader import WeightLoader
@@ -30,6 +31,16 @@ def check_model(folder: Path, tokenizer_folder: Path, max_model_len: int | None)
             )
 
 
+def _check_method(setup: ResolvedConfig, model: Model) -> None:
+    asked, found = setup.config.speculative_method, model.drafter and model.drafter.method
+    if setup.wants_drafter and asked not in (UNSET, found):
+        has = f"its drafter is {found}" if found else "it has no drafter"
+        raise ConfigError(
+            f"--speculative-method {asked} cannot use the checkpoint in {setup.config.folder}: "
+            f"{has}. Use {found + ' or ' if found else ''}ngram"
+        )
+
+
 def load_model(setup: ResolvedConfig, progress: Callable[[str], None]) -> Model:
     folder, device = Path(setup.config.folder), torch.device(setup.platform.device)
     model_class, config = read_config(folder)
@@ -40,10 +51,9 @@ def load_model(setup: ResolvedConfig, progress: Callable[[str], None]) -> Model:
     if setup.config.load_format == "dummy":
         source = DummyWeights(config, getattr(torch, setup.dtype), device)
     else:
-        speculates = setup.speculative_tokens > 0
-        source = Checkpoint(folder, lambda name: model_class.weight_name(name, speculates))
+        source = Checkpoint(folder, lambda name: model_class.weight_name(name, setup.wants_drafter))
     dry_run = WeightLoader(setup, config, source, torch.device("meta"))
-    model_class(dry_run)
+    _check_method(setup, model_class(dry_run))
     source.check_complete()
     activation_bytes = dry_run.activation_bytes_per_token * setup.max_num_batched_tokens
     spare_memory(setup, dry_run.weight_bytes, activation_bytes)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from engine.batch import PADDING, Batch, pack_tokens, staged, upload
 from engine.core.scheduler_output import SchedulerOutput
+from engine.models.drafter import Drafts
 from engine.runner.request_state import RequestState
-from engine.spec_decode.mtp_proposer import MTPProposer, pack_runs
+from engine.spec_decode.proposer import Proposer, pack_runs
 from hardware.distributed.collectives import ProcessGroup
 
 
@@ -23,12 +24,22 @@ def bucket_sizes(largest: int) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-class MTPGraph(NamedTuple):
-    """The MTP proposer's graph, with its input and its output."""
+def _round_up(count: int, sizes: list[int]) -> int:
+    return sizes[bisect.bisect_left(sizes, count)]
+
+
+class VerifyGraph(NamedTuple):
+    """The graph of `Proposer.verify`, with its input."""
 
     runs: Tensor
     graph: torch.cuda.CUDAGraph
-    drafts: Tensor
+
+
+class DraftGraph(NamedTuple):
+    """The graph of `Proposer.draft` for one number of sequences, with its output."""
+
+    graph: torch.cuda.CUDAGraph
+    drafts: Drafts | None
 
 
 class Bucket(NamedTuple):
@@ -43,7 +54,7 @@ class Bucket(NamedTuple):
     hidden: Tensor
     sampler_graph: torch.cuda.CUDAGraph
     tokens: Tensor
-    mtp: MTPGraph | None
+    verify: VerifyGraph | None
 
 
 class DecodeGraphs:
@@ -55,7 +66,7 @@ class DecodeGraphs:
         most_tokens: int,
         forward: Callable[[Batch], Tensor],
         sample: Callable[[Tensor, Batch], Tensor],
-        proposer: MTPProposer | None,
+        proposer: Proposer | None,
         groups: list[ProcessGroup],
         progress: Callable[[str], None],
     ) -> None:
@@ -80,7 +91,7 @@ class DecodeGraphs:
                 batch = state.batch(inputs, size, size, ())
                 tokens = sample(forward(batch), batch)
                 if proposer:
-                    proposer(batch, tokens, tokens, runs)
+                    proposer.verify(batch, tokens, tokens, runs)
             for group in groups:
                 group.wait_for_pending()
             model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
@@ -89,32 +100,55 @@ class DecodeGraphs:
                 hidden = forward(batch)
             with capture(sampler_graph):
                 tokens = sample(hidden, batch)
-            mtp = None
+            verify = None
             if proposer:
-                with capture(mtp_graph := torch.cuda.CUDAGraph()):
-                    mtp = MTPGraph(runs, mtp_graph, proposer(batch, tokens, tokens, runs))
+                verify = VerifyGraph(runs, torch.cuda.CUDAGraph())
+                with capture(verify.graph):
+                    proposer.verify(batch, tokens, tokens, runs)
             self._buckets[size] = Bucket(
-                inputs, batch, model_graph, hidden, sampler_graph, tokens, mtp
+                inputs, batch, model_graph, hidden, sampler_graph, tokens, verify
             )
+
+        # These are captured last, so that their temporaries cannot overlap a bucket's results.
+        # Every anchor is padding by now.
+        self._run_counts = bucket_sizes(state.padding_index)
+        self._draft_graphs: dict[int, DraftGraph] = {}
+        if not (proposer and proposer.can_draft):
+            return
+        for done, count in enumerate(reversed(self._run_counts)):
+            progress(f"capturing the drafter's graphs {done + 1}/{len(self._run_counts)}")
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                proposer.draft(count)
+            for group in groups:
+                group.wait_for_pending()
+            with capture(graph := torch.cuda.CUDAGraph()):
+                self._draft_graphs[count] = DraftGraph(graph, proposer.draft(count))
 
     def run_model(self, plan: SchedulerOutput) -> Bucket:
         """Replay the model. The results last only until the next replay of any bucket."""
         # Data-parallel ranks exchange buffers of one shape, so all take the fullest one's bucket.
         tokens = max((load.tokens for load in plan.loads), default=plan.decodes)
-        size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
+        size = _round_up(tokens, self._sizes)
         bucket = self._buckets[size]
         bucket.inputs.copy_(self._padded(plan, size), non_blocking=True)
         bucket.model_graph.replay()
         return bucket
 
-    def run_mtp(self, bucket: Bucket, plan: SchedulerOutput) -> Tensor | None:
+    def run_drafter(self, bucket: Bucket, plan: SchedulerOutput) -> Drafts | None:
         """Check the drafts against the tokens that the bucket has sampled, and draft again."""
-        if (mtp := bucket.mtp) is None:
+        if (verify := bucket.verify) is None:
             return None
-        runs = staged(pack_runs(plan, mtp.runs.shape[1]), mtp.runs.device)
-        mtp.runs.copy_(runs, non_blocking=True)
-        mtp.graph.replay()
-        return mtp.drafts
+        runs = staged(pack_runs(plan, verify.runs.shape[1]), verify.runs.device)
+        verify.runs.copy_(runs, non_blocking=True)
+        verify.graph.replay()
+        if not self._draft_graphs:
+            return None
+        # A step has no more sequences than tokens, so it reads only anchors that were just written.
+        most = max(load.sampling_sequences for load in plan.loads or [plan.load])
+        graph, drafts = self._draft_graphs[_round_up(most, self._run_counts)]
+        graph.replay()
+        return drafts
 
     def _padded(self, plan: SchedulerOutput, size: int) -> Tensor:
         spare = size - plan.decodes

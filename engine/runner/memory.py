@@ -19,8 +19,9 @@ def plan_pool(model: Model, setup: ResolvedConfig) -> tuple[PoolLayout, int]:
     # CUDA graphs keep their own activations. With the tokens of the DP peers, those would outgrow
     # the fixed allowance in GPU_RUNTIME_BYTES.
     in_graphs = setup.max_samples if setup.graphs and setup.ranks.data else 0
+    drafted = setup.max_num_seqs * model.drafter.tokens_per_anchor if model.drafter else 0
     working_bytes = (  # A step needs activations, logits and page tables.
-        (setup.max_num_batched_tokens + in_graphs) * model.activation_bytes_per_token
+        (max(setup.max_num_batched_tokens, drafted) + in_graphs) * model.activation_bytes_per_token
         + setup.max_samples * model.vocab_size * BYTES_PER_LOGIT
         + setup.max_num_seqs * 4 * sum(kv_group.pages_for(context) for kv_group in model.kv_groups)
     )

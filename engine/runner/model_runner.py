@@ -16,12 +16,13 @@ from engine.batch import Batch, Span, pack_tokens, upload
 from engine.core.scheduler_output import ModelRunnerOutput, SchedulerOutput
 from engine.kernels import Kernels
 from engine.models import Model
+from engine.models.drafter import Drafts
 from engine.models.loader import load_model
 from engine.models.sizes import check_sizes
 from engine.runner.cuda_graphs import DecodeGraphs
 from engine.runner.memory import plan_pool
 from engine.runner.request_state import RequestState
-from engine.spec_decode.mtp_proposer import MTPProposer, following_tokens, pack_runs
+from engine.spec_decode.proposer import Proposer, following_tokens, pack_runs
 from hardware.distributed.bootstrap import join_ranks
 from hardware.memory import allocate_pool
 from hardware.pending import Pending
@@ -29,7 +30,7 @@ from hardware.platform import ResolvedConfig, resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from protocol.layout import prefix_block, prefix_rule
-from protocol.status import ModelInfo
+from protocol.status import STORES_ONLY, ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -41,23 +42,31 @@ def _silent(stage: str) -> None:
     pass
 
 
+def _drafts_label(model: Model) -> str:
+    """Say in a worker's status how it drafts."""
+    if model.drafter is None:
+        return "ngram"
+    if not model.drafter.tokens_per_anchor:
+        return STORES_ONLY
+    return "head" if model.drafter.method == "mtp" else model.drafter.method
+
+
 class LaunchedStep(Pending[ModelRunnerOutput]):
     """A step that has been queued on the device. Asking for its result waits until it is done."""
 
-    def __init__(self, tokens: Tensor, drafts: Tensor | None = None) -> None:
+    def __init__(self, tokens: Tensor, drafts: Drafts | None = None) -> None:
         # The next launch may overwrite this device tensor, so queue whatever reads it first.
         self.token_tensor = tokens
-        host_tokens = tokens.to("cpu", non_blocking=True)
-        host_drafts = None if drafts is None else drafts.to("cpu", non_blocking=True)
+        parts = tokens, *(drafts or (None, None))
+        on_host = [None if part is None else part.to("cpu", non_blocking=True) for part in parts]
         self.event = event = torch.cuda.Event() if tokens.is_cuda else None
         self.mark_end()
 
         def result() -> ModelRunnerOutput:
             if event:
                 event.synchronize()
-            return ModelRunnerOutput(
-                host_tokens.tolist(), None if host_drafts is None else host_drafts.tolist()
-            )
+            sampled, drafted, confidences = (None if x is None else x.tolist() for x in on_host)
+            return ModelRunnerOutput(sampled or [], drafted, confidences)
 
         super().__init__(event.query if event else lambda: True, result)
 
@@ -86,9 +95,9 @@ class ModelRunner:
         self.max_num_batched_tokens = setup.max_num_batched_tokens
         self.kernels = setup.kernels | {"graphs": "on" if setup.graphs else "off"}
         self.speculative_tokens = setup.speculative_tokens
-        self.mtp_drafts = self.speculative_tokens if model.drafter else 0
+        self.draft_rows_ahead = model.drafter.rows_ahead if model.drafter else 0
         if self.speculative_tokens:
-            self.kernels["drafts"] = "head" if model.drafter else "ngram"
+            self.kernels["drafts"] = _drafts_label(model)
         self.ranks = setup.ranks
         for group in self.ranks.groups:
             self.kernels["collectives"] = group.backend
@@ -110,10 +119,10 @@ class ModelRunner:
         self._ops = Kernels(setup)
         self._state = RequestState(model.kv_groups, self.max_num_seqs, max_model_len, self.device)
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
-        self._proposer: MTPProposer | None = None
+        self._proposer: Proposer | None = None
         if model.drafter:
-            self._proposer = MTPProposer(
-                model.drafter, self.mtp_drafts, self._pages, self._sample_tokens
+            self._proposer = Proposer(
+                model.drafter, setup, self._state.tables, self._pages, self._sample_tokens
             )
         self._graphs: DecodeGraphs | None = None
         if setup.graphs:
@@ -181,9 +190,9 @@ class ModelRunner:
         if process_logits is None:
             bucket.sampler_graph.replay()
         else:
-            bucket.tokens.zero_()  # The MTP module embeds the padding's tokens too.
+            bucket.tokens.zero_()  # A drafter may embed the padding's tokens too.
             tokens.copy_(self._sample(bucket.hidden[: plan.decodes], bucket.batch, process_logits))
-        return LaunchedStep(tokens, graphs.run_mtp(bucket, plan))
+        return LaunchedStep(tokens, graphs.run_drafter(bucket, plan))
 
     def _run_eagerly(
         self,
@@ -220,7 +229,8 @@ class ModelRunner:
             return LaunchedStep(tokens)
         runs = upload(pack_runs(plan), self.device)
         following = upload(following_tokens(plan), self.device)
-        return LaunchedStep(tokens, self._proposer(batch, following, tokens, runs, peer_runs))
+        self._proposer.verify(batch, following, tokens, runs)
+        return LaunchedStep(tokens, self._proposer.draft(runs.shape[1], peer_runs))
 
     def _forward(self, batch: Batch) -> Tensor:
         return self._model.forward(batch, self._pages)

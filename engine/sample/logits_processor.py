@@ -72,14 +72,22 @@ class LogitsProcessor:
 
     def count_tokens(self, tokens: Tensor, positions: list[SamplePosition]) -> None:
         """Add the sampled tokens to the penalties' counts, without reading them on the host."""
-        penalised = [
-            (position.logits_row, position.req_index)
-            for position in positions
-            if is_penalised(position.sampling)
+        penalised = [position for position in positions if is_penalised(position.sampling)]
+        if not penalised:
+            return
+        places = [(position.logits_row, position.req_index) for position in penalised]
+        indexes, req_indices = upload(places, self._device).T
+        counts = torch.full_like(indexes, 2)
+        # A token counts only if each draft before it was the token sampled there.
+        checks = [
+            (number, position.logits_row - len(position.drafts) + earlier, draft)
+            for number, position in enumerate(penalised)
+            for earlier, draft in enumerate(position.drafts)
         ]
-        if penalised:
-            indexes, req_indices = upload(penalised, self._device).T
-            self._seen[req_indices, tokens[indexes]] += 2
+        if checks:
+            numbers, rows, drafts = upload(checks, self._device).T
+            counts.index_add_(0, numbers, -2 * (tokens[rows] != drafts).int()).clamp_(min=0)
+        self._seen.index_put_((req_indices, tokens[indexes]), counts, accumulate=True)
 
     @functools.cached_property
     def _seen(self) -> Tensor:
@@ -111,6 +119,10 @@ class LogitsProcessor:
         ]
         repetition, frequency, presence = self._floats(penalties).T[:, :, None]
         edited, seen = logits[indexes], self._seen[req_indices]
+        drafted = [(row, draft) for row, each in enumerate(positions) for draft in each.drafts]
+        if drafted:
+            rows, drafts = upload(drafted, self._device).T
+            seen.index_put_((rows, drafts), torch.full_like(rows, 2), accumulate=True)
         factor = torch.where(edited > 0, 1 / repetition, repetition)
         edited.mul_(factor.masked_fill_(seen == 0, 1.0))
         answered = seen.bitwise_right_shift_(1)

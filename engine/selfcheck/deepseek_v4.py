@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -167,7 +167,9 @@ def _hyper_connections(trial: V4Trial) -> Iterator[Tensor]:
         residual = 3 * trial.random(tokens, streams, hidden)
         x, mixing = trial.v4.hc_pre(residual, connection, trial.norm(hidden))
         yield x
-        if kinds == 3:
+        if kinds == 1:
+            yield trial.v4.hc_pre(residual, connection, trial.norm(hidden), normalize=False)[0]
+        else:
             block = BlockOutput(trial.random(tokens, hidden), mixing)
             yield mixing
             yield from trial.v4.hc_pre(residual, connection, trial.norm(hidden), block)
@@ -185,6 +187,8 @@ def _rope(trial: V4Trial) -> Iterator[Tensor]:
     window, norm = trial.window(trial.kv_format, 1), trial.norm(shape.head_dim)
     trial.v4.rotate_and_store(queries, kv, norm, trial.rotation(), window, trial.batch)
     yield from (queries, _contents(window))
+    trial.v4.rotate_and_store(None, -kv, norm, trial.rotation(), window, trial.batch)
+    yield _contents(window)
 
 
 def _compressor(trial: V4Trial) -> Iterator[Tensor]:
@@ -227,6 +231,10 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
         AttentionKV(window, trial.entries(form, 4), 4, chosen),
     ):
         yield trial.v4.sparse_attention(queries, sinks, trial.rotation(), kv, trial.batch)
+    # As in a block of drafts, every token is a decode that sees the same few entries.
+    kv = AttentionKV(window, trial.cache(form, 5, lambda *span: range(5)), 0, chosen[:, :5] % 5)
+    decodes = replace(trial.batch, decodes=trial.tokens, spans=())
+    yield trial.v4.sparse_attention(queries, sinks, trial.rotation(), kv, decodes)
 
 
 V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {

@@ -1,11 +1,12 @@
-"""Chooses each sequence's drafts: those of the MTP module, or n-grams from its own text."""
+"""Chooses each sequence's drafts: those of the model's drafter, or n-grams from its own text."""
 
 from array import array
 from weakref import WeakKeyDictionary
 
+from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import ScheduledStep
-from engine.sample.logits_processor import is_penalised
+from engine.spec_decode.draft_budget import DraftBudget
 
 NGRAM_SIZES = (4, 3, 2)
 SEARCHED_TOKENS = 1 << 15  # This keeps the host's time for a step independent of the context.
@@ -18,34 +19,36 @@ class DraftManager:
     def __init__(self, count: int, eos_token_ids: tuple[int, ...]) -> None:
         self._count = count
         self._eos_token_ids = eos_token_ids
+        self.budget = DraftBudget()
         self._texts: WeakKeyDictionary[Sequence, bytearray] = WeakKeyDictionary()
 
     def prepare(
-        self, step: ScheduledStep, mtp_drafts: list[list[int]] | None
+        self, step: ScheduledStep, result: ModelRunnerOutput, seconds: float
     ) -> dict[Sequence, list[int]]:
-        """Return drafts for the sequences that sampled in a step, which has just been read."""
-        prepared = {}
-        sampled = dict.fromkeys(step.sequences[entry] for entry in step.plan.sampled)
-        for index, sequence in enumerate(sampled):
-            sampling = sequence.sampling
-            # Penalties count tokens on the device, where a rejected one could not be taken back.
-            if (
-                sequence.status is not SequenceStatus.RUNNING
-                or sampling is None
-                or is_penalised(sampling)
-            ):
-                continue
-            drafts = self.propose(sequence, None if mtp_drafts is None else mtp_drafts[index])
-            if sampling.grammar:  # A grammar's matcher cannot be rolled back over an EOS token.
+        """Return drafts for the sequences that sampled in a step, which took `seconds`."""
+        plan, prepared = step.plan, {}
+        sampled = dict.fromkeys(step.sequences[entry] for entry in plan.sampled)
+        going_on = [(i, s) for i, s in enumerate(sampled) if s.status is SequenceStatus.RUNNING]
+        lengths = [self._count] * len(going_on)
+        if result.confidences and going_on:
+            if plan.load.only_decodes and all(load.only_decodes for load in plan.loads):
+                self.budget.observe(plan.decodes, seconds)
+            lengths = self.budget.lengths([result.confidences[index] for index, _ in going_on])
+        for (index, sequence), length in zip(going_on, lengths, strict=True):
+            drafts = self.propose(sequence, result.drafts[index] if result.drafts else None)[
+                :length
+            ]
+            # A grammar's matcher cannot be rolled back over an EOS token.
+            if sequence.sampling and sequence.sampling.grammar:
                 ends = (i for i, token in enumerate(drafts) if token in self._eos_token_ids)
                 drafts = drafts[: next(ends, len(drafts))]
             prepared[sequence] = drafts
         return prepared
 
-    def propose(self, sequence: Sequence, from_mtp: list[int] | None) -> list[int]:
-        """Without an MTP module, guess what followed the last few tokens when they last came."""
-        if from_mtp is not None:
-            return from_mtp
+    def propose(self, sequence: Sequence, from_drafter: list[int] | None) -> list[int]:
+        """Without a drafter, guess what followed the last few tokens when they last came."""
+        if from_drafter is not None:
+            return from_drafter
         text = self._texts.setdefault(sequence, bytearray())
         text += array("I", sequence.tokens[len(text) // _TOKEN_BYTES :]).tobytes()
         oldest = max(0, len(text) - SEARCHED_TOKENS * _TOKEN_BYTES)

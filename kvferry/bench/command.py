@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 import typer
 from typer import Option
 
@@ -188,6 +189,7 @@ def bench(
     from kvferry.bench.load import Bench
     from kvferry.bench.plot import check_plottable, draw
     from kvferry.bench.replay import Replay, read_dataset
+    from kvferry.bench.worker_counters import acceptance_by_position, read_workers, speculates
     from kvferry.client import connect
     from kvferry.report import check_writable, print_run, print_sweep, save_json
 
@@ -214,9 +216,16 @@ def bench(
             if isinstance(runner, Replay):
                 print(runner.fit)
             await runner.warm_up(num_warmups)
+            has_drafts = await speculates(url, api_key)
             for load in loads:
-                results.runs.append(await runner.run(load))
-                print_run(results.runs[-1])
+                before = await read_workers(url, api_key) if has_drafts else None
+                run = await runner.run(load)
+                if before:
+                    with suppress(KvferryError):  # A cluster that fails now must not lose the run.
+                        shares = acceptance_by_position(before, await read_workers(url, api_key))
+                        run = msgspec.structs.replace(run, acceptance_by_position=shares)
+                results.runs.append(run)
+                print_run(run)
                 # It is saved after each run, so Ctrl-C keeps the finished ones.
                 if result_filename:
                     save_json(result_filename, results)

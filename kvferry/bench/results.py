@@ -115,6 +115,8 @@ class Run(Struct, frozen=True, kw_only=True):
     e2el_ms: Latency | None
     hit_rate: float | None = None  # This is None if the server does not report cached tokens.
     user_throughput: float | None = None  # This is one stream's output tokens/s at the median TPOT.
+    # For each position of a draft, this is the share of steps with drafts that accepted it.
+    acceptance_by_position: list[float] | None = None
     # The rest is for replays.
     best_hit_rate: float | None = None
     by_turn: list[TurnGroup] = msgspec.field(default_factory=list)

@@ -12,6 +12,10 @@ from kvferry.from_vllm.catalog import FLAGS, HARMLESS_VALUES, VALUES
 from protocol.cluster import ROLES, ClusterConfig, Positive, SecondsOrZero, problem_in
 from protocol.errors import ConfigError
 
+_SPECULATIVE_METHODS = {"dspark": "dspark"} | dict.fromkeys(
+    ("ngram", "ngram_gpu", "suffix"), "ngram"
+)
+
 
 class _SpeculativeConfig(msgspec.Struct):
     """The keys of --speculative-config that matter here. The others tune vLLM's own drafters."""
@@ -97,17 +101,19 @@ class Translation:
         return {name: value}
 
     def _speculation(self, asked: _SpeculativeConfig) -> dict[str, Any]:
-        method = asked.method or asked.model or "mtp"
-        if not (method.endswith("mtp") or method.strip("[]") in ("ngram", "ngram_gpu", "suffix")):
+        named, count = asked.method or asked.model, asked.num_speculative_tokens
+        if named is None:
+            return {"speculative_tokens": count}
+        method = "mtp" if named.endswith("mtp") else _SPECULATIVE_METHODS.get(named.strip("[]"))
+        if method is None:
             raise ConfigError(
-                f"--speculative-config cannot draft with {method}: leave it out, or use the method "
-                "mtp, for a checkpoint that has such a module, or ngram"
+                f"--speculative-config cannot draft with {named}: leave it out, or use the method "
+                "dspark or mtp, for a checkpoint that has such a drafter, or ngram"
             )
         self.notes.append(
-            f"--speculative-config is --speculative-tokens {asked.num_speculative_tokens}: "
-            "DeepSeek-V4 drafts with its MTP module, and other models by n-grams"
+            f"--speculative-config is --speculative-method {method} --speculative-tokens {count}"
         )
-        return {"speculative_tokens": asked.num_speculative_tokens}
+        return {"speculative_method": method, "speculative_tokens": count}
 
 
 def _convert(text: str, kind: Any) -> Any:

@@ -21,13 +21,13 @@ _ALL = ",".join(CONFIGURATIONS)
 def matrix(
     checkpoints: Annotated[
         list[str] | None,
-        typer.Argument(help="Model ids or folders, such as an FP8 and an FP4 one."),
+        typer.Argument(help="Model ids or folders, such as deepseek-ai/DeepSeek-V4-Flash-0731."),
     ] = None,
     url: Annotated[str | None, Option(help="Check this running server instead.")] = None,
     api_key: ApiKey = None,
     model: ModelName = None,
     ranks: Annotated[int, Option(min=1, help="GPUs in each worker: its TP, or its DP.")] = 8,
-    speculative_tokens: Annotated[int, Option(min=1, help="Drafts a step, with mtp.")] = 3,
+    speculative_tokens: Annotated[int, Option(min=1, help="Drafts a step, where any.")] = 3,
     configurations: Annotated[str, Option(help="Those to run for each checkpoint.")] = _ALL,
     config: Annotated[Path | None, Option(help="A YAML file of the other settings.")] = None,
     min_accuracy: Annotated[float, Option(min=0, max=1, help="Fail below this accuracy.")] = 0.9,

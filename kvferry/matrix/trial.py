@@ -1,20 +1,17 @@
 """Measures one server, and says why it fails."""
 
-import asyncio
 import random
 import sys
 from dataclasses import dataclass
 
 from kvferry.bench.load import Bench
 from kvferry.bench.results import Load, Run, Workload
+from kvferry.bench.worker_counters import growth, read_workers
 from kvferry.client import Client, connect
 from kvferry.eval.gsm8k import Problem, score
 from kvferry.matrix.results import Row
-from kvferry.remote import AdminClient
 from protocol.errors import KvferryError
 from protocol.status import Membership
-
-_STATUS_AGE_S = 1.0  # /v1/cluster is at most this stale.
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class MatrixTrial:
         async with connect(url, api_key, model, self.timeout_s) as client:
             row.model = row.model or client.model
             try:
-                before = await _workers(url, api_key)
+                before = await read_workers(url, api_key)
             except KvferryError as error:  # The server need not be kvferry.
                 print(f"The workers are not checked: {error}", file=sys.stderr)
                 before = None
@@ -47,17 +44,17 @@ class MatrixTrial:
             if result.accuracy < self.min_accuracy:
                 row.failures.append(f"accuracy {row.accuracy:.3f} is below {self.min_accuracy:g}")
             if before:
-                row.accepted_length = _accepted_length(before, await _workers(url, api_key))
+                row.accepted_length = _accepted_length(before, await read_workers(url, api_key))
 
             bench = await Bench.prepare(client, self._workload(self.num_prompts))
             await bench.warm_up(1)
             row.benchmark = await bench.run(load)
             row.failures += _failed_requests("benchmark", row.benchmark)
             if before:
-                after = await _workers(url, api_key)
+                after = await read_workers(url, api_key)
                 if _no_handoff(before, after):
                     await self._crowd_decode_workers(client, after)
-                    after = await _workers(url, api_key)
+                    after = await read_workers(url, api_key)
                 row.failures += hidden_faults(before, after)
 
     async def _crowd_decode_workers(self, client: Client, membership: Membership) -> None:
@@ -80,7 +77,7 @@ class MatrixTrial:
 def hidden_faults(before: Membership, after: Membership) -> list[str]:
     """List the faults that the router hides from clients, which the answers do not show."""
     faults = [f"{lost} did not stay ready" for lost in sorted(_ready(before) - _ready(after))]
-    if failures := _growth(before, after, "handoff_failures"):
+    if failures := growth(before, after, "handoff_failures"):
         faults.append(f"{failures} of the handoffs failed")
     if _no_handoff(before, after):
         faults.append("no KV page crossed between the pools")
@@ -88,7 +85,7 @@ def hidden_faults(before: Membership, after: Membership) -> list[str]:
 
 
 def _no_handoff(before: Membership, after: Membership) -> bool:
-    return not (after.unified or _growth(before, after, "kv_bytes_received"))
+    return not (after.unified or growth(before, after, "kv_bytes_received"))
 
 
 def _ready(membership: Membership) -> set[str]:
@@ -96,21 +93,11 @@ def _ready(membership: Membership) -> set[str]:
 
 
 def _accepted_length(before: Membership, after: Membership) -> float | None:
-    steps = _growth(before, after, "drafted_steps")
-    return 1 + _growth(before, after, "accepted_drafts") / steps if steps else None
-
-
-def _growth(before: Membership, after: Membership, counter: str) -> int:
-    earlier = {worker.id: getattr(worker, counter) for worker in before.workers}
-    return sum(max(0, getattr(w, counter) - earlier.get(w.id, 0)) for w in after.workers)
+    steps = growth(before, after, "drafted_steps")
+    return 1 + growth(before, after, "accepted_drafts") / steps if steps else None
 
 
 def _failed_requests(part: str, run: Run) -> list[str]:
     if not run.failed:
         return []
     return [f"{run.failed} of the {part} requests failed: {next(iter(run.errors))}"]
-
-
-async def _workers(url: str, api_key: str | None) -> Membership:
-    await asyncio.sleep(_STATUS_AGE_S)
-    return await asyncio.to_thread(AdminClient(url, api_key).membership)

@@ -138,7 +138,7 @@ def _sparse_attention(
         query, acc, m_i, l_i, window, req_index, None, first, end, SCALE, BLOCK_N, SPLIT
     )
     if entries is not None:
-        seen = end // RATIO
+        seen = end // RATIO if RATIO else TOP_K
         if chosen is not None:
             chosen += token * TOP_K
             seen = tl.minimum(seen, TOP_K)

@@ -157,8 +157,9 @@ def _hc_pre(
         values = residual + (token * STREAMS + stream) * HIDDEN + columns
         values = tl.load(values, columns < HIDDEN, other=0.0).to(tl.float32)
         x += values / (1 + tl.exp(-logit)) + values * eps
-    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + norm_eps)
-    x *= tl.load(gain + columns, columns < HIDDEN).to(tl.float32)
+    if gain is not None:
+        x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + norm_eps)
+        x *= tl.load(gain + columns, columns < HIDDEN).to(tl.float32)
     tl.store(out + token * HIDDEN + columns, x, columns < HIDDEN)
 
     if ROUNDS > 0:
@@ -186,13 +187,24 @@ def hc_pre(
     connection: HyperConnection,
     norm: Norm,
     previous: BlockOutput | None = None,
+    normalize: bool = True,
 ) -> tuple[Tensor, Tensor]:
     matrix, base, scale, rounds, eps = connection
     partials = _partial_logits(target, residual, matrix, previous)
     (tokens, streams, hidden), parts = residual.shape, partials.shape[1]
     out, mixing = residual.new_empty(tokens, hidden), matrix.new_empty(tokens, 1 + streams, streams)
     _hc_pre[(tokens,)](
-        *(residual, partials, base, scale, norm.weight, out, mixing, eps, norm.eps),
+        *(
+            residual,
+            partials,
+            base,
+            scale,
+            norm.weight if normalize else None,
+            out,
+            mixing,
+            eps,
+            norm.eps,
+        ),
         *(streams, hidden, rounds if len(scale) > 1 else 0, parts, SLOTS, power_of_2(hidden)),
         **target.options(warps=8),
     )

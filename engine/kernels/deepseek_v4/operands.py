@@ -35,7 +35,7 @@ class AttentionKV(NamedTuple):
 
     window: KVCache
     entries: KVCache | None = None
-    ratio: int = 1
+    ratio: int = 1  # With 0, which only decodes may have, a token sees all of `chosen`.
     # If given, this int32 [tokens, top_k] lists the only entries that each token attends to. A
     # token that sees fewer than top_k has them at the front.
     chosen: Tensor | None = None

@@ -90,14 +90,20 @@ def _finished(values: Tensor, norm: Norm, rotation: Rotation) -> Tensor:
 
 
 def rotate_and_store(
-    queries: Tensor, kv: Tensor, norm: Norm, rotation: Rotation, window: KVCache, batch: Batch
+    queries: Tensor | None,
+    kv: Tensor,
+    norm: Norm,
+    rotation: Rotation,
+    window: KVCache,
+    batch: Batch,
 ) -> None:
     """Normalize and rotate each head in place, and each KV row, which goes into the window.
 
     Only the KV rows take the norm's weight.
     """
-    queries.copy_(F.rms_norm(queries.float(), queries.shape[-1:], eps=norm.eps))
-    rotate(queries, rotation)
+    if queries is not None:
+        queries.copy_(F.rms_norm(queries.float(), queries.shape[-1:], eps=norm.eps))
+        rotate(queries, rotation)
     real = batch.positions != PADDING
     _write(window, batch, real, batch.positions[real], _finished(kv, norm, rotation)[real])
 
@@ -171,8 +177,11 @@ def sparse_attention(
     """
     window, entries, ratio, chosen = kv
     assert window.window is not None
-    count = 0 if entries is None else most_entries(batch, entries, ratio)
-    ranks = torch.arange(count if chosen is None else chosen.shape[1], device=queries.device)
+    if chosen is not None:
+        count = chosen.shape[1]
+    else:
+        count = 0 if entries is None else most_entries(batch, entries, ratio)
+    ranks = torch.arange(count, device=queries.device)
     out = torch.empty_like(queries)
     for tokens in _slices(batch, (window.window + len(ranks)) * sum(queries.shape[1:])):
         positions = batch.positions[tokens, None]
@@ -180,7 +189,9 @@ def sparse_attention(
         live = at >= 0
         rows = read(window, batch, tokens, at, live)
         if entries is not None:
-            seen = ranks < (positions + 1) // ratio
+            seen = ranks < (
+                (positions + 1) // ratio if ratio else torch.full_like(positions, count)
+            )
             at = ranks if chosen is None else chosen[tokens]
             rows = torch.cat([rows, read(entries, batch, tokens, at, seen)], dim=1)
             live = torch.cat([live, seen], dim=1)
@@ -193,7 +204,11 @@ def sparse_attention(
 
 
 def hc_pre(
-    residual: Tensor, connection: HyperConnection, norm: Norm, previous: BlockOutput | None = None
+    residual: Tensor,
+    connection: HyperConnection,
+    norm: Norm,
+    previous: BlockOutput | None = None,
+    normalize: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Return a block's normalized input from `residual` [tokens, streams, hidden], and a mixing.
 
@@ -208,7 +223,8 @@ def hc_pre(
     logits = F.linear(F.rms_norm(flat, flat.shape[1:], eps=norm.eps), matrix)
     logits, base = logits.unflatten(1, (-1, streams)), base.view(-1, streams)
     shares = (logits[:, 0] * scale[0] + base[0]).sigmoid() + eps
-    x = reference.rms_norm((shares[..., None] * residual).sum(dim=1).to(residual.dtype), norm)
+    x = (shares[..., None] * residual).sum(dim=1).to(residual.dtype)
+    x = reference.rms_norm(x, norm) if normalize else x
     mixing = flat.new_empty(tokens, 1 + streams, streams)
     if len(scale) > 1:
         mixing[:, 0] = 2 * (logits[:, 1] * scale[1] + base[1]).sigmoid()

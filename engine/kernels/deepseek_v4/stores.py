@@ -69,7 +69,7 @@ def _rotate_and_store(
     await_inputs(DEPENDENT)
     token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     cos, sin = cos + token * PAIRS, sin + token * PAIRS
-    if tl.program_id(1) * BLOCK_H < HEADS:
+    if HEADS > 0 and tl.program_id(1) * BLOCK_H < HEADS:
         heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
         inside = (heads < HEADS) & (channels < window.WIDTH)[None, :]
         own = queries + (token * HEADS + heads) * window.WIDTH + channels[None, :]
@@ -86,14 +86,14 @@ def _rotate_and_store(
 
 def rotate_and_store(
     target: LaunchTarget,
-    queries: Tensor,
+    queries: Tensor | None,
     kv: Tensor,
     norm: Norm,
     rotation: Rotation,
     window: KVCache,
     batch: Batch,
 ) -> None:
-    tokens, heads, dim = queries.shape
+    (tokens, dim), heads = kv.shape, 0 if queries is None else queries.shape[1]
     block = power_of_2(dim)
     together = min(power_of_2(heads), max(1, 4096 // block))
     _rotate_and_store[(tokens, cdiv(heads, together) + 1)](

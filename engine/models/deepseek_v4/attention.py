@@ -84,15 +84,18 @@ class V4Attention:
         )
 
     def __call__(self, x: Tensor, caches: LayerCaches, batch: Batch) -> Tensor:
-        config, kernels, rotation = self._config, self._kernels, self._rotary.cached(batch)
+        config = self._config
         low_rank, kv = self.wq_a_kv(x).tensor_split([config.q_lora_rank], dim=1)
         low_rank = self._rms_norm(low_rank, self.q_norm)
         visible = self._compress_and_index(x, low_rank, caches, batch)
 
         queries = self.wq_b(low_rank).unflatten(1, (-1, config.head_dim))
-        kernels.rotate_and_store(queries, kv, self.kv_norm, rotation, caches["window"], batch)
-        attended = kernels.sparse_attention(queries, self.sinks, rotation, visible, batch)
-        return self.wo_b(self.wo_a(attended.flatten(1)))
+        return self.wo_b(self.wo_a(self._attend(queries, kv, visible, batch).flatten(1)))
+
+    def _attend(self, queries: Tensor, kv: Tensor, visible: AttentionKV, batch: Batch) -> Tensor:
+        kernels, rotation = self._kernels, self._rotary.cached(batch)
+        kernels.rotate_and_store(queries, kv, self.kv_norm, rotation, visible.window, batch)
+        return kernels.sparse_attention(queries, self.sinks, rotation, visible, batch)
 
     def _compress_and_index(
         self, x: Tensor, low_rank: Tensor, caches: LayerCaches, batch: Batch

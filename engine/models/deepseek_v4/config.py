@@ -57,8 +57,14 @@ class V4Config(ModelConfig, frozen=True, kw_only=True):
     hc_sinkhorn_iters: Size
     hc_eps: Positive = 1e-6
 
-    # Only dummy weights go by these two and `fp8_block`. A checkpoint's headers tell the same.
-    num_nextn_predict_layers: int = 0
+    dspark_block_size: int = 0
+    dspark_noise_token_id: int = -1
+    dspark_target_layer_ids: tuple[int, ...] = ()
+    dspark_markov_rank: int = 0
+
+    # Only dummy weights go by these three and `fp8_block`. A checkpoint's headers tell the same.
+    num_nextn_predict_layers: int = 0  # It says 1 even for DSpark's three layers.
+    drafter_layers: int = 0
     expert_dtype: Literal["fp4", "fp8"] | None = None
 
     # Any other value would be a different model.
@@ -120,8 +126,8 @@ def parse_v4_config(raw: RawConfig) -> V4Config:
 
     derived = {
         "tie_word_embeddings": False,
-        # A further ratio would be that of the MTP module.
         "compress_ratios": (ratios or raw["compress_ratios"])[:layers],
+        "drafter_layers": len((ratios or raw["compress_ratios"])[layers:]),
         "hashed": hashed[:layers] or [layer < raw["num_hash_layers"] for layer in range(layers)],
         "window_rope": rope(ropes["main"]),
         "compress_rope": rope(ropes["compress"]),

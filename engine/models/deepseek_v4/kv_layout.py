@@ -11,22 +11,30 @@ import torch
 from engine.kernels.operands import RowFormat
 from engine.layers.kv_layout import KVLayout
 from engine.models.deepseek_v4.config import CSA, HCA, V4Config
+from engine.models.deepseek_v4.drafters import DrafterShape
 from protocol.layout import Retention
 
 # One page of entries covers this many tokens, so prefix hits end on multiples of it.
 PAGE_TOKENS = 256
-MTP_WINDOW = "drafting_window"
+DRAFTER_WINDOW = "drafting_window"
 # Conversations are long, and few turns rewind them, so a wide interval costs little.
 RETENTION = Retention(interval=32768, tokens_per_window=8192)
 
 
-def v4_kv_layout(config: V4Config, dtype: torch.dtype, mtp: bool = False) -> KVLayout:
-    """The MTP module counts as one more layer, after the last."""
+def kv_format(config: V4Config, dtype: torch.dtype) -> RowFormat:
+    return RowFormat(config.head_dim, dtype, config.qk_rope_head_dim, scaled=True)
+
+
+def v4_kv_layout(
+    config: V4Config, dtype: torch.dtype, drafter: DrafterShape | None = None
+) -> KVLayout:
+    """A drafter's layers count as further layers, after the last."""
     count, window = config.num_hidden_layers, config.sliding_window
-    layout = KVLayout(count + mtp)
+    drafting = range(count, count + (drafter.layers if drafter else 0))
+    layout = KVLayout(drafting.stop)
     add = partial(layout.add_group, heads=1, parts=1)
     add_sliding = partial(add, rows_per_page=32, retention=RETENTION)
-    kv = RowFormat(config.head_dim, dtype, config.qk_rope_head_dim, scaled=True)
+    kv = kv_format(config, dtype)
     keys = RowFormat(config.index_head_dim, dtype, scaled=True)
     compressors = [
         (name, ratio, form, [i for i, own in enumerate(config.compress_ratios) if own == ratio])
@@ -47,6 +55,6 @@ def v4_kv_layout(config: V4Config, dtype: torch.dtype, mtp: bool = False) -> KVL
             keep_tokens=ratio * overlap,
             slide_tokens=ratio,
         )
-    if mtp:
-        add_sliding([count], kv, window, name=MTP_WINDOW, looks_ahead=True)
+    if drafter:
+        add_sliding(drafting, kv, window, name=DRAFTER_WINDOW, looks_ahead=drafter.method == "mtp")
     return layout

@@ -89,6 +89,12 @@ def test_workers_are_built_for_both_pools_batch_limits_only_if_that_lets_them_sw
     assert not apart.worker("w", "decode", "h", folder="f").limits_by_role
 
 
+@pytest.mark.parametrize("asked", [{}, {"switchable": True}, AUTOSCALE])
+def test_a_prefill_worker_loads_its_whole_drafter_only_if_it_may_switch(asked):
+    worker = running(speculative_tokens=2, **asked).config.worker("w", "prefill", "h", folder="f")
+    assert (worker.may_draft_later is True) == bool(asked)
+
+
 def test_a_pool_shrinks_by_those_that_are_not_ready():
     pools = running(decode={"workers": 3})
     pools.state.slots[1].status = new_status("decode", 0)

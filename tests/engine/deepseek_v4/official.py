@@ -37,6 +37,15 @@ def random_tensor(name, dtype, shape):
     return noise.bfloat16() if dtype == "BF16" else noise
 
 
+def dequantized(weight, scale):
+    if weight.dtype == torch.int8:
+        codes = torch.stack([weight & 15, weight >> 4 & 15], dim=2).flatten(1).long()
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        return torch.cat([sizes, -sizes])[codes] * scale.float().repeat_interleave(32, dim=1)
+    scale = scale.float().repeat_interleave(128, dim=0).repeat_interleave(128, dim=1)
+    return weight.float() * scale[: weight.shape[0], : weight.shape[1]]
+
+
 def save_official(folder, config, changes=None):
     """Three shards, which part weights from their scales. A change of None drops a tensor."""
     tensors = {name: random_tensor(name, *form) for name, form in official_tensors(config).items()}

@@ -49,6 +49,22 @@ FP4 = FP8 | {"expert_dtype": "fp4"}
 HEAD = {"num_nextn_predict_layers": 1}
 
 
+def add_dspark(config, targets=3, rank=256):
+    """As in Flash-0731: three stages, which read the model's last layers."""
+    layers = config["num_hidden_layers"]
+    return (
+        config
+        | HEAD
+        | {
+            "compress_ratios": [*config["compress_ratios"][:layers], 0, 0, 0],
+            "dspark_block_size": 5,
+            "dspark_noise_token_id": config["vocab_size"] - 6,
+            "dspark_target_layer_ids": list(range(layers - targets, layers)),
+            "dspark_markov_rank": rank,
+        }
+    )
+
+
 def official_tensors(config):
     """The safetensors dtype and shape of each tensor in a checkpoint as DeepSeek publishes it."""
     c = SimpleNamespace(**config)
@@ -91,7 +107,17 @@ def official_tensors(config):
     plain("norm", hidden)
     connection("hc_head", streams, 1)
     layers = {f"layers.{i}": c.compress_ratios[i] for i in range(c.num_hidden_layers)}
-    if config.get("num_nextn_predict_layers"):
+    if "dspark_block_size" in config:
+        layers |= {f"mtp.{i}": 0 for i in range(len(c.compress_ratios) - c.num_hidden_layers)}
+        last = list(layers)[-1]
+        matrix("mtp.0.main_proj", hidden, len(c.dspark_target_layer_ids) * hidden)
+        plain("mtp.0.main_norm", hidden)
+        connection(f"{last}.hc_head", streams, 1)
+        plain(f"{last}.norm", hidden)
+        for name in ("markov_w1", "markov_w2"):
+            plain(f"{last}.markov_head.{name}", c.vocab_size, c.dspark_markov_rank)
+        plain(f"{last}.confidence_head.proj", 1, hidden + c.dspark_markov_rank)
+    elif config.get("num_nextn_predict_layers"):
         layers["mtp.0"] = 0
         for norm in ("enorm", "hnorm", "norm"):
             plain(f"mtp.0.{norm}", hidden)

@@ -132,9 +132,9 @@ def test_a_config_for_another_model_is_refused(tmp_path, change, message):
         load(save_index(tmp_path, SMALL | change, {}), load_format="dummy")
 
 
-def save_headers(folder, config):
+def save_headers(folder, config, tensors=None):
     """Shards whose data are holes, and take no room. Gives the bytes that they stand for."""
-    tensors = list(official_tensors(config).items())
+    tensors = list((tensors or official_tensors(config)).items())
     shard_of, total = {}, 0
     for first in range(0, len(tensors), 2000):
         header, end, shard = {}, 0, f"model-{first}.safetensors"

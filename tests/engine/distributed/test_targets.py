@@ -19,11 +19,16 @@ from engine.runner.model_runner import ModelRunner
 from hardware.distributed.parallel_state import ParallelState
 from hardware.platform import Platform, resolve
 from protocol.config import EngineConfig, ParallelConfig
-from tests.engine.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO
+from tests.engine.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO, add_dspark
 from tests.engine.kernels.test_targets import PLATFORMS, compiling_for
 
 RANKS = 8
 LAYERS = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_layers": 1}
+CONFIGS = {
+    "flash-fp8": FLASH | FP8 | HEAD | LAYERS,
+    "pro-fp4": PRO | FP4 | HEAD | LAYERS,
+    "flash-fp4-dspark": add_dspark(FLASH | FP4 | LAYERS, targets=2),
+}
 LENGTHS = (3, 50, 100, 300, 700, 1500, 2200, 3000, 4000, 5500, 7000, 8191)
 
 
@@ -45,8 +50,11 @@ def empty_pool(nbytes, *_):
 
 
 def steps(dp):
-    """Prompts of many lengths: beside idle peers, beside full ones, and then idle itself."""
+    """Many short prompts. Then long ones, beside idle peers and full ones, and then none."""
     idle, full = StepLoad(0, 0, True), StepLoad(8192, 1, False)
+    for count in (3, 7, 13, 25, 27, 50, 100, 200):  # A drafter's work follows the sequences.
+        entries = list(range(count))
+        yield SchedulerOutput(entries, [0] * count, [2] * count, [0] * 2 * count, sampled=entries)
     for length in LENGTHS:
         plan = SchedulerOutput([0], [0], [length], [0] * length, sampled=[0])
         if dp == 1:
@@ -88,11 +96,11 @@ def compile_rank(folder, platform, tp, dp):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 @pytest.mark.parametrize(("tp", "dp"), [(RANKS, 1), (1, RANKS)])
-@pytest.mark.parametrize("config", [FLASH | FP8, PRO | FP4], ids=["flash-fp8", "pro-fp4"])
+@pytest.mark.parametrize("config", CONFIGS)
 def test_a_ranks_kernels_compile_and_fit_and_none_is_late(
     compiling, tmp_path, config, tp, dp, arch
 ):
-    (tmp_path / "config.json").write_text(json.dumps(config | HEAD | LAYERS))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[config]))
     warm, late = compiling(compile_rank, tmp_path, PLATFORMS[arch], tp, dp)
     assert {"_grouped_gemm", "_sparse_attention", "_add_weighted"} < {name for name, _ in warm}
     assert [kernel for kernel in warm if kernel[1] > PLATFORMS[arch].shared_memory] == []

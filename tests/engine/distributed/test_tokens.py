@@ -9,6 +9,7 @@ from protocol.requests import SamplingParams
 from tests.engine.deepseek_v4.official import FORMATS, SMALL, save_official
 from tests.engine.models.test_fp8 import BLOCKS, quantize_in_blocks
 from tests.engine.models.test_loading import edit_config, edit_weights
+from tests.engine.spec_decode.injection import verify_all
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.ranks import Group
 from tests.support.tiny_models import save_tiny_model
@@ -34,6 +35,7 @@ def note_drafts(engine):
         return propose(sequence, from_head)
 
     engine.drafts.propose = note
+    verify_all(engine.drafts)
     return noted
 
 
@@ -69,15 +71,17 @@ def test_tensor_parallel_ranks_equal_the_oracle(tiny_model, variant, tp):
 
 
 @pytest.mark.parametrize(("tp", "dp"), [(2, 1), (4, 1), (1, 2), (2, 2)])
-def test_deepseek_v4_with_its_mtp_module_equals_the_oracle(with_head, tp, dp):
+@pytest.mark.parametrize("drafter", ["with_head", "with_dspark"])
+def test_deepseek_v4_with_its_drafter_equals_the_oracle(request, drafter, tp, dp):
+    model = request.getfixturevalue(drafter)
     batches = [[random_prompt(140), random_prompt(3)], [random_prompt(9)]][:dp]
-    with Group(with_head.folder, tp, dp, speculative_tokens=2, max_num_batched_tokens=64) as group:
+    with Group(model.folder, tp, dp, speculative_tokens=2, max_num_batched_tokens=64) as group:
         proposals = [note_drafts(engine) for engine in group.engines]
-        assert_answers(with_head.folder, group, batches)
+        assert_answers(model.folder, group, batches)
     # Wrong drafts would only be rejected, so they are checked too.
     for noted in proposals:
         for tokens, drafts in noted[0], noted[-1]:
-            assert drafts == with_head.draft_logits(tokens, drafts).argmax(dim=1).tolist()
+            assert drafts == model.draft_logits(tokens, drafts).argmax(dim=1).tolist()
 
 
 @pytest.mark.parametrize("dp", [2, 3])

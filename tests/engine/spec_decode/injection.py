@@ -11,6 +11,16 @@ def spoil(right, correct, count):
     return drafts
 
 
+def verify_all(drafts):
+    """Makes the number of drafts independent of their confidence, and of the clock."""
+    drafts.budget.lengths = lambda confidences: list(map(len, confidences))
+
+
+def _inject(drafts, propose):
+    drafts.propose = propose
+    verify_all(drafts)
+
+
 def inject_drafts(node, folder, correct_counts):
     """Greedy drafts from the oracle, right for as long as `correct_counts` says in turn."""
     count = node.engine.runner.speculative_tokens
@@ -21,7 +31,7 @@ def inject_drafts(node, folder, correct_counts):
             tokens.append(int(oracle_logits(folder, tokens)[-1].argmax()))
         return spoil(tokens[len(sequence.tokens) :], correct, count)
 
-    node.engine.drafts.propose = propose
+    _inject(node.engine.drafts, propose)
 
 
 def inject_answers(node, answers, correct_counts):
@@ -32,4 +42,4 @@ def inject_answers(node, answers, correct_counts):
         answer = answers[tuple(sequence.tokens[: sequence.prompt_length]), sequence.choice]
         return spoil(answer[len(sequence.answer) :], next(correct_counts), count)
 
-    node.engine.drafts.propose = propose
+    _inject(node.engine.drafts, propose)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from engine.runner.model_runner import load_runner
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
-from tests.engine.deepseek_v4.official import FORMATS, SMALL, save_official
+from tests.engine.deepseek_v4.official import FORMATS, SMALL, dequantized, save_official
 from tests.engine.deepseek_v4.published import HEAD
 from tests.engine.deepseek_v4.tiny import save_tiny_v4
 from tests.engine.spec_decode.head import SETTINGS, add_tensors
@@ -78,15 +78,6 @@ def test_a_hit_on_the_heads_rows_needs_the_following_token_too(rig, with_head, s
     assert hits == [0, 256, 0]
 
 
-def dequantized(weight, scale):
-    if weight.dtype == torch.int8:
-        codes = torch.stack([weight & 15, weight >> 4 & 15], dim=2).flatten(1).long()
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-        return torch.cat([sizes, -sizes])[codes] * scale.float().repeat_interleave(32, dim=1)
-    scale = scale.float().repeat_interleave(128, dim=0).repeat_interleave(128, dim=1)
-    return weight.float() * scale[: weight.shape[0], : weight.shape[1]]
-
-
 @pytest.mark.parametrize("form", ["fp8", "fp4"])
 def test_a_quantized_head_drafts_like_its_dequantized_weights(tmp_path, form):
     config = SMALL | FORMATS[form] | HEAD | {"num_hidden_layers": 2}
@@ -120,7 +111,7 @@ def test_another_drafter_is_refused_by_name_only_when_speculation_is_asked_for(t
     assert (
         load_runner(EngineConfig(folder=folder, speculative_tokens=2)).kernels["drafts"] == "ngram"
     )
-    add_tensors(folder, {f"mtp.{stage}.main_proj.weight": torch.ones(2) for stage in range(3)})
+    add_tensors(folder, {f"mtp.{stage}.fc.weight": torch.ones(2) for stage in range(3)})
     assert load_runner(EngineConfig(folder=folder)).speculative_tokens == 0
-    with pytest.raises(ConfigError, match=r"mtp.0, mtp.1, mtp.2\) lacks mtp.0.e_proj.*DSpark"):
+    with pytest.raises(ConfigError, match=r"neither DSpark's .* nor MTP's .* ngram"):
         load_runner(EngineConfig(folder=folder, speculative_tokens=2))

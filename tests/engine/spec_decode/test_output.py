@@ -2,6 +2,7 @@
 
 import itertools
 import urllib.request
+from collections import Counter
 
 import pytest
 
@@ -22,6 +23,8 @@ REQUESTS = {
     "allowed tokens": {"allowed_token_ids": (5, 9, 31, 32)},
     "logprobs": {"logprobs": 2, "prompt_logprobs": 0},
     "penalties": {"frequency_penalty": 0.7, "repetition_penalty": 1.2},
+    # The bias makes tokens repeat within a run of drafts, so each of their counts matters.
+    "repeats": {"frequency_penalty": 0.4, "presence_penalty": 0.3, "logit_bias": {9: 9, 31: 9}},
     "min_tokens": {"min_tokens": 6, "stop_token_ids": (9,), "logit_bias": {9: 100}},
     "grammar": {"grammar": GRAMMAR, "stop_token_ids": (EOS,), **HOT},
     "grammar past its end": {"grammar": GRAMMAR},
@@ -32,14 +35,15 @@ REQUESTS = {
     scope="module",
     params=[
         pytest.param((drafts, device), id=f"{drafts}-{device}", marks=marks)
-        for drafts in ("ngram", "head")
+        for drafts in ("ngram", "head", "dspark")
         for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
     ],
 )
-def rigs(request, tiny_model, with_head):
+def rigs(request, tiny_model, with_head, with_dspark):
     """One plain engine, and a pair that speculates."""
     drafts, device = request.param
-    folder = with_head.folder if drafts == "head" else tiny_model("qwen2-mixed")
+    folders = {"head": with_head.folder, "dspark": with_dspark.folder}
+    folder = folders.get(drafts) or tiny_model("qwen2-mixed")
     settings = {"device": device, "max_num_seqs": 6, "max_num_batched_tokens": 64}
     with (
         Rig(folder, prefill=0, **settings) as plain,
@@ -73,7 +77,7 @@ def test_output_is_the_same_at_every_accepted_length(rigs, kind):
     )
     before = speculating.decode.status.accepted_drafts
     answers = ask_all(speculating, PROMPTS, 38, **REQUESTS[kind])
-    assert (speculating.decode.status.accepted_drafts > before) == (kind != "penalties")
+    assert speculating.decode.status.accepted_drafts > before
     for answer, wanted in zip(answers, expected, strict=True):
         assert (answer.choices, answer.finish_reasons) == (wanted.choices, wanted.finish_reasons)
         for ours, theirs in zip(answer.logprobs[0], wanted.logprobs[0], strict=True):
@@ -92,6 +96,8 @@ def test_each_step_yields_its_right_drafts_and_one_more(rigs, correct):
     after = speculating.decode.status
     assert answer.tokens == expected[0].tokens[: 1 + stop_at]
     assert after.accepted_drafts - before.accepted_drafts == steps * correct
+    by_position = Counter(after.accepted_by_position) - Counter(before.accepted_by_position)
+    assert by_position == {str(position + 1): steps for position in range(correct)}
     # With one token to go there is nothing to draft.
     assert after.drafted_steps - before.drafted_steps == steps - (correct == 0)
 
@@ -123,6 +129,7 @@ def test_ngram_drafts_speed_up_a_text_that_repeats_itself(tiny_model):
         metrics = urllib.request.urlopen(status.metrics_url).read().decode()
     assert (status.drafted_steps, status.accepted_drafts) == (10, 30)
     assert "kvferry_worker_mean_accepted_length 4.0" in metrics
+    assert 'kvferry_worker_accepted_drafts_per_pos_total{position="3"} 10.0' in metrics
 
 
 @pytest.mark.parametrize(

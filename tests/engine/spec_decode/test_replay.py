@@ -11,7 +11,7 @@ from engine.engine import Engine
 from engine.runner.model_runner import load_runner
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
-from tests.engine.spec_decode.injection import spoil
+from tests.engine.spec_decode.injection import spoil, verify_all
 from tests.support.oracle import assert_greedy, random_prompt
 
 DRAFTS, ANSWER = 3, 60
@@ -33,9 +33,11 @@ def build(folder, **settings):
 
 
 @pytest.mark.gpu
-def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(with_head):
+@pytest.mark.parametrize("drafter", ["with_head", "with_dspark"])
+def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(request, drafter):
+    folder = request.getfixturevalue(drafter).folder
     prompts = [random_prompt(length) for length in (1, 3, 17, 70, 101, 126, 128, 230)]
-    eager, eager_drafts = build(with_head.folder, enforce_eager=True), {}
+    eager, eager_drafts = build(folder, enforce_eager=True), {}
 
     def record(sequence, from_head):
         eager_drafts[sequence.prompt_length, len(sequence.tokens)] = from_head
@@ -44,10 +46,10 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
     eager.drafts.propose = record
     answers = eager.generate(prompts, SamplingParams(max_tokens=ANSWER + 2 * DRAFTS))
     for prompt, answer in zip(prompts, answers, strict=True):
-        assert_greedy(with_head.folder, prompt, answer)
+        assert_greedy(folder, prompt, answer)
     expected = {len(prompt): answer for prompt, answer in zip(prompts, answers, strict=True)}
 
-    engine, draws, sequences, batches = build(with_head.folder), random.Random(0), [], []
+    engine, draws, sequences, batches = build(folder), random.Random(0), [], []
 
     def compare(sequence, from_head):
         if sequence.kv.capacity - sequence.computed >= DRAFTS:
@@ -56,8 +58,11 @@ def test_replayed_steps_match_eager_ones_while_batches_and_host_memory_change(wi
         return spoil(right, draws.randint(0, DRAFTS), DRAFTS)
 
     engine.drafts.propose = compare
-    run_mtp = engine.runner._graphs.run_mtp
-    engine.runner._graphs.run_mtp = lambda *step: batches.append(step[1].decodes) or run_mtp(*step)
+    verify_all(engine.drafts)
+    run_drafter = engine.runner._graphs.run_drafter
+    engine.runner._graphs.run_drafter = lambda *step: (
+        batches.append(step[1].decodes) or run_drafter(*step)
+    )
     while len(batches) < STEPS:
         if engine.newest_step:
             # Reuses every staging buffer that the allocator believes to be free.

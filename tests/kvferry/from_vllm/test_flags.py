@@ -63,13 +63,23 @@ def parse(line, command=SERVE):
             "--enable-auto-tool-choice --tool-call-parser qwen3_xml",
             "--tool-call-parser qwen3_coder",
         ),
-        ("""-sc '{"method": "mtp", "num_speculative_tokens": 2}'""", "--speculative-tokens 2"),
-        ("""--speculative-config '{"method": "deepseek_mtp"}'""", "--speculative-tokens 1"),
+        (
+            """-sc '{"method": "mtp", "num_speculative_tokens": 2}'""",
+            "--speculative-method mtp --speculative-tokens 2",
+        ),
+        (
+            """--speculative-config '{"method": "deepseek_mtp"}'""",
+            "--speculative-method mtp --speculative-tokens 1",
+        ),
         (
             "--speculative-config.method ngram --speculative_config.num_speculative_tokens=5",
-            "--speculative-tokens 5",
+            "--speculative-method ngram --speculative-tokens 5",
         ),
-        ("--spec-method mtp --spec-tokens 3", "--speculative-tokens 3"),
+        (
+            "--spec-method dspark --spec-tokens 3",
+            "--speculative-method dspark --speculative-tokens 3",
+        ),
+        ("--spec-tokens 3", "--speculative-tokens 3"),
         (
             "--default-chat-template-kwargs.thinking=true --default-chat-template-kwargs.a_b.c low",
             """--default-chat-template-kwargs '{"thinking": true, "a_b": {"c": "low"}}'""",
@@ -114,7 +124,7 @@ def test_each_difference_has_a_note():
         ("--headless", "--ray-address"),
         ("--lora-modules a=b c=d", "merge the adapter"),
         ("--hf-token secret", "^vLLM's --hf-token is not supported: set the variable HF_TOKEN$"),
-        ("--spec-method eagle3", "cannot draft with eagle3: leave it out, or use the method mtp"),
+        ("--spec-method eagle3", "cannot draft with eagle3: leave it out, or use the method"),
         ("--spec-model small/draft", "cannot draft with small/draft"),
         ("--spec-tokens 17", "--speculative-config: expected int <= 16"),
         ("--speculative-config {method:mtp}", "--speculative-config: JSON is malformed"),
@@ -166,6 +176,7 @@ def test_a_config_file_of_vllm(tmp_path):
         dtype="float16",
         max_num_batched_tokens=8192,
         enable_prefix_caching=False,
+        speculative_method="ngram",
         speculative_tokens=4,
     )
     assert "--trust-remote-code is not needed" in "".join(translation.notes)
