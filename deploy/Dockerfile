@@ -18,6 +18,9 @@ RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORC
 
 RUN --mount=target=/source,rw pip install --no-cache-dir /source
 
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=${PATH}:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PYTHONUNBUFFERED=1
 RUN useradd --uid 10001 --user-group --create-home --home-dir /srv/home kvferry
 USER 10001
