@@ -3,6 +3,7 @@
 image:
   repository: kvferry # build it from deploy/Dockerfile, and push it to your registry
   tag: "" # by default, the chart's appVersion
+  digest: "" # sha256:..., in place of the tag
   pullPolicy: IfNotPresent
   pullSecrets: [] # names
   rayVersion: 2.61.0 # of the Ray in the image
@@ -17,12 +18,19 @@ secrets:
   # A Secret with the keys cluster_secret, auth_token and api_key. By default the chart makes one.
   existing: ""
 
-# For every pod, as Kubernetes writes them: HF_TOKEN, say, or the folder of a model.
+# For every pod, as Kubernetes writes them: HF_TOKEN, say, or a certificate authority.
 env: []
+envFrom: []
 volumes: []
 volumeMounts: []
 
-# These three and `workers` also take env, annotations, nodeSelector, tolerations and affinity.
+# These three and `workers` also take these, as Kubernetes writes them:
+#   env, envFrom, volumes, volumeMounts, initContainers
+#   podLabels, podAnnotations (or annotations)
+#   nodeSelector, tolerations, affinity, topologySpreadConstraints
+#   priorityClassName, schedulerName, runtimeClassName
+#   serviceAccountName, automountServiceAccountToken, podSecurityContext, securityContext
+# Each takes an `image` too, with any key of the one above except rayVersion.
 head:
   minAvailable: 1 # losing the head reloads every model, so by default it cannot be evicted
   resources:
@@ -32,6 +40,7 @@ controller:
     requests: {cpu: 250m, memory: 1Gi}
 router:
   replicas: 2
+  image: {} # as in {repository: kvferry-router}, built from deploy/Dockerfile.router
   minAvailable: null # by default, all but one
   resources:
     requests: {cpu: 500m, memory: 512Mi}
@@ -45,7 +54,7 @@ workers:
   hugePages: "" # how much memory in 2 MiB pages to mount at /dev/hugepages
   minAvailable: null # by default, all but one of each pool
   supplementalGroups: [] # without rdma.enabled, AMD GPUs need the id of the nodes' group `render`
-# Any key of `workers`, for one pool. Its env adds to that of `workers`.
+# Any key of `workers`, for one pool. Its variables, volumes and init containers are added.
 prefill: {}
 decode: {}
 

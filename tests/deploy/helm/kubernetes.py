@@ -11,10 +11,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kvferry.config_file import check_settings
+from protocol.cluster import parse_cluster_config
 from tests.support.network import only_loopback
 from tests.support.serving import PATIENCE_S, ROOT, wait_for
 
 CHART = ROOT / "deploy/helm/kvferry"
+PRESETS = {"cpu": []} | {path.stem: ["--values", path] for path in CHART.glob("presets/*.yaml")}
 RAY_SCHEMA = ROOT.parent / "shared/data/kuberay/ray.io_rayclusters.yaml"
 TOOLS = f"{Path.home()}/.cache/kvferry/kubernetes/bin{os.pathsep}{os.environ['PATH']}"
 SUBNET = "10.244.0"
@@ -65,6 +68,20 @@ def pod_templates(manifests):
             groups = [manifest["spec"]["headGroupSpec"], *manifest["spec"]["workerGroupSpecs"]]
             templates += [group["template"] for group in groups]
     return {t["metadata"]["labels"]["app.kubernetes.io/component"]: t for t in templates}
+
+
+def as_pods(manifests):
+    """KubeRay's schema knows a pod's fields, but not the rules for their values."""
+    return {
+        name: {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
+        | {"metadata": template["metadata"] | {"name": name}}
+        for name, template in pod_templates(manifests.values()).items()
+    }
+
+
+def cluster_config(manifests):
+    text = manifests["ConfigMap", "kvferry"]["data"]["cluster.yaml"]
+    return parse_cluster_config(check_settings(yaml.safe_load(text)))
 
 
 class ApiServer:
@@ -127,6 +144,7 @@ def api_server(folder):
         "service-account-issuer": "https://localhost",
         "service-cluster-ip-range": "10.96.0.0/24",
         "disable-admission-plugins": "ServiceAccount",
+        "allow-privileged": "true",
     }
     api = [tool("kube-apiserver"), *(f"--{name}={value}" for name, value in flags.items())]
     with only_loopback(), contextlib.ExitStack() as stack, open(folder / "log", "w") as log:

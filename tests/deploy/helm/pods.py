@@ -1,7 +1,7 @@
 """Does the jobs of the kubelet and of KubeRay's operator, with namespaces in place of containers.
 
 A pod gets its own network, process ids and mounts, and the user, variables and command of its
-template. Its image is this machine's file system.
+template. Its image is this machine's file system, less the packages that the router's leaves out.
 """
 
 import base64
@@ -22,9 +22,10 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.deploy.helm.kubernetes import HOST, PORT, SUBNET, pod_templates, run
-from tests.support.serving import PATIENCE_S, environment, wait_for
+from tests.support.serving import PATIENCE_S, ROOT, environment, wait_for
 
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+ROUTER_IMAGE = "kvferry-router"
 
 
 class Node:
@@ -92,6 +93,8 @@ class Pod:
             "OMP_NUM_THREADS": "1",
             "USER": "kvferry",
         }
+        if self.container["image"].startswith(ROUTER_IMAGE):
+            self._env["PYTHONPATH"] = f"{self._absent_packages()}:{self._env['PYTHONPATH']}"
         self._env |= {entry["name"]: self._value(entry) for entry in self.container["env"]}
 
     @property
@@ -188,6 +191,11 @@ class Pod:
         user = [f"--reuid={self._user}", f"--regid={self._user}", "--clear-groups"]
         reader = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
         return ["setpriv", *user, *reader, *command]
+
+    def _absent_packages(self):
+        recipe = (ROOT / "deploy/Dockerfile.router").read_text()
+        names = re.search(r'ARG WITHOUT="(.+)"', recipe)[1].split("|")
+        return self._volume({f"{name}.py": "raise ModuleNotFoundError(__name__)" for name in names})
 
     def _expand(self, word):
         return re.sub(r"\$\((\w+)\)", lambda match: self._env[match[1]], word)

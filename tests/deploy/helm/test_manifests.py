@@ -7,13 +7,20 @@ import pytest
 import yaml
 
 from deploy.pod import address
-from kvferry.config_file import check_settings
-from protocol.cluster import ROLES, parse_cluster_config
+from protocol.cluster import ROLES
 from protocol.errors import ConfigError
-from tests.deploy.helm.kubernetes import CHART, Refused, api_server, helm, pod_templates, render
+from tests.deploy.helm.kubernetes import (
+    CHART,
+    PRESETS,
+    Refused,
+    api_server,
+    as_pods,
+    cluster_config,
+    helm,
+    render,
+)
 from tests.support.serving import ROOT
 
-PRESETS = {"cpu": []} | {path.stem: ["--values", path] for path in CHART.glob("presets/*.yaml")}
 OPERATOR_KINDS = ["v1/PodMonitor", "v1/PrometheusRule", "v1alpha1/ScrapeConfig"]
 EVERYTHING = yaml.safe_load("""
 image: {tag: "1.0", pullSecrets: [registry]}
@@ -52,20 +59,6 @@ def kubernetes(tmp_path_factory):
         rule = "pod-security.kubernetes.io/enforce=restricted"
         server.kubectl("label", "namespace", "strict", rule)
         yield server
-
-
-def as_pods(manifests):
-    """KubeRay's schema knows a pod's fields, but not the rules for their values."""
-    return {
-        name: {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
-        | {"metadata": template["metadata"] | {"name": name}}
-        for name, template in pod_templates(manifests.values()).items()
-    }
-
-
-def cluster_config(manifests):
-    text = manifests["ConfigMap", "kvferry"]["data"]["cluster.yaml"]
-    return parse_cluster_config(check_settings(yaml.safe_load(text)))
 
 
 @pytest.mark.parametrize("preset", [*sorted(PRESETS), "every value"])

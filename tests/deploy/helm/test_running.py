@@ -13,7 +13,7 @@ import pytest
 
 from protocol.cluster import ROLES
 from tests.deploy.helm.kubernetes import CHART, api_server
-from tests.deploy.helm.pods import Node
+from tests.deploy.helm.pods import ROUTER_IMAGE, Node
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.serving import PATIENCE_S, wait_for
 
@@ -90,6 +90,7 @@ def values(model, **settings):
         "config": config | settings,
         "volumes": [{"name": "model", "hostPath": {"path": str(model)}}],
         "volumeMounts": [{"name": "model", "mountPath": "/srv/model"}],
+        "router": {"image": {"repository": ROUTER_IMAGE}},
         "network": {"interface": "eth0:1"},
     }
 

@@ -117,10 +117,14 @@
 {{- with $fault }}{{ fail (printf "%s must be %s, not %v" (first $) . $number) }}{{ end }}
 {{- end }}
 
-{{/* Takes the root and a role. Gives `workers`, with that role's values laid over it, and its env added. */}}
+{{/* Takes the root and a role. Gives `workers`, with that role's values laid over it or added. */}}
 {{- define "kvferry.pool" -}}
 {{- $values := (first .).Values }}
 {{- $own := get $values (last .) | default dict }}
-{{- $env := concat ($values.workers.env | default list) ($own.env | default list) }}
-{{- toYaml (mergeOverwrite (deepCopy $values.workers) $own (dict "env" $env)) }}
+{{- $pool := mergeOverwrite (deepCopy $values.workers) (deepCopy $own) }}
+{{- range list "env" "envFrom" "volumes" "volumeMounts" "initContainers" }}
+  {{- $_ := set $pool . (concat (get $values.workers . | default list) (get $own . | default list)) }}
+{{- end }}
+{{- $_ := set $pool "image" (include "kvferry.image" (list $values.workers.image $own.image) | fromYaml) }}
+{{- toYaml $pool }}
 {{- end }}

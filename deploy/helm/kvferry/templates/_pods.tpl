@@ -60,74 +60,146 @@ capabilities: {drop: [ALL]}
 
 {{/*
 A pod's template. Takes `root`, `component`, its `values`, and what is particular to it:
-`container`, `spec`, `annotations`, `env`, `volumes` and `mounts`.
+`container`, `spec`, `annotations`, `env`, `volumes`, `mounts` and `asRoot`.
 */}}
 {{- define "kvferry.pod" -}}
 {{- $all := .root.Values }}
+{{- $image := include "kvferry.image" (list $all.image .values.image) | fromYaml }}
+{{- $security := include "kvferry.security" . | fromYaml }}
+{{- $volumes := prepend (.volumes | default list) (dict "name" "home" "emptyDir" dict) }}
+{{- $mounts := prepend (.mounts | default list) (dict "name" "home" "mountPath" "/srv/home") }}
+{{- include "kvferry.checkPod" (merge (dict "ownVolumes" $volumes) (pick . "root" "component" "values")) -}}
 metadata:
-  labels: {{- include "kvferry.podLabels" (list .root .component) | nindent 4 }}
-  annotations: {{ merge dict (.annotations | default dict) (.values.annotations | default dict) | toJson }}
+  labels:
+    {{- include "kvferry.podLabels" (list .root .component) | nindent 4 }}
+    {{- with .values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+  annotations: {{ merge dict (.annotations | default dict) (.values.podAnnotations | default dict) (.values.annotations | default dict) | toJson }}
 spec:
-  {{- with merge dict (.spec | default dict) (pick .values "nodeSelector" "tolerations" "affinity") }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
-  automountServiceAccountToken: {{ eq .component "head" }} {{- /* for Ray's autoscaler */}}
-  enableServiceLinks: false
-  {{- with $all.image.pullSecrets }}
+  {{- include "kvferry.podFields" . | nindent 2 }}
+  {{- with $image.pullSecrets }}
   imagePullSecrets: {{- range . }}
     - name: {{ quote . }}
     {{- end }}
   {{- end }}
-  securityContext:
-    seccompProfile: {type: RuntimeDefault}
-    {{- with .values.supplementalGroups }}
-    supplementalGroups: {{ toJson . }}
-    {{- end }}
-    {{- if .asRoot }}
-    runAsUser: 0
-    runAsGroup: 0
-    {{- else }}
-    runAsNonRoot: true
-    runAsUser: 10001
-    runAsGroup: 10001
-    fsGroup: 10001
-    fsGroupChangePolicy: OnRootMismatch
-    {{- end }}
+  securityContext: {{ toJson $security.pod }}
+  {{- with .values.initContainers }}
+  initContainers: {{ include "kvferry.lastOfEach" (list "name" .) }}
+  {{- end }}
   containers:
     - name: {{ .component }}
-      image: {{ printf "%s:%s" $all.image.repository ($all.image.tag | default .root.Chart.AppVersion) | quote }}
-      imagePullPolicy: {{ $all.image.pullPolicy }}
+      {{- if $image.digest }}
+      image: {{ print $image.repository "@" $image.digest | quote }}
+      {{- else }}
+      image: {{ print $image.repository ":" ($image.tag | default .root.Chart.AppVersion) | quote }}
+      {{- end }}
+      imagePullPolicy: {{ $image.pullPolicy }}
       {{- toYaml .container | nindent 6 }}
       resources: {{ .values.resources | default dict | toJson }}
-      securityContext:
-        {{- if .asRoot }}
-        allowPrivilegeEscalation: false
-        capabilities: {drop: [ALL], add: [IPC_LOCK]}
-        {{- else }}
-        {{- include "kvferry.unprivileged" . | nindent 8 }}
-        {{- end }}
-      env:
-        {{- /* The last of a name wins, in the place of the first: server-side apply refuses
-        duplicates, and $(NAME) sees only those before it. */}}
-        {{- $names := list }}
-        {{- $entries := dict }}
-        {{- range concat (include "kvferry.env" . | fromYamlArray) (.env | default list) ($all.env | default list) (.values.env | default list) }}
-          {{- $names = append $names .name }}
-          {{- $_ := set $entries .name . }}
-        {{- end }}
-        {{- range uniq $names }}
-        - {{ get $entries . | toJson }}
-        {{- end }}
-      volumeMounts:
-        - {name: home, mountPath: /srv/home}
-        {{- range concat (.mounts | default list) ($all.volumeMounts | default list) }}
-        - {{ toJson . }}
-        {{- end }}
-  volumes:
-    - {name: home, emptyDir: {}}
-    {{- range concat (.volumes | default list) ($all.volumes | default list) }}
-    - {{ toJson . }}
+      securityContext: {{ toJson $security.container }}
+      env: {{ include "kvferry.lastOfEach" (list "name" (include "kvferry.env" . | fromYamlArray) .env $all.env .values.env) }}
+      {{- with concat ($all.envFrom | default list) (.values.envFrom | default list) }}
+      envFrom: {{ toJson . }}
+      {{- end }}
+      volumeMounts: {{ include "kvferry.lastOfEach" (list "mountPath" $mounts $all.volumeMounts .values.volumeMounts) }}
+  volumes: {{ include "kvferry.lastOfEach" (list "name" $volumes $all.volumes .values.volumes) }}
+{{- end }}
+
+{{/* Refuses what Helm would install, and what would then fail only as the pod is made or starts. */}}
+{{- define "kvferry.checkPod" -}}
+{{- $component := .component }}
+{{- range $label, $_ := include "kvferry.podLabels" (list .root $component) | fromYaml }}
+  {{- if hasKey ($.values.podLabels | default dict) $label }}
+    {{- fail (printf "%s: podLabels cannot set %s, by which the chart selects its pods" $component $label) }}
+  {{- end }}
+{{- end }}
+{{- range $volume := concat (.root.Values.volumes | default list) (.values.volumes | default list) }}
+  {{- range $.ownVolumes }}
+    {{- if eq .name (toString $volume.name) }}
+      {{- fail (printf "%s: the chart has a volume named %s already, so give yours another name" $component .name) }}
     {{- end }}
+  {{- end }}
+{{- end }}
+{{- range list "fsGroup" "fsGroupChangePolicy" "supplementalGroups" "sysctls" }}
+  {{- if hasKey ($.values.securityContext | default dict) . }}
+    {{- fail (printf "%s: securityContext is the container's, and %s belongs in podSecurityContext" $component .) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The plain fields of a pod's spec: the chart's, with the component's values laid over them. */}}
+{{- define "kvferry.podFields" -}}
+{{- /* Only the head needs Kubernetes's API, for Ray's autoscaler. */}}
+{{- $fields := dict "automountServiceAccountToken" (eq .component "head") "enableServiceLinks" false }}
+{{- $fields = merge $fields (.spec | default dict) }}
+{{- $given := pick .values "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "schedulerName" "runtimeClassName" "serviceAccountName" "automountServiceAccountToken" }}
+{{- range $name, $value := deepCopy $given }}
+  {{- if ne (toString $value) "" }}{{ $_ := set $fields $name $value }}{{ end }}
+{{- end }}
+{{- $labels := include "kvferry.podLabels" (list .root .component) | fromYaml }}
+{{- range $fields.topologySpreadConstraints }}
+  {{- /* A constraint without a selector would count no pod, and so spread nothing. */}}
+  {{- if not (hasKey . "labelSelector") }}{{ $_ := set . "labelSelector" (dict "matchLabels" $labels) }}{{ end }}
+{{- end }}
+{{- toYaml $fields }}
+{{- end }}
+
+{{/* The security contexts of a `pod` and its `container`. A null in the values drops a field. */}}
+{{- define "kvferry.security" -}}
+{{- $given := dict "pod" (.values.podSecurityContext | default dict) "container" (.values.securityContext | default dict) }}
+{{- $pod := dict "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $container := include "kvferry.unprivileged" . | fromYaml }}
+{{- with .values.supplementalGroups }}{{ $_ := set $pod "supplementalGroups" . }}{{ end }}
+{{- if .asRoot }}
+  {{- $_ := set $pod "runAsUser" 0 }}
+  {{- $_ = set $pod "runAsGroup" 0 }}
+  {{- $_ = set $container.capabilities "add" (list "IPC_LOCK") }}
+{{- else }}
+  {{- $pod = merge $pod (dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch") }}
+{{- end }}
+{{- /* Kubernetes would refuse these two of the chart's fields beside the user's. */}}
+{{- if has "0" (toStrings (list (get $given.pod "runAsUser") (get $given.container "runAsUser"))) }}
+  {{- $_ := unset $pod "runAsNonRoot" }}
+{{- end }}
+{{- if $given.container.privileged }}{{ $_ := unset $container "allowPrivilegeEscalation" }}{{ end }}
+{{- range $name, $value := $given.pod }}{{ $_ := set $pod $name $value }}{{ end }}
+{{- range $name, $value := omit $given.container "capabilities" }}{{ $_ := set $container $name $value }}{{ end }}
+{{- with $given.container.capabilities }}
+  {{- if hasKey . "drop" }}{{ $_ := set $container.capabilities "drop" (.drop | default list) }}{{ end }}
+  {{- with .add }}{{ $_ := set $container.capabilities "add" (concat ($container.capabilities.add | default list) . | uniq) }}{{ end }}
+{{- end -}}
+pod: {{- include "kvferry.given" $pod | nindent 2 }}
+container: {{- include "kvferry.given" $container | nindent 2 }}
+{{- end }}
+
+{{/* Takes two `image` values, and lays the second over the first. A digest stays with its image. */}}
+{{- define "kvferry.image" -}}
+{{- $image := first . | default dict | deepCopy }}
+{{- $own := last . | default dict }}
+{{- if or $own.repository $own.tag }}{{ $_ := unset $image "digest" }}{{ end }}
+{{- range $name, $value := $own }}
+  {{- if $value }}{{ $_ := set $image $name $value }}{{ end }}
+{{- end }}
+{{- toYaml $image }}
+{{- end }}
+
+{{/*
+Takes a field's name, and lists to join. Of the entries that agree in that field, the last wins, in
+the place of the first: Kubernetes refuses duplicates, and $(NAME) sees only the variables before it.
+*/}}
+{{- define "kvferry.lastOfEach" -}}
+{{- $field := first . }}
+{{- $order := list }}
+{{- $entries := dict }}
+{{- range rest . }}
+  {{- range . | default list }}
+    {{- $key := get . $field | toString }}
+    {{- $order = append $order $key }}
+    {{- $_ := set $entries $key . }}
+  {{- end }}
+{{- end }}
+{{- $joined := list }}
+{{- range uniq $order }}{{ $joined = append $joined (get $entries .) }}{{ end }}
+{{- toJson $joined }}
 {{- end }}
 
 {{/* The start of a Ray node's command, as lines of a list. Only small messages pass through Ray. */}}

@@ -39,8 +39,14 @@ container:
     - --num-cpus=$(CPU_REQUEST)
     - --num-gpus={{ .gpus }}
     - {{ print "--resources=" .rayResources | quote }}
+    {{- if $all.network.hostNetwork }}
+    - --metrics-export-port=6381
+    {{- end }}
   ports:
     - {name: raylet, containerPort: 6380}
+    {{- if $all.network.hostNetwork }} {{- /* Or KubeRay would claim the node's port 8080. */}}
+    - {name: metrics, containerPort: 6381}
+    {{- end }}
   {{- /* The controller replaces a worker that hangs. The pod lives as long as its Ray node. */}}
   startupProbe: {tcpSocket: {port: 6380}, periodSeconds: 5, failureThreshold: 130}
   livenessProbe: {tcpSocket: {port: 6380}, timeoutSeconds: 5, failureThreshold: 12}

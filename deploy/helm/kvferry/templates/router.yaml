@@ -3,11 +3,7 @@
 spec:
   terminationGracePeriodSeconds: {{ add (include "kvferry.drainSeconds" .) 20 }}
   topologySpreadConstraints:
-    - maxSkew: 1
-      topologyKey: kubernetes.io/hostname
-      whenUnsatisfiable: ScheduleAnyway
-      labelSelector:
-        matchLabels: {{- include "kvferry.podLabels" (list . "router") | nindent 10 }}
+    - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}
 container:
   command:
     - kvferry
