@@ -66,7 +66,7 @@ cache:
 
 # For worker pods.
 network:
-  hostNetwork: false # needs networkPolicy.nodeCidrs, and allows one worker on each node
+  hostNetwork: false # allows one worker on each node. See networkPolicy
   attachments: [] # Multus networks
   interface: "" # whose address workers advertise, in place of the pod's. Every pod must reach it
 
@@ -93,7 +93,10 @@ ingress:
 networkPolicy:
   enabled: true
   clients: [] # the peers that may reach the API. Empty means all
-  nodeCidrs: [] # the workers' addresses, if they are not on the pod network
+  # Workers on the host's network need one of these three.
+  cilium: null # a CiliumNetworkPolicy admits the nodes. By default, if that kind is installed
+  nodeCidrs: [] # the workers' addresses, if they are not on the pod network. Keep pods out of these
+  lookupNodes: false # without the other two, admits the GPU nodes that Helm finds in the cluster
   # Workers' metrics ports are not fixed, so these peers may reach every port.
   prometheus:
     - namespaceSelector:

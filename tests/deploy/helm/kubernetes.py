@@ -84,6 +84,19 @@ def cluster_config(manifests):
     return parse_cluster_config(check_settings(yaml.safe_load(text)))
 
 
+def node(name, address, capacity, labels=None, annotations=None, **spec):
+    """A Node as its kubelet would register it."""
+    labels = {"kubernetes.io/hostname": name} | (labels or {})
+    addresses = [{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": name}]
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": labels, "annotations": annotations or {}},
+        "spec": spec,
+        "status": {"addresses": addresses, "capacity": capacity | {"pods": 110}},
+    }
+
+
 class ApiServer:
     def __init__(self, folder):
         self.token, self.certificate = secrets.token_hex(16), folder / "apiserver.crt"
@@ -143,7 +156,7 @@ def api_server(folder):
         "service-account-signing-key-file": key,
         "service-account-issuer": "https://localhost",
         "service-cluster-ip-range": "10.96.0.0/24",
-        "disable-admission-plugins": "ServiceAccount",
+        "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
         "allow-privileged": "true",
     }
     api = [tool("kube-apiserver"), *(f"--{name}={value}" for name, value in flags.items())]

@@ -30,4 +30,4 @@ rdma:
   resources: {rdma/hca_shared_devices_a: 1} # site
   gidIndex: 1 # site: the RoCE v2 entry that `ibv_devinfo -v` lists
 networkPolicy:
-  nodeCidrs: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16] # site: narrow these to your GPU nodes
+  lookupNodes: true # site: `helm template` sees no cluster, and needs nodeCidrs or cilium instead
