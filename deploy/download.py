@@ -1,11 +1,16 @@
 """Turns a model's name into a local folder, fetching no more than is needed."""
 
 import contextlib
+import fcntl
+import logging
 import os
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import snapshot_download
+import psutil
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 from huggingface_hub.utils import disable_progress_bars
 from msgspec.structs import replace
@@ -32,6 +37,12 @@ _SMALL_FILES = [
     "encoding/encoding_dsv4.py",  # The router reads its fixed texts, and never runs it.
     _SHARD_INDEX,
 ]
+# The hub's client gives each attempt at a file a new name, ETAG.RANDOM.incomplete, and never
+# resumes one. It removes that file on an error, but not when its process is ended.
+_PARTIAL_FILES = "blobs/*.*.incomplete"
+_WATCH_S = 5.0
+
+log = logging.getLogger(__name__)
 
 
 class _ShardIndex(msgspec.Struct):
@@ -101,6 +112,12 @@ def fetch_small_files(config: ClusterConfig) -> Path:
 def fetch_weights(config: ClusterConfig, folder: Path) -> None:
     if config.load_format == "dummy" or os.path.isdir(config.model):
         return
+    _remove_abandoned_files(folder)
+    _fetch_weights(config, folder)
+    _remove_abandoned_files(folder)  # Another worker may have died in the same download.
+
+
+def _fetch_weights(config: ClusterConfig, folder: Path) -> None:
     # The loader prefers this file, so an index beside it is stale.
     _download(config, [_SINGLE_FILE])
     index = folder / _SHARD_INDEX
@@ -111,6 +128,50 @@ def fetch_weights(config: ClusterConfig, folder: Path) -> None:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"{index} does not map tensors to files: {error}") from None
     _download(config, sorted(set(shards)))
+
+
+def discard_own_partial_files() -> None:
+    """Remove the files that this process is downloading. Call it just before an exit."""
+    for file in psutil.Process().open_files():
+        if (path := Path(file.path)).match(_PARTIAL_FILES):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _remove_abandoned_files(folder: Path) -> None:
+    """Remove the partial files that killed processes left in the hub's cache of this model."""
+    partial = folder.parent.parent.glob(_PARTIAL_FILES)
+    suspects = _stamps(p for p in partial if os.access(p.parent, os.W_OK) and not _is_locked(p))
+    if not suspects:
+        return
+    # Some shared file systems keep a lock to one node, so a file must also be seen not to change.
+    time.sleep(_WATCH_S)
+    for path, _, size in suspects & _stamps(path for path, _, _ in suspects):
+        with contextlib.suppress(OSError):  # Another rank may have removed it first.
+            path.unlink()
+            log.info("removed %s, %.0f MB of an interrupted download", path, size / 1e6)
+
+
+def _is_locked(partial: Path) -> bool:
+    """Return whether a process holds the lock that the hub's client takes to download this file."""
+    repository, etag = partial.parents[1], partial.name.rsplit(".", 2)[0]
+    try:
+        with open(repository.parent / ".locks" / repository.name / f"{etag}.lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _stamps(paths: Iterable[Path]) -> set[tuple[Path, int, int]]:
+    """Return the time of the last write and the size of each file that still exists."""
+    stamps = set()
+    for path in paths:
+        # NFS answers from its cache unless the file is opened.
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            stamps.add((path, status.st_mtime_ns, status.st_size))
+    return stamps
 
 
 def downloaded_bytes(folder: Path) -> int:
@@ -131,10 +192,15 @@ def _download(config: ClusterConfig, names: list[str]) -> Path:
         raise ConfigError(f"{config.model} is neither a folder nor a model id") from None
     except GatedRepoError:
         raise ConfigError(
-            f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
+            f"{name} is gated: accept its terms on the hub, and set HF_TOKEN or run `hf auth login`"
         ) from None
     except Exception as error:  # The hub's client passes on its HTTP libraries' errors.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        if constants.HF_HUB_OFFLINE:
+            raise ConfigError(
+                f"the model {name} is not a folder, and HF_HUB_OFFLINE is set while the hub's "
+                f"cache at {constants.HF_HUB_CACHE} lacks all or part of it"
+            ) from None
         raise ConfigError(
             f"the model {name} is not a folder, and could not be fetched from the hub: {reason}"
         ) from None

@@ -98,6 +98,8 @@ class RankRunner:
         if self._worker:
             self._worker.stop()
             self._ended.wait(_STOP_TIMEOUT_S)
+        else:
+            download.discard_own_partial_files()
 
     def _terminated(self, *_: object) -> None:
         if not self._worker or self._worker.status().state == "starting":
