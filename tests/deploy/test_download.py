@@ -110,7 +110,6 @@ def hub(tmp_path):
 
 
 def test_killed_downloads_never_add_up_and_the_last_leaves_only_the_model(hub):
-    hub.files["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
     left = set()
     for _ in range(2):
         client = hub.fetch()

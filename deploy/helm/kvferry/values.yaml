@@ -58,6 +58,12 @@ workers:
 prefill: {}
 decode: {}
 
+# Models that are there already, for a cluster with no internet. Nothing is downloaded then.
+# config.model is a folder under /srv/models, or the id of a model if this is a cache of the hub.
+models:
+  volume: {} # any volume, as in {persistentVolumeClaim: {claimName: models, readOnly: true}}
+  subPath: "" # the folder in it to mount at /srv/models
+
 # Where workers keep models and compiled kernels. By default it is lost with each pod.
 cache:
   size: "" # makes one claim that all workers share, which outlives the release

@@ -117,8 +117,10 @@ class Pod:
             "mkdir -p /tmp/ray",
             *(f"mount -t tmpfs none {path}" for path in ("/srv", "/run", "/tmp/ray")),
         ]
-        for path, source in self._mounts():
-            steps += [f"mkdir -p {path}", f"mount --bind {source} {path}"]
+        for mount, source in self._mounts():
+            path, mode = mount["mountPath"], "ro" if mount.get("readOnly") else "rw"
+            source = Path(source, mount.get("subPath", ""))
+            steps += [f"mkdir -p {path}", f"mount --bind -o {mode} {source} {path}"]
         command = [self._expand(word) for word in self.container["command"]]
         steps.append(f"exec {shlex.join(self._as_user(command))}")
         isolate = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
@@ -215,14 +217,15 @@ class Pod:
         for mount in self.container["volumeMounts"]:
             match volumes[mount["name"]]:
                 case {"hostPath": {"path": path}}:
-                    yield mount["mountPath"], path
+                    yield mount, path
                 case {"configMap": {"name": name}}:
-                    yield mount["mountPath"], self._volume(self._node.data("ConfigMap", name))
+                    yield mount, self._volume(self._node.data("ConfigMap", name))
                 case {"emptyDir": _}:
-                    yield mount["mountPath"], self._volume({}, mode=0o777)
+                    yield mount, self._volume({}, mode=0o777)
         if self.spec["automountServiceAccountToken"]:
             api = self._node.kubernetes
-            yield ACCOUNT, self._volume({"token": api.token, "ca.crt": api.certificate.read_text()})
+            files = {"token": api.token, "ca.crt": api.certificate.read_text()}
+            yield {"mountPath": ACCOUNT}, self._volume(files)
 
     def _volume(self, files, mode=0o755):
         folder = Path(tempfile.mkdtemp(dir=self._folder))

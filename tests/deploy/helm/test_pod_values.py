@@ -139,9 +139,24 @@ def test_the_charts_security_yields_to_the_users(kubernetes):
     assert capabilities == {"drop": ["ALL"], "add": ["IPC_LOCK", "SYS_PTRACE"]}
 
 
+@pytest.mark.parametrize("claim", ["models", "kvferry-cache"])
+def test_every_pod_that_reads_the_model_mounts_its_claim_once(kubernetes, claim):
+    models = {"volume": {"persistentVolumeClaim": {"claimName": claim}}, "subPath": "hub"}
+    pods = as_pods(render(values={"models": models, "cache": {"size": "1Ti"}}))
+    kubernetes.create(pods.values(), "--dry-run=server")
+    assert pods.pop("head") == as_pods(render())["head"]
+    for pod in pods.values():
+        volumes, [container] = pod["spec"]["volumes"], pod["spec"]["containers"]
+        [name] = [each["name"] for each in volumes if models["volume"].items() <= each.items()]
+        mount = {"name": name, "mountPath": "/srv/models", "subPath": "hub", "readOnly": True}
+        assert mount in container["volumeMounts"]
+        assert {"name": "HF_HUB_OFFLINE", "value": "1"} in container["env"]
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
+        ("models: {subPath: hub}", "models.subPath needs models.volume"),
         ("image: {digest: abc}", "image/digest.*sha256"),
         ("workers: {priorityClassName: High Priority}", "workers/priorityClassName"),
         ("workers: {podLabels: {team: a b}}", "podLabels/team"),

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import shutil
 import threading
 import time
 import urllib.request
@@ -83,13 +84,19 @@ class Release:
         return [w for w in self.get("/v1/cluster")["workers"] if w["node"] == pod.second_ip]
 
 
-def values(model, **settings):
-    config = {"model": "/srv/model", "served_model_name": "tiny", "prefill": {"tp": 2}}
+def fill_hub_cache(cache, model):
+    repository, commit = cache / "models--somebody--tiny", "c" * 40
+    shutil.copytree(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+
+
+def values(folder, **settings):
+    config = {"model": "somebody/tiny", "served_model_name": "tiny", "prefill": {"tp": 2}}
     config["min_remote_tokens"] = 0  # A quiet cluster would hand no short prompt off.
     return {
         "config": config | settings,
-        "volumes": [{"name": "model", "hostPath": {"path": str(model)}}],
-        "volumeMounts": [{"name": "model", "mountPath": "/srv/model"}],
+        "models": {"volume": {"hostPath": {"path": str(folder)}}, "subPath": "hub"},
         "router": {"image": {"repository": ROUTER_IMAGE}},
         "network": {"interface": "eth0:1"},
     }
@@ -98,8 +105,9 @@ def values(model, **settings):
 @contextlib.contextmanager
 def installed(folder, model, **settings):
     """Gives a Release without workers' pods. Afterwards a failed test shows every pod's log."""
+    fill_hub_cache(folder / "hub", model)
     with api_server(folder) as kubernetes:
-        kubernetes.helm("install", "kvferry", CHART, values=values(model, **settings))
+        kubernetes.helm("install", "kvferry", CHART, values=values(folder, **settings))
         node = Node(kubernetes, folder)
         try:
             yield Release(node, model)
@@ -182,7 +190,7 @@ def test_new_settings_reach_the_workers_while_they_serve(release):
         workers = release.get("/v1/cluster")["workers"]
         return {(w["state"], w["kv_cache_tokens"]) for w in workers} == {("ready", 2048)}
 
-    changed = values(release.model, kv_cache_tokens=2048)
+    changed = values(node.folder, kv_cache_tokens=2048)
     node.kubernetes.helm("upgrade", "kvferry", CHART, "--force-conflicts", values=changed)
     node.read_release()
     with release.traffic():

@@ -68,6 +68,9 @@ A pod's template. Takes `root`, `component`, its `values`, and what is particula
 {{- $security := include "kvferry.security" . | fromYaml }}
 {{- $volumes := prepend (.volumes | default list) (dict "name" "home" "emptyDir" dict) }}
 {{- $mounts := prepend (.mounts | default list) (dict "name" "home" "mountPath" "/srv/home") }}
+{{- $models := include "kvferry.models" . | fromYaml }}
+{{- $volumes = concat $volumes ($models.volumes | default list) }}
+{{- $mounts = concat $mounts ($models.mounts | default list) }}
 {{- include "kvferry.checkPod" (merge (dict "ownVolumes" $volumes) (pick . "root" "component" "values")) -}}
 metadata:
   labels:
@@ -96,12 +99,39 @@ spec:
       {{- toYaml .container | nindent 6 }}
       resources: {{ .values.resources | default dict | toJson }}
       securityContext: {{ toJson $security.container }}
-      env: {{ include "kvferry.lastOfEach" (list "name" (include "kvferry.env" . | fromYamlArray) .env $all.env .values.env) }}
+      env: {{ include "kvferry.lastOfEach" (list "name" (include "kvferry.env" . | fromYamlArray) .env $models.env $all.env .values.env) }}
       {{- with concat ($all.envFrom | default list) (.values.envFrom | default list) }}
       envFrom: {{ toJson . }}
       {{- end }}
       volumeMounts: {{ include "kvferry.lastOfEach" (list "mountPath" $mounts $all.volumeMounts .values.volumeMounts) }}
   volumes: {{ include "kvferry.lastOfEach" (list "name" $volumes $all.volumes .values.volumes) }}
+{{- end }}
+
+{{/* The `volumes`, `mounts` and `env` by which a pod reads its model from `models.volume`. */}}
+{{- define "kvferry.models" -}}
+{{- $models := .root.Values.models | default dict }}
+{{- if and $models.subPath (not $models.volume) }}{{ fail "models.subPath needs models.volume" }}{{ end }}
+{{- if and $models.volume (ne .component "head") }}
+{{- $name := "model-volume" }}
+{{- /* A pod that lists one claim twice can hang as it mounts it, and this may be the cache's. */}}
+{{- $claim := dig "persistentVolumeClaim" "claimName" "" $models.volume }}
+{{- range .volumes }}
+  {{- if and $claim (eq $claim (dig "persistentVolumeClaim" "claimName" "" .)) }}{{ $name = .name }}{{ end }}
+{{- end }}
+{{- if eq $name "model-volume" }}
+volumes: [{{ merge (dict "name" $name) $models.volume | toJson }}]
+{{- end }}
+mounts:
+  - name: {{ $name }}
+    mountPath: /srv/models
+    readOnly: true
+    {{- with $models.subPath }}
+    subPath: {{ quote . }}
+    {{- end }}
+env:
+  - {name: HF_HUB_CACHE, value: /srv/models}
+  - {name: HF_HUB_OFFLINE, value: "1"}
+{{- end }}
 {{- end }}
 
 {{/* Refuses what Helm would install, and what would then fail only as the pod is made or starts. */}}
