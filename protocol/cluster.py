@@ -249,6 +249,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         SecondsOrZero,
         about("How long requests may go on in a draining worker or router."),
     ] = 30.0
+    max_surge: Annotated[
+        Annotated[int, Meta(ge=0, le=1)],
+        about("With 0, a pool's last worker is replaced in its place, with no wait for room."),
+    ] = 1
     switchable: Annotated[
         bool, about("Build each worker for both pools' batch limits, so that it can switch roles.")
     ] = False

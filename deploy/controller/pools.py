@@ -258,7 +258,7 @@ class Pools:
         room.
         """
         ready = [other for other in self.state.pool(slot.role) if other.settled]
-        if ready == [slot] and self._has_room_for_one_more(slot.role):
+        if ready == [slot] and self.config.max_surge and self._has_room_for_one_more(slot.role):
             slot.pending_action, slot.awaits_successor = "leave", True
             self.state.add(slot.role)
         else:

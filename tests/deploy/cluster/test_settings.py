@@ -59,7 +59,7 @@ def test_no_setting_is_lost_for_want_of_a_field_of_its_name():
     passed_on = {name for part in parts for name in part.__struct_fields__}
     used_here = {"model", "revision", "prefill", "decode", "host", "port", "transport"}
     used_here |= {"ray_address", "gpu_memory_utilization", "env", "tokenizer_revision"}
-    used_here |= {"startup_stall_timeout_s", "worker_stall_timeout_s"}
+    used_here |= {"startup_stall_timeout_s", "worker_stall_timeout_s", "max_surge"}
     used_here |= {"log_format", "switchable", "ray_resource", "min_workers", "max_workers"}
     used_here |= {"autoscale", "ttft_target_s", "tpot_target_s", "autoscale_window_s"}
     assert set(ClusterConfig.__struct_fields__) - passed_on == used_here

@@ -5,10 +5,14 @@ import re
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
+from deploy.controller.pool_state import PoolState
+from deploy.controller.pools import Pools
 from deploy.pod import address
 from protocol.cluster import ROLES
 from protocol.errors import ConfigError
+from tests.deploy.cluster.test_decisions import make_ready
 from tests.deploy.helm.kubernetes import (
     CHART,
     PRESETS,
@@ -97,6 +101,27 @@ def test_rays_autoscaler_sees_room_for_one_worker_in_each_pod(preset):
 def test_deepseek_runs_as_dp8ep8_in_both_pools(preset):
     config = cluster_config(render(*PRESETS[preset]))
     assert [(config.pool(role).tp, config.pool(role).dp) for role in ROLES] == [(1, 8), (1, 8)]
+
+
+@pytest.mark.parametrize("preset", [name for name in sorted(PRESETS) if name != "cpu"])
+def test_a_changed_setting_waits_for_no_node_beyond_the_presets_own(preset):
+    config = replace(cluster_config(render(*PRESETS[preset])), ray_address="auto")
+    nodes = {
+        role: (role, {"CPU": 8, "GPU": pool.ranks, pool.ray_resource: pool.ranks})
+        for role, pool in zip(ROLES, map(config.pool, ROLES), strict=True)
+    }
+    before = Pools(config, "secret", PoolState(), lambda: nodes)
+    before.follow_settings()
+    for slot in before.state.slots:
+        make_ready(before, slot)
+
+    after = Pools(replace(config, max_num_seqs=7), "secret", before.state, lambda: nodes)
+    for slot in list(after.state.slots):
+        assert after.renew_one()
+        assert (slot.pending_action, slot.awaits_successor) == ("replace", False)
+        assert len(after.state.slots) == 2 and after.on_dismissed(slot)
+        make_ready(after, slot)
+    assert not after.renew_one()
 
 
 def test_a_wrong_manifest_is_refused(kubernetes):

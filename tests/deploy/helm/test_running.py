@@ -206,6 +206,28 @@ def test_new_settings_reach_the_workers_while_they_serve(release):
 
 
 @pytest.mark.slow
+def test_without_a_surge_new_settings_reach_the_workers_in_their_own_pods(release):
+    node, pods = release.node, release.pods
+
+    def renewed():
+        workers = release.get("/v1/cluster")["workers"]
+        assert len(workers) <= 2
+        return [(w["state"], w["kv_cache_tokens"]) for w in workers] == [("ready", 1024)] * 2
+
+    # The wait for a third node would outlast this test.
+    settings = {"max_surge": 0, "startup_stall_timeout_s": 1800, "kv_cache_tokens": 1024}
+    changed = values(node.folder, **settings)
+    node.kubernetes.helm("upgrade", "kvferry", CHART, "--force-conflicts", values=changed)
+    node.read_release()
+    with release.traffic():
+        assert pods["controller"].delete() == 0
+        pods["controller"] = node.start("controller")
+        wait_for(renewed, "every worker to have the new pool")
+    for role in ROLES:
+        assert [worker["role"] for worker in release.workers_on(pods[role])] == [role]
+
+
+@pytest.mark.slow
 def test_the_cluster_comes_back_after_the_loss_of_its_head(release):
     node, pods = release.node, release.pods
     lost = time.monotonic()

@@ -9,6 +9,7 @@ config:
   kv_offloading_size: 2304 # site: GiB of each pod's memory. This suits a node of 3 TiB
   startup_stall_timeout_s: 1800
   drain_grace_s: 120
+  max_surge: 0 # site: 1 if there is a spare node, on which a new worker loads while the old serves
   prefill: {workers: 1, dp: 8}
   decode: {workers: 1, dp: 8}
   same_rail: false # site: true if a NIC reaches only those of its own rail
