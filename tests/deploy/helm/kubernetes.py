@@ -126,6 +126,15 @@ class ApiServer:
     def create(self, manifests, *flags):
         self.kubectl("create", "--filename=-", *flags, stdin=yaml.safe_dump_all(manifests))
 
+    @contextlib.contextmanager
+    def scheduler(self):
+        flags = f"--kubeconfig={self._env['KUBECONFIG']}", "--secure-port=0", "--leader-elect=false"
+        with subprocess.Popen([tool("kube-scheduler"), *flags]) as process:
+            try:
+                yield
+            finally:
+                process.kill()
+
     def wait_until(self, *arguments):
         def succeeds():
             with contextlib.suppress(Refused):

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Install Helm and a Kubernetes API server from conda-forge, for tests/deploy/helm. Safe to run again.
+# Install Helm, and Kubernetes's API server and scheduler, from conda-forge. Safe to run again.
 set -euo pipefail
 tools=$HOME/.cache/kvferry/kubernetes
 

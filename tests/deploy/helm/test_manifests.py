@@ -97,7 +97,7 @@ def test_rays_autoscaler_sees_room_for_one_worker_in_each_pod(preset):
         assert kinds[role]["max_workers"] == pool.max_workers > pool.workers
 
 
-@pytest.mark.parametrize("preset", [name for name in sorted(PRESETS) if "mi355x" in name])
+@pytest.mark.parametrize("preset", [name for name in sorted(PRESETS) if name.startswith("mi")])
 def test_deepseek_runs_as_dp8ep8_in_both_pools(preset):
     config = cluster_config(render(*PRESETS[preset]))
     assert [(config.pool(role).tp, config.pool(role).dp) for role in ROLES] == [(1, 8), (1, 8)]

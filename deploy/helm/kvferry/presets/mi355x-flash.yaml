@@ -19,8 +19,19 @@ workers:
     requests: {cpu: 64, memory: 2816Gi} # site
     limits: {memory: 2816Gi} # site
   shmSize: 64Gi
-  tolerations:
+  tolerations: &tolerations
     - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+# The other pods share the GPU nodes only if they must: the loss of the head reloads every model.
+head: &anywhere
+  tolerations: *tolerations
+  affinity:
+    nodeAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 100
+          preference:
+            matchExpressions: [{key: feature.node.kubernetes.io/amd-gpu, operator: DoesNotExist}]
+controller: *anywhere
+router: *anywhere
 cache:
   volume:
     hostPath: {path: /var/cache/kvferry, type: DirectoryOrCreate} # site: with 200 GB free
