@@ -113,6 +113,18 @@ class Default(NamedTuple):
     reason: str
 
 
+# A GPU's runtime reads these variables as it starts, before anything can tell which card it has.
+ENVIRONMENT: dict[str, dict[str, Default]] = {
+    "cpu": {},
+    "cuda": {},
+    "rocm": {
+        "HSA_NO_SCRATCH_RECLAIM": Default(
+            "1", "RCCL needs it where the GPU's firmware is old, or its version cannot be read"
+        ),
+    },
+}
+
+
 def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
     """Return the platform's defaults: settings by EngineConfig name, and kernels by operation."""
     on_gpu = platform.kind != "cpu"
@@ -211,6 +223,9 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
         table["memory_bytes"] = Default(int(share * free), f"{share:.0%} of what is free")
     else:
         table["memory_bytes"] = Default(config.memory_bytes, "this rank's share of the memory")
+    for name, default in ENVIRONMENT[platform.kind].items():
+        value = os.environ.get(name, default.value)
+        table[name] = default if value == default.value else Default(value, "set explicitly")
     for choice in dict.fromkeys(table.values()):
         names = ", ".join(name for name in table if table[name] == choice)
         log.info("%s: %s = %s (%s)", platform.name, names, *choice)
@@ -302,12 +317,17 @@ def detect(device: str, gpu: int = 0) -> Platform:
 
 
 def gpu_count(device: str) -> int:
-    """Return how many GPUs this `device` setting may use here."""
+    """Return how many GPUs this `device` setting may use here.
+
+    Counting may start the GPU's runtime, so this first sets the variables that the user has not.
+    """
     has_driver = sys.platform != "linux" or any(map(os.path.exists, GPU_DEVICE_FILES))
     if device == "cpu" or (device == "auto" and not has_driver):
         return 0
     import torch
 
+    for name, default in ENVIRONMENT["rocm" if torch.version.hip else "cuda"].items():
+        os.environ.setdefault(name, default.value)
     count = torch.cuda.device_count()
     if count == 0 and device == "cuda":
         raise ConfigError(f"device is cuda, but torch {torch.__version__} sees no GPU")

@@ -1,4 +1,5 @@
 import logging
+import os
 import re
 from unittest import mock
 
@@ -36,6 +37,29 @@ def test_an_explicit_kernel_beats_the_table(operation, caplog):
             card = CPU if choice == "onednn" else MI300 if operation == "fp8_activations" else H100
             assert setup_on(card, kernels={operation: choice}).kernels[operation] == choice
         assert f"{operation} = {choice} (set explicitly)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("card", "given", "expected", "logged"),
+    [
+        (MI300, None, "1", ["1 (RCCL needs it"]),
+        (MI300, "0", "0", ["0 (set explicitly"]),
+        (H100, None, None, []),
+    ],
+)
+def test_rccls_variable_is_set_before_the_runtime_starts_unless_the_user_has_set_it(
+    monkeypatch, caplog, card, given, expected, logged
+):
+    name, seen = "HSA_NO_SCRATCH_RECLAIM", []
+    monkeypatch.setattr("torch.version.hip", "7.2" if card.kind == "rocm" else None)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: seen.append(os.getenv(name)) or 8)
+    with mock.patch.dict(os.environ), caplog.at_level(logging.INFO):
+        os.environ.pop(name, None)
+        os.environ.update({name: given} if given else {})
+        gpu_count("cuda")
+        setup_on(card)
+    assert seen == [expected]
+    assert re.findall(rf"{name} = (\d \((?:RCCL needs it|set explicitly))", caplog.text) == logged
 
 
 def test_a_budget_from_the_controller_is_not_logged_as_the_users_setting(caplog):
