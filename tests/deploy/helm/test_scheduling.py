@@ -17,16 +17,20 @@ def gpu_nodes(resource, capacity, label):
     ]
 
 
+def instinct_nodes(memory):
+    capacity = {"cpu": 96, "memory": memory, "amd.com/gpu": 8, "rdma/hca_shared_devices_a": 63}
+    return gpu_nodes("amd.com/gpu", capacity, "feature.node.kubernetes.io/amd-gpu")
+
+
 SMALL = node("small", "10.0.0.9", {"cpu": 8, "memory": "16Gi"})
-INSTINCT = gpu_nodes(
-    "amd.com/gpu",
-    {"cpu": 96, "memory": "2Ti", "amd.com/gpu": 8, "rdma/hca_shared_devices_a": 63},
-    "feature.node.kubernetes.io/amd-gpu",
-)
-NVIDIA = gpu_nodes(
-    "nvidia.com/gpu", {"cpu": 12, "memory": "85Gi", "nvidia.com/gpu": 1}, "nvidia.com/gpu.present"
-)
-NODES = {"cpu": [SMALL], "nvidia": [SMALL, *NVIDIA]}
+# Pods get 94% of a node's 128 GiB, 2 TiB or 3 TiB.
+ONE_NVIDIA_GPU = {"cpu": 12, "memory": "120Gi", "nvidia.com/gpu": 1}
+NODES = {
+    "cpu": [SMALL],
+    "nvidia": [SMALL, *gpu_nodes("nvidia.com/gpu", ONE_NVIDIA_GPU, "nvidia.com/gpu.present")],
+    "mi300x": instinct_nodes("1925Gi"),
+    "mi355x": instinct_nodes("2888Gi"),
+}
 AUTOSCALER = {"name": "autoscaler", "image": "ray"}
 AUTOSCALER["resources"] = {"limits": {"cpu": "500m", "memory": "512Mi"}}
 
@@ -93,7 +97,7 @@ def install(kubernetes, preset, nodes):
 
 @pytest.mark.parametrize("preset", sorted(PRESETS))
 def test_a_preset_fits_the_nodes_that_it_names_also_while_its_routers_roll(kubernetes, preset):
-    pods, hosts = install(kubernetes, preset, NODES.get(preset, INSTINCT))
+    pods, hosts = install(kubernetes, preset, NODES[preset.partition("-")[0]])
     workers = {hosts[f"{role}-0"] for role in ROLES}
     assert workers == ({"small"} if preset == "cpu" else {"gpu-1", "gpu-2"})
 
@@ -105,5 +109,5 @@ def test_a_preset_fits_the_nodes_that_it_names_also_while_its_routers_roll(kuber
 
 
 def test_the_head_and_the_controller_keep_off_gpu_nodes_if_there_is_another(kubernetes):
-    _, hosts = install(kubernetes, "mi300x-flash", [SMALL, *INSTINCT])
+    _, hosts = install(kubernetes, "mi300x-flash", [SMALL, *NODES["mi300x"]])
     assert hosts["head-0"] == hosts["controller-0"] == "small"

@@ -6,6 +6,7 @@ config:
   model: deepseek-ai/DeepSeek-V4-Flash
   transport: mori
   kv_cache_dtype: fp8
+  kv_offloading_size: 1344 # site: GiB of each pod's memory. This suits a node of 2 TiB
   startup_stall_timeout_s: 1800
   drain_grace_s: 120
   max_surge: 0 # site: 1 if there is a spare node, on which a new worker loads while the old serves
@@ -15,8 +16,8 @@ config:
 workers:
   gpuResource: amd.com/gpu
   resources:
-    requests: {cpu: 64, memory: 512Gi}
-    limits: {memory: 512Gi}
+    requests: {cpu: 64, memory: 1728Gi} # site
+    limits: {memory: 1728Gi} # site
   shmSize: 64Gi
   tolerations: &tolerations
     - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
