@@ -1,17 +1,11 @@
 """Whom the policies admit, by Kubernetes's and Cilium's documented rules. Nothing enforces them."""
 
-import json
 from ipaddress import ip_address, ip_network
 
 import pytest
-import yaml
 
 from tests.deploy.helm.kubernetes import (
-    CHART,
     PRESETS,
-    Refused,
-    api_server,
-    node,
     pod_templates,
     render,
 )
@@ -88,35 +82,3 @@ def test_a_preset_that_sees_no_node_admits_no_pod_and_says_so(preset):
 def test_a_cilium_policy_is_made_only_where_it_is_needed(flags, policy, wanted):
     manifests = render(*flags, values={"networkPolicy": policy})
     assert (("CiliumNetworkPolicy", "kvferry-nodes") in manifests) == wanted
-
-
-def test_elsewhere_helm_admits_the_gpu_nodes_that_it_finds(tmp_path):
-    def install(**policy):
-        arguments = ("install", "kvferry", CHART, *FLASH, "--dry-run=server", "--output=json")
-        release = json.loads(kubernetes.helm(*arguments, values={"networkPolicy": policy}))
-        return list(filter(None, yaml.safe_load_all(release["manifest"]))), release["info"]["notes"]
-
-    gpus = {"amd.com/gpu": 8}
-    calico = {"projectcalico.org/IPv4IPIPTunnelAddr": "192.168.7.0"}
-    flannel = {"flannel.alpha.coreos.com/backend-type": "vxlan"}
-    with api_server(tmp_path) as kubernetes:
-        kubernetes.create([node("small", "10.0.0.9", {"cpu": 8})])
-        with pytest.raises(Refused, match=r"found no node with amd\.com/gpu"):
-            install()
-        kubernetes.create(
-            [
-                node("a", "10.0.0.1", gpus, annotations=calico, podCIDRs=["10.42.0.0/24"]),
-                node("b", "fd00::2", gpus, annotations=flannel, podCIDRs=["10.244.1.0/24"]),
-            ]
-        )
-        found, notes = install()
-        kubernetes.create(found, "--dry-run=server")
-        given, _ = install(nodeCidrs=["10.0.0.8/29"])
-
-    for address in ("10.0.0.1", "192.168.7.0", "fd00::2", "10.244.1.0"):
-        assert open_to(found, address) == CALLED_BY_WORKERS
-        assert address in notes
-        assert not open_to(given, address)
-    for address in ("10.0.0.9", "10.42.0.0", "fd00::3", *OTHER_PODS):
-        assert not open_to(found, address)
-    assert open_to(given, "10.0.0.9") >= CALLED_BY_WORKERS

@@ -38,18 +38,23 @@ def kubernetes(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def default_pods():
+    return as_pods(render())
+
+
 def specs(text):
     pods = as_pods(render(values=yaml.safe_load(text)))
     return {name: pod["spec"] for name, pod in pods.items()}
 
 
 @pytest.mark.parametrize("section", ["head", "controller", "router", "workers", "decode"])
-def test_a_components_values_reach_its_pods_and_no_others(kubernetes, section):
+def test_a_components_values_reach_its_pods_and_no_others(kubernetes, default_pods, section):
     manifests = render(values={section: USUAL})
     pods = as_pods(manifests)
     kubernetes.create([*manifests.values(), *pods.values()], "--dry-run=server")
 
-    changed = {name for name, pod in as_pods(render()).items() if pod != pods[name]}
+    changed = {name for name, pod in default_pods.items() if pod != pods[name]}
     assert changed == (set(ROLES) if section == "workers" else {section})
     for name in changed:
         metadata, spec = pods[name]["metadata"], pods[name]["spec"]
@@ -140,11 +145,11 @@ def test_the_charts_security_yields_to_the_users(kubernetes):
 
 
 @pytest.mark.parametrize("claim", ["models", "kvferry-cache"])
-def test_every_pod_that_reads_the_model_mounts_its_claim_once(kubernetes, claim):
+def test_every_pod_that_reads_the_model_mounts_its_claim_once(kubernetes, default_pods, claim):
     models = {"volume": {"persistentVolumeClaim": {"claimName": claim}}, "subPath": "hub"}
     pods = as_pods(render(values={"models": models, "cache": {"size": "1Ti"}}))
     kubernetes.create(pods.values(), "--dry-run=server")
-    assert pods.pop("head") == as_pods(render())["head"]
+    assert pods.pop("head") == default_pods["head"]
     for pod in pods.values():
         volumes, [container] = pod["spec"]["volumes"], pod["spec"]["containers"]
         [name] = [each["name"] for each in volumes if models["volume"].items() <= each.items()]

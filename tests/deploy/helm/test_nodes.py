@@ -1,11 +1,14 @@
-"""The real kube-scheduler places each preset's pods, on nodes that exist only as objects."""
+"""The presets among nodes that exist only as objects, with the real kube-scheduler."""
 
 import copy
+import json
 
 import pytest
+import yaml
 
 from protocol.cluster import ROLES
-from tests.deploy.helm.kubernetes import PRESETS, api_server, as_pods, node, render
+from tests.deploy.helm.kubernetes import CHART, PRESETS, Refused, api_server, as_pods, node, render
+from tests.deploy.helm.test_network_policy import CALLED_BY_WORKERS, FLASH, OTHER_PODS, open_to
 from tests.support.serving import wait_for
 
 
@@ -111,3 +114,34 @@ def test_a_preset_fits_the_nodes_that_it_names_also_while_its_routers_roll(kuber
 def test_the_head_and_the_controller_keep_off_gpu_nodes_if_there_is_another(kubernetes):
     _, hosts = install(kubernetes, "mi300x-flash", [SMALL, *NODES["mi300x"]])
     assert hosts["head-0"] == hosts["controller-0"] == "small"
+
+
+def test_the_network_policy_admits_the_gpu_nodes_that_helm_finds(kubernetes):
+    def dry_run(**policy):
+        arguments = ("install", "kvferry", CHART, *FLASH, "--dry-run=server", "--output=json")
+        release = json.loads(kubernetes.helm(*arguments, values={"networkPolicy": policy}))
+        return list(filter(None, yaml.safe_load_all(release["manifest"]))), release["info"]["notes"]
+
+    gpus = {"amd.com/gpu": 8}
+    calico = {"projectcalico.org/IPv4IPIPTunnelAddr": "192.168.7.0"}
+    flannel = {"flannel.alpha.coreos.com/backend-type": "vxlan"}
+    kubernetes.create([SMALL])
+    with pytest.raises(Refused, match=r"found no node with amd\.com/gpu"):
+        dry_run()
+    kubernetes.create(
+        [
+            node("a", "10.0.0.1", gpus, annotations=calico, podCIDRs=["10.42.0.0/24"]),
+            node("b", "fd00::2", gpus, annotations=flannel, podCIDRs=["10.244.1.0/24"]),
+        ]
+    )
+    found, notes = dry_run()
+    kubernetes.create(found, "--dry-run=server")
+    given, _ = dry_run(nodeCidrs=["10.0.0.8/29"])
+
+    for address in ("10.0.0.1", "192.168.7.0", "fd00::2", "10.244.1.0"):
+        assert open_to(found, address) == CALLED_BY_WORKERS
+        assert address in notes
+        assert not open_to(given, address)
+    for address in ("10.0.0.9", "10.42.0.0", "fd00::3", *OTHER_PODS):
+        assert not open_to(found, address)
+    assert open_to(given, "10.0.0.9") >= CALLED_BY_WORKERS
