@@ -29,9 +29,9 @@ class PlainText:
         control = {t.content for t in added if t.special or _CONTROL.search(t.content)}
         # Prompts ask for tags such as <think> by name, so only tools' texts may not spell those.
         tags = {t.content for t in added if _TAG.fullmatch(t.content) and t.content in template}
-        self._in_prompts = _pattern(control)
-        self._in_answers = _pattern(control.difference(markers))
-        self._in_tools = _pattern(control | tags)
+        self._in_prompts = _patterns(control)
+        self._in_answers = _patterns(control.difference(markers))
+        self._in_tools = _patterns(control | tags)
 
     def protect(self, conversation: Conversation) -> Conversation:
         constraint = conversation.constraint
@@ -64,19 +64,26 @@ class PlainText:
         return PastCall(*_broken([call.name, arguments, call.id], self._in_tools))
 
 
-def _pattern(tokens: set[str]) -> re.Pattern[str]:
-    """Match the head of each token, where the rest of it follows."""
+def _patterns(tokens: set[str]) -> list[re.Pattern[str]]:
+    """Match the head of each token, where the rest of it follows.
+
+    Each first character has a pattern of its own, since `re` finds one sooner than any of a set.
+    """
     tails = defaultdict(list)
     for token in tokens:
-        if head := _HEAD.match(token[:-1]):
-            tails[head[0]].append(re.escape(token[head.end() :]))
-    options = (f"{re.escape(head)}(?={'|'.join(tails[head])})" for head in sorted(tails))
-    return re.compile("|".join(options) or "(?!)")
+        if found := _HEAD.match(token[:-1]):
+            tails[found[0]].append(re.escape(token[found.end() :]))
+    options = defaultdict(list)
+    for head in sorted(tails):
+        options[head[0]].append(f"{re.escape(head)}(?={'|'.join(tails[head])})")
+    return [re.compile("|".join(alike)) for alike in options.values()]
 
 
-def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
+def _broken(value: Any, tokens: list[re.Pattern[str]]) -> Any:
     if isinstance(value, str):
-        return tokens.sub(lambda head: head[0] + BREAK, value)
+        for pattern in tokens:
+            value = pattern.sub(lambda head: head[0] + BREAK, value)
+        return value
     if isinstance(value, list):
         return [_broken(item, tokens) for item in value]
     if isinstance(value, dict):
