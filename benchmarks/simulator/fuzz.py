@@ -39,6 +39,7 @@ CHANCES: dict[Fault, float] = {
     "damaged write": 0.003,
     "damaged host page": 0.05,
 }
+EVENTS = ("death", "pause", "pause", "drain", "switch")
 COUNTERS = ["handoffs", "fetches", "reloads", "adopted_tokens", "preemptions"]
 COUNTERS += ["handoff_failures", "fetch_failures", "reload_failures"]
 HANDOFF = HandoffConfig(
@@ -176,7 +177,7 @@ class _Episode:
                 next_at = clock.now() + dice.expovariate(1 / 6)
 
     async def _disturb(self, worker: Process, role: Role) -> None:
-        event = self._dice.choice(("death", "pause", "pause", "drain", "switch"))
+        event = self._dice.choice(EVENTS)
         self._report.counts[event] += 1
         if event == "death":
             worker.kill()

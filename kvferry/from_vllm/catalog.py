@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 # These are kvferry's flags too.
 SHARED = """
     allow-credentials allowed-origins api-key block-size chat-template default-chat-template-kwargs
-    dtype enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-dtype load-format
-    max-model-len max-num-batched-tokens max-num-seqs quantization reasoning-parser revision
-    served-model-name tokenizer tokenizer-revision tool-call-parser
+    dtype enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-dtype
+    kv-offloading-size load-format max-model-len max-num-batched-tokens max-num-seqs quantization
+    reasoning-parser revision served-model-name tokenizer tokenizer-revision tool-call-parser
 """
 # These become settings of kvferry's.
 _TRANSLATED = """

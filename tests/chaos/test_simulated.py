@@ -18,8 +18,16 @@ from tests.support.serving import ROOT, environment
 
 def test_no_request_is_wrong_lost_or_leaked():
     counts = sum((fuzz.run(seed, 400).counts for seed in range(8)), Counter())
-    happened = [*fuzz.CHANCES, *fuzz.COUNTERS, "death", "pause", "drain", "switch", "fence"]
+    happened = [*fuzz.CHANCES, *fuzz.COUNTERS, *fuzz.EVENTS, "fence"]
     assert counts["requests"] == 3200 and [name for name in happened if not counts[name]] == []
+
+
+def test_drains_and_switches_alone_fail_no_handoff_and_get_nobody_fenced(monkeypatch):
+    monkeypatch.setattr(fuzz, "CHANCES", {})
+    monkeypatch.setattr(fuzz, "EVENTS", ("drain", "switch"))
+    counts = sum((fuzz.run(seed, 400).counts for seed in range(3)), Counter())
+    assert counts["drain"] and counts["switch"] and counts["adopted_tokens"]
+    assert counts["fence"] == counts["handoff_failures"] == 0
 
 
 def test_a_seed_replays_exactly_in_another_process():
