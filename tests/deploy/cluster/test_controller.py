@@ -35,7 +35,7 @@ if "deploy.runtime.rank" in sys.orig_argv and "FAKE" in os.environ:
             print(f"took card {visible.split(',')[config.engine.gpu]} of {visible}", flush=True)
         def status(self):
             return WorkerStatus(id=self.config.id, role=self.config.role, state="ready")
-        run = set_peers = stop = lambda *_: None
+        run = set_peers = evacuate = stop = lambda *_: None
 
     sys.modules["worker.worker"] = types.SimpleNamespace(Worker=Worker)
 """
