@@ -25,6 +25,7 @@ from router.config import RouterConfig
 from router.server import serve
 
 SHORTEST_SECRET = 16
+ROUTER_CONNECTS_S = 5.0
 
 
 def cluster_secret(config: ClusterConfig) -> str:
@@ -77,11 +78,19 @@ async def run_cluster(
                     raise KvferryError(state.failure)
                 await latest.put(state)
 
+    router_ready = asyncio.Event()
+
     async def membership() -> AsyncIterator[Membership]:
+        announced = False
         while True:
             state = await latest.get()
             yield state.membership
-            on_state(state)  # The router has the state now, so "ready" is true of it too.
+            if state.phase == "ready" and not announced:
+                # The router has only just begun to connect, and "ready" must be true of it too.
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(router_ready.wait(), ROUTER_CONNECTS_S)
+                announced = True
+            on_state(state)
 
     async with launch(LaunchSpec(replace(config, api_key=None), secret), on_log) as driver:
 
@@ -92,7 +101,9 @@ async def run_cluster(
                 driver.control_address.result(), secret, action, command
             )
 
-        routing = serve(router_config, secret, listener, membership(), relay, stopping)
+        routing = serve(
+            router_config, secret, listener, membership(), relay, stopping, router_ready
+        )
         await _until_one_ends(driver.watch(), follow(driver), routing)
 
 

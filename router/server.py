@@ -41,11 +41,12 @@ async def serve(
     membership: AsyncIterator[Membership],
     relay: Relay | None = None,
     stopping: asyncio.Event | None = None,
+    ready: asyncio.Event | None = None,
 ) -> None:
     """Serve on the bound socket. If `membership` pauses or ends, its last value stays in force.
 
     Once `stopping` is set, it lets the requests under way finish, and returns. Cancelling it ends
-    them at once.
+    them at once. It sets `ready` when it first has connections to workers that can answer.
     """
     preprocessor = await asyncio.to_thread(RequestPreprocessor, config)
     _allow_many_connections()
@@ -77,6 +78,9 @@ async def serve(
         cleanup.push_async_callback(runner.cleanup)
         cleanup.callback(dispatcher.shut_down)
         await web.SockSite(runner, listener, backlog=BACKLOG).start()
+
+        if ready:
+            dispatcher.registry.became_ready = ready
 
         async def follow_membership() -> None:
             async for members in membership:

@@ -93,13 +93,17 @@ class WorkerRegistry:
         self.disconnected: set[str] = set()  # These groups are listed, but cannot be reached.
         self.replacing = False  # The last decode worker was drained, and another is on its way.
         self.ready = False  # Some decode worker has a prefill worker, or needs none.
-        self.was_ready = False
+        self.became_ready = asyncio.Event()
         self.model: ModelInfo | None = None
         self.model_known = asyncio.Event()
         self._context_limits: dict[str, int] = {}  # A role's limit is kept while it restarts.
         self._metrics = metrics
         self._restarts: dict[str, int] = {}  # The keys are stable names.
         self._drained_last = False
+
+    @property
+    def was_ready(self) -> bool:
+        return self.became_ready.is_set()
 
     def update(self, membership: Membership) -> None:
         self.updated_at = self.clock()
@@ -134,7 +138,8 @@ class WorkerRegistry:
             self.holders.setdefault(load.rail, []).append(load)
         sources, unified = {load.id for load in self.prefills}, self.membership.unified
         self.ready = any(unified or not sources.isdisjoint(load.partners) for load in self.decodes)
-        self.was_ready |= self.ready
+        if self.ready:
+            self.became_ready.set()
         self.draining = [worker for worker in self.workers.values() if worker.draining_since]
         states = {status.state for status in self.membership.workers if status.role == "decode"}
         self._drained_last = not self.decodes and (self._drained_last or "draining" in states)
