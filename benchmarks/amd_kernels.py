@@ -34,6 +34,7 @@ from protocol.config import EngineConfig
 from tests.cdna.emulator.assembly import Assembly
 from tests.cdna.emulator.cards import CARDS, worker_setup
 from tests.cdna.emulator.launches import Launch, in_new_process, intercepting, triton
+from tests.engine.deepseek_v3.published import R1, V32
 from tests.engine.deepseek_v4.published import FLASH, FP4, FP8
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -47,9 +48,12 @@ QUANTIZED_GEMM_TARGET = 25
 
 # V4's three layers have a window only, compressed sparse and heavily compressed attention.
 V4_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 0}
+MLA_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
 DENSE = MODELS["8B"] | {"num_hidden_layers": 2}
 SUBJECTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "flash": (FLASH | FP4 | V4_LAYERS, {"kv_cache_dtype": "fp8"}),
+    "r1": (R1 | FP8 | MLA_LAYERS, {"kv_cache_dtype": "fp8"}),
+    "v3.2": (V32 | FP8 | MLA_LAYERS, {}),
     "8b": (DENSE, {}),
     "8b-fp8": (DENSE, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "8b-fp8-blocks": (DENSE | FP8, {}),
@@ -74,6 +78,10 @@ class Site(NamedTuple):
     launch: Launch
     path: str
     quantized: bool
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.launch.arguments.get("BITS") == 4
 
 
 def build(arch: str, subject: str) -> tuple[Model, ResolvedConfig]:
@@ -171,7 +179,7 @@ def measure(arch: str, site: Site, binary: Any) -> dict[str, Any]:
     ratio = kinds["VALU"] / kinds["MFMA"] if kinds["MFMA"] else None
     target = None
     if site.quantized and ratio is not None:
-        target = FP4_EXPERTS_TARGET[arch] if ".experts." in site.path else QUANTIZED_GEMM_TARGET
+        target = FP4_EXPERTS_TARGET[arch] if site.is_fp4 else QUANTIZED_GEMM_TARGET
     spills, lds_bytes = assembly.metadata[".vgpr_spill_count"], binary.metadata.shared
     misses = {
         "ratio": target and ratio and ratio > target,

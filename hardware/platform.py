@@ -43,6 +43,7 @@ KERNEL_CHOICES = {
     "compressor": ("triton", "torch"),
     "indexer": ("triton", "torch"),
     "sparse_attention": ("triton", "torch"),
+    "mla": ("triton", "torch"),
     "sparse_prefill": ("on", "off"),  # With off, prompts use the same tiling as decode steps.
     "unpack_kv": ("on", "off"),  # With off, each token of a prompt unpacks FP8 rows for itself.
     "split_kv": ("on", "off"),  # With off, one program reads all the rows that a decode sees.
@@ -60,6 +61,7 @@ GRAPH_KERNELS = (
     "compressor",
     "indexer",
     "sparse_attention",
+    "mla",
 )
 
 

@@ -83,6 +83,19 @@ def rope_settings(raw: RawConfig, given: RawConfig) -> RawConfig:
     } | given
 
 
+def rope_and_positions(raw: RawConfig) -> tuple[RawConfig, int]:
+    """Return the settings of a model's only RoPE, and the positions that it reaches."""
+    positions = raw["max_position_embeddings"]
+    rope = rope_settings(raw, raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
+        raise ConfigError("a partial_rotary_factor is not supported")
+    if rope["rope_type"] == "yarn":
+        original = rope["original_max_position_embeddings"]
+        rope["factor"] = rope.get("factor") or positions / original
+        positions = max(positions, int(original * rope["factor"]))
+    return rope, positions
+
+
 def read_fp8_block(folder: Path, raw: RawConfig) -> list[int] | None:
     """Return the block of an FP8 checkpoint. Refuse any other format, wherever it is named."""
     config = folder / "config.json"

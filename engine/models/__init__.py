@@ -43,7 +43,7 @@ class Model(ABC):
         """Validate the contents of config.json. Raise ValueError for a model that cannot run."""
 
     @staticmethod
-    def weight_name(stored_name: str, with_drafter: bool) -> str | None:
+    def weight_name(stored_name: str, config: ModelConfig, with_drafter: bool) -> str | None:
         """Return the model's name for a checkpoint's tensor, or None if it is not to be read."""
         # Some exporters save the rotary frequencies, which follow from the config.
         return None if stored_name.endswith("inv_freq") else stored_name

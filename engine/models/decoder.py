@@ -4,8 +4,8 @@ hidden += o_proj(attention(rope(qkv_proj(norm(hidden)))))
 hidden += mlp(norm(hidden))
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,9 +17,10 @@ from engine.layers.embedding import Vocabulary
 from engine.layers.linear import Linear
 from engine.layers.mlp import GatedMLP
 from engine.layers.moe import MoE
+from engine.layers.residual import add_block
 from engine.layers.rotary import RotaryEmbedding
 from engine.model_loader import WeightLoader
-from engine.model_loader.config import ModelConfig, RawConfig, RopeConfig, Size, rope_settings
+from engine.model_loader.config import ModelConfig, RawConfig, RopeConfig, Size, rope_and_positions
 from engine.model_loader.sharding import head_shard
 from engine.models import Model
 from protocol.errors import ConfigError
@@ -136,14 +137,7 @@ class Decoder(Model):
     @classmethod
     def parse_config(cls, raw: RawConfig) -> DecoderConfig:
         raw = cls.defaults | raw
-        heads, positions = raw["num_attention_heads"], raw["max_position_embeddings"]
-        rope = rope_settings(raw, raw.get("rope_scaling") or raw.get("rope_parameters") or {})
-        if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
-            raise ConfigError("a partial_rotary_factor is not supported")
-        if rope["rope_type"] == "yarn":
-            original = rope["original_max_position_embeddings"]
-            rope["factor"] = rope.get("factor") or positions / original
-            positions = max(positions, int(original * rope["factor"]))
+        heads, (rope, positions) = raw["num_attention_heads"], rope_and_positions(raw)
         derived = {
             "num_key_value_heads": raw.get("num_key_value_heads") or heads,
             "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
@@ -170,13 +164,8 @@ class Decoder(Model):
                     if self.tp_group:  # The leader's step must outlast its followers' KV writes.
                         self.tp_group.all_reduce(hidden.new_zeros(1))
                     return hidden
-            self._add_to(hidden, layer.o_proj, layer.attention(qkv, cache, batch).flatten(1))
-            self._add_to(hidden, layer.mlp, hidden, batch, layer.mlp_norm)
+            add_block(
+                self.tp_group, hidden, layer.o_proj, layer.attention(qkv, cache, batch).flatten(1)
+            )
+            add_block(self.tp_group, hidden, layer.mlp, hidden, batch, layer.mlp_norm)
         return batch.select(self.kernels.rms_norm(hidden, self.final_norm))
-
-    def _add_to(self, hidden: Tensor, block: Callable[..., Tensor], *inputs: Any) -> None:
-        """Compute `hidden += block(*inputs)`. On one rank, the block's last kernel does the sum."""
-        if self.tp_group is None:
-            block(*inputs, add_to=hidden)
-        else:
-            hidden += self.tp_group.all_reduce(block(*inputs))

@@ -51,7 +51,9 @@ def load_model(setup: ResolvedConfig, progress: Callable[[str], None]) -> Model:
     if setup.config.load_format == "dummy":
         source = DummyWeights(config, getattr(torch, setup.dtype), device)
     else:
-        source = Checkpoint(folder, lambda name: model_class.weight_name(name, setup.wants_drafter))
+        source = Checkpoint(
+            folder, lambda name: model_class.weight_name(name, config, setup.wants_drafter)
+        )
     dry_run = WeightLoader(setup, config, source, torch.device("meta"))
     _check_method(setup, model_class(dry_run))
     source.check_complete()

@@ -5,6 +5,7 @@ from pathlib import Path
 from engine.model_files import read_json
 from engine.model_loader.config import ModelConfig, read_fp8_block
 from engine.models import Model
+from engine.models.deepseek_v3.model import DeepseekV3, DeepseekV32, GlmMoeDsa
 from engine.models.deepseek_v4.model import DeepseekV4
 from engine.models.llama import Llama, Mistral
 from engine.models.mixtral import Mixtral
@@ -18,7 +19,10 @@ MODELS: dict[str, type[Model]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "DeepseekV32ForCausalLM": DeepseekV32,
     "DeepseekV4ForCausalLM": DeepseekV4,
+    "GlmMoeDsaForCausalLM": GlmMoeDsa,
 }
 
 

@@ -1,4 +1,4 @@
-"""Runs DeepSeek-V4's kernels and the MoE kernels beside their references, on random data."""
+"""Runs the kernels of DeepSeek-V4, of MLA and of MoE beside their references, on random data."""
 
 import itertools
 import math
@@ -17,6 +17,7 @@ from engine.kernels.deepseek_v4.operands import (
     HyperConnection,
 )
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
+from engine.kernels.mla import MLAKernels
 from engine.kernels.operands import FP4_GROUP, FP8_GROUP, KVCache, Rotation, RowFormat
 from engine.selfcheck.kernels import (
     KernelCheck,
@@ -56,7 +57,7 @@ class V4Trial(Trial):
 
     def __init__(self, setup: ResolvedConfig, shape: V4Shape) -> None:
         super().__init__(setup, shape)
-        self.v4 = V4Kernels(setup)
+        self.v4, self.mla = V4Kernels(setup), MLAKernels(setup)
         extents = [(position, 1) for position in shape.decode_positions] + list(shape.chunks)
         offsets = itertools.accumulate((length for _, length in extents), initial=0)
         spans = [Span(row, *extent, next(offsets)) for row, extent in enumerate(extents)]
@@ -69,6 +70,7 @@ class V4Trial(Trial):
         self.batch = Batch(ids, inputs[0], inputs[1], self._tables, decodes, spans)
         cached = self.fp8 if shape.fp8 else self.dtype
         self.kv_format = RowFormat(shape.head_dim, cached, shape.rotated, scaled=True)
+        self.latent_format = self.kv_format._replace(width=shape.head_dim + shape.rotated)
         self.key_format = RowFormat(shape.index_dim, cached, scaled=True)
 
     def integers(self, end: int, *size: int) -> Tensor:
@@ -127,6 +129,9 @@ def _contents(cache: KVCache) -> Tensor:
 def _experts(trial: V4Trial) -> Iterator[Tensor]:
     shape, kernels = trial.shape, trial.kernels
     hidden, inner, count = shape.hidden, shape.inner, shape.experts
+    grouped = Routing(5, "sigmoid", True, 2.5, trial.random(60).float() / 4, groups=6, top_groups=2)
+    logits = trial.random(9, 60).float() + torch.linspace(0, 0.1, 60, device=trial.device)
+    yield from kernels.route(logits, grouped, trial.integers(9, 9).int())
     for bits in shape.weight_bits:
         gate_up = trial.matrices(count, 2 * inner, hidden, bits)
         down = trial.matrices(count, hidden, inner, bits, any_scales=True)
@@ -189,6 +194,10 @@ def _rope(trial: V4Trial) -> Iterator[Tensor]:
     yield from (queries, _contents(window))
     trial.v4.rotate_and_store(None, -kv, norm, trial.rotation(), window, trial.batch)
     yield _contents(window)
+    for form, own_norm in ((trial.latent_format, norm), (trial.key_format, None)):
+        cache, rows = trial.window(form, 1), trial.random(trial.tokens, 2 * form.width)
+        trial.mla.store_rows(rows[:, form.width :], own_norm, trial.rotation(), cache, trial.batch)
+        yield _contents(cache)
 
 
 def _compressor(trial: V4Trial) -> Iterator[Tensor]:
@@ -237,6 +246,16 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
     yield trial.v4.sparse_attention(queries, sinks, trial.rotation(), kv, decodes)
 
 
+def _mla(trial: V4Trial) -> Iterator[Tensor]:
+    shape, batch = trial.shape, trial.batch
+    cache = trial.cache(trial.latent_format, 16, lambda start, end: range(end))
+    latent = trial.random(trial.tokens, shape.heads, shape.head_dim)
+    rope = trial.random(trial.tokens, shape.heads, 3 * shape.rotated)[..., -shape.rotated :]
+    top = trial.integers(1 << 20, trial.tokens, shape.top_k) % (batch.positions[:, None] + 1)
+    for chosen in (None, top.int()):
+        yield trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, batch)
+
+
 V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {
     "experts": _experts,
     "hyper_connections": _hyper_connections,
@@ -244,6 +263,7 @@ V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {
     "compressor": _compressor,
     "indexer": _indexer,
     "sparse_attention": _sparse_attention,
+    "mla": _mla,
 }
 
 

@@ -62,15 +62,13 @@ def read(cache: KVCache, batch: Batch, tokens: Tensor | slice, at: Tensor, live:
     return decode(rows, cache.format).masked_fill_(~live[..., None], 0)
 
 
-def _write(
-    cache: KVCache, batch: Batch, tokens: Tensor | slice, at: Tensor, values: Tensor
-) -> None:
+def write(cache: KVCache, batch: Batch, tokens: Tensor | slice, at: Tensor, values: Tensor) -> None:
     byte_rows(cache)[_places(cache, batch, tokens, at[:, None])] = encode(
         values[:, None], cache.format
     )
 
 
-def _slices(batch: Batch, values_per_token: int) -> Iterator[slice]:
+def token_slices(batch: Batch, values_per_token: int) -> Iterator[slice]:
     size = max(1, GATHER_VALUES // max(1, values_per_token))
     return (slice(first, first + size) for first in range(0, len(batch.req_indices), size))
 
@@ -105,7 +103,7 @@ def rotate_and_store(
         queries.copy_(F.rms_norm(queries.float(), queries.shape[-1:], eps=norm.eps))
         rotate(queries, rotation)
     real = batch.positions != PADDING
-    _write(window, batch, real, batch.positions[real], _finished(kv, norm, rotation)[real])
+    write(window, batch, real, batch.positions[real], _finished(kv, norm, rotation)[real])
 
 
 def compress(
@@ -123,7 +121,7 @@ def compress(
     ratio, positions = compressor.ratio, batch.positions
     values, gates = projected.chunk(2, dim=1)
     biased = torch.cat([values, gates + compressor.position_bias[positions % ratio]], dim=1)
-    _write(raw, batch, slice(None), positions, biased)
+    write(raw, batch, slice(None), positions, biased)
 
     tokens = (positions % ratio == ratio - 1).nonzero().flatten()
     if not len(tokens):
@@ -137,7 +135,7 @@ def compress(
     values, gates = rows.unbind(2)
     pooled = (values * gates.masked_fill(at[..., None] < 0, -math.inf).softmax(dim=1)).sum(dim=1)
     pooled = _finished(pooled, compressor.norm, Rotation(*(part[tokens] for part in rotation)))
-    _write(entries, batch, tokens, positions[tokens] // ratio, pooled)
+    write(entries, batch, tokens, positions[tokens] // ratio, pooled)
 
 
 def indexer_topk(
@@ -152,7 +150,7 @@ def indexer_topk(
     """Choose each token's entries with the highest weighted sums of ReLU(query . key)."""
     chosen = batch.req_indices.new_zeros(len(queries), top_k)
     at = torch.arange(most_entries(batch, keys, ratio), device=queries.device)
-    for tokens in _slices(batch, len(at) * sum(queries.shape[1:])):
+    for tokens in token_slices(batch, len(at) * sum(queries.shape[1:])):
         live = at < (batch.positions[tokens, None] + 1) // ratio
         dots = read(keys, batch, tokens, at, live) @ queries[tokens].float().mT
         scores = (dots.relu_() @ weights[tokens, :, None])[..., 0].masked_fill(~live, -math.inf)
@@ -183,7 +181,7 @@ def sparse_attention(
         count = 0 if entries is None else most_entries(batch, entries, ratio)
     ranks = torch.arange(count, device=queries.device)
     out = torch.empty_like(queries)
-    for tokens in _slices(batch, (window.window + len(ranks)) * sum(queries.shape[1:])):
+    for tokens in token_slices(batch, (window.window + len(ranks)) * sum(queries.shape[1:])):
         positions = batch.positions[tokens, None]
         at = positions - torch.arange(window.window, device=queries.device)
         live = at >= 0

@@ -158,11 +158,15 @@ class Routing(NamedTuple):
     """Says how a token's router logits become its `top_k` experts and their weights."""
 
     top_k: int
-    scoring: Literal["softmax", "sqrtsoftplus"]
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"]
     renormalize: bool  # If so, a token's weights add up to `factor`.
     factor: float = 1.0
     bias: Tensor | None = None  # It counts in the choice of experts, but not in their weights.
     by_token_id: Tensor | None = None  # This int32 [vocabulary, top_k] fixes each token's choice.
+    # The experts form equal groups, and only those of the `top_groups` best can be chosen. A group
+    # is as good as the sum of its two best experts.
+    groups: int = 1
+    top_groups: int = 1
 
 
 class ExpertWeights(NamedTuple):

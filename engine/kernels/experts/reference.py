@@ -38,13 +38,20 @@ def grouped_gemm(
 
 def route(logits: Tensor, routing: Routing, token_ids: Tensor) -> tuple[Tensor, Tensor]:
     """Return int32 expert ids and float32 weights, each [tokens, top_k]."""
-    scores = logits.softmax(dim=1) if routing.scoring == "softmax" else F.softplus(logits).sqrt()
+    if routing.scoring == "softmax":
+        scores = logits.softmax(dim=1)
+    else:
+        scores = logits.sigmoid() if routing.scoring == "sigmoid" else F.softplus(logits).sqrt()
+    merits = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        merits = merits.unflatten(1, (routing.groups, -1))
+        order = merits.topk(2).values.sum(dim=2).argsort(descending=True, stable=True)
+        left_out = order.argsort() >= routing.top_groups
+        merits = merits.masked_fill(left_out[..., None], -torch.inf).flatten(1)
     if routing.by_token_id is not None:
         chosen = routing.by_token_id[token_ids].long()
     else:
-        chosen = (
-            (scores if routing.bias is None else scores + routing.bias).topk(routing.top_k).indices
-        )
+        chosen = merits.topk(routing.top_k).indices
     weights = scores.gather(1, chosen)
     if routing.renormalize:
         weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)

@@ -9,6 +9,18 @@ from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, 
 
 
 @triton.jit
+def _keep_best_groups(merit, SIZE: tl.constexpr, KEPT: tl.constexpr, BLOCK_G: tl.constexpr):
+    experts, groups = tl.arange(0, merit.shape[0])[None, :], tl.arange(0, BLOCK_G)
+    member = experts // SIZE == groups[:, None]
+    grouped = tl.where(member, merit[None, :], float("-inf"))
+    best, place = tl.max(grouped, axis=1, return_indices=True)
+    total = best + tl.max(tl.where(experts == place[:, None], float("-inf"), grouped), axis=1)
+    ties = (total[None, :] == total[:, None]) & (groups[None, :] < groups[:, None])
+    ahead = tl.sum(((total[None, :] > total[:, None]) | ties).to(tl.int32), axis=1)
+    return tl.max(tl.where((ahead < KEPT)[:, None], grouped, float("-inf")), axis=0)
+
+
+@triton.jit
 def _route(
     logits,
     bias,
@@ -19,19 +31,24 @@ def _route(
     factor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK_G: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
     token, experts, ranks = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_K)
     real = experts < EXPERTS
     logit = tl.load(logits + token * EXPERTS + experts, real, other=float("-inf"))
-    if SOFTMAX:
+    if SCORING == "softmax":
         scores = tl.exp(logit - tl.max(logit))
         scores /= tl.sum(scores)
+    elif SCORING == "sigmoid":
+        scores = tl.sigmoid(logit)
     else:
         small = tl.exp(-tl.abs(logit))
         log1p = tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
@@ -40,6 +57,8 @@ def _route(
         merit = scores if bias is None else scores + tl.load(bias + experts, real, other=0.0)
         # Even a token that is all NaN must get experts that exist.
         merit = tl.where(real, tl.where(merit == merit, merit, 0.0), float("-inf"))
+        if TOP_GROUPS < GROUPS:
+            merit = _keep_best_groups(merit, EXPERTS // GROUPS, TOP_GROUPS, BLOCK_G)
         chosen = tl.zeros((BLOCK_K,), tl.int32)
         for rank in range(TOP_K):
             best = tl.argmax(merit, axis=0)
@@ -63,8 +82,8 @@ def route(
     chosen = torch.empty_like(weights, dtype=torch.int32)
     _route[(tokens,)](
         *(logits, routing.bias, routing.by_token_id, token_ids, chosen, weights, routing.factor),
-        *(experts, routing.top_k, routing.scoring == "softmax", routing.renormalize),
-        *(power_of_2(experts), power_of_2(routing.top_k)),
+        *(experts, routing.top_k, routing.scoring, routing.groups, routing.top_groups),
+        *(routing.renormalize, *map(power_of_2, (experts, routing.top_k, routing.groups))),
         **target.options(warps=1),
     )
     return chosen, weights

@@ -10,7 +10,7 @@ from engine.kernels.deepseek_v4 import V4Kernels
 from engine.layers.embedding import Vocabulary
 from engine.layers.rotary import RotaryEmbedding
 from engine.model_loader import WeightLoader
-from engine.model_loader.config import RawConfig
+from engine.model_loader.config import ModelConfig, RawConfig
 from engine.models import Model
 from engine.models.deepseek_v4.attention import V4Attention
 from engine.models.deepseek_v4.config import V4Config, parse_v4_config
@@ -18,7 +18,7 @@ from engine.models.deepseek_v4.drafters import find_drafter
 from engine.models.deepseek_v4.dspark import DSpark
 from engine.models.deepseek_v4.kv_layout import v4_kv_layout
 from engine.models.deepseek_v4.layer import V4Layer, hyper_connection
-from engine.models.deepseek_v4.mtp import MTPModule
+from engine.models.deepseek_v4.mtp import V4MTP
 from engine.models.deepseek_v4.residual import Residual
 
 # A drafter shares the model's embedding and LM head, so its copies of them are not read.
@@ -59,14 +59,14 @@ class DeepseekV4(Model):
         if drafter and drafter.method == "dspark":
             self.drafter = DSpark(*shared, drafter.layers)
         elif drafter:
-            self.drafter = MTPModule(*shared)
+            self.drafter = V4MTP(*shared)
 
     @classmethod
     def parse_config(cls, raw: RawConfig) -> V4Config:
         return parse_v4_config(raw)
 
     @staticmethod
-    def weight_name(stored_name: str, with_drafter: bool) -> str | None:
+    def weight_name(stored_name: str, config: ModelConfig, with_drafter: bool) -> str | None:
         name = stored_name.removeprefix("model.")
         for saved, official in OFFICIAL_NAMES.items():
             name = name.replace(saved, official)

@@ -103,6 +103,20 @@ def test_deepseek_runs_as_dp8ep8_in_both_pools(preset):
     assert [(config.pool(role).tp, config.pool(role).dp) for role in ROLES] == [(1, 8), (1, 8)]
 
 
+@pytest.mark.parametrize(
+    ("preset", "model", "method"),
+    [
+        ("mi355x-flash", "flash-0731", "dspark"),
+        ("mi355x-pro-mtp", "pro-0813", "dspark"),
+        ("mi355x-pro-mtp", "r1", "mtp"),
+    ],
+)
+def test_a_models_overlay_keeps_its_presets_pools(preset, model, method):
+    config = cluster_config(render(*PRESETS[preset], "--values", CHART / f"models/{model}.yaml"))
+    assert config.model.lower().endswith(model)
+    assert (config.speculative_method, config.decode.dp) == (method, 8)
+
+
 @pytest.mark.parametrize("preset", [name for name in sorted(PRESETS) if name != "cpu"])
 def test_a_changed_setting_waits_for_no_node_beyond_the_presets_own(preset):
     config = replace(cluster_config(render(*PRESETS[preset])), ray_address="auto")

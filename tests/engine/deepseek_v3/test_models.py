@@ -1,0 +1,163 @@
+"""The models with latent attention give transformers' answers, however they are served."""
+
+import itertools
+import json
+import re
+
+import pytest
+import torch
+
+from engine.models.registry import read_config
+from hardware.platform import GRAPH_KERNELS
+from protocol.errors import ConfigError
+from tests.engine.deepseek_v3.tiny import FAMILIES, ModelWithMTP, quantize_to_fp8, save_tiny
+from tests.engine.deepseek_v4.test_checkpoints import load, our_logits
+from tests.engine.distributed.test_graphs import drafts_of_three_requests
+from tests.engine.distributed.test_tokens import assert_answers
+from tests.engine.driver import Driver, small_runner
+from tests.engine.spec_decode.injection import inject_drafts
+from tests.engine.spec_decode.test_dspark import published
+from tests.engine.spec_decode.test_head import DRAFTS, assert_drafts_match, watch_head
+from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
+from tests.support.ranks import Group
+from tests.worker.rig import Rig
+from tests.worker.test_fetch import held_by
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("mla"), request.param)
+
+
+def test_logits_equal_transformers_past_the_indexers_top_k(folder):
+    prompt = random_prompt(150)
+    expected = oracle_logits(folder, prompt)
+    torch.testing.assert_close(our_logits(folder, prompt), expected, atol=1e-4, rtol=0)
+
+
+def test_a_conversation_is_handed_off_cached_and_fetched(folder):
+    with Rig(folder, max_num_batched_tokens=100, kv_cache_tokens=1024) as rig:
+        prompt = random_prompt(280)
+        turn = prompt + rig.ask(prompt, 3, request={"prefill": None}).tokens + random_prompt(9)
+        for request, cached in ((held_by(rig.decode, 272), 272), ({}, 288)):
+            answer = rig.ask(turn, 5, request=request)
+            assert_greedy(folder, turn, answer.tokens)
+            assert answer.prefilled.cached_tokens == cached
+            turn = turn + answer.tokens + random_prompt(20)
+        assert rig.prefill.status.fetched_tokens == 272 and rig.decode.status.handoffs == 2
+
+
+@pytest.mark.parametrize(("family", "tp", "dp"), [("v3", 3, 1), ("kimi", 2, 1), ("glm", 2, 2)])
+def test_several_ranks_equal_transformers(tmp_path, family, tp, dp):
+    folder = save_tiny(tmp_path, family)
+    with Group(folder, tp, dp, max_num_batched_tokens=32) as group:
+        assert_answers(folder, group, [[random_prompt(40), random_prompt(3)], []][:dp])
+
+
+@pytest.mark.parametrize("family", ["v3", "glm"])
+def test_an_fp8_checkpoint_equals_transformers_on_its_dequantized_weights(tmp_path, family):
+    # The latent row's projection ends in part of a block, as the published ones do.
+    # transformers' own dequantization would take its two blocks to be of equal size.
+    wide = {"hidden_size": 256, "q_lora_rank": 128, "kv_lora_rank": 128, "num_hidden_layers": 2}
+    wide |= {"indexer_types": ["full", "shared"]} if family == "glm" else {}
+    folder, plain = (save_tiny(tmp_path / name, family, **wide) for name in ("fp8", "plain"))
+    quantize_to_fp8(folder)
+    quantize_to_fp8(plain, packed=False)
+    expected = oracle_logits(plain, prompt := random_prompt(60))
+    torch.testing.assert_close(our_logits(folder, prompt), expected, atol=1e-4, rtol=0)
+
+
+def test_an_fp8_cache_moves_the_logits_a_little(tmp_path):
+    folder, prompt = save_tiny(tmp_path, "v3"), random_prompt(60)
+    exact, rounded = our_logits(folder, prompt), our_logits(folder, prompt, kv_cache_dtype="fp8")
+    assert 1e-3 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.1
+
+
+@pytest.mark.parametrize("family", ["v3", "glm"])
+def test_the_mtp_module_drafts_like_its_oracle_across_the_pair(tmp_path, family):
+    model = ModelWithMTP(tmp_path, family)
+    with Rig(model.folder, speculative_tokens=DRAFTS, max_num_batched_tokens=20) as rig:
+        inject_drafts(rig.decode, model.folder, itertools.cycle([0, 3, 1, 2]))
+        seen, shared, hits = watch_head(rig.decode), random_prompt(32), []
+        for ending in ([7, 8], [7, 9], [10, 8]):
+            answer = rig.ask(shared + ending, 8)
+            assert_greedy(model.folder, shared + ending, answer.tokens)
+            assert_drafts_match(model, seen)
+            hits.append(answer.prefilled.cached_tokens)
+    assert hits == [0, 32, 16]  # A row of the module depends on the token after it.
+
+
+def logits_on_triton(folder, prompt):
+    kernels = dict.fromkeys((*GRAPH_KERNELS, "norm"), "triton")
+    driver = Driver(small_runner(folder, kernels=kernels))
+    return torch.cat([driver.prompt_logits(0, part) for part in (prompt[:-2], prompt[-2:])])
+
+
+def test_a_model_on_triton_kernels_equals_transformers(interpreted, tmp_path):
+    layers = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "index_topk": 4}
+    folder, prompt = save_tiny(tmp_path, "glm", **layers), random_prompt(8)
+    logits = interpreted(logits_on_triton, folder, prompt)
+    torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+def test_answers_in_cuda_graphs_equal_transformers(folder):
+    with Rig(folder, device="cuda", dtype="float32", max_num_seqs=4) as rig:
+        assert rig.decode.status.kernels["graphs"] == "on"
+        assert_greedy(folder, random_prompt(70), rig.ask(random_prompt(70), 20).tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome"),
+    [
+        ("deepseek-ai--DeepSeek-R1", 671),  # These are billions of weights, as their makers state.
+        ("deepseek-ai--DeepSeek-V3.2", 671),
+        ("zai-org--GLM-5.2-FP8", 744),
+        ("zai-org--GLM-5.2", 744),
+        ("Qwen--Qwen3-235B-A22B-FP8", 235),
+        ("MiniMaxAI--MiniMax-M3", "architecture MiniMax"),
+        ("Qwen--Qwen3.5-397B-A17B", "architecture Qwen3_5"),
+        ("moonshotai--Kimi-K2.5", "architecture KimiK25"),
+        ("moonshotai--Kimi-K3", "architecture Kimi"),
+        ("openai--gpt-oss-120b", "architecture GptOss"),
+        ("nvidia--DeepSeek-V4-Flash-NVFP4", "quantization .* is not supported; only fp8"),
+    ],
+)
+def test_a_published_config_has_its_size_or_is_refused_by_name(tmp_path, name, outcome):
+    raw = published(f"model-configs/{name}_config.json").read_text()
+    (tmp_path / "config.json").write_text(raw)
+    if isinstance(outcome, str):
+        with pytest.raises(ConfigError, match=outcome):
+            read_config(tmp_path)
+        return
+    with pytest.raises(ConfigError, match="too little memory") as refusal:
+        load(tmp_path, load_format="dummy", dtype="bfloat16", memory_bytes=1 << 30)
+    needed = float(re.search(r"needs (\S+) GiB for weights", str(refusal.value))[1]) * 2**30
+    each = 1 + 4 / 128 if "quantization_config" in json.loads(raw) else 2
+    assert needed / each / 1e9 == pytest.approx(outcome, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"n_group": 5}, "n_group must"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok exceeds"),
+        ({"attention_bias": True}, "attention_bias must be false"),
+        ({"indexer_types": ["shared", "full", "full", "full"]}, "the first full"),
+    ],
+)
+def test_a_config_that_would_be_another_model_is_refused(tmp_path, change, message):
+    path = tmp_path / "config.json"
+    save_tiny(tmp_path, "glm")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ConfigError, match=message):
+        read_config(tmp_path)
+
+
+@pytest.mark.slow
+def test_recorded_graphs_with_padding_and_drafts_equal_eager_steps(interpreted, tmp_path):
+    one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "indexer_types": ["full"]}
+    folder = ModelWithMTP(tmp_path, "glm", **one_layer).folder
+    replayed, eager = (interpreted(drafts_of_three_requests, folder, on) for on in (True, False))
+    assert replayed == eager and len(eager) > 6
