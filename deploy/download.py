@@ -34,7 +34,8 @@ _SMALL_FILES = [
     "additional_chat_templates/tool_use.jinja",
     # Each of these names a quantization, which is then refused before the weights are fetched.
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
-    "encoding/encoding_dsv4.py",  # The router reads its fixed texts, and never runs it.
+    # The router reads the fixed texts of these, and never runs them.
+    *("encoding/encoding_dsv4.py", "encoding/encoding_dsv32.py"),
     _SHARD_INDEX,
 ]
 # The hub's client gives each attempt at a file a new name, ETAG.RANDOM.incomplete, and never

@@ -30,7 +30,19 @@ from protocol.errors import ConfigError
 
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 PolicyName = Literal["cache-aware", "least-loaded", "round-robin"]
-ToolCallFormat = Literal["auto", "hermes", "llama3_json", "deepseek_v4", "qwen3_coder", "mistral"]
+ToolCallFormat = Literal[
+    "auto",
+    "hermes",
+    "llama3_json",
+    "deepseek_v4",
+    "qwen3_coder",
+    "mistral",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "glm47",
+    "kimi_k2",
+]
 ReasoningFormat = Literal["auto", "think", "none"]
 LogFormat = Literal["text", "json"]
 Text = Annotated[str, Meta(min_length=1)]

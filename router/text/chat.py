@@ -12,8 +12,9 @@ from router.text.plain_text import PlainText
 from router.text.reasoning import END_THINK, THINK
 from router.text.template import ChatTemplate
 from router.text.tokenizer import BREAK, Tokenizer
+from router.text.tool_prompt import with_tools_described
 from router.text.tools.formats import JSON_LIST, choose_tool_format
-from router.text.tools.rules import ANY_ARGUMENTS, calls_rule
+from router.text.tools.rules import ANY_ARGUMENTS, DEEPSEEK_V3, DEEPSEEK_V31, calls_rule
 
 
 class ChatFormat:
@@ -28,7 +29,12 @@ class ChatFormat:
             config.tokenizer,
         )
         source = self._template.source
-        self._tool_format = choose_tool_format(config.tool_call_parser, source)
+        added = {token.content for token in tokenizer.added_tokens}
+        self._tool_format = choose_tool_format(config.tool_call_parser, source, added)
+        layout = self._tool_format.layout if self._tool_format else None
+        # DeepSeek's templates leave it to their caller to describe the tools.
+        untold = layout in (DEEPSEEK_V3, DEEPSEEK_V31) and not self._template.shows_tools()
+        self._layout_to_describe = layout if untold else None
         parser = config.reasoning_parser
         self._has_reasoning = parser == "think" or (parser == "auto" and END_THINK in source)
         markers = OutputFormat(self._has_reasoning, tool_format=self._tool_format).markers
@@ -36,7 +42,10 @@ class ChatFormat:
 
     def render(self, conversation: Conversation) -> str:
         """Return the text to encode, which may hold BREAKs."""
-        return self._template.render(self._plain_text.protect(conversation))
+        conversation = self._plain_text.protect(conversation)
+        if self._layout_to_describe:
+            conversation = with_tools_described(conversation, self._layout_to_describe)
+        return self._template.render(conversation)
 
     def output_format(self, conversation: Conversation, prompt: str) -> OutputFormat:
         """This can take seconds if the conversation needs a grammar."""
@@ -105,13 +114,8 @@ def completion_format(constraint: Constraint | None) -> OutputFormat:
 
 
 def _callable_tools(conversation: Conversation) -> dict[str, JsonObject]:
-    declared = [tool for message in conversation.messages for tool in message.tools]
-    functions = (tool["function"] for tool in conversation.tools + declared)
-    tools = {
-        function["name"]: function.get("parameters") or {}
-        for function in functions
-        if conversation.named_tool in (None, function["name"])
-    }
+    functions = conversation.callable_functions()
+    tools = {function["name"]: function.get("parameters") or {} for function in functions}
     if not tools and conversation.tool_choice == "required":
         raise invalid("tool_choice", "asks for a tool that is not in tools")
-    return {} if conversation.tool_choice == "none" else tools
+    return tools

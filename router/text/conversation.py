@@ -81,5 +81,13 @@ class Conversation(Struct):
     def needs_grammar(self) -> bool:
         return self.tool_choice == "required" or self.constraint is not None
 
+    def callable_functions(self) -> list[JsonObject]:
+        """Return the functions that tool_choice allows, with those that messages bring."""
+        if self.tool_choice == "none":
+            return []
+        declared = [tool for message in self.messages for tool in message.tools]
+        functions = (tool["function"] for tool in self.tools + declared)
+        return [function for function in functions if self.named_tool in (None, function["name"])]
+
     def allow_only(self, names: Container[str]) -> None:
         self.tools = [tool for tool in self.tools if tool["function"]["name"] in names]

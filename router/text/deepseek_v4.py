@@ -1,7 +1,5 @@
 """DeepSeek-V4's chat format, for which its checkpoints ship no template."""
 
-import ast
-import contextlib
 import itertools
 import logging
 from pathlib import Path
@@ -9,18 +7,16 @@ from typing import Any
 
 import msgspec
 
-from engine.model_files import is_present, read_text
-from protocol.errors import ConfigError
 from router.errors import invalid
+from router.text import deepseek
 from router.text.conversation import Constraint, Conversation, JsonObject, Message, PastCall
+from router.text.deepseek import ASSISTANT, BEGIN, END, USER
 from router.text.reasoning import END_THINK, THINK
 from router.text.tools.tags import DSML
 
 logger = logging.getLogger(__name__)
 
 # ruff: noqa: RUF001
-BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 LATEST_REMINDER = "<｜latest_reminder｜>"
 TASKS = {
     task: f"<｜{task}｜>"
@@ -34,25 +30,8 @@ ANY_JSON = (
     "\n\nYou are a helpful assistant designed to output JSON.\n"
     "## Response Format:\n\nReply with JSON object ONLY."
 )
-JSON_OF_SCHEMA = (
-    "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
-)
 # This is the checkpoint's own encoder. It is never run: only its string constants are read.
 ENCODER = "encoding/encoding_dsv4.py"
-PLAIN_TOOL_INSTRUCTIONS = """## Tools
-
-To call tools, end your reply with one block of this form, with an invoke element for each call:
-
-<{dsml_token}tool_calls>
-<{dsml_token}invoke name="TOOL">
-<{dsml_token}parameter name="PARAMETER" string="true">VALUE</{dsml_token}parameter>
-</{dsml_token}invoke>
-</{dsml_token}tool_calls>
-
-Write a string as it is. Write any other value as JSON, with string="false". These are the tools:
-
-{tool_schemas}
-"""
 
 
 class DeepseekV4Format:
@@ -62,11 +41,11 @@ class DeepseekV4Format:
     markers = f"{DSML} {END_THINK}"
 
     def __init__(self, folder: Path) -> None:
-        texts = _literals(encoder := folder / ENCODER)
+        texts = deepseek.encoder_literals(encoder := folder / ENCODER)
         # The first checkpoints have a text only for max. Later ones have one for each effort.
         only_max = {"max": texts.get("REASONING_EFFORT_MAX")}
         self._efforts: dict[Any, str | None] = texts.get("REASONING_EFFORT_PROMPTS") or only_max
-        self._tool_instructions = texts.get("TOOLS_TEMPLATE", PLAIN_TOOL_INSTRUCTIONS)
+        self._tool_instructions = texts.get("TOOLS_TEMPLATE", deepseek.PLAIN_TOOL_INSTRUCTIONS)
         if "TOOLS_TEMPLATE" not in texts:
             logger.warning("%s has no tool instructions, so kvferry's own are used", encoder)
 
@@ -124,12 +103,7 @@ class DeepseekV4Format:
             }
             for function in (tool["function"] for tool in tools)
         ]
-        return "\n\n" + self._tool_instructions.format(
-            tool_schemas="\n".join(map(_to_json, described)),
-            dsml_token=DSML,
-            thinking_start_token=THINK,
-            thinking_end_token=END_THINK,
-        )
+        return deepseek.tools_text(self._tool_instructions, list(map(_to_json, described)))
 
 
 def _to_json(value: Any) -> str:
@@ -159,7 +133,7 @@ def _format_text(constraint: Constraint | None) -> str:
         case Constraint("json_object"):
             return ANY_JSON
         case Constraint("json", schema):
-            return JSON_OF_SCHEMA + _to_json(schema)
+            return deepseek.JSON_OF_SCHEMA + _to_json(schema)
     return ""
 
 
@@ -198,24 +172,6 @@ def _calls(calls: list[PastCall]) -> str:
     lines = []
     for call in calls:
         lines.append(f'<{DSML}invoke name="{call.name}">')
-        for name, value in call.parsed_arguments().items():
-            flag, text = ("true", value) if isinstance(value, str) else ("false", _to_json(value))
-            lines.append(f'<{DSML}parameter name="{name}" string="{flag}">{text}</{DSML}parameter>')
+        lines += deepseek.parameter_elements(call, _to_json)
         lines.append(f"</{DSML}invoke>")
     return "\n".join([f"\n\n<{DSML}tool_calls>", *lines, f"</{DSML}tool_calls>"]) if calls else ""
-
-
-def _literals(path: Path) -> JsonObject:
-    try:
-        statements = ast.parse(read_text(path)).body if is_present(path) else []
-    except (SyntaxError, ValueError) as error:
-        raise ConfigError(f"{path} is not Python: {error}") from error
-    constants = {}
-    for statement in statements:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if (
-                value
-            ):
-                with contextlib.suppress(ValueError):  # The value is not a literal.
-                    constants[name] = ast.literal_eval(value)
-    return constants

@@ -1,6 +1,7 @@
 """Rearranges the histories that agents send, for the templates that would refuse them."""
 
 import itertools
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -44,6 +45,26 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
             waiting += (Message("assistant", tool_calls=[call]) for call in calls[1:])
             split += [] if calls else [message]
     return split + waiting
+
+
+def with_numbered_calls(messages: list[Message]) -> list[Message]:
+    """Kimi names a tool only in its call's id, and would imitate any other kind of id."""
+    numbers = itertools.count()
+    renamed: list[Message] = []
+    waiting: dict[str | None, deque[str]] = {}  # These are new ids, by the id that the client sent.
+    for message in messages:
+        if message.tool_calls:
+            calls, new_ids = [], defaultdict[str | None, deque[str]](deque)
+            for call in message.tool_calls:
+                new_id = f"functions.{call.name}:{next(numbers)}"
+                calls.append(replace(call, id=new_id))
+                new_ids[call.id].append(new_id)
+            waiting |= new_ids
+            message = replace(message, tool_calls=calls)
+        elif message.role == "tool" and (ids := waiting.get(message.tool_call_id)):
+            message = replace(message, tool_call_id=ids.popleft() if len(ids) > 1 else ids[0])
+        renamed.append(message)
+    return renamed
 
 
 def without_developers(conversation: Conversation) -> Conversation:

@@ -25,8 +25,16 @@ from protocol.errors import ConfigError
 from router.errors import ApiError, invalid
 from router.text.conversation import Conversation, JsonObject, Message, PastCall
 from router.text.deepseek_v4 import DeepseekV4Format
-from router.text.history import REPAIRS, Repair, with_alternating_roles, with_single_calls
+from router.text.deepseek_v32 import DeepseekV32Format
+from router.text.history import (
+    REPAIRS,
+    Repair,
+    with_alternating_roles,
+    with_numbered_calls,
+    with_single_calls,
+)
 from router.text.tools.formats import is_mistral
+from router.text.tools.token_calls import KIMI_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +42,12 @@ _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
 _THINKING_SWITCHES = ("thinking", "enable_thinking")  # Templates know it by either name.
 _FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_BuiltIn = DeepseekV32Format | DeepseekV4Format
+# These are the formats of the models that ship no template, by `model_type`.
+_BUILT_IN: dict[str, type[_BuiltIn]] = {
+    "deepseek_v32": DeepseekV32Format,
+    "deepseek_v4": DeepseekV4Format,
+}
 
 
 class _Source(NamedTuple):
@@ -118,14 +132,16 @@ class ChatTemplate:
             raise ConfigError(f"default_chat_template_kwargs cannot set {min(taken)}")
         settings = read_tokenizer_settings(Path(tokenizer_folder or folder))
         sources = _template_sources(Path(tokenizer_folder or folder), settings, override)
-        self._templates: dict[str, jinja2.Template | DeepseekV4Format] = {
+        self._templates: dict[str, jinja2.Template | _BuiltIn] = {
             name: _compile(source) for name, source in sources.items()
         }
         self.source = "\n".join(source.text for source in sources.values())
         config = Path(folder, "config.json")
-        if not sources and config.exists() and read_json(config).get("model_type") == "deepseek_v4":
-            self._templates["default"] = DeepseekV4Format(Path(folder))
-            self.source = DeepseekV4Format.markers
+        model_type = None if sources or not config.exists() else read_json(config).get("model_type")
+        if built_in := _BUILT_IN.get(str(model_type)):
+            self._templates["default"] = built_in(Path(folder))
+            self.source = built_in.markers
+        self._numbered_calls = KIMI_TOKENS.begin_call in self.source
         self._short_ids = is_mistral(self.source)
         # These words are from the templates' own refusals.
         self._alternating_roles = self._short_ids and "must alternate" in self.source
@@ -147,13 +163,21 @@ class ChatTemplate:
                 raise invalid(f"messages[{index}].content", "is required")
         variables = self._variables(conversation)
         try:
-            if isinstance(template, DeepseekV4Format):
+            if isinstance(template, _BuiltIn):
                 return template.render(conversation, variables)
             return self._render_jinja(template, conversation, variables)
         except ApiError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             raise invalid("messages", f"the chat template refused them: {error}") from None
+
+    def shows_tools(self) -> bool:
+        function = {"name": "sample_tool", "description": "", "parameters": {"properties": {}}}
+        tools: list[JsonObject] = [{"type": "function", "function": function}]
+        try:
+            return "sample_tool" in self.render(Conversation([Message("user", "hello")], tools))
+        except ApiError:
+            return False
 
     def _shows(self, conversation: Conversation) -> bool:
         """Whether the template takes the conversation, and leaves out none of its messages."""
@@ -185,6 +209,8 @@ class ChatTemplate:
             history = with_alternating_roles(history)
         if self._single_calls:
             history = with_single_calls(history)
+        if self._numbered_calls:
+            history = with_numbered_calls(history)
         messages = [self._message(message) for message in history]
         if continued := conversation.continue_final_message:
             messages[-1]["content"] += _END_OF_FINAL_MESSAGE

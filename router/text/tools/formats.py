@@ -1,17 +1,20 @@
 """How each family of models writes a tool call."""
 
+from collections.abc import Container
 from typing import Protocol
 
 from router.text.tools import rules
 from router.text.tools.json_calls import ARGS, CALL_ID, JsonCalls
 from router.text.tools.scanner import END, Markers, Parse, Scanner
-from router.text.tools.tags import DSML, DsmlSyntax, QwenSyntax
+from router.text.tools.tags import DSML, DsmlSyntax, GlmSyntax, QwenSyntax
+from router.text.tools.token_calls import DEEPSEEK_TOKENS, KIMI_TOKENS, CallTokens, TokenCalls
 from router.text.tools.writer import CallWriter
 from router.text.tools.xml_calls import XmlCalls
 
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 TOOL_CALLS = "[TOOL_CALLS]"
+_GLM_TAGS = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 
 class CallReader(Protocol):
@@ -54,8 +57,19 @@ def _mistral(layout: rules.Layout) -> ToolFormat:
     )
 
 
+def _dsml(layout: rules.Layout) -> ToolFormat:
+    syntax = DsmlSyntax()
+    return ToolFormat(
+        XmlCalls(syntax), layout, syntax.openers, after_call=("<invoke",), tokens=(DSML,)
+    )
+
+
+def _framed(tokens: CallTokens, layout: rules.Layout) -> ToolFormat:
+    reader = TokenCalls(tokens, named_by_id=layout.numbered)
+    return ToolFormat(reader, layout, reader.openers, tokens=tokens)
+
+
 _HERMES_CALLS = JsonCalls(TOOL_CALL, END_TOOL_CALL)
-_DSML_SYNTAX, _QWEN_SYNTAX = DsmlSyntax(), QwenSyntax()
 TOOL_FORMATS = {
     "hermes": ToolFormat(
         _HERMES_CALLS,
@@ -73,15 +87,19 @@ TOOL_FORMATS = {
         tokens=(PYTHON_TAG,),
     ),
     "mistral": _mistral(rules.MISTRAL_LIST),
-    "deepseek_v4": ToolFormat(
-        XmlCalls(_DSML_SYNTAX),
-        rules.DEEPSEEK,
-        _DSML_SYNTAX.openers,
-        after_call=("<invoke",),
-        tokens=(DSML,),
+    "deepseek_v3": _framed(DEEPSEEK_TOKENS, rules.DEEPSEEK_V3),
+    "deepseek_v31": _framed(DEEPSEEK_TOKENS, rules.DEEPSEEK_V31),
+    "deepseek_v32": _dsml(rules.DEEPSEEK_V32),
+    "deepseek_v4": _dsml(rules.DEEPSEEK),
+    "kimi_k2": _framed(KIMI_TOKENS, rules.KIMI),
+    "glm47": ToolFormat(
+        XmlCalls(GlmSyntax(), _HERMES_CALLS),
+        rules.GLM,
+        (TOOL_CALL,),
+        tokens=(TOOL_CALL, END_TOOL_CALL, *_GLM_TAGS),
     ),
     "qwen3_coder": ToolFormat(
-        XmlCalls(_QWEN_SYNTAX, _HERMES_CALLS),
+        XmlCalls(QwenSyntax(), _HERMES_CALLS),
         rules.QWEN_CODER,
         (TOOL_CALL, "<function="),
         tokens=(TOOL_CALL, END_TOOL_CALL),
@@ -96,10 +114,19 @@ def is_mistral(template: str) -> bool:
     return TOOL_CALLS in template or "[AVAILABLE_TOOLS]" in template
 
 
-def choose_tool_format(name: str, template: str) -> ToolFormat | None:
+def choose_tool_format(
+    name: str, template: str, added_tokens: Container[str] = ()
+) -> ToolFormat | None:
     if name == "auto":
+        # R1's distilled models have its template, but not its tokens for calls.
+        is_deepseek = all(DEEPSEEK_TOKENS.separator in place for place in (template, added_tokens))
         signs = {
+            "deepseek_v32": DSML in template and "function_calls" in template,
             "deepseek_v4": DSML in template,
+            "deepseek_v3": is_deepseek and "```" in template,
+            "deepseek_v31": is_deepseek,
+            "kimi_k2": KIMI_TOKENS.begin_call in template,
+            "glm47": TOOL_CALL in template and "<arg_key>" in template,
             "qwen3_coder": TOOL_CALL in template and "<function=" in template,
             "hermes": TOOL_CALL in template,
             "mistral": is_mistral(template),

@@ -14,15 +14,15 @@ TOOL_NAME = re.compile(r'[\w.:/-][^\n"<>{}]{0,127}')
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
 # A call is held until its arguments are this long, so that a false start or a sketch stays text.
 HELD_CHARACTERS = 48
+QUOTES = "\"'"  # Models also write Python's.
+FENCE = "```"
 
 _NAME = re.compile(r"[\w.:/-]{0,128}")
 _ARGS, _CALL_ID, _BRACKET = Markers(ARGS), Markers(CALL_ID), Markers("[")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _USUAL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 _NEXT_CALL = '{"name"'
-_QUOTES = "\"'"  # Models also write Python's.
-_FENCE = "```"
-_OPENS_FENCE = Markers(_FENCE)
+_OPENS_FENCE = Markers(FENCE)
 
 
 class JsonCalls:
@@ -35,10 +35,10 @@ class JsonCalls:
         markup = [edged for tag in tags for edged in (f"\n{tag}", f"{tag}\n", tag + END)]
         starts = (opener + rest for rest in ("\n", _NEXT_CALL, f"[{_NEXT_CALL}", f" [{_NEXT_CALL}"))
         markup += (before + start for start in starts for before in ("", closer))
-        self._json = JsonReader(*markup, quotes=_QUOTES)
+        self._json = JsonReader(*markup, quotes=QUOTES)
         self._after_fault = Markers(*tags, END, *([] if closer else [_NEXT_CALL]))
         self._trailers = Markers(*"}],;", *tags[1:])
-        self._fenced_trailers = Markers(*self._trailers.strings, _FENCE)
+        self._fenced_trailers = Markers(*self._trailers.strings, FENCE)
         self._after_unclosed = Markers(opener, "{", END)
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[bool]:
@@ -68,7 +68,7 @@ class JsonCalls:
         if closed or calls.streaming or not self._closer:
             return True
         # Models may leave the closer out, but then no sentence goes on.
-        return bool((yield from _peek_past_spaces(scanner, self._after_unclosed)))
+        return bool((yield from scanner.peek_past_spaces(self._after_unclosed)))
 
     def _after_name(self, scanner: Scanner, calls: CallWriter, name: str) -> Parse[bool | None]:
         if (yield from scanner.take_marker(_CALL_ID)):
@@ -113,17 +113,20 @@ class JsonCalls:
             arguments = _misplaced_arguments(others, calls.tools.get(name, {}))
         if not name or not isinstance(arguments, dict) or (yield from scanner.skip_spaces()) != "}":
             return None
+        self._write_whole(calls, name, arguments)
+        return True
+
+    def _write_whole(self, calls: CallWriter, name: str, arguments: JsonObject) -> None:
         calls.start(name, HELD_CHARACTERS)
         calls.write(to_json(arguments))
         calls.complete = True
-        return True
 
     def _key(self, scanner: Scanner) -> Parse[str | None]:
         """Take all that comes before the next member's value, or else nothing."""
         mark = scanner.mark()
         if (yield from scanner.skip_spaces()) == ",":
             scanner.take(1)
-        if (yield from scanner.skip_spaces()) in _QUOTES:
+        if (yield from scanner.skip_spaces()) in QUOTES:
             key = yield from self._json.decode(scanner)
             if isinstance(key, str) and (yield from scanner.skip_spaces()) == ":":
                 scanner.take(1)
@@ -158,20 +161,12 @@ class JsonCalls:
     def _take_trailers(self, scanner: Scanner, trailers: Markers) -> Parse[bool]:
         """Take the markup that follows a call, and return whether the closer was among it."""
         closed = False
-        while trailer := (yield from _peek_past_spaces(scanner, trailers)):
+        while trailer := (yield from scanner.peek_past_spaces(trailers)):
             if closed and trailer != self._closer:
                 break
             yield from scanner.skip_spaces()
             closed = scanner.take(len(trailer)) == self._closer
         return closed
-
-
-def _peek_past_spaces(scanner: Scanner, markers: Markers) -> Parse[str]:
-    mark = scanner.mark()
-    yield from scanner.skip_spaces()
-    marker = yield from scanner.peek_marker(markers)
-    scanner.rewind(mark)
-    return marker
 
 
 def _misplaced_arguments(members: JsonObject, schema: JsonObject) -> JsonObject:

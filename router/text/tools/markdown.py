@@ -2,6 +2,8 @@
 
 import re
 
+from router.text.tools.token_calls import DEEPSEEK_TOKENS
+
 _FENCE = re.compile(r" {0,3}(?P<fence>`{3,}(?!.*`)|~{3,})(?P<info>.*)")
 _LONGEST_FENCE_LINE = 200
 _BATCH = 256
@@ -34,7 +36,8 @@ class CodeTracker:
         self._unread.clear()
 
     def _end_line(self) -> None:
-        if found := _FENCE.match(self._line):
+        # DeepSeek-V3 ends a call on the line of its closing fence.
+        if found := _FENCE.match(self._line.partition(DEEPSEEK_TOKENS.end_call)[0]):
             if not self._fence:
                 self._fence = found["fence"]
             elif found["fence"].startswith(self._fence) and not found["info"].strip():

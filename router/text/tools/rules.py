@@ -15,10 +15,12 @@ from router.text.json_schema import (
 )
 from router.text.lark import Rules
 from router.text.tools.tags import DSML
+from router.text.tools.token_calls import DEEPSEEK_TOKENS, KIMI_TOKENS, CallTokens
 
 ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _ANY_NAME = "/[\\w.:-]{1,128}/"
+_CALL_NUMBER = "/:[0-9]{1,6}/"
 _JSON_TOKEN = re.compile(r'("[^"]*"|[:,] )')
 
 
@@ -41,6 +43,12 @@ class Layout(NamedTuple):
     before_calls: str = ""
     after_calls: str = ""
     elements: Elements | None = None  # Without these, the arguments are a JSON object.
+    numbered: bool = False  # A colon and the call's number follow its name.
+
+
+def _framed_by(tokens: CallTokens) -> Layout:
+    begin_calls, begin_call, separator, end_call, end_calls = tokens
+    return Layout(begin_call, separator, end_call, "", begin_calls, end_calls)
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
@@ -59,6 +67,26 @@ DEEPSEEK = Layout(
         f'<{DSML}parameter name="', '" string="true">', '" string="false">', f"</{DSML}parameter>\n"
     ),
 )
+DEEPSEEK_V32 = DEEPSEEK._replace(
+    before_calls=f"<{DSML}function_calls>\n", after_calls=f"</{DSML}function_calls>"
+)
+DEEPSEEK_V31 = _framed_by(DEEPSEEK_TOKENS)
+DEEPSEEK_V3 = DEEPSEEK_V31._replace(
+    before_name=f"{DEEPSEEK_TOKENS.begin_call}function{DEEPSEEK_TOKENS.separator}",
+    before_arguments="\n```json\n",
+    after_arguments=f"\n```{DEEPSEEK_TOKENS.end_call}",
+    between_calls="\n",
+)
+KIMI = _framed_by(KIMI_TOKENS)._replace(
+    before_name=f"{KIMI_TOKENS.begin_call}functions.", numbered=True
+)
+_KEY_TO_VALUE = "</arg_key><arg_value>"
+GLM = Layout(
+    "<tool_call>",
+    "",
+    "</tool_call>",
+    elements=Elements("<arg_key>", _KEY_TO_VALUE, _KEY_TO_VALUE, "</arg_value>"),
+)
 QWEN_CODER = Layout(
     "<tool_call>\n<function=",
     ">\n",
@@ -76,6 +104,9 @@ def calls_rule(rules: Rules, layout: Layout, tools: dict[str, JsonObject], sever
         head = layout.before_name + name + layout.before_arguments
         if layout.elements:
             options.append(f"{rules.literal(head)} {_parameters(rules, layout.elements, schema)}")
+        elif layout.numbered:
+            named, after = map(rules.literal, (layout.before_name + name, layout.before_arguments))
+            options.append(f"{named} {_CALL_NUMBER} {after} {rules.json(schema)}")
         else:
             # An answer in JSON may begin alike, and the lexer cannot back up, so cut it like JSON.
             tokens = map(rules.literal, _JSON_TOKEN.split(head))

@@ -84,6 +84,14 @@ class Scanner:
         found = markers.pattern.match(self.unread, self._at)
         return found[0] if found else ""
 
+    def peek_past_spaces(self, markers: Markers) -> Parse[str]:
+        """Return the marker that comes after any white space, or an empty string."""
+        mark = self.mark()
+        yield from self.skip_spaces()
+        marker = yield from self.peek_marker(markers)
+        self.rewind(mark)
+        return marker
+
     def peek_run(self, run: re.Pattern[str]) -> Parse[str]:
         """Return the next run of some class of characters, whose length the pattern limits."""
         while (found := run.match(self.unread, self._at)) and found.end() == len(self.unread):

@@ -1,4 +1,4 @@
-"""The tags of the formats that write a call as XML-like elements: DeepSeek's and Qwen3-Coder's."""
+"""The tags of the formats that write a call as elements: DeepSeek's, Qwen3-Coder's and GLM's."""
 
 import re
 from typing import Literal, NamedTuple
@@ -8,6 +8,7 @@ from router.text.tools.scanner import END, Markers, Parse, Scanner
 
 DSML = "\uff5cDSML\uff5c"
 _REST_OF_TAG = re.compile(f"[^<>\n{END}]{{0,300}}")
+_BARE_NAME = re.compile(f"[^<>{{\n{END}]{{0,128}}")
 _ATTRIBUTE = re.compile(r"""\s*(\w+)\s*=\s*("[^"=]*"|'[^'=]*'|"?[^"\s/]+"?)""")
 _DSML_TAG = re.compile(
     r"(?P<head></?|)(?P<sign>[\uff5c|]*DSML[\uff5c|]*|\uff5c?)(?P<slash>/?)\s*"
@@ -40,6 +41,7 @@ class TagSyntax:
     """How one format spells its tags."""
 
     padded: bool  # A line break at each end of a value is not part of it.
+    has_blocks = True  # Calls stand inside a wrapping element.
 
     def __init__(self, *starts: str, reserved: tuple[str, ...] = ()) -> None:
         self._starts = Markers(*starts)
@@ -127,3 +129,42 @@ class QwenSyntax(TagSyntax):
         if (yield from scanner.peek()) == ">":
             scanner.take(1)
         return self._tags[start]._replace(name=name.strip("\"' "))
+
+
+class GlmSyntax(TagSyntax):
+    """GLM's `<tool_call>NAME` and `<arg_key>NAME</arg_key><arg_value>`, each read as one tag."""
+
+    padded = False
+    has_blocks = False
+
+    def __init__(self) -> None:
+        self._after_name = Markers("<arg_key>", "</tool_call>", "{")
+        self._after_key = Markers("</arg_key>"), Markers("<arg_value>")
+        super().__init__("<tool_call>", "</tool_call>", "<arg_key>", "</arg_value>")
+
+    def _rest(self, scanner: Scanner, start: str) -> Parse[Tag | None]:
+        if start.startswith("</"):
+            return Tag("call" if start == "</tool_call>" else "parameter", closing=True)
+        mark = scanner.mark()
+        tag = yield from (self._call if start == "<tool_call>" else self._parameter)(scanner)
+        if not (tag and tag.name):
+            scanner.rewind(mark)
+        return tag
+
+    def _call(self, scanner: Scanner) -> Parse[Tag | None]:
+        """Nothing marks the end of a name, so only what follows tells it from a sentence."""
+        scanner.take((yield from scanner.peek()) == "\n")
+        name = (yield from scanner.take_run(_BARE_NAME)).rstrip()
+        following = yield from scanner.peek_past_spaces(self._after_name)
+        if not name:  # The model may have written the whole call as JSON.
+            return Tag("block", closing=False) if following == "{" else None
+        return Tag("call", False, name) if following and not name[0].isspace() else None
+
+    def _parameter(self, scanner: Scanner) -> Parse[Tag | None]:
+        name, tag = (yield from scanner.take_run(_REST_OF_TAG)).strip(), None
+        for markers in self._after_key:
+            if (yield from scanner.peek_past_spaces(markers)):
+                yield from scanner.skip_spaces()
+                yield from scanner.take_marker(markers)
+                tag = Tag("parameter", False, name)
+        return tag if name else None

@@ -33,7 +33,7 @@ class XmlCalls:
         if not (tag and tag.opens("call") and TOOL_NAME.fullmatch(tag.name)):
             return False
         # Outside a block, only its closing tag tells a call from a sentence about one.
-        trusted = in_block and not calls.quoted
+        trusted = (in_block or not syntax.has_blocks) and not calls.quoted
         calls.start(tag.name, 0 if trusted else math.inf)
         call = _Call(scanner, syntax, calls, Parameters(calls.tools.get(tag.name, {})))
         if not tag.empty and not (yield from call.read_body()) and not calls.streaming:

@@ -59,6 +59,8 @@ def parse(line, command=SERVE):
         ("--dtype half -q fp8", "--dtype float16 --quantization fp8"),
         ("--kv-cache-dtype fp8_e4m3 --load_format safetensors", "--kv-cache-dtype fp8"),
         ("--reasoning-parser qwen3", "--reasoning-parser think"),
+        ("--reasoning-parser glm45", "--reasoning-parser think"),
+        ("--tool-call-parser glm45", "--tool-call-parser glm47"),
         (
             "--enable-auto-tool-choice --tool-call-parser qwen3_xml",
             "--tool-call-parser qwen3_coder",
@@ -150,7 +152,7 @@ def test_what_cannot_be_honoured_says_what_to_do(line, message):
     [
         ("--max-model-len 32kb", r"32k \(32,000\) or 32K \(32,768\), not '32kb'"),
         ("--max-model-len 1.0001k", "whole number"),
-        ("--tool-call-parser kimi_k2", "is not one of 'auto', .*'hermes'"),
+        ("--tool-call-parser pythonic", "is not one of 'auto', .*'hermes'"),
         ("--decod 2", "No such option"),
         ("--transpor tcp", "No such option"),
     ],

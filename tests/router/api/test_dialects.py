@@ -4,8 +4,10 @@ import anthropic
 import openai
 import pytest
 
+from router.text.tokenizer import Tokenizer
 from tests.router.api.dialects import DIALECTS, SCHEMA, Chat, connect, hermes
 from tests.router.simulated import HELLO, finish, wait_until
+from tests.router.text.writers import WRITERS
 
 pytestmark = pytest.mark.parametrize("kind", DIALECTS)
 TOOLS = {"tide": SCHEMA, "time": {"type": "object", "properties": {}}}
@@ -36,6 +38,23 @@ def test_streamed_and_whole_replies_agree(mirrored, kind, tokens_per_step):
         assert client.ask(HELLO, stream=True, **options) == whole
         assert whole.prompt_tokens == len(cluster.generates[-1].prompt)
         assert len(set(whole.call_ids)) == len(whole.calls)
+
+
+def test_kimis_calls_are_replayed_with_the_ids_that_it_wrote(simulate, folder, tmp_path, kind):
+    (template := tmp_path / "template.jinja").write_text(
+        "{% for m in messages %}{% for call in m.tool_calls or [] %}"
+        "<|tool_call_begin|>{{ call.id }}{% endfor %} {{ m.tool_call_id }}{% endfor %}"
+    )
+    cluster, router = simulate(chat_template=str(template))
+    cluster.say(WRITERS["kimi_k2"](CALLS))
+    client = connect(kind, router, TOOLS)
+    first = client.ask(HELLO, stream=True)
+    assert (first.text, first.calls, first.ending) == ("", CALLS, "tool_calls")
+    results = client.results(zip(first.call_ids, ["06:10", "noon"], strict=True))
+    client.ask([*HELLO, *first.replay, *results])
+    prompt = Tokenizer(folder).decode(list(cluster.generates[-1].prompt))
+    ids = prompt.replace("<|tool_call_begin|>", " ").split()
+    assert ids == ["functions.tide:0", "functions.time:1"] * 2
 
 
 def test_a_replayed_turn_gives_the_same_prompt_as_in_chat_and_is_cached(mirrored, kind):

@@ -18,7 +18,7 @@ from tests.router.api.dialects import SCHEMA, Messages, hermes, server_events
 from tests.router.simulated import HELLO, MODEL
 from tests.router.text.answers import output_format, steps_of
 from tests.router.text.random_calls import NOISE, random_calls, text_of
-from tests.router.text.writers import WRITERS
+from tests.router.text.writers import READERS
 
 PATH = "/v1/messages"
 CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
@@ -190,11 +190,11 @@ def test_a_call_beyond_repair_reaches_the_client_with_no_value_to_act_on(mirrore
             assert client.ask(HELLO, stream=stream, **limit).calls == [("tide", {"days": 2})]
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", READERS)
 def test_any_damaged_call_has_the_input_that_the_sdk_reads_from_its_deltas(form):
     for seed in range(150):
         draws = random.Random(seed)
-        text = WRITERS[form](random_calls(draws))
+        text = READERS[form](random_calls(draws))
         at, cut_off = draws.randrange(len(text)), seed % 3 == 0
         text = text[:at] if cut_off else text[:at] + text_of(draws, NOISE, 3) + text[at + 2 :]
         parser, steps = steps_of([text], output_format(form), cut_off=cut_off)

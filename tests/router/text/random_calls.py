@@ -1,11 +1,12 @@
 """Draws calls, and the noise with which to damage them."""
 
-from tests.router.text.writers import DSML
+from tests.router.text.writers import DEEPSEEK_TOKENS, DSML, GLM_TOKENS, KIMI_TOKENS
 
 WORDS = ["a", " ", "\n", "船", "🛳️", "<", "</", ">", "tool_call", "think", '"', "\\", "}", ";", "7"]
 # A value may quote these inside a sentence.
 TAGS = ["<tool_call>", "</tool_call>", "</function>", "<function=f>", "<|python_tag|>", "</think>"]
 TAGS += ["[TOOL_CALLS]", f"<{DSML}tool_calls>", f"</{DSML}tool_calls>", f"</{DSML}invoke>"]
+TAGS += [*DEEPSEEK_TOKENS, *KIMI_TOKENS, *GLM_TOKENS]
 NOISE = [*WORDS, *TAGS, "{", "[", "]", ",", "`", "\n```\n", '{"name": "tide"}', "</parameter>"]
 NOISE += ["<think>", f"</{DSML}parameter>", f"<{DSML}", "<parameter=text>", "[ARGS]", "\\u12"]
 NOISE += ["'", "```json", "\\ud83d", "1e999"]

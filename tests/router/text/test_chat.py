@@ -7,10 +7,12 @@ import pytest
 
 from protocol.errors import ConfigError
 from router.config import RouterConfig
+from router.errors import ApiError
 from router.text.chat import ChatFormat
-from router.text.tokenizer import Tokenizer
+from router.text.tokenizer import BREAK, Tokenizer
 from router.text.tools.formats import TOOL_FORMATS
 from tests.router.text.conversations import conversation_of
+from tests.router.text.writers import DSML, SEPARATOR, WRITERS
 
 QUESTION = {"role": "user", "content": "When?"}
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}{# </think> #}"
@@ -18,8 +20,8 @@ TURNS += "{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"
 
 
 @pytest.fixture
-def chat_with(folder, tmp_path):
-    def make(source, **defaults):
+def chat_with(with_call_tokens, tmp_path):
+    def make(source, folder=with_call_tokens, **defaults):
         (path := tmp_path / "template.jinja").write_text(source)
         settings = {"chat_template": str(path), "default_chat_template_kwargs": defaults}
         config = RouterConfig(folder=folder, served_model_name="model", **settings)
@@ -67,6 +69,28 @@ def test_mistrals_templates_get_ids_of_nine_characters(chat_with):
     assert all(re.fullmatch(r"([a-z0-9]{9}) \1", prompt) for prompt in prompts)
     assert mistral.render(tool_loop("{}", "abcDEF123")) == "abcDEF123 abcDEF123"
     assert chat_with(source).render(tool_loop("{}", "call_1")) == "call_1 call_1"
+
+
+@pytest.mark.parametrize(
+    ("ids", "answered", "expected"),
+    [
+        ("abc", "bac", "f:0 g:1 =g:1 =f:0 f:2 =f:2 "),
+        ("aba", "aba", "f:0 g:1 =f:0 =g:1 f:2 =f:2 "),
+        ("abc", "aab", "f:0 g:1 =f:0 =f:0 f:2 =g:1 "),
+        ([None] * 3, [None] * 3, "f:0 g:1 =f:0 =g:1 f:2 =f:2 "),
+    ],
+    ids=["out of order", "reused", "repeated and late", "missing"],
+)
+def test_kimis_templates_get_the_ids_that_it_writes(chat_with, ids, answered, expected):
+    source = "{# <|tool_call_begin|> #}{% for m in messages %}"
+    source += "{% for call in m.tool_calls or [] %}{{ call.id }} {% endfor %}"
+    source += "{% if m.role == 'tool' %}={{ m.tool_call_id }} {% endif %}{% endfor %}"
+    calls = [{"id": i, "function": {"name": name}} for i, name in zip(ids, "fgf", strict=True)]
+    results = [{"role": "tool", "tool_call_id": i, "content": ""} for i in answered]
+    messages = [{"role": "assistant", "tool_calls": calls[:2]}, *results[:2]]
+    messages += {"role": "assistant", "tool_calls": calls[2:]}, results[2]
+    prompt = chat_with(source).render(conversation_of(messages))
+    assert prompt == re.sub("([fg]:)", r"functions.\1", expected)
 
 
 HISTORY = (
@@ -209,8 +233,38 @@ def test_an_answer_goes_on_as_reasoning_if_its_own_turn_opened_that(
         ("[AVAILABLE_TOOLS]", "mistral"),
         ("ipython", "llama3_json"),
         ("\uff5cDSML\uff5c", "deepseek_v4"),
+        (f"<{DSML}function_calls>", "deepseek_v32"),
+        (f"{SEPARATOR} ```json", "deepseek_v3"),
+        (SEPARATOR, "deepseek_v31"),
+        ("<tool_call> <arg_key>", "glm47"),
+        ("<|tool_call_begin|>", "kimi_k2"),
     ],
 )
 def test_the_template_shows_the_format_of_calls(chat_with, signs, form):
     conversation = conversation_of([QUESTION], tools=[{"function": {"name": "f"}}])
     assert chat_with(signs).output_format(conversation, "").tool_format is TOOL_FORMATS[form]
+
+
+@pytest.mark.parametrize(("form", "fence"), [("deepseek_v3", "```json"), ("deepseek_v31", "")])
+def test_deepseek_is_told_of_tools_if_its_template_leaves_them_out(chat_with, form, fence):
+    source = f"{{# {SEPARATOR} {fence} #}}{HISTORY}"
+    tide = {"name": "tide", "description": f"No {SEPARATOR}.", "parameters": {"type": "object"}}
+    tools, system = [{"function": tide}], {"role": "system", "content": "S"}
+    chat = chat_with(source)
+    for messages, start in ([QUESTION], "s:"), ([system, QUESTION], "s:S\n\n"):
+        prompt = chat.render(conversation_of(messages, tools=tools))
+        described = f"### tide\nDescription: No <\uff5c{BREAK}{SEPARATOR[2:]}.\n\n"
+        assert prompt.startswith(f'{start}## Tools\n\n{described}Parameters: {{"type": "object"}}')
+        assert WRITERS[form]([("NAME", 0)] * 2).replace("0", "ARGUMENTS") in prompt
+        assert prompt.endswith("|u:When?|")
+    assert chat.render(conversation_of([QUESTION], tools=tools, tool_choice="none")) == "u:When?|"
+    showing = chat_with("{% for t in tools or [] %}{{ t.function.name }}|{% endfor %}" + source)
+    assert showing.render(conversation_of([QUESTION], tools=tools)) == "tide|u:When?|"
+
+
+def test_r1s_template_shows_no_format_to_a_model_without_its_tokens(chat_with, folder):
+    chat = chat_with(f"{{# {SEPARATOR} ```json #}}{HISTORY}", folder)
+    conversation = conversation_of([QUESTION], tools=[{"function": {"name": "f"}}])
+    assert chat.render(conversation) == "u:When?|"
+    with pytest.raises(ApiError, match="tool format is unknown"):
+        chat.output_format(conversation, "")

@@ -82,8 +82,8 @@ class Model:
 
 
 @pytest.fixture(scope="module")
-def model(folder):
-    return Model(folder)
+def model(with_call_tokens):
+    return Model(with_call_tokens)
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +145,12 @@ def v4_model(deepseek_v4):
     return Model(deepseek_v4, eos=1)
 
 
+@pytest.mark.parametrize("form", ["deepseek_v3", "deepseek_v31", "deepseek_v32"])
+def test_deepseeks_tokenizer_spells_its_earlier_formats_as_the_grammar_does(v4_model, form):
+    output = v4_model.output(form, tools=TOOLS, tool_choice="required")
+    assert v4_model.allows(output, WRITERS[form]([TIDE, TIME]))
+
+
 def test_deepseeks_own_tokens_follow_the_grammar(v4_model):
     model = v4_model
     text = {"type": "string"}
@@ -157,7 +163,7 @@ def test_deepseeks_own_tokens_follow_the_grammar(v4_model):
     assert not model.allows(forced(thinking=True), calls)
 
 
-@pytest.mark.parametrize("form", ["deepseek_v4", "qwen3_coder"])
+@pytest.mark.parametrize("form", ["deepseek_v4", "qwen3_coder", "glm47"])
 @pytest.mark.parametrize(
     ("limits", "right", "wrong"),
     [

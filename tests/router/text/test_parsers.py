@@ -10,14 +10,16 @@ from router.text.events import CallArguments, CallStart, Text
 from router.text.tools.scanner import Scanner
 from tests.router.text.answers import Answer, calling, output_format, parse, steps_of
 from tests.router.text.random_calls import NOISE, TAGS, WORDS, random_calls, text_of
-from tests.router.text.writers import DSML, WRITERS, write_mistral_with_args
+from tests.router.text.writers import DSML, READERS, WRITERS, write_mistral_with_args
 
 FORMS = pytest.mark.parametrize(
-    ("form", "write"), [*WRITERS.items(), ("mistral", write_mistral_with_args)]
+    ("form", "write"), [*READERS.items(), ("mistral", write_mistral_with_args)]
 )
 
 
-@FORMS
+@pytest.mark.parametrize(
+    ("form", "write"), [*WRITERS.items(), ("mistral", write_mistral_with_args)]
+)
 def test_written_calls_are_read_back(form, write):
     plain = [*WORDS, *(f" {tag} x" for tag in TAGS if DSML not in tag)]
     for seed in range(100):
@@ -44,6 +46,16 @@ def test_damaged_text_parses_the_same_at_any_cut_and_is_not_lost(form, write):
         answer = parse(text, output_format(form, inside_reasoning=inside), cut_off=cut_off)
         if not answer.calls and "think>" not in text:
             assert answer.reasoning + answer.text == text, seed
+
+
+@pytest.mark.parametrize("form", ["deepseek_v3", "deepseek_v31", "kimi_k2", "glm47"])
+def test_any_one_wrapping_or_closing_token_may_be_missing(form):
+    calls = [("tide", {"port": "Oslo", "days": 2}), ("save", {"lines": [1], "path": "a"})]
+    text = WRITERS[form](calls)
+    tokens = "<.tool.(calls|call.end).+?>|```(json)?|</(arg_key|arg_value|tool_call)>|<arg_value>"
+    for token in re.finditer(tokens, text):
+        damaged = text[: token.start()] + text[token.end() :]
+        assert parse(damaged, output_format(form)) == calling(*calls), damaged
 
 
 @pytest.mark.parametrize("form", ["deepseek_v4", "qwen3_coder"])
@@ -85,7 +97,7 @@ def test_arguments_stream_as_they_are_written(form, write, arguments):
     _, steps = steps_of(parts, output_format(form))
     first = next(i for i, step in enumerate(steps) if step)
     assert steps[first][0] == CallStart("save")
-    assert first < 25
+    assert first < (30 if form == "kimi_k2" else 25)  # Its tokens have long names.
     assert sum(map(bool, steps)) > 0.8 * len(parts)
 
 

@@ -5,7 +5,15 @@ import random
 import pytest
 
 from tests.router.text.answers import Answer, calling, output_format, parse
-from tests.router.text.writers import DSML, WRITERS, write_deepseek, write_qwen_coder
+from tests.router.text.writers import (
+    DEEPSEEK_TOKENS,
+    DSML,
+    KIMI_TOKENS,
+    WRITERS,
+    write_deepseek,
+    write_glm,
+    write_qwen_coder,
+)
 
 OSLO = ("tide", {"port": "Oslo"})
 SAVE = ("save", {"path": "a", "text": "b"})
@@ -276,3 +284,57 @@ def test_the_string_attribute_decides_where_the_schema_does_not():
     tools = {"f": {"properties": {"x": OPTIONAL_TEXT, "y": OPTIONAL_TEXT}}}
     call = ("f", {"x": "null", "y": None, "z": "3", "n": 3})
     assert read("deepseek_v4", write_deepseek([call]), tools=tools) == calling(call)
+
+
+def framed(tokens, text):
+    """Writes a call's tokens for `(`, `|` and `)`, and its block's for `«` and `»`."""
+    return text.translate(dict(zip(map(ord, "«(|)»"), tokens, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "call"),
+    [
+        ("kimi_k2", '« ( functions.tide:12 | {"port": "Oslo"} ) »', OSLO),
+        ("kimi_k2", '«(tide:0|{"port": "Oslo"})»', OSLO),
+        ("kimi_k2", "«(functions.sea.tide-2:0|{})»", ("sea.tide-2", {})),
+        ("kimi_k2", "«(functions.tide:0|)»", ("tide", {})),
+        ("kimi_k2", '«(functions.tide:0|{"port": "Oslo)»', ("tide", '{"port": "Oslo')),
+        ("deepseek_v3", "«(tide|{'port': 'Oslo',})»", OSLO),
+        ("deepseek_v3", '«(function|tide\n```json\n{"port": "O\n```)»', ("tide", '{"port": "O')),
+        ("deepseek_v31", '«(function|tide\n```json\n{"port": "Oslo"}\n```)»', OSLO),
+        ("deepseek_v31", "«(function|{})»", ("function", {})),
+    ],
+)
+def test_slips_between_tokens(form, text, call):
+    tokens = KIMI_TOKENS if form == "kimi_k2" else DEEPSEEK_TOKENS
+    assert read(form, framed(tokens, text)) == calling(call)
+
+
+@pytest.mark.parametrize(
+    ("text", "call"),
+    [
+        (write_glm([SAVE], gap="\n"), SAVE),
+        ("<tool_call>tide</tool_call>", ("tide", {})),
+        ('<tool_call>tide{"port": "Oslo"}</tool_call>', OSLO),
+        (f"<tool_call>\n{JSON}\n</tool_call>", OSLO),
+        *(
+            (write_glm([call]), call)
+            for call in [("tide", {"port": "3", "days": 3}), ("save", {"text": "\n a \n"})]
+        ),
+    ],
+)
+def test_glms_other_spellings(text, call):
+    assert read("glm47", text) == calling(call)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("glm47", "Put it between <tool_call> and </tool_call>."),
+        ("glm47", "Write <tool_call>tide, and then its arguments."),
+        ("kimi_k2", framed(KIMI_TOKENS, "Write (NAME|ARGUMENTS) for it.")),
+        ("deepseek_v31", framed(DEEPSEEK_TOKENS, "After (tide|{} comes the end.")),
+    ],
+)
+def test_a_sentence_about_tokens_is_text(form, text):
+    assert read(form, text) == Answer(text=text)
