@@ -30,6 +30,7 @@ _SETTINGS_FILES = [
 _SMALL_FILES = [
     *_SETTINGS_FILES,
     "tokenizer.json",
+    "tiktoken.model",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     # Each of these names a quantization, which is then refused before the weights are fetched.

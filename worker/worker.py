@@ -16,6 +16,7 @@ from msgspec.structs import asdict, replace
 from engine.core.host_cache import HostCache
 from engine.engine import Engine
 from engine.runner.model_runner import ModelRunner, load_runner
+from engine.tokenizer_files import tokenizer_file
 from hardware.platform import defaults, detect, free_memory
 from protocol.config import EngineConfig, Role, WorkerConfig
 from protocol.errors import ConfigError, KvferryError
@@ -160,9 +161,9 @@ class Worker:
     ) -> WorkerLoop:
         """Build the engine and the loop of a rank that has a scheduler."""
         config = self._config
-        tokenizer_file = Path(config.engine.tokenizer_folder, "tokenizer.json")
+        tokenizer = tokenizer_file(Path(config.engine.tokenizer_folder))
         relay = rank_group.relay if len(rank_group) > 1 else None
-        engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer_file, relay)
+        engine = Engine(runner, config.engine.enable_prefix_caching, tokenizer, relay)
         if host_tier := rank_group.transfer_worker.host_tier:
             engine.cache.host = HostCache(host_tier.layout, engine.cache.prefixes)
         loop = WorkerLoop(config, engine, rank_group, channel, self.clock)

@@ -12,12 +12,12 @@ from engine.batch import Batch
 from engine.layers.embedding import Vocabulary
 from engine.layers.kv_layout import KVLayout
 from engine.layers.moe import MoE
-from engine.model_files import read_json
 from engine.model_loader import WeightLoader
 from engine.model_loader.config import ModelConfig, RawConfig
 from engine.model_loader.digest import digest
 from engine.model_loader.generation import read_generation, vocabulary_of, with_tokenizer_eos
 from engine.models.drafter import Drafter
+from engine.tokenizer_files import read_tokenizer, tokenizer_file
 
 
 class Model(ABC):
@@ -55,8 +55,8 @@ class Model(ABC):
         self.weight_bytes = loader.weight_bytes
         self.activation_bytes_per_token = loader.activation_bytes_per_token
         eos, self.sampling_defaults = read_generation(Path(loader.setup.config.folder))
-        path = Path(loader.setup.config.tokenizer_folder, "tokenizer.json")
-        tokenizer = read_json(path) if path.exists() else None
+        path = tokenizer_file(Path(loader.setup.config.tokenizer_folder))
+        tokenizer = read_tokenizer(path) if path.exists() else None
         vocabulary = vocabulary_of(tokenizer or {})
         self.eos_token_ids = with_tokenizer_eos(eos, path.parent, vocabulary, self.vocab_size)
         settings = msgspec.to_builtins(loader.config)

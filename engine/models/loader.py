@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from msgspec import UNSET
 
-from engine.model_files import read_json
 from engine.model_loader import WeightLoader
 from engine.model_loader.generation import read_generation, vocabulary_of
 from engine.model_loader.limits import context_limit, spare_memory
 from engine.model_loader.sources import Checkpoint, DummyWeights, WeightSource
 from engine.models import Model
 from engine.models.registry import read_config
+from engine.tokenizer_files import read_tokenizer, tokenizer_file
 from hardware.platform import ResolvedConfig
 from protocol.errors import ConfigError
 
@@ -23,8 +23,8 @@ def check_model(folder: Path, tokenizer_folder: Path, max_model_len: int | None)
     context_limit(max_model_len, config.max_position_embeddings)
     read_generation(folder)
     if tokenizer_folder != folder:
-        path = tokenizer_folder / "tokenizer.json"
-        if (tokens := len(vocabulary_of(read_json(path)))) > config.vocab_size:
+        path = tokenizer_file(tokenizer_folder)
+        if (tokens := len(vocabulary_of(read_tokenizer(path)))) > config.vocab_size:
             raise ConfigError(
                 f"--tokenizer does not fit the model: {path} has {tokens:,} tokens, "
                 f"and the model {config.vocab_size:,}"

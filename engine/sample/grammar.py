@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from engine.core.sequence import Sequence
-from engine.model_files import read_text
+from engine.tokenizer_files import read_tokenizer_text
 from protocol.errors import ConfigError
 from protocol.status import ModelInfo
 
@@ -57,7 +57,7 @@ class Grammars:
             raise GrammarError("structured output needs a tokenizer and an EOS token")
         try:
             return LLTokenizer(
-                read_text(self._tokenizer_file),
+                read_tokenizer_text(self._tokenizer_file),
                 n_vocab=self._model.vocab_size,
                 eos_token=list(self._model.eos_token_ids),
             )

@@ -15,6 +15,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
+from engine.tokenizer_files import KIMI_WORDS
+
 # A search holds the GIL, so one call covers only this many characters.
 _SEARCH_LENGTH = 1 << 14
 _MAX_MARKER_LENGTH = 64
@@ -48,6 +50,7 @@ _WORD_SPLITTERS = {
     (_GPT_STYLE.replace("DIGITS", r"\p{N}{1,3}"), "bytes"),  # Llama 3
     (_GPT_STYLE.replace("DIGITS", r"\p{N}"), "bytes"),  # Qwen 2 and 3
     (*_DEEPSEEK, "bytes"),
+    (KIMI_WORDS, "bytes"),
 }
 
 

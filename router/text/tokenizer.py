@@ -11,14 +11,12 @@ import numpy as np
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from engine.model_files import is_present, read_text
+from engine.model_files import is_present
+from engine.tokenizer_files import BYTE_SPELLINGS, read_tokenizer_text, tokenizer_file
 from protocol.errors import ConfigError
 from router.text.text_cuts import TextCuts
 
-# Byte-level vocabularies spell printable bytes as themselves, and the rest as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-_TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
+_TO_LATIN_1 = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
 _CUT_TOKENS = 64  # Cutting a word in two adds fewer tokens than this.
 CHARACTERS_PER_TOKEN = 8  # Few texts average more than this.
 # This has no token, and none spans it. It is random so that no client's text holds it.
@@ -51,17 +49,17 @@ class TokenPieces(dict[int, bytes]):
 
 
 class Tokenizer:
-    """Wraps a model's tokenizer.json. It is safe to call from several threads."""
+    """Wraps a model's tokenizer. It is safe to call from several threads."""
 
     def __init__(self, folder: str) -> None:
-        path = Path(folder, "tokenizer.json")
+        path = tokenizer_file(Path(folder))
         if not is_present(path):
             raise ConfigError(
                 f"{folder} has no tokenizer.json, which the router needs. Name a model that has "
                 "one with --tokenizer, or have transformers convert an older tokenizer with "
                 "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
             )
-        text = read_text(path)
+        text = read_tokenizer_text(path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.

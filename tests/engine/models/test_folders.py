@@ -18,6 +18,7 @@ from router.text.conversation import Conversation, Message
 from router.text.template import ChatTemplate
 from router.text.tokenizer import Tokenizer
 from tests.engine.driver import small_runner
+from tests.support.kimi_tokenizer import save_kimi_tokenizer
 from tests.support.tiny_models import EOS, VOCAB_SIZE
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 99\n"
@@ -200,3 +201,27 @@ def test_a_tokenizer_that_cannot_be_the_models(folder, smollm2):
         check_model(folder, Path(smollm2), None)
     with pytest.raises(ConfigError, match="--tokenizer: the model /missing is not a folder"):
         download.pin_model(ClusterConfig(model=str(folder), tokenizer="/missing"))
+
+
+def test_kimis_tokenizer_is_fetched_and_read_like_any_other(monkeypatch, folder, tmp_path):
+    def snapshot_download(model, revision, allow_patterns):
+        for pattern in allow_patterns:
+            for path in folder.glob(pattern):
+                shutil.copy(path, tmp_path)
+        return tmp_path
+
+    (folder / "tokenizer.json").unlink()
+    tokens = [bytes([byte]) for byte in range(256)]
+    save_kimi_tokenizer(folder, tokens, ["[BOS]", "[EOS]"])
+    prompt, info, fingerprint = load(folder)
+    assert bytes(prompt).decode() == ChatTemplate(str(folder)).render(HELLO)
+    assert info.eos_token_ids == (EOS, 257)
+
+    monkeypatch.setattr(download, "snapshot_download", snapshot_download)
+    fetched = download.fetch_small_files(ClusterConfig(model="maker/kimi"))
+    with pytest.raises(ConfigError, match=r"tiktoken\.model has 512 tokens"):
+        check_model(folder, fetched, None)
+
+    for other in (tokens[::-1], ["[BOS]", "[EOS]"]), (tokens, ["[EOS]", "[BOS]"]):
+        save_kimi_tokenizer(folder, *other)
+        assert small_runner(folder).fingerprint["tokenizer"] != fingerprint["tokenizer"]
