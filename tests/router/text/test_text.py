@@ -23,10 +23,10 @@ TEMPLATE = """{{ bos_token }}
     {% for tool in tools %}{{ tool | tojson(indent=2) }}{% endfor %}
 {% endif %}
 {% for message in messages %}
-    {% if message.role == 'system' and not loop.first %}{% continue %}{% endif %}
     {% set state.turns = state.turns + 1 %}
     [{{ message.role }} {{ message.tool_call_id }}]{{ message.reasoning_content }}
     {% generation %}{{ message.content | trim }}{% endgeneration %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
     {% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}
     {{- eos_token }}
 {% endfor %}
