@@ -43,6 +43,7 @@ class Drafter(Protocol):
         """Write its rows for a batch that the model has just run.
 
         `following` has the token after each one, and `anchors` the anchors' indices in the batch.
+        Under TP, an all-reduce must follow a step's last write, since the leader then frees pages.
         """
 
     def draft(

@@ -52,6 +52,7 @@ class DSpark:
         stages: int,
     ) -> None:
         self._vocabulary, self._kv_layout, self._rotary = vocabulary, kv_layout, rotary
+        self._tp_group = loader.setup.ranks.tensor
         self._kernels, hidden, dim = V4Kernels(loader.setup), config.hidden_size, config.head_dim
         prefixes = [f"mtp.{stage}" for stage in range(stages)]
         inputs = len(config.dspark_target_layer_ids) * hidden
@@ -71,6 +72,9 @@ class DSpark:
         rotation = self._rotary.cached(batch)
         for kv, norm, window in zip(rows, self.kv_norms, self._windows(pages), strict=True):
             self._kernels.rotate_and_store(None, kv, norm, rotation, window, batch)
+        # The leader's step must outlast its followers' KV writes. Drafting's own sums see to that.
+        if self._tp_group and not (self.block and len(anchors)):
+            self._tp_group.all_reduce(context.new_zeros(1))
 
     def draft(
         self,
