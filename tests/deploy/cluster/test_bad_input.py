@@ -42,7 +42,7 @@ def test_a_bad_flag(tiny_model, flags, message):
 
 
 def test_an_unknown_model(tmp_path):
-    assert "nobody/nothing is not a folder, and could not be fetched" in refusal("nobody/nothing")
+    assert "nobody/nothing is not a folder, and HF_HUB_OFFLINE is set" in refusal("nobody/nothing")
     assert "is not a folder" in refusal(tmp_path / "missing")
     assert "is not a folder" in refusal("~no-such-user/model")
     assert "neither a folder nor a model id" in refusal("a" * 300)
