@@ -29,7 +29,7 @@ STOP_TIMEOUT_S = 4.0
 # After SIGKILL, a GPU driver needs time to take back a whole GPU's pinned memory.
 EXIT_TIMEOUT_S = 30.0
 _ANSWER_S = 0.1
-_STACKS_S = 3.0
+_STACKS_S, _DOOMED_ANSWER_S = 3.0, 0.5
 _LINES, _LINE_BYTES = 200, 8 << 10
 # Python looks for modules in its working folder first, and the user's may hold a `deploy`.
 _ROOT = Path(__file__).resolve().parents[2]
@@ -87,19 +87,19 @@ class RankProcess:
     def inspect(self, doomed: bool) -> CrashReport:
         """Collect the rank's stacks and its last output.
 
-        Only a `doomed` rank, which is about to be removed, is made to dump its stacks by a signal.
-        That works in a hung process, but takes no lock and can crash it.
+        A `doomed` rank is about to be removed. If it does not answer, a signal makes it dump its
+        stacks. That works in a hung process, but can crash one whose other threads still run.
         """
         alive = self._process.poll() is None
         state = self._state() if alive else self._ending()
         self._stacks.truncate(0)
         if alive and doomed:
-            self._process.send_signal(signal.SIGUSR1)
             self._process.send_signal(signal.SIGCONT)
-            self._await_stacks()
-        elif alive and wait([self._asking], _STACKS_S).done:
-            self._asking = self._caller.submit(self._ask, b"")
-            wait([self._asking], _STACKS_S)
+            if not self._ask_for_stacks(_DOOMED_ANSWER_S):
+                self._process.send_signal(signal.SIGUSR1)
+                self._await_stacks()
+        elif alive:
+            self._ask_for_stacks(_STACKS_S)
         # The main thread, which runs the worker, comes last.
         size = os.fstat(self._stacks.fileno()).st_size
         stacks = os.pread(self._stacks.fileno(), REPORT_BYTES, max(0, size - REPORT_BYTES))
@@ -126,6 +126,12 @@ class RankProcess:
     def _ask(self, desired: bytes) -> None:
         self._connection.send_bytes(desired)
         self._report = self._connection.recv_bytes() or self._report
+
+    def _ask_for_stacks(self, patience_s: float) -> bool:
+        if not wait([self._asking], patience_s).done:
+            return False
+        self._asking = self._caller.submit(self._ask, b"")
+        return bool(wait([self._asking], patience_s).done)
 
     def _await_stacks(self) -> None:
         deadline, size = time.monotonic() + _STACKS_S, 0
