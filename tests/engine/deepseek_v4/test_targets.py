@@ -26,7 +26,7 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
     for shape in (FLASH, PACKED):
         trials = tuple(V4_TRIALS), "bfloat16", V4_TRIALS, V4Trial
         built += compiling(compile_kernels, platform, shape, *trials)
-    packages = "engine.kernels.deepseek_v4", "engine.kernels.experts"
+    packages = "engine.kernels.deepseek_v4", "engine.kernels.experts", "engine.kernels.mla"
     launched = {name for package in packages for name in compiling(launched_kernels, package)}
     shared = {"_merge_splits", "_quantize"} if platform.kind == "rocm" else set()
     assert {name for name, _ in built} == launched | shared
