@@ -43,7 +43,7 @@ class RankProcess:
     ) -> None:
         self._env = os.environ | {name: os.path.expandvars(value) for name, value in env.items()}
         self._secrets = [secret, *secrets_in(self._env)]
-        self._stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._stacks = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         near, far = socket.socketpair()
         with far:
             descriptors = [far.fileno(), self._stacks.fileno()]
@@ -92,6 +92,7 @@ class RankProcess:
         """
         alive = self._process.poll() is None
         state = self._state() if alive else self._ending()
+        self._stacks.seek(0)  # The rank shares this offset, and would leave a hole of zeros.
         self._stacks.truncate(0)
         if alive and doomed:
             self._process.send_signal(signal.SIGCONT)

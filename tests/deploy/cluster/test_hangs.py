@@ -71,6 +71,7 @@ def evidence_of(server, worker, reason):
     wait_for(lambda: not alive(processes), "its memory to be freed")
     incidents = json.loads(bundle(server))["incidents"]
     [[rank]] = [each["ranks"] for each in incidents if each["worker"]["id"] == worker["id"]]
+    assert "\0" not in rank["stacks"]
     return rank
 
 
