@@ -29,8 +29,9 @@ class _Reload(NamedTuple):
 class Offloader:
     """Has every rank make the copies that the host cache and the scheduler decide on.
 
-    No copy waits for a step. A block is cached only after the step that filled it has been read,
-    and a page is allocated only after every step that could touch it has ended.
+    The leader's copies wait for no step: a block is cached only after the step that filled it has
+    been read, and a page is allocated only after every step that could touch it has ended. A
+    follower's offload waits for its own newest step.
     """
 
     def __init__(self, context: WorkerContext, host: HostCache) -> None:

@@ -335,6 +335,21 @@ def decode_attention(
     target.tiles.launch(key, tile, DECODE_CHOICES, run, out[:tokens])
 
 
+def split_buffers(
+    target: LaunchTarget, out: Tensor, programs: int, most: int
+) -> tuple[int, Tensor | None, Tensor | None]:
+    """Return how many ways to split decodes over their keys, and the buffers for `merge_splits`.
+
+    A few decodes would leave most of the card idle. If they fill half of it, nothing is split.
+    """
+    splits = min(most, target.platform.cores // programs)
+    if splits < 2:
+        return 1, None, None
+    tokens, heads, dim = out.shape
+    partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
+    return splits, partials, partials.new_empty(tokens, heads, splits)
+
+
 def merge_splits(
     target: LaunchTarget,
     partials: Tensor,

@@ -35,9 +35,8 @@ class DraftManager:
                 self.budget.observe(plan.decodes, seconds)
             lengths = self.budget.lengths([result.confidences[index] for index, _ in going_on])
         for (index, sequence), length in zip(going_on, lengths, strict=True):
-            drafts = self.propose(sequence, result.drafts[index] if result.drafts else None)[
-                :length
-            ]
+            from_drafter = result.drafts[index] if result.drafts else None
+            drafts = self.propose(sequence, from_drafter)[:length]
             # A grammar's matcher cannot be rolled back over an EOS token.
             if sequence.sampling and sequence.sampling.grammar:
                 ends = (i for i, token in enumerate(drafts) if token in self._eos_token_ids)

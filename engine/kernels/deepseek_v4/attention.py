@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.attention import merge_splits
+from engine.kernels.attention import merge_splits, split_buffers
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV
 from engine.kernels.deepseek_v4.rows import CacheArgs, load_rows, locate, rotated
 from engine.kernels.deepseek_v4.unpack import Source, token_ranges
@@ -172,12 +172,9 @@ def sparse_attention(
     block, top_k = max(16, power_of_2(dim)), 0 if chosen is None else chosen.shape[1]
 
     def run(first: int, end: int, caches: list[CacheArgs], tile: SparseTile) -> None:
-        programs, splits, partials, lse = (end - first) * cdiv(heads, tile.heads), 1, None, None
-        # A few decodes would leave most of the card idle, so each is split over its keys.
-        if split and first < batch.decodes and 2 * programs <= platform.cores:
-            splits = min(MOST_SPLITS, platform.cores // programs)
-            partials = out.new_empty(end, heads, splits, dim, dtype=torch.float32)
-            lse = partials.new_empty(end, heads, splits)
+        programs = (end - first) * cdiv(heads, tile.heads)
+        most = MOST_SPLITS if split and first < batch.decodes else 1
+        splits, partials, lse = split_buffers(target, out[:end], programs, most)
         _sparse_attention[(programs, splits)](
             *(queries, sinks, *rotation, caches[0], entries and caches[1], chosen),
             *(batch.req_indices, batch.positions, out, partials, lse, first),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.attention import merge_splits
+from engine.kernels.attention import merge_splits, split_buffers
 from engine.kernels.deepseek_v4.attention import TILE_CHOICES, SparseTile
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES
 from engine.kernels.deepseek_v4.rows import CacheArgs, address, load_rows, locate
@@ -124,12 +124,9 @@ def attention(
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
 
     def run(first: int, end: int, rows: CacheArgs, tile: SparseTile) -> None:
-        programs, splits, partials, lse = (end - first) * cdiv(heads, tile.heads), 1, None, None
-        # A few decodes would leave most of the card idle, so each is split over its keys.
-        if first < batch.decodes and 2 * programs <= platform.cores:
-            splits = min(MOST_SPLITS, platform.cores // programs)
-            partials = out.new_empty(end, heads, splits, latent, dtype=torch.float32)
-            lse = partials.new_empty(end, heads, splits)
+        programs = (end - first) * cdiv(heads, tile.heads)
+        most = MOST_SPLITS if first < batch.decodes else 1
+        splits, partials, lse = split_buffers(target, out[:end], programs, most)
         _mla[(programs, splits)](
             *(latent_queries, rope_queries, rows, chosen, batch.req_indices, batch.positions),
             *(out, partials, lse, first, heads, latent, rope_queries.stride(1), top_k),

@@ -16,10 +16,10 @@ from tests.engine.distributed.test_graphs import drafts_of_three_requests
 from tests.engine.distributed.test_tokens import assert_answers
 from tests.engine.driver import Driver, small_runner
 from tests.engine.spec_decode.injection import inject_drafts
-from tests.engine.spec_decode.test_dspark import published
 from tests.engine.spec_decode.test_head import DRAFTS, assert_drafts_match, watch_head
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.ranks import Group
+from tests.support.shared_data import published
 from tests.worker.rig import Rig
 from tests.worker.test_fetch import held_by
 

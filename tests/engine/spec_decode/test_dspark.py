@@ -19,18 +19,11 @@ from tests.engine.driver import Driver, small_runner
 from tests.engine.spec_decode.dspark import TINY, ModelWithDSpark
 from tests.engine.spec_decode.injection import inject_drafts
 from tests.support.oracle import assert_greedy, random_prompt
-from tests.support.serving import ROOT
+from tests.support.shared_data import published
 from tests.worker.rig import Rig
 from tests.worker.test_fetch import held_by
 
 DRAFTS = 4
-DATA = ROOT.parent / "shared/data"
-
-
-def published(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"needs {name} in {DATA}")
-    return DATA / name
 
 
 def note_logits(runner):

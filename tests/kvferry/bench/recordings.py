@@ -2,11 +2,7 @@
 
 import json
 
-import pytest
-
-from tests.support.serving import ROOT
-
-PUBLISHED = ROOT.parent / "shared/data/traces"
+from tests.support import shared_data
 
 
 def request(length, hash_ids, out=2, **fields):
@@ -42,9 +38,7 @@ def save(path, *records):
 
 
 def published(name):
-    if not (PUBLISHED / name).exists():
-        pytest.skip(f"needs the published trace {name} in {PUBLISHED}")
-    return PUBLISHED / name
+    return shared_data.published(f"traces/{name}")
 
 
 def shared_prefix(a, b):
