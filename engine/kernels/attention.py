@@ -134,6 +134,13 @@ def _init_softmax(queries, pages):
     return queries, tl.zeros(queries.shape, tl.float32), l_i - 1e30, l_i
 
 
+@triton.jit
+def _start_from_sinks(sinks, counted):
+    """Return `m_i` and `l_i` as if a key with the sink's score and a value of 0 had been seen."""
+    scores = tl.load(sinks, counted, other=0.0).to(tl.float32) * 1.4426950408889634  # log2(e)
+    return tl.where(counted, scores, -1e30), tl.where(counted, 1.0, 0.0)
+
+
 @triton.jit(do_not_specialize=["layer", "least"])
 def _decode(
     qkv,
@@ -146,6 +153,7 @@ def _decode(
     partials,
     lse,
     least,
+    sinks,
     TABLE_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -175,6 +183,8 @@ def _decode(
     inside = (members < GROUP)[:, None] & (dims < DIM)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims
     queries, acc, m_i, l_i = _init_softmax(tl.load(source, inside, other=0.0), pages)
+    if sinks is not None:  # Only the first split counts them.
+        m_i, l_i = _start_from_sinks(sinks + heads, members < tl.where(split == 0, GROUP, 0))
 
     first += split * split_len
     end = tl.minimum(position + 1, first + split_len)
@@ -242,6 +252,7 @@ def _prefill(
     out,
     layer,
     tiles,
+    sinks,
     TABLE_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -264,6 +275,9 @@ def _prefill(
     inside = (steps < count) & (dims < DIM)
     source = qkv + ((offset + steps) * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
     queries, acc, m_i, l_i = _init_softmax(tl.load(source, inside, other=0.0), pages)
+    if sinks is not None:
+        every = tl.zeros((BLOCK_M,), tl.int32)
+        m_i, l_i = _start_from_sinks(sinks + head + every, every == 0)
 
     start = tl.load(positions + offset)
     keys = pages + (head // (HEADS // KV_HEADS) * LAYERS + layer) * PLANES
@@ -290,7 +304,7 @@ def _arguments(
     batch: Batch,
     out: Tensor,
     tile: AttentionTile,
-    *extra: Tensor | int,
+    *extra: Tensor | int | None,
 ) -> tuple[Any, ...]:
     table = batch.tables[cache.kv_group]
     _, kv_heads, layers, _, page_rows, dim = cache.pages.shape
@@ -315,7 +329,12 @@ def _options(target: LaunchTarget, tile: AttentionTile, qkv: Tensor) -> dict[str
 
 
 def decode_attention(
-    target: LaunchTarget, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+    target: LaunchTarget,
+    qkv: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    out: Tensor,
+    sinks: Tensor | None,
 ) -> None:
     (_, heads, dim), tokens = out.shape, batch.decodes
     size = cache.pages.itemsize
@@ -325,7 +344,7 @@ def decode_attention(
         partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
         lse = partials.new_empty(tokens, heads, splits)
         _decode[(cache.kv_heads, tokens, splits)](
-            *_arguments(qkv, cache, batch, out, tile, partials, lse, least),
+            *_arguments(qkv, cache, batch, out, tile, partials, lse, least, sinks),
             **_options(target, tile, qkv),
         )
         merge_splits(target, partials, lse, out, (batch.positions, least, cache.window, tile.keys))
@@ -367,9 +386,14 @@ def merge_splits(
 
 
 def prefill_attention(
-    target: LaunchTarget, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+    target: LaunchTarget,
+    qkv: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    out: Tensor,
+    sinks: Tensor | None,
 ) -> None:
-    attend_spans(target, qkv, cache, batch, out, batch.spans[batch.decodes :])
+    attend_spans(target, qkv, cache, batch, out, sinks, batch.spans[batch.decodes :])
 
 
 def attend_spans(
@@ -378,6 +402,7 @@ def attend_spans(
     cache: KVCache,
     batch: Batch,
     out: Tensor,
+    sinks: Tensor | None,
     spans: Sequence[Span],
 ) -> None:
     def longest_first(queries: int) -> Tensor:
@@ -392,7 +417,7 @@ def attend_spans(
         queries = tile.queries
         tiles = batch.derive(("tiles", cache.kv_group, queries), lambda: longest_first(queries))
         _prefill[(out.shape[1], len(tiles))](
-            *_arguments(qkv, cache, batch, out, tile, tiles), **_options(target, tile, qkv)
+            *_arguments(qkv, cache, batch, out, tile, tiles, sinks), **_options(target, tile, qkv)
         )
 
     tile = prefill_tile(qkv.shape[2] * qkv.itemsize, target.platform.capability)

@@ -18,7 +18,12 @@ PLANNED_LENGTHS = (*range(2048, 8192, 512), *range(8192, 32769, 2048))
 
 
 def prefill_attention(
-    target: LaunchTarget, qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor
+    target: LaunchTarget,
+    qkv: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    out: Tensor,
+    sinks: Tensor | None,
 ) -> None:
     _, heads, dim = out.shape
     rest = []
@@ -26,7 +31,7 @@ def prefill_attention(
         fitting = bisect.bisect_right(
             PLANNED_LENGTHS, min(span.length, cache.window or span.length)
         )
-        if span.start > 0 or fitting == 0 or dim not in (64, 128):
+        if span.start > 0 or fitting == 0 or dim not in (64, 128) or sinks is not None:
             rest.append(span)
             continue
         length = PLANNED_LENGTHS[fitting - 1]
@@ -42,4 +47,4 @@ def prefill_attention(
         if length < span.length:
             rest.append(Span(span.req_index, length, span.length - length, tokens.stop))
     if rest:
-        attend_spans(target, qkv, cache, batch, out, rest)
+        attend_spans(target, qkv, cache, batch, out, sinks, rest)

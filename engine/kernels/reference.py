@@ -130,7 +130,9 @@ class _SpanGroup(NamedTuple):
     visible: Tensor  # This is the mask, as [span, 1, query, key].
 
 
-def decode_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> None:
+def decode_attention(
+    qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, sinks: Tensor | None
+) -> None:
     def groups() -> list[_SpanGroup]:
         def size_class(span: Span) -> int:
             return min(span.start, cache.window or span.start).bit_length()
@@ -144,15 +146,17 @@ def decode_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> 
         return result
 
     for group in batch.derive(("decode groups", cache.kv_group), groups):
-        _attend(qkv, cache, group, out)
+        _attend(qkv, cache, group, out, sinks)
 
 
-def prefill_attention(qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor) -> None:
+def prefill_attention(
+    qkv: Tensor, cache: KVCache, batch: Batch, out: Tensor, sinks: Tensor | None
+) -> None:
     def groups() -> list[_SpanGroup]:
         return [_group([span], cache, batch) for span in batch.spans[batch.decodes :]]
 
     for group in batch.derive(("prefill groups", cache.kv_group), groups):
-        _attend(qkv, cache, group, out)
+        _attend(qkv, cache, group, out, sinks)
 
 
 def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _SpanGroup:
@@ -169,7 +173,9 @@ def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _SpanGroup:
     return _SpanGroup((offsets[:, None] + steps).flatten(), slots, visible[:, None])
 
 
-def _attend(qkv: Tensor, cache: KVCache, group: _SpanGroup, out: Tensor) -> None:
+def _attend(
+    qkv: Tensor, cache: KVCache, group: _SpanGroup, out: Tensor, sinks: Tensor | None
+) -> None:
     spans, heads, dim = len(group.slots), out.shape[1], out.shape[2]
     rows = _layer_words(cache).index_select(0, group.slots.flatten())
     keys, values = (
@@ -178,18 +184,31 @@ def _attend(qkv: Tensor, cache: KVCache, group: _SpanGroup, out: Tensor) -> None
     queries = qkv[:, :heads].index_select(0, group.tokens)
     if len(queries) == spans:  # In a decode, a KV head's query heads act as a sequence of queries.
         queries = queries.view(spans, cache.kv_heads, -1, dim)
-        attended = F.scaled_dot_product_attention(queries, keys, values, group.visible)
+        attended = _softmax_attention(queries, keys, values, group.visible, sinks)
     else:
         queries = queries.view(spans, -1, heads, dim).transpose(1, 2)
         most = max(1, MOST_SCORES // (heads * keys.shape[2]))
         parts = [
-            F.scaled_dot_product_attention(some, keys, values, visible, enable_gqa=True)
+            _softmax_attention(some, keys, values, visible, sinks)
             for some, visible in zip(
                 queries.split(most, dim=2), group.visible.split(most, dim=2), strict=True
             )
         ]
         attended = torch.cat([part.transpose(1, 2) for part in parts], dim=1)
     out.index_copy_(0, group.tokens, attended.reshape(-1, heads, dim))
+
+
+def _softmax_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None
+) -> Tensor:
+    if sinks is not None:  # A sink is one more key, of zeros, whose score comes from the mask.
+        keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+        scores = sinks.to(queries.dtype).view(queries.shape[1], -1, 1)
+        is_sink = torch.arange(keys.shape[2], device=keys.device) == mask.shape[3]
+        hidden = torch.where(is_sink, scores, -torch.inf)
+        mask = torch.where(F.pad(mask, (0, 1)), 0.0, hidden)
+    shared = queries.shape[1] > keys.shape[1]
+    return F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=shared)
 
 
 def sample(logits: Tensor, settings: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:

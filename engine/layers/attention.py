@@ -35,10 +35,16 @@ class PagedAttention:
 
     The back ends are Triton, cuDNN (for prompts only) and the torch reference. Both methods take
     `qkv` as [tokens, heads, head_dim]: the query heads, then the key heads, then the value heads.
+    `sinks` gives each query head a score that joins its softmax and attends to nothing.
     """
 
-    def __init__(self, kernels: Kernels, qk_norms: tuple[Norm, Norm] | None = None) -> None:
-        self._kernels, self._qk_norms = kernels, qk_norms
+    def __init__(
+        self,
+        kernels: Kernels,
+        qk_norms: tuple[Norm, Norm] | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        self._kernels, self._qk_norms, self._sinks = kernels, qk_norms, sinks
 
     def store(self, qkv: Tensor, rotation: Rotation, cache: KVCache, batch: Batch) -> None:
         """Normalize and rotate the queries and keys in place, and cache the keys and values."""
@@ -49,7 +55,7 @@ class PagedAttention:
         tokens, heads, dim = qkv.shape
         out = qkv.new_empty(tokens, heads - 2 * cache.kv_heads, dim)
         if batch.decodes:
-            self._kernels.decode_attention(qkv, cache, batch, out)
+            self._kernels.decode_attention(qkv, cache, batch, out, self._sinks)
         if batch.decodes < tokens:
-            self._kernels.prefill_attention(qkv, cache, batch, out)
+            self._kernels.prefill_attention(qkv, cache, batch, out, self._sinks)
         return out

@@ -129,15 +129,14 @@ class GroupedMethod(QuantMethod):
     """Keeps a stack of float, FP8 or MXFP4 matrices for the grouped GEMM.
 
     This is the only method that takes several groups, a finite SwiGLU limit or another output
-    dtype, and it takes no bias.
+    dtype.
     """
 
     weight: GroupedWeight
 
     def __init__(self, kernels: Kernels, options: GemmOptions, weight: GroupedWeight) -> None:
-        assert options.bias is None
         super().__init__(kernels, options)
-        self.weight = weight
+        self.weight, weight.bias = weight, options.bias
 
     def write(self, first: int, rows: Tensor) -> None:
         rows = rows.to(self.weight.values.device)

@@ -86,6 +86,7 @@ class V4Trial(Trial):
         """FP8 scales are powers of two, as DeepSeek-V4's are, unless `any_scales` is set."""
         matrices = self.kernels.grouped_weight((groups, outputs, inputs), bits, self.device)
         rows, size = groups * outputs, inputs**-0.5
+        matrices.bias = self.random(rows) if self.shape.biases else None
         if bits == 4:
             matrices.write(0, self.integers(256, rows, inputs // 2).byte())
             exponents = self.integers(3, rows, -(-inputs // FP4_GROUP))
@@ -132,12 +133,13 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
     grouped = Routing(5, "sigmoid", True, 2.5, trial.random(60).float() / 4, groups=6, top_groups=2)
     logits = trial.random(9, 60).float() + torch.linspace(0, 0.1, 60, device=trial.device)
     yield from kernels.route(logits, grouped, trial.integers(9, 9).int())
+    alpha = 1.702 if shape.biases else None  # Experts with biases are gpt-oss's.
     for bits in shape.weight_bits:
         gate_up = trial.matrices(count, 2 * inner, hidden, bits)
         down = trial.matrices(count, hidden, inner, bits, any_scales=True)
         groups = 1 if bits == 8 else 2  # Most FP8 layers are a single matrix.
         unrouted = trial.matrices(groups, hidden, inner, bits)
-        experts = ExpertWeights(gate_up, down, 1.5, range(count), count)
+        experts = ExpertWeights(gate_up, down, 1.5, range(count), count, alpha)
         routing = Routing(shape.per_token, "sqrtsoftplus" if bits else "softmax", bool(bits), 1.5)
         if bits == 8:
             routing = routing._replace(bias=trial.random(count).float())

@@ -46,6 +46,7 @@ class TrialShape:
     page_rows: int = 16
     window: int | None = None
     biases: bool = False
+    sinks: bool = False
     qk_norms: bool = True
     fp8: bool = False
     token_counts: tuple[int, ...] = (1, 5, 100, 1100)
@@ -80,6 +81,10 @@ class Trial:
         method = Fp8Method(self.kernels, options, torch.empty_like(weight, dtype=self.fp8), group)
         method.write(0, weight)
         return method
+
+    def attention(self) -> PagedAttention:
+        sinks = 3 + 2 * self.random(self.shape.heads) if self.shape.sinks else None
+        return PagedAttention(self.kernels, sinks=sinks)
 
     def step(self, decodes: int, chunks: int) -> tuple[Tensor, KVCache, Batch]:
         """Make `qkv`, a batch, and shuffled pages with NaN in each row that it may not read."""
@@ -147,11 +152,11 @@ def _rope(trial: Trial) -> Iterator[Tensor]:
 
 
 def _decode_attention(trial: Trial) -> Iterator[Tensor]:
-    yield PagedAttention(trial.kernels)(*trial.step(len(trial.shape.decode_positions), 0))
+    yield trial.attention()(*trial.step(len(trial.shape.decode_positions), 0))
 
 
 def _prefill_attention(trial: Trial) -> Iterator[Tensor]:
-    yield PagedAttention(trial.kernels)(*trial.step(1, len(trial.shape.chunks)))
+    yield trial.attention()(*trial.step(1, len(trial.shape.chunks)))
 
 
 def _sample(trial: Trial) -> Iterator[Tensor]:

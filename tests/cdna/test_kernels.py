@@ -19,6 +19,12 @@ NVIDIA_ONLY = {"engine.kernels.tma._gated_gemm"}
 # These trials read no cache, and so do the same at both precisions.
 REPEATS = ("norm-fp8", "activation-fp8", "sample-fp8", "experts-fp8", "hyper_connections-fp8")
 DISTINCT = [name for name in NAMES if not name.endswith(REPEATS)]
+# As in gpt-oss, the experts' widths end in half a block of 128.
+GPT_OSS = {
+    "dense-prefill_attention-bf16": {"sinks": True, "head_dim": 64, "window": 128},
+    "dense-decode_attention-fp8": {"sinks": True, "head_dim": 64},
+    "v4-experts-bf16": {"biases": True, "hidden": 192, "inner": 192, "weight_bits": (4,)},
+}
 
 
 @functools.cache
@@ -75,6 +81,14 @@ def test_assembly_matches_the_reference(rocm_triton, arch, name):
 @pytest.mark.parametrize("arch", CARDS)
 def test_assembly_matches_the_reference_at_real_widths(rocm_triton, arch, name):
     check, _ = rocm_triton(run_trial, arch, name, True)
+    assert check.passed, check
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GPT_OSS)
+@pytest.mark.parametrize("arch", CARDS)
+def test_sinks_and_biased_experts_match_the_reference(rocm_triton, arch, name):
+    check, _ = rocm_triton(functools.partial(run_trial, **GPT_OSS[name]), arch, name)
     assert check.passed, check
 
 

@@ -84,11 +84,13 @@ def _grouped_gemm(
     x_scales,
     values,
     scales,
+    bias,
     out,
     sorted_rows,
     counts,
     count,
     limit,
+    alpha,
     GROUPS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -159,9 +161,12 @@ def _grouped_gemm(
                     acc, inputs, own, codes, scales + slab, outputs, BITS, SCALED_MFMA
                 )
     result = tl.trans(acc if CODE is None else acc * 65536.0)
+    if bias is not None:
+        result += tl.load(bias + group * OUTPUTS + outputs).to(tl.float32)[None, :]
     if limit is not None:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, STEP, 2)))
-        result = swiglu(tl.minimum(gate, limit), tl.clamp(up, -limit, limit))
+        gate, up = tl.minimum(gate, limit), tl.clamp(up, -limit, limit)
+        result = swiglu(gate, up) if alpha is None else gate * tl.sigmoid(alpha * gate) * (up + 1)
     columns = across * STEP + tl.arange(0, STEP)[None, :]
     tl.store(out + rows[:, None] * WIDTH + columns, result, present[:, None] & (columns < WIDTH))
 
@@ -172,6 +177,7 @@ def grouped_gemm(
     weight: GroupedWeight,
     *,
     limit: float | None = None,
+    alpha: float | None = None,
     dtype: torch.dtype | None = None,
     order: SortedRows | None = None,
 ) -> Tensor:
@@ -198,8 +204,8 @@ def grouped_gemm(
             min(count, count // tile.rows + groups) if routed else groups * cdiv(count, tile.rows)
         )
         _grouped_gemm[(tiles * cdiv(outputs, tile.outputs),)](
-            *(x, x_scales, weight.values, weight.scales, out, rows, counts, count, limit),
-            *(groups, outputs, inputs, fan_out, bits, code, scaled_mfma),
+            *(x, x_scales, weight.values, weight.scales, weight.bias, out, rows, counts, count),
+            *(limit, alpha, groups, outputs, inputs, fan_out, bits, code, scaled_mfma),
             *(tile.rows, tile.outputs, block, power_of_2(groups)),
             **target.options(tile.warps, target.stages(tile.stages, stage_bytes, 8192)),
         )

@@ -40,6 +40,7 @@ class GroupedWeight:
     input_dtype: torch.dtype | None = None
     # Every scale written so far is a power of two, as scaled matrix instructions require.
     exponent_scales: bool = True
+    bias: Tensor | None = None  # It has one value for each output, counted through all groups.
 
     @classmethod
     def empty(
@@ -177,3 +178,5 @@ class ExpertWeights(NamedTuple):
     limit: float  # Both factors of SwiGLU are clamped to this.
     held: range
     total: int
+    # With gpt-oss's `alpha`, SwiGLU is gate * sigmoid(alpha * gate) * (up + 1).
+    alpha: float | None = None

@@ -8,13 +8,15 @@ from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routin
 from engine.kernels.reference import round_to_fp8
 
 
-def _activation(gate_up: Tensor, limit: float) -> Tensor:
+def _activation(gate_up: Tensor, limit: float, alpha: float | None = None) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
-    return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return F.silu(gate) * up if alpha is None else gate * (alpha * gate).sigmoid() * (up + 1)
 
 
 def _linear(x: Tensor, weight: GroupedWeight, group: int, rounds: bool) -> Tensor:
-    return F.linear(round_to_fp8(x) if rounds else x, weight.read(group).to(x.dtype))
+    bias = None if weight.bias is None else weight.bias.view(-1, weight.outputs)[group].to(x.dtype)
+    return F.linear(round_to_fp8(x) if rounds else x, weight.read(group).to(x.dtype), bias)
 
 
 def grouped_gemm(
@@ -68,6 +70,7 @@ def fused_experts(
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
         group = expert - experts.held.start
         gate_up = _linear(x[tokens], experts.gate_up, group, rounds)
-        out = _linear(_activation(gate_up, experts.limit), experts.down, group, rounds)
+        activated = _activation(gate_up, experts.limit, experts.alpha)
+        out = _linear(activated, experts.down, group, rounds)
         total.index_add_(0, tokens, out * weights[tokens, ranks, None])
     add_to.copy_(total)

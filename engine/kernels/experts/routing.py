@@ -151,7 +151,9 @@ def fused_experts(
     rows, counts = chosen.new_empty(chosen.numel()), chosen.new_empty(len(held))
     _sort[(len(counts),)](chosen, rows, counts, len(rows), held.start, block, **target.options(4))
     order = SortedRows(rows, counts, top_k, spread)
-    activated = grouped_gemm(target, x, experts.gate_up, limit=experts.limit, order=order)
+    activated = grouped_gemm(
+        target, x, experts.gate_up, limit=experts.limit, alpha=experts.alpha, order=order
+    )
     parts = grouped_gemm(target, activated, experts.down, order=order._replace(fan_out=1))
     _add_weighted[(tokens, cdiv(width, block))](
         *(parts, weights, chosen if len(held) < spread else None, add_to, held.start, held.stop),

@@ -36,6 +36,7 @@ EVEN = V4Shape(
 )
 RAGGED = replace(
     EVEN,
+    biases=True,
     hidden=200,
     inner=42,
     heads=18,

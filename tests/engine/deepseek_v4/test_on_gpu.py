@@ -21,6 +21,7 @@ PRO = V4Shape(hidden=7168, inner=3072, heads=128, top_k=1024, weight_bits=(4,))
 CASES = {
     **{operation: (operation, V4Shape(weight_bits=(4,))) for operation in V4_TRIALS},
     "fp8-experts": ("experts", V4Shape(weight_bits=(8,))),
+    "gpt-oss-experts": ("experts", V4Shape(2880, 2880, biases=True, weight_bits=(4,))),
     "plain-experts": ("experts", V4Shape(weight_bits=(None,))),
     **{
         f"packed-{operation}": (operation, V4Shape(fp8=True))

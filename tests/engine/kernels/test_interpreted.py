@@ -30,7 +30,7 @@ RAGGED = replace(
 )
 SHAPES = {
     "plain": ("float32", replace(SMALL, qk_norms=False)),
-    "ragged-windowed": ("float32", replace(RAGGED, window=50)),
+    "ragged-windowed": ("float32", replace(RAGGED, window=50, sinks=True)),
     "fp8": ("float16", replace(RAGGED, fp8=True, token_counts=(1, 20, 150))),
 }
 
@@ -64,7 +64,7 @@ def test_kernel_matches_its_reference(interpreted, operation, shape):
 
 @pytest.mark.parametrize("cores", [1, 64])
 def test_decode_attention_cuts_a_long_sequence_coarsely_and_finely(interpreted, cores):
-    shape = replace(SMALL, decode_positions=(70, 2100))
+    shape = replace(SMALL, decode_positions=(70, 2100), sinks=True)
     result = interpreted(check, "decode_attention", "float32", shape, cores)
     assert result.passed, result
 

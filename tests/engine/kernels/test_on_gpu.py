@@ -13,11 +13,14 @@ pytestmark = pytest.mark.gpu
 
 SMOLLM2 = TrialShape(hidden=576, inner=1536, heads=9, kv_heads=3, head_dim=64, qk_norms=False)
 RAGGED = TrialShape(hidden=200, inner=42, heads=6, kv_heads=2, head_dim=24, page_rows=12, vocab=259)
+GPT_OSS = TrialShape(hidden=2880, inner=2880, heads=64, head_dim=64, biases=True, sinks=True)
 SHAPES = {
     "8b": ("bfloat16", TrialShape(hidden=4096, inner=12288, heads=32, vocab=151936)),
     "smollm2": ("float32", SMOLLM2),
     "ragged-windowed": ("float16", replace(RAGGED, window=100, biases=True)),
     "odd-tiles": ("bfloat16", replace(SMOLLM2, hidden=600, inner=1000)),
+    "gpt-oss": ("bfloat16", GPT_OSS),
+    "gpt-oss-windowed-fp8": ("bfloat16", replace(GPT_OSS, window=128, fp8=True)),
     "fp8": ("bfloat16", TrialShape(fp8=True)),
 }
 

@@ -96,7 +96,9 @@ def launched_kernels(package="engine.kernels"):
 def test_every_kernel_compiles_and_fits(compiling, arch):
     platform = PLATFORMS[arch]
     built = compiling(compile_kernels, platform, TrialShape(inner=256, token_counts=(1, 20, 1024)))
-    fp8 = TrialShape(fp8=True, window=100, qk_norms=False, biases=True, token_counts=(300,))
+    fp8 = TrialShape(
+        fp8=True, window=100, qk_norms=False, biases=True, sinks=True, token_counts=(300,)
+    )
     operations = ("linear", "rope", "decode_attention", "prefill_attention")
     built += compiling(compile_kernels, platform, fp8, operations)
     hopper_only = {"_gated_gemm"} if platform.kind == "rocm" else set()
