@@ -39,6 +39,7 @@ KERNEL_CHOICES = {
     "experts": ("triton", "torch"),
     "native_gemm": ("on", "off"),  # With off, FP8 and FP4 weights are unpacked by shifts and masks.
     "fp8_activations": ("on", "off"),  # With off, the grouped GEMM never rounds its inputs.
+    "dispatch": ("routed", "broadcast"),  # Graphs always broadcast tokens to DP's experts.
     "hyper_connections": ("triton", "torch"),
     "compressor": ("triton", "torch"),
     "indexer": ("triton", "torch"),
@@ -155,6 +156,7 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
         table["unpack_kv"] = Default("on", "a prompt's tokens share the work of unpacking FP8 rows")
     else:
         table["unpack_kv"] = Default("off", "only the Triton kernels use it")
+    table["dispatch"] = Default("routed", "sends a token only to the ranks of its experts")
     table["native_gemm"] = Default("off", "is written for bfloat16 on gfx942 and gfx950")
     table["fp8_activations"] = Default("off", "needs native_gemm")
     if kernel.value == "triton" and platform.arch in CDNA_LDS_BYTES:

@@ -53,16 +53,20 @@ def quantize_groups(x: Tensor, fp8: torch.dtype, group: int = FP8_GROUP) -> tupl
     return _saturated(values, fp8).contiguous(), scales
 
 
-def round_to_fp8(x: Tensor) -> Tensor:
-    """Round as DeepSeek's reference does, with the least power of two that fits each group.
+def split_into_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return codes [rows, group, input], and each group's least power of two that fits it.
 
-    gfx942 gets the same result from halved values and doubled scales.
+    DeepSeek's reference rounds so. gfx942 gets the same from halved values and doubled scales.
     """
     groups = F.pad(x.float(), (0, -x.shape[1] % FP8_GROUP)).unflatten(1, (-1, FP8_GROUP))
     needed = groups.abs().amax(dim=2, keepdim=True).clamp(min=LEAST_AMAX) / FP8_MAX
     scales = ((needed.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-    rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
-    return rounded.flatten(1)[:, : x.shape[1]].to(x.dtype)
+    return (groups / scales).to(torch.float8_e4m3fn), scales
+
+
+def round_to_fp8(x: Tensor) -> Tensor:
+    codes, scales = split_into_fp8(x)
+    return (codes.float() * scales).flatten(1)[:, : x.shape[1]].to(x.dtype)
 
 
 def dequantize_groups(values: Tensor, scales: Tensor) -> Tensor:

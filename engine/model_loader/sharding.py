@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine.kernels.operands import FP8_GROUP
@@ -63,3 +64,9 @@ def local_experts(parallel: ParallelConfig, count: int) -> range:
     """Expert parallelism keeps each expert whole, and spreads them over all TP x DP ranks."""
     each = count // parallel.size
     return range(parallel.rank * each, (parallel.rank + 1) * each)
+
+
+def experts_of_peers(parallel: ParallelConfig, count: int) -> list[range]:
+    """Return the experts of each rank in this one's data-parallel group."""
+    peers = range(parallel.tp_rank, parallel.size, parallel.tp)
+    return [local_experts(replace(parallel, rank=rank), count) for rank in peers]

@@ -71,7 +71,7 @@ def test_a_budget_from_the_controller_is_not_logged_as_the_users_setting(caplog)
 
 def test_rocm_gets_no_kernel_that_is_written_for_nvidia():
     kernels = setup_on(MI300).kernels
-    assert set(kernels.values()) == {"triton", "on", "off"}
+    assert set(kernels.values()) == {"triton", "on", "off", "routed"}
     assert [name for name in kernels if kernels[name] == "off"] == ["dependent_launch"]
 
 
@@ -97,7 +97,7 @@ def test_a_gemm_that_cannot_run_is_refused(card, dtype, operation, message):
 def test_a_gpu_without_triton_runs_the_references_and_says_so(caplog):
     with mock.patch.object(platform, "has_triton", lambda: False):
         setup = setup_on(H100)
-    assert set(setup.kernels.values()) == {"torch", "off"}
+    assert set(setup.kernels.values()) == {"torch", "off", "routed"}
     assert not setup.graphs and "graphs are off" in caplog.text
 
 

@@ -68,7 +68,11 @@ def steps(dp):
 def compile_rank(folder, platform, tp, dp):
     """The kernels that its warm-up compiles, and those that later steps add."""
     config = EngineConfig(
-        folder=str(folder), load_format="dummy", memory_bytes=250 << 30, speculative_tokens=2
+        folder=str(folder),
+        load_format="dummy",
+        memory_bytes=250 << 30,
+        speculative_tokens=2,
+        kernels={"dispatch": "broadcast"},  # The experts get the same shapes, with no values read.
     )
     ranks = ParallelState(
         ParallelConfig(tp=tp, dp=dp), **{"tensor" if tp > 1 else "data": Shapes()}
