@@ -108,7 +108,7 @@ class DecodeRole:
         self._counters.transfer_s += seconds
         scheduler = self._engine.scheduler
         scheduler.received(sequence, result.cached_tokens, result.prompt_logprobs or ())
-        self._announce(self._request_of[sequence], sequence, result.prefill_s, seconds)
+        self._announce(self._request_of[sequence], sequence, result, seconds)
         if sequence.status is SequenceStatus.PREFILLED:
             self._fork(sequence)
 
@@ -145,11 +145,12 @@ class DecodeRole:
         message, configured = request.message, self._context.config.min_remote_tokens
         threshold = message.min_remote_tokens if configured is None else configured
         sequence = Sequence(
-            tokens=[*message.prompt, *message.emitted],
+            tokens=[*message.prompt, *message.emitted_by(choice)],
             prompt_length=len(message.prompt),
             sampling=None if choice is None else message.sampling,
             choice=choice or 0,
             cache_salt=message.cache_salt,
+            priority=message.priority,
             min_remote_tokens=threshold if message.prefill else None,
             top_prompt_logprobs=top_prompt_logprobs,
         )
@@ -171,6 +172,7 @@ class DecodeRole:
             top_prompt_logprobs=sequence.top_prompt_logprobs,
             trace_id=message.trace_id,
             held_prefix=message.held_prefix,
+            priority=message.priority,
         )
         self._counters.grants += 1
         self._granted_at[sequence] = self._context.clock()
@@ -203,7 +205,7 @@ class DecodeRole:
         self,
         request: DecodeRequest,
         sequence: Sequence,
-        prefill_s: float | None = None,
+        handoff: TransferResult | None = None,
         transfer_s: float | None = None,
     ) -> None:
         if request.announced:
@@ -214,8 +216,9 @@ class DecodeRole:
             request_id=request.message.request_id,
             cached_tokens=min(sequence.cached_tokens, sequence.prompt_length - 1),
             prompt_logprobs=sequence.prompt_logprobs if wants_logprobs else None,
-            prefill_s=prefill_s,
+            prefill_s=handoff.prefill_s if handoff else None,
             transfer_s=transfer_s,
+            brought=(handoff or sequence).brought,
         )
         self._counters.prompt_tokens += sequence.prompt_length
         self._counters.cached_tokens += prefilled.cached_tokens

@@ -26,12 +26,12 @@ def validate_request(request: Generate, model: ModelInfo) -> str | None:
             f"{length} prompt tokens and max_tokens {sampling.max_tokens} are over "
             f"this worker's limit of {model.max_model_len} tokens"
         )
-    if request.emitted and (
-        len(request.choices) > 1 or len(request.emitted) >= sampling.max_tokens
-    ):
-        return "only one unfinished choice can be continued"
+    answers = [request.emitted_by(choice) for choice in request.choices]
+    shared = request.emitted and len(answers) > 1 and not request.emitted_by_choice
+    if shared or any(len(answer) >= sampling.max_tokens for answer in answers if answer):
+        return "only one unfinished choice can be continued from each answer"
     named = sampling.stop_token_ids, sampling.logit_bias, sampling.allowed_token_ids
-    token_lists = (request.prompt, request.emitted, *named)
+    token_lists = (request.prompt, *answers, *named)
     if (highest := max(max(ids, default=0) for ids in token_lists)) >= model.vocab_size:
         return f"token id {highest} is outside the vocabulary of {model.vocab_size}"
     if sampling.allowed_token_ids and sampling.grammar:

@@ -36,6 +36,7 @@ class PromptSender(KVSender):
             prompt_length=length,
             sampling=None,
             cache_salt=request.cache_salt,
+            priority=request.priority,
             top_prompt_logprobs=request.top_prompt_logprobs,
         )
         self._fetcher.allow(self._sequence, request.held_prefix)
@@ -70,6 +71,7 @@ class PromptSender(KVSender):
         return replace(
             self._result(),
             cached_tokens=sequence.cached_tokens,
+            brought=sequence.brought,
             prefill_s=self._prefill_s or 0.0,
             prompt_logprobs=sequence.prompt_logprobs if wants_logprobs else None,
         )

@@ -56,6 +56,13 @@ class HeldPrefix(Struct, frozen=True):
     tokens: Count
 
 
+class BroughtTokens(Struct, frozen=True, omit_defaults=True):
+    """How many of a prompt's cached tokens were not in the pool of the worker that computed it."""
+
+    host: Count = 0  # These were reloaded from its tier in host memory.
+    peer: Count = 0  # These were fetched from another worker.
+
+
 class Generate(Message, frozen=True, kw_only=True):
     """Hands a request to a decode worker, its only owner."""
 
@@ -66,6 +73,9 @@ class Generate(Message, frozen=True, kw_only=True):
     # A single choice has already emitted these tokens on another worker. They count towards
     # max_tokens.
     emitted: list[Count] = []
+    # Several choices go on together from these tokens, if the worker's status says that it
+    # `continues_choices`. `emitted` is set too, so that an older worker would refuse them.
+    emitted_by_choice: dict[int, list[Count]] = {}
     # This is a prefill worker's id. With None, the decode worker computes the prompt.
     prefill: str | None = None
     # With fewer tokens uncached than this, the decode worker computes them, unless it has a
@@ -75,6 +85,13 @@ class Generate(Message, frozen=True, kw_only=True):
     trace_id: str = ""  # It appears in logs.
     waited_s: Seconds = 0.0  # This long has passed since the request arrived at the router.
     held_prefix: HeldPrefix | None = None  # Whichever worker computes the prompt may fetch this.
+    priority: int = 0  # As in vLLM, a lower value is served first, and preempted last.
+
+    def emitted_by(self, choice: int | None) -> list[int]:
+        """Return a choice's tokens so far. None stands for the prompt alone."""
+        if choice is None:
+            return []
+        return self.emitted_by_choice.get(choice, []) if self.emitted_by_choice else self.emitted
 
 
 class Cancel(Message, frozen=True, kw_only=True):
@@ -94,6 +111,7 @@ class Prefilled(Message, frozen=True, kw_only=True):
     # from then until now.
     prefill_s: float | None = None
     transfer_s: float | None = None
+    brought: BroughtTokens = BroughtTokens()
 
 
 class Delta(Message, frozen=True, kw_only=True):
@@ -136,3 +154,25 @@ class CacheEvents(Message, frozen=True, kw_only=True):
     evicted_windows: list[int] = []
     stored_windows: list[int] = []
     host: "CacheEvents | None" = None  # These are the changes of the tier in host memory.
+
+
+class ResetCache(Message, frozen=True, kw_only=True):
+    """Asks a worker of either role to forget its cached prefixes, in its pool and on its host."""
+
+    command_id: int
+
+
+class StartProfile(Message, frozen=True, kw_only=True):
+    """Asks a worker of either role for a torch profile, which ends at the first of two limits."""
+
+    command_id: int
+    steps: Count
+    seconds: Seconds
+
+
+class CommandDone(Message, frozen=True, kw_only=True):
+    """Answers ResetCache or StartProfile."""
+
+    command_id: int
+    error: str = ""
+    trace: bytes = b""  # This is a profile, as gzipped JSON in Chrome's trace format.

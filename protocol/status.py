@@ -151,6 +151,7 @@ class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
     prefix_caching: bool = True
     min_remote_tokens: int | None = None  # None leaves it to the router, request by request.
     min_fetch_tokens: int | None = None  # With None, it neither fetches nor lets others fetch.
+    continues_choices: bool = False  # It takes several begun choices in one request.
     same_rail: bool = False  # It reaches only the schedulers of its own dp_rank.
     evacuating: bool = False  # It is draining, and may yet move KV to other workers.
     turns: int = 0  # Its loop counts iterations even while idle, so this stops only in a hang.

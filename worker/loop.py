@@ -17,6 +17,7 @@ from protocol.kv_transfer.rank_ops import RankReply
 from protocol.requests import WatchCache
 from transport.channel import Address, ZmqChannel
 from transport.ranks.rank_group import RankGroup
+from worker.admin import AdminCommands
 
 IDLE_WAIT_S = 0.05
 # A GPU gives no signal that a socket can wait on, and ZMQ cannot wait less than a millisecond.
@@ -54,6 +55,7 @@ class WorkerLoop:
         self.channel = channel
         self.rank_group = rank_group
         self._kv_events = KVEventPublisher(engine.cache)
+        self._admin = AdminCommands(engine, channel)
         self._watchers: set[Address] = set()
         self._clock = clock
         self._turned_at = clock()
@@ -92,6 +94,7 @@ class WorkerLoop:
         self.role.advance(output, now)
         if news := self._kv_events.news():
             self._watchers = {to for to in self._watchers if self.channel.send(to, news)}
+        self._admin.advance(output.launched, now)
         self.turns += output.stepped or not self.engine.newest_step
         return output.stepped
 
@@ -120,6 +123,8 @@ class WorkerLoop:
             elif isinstance(message, WatchCache):
                 self._watchers.add(sender)
                 self.channel.send(sender, self._kv_events.everything())
+            elif isinstance(message, AdminCommands.ACCEPTS):
+                self._admin.handle(sender, message, now)
             elif isinstance(message, RankReply):
                 self.rank_group.receive(message)
             elif self._decode_role:
@@ -137,7 +142,7 @@ class WorkerLoop:
             role = PrefillRole(self.connector)
         else:
             role = self._decode_role = DecodeRole(self.connector)
-        accepts = KVConnector.ACCEPTS | WatchCache | RankReply
+        accepts = KVConnector.ACCEPTS | AdminCommands.ACCEPTS | WatchCache | RankReply
         self.channel.accept(accepts | DecodeRole.ACCEPTS if self._decode_role else accepts)
         return role
 

@@ -184,6 +184,7 @@ class Worker:
             prefix_caching=config.engine.enable_prefix_caching,
             min_remote_tokens=config.handoff.min_remote_tokens,
             min_fetch_tokens=config.reuse.min_fetch_tokens if config.reuse.kv_fetch else None,
+            continues_choices=True,
             same_rail=config.handoff.same_rail,
             pages=engine.cache.counts(),
         )

@@ -59,15 +59,20 @@ class HostCache:
 
     def end_offload(self, offload: Offload, copied: bool) -> None:
         for part, block_hash, pages in offload.blocks:
-            self._copying.remove((part, block_hash))
-            if copied:
+            if copied and (part, block_hash) in self._copying:
                 part.store(block_hash, pages)
+            self._copying.discard((part, block_hash))
         if self._resume_points:
             hashes, matched, prompt_end = offload.sequence
             for point, block_hash in enumerate(hashes, 1):
                 if block_hash in self.prefixes.windows.pages_of:
                     self._resume_points.reached(hashes, point, matched, prompt_end)
         self.prefixes.release(offload.held)
+
+    def clear(self) -> None:
+        """Forget every block, those that are on their way included."""
+        self._copying.clear()
+        self.prefixes.clear()
 
     def forget(self, hashes: list[bytes]) -> None:
         for block_hash in hashes:

@@ -132,6 +132,11 @@ class PrefixCache:
         for pool, pages in zip(self.pools, held, strict=True):
             pool.release(pages)
 
+    def clear(self) -> None:
+        """Evict every block. Pages that are held stay with their holders."""
+        for block_hash in [*self.full.pages_of, *self.windows.pages_of]:
+            self.evict(block_hash)
+
     def evict(self, block_hash: bytes) -> None:
         """Nothing can resume from a window once the block under it is gone."""
         self.full.evict(block_hash)

@@ -11,7 +11,7 @@ from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import ScheduledStep, StepBuilder
 from protocol.overtaking import PromptWork
 from protocol.prefix import Match
-from protocol.requests import FinishReason, Logprobs
+from protocol.requests import BroughtTokens, FinishReason, Logprobs
 from protocol.status import WorkerCounters
 
 Sampled = tuple[Sequence, int, Logprobs | None, FinishReason | None]
@@ -24,7 +24,7 @@ REFUSALS_PER_LOOKUP = 128
 # A sequence that would fetch or reload its prefix waits while this many others do.
 MAX_FETCHES = 8
 
-_by_priority = attrgetter("extra", "arrival")
+_by_priority = attrgetter("extra", "priority", "arrival")
 
 
 @dataclass(slots=True)
@@ -46,8 +46,8 @@ class EngineOutput:
 class Scheduler:
     """Serves the oldest request first. Only a younger one is preempted, so the oldest advances.
 
-    There are two exceptions. A short prompt may overtake a long one, and the extra choices of a
-    request come after every other request.
+    There are three exceptions. A lower `priority` counts as older, a short prompt may overtake a
+    long one, and the extra choices of a request come after every other request.
     """
 
     def __init__(
@@ -88,6 +88,8 @@ class Scheduler:
     def fetched(self, sequence: Sequence) -> int:
         """Start a sequence whose fetch or reload has been verified. Return the tokens saved."""
         saved = sequence.computed - sequence.kv.cached_blocks * self.cache.block
+        reloaded = sequence.computed == sequence.offloaded_tokens
+        sequence.brought = BroughtTokens(host=saved) if reloaded else BroughtTokens(peer=saved)
         self._use_received_pages(sequence)
         if sequence.status is SequenceStatus.PREFILLED:
             self._fetched_whole.append(sequence)
@@ -98,14 +100,19 @@ class Scheduler:
         self._requeue(sequence)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        """Start a child with the same tokens from a PREFILLED parent's pages."""
-        self.cache.fork(parent, child)
+        """Start a choice from a PREFILLED parent's pages."""
         child.arrival = parent.arrival
+        child.siblings, child.extra = parent.siblings, bool(parent.siblings)
+        child.siblings.append(child)
+        if len(child.tokens) > len(parent.tokens):
+            # It began on another worker. Like a preempted one, it finds the prompt in the cache.
+            child.kv.hashes = parent.kv.hashes and parent.kv.hashes.fork()
+            self.add(child)
+            return
+        self.cache.fork(parent, child)
         child.computed = parent.computed
         child.admitted_length = len(child.tokens)
         child.status = SequenceStatus.RUNNING
-        child.siblings, child.extra = parent.siblings, bool(parent.siblings)
-        child.siblings.append(child)
         bisect.insort(self.running, child, key=_by_priority)
 
     def end(self, sequence: Sequence) -> None:
@@ -221,6 +228,8 @@ class Scheduler:
                 oldest.overtaken += self._work(sequence).delay_to(self._work(oldest))
 
     def _may_overtake(self, short: Sequence, long: Sequence) -> bool:
+        if short.priority < long.priority:
+            return True
         return self._work(short).may_overtake(self._work(long), long.overtaken, self._max_tokens)
 
     def _is_remote(self, sequence: Sequence) -> bool:

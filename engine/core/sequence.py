@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from protocol.overtaking import PromptWork
 from protocol.prefix import PrefixHashes
-from protocol.requests import FinishReason, HeldPrefix, Logprobs, SamplingParams
+from protocol.requests import BroughtTokens, FinishReason, HeldPrefix, Logprobs, SamplingParams
 
 _arrivals = itertools.count()
 
@@ -65,6 +65,7 @@ class Sequence:
     sampling: SamplingParams | None
     choice: int = 0
     cache_salt: str = ""
+    priority: int = 0  # A lower value is served first.
     # With at least this many tokens uncached, a peer computes them. None computes them here.
     min_remote_tokens: int | None = None
     # A peer has its tokens cached up to this resume point. They are fetched at its first admission,
@@ -86,6 +87,7 @@ class Sequence:
     admitted_length: int = 0  # It had this many tokens when it was last admitted.
     # This is the smallest of its prefix hits, since after a preemption it may hit its own work.
     cached_tokens: int = 0
+    brought: BroughtTokens = field(default_factory=BroughtTokens)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     work: PromptWork | None = None  # Its last lookup left this to compute.

@@ -21,7 +21,7 @@ from msgspec import Meta, Struct
 from protocol.kv_transfer.pairing import PairMessage
 from protocol.kv_transfer.rank_ops import RankOp
 from protocol.layout import KVCacheGroup, PageRows
-from protocol.requests import MAX_LOGPROBS, Count, HeldPrefix, Logprobs, Seconds
+from protocol.requests import MAX_LOGPROBS, BroughtTokens, Count, HeldPrefix, Logprobs, Seconds
 
 CHECKSUMS_DIFFER = "the received pages failed their checksums"
 
@@ -47,6 +47,7 @@ class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     trace_id: str = ""
     held_prefix: HeldPrefix | None = None  # The sender may fetch this before it computes.
+    priority: int = 0
     # These name every block up to a resume point. The sender has them cached, or refuses.
     block_hashes: list[bytes] = []
 
@@ -57,6 +58,7 @@ class TransferResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     written: list[tuple[int, int]]  # Each KV group was written from a start row to an end row.
     checksums: list[bytes] | None = None  # They go by the receiver's rank, then by KV group.
     cached_tokens: Count = 0
+    brought: BroughtTokens = BroughtTokens()
     prefill_s: Seconds = 0.0  # It runs from the grant's arrival to the end of the last step.
     prompt_logprobs: list[Logprobs] | None = None
 
