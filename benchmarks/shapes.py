@@ -43,6 +43,26 @@ FLASH_8_LAYERS = (COMMON | FLASH | FP4) | {
     "quantization_config": FP4["quantization_config"]
     | {"fmt": "e4m3", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"},
 }
+GPT_OSS = COMMON | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "layer_types": ["sliding_attention", "full_attention"] * 6,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 7.0,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150000,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": False,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 
 
 def _sizes(layers: int, hidden: int, inner: int, heads: int) -> dict[str, int]:
@@ -59,4 +79,5 @@ MODELS: dict[str, dict[str, Any]] = {
     "8B": QWEN3 | _sizes(36, 4096, 12288, 32),
     "0.6B": QWEN3 | _sizes(28, 1024, 3072, 16) | {"tie_word_embeddings": True},
     "moe": QWEN3_MOE | _sizes(16, 2048, 6144, 32),  # These are Qwen3-30B-A3B's first 16 layers.
+    "gpt-oss": GPT_OSS | _sizes(12, 2880, 2880, 64),  # This is a third of gpt-oss-120b.
 }

@@ -2,8 +2,8 @@
 
     python -m benchmarks.side_by_side kvferry|vllm MODEL [PATTERN ...] [--profile]
 
-MODEL is v4, 8B, 0.6B or moe. A PATTERN keeps only the rows whose names contain it. Each figure is
-printed beside what vLLM 0.26.0 gave on an H100. On any other card, run both engines.
+MODEL names a shape in shapes.py. A PATTERN keeps only the rows whose names contain it. Each figure
+is printed beside any that vLLM 0.26.0 gave on an H100. On any other card, run both engines.
 """
 
 import argparse
@@ -28,26 +28,33 @@ class Row(NamedTuple):
 
     name: str
     measure: Callable[[Timer], float]
-    vllm: float
+    vllm: float | None
 
     def report(self, figure: float) -> str:
+        if self.vllm is None:
+            return f"{self.name:<42} {figure:>10,.2f}"
         speedup = figure / self.vllm if self.name.endswith("tokens/s") else self.vllm / figure
         return f"{self.name:<42} {figure:>10,.2f}   {speedup:.2f} x vLLM's {self.vllm:,} on an H100"
 
 
-def first_token(prompt: int, vllm: float, cached: int = 0, runs: int = 3) -> Row:
+def first_token(prompt: int, vllm: float | None = None, cached: int = 0, runs: int = 3) -> Row:
     name = f"first token of {prompt}{f' after {cached} cached' if cached else ''}, ms"
     return Row(name, lambda timer: timer.first_token_ms(prompt, cached, runs), vllm)
 
 
 def step(
-    batch: int, prompt: int, vllm: float, runs: int = 1, kind: str = "", **sampling: Any
+    batch: int,
+    prompt: int,
+    vllm: float | None = None,
+    runs: int = 1,
+    kind: str = "",
+    **sampling: Any,
 ) -> Row:
     name = f"step of {batch} x {prompt}{kind and ' with '}{kind}, ms"
     return Row(name, lambda timer: timer.step_ms(batch, prompt, runs, **sampling), vllm)
 
 
-def throughput(batch: int, prompt: int, answer: int, vllm: float) -> Row:
+def throughput(batch: int, prompt: int, answer: int, vllm: float | None = None) -> Row:
     name = f"{batch} x ({prompt} / {answer}), tokens/s"
     return Row(name, lambda timer: timer.tokens_per_second(batch, prompt, answer), vllm)
 
@@ -81,6 +88,15 @@ ROWS = {
         first_token(128, 10.5, runs=7),
     ],
     "moe": [step(1, 128, 2.05, runs=3), step(128, K, 10.59), first_token(8 * K, 58.3)],
+    "gpt-oss": [
+        step(1, 128, runs=3),
+        step(32, 8 * K),
+        step(256, K),
+        first_token(128, runs=7),
+        first_token(8 * K),
+        first_token(512, cached=32 * K),
+        throughput(32, 8 * K, K),
+    ],
 }
 
 

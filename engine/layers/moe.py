@@ -34,7 +34,12 @@ class MoE:
         names: tuple[str, str, str] = PROJ_NAMES,
         limit: float = math.inf,
         usual_bits: int = 8,
+        *,
+        router: str = "gate",
+        router_bias: bool = False,
+        experts: ExpertWeights | None = None,
     ) -> None:
+        """A model whose checkpoints store them in another way brings its own `experts`."""
         hidden, count = loader.config.hidden_size, loader.config.expert_count
         held, dp = local_experts(loader.parallel, count), loader.parallel.dp
 
@@ -52,18 +57,21 @@ class MoE:
             assert isinstance(weight, GroupedWeight)
             return weight
 
-        gate = {f"{prefix}.gate": count}
+        gate = {f"{prefix}.{router}": count}
         self.gate = Linear(
             loader,
             gate,
             hidden,
+            bias=router_bias,
             out_dtype=torch.float32,
             usual_bits=None,
             grouped_gemm=True,
             weight_only=True,
         )
-        gate_up, down = stack(names[:2], width, hidden), stack(names[2:], hidden, width)
-        self.routing, self.experts = routing, ExpertWeights(gate_up, down, limit, held, count)
+        if experts is None:
+            gate_up, down = stack(names[:2], width, hidden), stack(names[2:], hidden, width)
+            experts = ExpertWeights(gate_up, down, limit, held, count)
+        self.routing, self.experts, gate_up, down = routing, experts, experts.gate_up, experts.down
         self._kernels, self._peers = loader.kernels, loader.setup.ranks.data
         self._routed = loader.setup.kernels["dispatch"] == "routed"
         ranges = [(each.start, each.stop) for each in experts_of_peers(loader.parallel, count)]

@@ -197,14 +197,14 @@ class DummyWeights(WeightSource):
 
     def _random(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
         generator, width = self._generator, shape[-1]
-        if not self._config.grouped_gemm:
-            values = self._empty(shape, self._dtype).fill_(1)
-            return values if "norm" in name else values.normal_(0, 0.02, generator=generator)
         if dtypes == FP4:
             return self._empty(shape, torch.uint8).random_(generator=generator)
         if dtypes == FP4_SCALES:  # Random FP4 values have a magnitude of about 3.
             exponent = 127 - round(math.log2(3 * math.sqrt(width * FP4_GROUP)))
             return self._empty(shape, torch.uint8).fill_(exponent)
+        if not self._config.grouped_gemm:
+            values = self._empty(shape, self._dtype).fill_(1)
+            return values if "norm" in name else values.normal_(0, 0.02, generator=generator)
         if dtypes == FP8_SCALES:  # DeepSeek-V4's scales are powers of two.
             return self._empty(shape).fill_(2.0 ** -round(math.log2(width * FP8_GROUP) / 2))
         if dtypes == INTEGERS:  # The only integer tensors list distinct experts for each token.

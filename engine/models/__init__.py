@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 import torch
@@ -26,6 +27,10 @@ class Model(ABC):
     A subclass builds its layers in its constructor, which gets a `WeightLoader`, sets the three
     attributes below, and implements `parse_config` and `forward`.
     """
+
+    # This names a checkpoint format that only this family has, and that its own code reads.
+    own_quant_method: ClassVar[str | None] = None
+    eos_tokens: ClassVar[tuple[str, ...]] = ()  # These end an answer, whatever the configs say.
 
     vocabulary: Vocabulary
     kv_layout: KVLayout
@@ -58,6 +63,7 @@ class Model(ABC):
         path = tokenizer_file(Path(loader.setup.config.tokenizer_folder))
         tokenizer = read_tokenizer(path) if path.exists() else None
         vocabulary = vocabulary_of(tokenizer or {})
+        eos += [vocabulary[token] for token in self.eos_tokens if token in vocabulary]
         self.eos_token_ids = with_tokenizer_eos(eos, path.parent, vocabulary, self.vocab_size)
         settings = msgspec.to_builtins(loader.config)
         del settings["max_position_embeddings"]  # It does not change what a KV row means.

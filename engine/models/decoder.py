@@ -1,4 +1,4 @@
-"""The pre-norm decoder with GQA that Llama, Mistral, Mixtral and Qwen share. Each layer computes
+"""The pre-norm decoder with GQA that Llama, Mistral, Qwen and gpt-oss share. Each layer computes
 
 hidden += o_proj(attention(rope(qkv_proj(norm(hidden)))))
 hidden += mlp(norm(hidden))
@@ -42,6 +42,8 @@ class MoEConfig(Struct, frozen=True, kw_only=True):
 
 class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     """A decoder's config.json, with the differences between families made explicit."""
+
+    sinks: ClassVar[bool] = False  # Each query head has an attention sink.
 
     intermediate_size: Size
     num_key_value_heads: Size
@@ -99,7 +101,9 @@ class DecoderLayer:
             qk_norms = loader.norm(f"{attn}.q_norm", dim), loader.norm(f"{attn}.k_norm", dim)
         self.attention_norm = loader.norm(f"{prefix}.input_layernorm", hidden)
         self.qkv_proj = Linear(loader, qkv, hidden, bias=config.qkv_bias)
-        self.attention = PagedAttention(loader.kernels, qk_norms)
+        heads = head_shard(loader.parallel, config.num_attention_heads, 1)
+        sinks = loader.tensor(f"{attn}.sinks", heads) if config.sinks else None
+        self.attention = PagedAttention(loader.kernels, qk_norms, sinks)
         self.o_proj = Linear(loader, {f"{attn}.o_proj": hidden}, queries, bias=config.o_bias)
         self.mlp_norm = loader.norm(f"{prefix}.post_attention_layernorm", hidden)
         self.mlp = model.build_mlp(loader, prefix, index)
@@ -111,6 +115,7 @@ class Decoder(Model):
 
     # transformers assumes these values where the family's config.json is silent.
     defaults: ClassVar[RawConfig] = {}
+    config_class: ClassVar[type[DecoderConfig]] = DecoderConfig
     config: DecoderConfig
 
     def __init__(self, loader: WeightLoader) -> None:
@@ -146,7 +151,7 @@ class Decoder(Model):
             "windows": [None] * raw["num_hidden_layers"],
             "qkv_bias": False,  # Some configs have a key of this name, which transformers ignores.
         }
-        return msgspec.convert(raw | derived | cls.features(raw), DecoderConfig)
+        return msgspec.convert(raw | derived | cls.features(raw), cls.config_class)
 
     def forward(self, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         hidden = self.vocabulary.embed(batch.token_ids)

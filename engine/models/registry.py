@@ -7,6 +7,7 @@ from engine.model_loader.config import ModelConfig, read_fp8_block
 from engine.models import Model
 from engine.models.deepseek_v3.model import DeepseekV3, DeepseekV32, GlmMoeDsa
 from engine.models.deepseek_v4.model import DeepseekV4
+from engine.models.gpt_oss import GptOss
 from engine.models.llama import Llama, Mistral
 from engine.models.mixtral import Mixtral
 from engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
@@ -23,6 +24,7 @@ MODELS: dict[str, type[Model]] = {
     "DeepseekV32ForCausalLM": DeepseekV32,
     "DeepseekV4ForCausalLM": DeepseekV4,
     "GlmMoeDsaForCausalLM": GlmMoeDsa,
+    "GptOssForCausalLM": GptOss,
 }
 
 
@@ -39,7 +41,9 @@ def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
             raise ConfigError(
                 f"{path}: the architecture {name} is not supported; use {', '.join(MODELS)}"
             )
-        raw["fp8_block"] = read_fp8_block(folder, raw)
+        method = (raw.get("quantization_config") or {}).get("quant_method")
+        is_own = method is not None and method == MODELS[name].own_quant_method
+        raw["fp8_block"] = None if is_own else read_fp8_block(folder, raw)
         return MODELS[name], MODELS[name].parse_config(raw)
     except KeyError as error:
         raise ConfigError(f"{path} lacks {error}") from error

@@ -15,8 +15,10 @@ NEAR_TIE = 1e-4
 @functools.lru_cache(maxsize=8)
 def load_oracle(folder):
     options = {"dtype": torch.float32}
-    if json.loads(Path(folder, "config.json").read_text()).get("quantization_config"):
-        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    if stored := json.loads(Path(folder, "config.json").read_text()).get("quantization_config"):
+        mxfp4 = stored.get("quant_method") == "mxfp4"
+        method = transformers.Mxfp4Config if mxfp4 else transformers.FineGrainedFP8Config
+        options["quantization_config"] = method(dequantize=True)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 

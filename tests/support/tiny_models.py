@@ -39,7 +39,17 @@ YARN_ROPE = {
     "original_max_position_embeddings": 256,
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+GPT_OSS = {
+    "num_attention_heads": 6,
+    "head_dim": 24,
+    "sliding_window": 20,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "swiglu_limit": 1.0,  # Random activations never reach the published 7.
+    "rope_parameters": YARN_ROPE | {"truncate": False},
+}
 VARIANTS = {
+    "gpt-oss": ("GptOssConfig", GPT_OSS),
     "llama": ("LlamaConfig", {"rope_parameters": LLAMA3_ROPE}),
     "mistral": ("MistralConfig", {"sliding_window": 24}),
     "mixtral": ("MixtralConfig", {"num_local_experts": 4, "num_experts_per_tok": 2}),

@@ -119,7 +119,6 @@ def test_answers_in_cuda_graphs_equal_transformers(folder):
         ("Qwen--Qwen3.5-397B-A17B", "architecture Qwen3_5"),
         ("moonshotai--Kimi-K2.5", "architecture KimiK25"),
         ("moonshotai--Kimi-K3", "architecture Kimi"),
-        ("openai--gpt-oss-120b", "architecture GptOss"),
         ("nvidia--DeepSeek-V4-Flash-NVFP4", "quantization .* is not supported; only fp8"),
     ],
 )
