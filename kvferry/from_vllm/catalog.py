@@ -154,15 +154,17 @@ VALUES: dict[str, dict[str, str | None]] = {
         "auto",
     ),
     "max-model-len": {"auto": None, "-1": None},
-    "quantization": {"deepseek_v4_fp8": None, "none": None},
+    "quantization": {"deepseek_v4_fp8": None, "mxfp4": None, "none": None},
     "reasoning-parser": dict.fromkeys(
         ["qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2"], "think"
-    ),
+    )
+    | {"openai_gptoss": None},
     "tool-call-parser": {
         "qwen3_xml": "qwen3_coder",
         "qwen3_json": "hermes",
         "llama4_json": "llama3_json",
         "glm45": "glm47",
+        "openai": None,
     },
 }
 ALIASES = {

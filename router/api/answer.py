@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from protocol.requests import Delta, FinishReason, Logprobs
 from router.api.preprocessor import ParsedRequest, Prompt
 from router.text.events import Event
+from router.text.harmony.parser import HarmonyParser
 from router.text.output import OutputParser
 
 
@@ -26,7 +27,8 @@ class Choice:
         self.is_first = True  # Nothing has been cleared yet.
         options, stops = parsed.request.options, parsed.request.stop_strings
         keep_stop = options.include_stop_str_in_output
-        self.parser = OutputParser(
+        parser_class = HarmonyParser if parsed.output.is_harmony else OutputParser
+        self.parser = parser_class(
             parsed.output, parsed.pieces, stops, keep_stop, options.min_tokens
         )
 

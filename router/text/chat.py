@@ -2,10 +2,12 @@
 
 from msgspec.structs import replace
 
+from protocol.errors import ConfigError
 from router.config import RouterConfig
 from router.errors import invalid
-from router.text import grammar
+from router.text import grammar, harmony
 from router.text.conversation import Constraint, Conversation, JsonObject
+from router.text.harmony.grammar import CALL_LAYOUT, answer_rule
 from router.text.lark import Rules
 from router.text.output import OutputFormat
 from router.text.plain_text import PlainText
@@ -30,6 +32,12 @@ class ChatFormat:
         )
         source = self._template.source
         added = {token.content for token in tokenizer.added_tokens}
+        self._is_harmony = harmony.is_harmony(source) and added.issuperset(harmony.TOKENS)
+        if self._is_harmony and {config.tool_call_parser, config.reasoning_parser} != {"auto"}:
+            raise ConfigError(
+                "this model writes its calls and reasoning in Harmony, so leave "
+                "--tool-call-parser and --reasoning-parser at auto"
+            )
         self._tool_format = choose_tool_format(config.tool_call_parser, source, added)
         layout = self._tool_format.layout if self._tool_format else None
         # DeepSeek's templates leave it to their caller to describe the tools.
@@ -50,6 +58,12 @@ class ChatFormat:
     def output_format(self, conversation: Conversation, prompt: str) -> OutputFormat:
         """This can take seconds if the conversation needs a grammar."""
         output = OutputFormat(parallel_tool_calls=conversation.parallel_tool_calls)
+        if self._is_harmony:
+            output.is_harmony, output.open_header = True, harmony.open_header(prompt)
+            output.tools = _callable_tools(conversation)
+            if conversation.needs_grammar:
+                self._constrain(output, conversation, may_reason=True)
+            return output
         if self._has_reasoning:
             output.inside_reasoning = self._ends_in_reasoning(conversation, prompt)
             has_begun = conversation.continue_final_message and conversation.messages[-1].text("")
@@ -87,20 +101,26 @@ class ChatFormat:
     ) -> None:
         ids = {marker: self._tokenizer.token_id(marker) for marker in output.markers}
         rules = Rules({marker: i for marker, i in ids.items() if i is not None})
-        field, tools, answers = "tools", output.tools, []
+        field, tools, text, calls = "tools", output.tools, "", ""
         if conversation.constraint and conversation.tool_choice != "required":
             # Calls stay possible, and their arguments are as free as they are without a constraint.
             field, tools = conversation.constraint.field, dict.fromkeys(tools, ANY_ARGUMENTS)
-            answers.append(grammar.text_rule(rules, conversation.constraint))
-        if output.tool_format:
-            several = conversation.parallel_tool_calls and not conversation.named_tool
-            try:
-                answers.append(calls_rule(rules, output.tool_format.layout, tools, several))
-            except (ValueError, TypeError) as error:
-                raise invalid("tools", f"the schema cannot be enforced: {error}") from None
-        thought = grammar.reasoning_rule(rules, output.inside_reasoning) if may_reason else ""
-        source = rules.source(f"{thought} {rules.one_of(answers)}")
-        output.grammar, output.grammar_field = grammar.build_grammar(source, field), field
+            text = grammar.text_rule(rules, conversation.constraint)
+        try:
+            if output.is_harmony and tools:
+                calls = calls_rule(rules, CALL_LAYOUT, tools, several=False)
+            elif output.tool_format:
+                several = conversation.parallel_tool_calls and not conversation.named_tool
+                calls = calls_rule(rules, output.tool_format.layout, tools, several)
+        except (ValueError, TypeError) as error:
+            raise invalid("tools", f"the schema cannot be enforced: {error}") from None
+        if output.is_harmony:
+            start = answer_rule(rules, text, calls, output.open_header)
+        else:
+            thought = grammar.reasoning_rule(rules, output.inside_reasoning) if may_reason else ""
+            start = f"{thought} {rules.one_of(filter(None, (text, calls)))}"
+        output.grammar = grammar.build_grammar(rules.source(start), field)
+        output.grammar_field = field
 
 
 def completion_format(constraint: Constraint | None) -> OutputFormat:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Reasoning(Struct, frozen=True, gc=False):
-    """More of the reasoning, all of which comes before any other event."""
+    """More of the reasoning. Only in Harmony may it follow another kind of event."""
 
     text: str
 

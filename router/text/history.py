@@ -10,19 +10,19 @@ from router.text.conversation import Conversation, JsonObject, Message, Role
 from router.text.json_schema import rewritten
 
 Repair = Callable[[Conversation], Conversation]
-_INSTRUCTING = ("system", "developer", "latest_reminder")
+INSTRUCTING = ("system", "developer", "latest_reminder")
 _NO_PARAMETERS: JsonObject = {"type": "object", "properties": {}}
 _BARE_TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def with_alternating_roles(messages: list[Message]) -> list[Message]:
     """Mistral's templates want one system message, and an answer before each further question."""
-    instructions = [message for message in messages if message.role in _INSTRUCTING]
+    instructions = [message for message in messages if message.role in INSTRUCTING]
     runs = [instructions] if instructions else []
     for message in messages:
         if message.role == "user" and runs and runs[-1][0].role in ("user", "tool"):
             runs[-1].append(message)
-        elif message.role not in _INSTRUCTING:
+        elif message.role not in INSTRUCTING:
             runs.append([message])
     return [_joined(run) for run in runs]
 
@@ -79,12 +79,12 @@ def with_one_system_message(conversation: Conversation) -> Conversation:
 
     Later instructions become the user's, since moving them to the front would cost the cache.
     """
-    leading = list(itertools.takewhile(lambda m: m.role in _INSTRUCTING, conversation.messages))
+    leading = list(itertools.takewhile(lambda m: m.role in INSTRUCTING, conversation.messages))
     messages = [replace(_joined(leading), role="system")] if leading else []
     later = conversation.messages[len(leading) :]
-    for _, group in itertools.groupby(later, lambda m: m.role in ("user", *_INSTRUCTING)):
+    for _, group in itertools.groupby(later, lambda m: m.role in ("user", *INSTRUCTING)):
         run = list(group)
-        instructs = any(message.role in _INSTRUCTING for message in run)
+        instructs = any(message.role in INSTRUCTING for message in run)
         messages += [replace(_joined(run), role="user")] if instructs else run
     return replace(conversation, messages=messages)
 

@@ -57,7 +57,7 @@ def _narrowed(shape: JsonObject, root: JsonObject) -> list[Any] | None:
         return _intersection(rest, other) if isinstance(other, dict) else other and (rest or True)
 
     if isinstance(reference := shape.get("$ref"), str):
-        return [merged("$ref", _resolve(reference, root))]
+        return [merged("$ref", resolve(reference, root))]
     for key in "anyOf", "oneOf":
         if isinstance(options := shape.get(key), list):
             return [merged(key, option) for option in options]
@@ -83,7 +83,7 @@ def _intersection(one: JsonObject, other: JsonObject) -> JsonObject:
     return both
 
 
-def _resolve(reference: str, root: JsonObject) -> Any:
+def resolve(reference: str, root: JsonObject) -> Any:
     """Return what a reference names, or the schema that allows anything."""
     target: Any = root
     for step in unquote(reference).split("/")[1:]:

@@ -4,6 +4,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from router.text import harmony
 from router.text.conversation import JsonObject
 from router.text.events import Event, Reasoning, Text
 from router.text.reasoning import END_THINK, THINK, ReasoningParser
@@ -24,9 +25,13 @@ class OutputFormat:
     parallel_tool_calls: bool = True
     grammar: str | None = None
     grammar_field: str | None = None  # An error in the grammar names this field of the request.
+    is_harmony: bool = False  # If so, `HarmonyParser` finds both the reasoning and the calls.
+    open_header: str | None = None  # The prompt ends inside a Harmony message with this header.
 
     @property
     def markers(self) -> tuple[str, ...]:
+        if self.is_harmony:
+            return harmony.TOKENS
         found = (THINK, END_THINK) if self.reasoning else ()
         return found + (self.tool_format.tokens if self.tool_format else ())
 

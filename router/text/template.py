@@ -26,6 +26,8 @@ from router.errors import ApiError, invalid
 from router.text.conversation import Conversation, JsonObject, Message, PastCall
 from router.text.deepseek_v4 import DeepseekV4Format
 from router.text.deepseek_v32 import DeepseekV32Format
+from router.text.harmony import is_harmony
+from router.text.harmony.prompt import HarmonyFormat
 from router.text.history import (
     REPAIRS,
     Repair,
@@ -42,11 +44,12 @@ _END_OF_FINAL_MESSAGE = "END_OF_THE_MESSAGE_TO_CONTINUE"
 _THINKING_SWITCHES = ("thinking", "enable_thinking")  # Templates know it by either name.
 _FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
-_BuiltIn = DeepseekV32Format | DeepseekV4Format
-# These are the formats of the models that ship no template, by `model_type`.
+_BuiltIn = DeepseekV32Format | DeepseekV4Format | HarmonyFormat
+# These are the formats of the models that ship no template, or Harmony's, by `model_type`.
 _BUILT_IN: dict[str, type[_BuiltIn]] = {
     "deepseek_v32": DeepseekV32Format,
     "deepseek_v4": DeepseekV4Format,
+    "gpt_oss": HarmonyFormat,
 }
 
 
@@ -137,9 +140,10 @@ class ChatTemplate:
         }
         self.source = "\n".join(source.text for source in sources.values())
         config = Path(folder, "config.json")
-        model_type = None if sources or not config.exists() else read_json(config).get("model_type")
+        may_replace = not sources or (is_harmony(self.source) and not override)
+        model_type = may_replace and config.exists() and read_json(config).get("model_type")
         if built_in := _BUILT_IN.get(str(model_type)):
-            self._templates["default"] = built_in(Path(folder))
+            self._templates = {"default": built_in(Path(folder))}
             self.source = built_in.markers
         self._numbered_calls = KIMI_TOKENS.begin_call in self.source
         self._short_ids = is_mistral(self.source)

@@ -60,6 +60,7 @@ def parse(line, command=SERVE):
         ("--kv-cache-dtype fp8_e4m3 --load_format safetensors", "--kv-cache-dtype fp8"),
         ("--reasoning-parser qwen3", "--reasoning-parser think"),
         ("--reasoning-parser glm45", "--reasoning-parser think"),
+        ("--tool-call-parser openai --reasoning-parser openai_gptoss -q mxfp4", ""),
         ("--tool-call-parser glm45", "--tool-call-parser glm47"),
         (
             "--enable-auto-tool-choice --tool-call-parser qwen3_xml",

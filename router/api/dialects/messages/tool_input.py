@@ -28,6 +28,8 @@ def voiding_ending(start: str, rest: str) -> str:
     Anthropic's SDK raises on broken JSON, and merely closing it would have the client run half a
     call. So each key comes again with null, which replaces its value, and the tool refuses it.
     """
+    if not start:
+        return to_json({BROKEN: rest})
     closers = _closers(start)
     filled = ((filler, from_json(start + filler + closers)) for filler in _FILLERS)
     filler, members = next(pair for pair in filled if pair[1] is not INVALID)
