@@ -49,11 +49,13 @@ QUANTIZED_GEMM_TARGET = 25
 # V4's three layers have a window only, compressed sparse and heavily compressed attention.
 V4_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 0}
 MLA_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+GPT_OSS_LAYERS = {"num_hidden_layers": 3, "layer_types": None}
 DENSE = MODELS["8B"] | {"num_hidden_layers": 2}
 SUBJECTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "flash": (FLASH | FP4 | V4_LAYERS, {"kv_cache_dtype": "fp8"}),
     "r1": (R1 | FP8 | MLA_LAYERS, {"kv_cache_dtype": "fp8"}),
     "v3.2": (V32 | FP8 | MLA_LAYERS, {}),
+    "gpt-oss": (MODELS["gpt-oss"] | GPT_OSS_LAYERS, {"kv_cache_dtype": "fp8"}),
     "8b": (DENSE, {}),
     "8b-fp8": (DENSE, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "8b-fp8-blocks": (DENSE | FP8, {}),
