@@ -79,12 +79,13 @@ class Kernels:
         bits: int | None,
         device: torch.device,
         weight_only: bool = False,
+        int4_scales: torch.dtype | None = None,
     ) -> GroupedWeight:
         """Allocate [groups, outputs, inputs] in the form that this card's grouped GEMM takes."""
         native_fp8 = self.fp8 if self._native_weights else None
-        weight = GroupedWeight.empty(shape, bits, self.dtype, device, native_fp8)
+        weight = GroupedWeight.empty(shape, bits, self.dtype, device, native_fp8, int4_scales)
         # Without scaled matrix instructions FP4 is widened to 16 bits, so FP8 inputs gain nothing.
-        takes_fp8 = bits == 8 or (bits == 4 and self._scaled_mfma)
+        takes_fp8 = bits == 8 or (bits == 4 and self._scaled_mfma and not int4_scales)
         if self._fp8_activations and takes_fp8 and not weight_only:
             weight.input_dtype = self.fp8
         return weight

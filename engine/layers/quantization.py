@@ -126,7 +126,7 @@ class Fp8Method(QuantMethod):
 
 
 class GroupedMethod(QuantMethod):
-    """Keeps a stack of float, FP8 or MXFP4 matrices for the grouped GEMM.
+    """Keeps a stack of float, FP8, MXFP4 or INT4 matrices for the grouped GEMM.
 
     This is the only method that takes several groups, a finite SwiGLU limit or another output
     dtype.

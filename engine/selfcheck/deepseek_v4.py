@@ -99,6 +99,13 @@ class V4Trial(Trial):
             matrices.write(0, self.random(rows, inputs) * size)
         return matrices
 
+    def int4_matrices(self, groups: int, outputs: int, inputs: int) -> GroupedWeight:
+        shape, rows = (groups, outputs, inputs), groups * outputs
+        matrices = self.kernels.grouped_weight(shape, 4, self.device, int4_scales=self.dtype)
+        matrices.write(0, self.integers(256, rows, inputs // 2).byte())
+        matrices.write_scales(0, self.random(rows, -(-inputs // FP4_GROUP)) * inputs**-0.5 / 4)
+        return matrices
+
     def cache(self, form: RowFormat, page_rows: int, live: Callable[[int, int], range]) -> KVCache:
         """Make shuffled pages that are all NaN but for each span's rows `live(start, end)`."""
         rows = [live(span.start, span.start + span.length) for span in self.batch.spans]
@@ -162,6 +169,10 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
             choices = torch.where(chosen == 0, -1, 2 * chosen - 1)
             kernels.fused_experts(x, among, choices, weights, out)
             yield out
+    if 4 in shape.weight_bits:
+        int4 = trial.int4_matrices(2, inner, hidden)
+        for tokens in shape.token_counts:
+            yield kernels.grouped_gemm(trial.random(tokens, 2 * hidden), int4)
 
 
 def _hyper_connections(trial: V4Trial) -> Iterator[Tensor]:

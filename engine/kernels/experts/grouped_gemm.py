@@ -1,10 +1,11 @@
-"""The grouped GEMM over a stack of float, FP8 or MXFP4 matrices."""
+"""The grouped GEMM over a stack of float, FP8, MXFP4 or INT4 matrices."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from engine.kernels.experts.int4 import INT4_CODE, int4_product
 from engine.kernels.experts.operands import GroupedWeight
 from engine.kernels.experts.products import (
     interleaved_product,
@@ -150,7 +151,11 @@ def _grouped_gemm(
         else:
             slab = (group * tl.cdiv(INPUTS, BLOCK_K) + block) * OUTPUTS
             codes = values + slab * (128 * BITS // values.dtype.element_ty.primitive_bitwidth)
-            if values.dtype.element_ty == tl.int16:
+            if BITS == 4 and scales.dtype.element_ty.is_floating():
+                acc = int4_product(
+                    acc, x_rows, first, codes, scales + 4 * slab, outputs, INPUTS, CODE
+                )
+            elif values.dtype.element_ty == tl.int16:
                 acc = interleaved_product(
                     acc, x_rows, first, codes, scales + slab, outputs, INPUTS, BITS, CODE
                 )
@@ -193,6 +198,8 @@ def grouped_gemm(
     scaled_mfma = platform.scaled_mfma and x_scales is not None and weight.exponent_scales
     in_ptx = weight.interleaved and x.dtype == torch.bfloat16 and platform.kind == "cuda"
     code = unpacking_code(bits) if bits and in_ptx else None
+    if weight.int4_scales:
+        code = INT4_CODE if in_ptx and weight.int4_scales == torch.bfloat16 else None
     weight_bits, input_bits = bits or 8 * x.itemsize, 8 * x.itemsize
 
     def run(tile: GroupedTile) -> None:
@@ -213,6 +220,7 @@ def grouped_gemm(
     tile = choose_tile(rows_per_group, groups * outputs, routed, gated, scaled_mfma, platform)
     tile = tile._replace(outputs=min(tile.outputs, max(32, power_of_2(outputs))))
     form = "scaled " if scaled_mfma else "interleaved " if weight.interleaved else ""
+    form = "integer " if weight.int4_scales else form
     key = (
         f"{'routed' if routed else 'grouped'} {'gated gemm' if gated else 'gemm'}, "
         f"{form}W{weight_bits}A{input_bits}, {groups} x {outputs} x {inputs}, "

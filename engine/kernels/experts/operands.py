@@ -19,7 +19,7 @@ FEW_ROWS, FEW_ROUTED_ROWS = 128, 16
 class GroupedWeight:
     """A stack of equal matrices that stay in their checkpoint's precision.
 
-    Plain floats are [group, output, input]. FP8 (e4m3) and MXFP4 (e2m1) codes are
+    Plain floats are [group, output, input]. FP8 (e4m3), MXFP4 (e2m1) and INT4 codes are
     [group, block of 128 inputs, output, codes], in one of two layouts:
 
     - Native: in the checkpoint's order, which the card's own conversions and matrix instructions
@@ -29,7 +29,8 @@ class GroupedWeight:
       consecutive inputs.
 
     Scales are [group, block, output]: a float32 for FP8, and for FP4 an int32 that holds the
-    exponent byte of each 32 inputs.
+    exponent byte of each 32 inputs. INT4 is always interleaved. Its code is its value plus 8, and
+    its scales are floats [group, block, output, run of 32 inputs].
     """
 
     values: Tensor
@@ -50,16 +51,21 @@ class GroupedWeight:
         dtype: torch.dtype,
         device: torch.device,
         native_fp8: torch.dtype | None = None,
+        int4_scales: torch.dtype | None = None,
     ) -> "GroupedWeight":
         """`bits` is 4 or 8, or None for plain floats of `dtype`.
 
         The layout is native if the card's FP8 dtype is given, and otherwise interleaved.
+        4 bits are FP4, unless the dtype of INT4's scales is given.
         """
         groups, outputs, inputs = shape
         if bits is None:
             return cls(torch.empty(shape, dtype=dtype, device=device), None, outputs, inputs)
         blocked = (groups, -(-inputs // FP8_GROUP), outputs)
         codes = torch.empty((*blocked, FP8_GROUP * bits // 8), dtype=torch.uint8, device=device)
+        if int4_scales:
+            scales = codes.new_empty((*blocked, FP8_GROUP // FP4_GROUP), dtype=int4_scales)
+            return cls(codes.view(torch.int16), scales, outputs, inputs)
         scales = codes.new_empty(blocked, dtype=torch.int32 if bits == 4 else torch.float32)
         stored = torch.int16 if native_fp8 is None else torch.uint8 if bits == 4 else native_fp8
         return cls(codes.view(stored), scales, outputs, inputs)
@@ -69,6 +75,11 @@ class GroupedWeight:
         if self.scales is None:
             return None
         return 8 * self.values.itemsize * self.values.shape[3] // FP8_GROUP
+
+    @property
+    def int4_scales(self) -> torch.dtype | None:
+        """The dtype of the scales if the codes are INT4, and otherwise None."""
+        return self.scales.dtype if self.scales is not None and self.scales.dim() == 4 else None
 
     @property
     def interleaved(self) -> bool:
@@ -86,7 +97,7 @@ class GroupedWeight:
     def write(self, first: int, rows: Tensor) -> None:
         """Set outputs from `first` on, counted through all groups.
 
-        FP4 comes two to a byte, with the low half first.
+        Codes of 4 bits come two to a byte, with the low half first.
         """
         if self.bits is None:
             self.values.flatten(0, 1)[first : first + len(rows)] = rows
@@ -100,9 +111,11 @@ class GroupedWeight:
         self._place(self.values.view(torch.uint8), first, codes)
 
     def write_scales(self, first: int, scales: Tensor) -> None:
-        """Take one row of scales for each output: floats for FP8, and exponent bytes for FP4."""
+        """Take one row of scales for each output: exponent bytes for FP4, and otherwise floats."""
         assert self.scales is not None
-        if self.bits == 4:
+        if self.int4_scales:
+            scales = F.pad(scales, (0, -scales.shape[1] % 4)).unflatten(1, (-1, 4))
+        elif self.bits == 4:
             scales = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4)).view(torch.int32)
         else:
             scales = scales.float() * fp8_divisor(self.values.dtype)
@@ -124,7 +137,9 @@ class GroupedWeight:
         scales = self.scales[group, :, :, None].transpose(0, 1)
         if self.interleaved:
             codes = _deinterleave(codes, self.bits)
-        if self.bits == 4:
+        if self.int4_scales:
+            values, scales = _nibbles(codes).unflatten(2, (-1, FP4_GROUP)) - 8.0, scales.mT
+        elif self.bits == 4:
             magnitudes = torch.tensor(FP4_MAGNITUDES, device=codes.device)
             values = torch.cat([magnitudes, -magnitudes])[_nibbles(codes).long()]
             values = values.unflatten(2, (-1, FP4_GROUP))
