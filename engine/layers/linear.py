@@ -1,5 +1,6 @@
 """The linear layer, and the formats in which checkpoints store its weight."""
 
+import math
 from collections.abc import Container, Mapping
 from functools import partial
 
@@ -14,8 +15,10 @@ from engine.layers.quantization import (
     QuantMethod,
     UnquantizedMethod,
 )
-from engine.model_loader import WeightLoader, sources
+from engine.model_loader import WeightLoader, Writer, sources
+from engine.model_loader.formats import FP8_BLOCKS, Format
 from engine.model_loader.sharding import Shard, as_shards
+from engine.model_loader.sources import Quantized
 from hardware.platform import require_fp8
 from protocol.errors import ConfigError
 
@@ -27,8 +30,8 @@ class Linear:
     layer, or as `inputs` for a row-parallel one. The other arguments are:
 
     - `groups` cuts the merged outputs into equal matrices, each with inputs of its own.
-    - `usual_bits` is the width of these weights in a quantized checkpoint. With None, they are
-      never quantized at load.
+    - `usual_bits` is the width of these weights in an FP8 checkpoint. With None, they are never
+      quantized at load, nor as dummy weights.
     - `grouped_gemm` selects that kernel even if the model's other layers do not use it.
     - `weight_only` stops the grouped GEMM from ever rounding activations to FP8.
     - `elsewhere` names the matrices that other ranks hold.
@@ -57,20 +60,26 @@ class Linear:
         biases = loader.zeros(total) if bias and columns.start == 0 else None
         options = GemmOptions(biases, swiglu_limit, out_dtype)
 
-        stored = [loader.source.bits(f"{name}.weight", usual_bits) for name in parts]
+        stored = {
+            name: _quantized(loader, name, rows, columns, usual_bits)
+            for name, rows in parts.items()
+        }
+        lead = next(filter(None, stored.values()), None)
         kernels, quantize = loader.kernels, loader.quantize and usual_bits is not None
-        bits = 8 if quantize else None
+        bits = lead.format.bits if lead else 8 if quantize else None
         self.method: QuantMethod
-        if grouped_gemm or loader.config.grouped_gemm:
-            bits, shape = stored[0] or bits, (groups, total // groups, columns.size)
-            weight = kernels.grouped_weight(shape, bits, loader.device, weight_only)
+        if grouped_gemm or loader.config.grouped_gemm or bits == 4:
+            shape = groups, total // groups, columns.size
+            int4_scales = lead.int4_scales if lead else None
+            weight = kernels.grouped_weight(shape, bits, loader.device, weight_only, int4_scales)
             self.method = GroupedMethod(kernels, options, weight)
             if weight.input_dtype:
                 loader.reserve_activations("rounded inputs", 0, weight.rounded_row_bytes)
-        elif quantize:
+        elif bits:
             require_fp8(loader.setup.platform)
             values = torch.empty(total, columns.size, dtype=kernels.fp8, device=loader.device)
-            group = FP8_GROUP if loader.config.fp8_block or any(stored) else columns.size
+            in_blocks = any(each and each.format == FP8_BLOCKS for each in stored.values())
+            group = FP8_GROUP if loader.config.fp8_block or in_blocks else columns.size
             self.method = Fp8Method(kernels, options, values, group)
         else:
             values = torch.empty(total, columns.size, dtype=loader.dtype, device=loader.device)
@@ -80,11 +89,16 @@ class Linear:
         loader.after_load.append(self.method.after_load)
 
         first = 0
-        for (name, rows), own_bits in zip(parts.items(), stored, strict=True):
-            method = None if name in elsewhere else self.method
-            # All parts must be stored as they are held, except floats that become FP8.
-            expected = None if quantize and bits == 8 and not own_bits else bits
-            _expect_matrix(loader, name, expected, rows, columns, method, first)
+        write: Writer | None
+        for name, rows in parts.items():
+            method, own = None if name in elsewhere else self.method, stored[name]
+            # All parts must have the same kind of codes, except floats that become FP8.
+            if lead is None or (own is None and quantize and bits == 8):
+                write = partial(method.write, first) if method else None
+                loader.expect(f"{name}.weight", sources.FLOATS, rows, columns, write=write)
+            else:
+                own = own if own and own.format.codes == lead.format.codes else lead
+                _expect_quantized(loader, name, own, rows, columns, method, first)
             if bias:
                 write = None if biases is None else biases[first : first + rows.size].copy_
                 loader.expect(f"{name}.bias", sources.FLOATS, rows, write=write)
@@ -95,43 +109,57 @@ class Linear:
         return self.method.apply(x, norm, add_to)
 
 
-def _expect_matrix(
+def _quantized(
+    loader: WeightLoader, name: str, rows: Shard, columns: Shard, usual_bits: int | None
+) -> Quantized | None:
+    config = loader.config
+    if not (config.quantization_rules or config.grouped_gemm or loader.quantize):
+        return None
+    scales = f"{name}.{config.scale_suffix}"
+    return loader.source.quantized(name, scales, (rows.total, columns.total), usual_bits)
+
+
+def _expect_quantized(
     loader: WeightLoader,
     name: str,
-    bits: int | None,
+    stored: Quantized,
     rows: Shard,
     columns: Shard,
     method: QuantMethod | None,
     first: int,
 ) -> None:
-    """Require the tensors of one stored matrix, and send them to `method` from row `first` on."""
-    weight, scale = f"{name}.weight", f"{name}.{loader.config.scale_suffix}"
-    write = partial(method.write, first) if method else None
-    if bits is None:
-        loader.expect(weight, sources.FLOATS, rows, columns, write=write)
-    elif bits == 8:
-        loader.expect(weight, sources.FP8, rows, columns, write=write)
-        blocks = (-(-shard.total // FP8_GROUP) for shard in (rows, columns))
-        write = partial(_write_block_scales, method, first, rows, columns) if method else None
-        loader.expect(scale, sources.FP8_SCALES, *blocks, write=write)
-    else:
-        if columns.size < columns.total:
-            raise ConfigError(f"tensor parallelism cannot divide the FP4 tensor {weight}")
-        loader.expect(weight, sources.FP4, rows, columns.total // 2, write=write)
-        write = partial(method.write_scales, first) if method else None
-        loader.expect(scale, sources.FP4_SCALES, rows, -(-columns.total // FP4_GROUP), write=write)
-
-
-def _write_block_scales(
-    method: QuantMethod, first: int, rows: Shard, columns: Shard, scales: Tensor
-) -> None:
-    """Turn the scales of an FP8 matrix's blocks into a row of scales for each row that is held."""
-    if not columns.fits_fp8_blocks:
+    """Require a matrix's codes and scales, and send them to `method` from row `first` on."""
+    form, (code_dtypes, scale_dtypes) = stored.format, sources.DTYPES[stored.format.codes]
+    if not columns.fits(form):
         raise ConfigError(
-            f"this tensor-parallel size would cut an FP8 block at input {columns.start}"
+            f"this tensor-parallel size would cut an {form.codes} block of {name}, "
+            f"of whose inputs a rank holds {columns.start} to {columns.stop}"
         )
-    scales = scales.to(method.weight.values.device)
+    packed = columns
+    if form.bits == 4:
+        each, piece = 8 if form.codes == "INT4" else 2, math.lcm(columns.piece, FP4_GROUP)
+        packed = Shard(*(-(-inputs // each) for inputs in (*columns[:3], piece)))
+
+    write = partial(method.write, first) if method else None
+    loader.expect(f"{name}.weight", code_dtypes, rows, packed, write=write)
+    write = partial(_write_scales, method, first, form, rows, columns) if method else None
+    scales = f"{name}.{loader.config.scale_suffix}"
+    loader.expect(scales, scale_dtypes, *stored.scales_shape, write=write)
+
+
+def _write_scales(
+    method: QuantMethod, first: int, form: Format, rows: Shard, columns: Shard, scales: Tensor
+) -> None:
+    """Turn a whole matrix's scales into a row of them for each row that this rank holds."""
+    shape = form.scales_shape(rows.total, columns.total)
+    scales = scales.to(method.weight.values.device).view(shape)
     if scales.itemsize == 1:  # A scale of one byte is an exponent (E8M0).
-        scales = torch.exp2(scales.view(torch.uint8) - 127.0)
-    blocks = scales[:, columns.start // FP8_GROUP : -(-columns.stop // FP8_GROUP)].float()
-    method.write_scales(first, blocks.repeat_interleave(FP8_GROUP, dim=0)[rows.start : rows.stop])
+        scales = scales.view(torch.uint8)
+        scales = scales if form.codes == "MXFP4" else torch.exp2(scales - 127.0)
+    scales = scales.float() if form.codes == "FP8" else scales
+    # In memory, 4-bit codes have a scale for each 32 inputs, even if the checkpoint has fewer.
+    stored = form.columns or columns.total
+    held = FP4_GROUP if form.bits == 4 else stored
+    starts = torch.arange(columns.start // held * held, columns.stop, held, device=scales.device)
+    outputs = torch.arange(rows.start, rows.stop, device=scales.device)
+    method.write_scales(first, scales[outputs // (form.rows or rows.total)][:, starts // stored])

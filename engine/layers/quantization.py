@@ -140,7 +140,7 @@ class GroupedMethod(QuantMethod):
 
     def write(self, first: int, rows: Tensor) -> None:
         rows = rows.to(self.weight.values.device)
-        if self.weight.bits and rows.itemsize > 1:
+        if self.weight.bits == 8 and rows.itemsize > 1:
             rows, scales = reference.quantize_groups(rows, torch.float8_e4m3fn)
             self.weight.write_scales(first, scales)
         self.weight.write(first, rows)

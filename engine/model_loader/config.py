@@ -1,12 +1,11 @@
 """Reads a model's config.json. transformers would take seconds to import in each worker."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from engine.model_files import is_present, read_json
+from engine.model_loader.formats import Format, Rule
 from protocol.errors import ConfigError
 
 Size = Annotated[int, Meta(gt=0)]
@@ -14,8 +13,6 @@ Positive = Annotated[float, Meta(gt=0)]
 RawConfig = dict[str, Any]
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# Older exporters of these formats leave config.json as it was, and describe them in a file.
-_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class RopeConfig(Struct, frozen=True, kw_only=True):
@@ -57,7 +54,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     hidden_act: Literal["silu"] = "silu"
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    fp8_block: tuple[Size, Size] | None  # An FP8 checkpoint has one scale for each such block.
+    quantization_rules: tuple[Rule, ...]
+    fp8_block: tuple[Size, Size] | None  # This is set if all that is quantized has such FP8 blocks.
+
+    @property
+    def formats(self) -> set[Format]:
+        return {rule.format for rule in self.quantization_rules if rule.format}
 
     @property
     def expert_count(self) -> int:
@@ -94,35 +96,3 @@ def rope_and_positions(raw: RawConfig) -> tuple[RawConfig, int]:
         rope["factor"] = rope.get("factor") or positions / original
         positions = max(positions, int(original * rope["factor"]))
     return rope, positions
-
-
-def read_fp8_block(folder: Path, raw: RawConfig) -> list[int] | None:
-    """Return the block of an FP8 checkpoint. Refuse any other format, wherever it is named."""
-    config = folder / "config.json"
-    quantization = raw.get("quantization_config") or raw.get("compression_config") or {}
-    # NVIDIA's ModelOpt names its format apart from `quant_method`, which may go on saying fp8.
-    algorithms = {config: quantization.get("quant_algo")}
-    if is_present(path := folder / "hf_quant_config.json"):
-        described = read_json(path)
-        algorithms[path] = (described.get("quantization") or described).get("quant_algo")
-    for path, algorithm in algorithms.items():
-        if algorithm and not (quantization and algorithm == "FP8_BLOCK_SCALES"):
-            raise _unsupported(path, algorithm)
-    if quantization:
-        method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-        if method != "fp8" or block != [128, 128]:
-            raise _unsupported(config, f"{method or 'unnamed'}, blocks of {block}")
-        return block
-    if isinstance(raw.get("quantization"), dict):
-        raise _unsupported(config, "mlx")
-    for name, method in _QUANTIZATION_FILES.items():
-        if is_present(folder / name):
-            raise _unsupported(folder / name, method)
-    return None
-
-
-def _unsupported(path: Path, method: str) -> ConfigError:
-    return ConfigError(
-        f"the quantization that {path} names ({method}) is not supported; only fp8 in blocks of "
-        "[128, 128] is. Use such a checkpoint, or an unquantized one with --quantization fp8"
-    )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
-from engine.kernels.operands import FP8_GROUP
+from engine.kernels.operands import FP4_GROUP
+from engine.model_loader.formats import Format
 from protocol.config import ParallelConfig
 from protocol.layout import held_heads
 
@@ -27,10 +28,14 @@ class Shard(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
-    @property
-    def fits_fp8_blocks(self) -> bool:
-        within_one = self.start // FP8_GROUP == (self.stop - 1) // FP8_GROUP
-        return within_one or self.start % FP8_GROUP == 0
+    def fits(self, form: Format) -> bool:
+        """Tell whether a rank can hold these inputs of a quantized matrix, with their scales."""
+        if form.bits == 4:
+            return self.start % FP4_GROUP == 0 and (
+                self.stop % FP4_GROUP == 0 or self.stop == self.total
+            )
+        block = form.columns or self.total
+        return self.start // block == (self.stop - 1) // block or self.start % block == 0
 
 
 def as_shards(*dims: int | Shard) -> tuple[Shard, ...]:

@@ -12,10 +12,11 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.kernels.operands import FP4_GROUP, FP8_GROUP
+from engine.kernels.operands import FP4_GROUP
 from engine.model_files import check_file, is_present, read_json
 from engine.model_loader.config import ModelConfig
 from engine.model_loader.digest import WeightsDigest
+from engine.model_loader.formats import FORMATS, MXFP4, Format, format_by_rules
 from engine.model_loader.sharding import Shard, narrow
 from protocol.errors import ConfigError
 
@@ -24,11 +25,23 @@ FLOATS = ("BF16", "F16", "F32")
 INTEGERS = ("I64", "I32")
 FP8, FP8_SCALES = ("F8_E4M3",), ("F32", "F8_E8M0", "BF16", "F16")
 FP4, FP4_SCALES = ("I8", "U8"), ("F8_E8M0", "U8")
+INT4 = ("I32",)
+# These are the dtypes of each format's codes, and those of its scales.
+DTYPES = {"FP8": (FP8, FP8_SCALES), "MXFP4": (FP4, FP4_SCALES), "INT4": (INT4, FLOATS)}
+_FLOAT_DTYPES = {"F16": torch.float16, "F32": torch.float32}
 
 _OTHER_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pth", "*.pt", "*.onnx")
 
 ShardsByName = dict[str, tuple[Shard, ...]]
 NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+class Quantized(NamedTuple):
+    """How one quantized matrix is stored."""
+
+    format: Format
+    scales_shape: tuple[int, ...]  # Some tools leave out the dimensions of size 1.
+    int4_scales: torch.dtype | None  # INT4's scales keep this dtype in memory.
 
 
 class WeightSource(ABC):
@@ -38,10 +51,12 @@ class WeightSource(ABC):
     digest: WeightsDigest
 
     @abstractmethod
-    def bits(self, name: str, usual: int | None) -> int | None:
-        """Return the bits of each value in a quantized matrix, or None if it holds floats.
+    def quantized(
+        self, layer: str, scales: str, shape: tuple[int, int], usual_bits: int | None
+    ) -> Quantized | None:
+        """Describe a linear layer's matrix of `shape`, or return None if it holds floats.
 
-        `usual` is what a quantized checkpoint of this model would have.
+        `scales` is the name that its scales would have. `Linear` explains `usual_bits`.
         """
 
     @abstractmethod
@@ -120,15 +135,29 @@ class Checkpoint(WeightSource):
         self.names = self._headers.keys()
         self._unexpected = set(self.names)
 
-    def bits(self, name: str, usual: int | None) -> int | None:
-        dtype = self._header(name).dtype
-        return 8 if dtype in FP8 else 4 if dtype in FP4 else None
+    def quantized(
+        self, layer: str, scales: str, shape: tuple[int, int], usual_bits: int | None
+    ) -> Quantized | None:
+        dtype = self._header(f"{layer}.weight").dtype
+        forms = [form for form in FORMATS if dtype in DTYPES[form.codes][0]]
+        if not forms:
+            return None
+        _, scales_dtype, found = self._header(scales)
+        int4_scales = _FLOAT_DTYPES.get(scales_dtype, torch.bfloat16) if dtype in INT4 else None
+        for form in forms:
+            if form.scales_shape(*shape) == (*found, 1, 1)[:2] and len(found) <= 2:
+                return Quantized(form, found, int4_scales)
+        # `expect` will refuse these scales, and name the shape of the most common format's.
+        return Quantized(forms[0], forms[0].scales_shape(*shape), int4_scales)
 
     def expect(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> None:
         self._unexpected.discard(name)
         name, dtype, stored_shape = self._header(name)
         if dtype in FP8 and dtypes == FLOATS:
-            raise ConfigError(f"the tensor {name} is torch.float8_e4m3fn, but comes with no scales")
+            raise ConfigError(
+                f"the tensor {name} is torch.float8_e4m3fn, but no scales are read for it: the "
+                "embedding, the LM head and what config.json leaves unquantized must be floats"
+            )
         if dtype not in dtypes or stored_shape != shape:
             raise ConfigError(
                 f"the tensor {name} in {self._folder} is {dtype} {list(stored_shape)}, "
@@ -166,9 +195,8 @@ class Checkpoint(WeightSource):
 class DummyWeights(WeightSource):
     """Random weights for benchmarks, which are the same in every worker on one kind of device.
 
-    Most models get floats with transformers' initial spread. A model that runs on the grouped
-    GEMM gets the formats that its config names, scaled so that each matrix keeps about the size
-    of its input.
+    Matrices have the formats that the config names, and are scaled to keep about the size of their
+    input. Only the floats of a model that is not on the grouped GEMM get transformers' spread.
     """
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
@@ -176,9 +204,20 @@ class DummyWeights(WeightSource):
         self._config, self._dtype, self._device = config, dtype, device
         self._generator = torch.Generator(device)
         self._expected: dict[str, tuple[tuple[str, ...], tuple[int, ...]]] = {}
+        self._scales: dict[str, float] = {}
 
-    def bits(self, name: str, usual: int | None) -> int | None:
-        return usual if self._config.grouped_gemm and self._config.fp8_block else None
+    def quantized(
+        self, layer: str, scales: str, shape: tuple[int, int], usual_bits: int | None
+    ) -> Quantized | None:
+        form = format_by_rules(self._config.quantization_rules, layer) if usual_bits else None
+        if form is None:
+            return None
+        form = MXFP4 if usual_bits == 4 and self._config.fp8_block else form
+        if form != MXFP4:  # These are powers of two, as DeepSeek-V4's are.
+            code_size = 4 if form.codes == "INT4" else 1
+            self._scales[scales] = 2.0 ** -round(math.log2(shape[1]) / 2) / code_size
+        int4_scales = torch.bfloat16 if form.codes == "INT4" else None
+        return Quantized(form, form.scales_shape(*shape), int4_scales)
 
     def expect(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> None:
         self._expected[name] = dtypes, shape
@@ -197,24 +236,30 @@ class DummyWeights(WeightSource):
 
     def _random(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
         generator, width = self._generator, shape[-1]
+        if name in self._scales:
+            return self._empty(shape).fill_(self._scales[name])
+        if dtypes == FP8:
+            values = self._empty(shape, torch.bfloat16).normal_(generator=generator)
+            return values.to(torch.float8_e4m3fn)
         if dtypes == FP4:
             return self._empty(shape, torch.uint8).random_(generator=generator)
         if dtypes == FP4_SCALES:  # Random FP4 values have a magnitude of about 3.
             exponent = 127 - round(math.log2(3 * math.sqrt(width * FP4_GROUP)))
             return self._empty(shape, torch.uint8).fill_(exponent)
+        if dtypes == INT4:  # No code is 0, so the values run from -7 to 7 and have no bias.
+            halves = self._empty((2, shape[0], 4 * width), torch.uint8)
+            low, high = halves.random_(1, 16, generator=generator)
+            return (low | high << 4).view(torch.int32)
         if not self._config.grouped_gemm:
             values = self._empty(shape, self._dtype).fill_(1)
             return values if "norm" in name else values.normal_(0, 0.02, generator=generator)
-        if dtypes == FP8_SCALES:  # DeepSeek-V4's scales are powers of two.
-            return self._empty(shape).fill_(2.0 ** -round(math.log2(width * FP8_GROUP) / 2))
         if dtypes == INTEGERS:  # The only integer tensors list distinct experts for each token.
             scores = self._empty((shape[0], self._config.expert_count))
             return scores.uniform_(generator=generator).topk(width).indices
         if len(shape) == 1:
             return self._empty(shape).fill_(name.endswith(("norm.weight", "_scale")))
-        spread = 1.0 if dtypes == FP8 or "embed" in name else width**-0.5
-        values = self._empty(shape, torch.bfloat16).normal_(0, spread, generator=generator)
-        return values.to(torch.float8_e4m3fn) if dtypes == FP8 else values
+        spread = 1.0 if "embed" in name else width**-0.5
+        return self._empty(shape, torch.bfloat16).normal_(0, spread, generator=generator)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)

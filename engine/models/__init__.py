@@ -67,6 +67,7 @@ class Model(ABC):
         self.eos_token_ids = with_tokenizer_eos(eos, path.parent, vocabulary, self.vocab_size)
         settings = msgspec.to_builtins(loader.config)
         del settings["max_position_embeddings"]  # It does not change what a KV row means.
+        del settings["quantization_rules"]  # The weights' own digest covers their formats.
         ropes = [settings.pop(name) for name in list(settings) if name.endswith("rope")]
         fp8 = torch.float8_e4m3fn if loader.config.grouped_gemm else self.kernels.fp8
         dtypes = loader.dtype, fp8 if loader.quantize else loader.dtype, loader.kv_dtype

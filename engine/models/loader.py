@@ -7,6 +7,7 @@ import torch
 from msgspec import UNSET
 
 from engine.model_loader import WeightLoader
+from engine.model_loader.formats import common_name
 from engine.model_loader.generation import read_generation, vocabulary_of
 from engine.model_loader.limits import context_limit, spare_memory
 from engine.model_loader.sources import Checkpoint, DummyWeights, WeightSource
@@ -51,9 +52,12 @@ def load_model(setup: ResolvedConfig, progress: Callable[[str], None]) -> Model:
     if setup.config.load_format == "dummy":
         source = DummyWeights(config, getattr(torch, setup.dtype), device)
     else:
-        source = Checkpoint(
-            folder, lambda name: model_class.weight_name(name, config, setup.wants_drafter)
-        )
+
+        def rename(stored_name: str) -> str | None:
+            name = model_class.weight_name(stored_name, config, setup.wants_drafter)
+            return name and common_name(name, config.scale_suffix)
+
+        source = Checkpoint(folder, rename)
     dry_run = WeightLoader(setup, config, source, torch.device("meta"))
     _check_method(setup, model_class(dry_run))
     source.check_complete()

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from engine.model_files import read_json
-from engine.model_loader.config import ModelConfig, read_fp8_block
+from engine.model_loader.config import ModelConfig
+from engine.model_loader.formats import FP8_BLOCKS, Rule, read_rules
 from engine.models import Model
-from engine.models.deepseek_v3.model import DeepseekV3, DeepseekV32, GlmMoeDsa
+from engine.models.deepseek_v3.model import DeepseekV3, DeepseekV32, GlmMoeDsa, KimiK25
 from engine.models.deepseek_v4.model import DeepseekV4
 from engine.models.gpt_oss import GptOss
 from engine.models.llama import Llama, Mistral
@@ -22,6 +23,8 @@ MODELS: dict[str, type[Model]] = {
     "Qwen3MoeForCausalLM": Qwen3Moe,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "DeepseekV32ForCausalLM": DeepseekV32,
+    "KimiK25ForConditionalGeneration": KimiK25,
+    "Kimi_K25ForConditionalGeneration": KimiK25,  # transformers saves it under this name.
     "DeepseekV4ForCausalLM": DeepseekV4,
     "GlmMoeDsaForCausalLM": GlmMoeDsa,
     "GptOssForCausalLM": GptOss,
@@ -41,9 +44,9 @@ def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
             raise ConfigError(
                 f"{path}: the architecture {name} is not supported; use {', '.join(MODELS)}"
             )
-        method = (raw.get("quantization_config") or {}).get("quant_method")
-        is_own = method is not None and method == MODELS[name].own_quant_method
-        raw["fp8_block"] = None if is_own else read_fp8_block(folder, raw)
+        rules = raw["quantization_rules"] = read_rules(folder, raw, MODELS[name].own_quant_method)
+        in_blocks = rules == [Rule(("*",), FP8_BLOCKS)]
+        raw["fp8_block"] = (FP8_BLOCKS.rows, FP8_BLOCKS.columns) if in_blocks else None
         return MODELS[name], MODELS[name].parse_config(raw)
     except KeyError as error:
         raise ConfigError(f"{path} lacks {error}") from error

@@ -31,9 +31,11 @@ def _faults(config: ModelConfig, tp: int, dp: int) -> Iterator[str]:
     for ranks, width, what in config.split_channels(tp):
         yield from _divides(ranks, width, f"{what} channels")
         each = width // ranks
-        shards = (Shard(width, rank * each, (rank + 1) * each, each) for rank in range(ranks))
-        if config.fp8_block and not all(shard.fits_fp8_blocks for shard in shards):
-            yield f"{ranks} ranks would cut the FP8 blocks of its {width} {what} channels"
+        shards = [Shard(width, rank * each, (rank + 1) * each, each) for rank in range(ranks)]
+        for form in config.formats:
+            if not all(shard.fits(form) for shard in shards):
+                cut = f"the {form.codes} blocks of its {width} {what} channels"
+                yield f"{ranks} ranks would cut {cut}"
     if config.expert_count:
         yield from _divides(tp * dp, config.expert_count, "experts")
     elif dp > 1:

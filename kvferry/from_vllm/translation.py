@@ -77,7 +77,10 @@ class Translation:
                 "load the model. With GPUs for only one pool, add --prefill 0"
             )
         size = self._sizes["dp"]
-        if size == 1 or read_json(folder / "config.json").get("num_experts_per_tok"):
+        if size == 1:
+            return config
+        model = read_json(folder / "config.json")
+        if (model.get("text_config") or model).get("num_experts_per_tok"):
             return config
         self.notes.append(f"the model has no experts, so DP {size} means {size} times the workers")
         pools = {role: getattr(config, role) for role in ROLES if getattr(config, role).dp == size}

@@ -97,7 +97,7 @@ class GroupedWeight:
     def write(self, first: int, rows: Tensor) -> None:
         """Set outputs from `first` on, counted through all groups.
 
-        Codes of 4 bits come two to a byte, with the low half first.
+        Codes of 4 bits come packed into any integers, with the lowest bits first.
         """
         if self.bits is None:
             self.values.flatten(0, 1)[first : first + len(rows)] = rows

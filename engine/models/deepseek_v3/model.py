@@ -116,6 +116,22 @@ class GlmMoeDsa(DeepseekV3):
         return parse_v3_config(raw, {"interleaved": interleaved, "indexer_types": types})
 
 
+class KimiK25(DeepseekV3):
+    """The text model of Kimi-K2.5. Its vision tower is not read."""
+
+    @classmethod
+    def parse_config(cls, raw: RawConfig) -> V3Config:
+        return parse_v3_config(raw["text_config"] | raw)
+
+    @staticmethod
+    def weight_name(stored_name: str, config: ModelConfig, with_drafter: bool) -> str | None:
+        if stored_name.removeprefix("model.").startswith(("vision_tower.", "mm_projector.")):
+            return None
+        # transformers saves the layers as blocks.
+        name = stored_name.removeprefix("language_model.").replace(".blocks.", ".layers.")
+        return DeepseekV3.weight_name(name, config, with_drafter)
+
+
 class V3Layer:
     """Attention and then a feed-forward block, which update the hidden states in place."""
 

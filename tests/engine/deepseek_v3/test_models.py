@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from engine.models.registry import read_config
 from hardware.platform import GRAPH_KERNELS
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v3.tiny import FAMILIES, ModelWithMTP, quantize_to_fp8, save_tiny
-from tests.engine.deepseek_v4.test_checkpoints import load, our_logits
+from tests.engine.deepseek_v4.test_checkpoints import our_logits
 from tests.engine.distributed.test_graphs import drafts_of_three_requests
 from tests.engine.distributed.test_tokens import assert_answers
 from tests.engine.driver import Driver, small_runner
@@ -19,7 +18,6 @@ from tests.engine.spec_decode.injection import inject_drafts
 from tests.engine.spec_decode.test_head import DRAFTS, assert_drafts_match, watch_head
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.ranks import Group
-from tests.support.shared_data import published
 from tests.worker.rig import Rig
 from tests.worker.test_fetch import held_by
 
@@ -105,35 +103,6 @@ def test_answers_in_cuda_graphs_equal_transformers(folder):
     with Rig(folder, device="cuda", dtype="float32", max_num_seqs=4) as rig:
         assert rig.decode.status.kernels["graphs"] == "on"
         assert_greedy(folder, random_prompt(70), rig.ask(random_prompt(70), 20).tokens)
-
-
-@pytest.mark.parametrize(
-    ("name", "outcome"),
-    [
-        ("deepseek-ai--DeepSeek-R1", 671),  # These are billions of weights, as their makers state.
-        ("deepseek-ai--DeepSeek-V3.2", 671),
-        ("zai-org--GLM-5.2-FP8", 744),
-        ("zai-org--GLM-5.2", 744),
-        ("Qwen--Qwen3-235B-A22B-FP8", 235),
-        ("MiniMaxAI--MiniMax-M3", "architecture MiniMax"),
-        ("Qwen--Qwen3.5-397B-A17B", "architecture Qwen3_5"),
-        ("moonshotai--Kimi-K2.5", "architecture KimiK25"),
-        ("moonshotai--Kimi-K3", "architecture Kimi"),
-        ("nvidia--DeepSeek-V4-Flash-NVFP4", "quantization .* is not supported; only fp8"),
-    ],
-)
-def test_a_published_config_has_its_size_or_is_refused_by_name(tmp_path, name, outcome):
-    raw = published(f"model-configs/{name}_config.json").read_text()
-    (tmp_path / "config.json").write_text(raw)
-    if isinstance(outcome, str):
-        with pytest.raises(ConfigError, match=outcome):
-            read_config(tmp_path)
-        return
-    with pytest.raises(ConfigError, match="too little memory") as refusal:
-        load(tmp_path, load_format="dummy", dtype="bfloat16", memory_bytes=1 << 30)
-    needed = float(re.search(r"needs (\S+) GiB for weights", str(refusal.value))[1]) * 2**30
-    each = 1 + 4 / 128 if "quantization_config" in json.loads(raw) else 2
-    assert needed / each / 1e9 == pytest.approx(outcome, rel=0.015)
 
 
 @pytest.mark.parametrize(

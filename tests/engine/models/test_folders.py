@@ -89,7 +89,7 @@ def test_eos_ids_that_no_token_has_are_left_out(folder, named):
         ("generation_config.json", {"top_k": 1 << 31}, "sets top_k to"),
         ("generation_config.json", {"min_p": "0.1"}, "sets min_p to '0.1'"),
         ("generation_config.json", {"eos_token_id": "</s>"}, "sets eos_token_id to '</s>'"),
-        ("config.json", {"architectures": ["GptOssForCausalLM"]}, "GptOssForCausalLM is not"),
+        ("config.json", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not"),
         ("config.json", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not"),
         ("config.json", {"quantization_config": FP8 | {"quant_algo": "NVFP4"}}, "NVFP4"),
         ("config.json", {"quantization": {"bits": 4}}, "mlx"),
