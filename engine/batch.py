@@ -19,7 +19,7 @@ class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     req_index: int
-    start: int  # This is the first token's position in its sequence.
+    start: int  # This is the first token's position in its sequence. A decode's may be lower.
     length: int
     offset: int  # This is the first token's index in the batch.
 

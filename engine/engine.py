@@ -12,7 +12,8 @@ from engine.core.sequence import Sequence
 from engine.core.step_builder import ScheduledStep
 from engine.runner.dp_coordinator import DPCoordinator
 from engine.runner.in_flight_step import InFlightStep
-from engine.runner.model_runner import LaunchedStep, ModelRunner
+from engine.runner.launched_step import LaunchedStep
+from engine.runner.model_runner import ModelRunner
 from engine.sample.grammar import Grammars
 from engine.sample.logits_processor import LogitsProcessor
 from engine.spec_decode.drafts import DraftManager
@@ -42,7 +43,9 @@ class Engine:
         )
         self.drafts: DraftManager | None = None
         if runner.speculative_tokens:
-            self.drafts = DraftManager(runner.speculative_tokens, runner.info.eos_token_ids)
+            self.drafts = DraftManager(
+                runner.speculative_tokens, runner.max_num_seqs, runner.has_drafter
+            )
         self._logits_processor = LogitsProcessor(runner, Grammars(tokenizer_file, runner.info))
         self._in_flight: deque[InFlightStep] = deque()
         self._relay = relay
@@ -64,9 +67,8 @@ class Engine:
             in_flight = InFlightStep(step, self.runner, self._logits_processor)
             in_flight.launch(self._relay)
             self._in_flight.append(in_flight)
-            for sequence, reason in in_flight.failures:
-                self.scheduler.end(sequence)
-                output.failed.append((sequence, reason))
+            if self.drafts:
+                self.drafts.launched(step)
             output.stepped, output.launched = True, bool(step.sequences)
             self._read(output)
         return output
@@ -78,7 +80,7 @@ class Engine:
             self.scheduler.add(sequence)
         while self.scheduler.waiting or self.scheduler.running or self._in_flight:
             if not self.step().stepped and self._in_flight:
-                self._in_flight[0].launched.result()
+                self._in_flight[0].launched.wait()
         return [sequence.answer for sequence in sequences]
 
     def _plan(self, output: EngineOutput, may_launch: Callable[[], bool]) -> ScheduledStep | None:
@@ -86,29 +88,43 @@ class Engine:
         forced = self._dp_coordinator is not None and self._dp_coordinator.peer_is_waiting()
         if not (forced or may_launch()):
             return None
-        step = self.scheduler.schedule(output, even_if_empty=forced)
+        drafts = self.drafts.plan(self.scheduler.running) if self.drafts else None
+        step = self.scheduler.schedule(output, forced, drafts)
+        if step and self.drafts:
+            step.plan.run_drafter = self.drafts.run_drafter
         if step and self._dp_coordinator:
             loads = self._dp_coordinator.agree(step.plan)
             return replace(step, plan=replace(step.plan, loads=loads))
         return step
 
     def _has_room(self) -> bool:
-        # With speculation, the next positions depend on how many drafts a step accepts.
-        if self.drafts and any(in_flight.step.plan.sampled for in_flight in self._in_flight):
+        if self._in_flight and not self._in_flight[-1].launched.sampled:
             return False
         return len(self._in_flight) < self.runner.max_steps_in_flight
 
     def _read(self, output: EngineOutput) -> None:
-        while self._in_flight and self._in_flight[0].launched.done():
-            in_flight = self._in_flight.popleft()
-            step, result = in_flight.step, in_flight.read()
+        while self._in_flight:
+            oldest = self._in_flight[0]
+            if not (oldest.launched.sampled or self._sample(oldest, output)):
+                break
+            if not oldest.launched.done():
+                break
+            step, result = self._in_flight.popleft().step, oldest.read()
             self.scheduler.update_from_output(step, result, output)
             if self.drafts:
-                seconds = time.monotonic() - in_flight.launched_at
-                self.scheduler.set_drafts(self.drafts.prepare(step, result, seconds))
+                self.drafts.observe(step, result)
             output.stepped = True
         # NCCL's own deadline does not cover a collective inside a graph.
         if self._in_flight and (mesh := self.runner.ranks.mesh):
             timeout_s = mesh.parallel.timeout_s
             if time.monotonic() - self._in_flight[0].launched_at > timeout_s:
                 raise RankError(f"the ranks did not finish a step within {timeout_s:g} s")
+
+    def _sample(self, in_flight: InFlightStep, output: EngineOutput) -> bool:
+        if not in_flight.sample():
+            return False
+        for sequence, reason in in_flight.failures:
+            self.scheduler.end(sequence)
+            output.failed.append((sequence, reason))
+        output.stepped = True
+        return True

@@ -1,14 +1,14 @@
 """Decides, in integers, which tokens the next step computes."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter, sub
 
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
-from engine.core.step_builder import ScheduledStep, StepBuilder
+from engine.core.step_builder import PlannedDrafts, ScheduledStep, StepBuilder
 from protocol.overtaking import PromptWork
 from protocol.prefix import Match
 from protocol.requests import BroughtTokens, FinishReason, Logprobs
@@ -24,6 +24,7 @@ REFUSALS_PER_LOOKUP = 128
 # A sequence that would fetch or reload its prefix waits while this many others do.
 MAX_FETCHES = 8
 
+_NO_DRAFTS = PlannedDrafts(0)
 _by_priority = attrgetter("extra", "priority", "arrival")
 
 
@@ -124,7 +125,12 @@ class Scheduler:
             if sequence.siblings and not sequence.extra:
                 self._promote(sequence.siblings[0])
 
-    def schedule(self, output: EngineOutput, even_if_empty: bool = False) -> ScheduledStep | None:
+    def schedule(
+        self,
+        output: EngineOutput,
+        even_if_empty: bool = False,
+        drafts: Mapping[Sequence, PlannedDrafts] | None = None,
+    ) -> ScheduledStep | None:
         """Plan a step. Steps must reach `update_from_output` in the order of their planning."""
         output.prefilled += (s for s in self._fetched_whole if s.status is SequenceStatus.PREFILLED)
         self._fetched_whole.clear()
@@ -137,7 +143,9 @@ class Scheduler:
         starved = None  # This is the first sequence that lacked pages.
         for sequence in self.running:
             builder.budget += reserved.get(sequence, 0)
-            if not self._schedule_sequence(sequence, builder):
+            if not self._schedule_sequence(
+                sequence, builder, drafts.get(sequence) if drafts else None
+            ):
                 starved = starved or sequence
                 # If the steps in flight are about to give pages back, waiting for them is enough.
                 if not self.cache.releasing and self.running[-1] is not sequence:
@@ -168,18 +176,20 @@ class Scheduler:
         tokens = dict(zip(plan.sampled, result.tokens, strict=True))
         for entry, scores in result.prompt_logprobs.items():
             step.sequences[entry].prompt_logprobs += scores
-        previous, nth_draft = None, 0
+        previous, nth_draft, run = None, 0, -1
         for entry, sequence in enumerate(step.sequences):
             start, count, token = plan.starts[entry], plan.counts[entry], tokens.get(entry)
             nth_draft, previous = nth_draft + 1 if sequence is previous else 0, sequence
+            run += not nth_draft
             sequence.steps_in_flight -= 1
             sequence.num_output_placeholders -= token is not None
             if sequence.status is SequenceStatus.FINISHED:
                 continue
             if nth_draft:
-                if sequence.tokens[start:] != [plan.token_ids[entry]]:
+                self.counters.drafted_steps += nth_draft == 1
+                if nth_draft > result.accepted[run]:
                     # The rows of a rejected draft are simply overwritten by the next step.
-                    sequence.computed = len(sequence.tokens) - 1
+                    sequence.computed -= sequence.status is SequenceStatus.RUNNING
                     continue
                 self.counters.count_accepted_draft(nth_draft)
             if token is not None:
@@ -189,7 +199,7 @@ class Scheduler:
                     (sequence, token, logprobs.get(entry), sequence.finish_reason)
                 )
             if sequence.status is SequenceStatus.RUNNING:
-                end = start + count
+                end = start + count if token is None else len(sequence.tokens) - 1
                 if count > 1 or end % page_edge == 0 or sequence.sampling is None:
                     self.cache.mark_computed(sequence, end)
                 if sequence.sampling is None and end == sequence.target_length:
@@ -198,11 +208,6 @@ class Scheduler:
                     output.prefilled.append(sequence)
             if sequence.finish_reason:
                 self.end(sequence)
-
-    def set_drafts(self, drafts: dict[Sequence, list[int]]) -> None:
-        """Have the next step verify these drafts."""
-        for sequence, tokens in drafts.items():
-            sequence.drafts = tokens
 
     def _admit_overtakers(self, output: EngineOutput) -> None:
         """Start short prompts ahead of the oldest unfinished one, as far as its allowance goes.
@@ -402,20 +407,22 @@ class Scheduler:
                 left -= reserved[sequence]
         return reserved
 
-    def _schedule_sequence(self, sequence: Sequence, builder: StepBuilder) -> bool:
+    def _schedule_sequence(
+        self, sequence: Sequence, builder: StepBuilder, drafts: PlannedDrafts | None = None
+    ) -> bool:
         """Add what a sequence can compute now to the step. Return False if it lacks pages."""
         count = min(sequence.target_length - sequence.computed, builder.budget)
         if count <= 0:
             return True
         if sequence.req_index is None and (sequence.steps_in_flight or not self._free_indices):
             return True  # A paused choice's last token was sampled at the index that it gave up.
-        if sequence.num_output_placeholders and sequence.sampling and sequence.sampling.grammar:
-            return True  # Its grammar's next mask depends on a token that is still on the device.
+        if drafts is None or sequence.req_index is None:  # Drafts are lost with the index.
+            drafts = _NO_DRAFTS
         decoding = sequence.sampling is not None and sequence.computed + 1 >= len(sequence.tokens)
         reach = sequence.computed + count
-        if decoding and (sequence.drafts or self._draft_rows_ahead):
+        if decoding and (drafts.length or self._draft_rows_ahead):
             left = sequence.final_length - sequence.computed
-            count = min(1 + len(sequence.drafts), left, builder.budget)
+            count = min(1 + drafts.length, left, builder.budget)
             reach = sequence.computed + min(count + self._draft_rows_ahead, left)
         if reach > sequence.kv.capacity:
             if not self.cache.extend(sequence, reach, builder.plan.copies):
@@ -426,8 +433,7 @@ class Scheduler:
             builder.plan.table_writes += self.cache.take_table_writes(sequence, index)
         builder.budget -= count
         if decoding:
-            builder.decodes += [sequence] * count
-            self.counters.drafted_steps += count > 1
+            builder.add_decode(sequence, count, drafts.guess)
         else:
             builder.chunks.append((sequence, count))
         if self._draft_rows_ahead and sequence.req_index is not None:

@@ -1,11 +1,13 @@
 """What the scheduler and the model runner tell each other about one step, in integers."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from protocol.requests import Logprobs, SamplingParams
 
-# This stands for the token that a request sampled last, which the host has not read yet.
+# This stands for the token that a request sampled last, which the host has not read yet. The
+# n-th draft after that token is `PENDING_TOKEN - n`.
 PENDING_TOKEN = -1
 
 
@@ -29,6 +31,14 @@ class TableWrite(NamedTuple):
     pages: list[int]
 
 
+class Guess(NamedTuple):
+    """The host's drafts for a request, from position `first` on. A step takes those it needs."""
+
+    req_index: int
+    first: int
+    token_ids: list[int]
+
+
 class PageCopy(NamedTuple):
     """Gives a choice its own copy of a partly filled page that it shared (copy-on-write)."""
 
@@ -41,7 +51,7 @@ class StepLoad(NamedTuple):
     """What data-parallel schedulers must know of each other's share of a step."""
 
     tokens: int
-    sampling_sequences: int
+    drafting_sequences: int
     only_decodes: bool
 
 
@@ -50,21 +60,24 @@ class SchedulerOutput:
     """The plan of one step, as parallel lists of entries.
 
     Entry i computes `counts[i]` tokens of request `req_indices[i]`, from position `starts[i]` on.
-    New requests, table writes and copies take effect before any entry.
+    New requests, table writes, guesses and copies take effect before any entry.
     """
 
     req_indices: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)  # The entries' tokens follow one another.
-    # The first `decodes` entries are one token long and sample. Only they can be PENDING_TOKEN.
-    # Each draft is such an entry too, right after the token before it.
+    # The first `decodes` entries are one token long and sample. Each draft is such an entry too,
+    # right after the token before it. Only they can be pending. Then their starts assume that all
+    # drafts in flight are accepted, and the device puts in the true ones.
     decodes: int = 0
     sampled: list[int] = field(default_factory=list)  # These entries yield a token. They ascend.
     # A drafter may need the token after each chunk that does not sample. It is keyed by entry.
     following: dict[int, int] = field(default_factory=dict)
     # A drafter must not write beyond a request's pages, which hold this many tokens.
     capacities: dict[int, int] = field(default_factory=dict)
+    run_drafter: bool = True  # If the model has a drafter, it drafts for the next step.
+    guesses: list[Guess] = field(default_factory=list)
     new_requests: list[NewRequest] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
@@ -73,8 +86,14 @@ class SchedulerOutput:
 
     @property
     def load(self) -> StepLoad:
-        sequences = len({self.req_indices[entry] for entry in self.sampled})
-        return StepLoad(len(self.token_ids), sequences, self.decodes == len(self.req_indices))
+        drafting = {self.req_indices[entry] for entry in self.sampled} if self.run_drafter else ()
+        return StepLoad(len(self.token_ids), len(drafting), self.decodes == len(self.req_indices))
+
+    def runs(self) -> list[tuple[int, int]]:
+        """Return where each sequence's entries start in `sampled`, and how many it has."""
+        req_indices = [self.req_indices[entry] for entry in self.sampled]
+        lengths = [len(list(run)) for _, run in itertools.groupby(req_indices)]
+        return list(zip(itertools.accumulate(lengths, initial=0), lengths, strict=False))
 
 
 @dataclass(slots=True)
@@ -82,9 +101,14 @@ class ModelRunnerOutput:
     """The results of one step, once they are on the host."""
 
     tokens: list[int]  # There is one for each sampled entry.
-    # The model's drafter, if it has one, gives these for each sequence that sampled.
+    # With speculation, each sequence that sampled had this many drafts right. Padding may follow.
+    accepted: list[int] = field(default_factory=list)
+    # The model's drafter, if it ran, gives these for each such sequence.
     drafts: list[list[int]] | None = None
     confidences: list[list[float]] | None = None
+    # With speculation, the device took this long up to the drafting, and for that.
+    model_s: float = 0.0
+    drafter_s: float = 0.0
     # These two are keyed by entry, and hold only what requests have asked for.
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)

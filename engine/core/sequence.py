@@ -82,8 +82,7 @@ class Sequence:
     req_index: int | None = None  # The runner keeps its settings and page tables at this index.
     computed: int = 0  # This counts the tokens of steps that are still in flight too.
     steps_in_flight: int = 0
-    num_output_placeholders: int = 0  # Those steps will sample this many tokens.
-    drafts: list[int] = field(default_factory=list)  # The next step verifies these.
+    num_output_placeholders: int = 0  # Those steps yield this many, if all drafts are right.
     admitted_length: int = 0  # It had this many tokens when it was last admitted.
     # This is the smallest of its prefix hits, since after a preemption it may hit its own work.
     cached_tokens: int = 0

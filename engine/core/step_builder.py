@@ -1,12 +1,21 @@
 """Writes down the scheduler's decisions for one step, as a plan for the runner."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from engine.core.scheduler_output import PENDING_TOKEN, NewRequest, SchedulerOutput
+from engine.core.scheduler_output import PENDING_TOKEN, Guess, NewRequest, SchedulerOutput
 from engine.core.sequence import Sequence, sampling_key
 from protocol.requests import SamplingParams
 
 _NO_SAMPLING = SamplingParams(max_tokens=0)
+
+
+class PlannedDrafts(NamedTuple):
+    """The drafts that a sequence should verify. It must have sampled at its request index."""
+
+    length: int
+    # These may follow its known tokens. Without them, the drafter has left drafts on the device.
+    guess: list[int] | None = None
 
 
 @dataclass(slots=True)
@@ -36,6 +45,13 @@ class StepBuilder:
         self.plan.new_requests.append(NewRequest(req_index, sampling, key))
         self._admitted.append(sequence)
 
+    def add_decode(self, sequence: Sequence, count: int, guess: list[int] | None) -> None:
+        """Add a sequence's last token, and `count - 1` drafts."""
+        assert sequence.req_index is not None
+        self.decodes += [sequence] * count
+        if guess and count > 1:
+            self.plan.guesses.append(Guess(sequence.req_index, len(sequence.tokens), guess))
+
     def build(self) -> ScheduledStep:
         """Write the plan, and count its tokens as computed in their sequences."""
         self._write_decodes()
@@ -45,15 +61,16 @@ class StepBuilder:
         return ScheduledStep(self.plan, sequences, self._admitted)
 
     def _write_decodes(self) -> None:
-        plan = self.plan
+        plan, previous, nth_draft = self.plan, None, 0
         for sequence in self.decodes:
+            nth_draft, previous = nth_draft + 1 if sequence is previous else 0, sequence
             assert sequence.req_index is not None
             plan.req_indices.append(sequence.req_index)
             plan.starts.append(sequence.computed)
             if not sequence.num_output_placeholders:
                 plan.token_ids.append(sequence.tokens[-1])
             else:
-                plan.token_ids.append(sequence.drafts.pop(0) if sequence.drafts else PENDING_TOKEN)
+                plan.token_ids.append(PENDING_TOKEN - nth_draft)
             self.prompt_tokens += sequence.computed < sequence.admitted_length
             sequence.computed += 1
             sequence.steps_in_flight += 1

@@ -166,7 +166,8 @@ def prefill_attention(
 def _group(spans: Sequence[Span], cache: KVCache, batch: Batch) -> _SpanGroup:
     device, length = batch.req_indices.device, spans[0].length
     window = cache.window or 1 << 30
-    req_indices, starts, _, offsets = upload(spans, device).T
+    req_indices, _, _, offsets = upload(spans, device).T
+    starts = batch.positions[offsets]
     width = max(min(span.start, window - 1) for span in spans) + length
     steps = torch.arange(length, device=device)
     queries = (starts[:, None] + steps)[:, :, None]

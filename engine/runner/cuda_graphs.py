@@ -125,30 +125,31 @@ class DecodeGraphs:
             with capture(graph := torch.cuda.CUDAGraph()):
                 self._draft_graphs[count] = DraftGraph(graph, proposer.draft(count))
 
-    def run_model(self, plan: SchedulerOutput) -> Bucket:
-        """Replay the model. The results last only until the next replay of any bucket."""
+    def load(self, plan: SchedulerOutput) -> Bucket:
+        """Fill a bucket's inputs. Its results last only until another bucket is replayed."""
         # Data-parallel ranks exchange buffers of one shape, so all take the fullest one's bucket.
         tokens = max((load.tokens for load in plan.loads), default=plan.decodes)
         size = _round_up(tokens, self._sizes)
         bucket = self._buckets[size]
         bucket.inputs.copy_(self._padded(plan, size), non_blocking=True)
-        bucket.model_graph.replay()
         return bucket
 
-    def run_drafter(self, bucket: Bucket, plan: SchedulerOutput) -> Drafts | None:
-        """Check the drafts against the tokens that the bucket has sampled, and draft again."""
-        if (verify := bucket.verify) is None:
-            return None
-        runs = staged(pack_runs(plan, verify.runs.shape[1]), verify.runs.device)
-        verify.runs.copy_(runs, non_blocking=True)
-        verify.graph.replay()
-        if not self._draft_graphs:
+    def run_verify(self, bucket: Bucket, plan: SchedulerOutput) -> None:
+        """Check the drafts against the tokens that the bucket has sampled."""
+        assert bucket.verify is not None
+        runs, graph = bucket.verify
+        runs.copy_(staged(pack_runs(plan, runs.shape[1]), runs.device), non_blocking=True)
+        graph.replay()
+
+    def run_drafter(self, plan: SchedulerOutput) -> Drafts | None:
+        """Draft again, if any data-parallel rank wants to."""
+        most = max(load.drafting_sequences for load in plan.loads or [plan.load])
+        if not (most and self._draft_graphs):
             return None
         # A step has no more sequences than tokens, so it reads only anchors that were just written.
-        most = max(load.sampling_sequences for load in plan.loads or [plan.load])
         graph, drafts = self._draft_graphs[_round_up(most, self._run_counts)]
         graph.replay()
-        return drafts
+        return drafts if plan.run_drafter else None
 
     def _padded(self, plan: SchedulerOutput, size: int) -> Tensor:
         spare = size - plan.decodes

@@ -8,24 +8,12 @@ from torch import Tensor
 
 from engine.batch import upload
 from engine.core.scheduler_output import ModelRunnerOutput
-from engine.core.sequence import Sequence
+from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import ScheduledStep
 from engine.runner.model_runner import ModelRunner
 from engine.runner.tp_follower import encode_step
-from engine.sample.logits_processor import LogitsProcessor, SamplePosition, needs_processing
+from engine.sample.logits_processor import LogitsProcessor, SampledRun, needs_processing
 from engine.sample.logprobs import LogprobsTensors
-from protocol.requests import SamplingParams
-
-
-def _sample_position(step: ScheduledStep, index: int, sampling: SamplingParams) -> SamplePosition:
-    plan = step.plan
-    first = entry = plan.sampled[index]
-    sequence = step.sequences[entry]
-    while first and step.sequences[first - 1] is sequence:
-        first -= 1
-    answered = plan.starts[entry] + plan.counts[entry] - sequence.prompt_length
-    drafts = plan.token_ids[first + 1 : entry + 1]
-    return SamplePosition(index, plan.req_indices[entry], sequence, sampling, answered, drafts)
 
 
 class _PromptSlice(NamedTuple):
@@ -55,6 +43,8 @@ class InFlightStep:
     """Hooks what a step's requests ask for into the runner, and gathers the results afterwards.
 
     A step that needs neither logits processing nor logprobs runs wholly inside its CUDA graphs.
+    Logits processing depends on the tokens before. So such a step's model is launched early like
+    any other, and it samples once the step before it has been read.
     """
 
     def __init__(self, step: ScheduledStep, runner: ModelRunner, processor: LogitsProcessor):
@@ -62,7 +52,8 @@ class InFlightStep:
         self.failures: list[tuple[Sequence, str]] = []  # These sequences' grammars have failed.
         self._runner = runner
         self._processor = processor
-        self._processed: list[SamplePosition] = []
+        self._processed: list[SampledRun] = []
+        self._defers = False
         self._alternatives: dict[int, int] = {}  # These rows of the logits report logprobs.
         self._logprobs: LogprobsTensors | None = None
         self._prompt_slices = _prompt_slices(step, runner.max_num_seqs)
@@ -70,8 +61,7 @@ class InFlightStep:
         for index, entry in enumerate(step.plan.sampled):
             sampling = step.sequences[entry].sampling
             assert sampling is not None
-            if needs_processing(sampling):
-                self._processed.append(_sample_position(step, index, sampling))
+            self._defers = self._defers or needs_processing(sampling)
             if sampling.logprobs is not None:
                 self._alternatives[index] = sampling.logprobs
 
@@ -80,22 +70,41 @@ class InFlightStep:
         self.launched_at = time.monotonic()
         for sequence in self.step.admitted:
             self._processor.add_request(sequence)
-        needs_logits = bool(self._processed or self._alternatives)
+        needs_logits = self._defers or bool(self._alternatives)
         if relay:
             slices = [(part.first, len(part.following)) for part in self._prompt_slices]
             relay(encode_step(self.step.plan, needs_logits, slices))
-        self.launched = launched = self._runner.launch(
+        self.launched = self._runner.launch(
             self.step.plan,
             process_logits=self._process_logits if needs_logits else None,
             inspect_hidden=self._score_prompts if self._prompt_slices else None,
+            defer_sampling=self._defers,
         )
-        self._processor.count_tokens(launched.token_tensor, self._processed)
-        if self._alternatives:
-            tokens = launched.token_tensor[self._reported_rows]
-            alternatives = list(self._alternatives.values())
-            self._logprobs = LogprobsTensors(self._raw_logprobs, tokens, alternatives)
-            del self._raw_logprobs
-            launched.mark_end()
+        if not self._defers:
+            self._use_tokens()
+
+    def sample(self) -> bool:
+        """Queue the deferred sampling, unless the drafts have yet to reach the host.
+
+        Every earlier step must have been read. Followers have queued their part, which waits.
+        """
+        if (inputs := self.launched.inputs()) is None:
+            return False
+        plan = self.step.plan
+        for first, length in plan.runs():
+            sequence = self.step.sequences[entry := plan.sampled[first]]
+            assert sequence.sampling is not None
+            if sequence.status is not SequenceStatus.FINISHED and needs_processing(
+                sequence.sampling
+            ):
+                drafts = inputs[entry + 1 : entry + length]
+                run = SampledRun(
+                    first, plan.req_indices[entry], sequence, sequence.sampling, drafts
+                )
+                self._processed.append(run)
+        self.launched.sample()
+        self._use_tokens()
+        return True
 
     def read(self) -> ModelRunnerOutput:
         """Call this once the step is done."""
@@ -106,6 +115,16 @@ class InFlightStep:
             entries = (self.step.plan.sampled[index] for index in self._alternatives)
             output.logprobs.update(zip(entries, self._logprobs.to_lists(), strict=True))
         return output
+
+    def _use_tokens(self) -> None:
+        launched = self.launched
+        self._processor.count_tokens(launched.token_tensor, self._processed)
+        if self._alternatives:
+            tokens = launched.token_tensor[self._reported_rows]
+            alternatives = list(self._alternatives.values())
+            self._logprobs = LogprobsTensors(self._raw_logprobs, tokens, alternatives)
+            del self._raw_logprobs
+            launched.mark_end()
 
     def _process_logits(self, logits: Tensor) -> None:
         if self._alternatives:  # Logprobs are the model's own, so they are taken first.

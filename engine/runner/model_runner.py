@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,18 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch, Span, pack_tokens, upload
-from engine.core.scheduler_output import ModelRunnerOutput, SchedulerOutput
+from engine.core.scheduler_output import SchedulerOutput
 from engine.kernels import Kernels
 from engine.models import Model
-from engine.models.drafter import Drafts
 from engine.models.loader import load_model
 from engine.models.sizes import check_sizes
-from engine.runner.cuda_graphs import DecodeGraphs
+from engine.runner.cuda_graphs import Bucket, DecodeGraphs
+from engine.runner.launched_step import LaunchedStep
 from engine.runner.memory import plan_pool
 from engine.runner.request_state import RequestState
 from engine.spec_decode.proposer import Proposer, following_tokens, pack_runs
 from hardware.distributed.bootstrap import join_ranks
 from hardware.memory import allocate_pool
-from hardware.pending import Pending
 from hardware.platform import ResolvedConfig, resolve
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
@@ -51,31 +51,6 @@ def _drafts_label(model: Model) -> str:
     return "head" if model.drafter.method == "mtp" else model.drafter.method
 
 
-class LaunchedStep(Pending[ModelRunnerOutput]):
-    """A step that has been queued on the device. Asking for its result waits until it is done."""
-
-    def __init__(self, tokens: Tensor, drafts: Drafts | None = None) -> None:
-        # The next launch may overwrite this device tensor, so queue whatever reads it first.
-        self.token_tensor = tokens
-        parts = tokens, *(drafts or (None, None))
-        on_host = [None if part is None else part.to("cpu", non_blocking=True) for part in parts]
-        self.event = event = torch.cuda.Event() if tokens.is_cuda else None
-        self.mark_end()
-
-        def result() -> ModelRunnerOutput:
-            if event:
-                event.synchronize()
-            sampled, drafted, confidences = (None if x is None else x.tolist() for x in on_host)
-            return ModelRunnerOutput(sampled or [], drafted, confidences)
-
-        super().__init__(event.query if event else lambda: True, result)
-
-    def mark_end(self) -> None:
-        """Count all that has been queued on the device so far as part of this step."""
-        if self.event:
-            self.event.record()
-
-
 class ModelRunner:
     """Owns a rank's model, KV pool and CUDA graphs, and runs each step on them.
 
@@ -95,6 +70,7 @@ class ModelRunner:
         self.max_num_batched_tokens = setup.max_num_batched_tokens
         self.kernels = setup.kernels | {"graphs": "on" if setup.graphs else "off"}
         self.speculative_tokens = setup.speculative_tokens
+        self.has_drafter = model.drafter is not None
         self.draft_rows_ahead = model.drafter.rows_ahead if model.drafter else 0
         if self.speculative_tokens:
             self.kernels["drafts"] = _drafts_label(model)
@@ -117,12 +93,14 @@ class ModelRunner:
         self._pages = [self._group_pages(index) for index in range(len(model.kv_groups))]
         self._model = model
         self._ops = Kernels(setup)
-        self._state = RequestState(model.kv_groups, self.max_num_seqs, max_model_len, self.device)
+        self._state = RequestState(
+            model.kv_groups, self.max_num_seqs, max_model_len, self.device, self.speculative_tokens
+        )
         self._no_tokens = torch.empty(0, dtype=torch.int32, device=self.device)
         self._proposer: Proposer | None = None
-        if model.drafter:
+        if self.speculative_tokens:
             self._proposer = Proposer(
-                model.drafter, setup, self._state.tables, self._pages, self._sample_tokens
+                model.drafter, setup, self._state, self._pages, self._sample_tokens
             )
         self._graphs: DecodeGraphs | None = None
         if setup.graphs:
@@ -155,82 +133,120 @@ class ModelRunner:
         plan: SchedulerOutput,
         process_logits: TensorHook | None = None,
         inspect_hidden: TensorHook | None = None,
+        defer_sampling: bool = False,
     ) -> LaunchedStep:
-        """Queue one step.
+        """Queue one step. With `defer_sampling`, only its model is queued until `step.sample()`.
 
         `inspect_hidden` is given the final hidden states of all its tokens. `process_logits` may
         change the float32 logits of its sampled entries in place.
         """
+        step = LaunchedStep(self.device, timed=self._proposer is not None)
         self._state.update(plan)
         for kv_group, source, target in plan.copies:
             self._pages[kv_group][target].copy_(self._pages[kv_group][source])
-        if not (plan.req_indices or plan.loads):
-            return LaunchedStep(self._no_tokens)
-        only_decodes = plan.decodes == len(plan.req_indices)
-        if self._graphs and only_decodes and all(load.only_decodes for load in plan.loads):
-            return self._replay(self._graphs, plan, process_logits, inspect_hidden)
-        return self._run_eagerly(plan, process_logits, inspect_hidden)
+
+        def resolve_drafts(packed: Tensor) -> None:
+            if self._proposer and plan.decodes:
+                self._state.resolve(packed[:, : plan.decodes])
+                if defer_sampling:
+                    step.report_inputs(packed[0, : plan.decodes])
+
+        only_decodes = all(load.only_decodes for load in plan.loads)
+        only_decodes &= plan.decodes == len(plan.req_indices)
+        if self._graphs and only_decodes and (plan.decodes or plan.loads):
+            bucket = self._graphs.load(plan)
+            resolve_drafts(bucket.inputs)
+            bucket.model_graph.replay()
+            if inspect_hidden is not None:
+                inspect_hidden(bucket.hidden[: plan.decodes])
+            sample = partial(self._sample_replayed, step, plan, bucket, process_logits)
+        elif plan.req_indices:
+            batch, hidden = self._run_eagerly(plan, resolve_drafts, inspect_hidden)
+            sample = partial(self._sample_eagerly, step, plan, batch, hidden, process_logits)
+        else:
+            sample = partial(self._run_without_tokens, step, plan)
+        if defer_sampling:
+            step.defer(sample)
+        else:
+            sample()
+        return step
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """Run the LM head on hidden states that `inspect_hidden` was given, in float32."""
         return self._model.logits(hidden.contiguous()).float()
 
-    def _replay(
+    @torch.no_grad()
+    def _sample_replayed(
         self,
-        graphs: DecodeGraphs,
+        step: LaunchedStep,
         plan: SchedulerOutput,
+        bucket: Bucket,
         process_logits: TensorHook | None,
-        inspect_hidden: TensorHook | None,
-    ) -> LaunchedStep:
-        bucket = graphs.run_model(plan)
-        if inspect_hidden is not None:
-            inspect_hidden(bucket.hidden[: plan.decodes])
+    ) -> None:
+        assert self._graphs
         tokens = bucket.tokens[: plan.decodes]
         if process_logits is None:
             bucket.sampler_graph.replay()
         else:
             bucket.tokens.zero_()  # A drafter may embed the padding's tokens too.
             tokens.copy_(self._sample(bucket.hidden[: plan.decodes], bucket.batch, process_logits))
-        return LaunchedStep(tokens, graphs.run_drafter(bucket, plan))
+        if self._proposer is None:
+            step.report(tokens)
+            return
+        self._graphs.run_verify(bucket, plan)
+        step.mark_time()
+        step.report(tokens, self._proposer.accepted, self._graphs.run_drafter(plan))
 
     def _run_eagerly(
-        self,
-        plan: SchedulerOutput,
-        process_logits: TensorHook | None,
-        inspect_hidden: TensorHook | None,
-    ) -> LaunchedStep:
-        peer_tokens = [load.tokens for load in plan.loads]
-        peer_runs = [load.sampling_sequences for load in plan.loads]
-        if not (count := len(plan.token_ids)):
-            self._model.dummy_forward(peer_tokens)
-            if self._proposer:
-                self._proposer.dummy_run(peer_tokens, peer_runs)
-            return LaunchedStep(self._no_tokens)
+        self, plan: SchedulerOutput, resolve_drafts: TensorHook, inspect_hidden: TensorHook | None
+    ) -> tuple[Batch, Tensor]:
+        """Return the batch, and the hidden states of its sampled entries."""
+        count = len(plan.token_ids)
         offsets = list(itertools.accumulate(plan.counts[:-1], initial=0))
         spans = list(map(Span, plan.req_indices, plan.starts, plan.counts, offsets))
         positions = np.arange(count) + np.repeat(np.subtract(plan.starts, offsets), plan.counts)
-        packed = pack_tokens(plan.token_ids, np.repeat(plan.req_indices, plan.counts), positions)
-        whole = self._state.batch(upload(packed, self.device), count, plan.decodes, spans)
-        whole.peer_tokens = peer_tokens
+        req_indices = np.repeat(plan.req_indices, plan.counts)
+        packed = upload(pack_tokens(plan.token_ids, req_indices, positions), self.device)
+        resolve_drafts(packed)
+        whole = self._state.batch(packed, count, plan.decodes, spans)
+        whole.peer_tokens = [load.tokens for load in plan.loads]
         batch = whole.with_logits_for([spans[entry] for entry in plan.sampled])
         if inspect_hidden is None:
-            hidden = self._forward(batch)
-        else:
-            hidden = self._forward(whole)
-            inspect_hidden(hidden)
-            hidden = batch.select(hidden)
-        tokens = (
-            self._sample(hidden, batch.narrowed(), process_logits)
-            if plan.sampled
-            else self._no_tokens
-        )
+            return batch, self._forward(batch)
+        inspect_hidden(hidden := self._forward(whole))
+        return batch, batch.select(hidden)
+
+    @torch.no_grad()
+    def _sample_eagerly(
+        self,
+        step: LaunchedStep,
+        plan: SchedulerOutput,
+        batch: Batch,
+        hidden: Tensor,
+        process_logits: TensorHook | None,
+    ) -> None:
+        tokens = self._no_tokens
+        if plan.sampled:
+            tokens = self._sample(hidden, batch.narrowed(), process_logits)
         if self._proposer is None:
-            return LaunchedStep(tokens)
+            step.report(tokens)
+            return
         runs = upload(pack_runs(plan), self.device)
-        following = upload(following_tokens(plan), self.device)
-        self._proposer.verify(batch, following, tokens, runs)
-        return LaunchedStep(tokens, self._proposer.draft(runs.shape[1], peer_runs))
+        self._proposer.verify(batch, upload(following_tokens(plan), self.device), tokens, runs)
+        step.mark_time()
+        peer_runs = [load.drafting_sequences for load in plan.loads]
+        drafts = self._proposer.draft(plan.load.drafting_sequences, peer_runs)
+        step.report(tokens, self._proposer.accepted, drafts)
+
+    def _run_without_tokens(self, step: LaunchedStep, plan: SchedulerOutput) -> None:
+        """Lend this rank's experts to the other data-parallel ranks, if there are any."""
+        if peer_tokens := [load.tokens for load in plan.loads]:
+            self._model.dummy_forward(peer_tokens)
+            if self._proposer:
+                peer_runs = [load.drafting_sequences for load in plan.loads]
+                self._proposer.dummy_run(peer_tokens, peer_runs)
+        step.report(self._no_tokens)
 
     def _forward(self, batch: Batch) -> Tensor:
         return self._model.forward(batch, self._pages)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.batch import Batch, Span, upload
 from engine.core.scheduler_output import PENDING_TOKEN, SchedulerOutput
+from engine.models.drafter import Anchors
 from protocol.layout import KVCacheGroup
 
 # A request's settings are temperature, top_p and min_p as float32, top_k, and its sampling key.
@@ -18,9 +19,9 @@ GREEDY_BELOW = 1e-5
 
 
 class RequestState:
-    """Each running request's sampling settings, page tables and last token, by request index.
+    """Each running request's sampling settings, page tables, last token and drafts, by index.
 
-    The settings and the tables share one buffer, so that one scatter updates them all.
+    The settings, the drafts and the tables share one buffer, so that one scatter updates them all.
     """
 
     def __init__(
@@ -29,16 +30,21 @@ class RequestState:
         max_num_seqs: int,
         max_model_len: int,
         device: torch.device,
+        speculative_tokens: int = 0,
     ) -> None:
         self.padding_index = max_num_seqs  # A graph's padding tokens point at this spare index.
-        widths = [SETTINGS_WORDS, *(group.pages_for(max_model_len) for group in kv_groups)]
+        # Drafts lie in a ring by their position. It spans the step in flight and the next one.
+        self._ring = 2 * (speculative_tokens + 1)
+        widths = [SETTINGS_WORDS, self._ring, *(g.pages_for(max_model_len) for g in kv_groups)]
         sizes = [-(-(max_num_seqs + 1) * width // 4) * 4 for width in widths]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        self.settings, *self.tables = (
+        self.settings, self._drafts, *self.tables = (
             part[: (max_num_seqs + 1) * width].view(max_num_seqs + 1, width)
             for part, width in zip(self._words.split(sizes), widths, strict=True)
         )
         self.last_tokens = torch.zeros(max_num_seqs + 1, dtype=torch.int32, device=device)
+        # With speculation, this many tokens are computed and accepted. The last token comes next.
+        self._lengths = torch.zeros_like(self.last_tokens)
 
     def update(self, plan: SchedulerOutput) -> None:
         words: dict[int, int] = {}  # The last write must win, which a scatter does not promise.
@@ -54,9 +60,37 @@ class RequestState:
             if first + len(pages) > width:
                 raise IndexError(f"a page table has {width} entries, not {first + len(pages)}")
             words.update(enumerate(pages, int(table.storage_offset()) + req_index * width + first))
+        ring, drafts_at = self._ring, int(self._drafts.storage_offset())
+        for req_index, first, token_ids in plan.guesses:
+            row = drafts_at + req_index * ring
+            words.update((row + at % ring, token) for at, token in enumerate(token_ids, first))
         if words:
             indexes, values = upload([list(words), list(words.values())], self._words.device)
             self._words.index_copy_(0, indexes.long(), values)
+
+    def advance(self, anchors: Anchors) -> None:
+        """Let sequences go on from the positions that a step has accepted."""
+        req_indices = anchors.req_indices.long()
+        self.last_tokens.index_copy_(0, req_indices, anchors.token_ids)
+        self._lengths.index_copy_(0, req_indices, anchors.positions + 1)
+
+    def keep_drafts(self, anchors: Anchors, token_ids: Tensor) -> None:
+        """Keep [sequence, draft] for the next step. They follow the token sampled at the anchor."""
+        ahead = torch.arange(2, 2 + token_ids.shape[1], device=token_ids.device)
+        cells = self._cells(anchors.req_indices[:, None], anchors.positions[:, None] + ahead)
+        self._drafts.view(-1).index_copy_(0, cells.flatten(), token_ids.flatten())
+
+    def resolve(self, decodes: Tensor) -> None:
+        """Put the true positions and the drafts into the decodes of `pack_tokens`, in place."""
+        token_ids, req_indices, positions = decodes
+        nth_draft = PENDING_TOKEN - token_ids
+        true_positions = self._lengths.index_select(0, req_indices) + nth_draft
+        torch.where(nth_draft >= 0, true_positions, positions, out=positions)
+        drafts = self._drafts.view(-1).index_select(0, self._cells(req_indices, positions))
+        torch.where(nth_draft > 0, drafts, token_ids, out=token_ids)
+
+    def _cells(self, req_indices: Tensor, positions: Tensor) -> Tensor:
+        return torch.add(positions % self._ring, req_indices, alpha=self._ring)
 
     def batch(self, packed: Tensor, count: int, decodes: int, spans: Sequence[Span]) -> Batch:
         """Unpack `pack_tokens`, putting in the tokens that the host has not read yet."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.batch import upload
 from engine.core.sequence import Sequence
 from engine.runner.model_runner import ModelRunner
-from engine.sample.grammar import GrammarError, Grammars
+from engine.sample.grammar import Grammars, bitmask, mask_words
 from protocol.requests import SamplingParams
 
 # This bias bans stop tokens before `min_tokens`. It is finite, so that a stop token still wins
@@ -19,15 +19,36 @@ from protocol.requests import SamplingParams
 TOO_EARLY = -1e9
 
 
-class SamplePosition(NamedTuple):
-    """One row of a step's logits that needs processing."""
+class SampledRun(NamedTuple):
+    """A sequence's rows of a step's logits: one after its last token, and one after each draft."""
 
-    logits_row: int
+    first_row: int
     req_index: int
     sequence: Sequence
     sampling: SamplingParams
-    answered: int  # This many tokens of the answer come before it, counting drafts.
+    drafts: list[int]
+
+    @property
+    def rows(self) -> range:
+        return range(self.first_row, self.first_row + 1 + len(self.drafts))
+
+
+class _Position(NamedTuple):
+    """One of those rows."""
+
+    logits_row: int
+    req_index: int
+    sampling: SamplingParams
     drafts: list[int]  # Its token counts only if these drafts are accepted.
+
+
+def _penalised(runs: list[SampledRun]) -> list[_Position]:
+    return [
+        _Position(row, run.req_index, run.sampling, run.drafts[:nth])
+        for run in runs
+        if is_penalised(run.sampling)
+        for nth, row in enumerate(run.rows)
+    ]
 
 
 def is_penalised(sampling: SamplingParams) -> bool:
@@ -42,10 +63,7 @@ def needs_processing(sampling: SamplingParams) -> bool:
 
 
 class LogitsProcessor:
-    """Changes a step's logits on the device, as each request asks.
-
-    Only a grammar needs the previous token on the host. The rest lets steps overlap.
-    """
+    """Changes a step's logits on the device, as each request asks."""
 
     def __init__(self, runner: ModelRunner, grammars: Grammars) -> None:
         self._device = runner.device
@@ -61,18 +79,16 @@ class LogitsProcessor:
             seen[prompt] += 1
             self._seen[sequence.req_index] = upload(seen, self._device)
 
-    def apply(self, logits: Tensor, positions: list[SamplePosition]) -> list[tuple[Sequence, str]]:
+    def apply(self, logits: Tensor, runs: list[SampledRun]) -> list[tuple[Sequence, str]]:
         """Edit the logits in place. Return the sequences whose grammars failed, and why."""
-        self._bias(logits, positions)
-        self._penalise(
-            logits, [position for position in positions if is_penalised(position.sampling)]
-        )
-        self._keep_allowed(logits, positions)
-        return self._constrain(logits, positions)
+        self._bias(logits, runs)
+        self._penalise(logits, _penalised(runs))
+        self._keep_allowed(logits, runs)
+        return self._constrain(logits, [run for run in runs if run.sampling.grammar])
 
-    def count_tokens(self, tokens: Tensor, positions: list[SamplePosition]) -> None:
+    def count_tokens(self, tokens: Tensor, runs: list[SampledRun]) -> None:
         """Add the sampled tokens to the penalties' counts, without reading them on the host."""
-        penalised = [position for position in positions if is_penalised(position.sampling)]
+        penalised = _penalised(runs)
         if not penalised:
             return
         places = [(position.logits_row, position.req_index) for position in penalised]
@@ -94,20 +110,24 @@ class LogitsProcessor:
         """For each request and token, twice its count in the answer, plus 1 if in the prompt."""
         return torch.zeros(self._shape, dtype=torch.int32, device=self._device)
 
-    def _bias(self, logits: Tensor, positions: list[SamplePosition]) -> None:
+    def _bias(self, logits: Tensor, runs: list[SampledRun]) -> None:
         cells: list[tuple[int, int]] = []
         amounts: list[float] = []
-        for index, _, _, sampling, answered, _ in positions:
-            biases = sampling.logit_bias
-            if answered < sampling.min_tokens:
-                biases = biases | dict.fromkeys(sampling.stop_token_ids, TOO_EARLY)
-            cells += [(index, token) for token in biases]
-            amounts += biases.values()
+        for run in runs:
+            sampling, answered = run.sampling, len(run.sequence.tokens) - run.sequence.prompt_length
+            if not (sampling.logit_bias or answered < sampling.min_tokens):
+                continue
+            for before, row in enumerate(run.rows, answered):
+                biases = sampling.logit_bias
+                if before < sampling.min_tokens:
+                    biases = biases | dict.fromkeys(sampling.stop_token_ids, TOO_EARLY)
+                cells += [(row, token) for token in biases]
+                amounts += biases.values()
         if cells:
             indexes, tokens = upload(cells, self._device).T
             logits[indexes, tokens] += self._floats(amounts)
 
-    def _penalise(self, logits: Tensor, positions: list[SamplePosition]) -> None:
+    def _penalise(self, logits: Tensor, positions: list[_Position]) -> None:
         if not positions:
             return
         indexes, req_indices = upload(
@@ -130,42 +150,45 @@ class LogitsProcessor:
         edited.addcmul_(answered.clamp_(max=1), presence, value=-1)
         logits[indexes] = edited
 
-    def _keep_allowed(self, logits: Tensor, positions: list[SamplePosition]) -> None:
-        indexes, masks = [], []
-        for index, _, sequence, sampling, _, _ in positions:
-            if not sampling.allowed_token_ids:
+    def _keep_allowed(self, logits: Tensor, runs: list[SampledRun]) -> None:
+        rows: list[int] = []
+        masks: list[np.ndarray] = []
+        for run in runs:
+            if not run.sampling.allowed_token_ids:
                 continue
-            if sequence not in self._allowed:
-                flags = np.zeros(-(-logits.shape[1] // 32) * 32, bool)
-                flags[list(sampling.allowed_token_ids)] = True
-                self._allowed[sequence] = np.packbits(flags, bitorder="little").view(np.int32)
-            masks.append(self._allowed[sequence])
-            indexes.append(index)
-        self._mask(logits, indexes, masks)
+            if run.sequence not in self._allowed:
+                self._allowed[run.sequence] = bitmask(
+                    run.sampling.allowed_token_ids, self._shape[1]
+                )
+            masks += [self._allowed[run.sequence]] * len(run.rows)
+            rows += run.rows
+        if rows:
+            self._mask(logits, rows, upload(np.stack(masks), self._device))
 
-    def _constrain(
-        self, logits: Tensor, positions: list[SamplePosition]
-    ) -> list[tuple[Sequence, str]]:
-        indexes, masks, failures = [], [], []
-        for index, _, sequence, sampling, _, drafts in positions:
-            if not sampling.grammar:
-                continue
-            try:
-                masks.append(self._grammars.allowed(sequence, sampling.grammar, drafts))
-                indexes.append(index)
-            except GrammarError as error:
-                failures.append((sequence, str(error)))
-        self._mask(logits, indexes, masks)
+    def _constrain(self, logits: Tensor, runs: list[SampledRun]) -> list[tuple[Sequence, str]]:
+        if not runs:
+            return []
+        rows = [row for run in runs for row in run.rows]
+        shape = len(rows), mask_words(self._shape[1])
+        masks = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
+        failures = self._grammars.fill(masks.numpy(), [(run.sequence, run.drafts) for run in runs])
+        self._mask(logits, rows, masks.to(self._device, non_blocking=True))
         return failures
 
-    def _mask(self, logits: Tensor, indexes: list[int], masks: list[np.ndarray]) -> None:
-        """In each of these rows, forbid the tokens that its bitmask of 32-bit words leaves out."""
-        if masks:
-            words = upload(np.stack(masks), self._device)[:, :, None]
-            bits = torch.arange(32, dtype=torch.int32, device=self._device)
-            forbidden = (words >> bits & 1 == 0).flatten(1)[:, : logits.shape[1]]
-            rows = upload(indexes, self._device)
-            logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
+    def _mask(self, logits: Tensor, rows: list[int], masks: Tensor) -> None:
+        """In each of these rows, forbid the tokens that its bitmask leaves out."""
+        if len(rows) < len(logits):  # Masks are far smaller than logits, so those stay in place.
+            every = masks.new_full((len(logits), masks.shape[1]), -1)
+            masks = every.index_copy_(0, upload(rows, self._device).long(), masks)
+        forbidden = self._zero_bits.index_select(0, masks.view(torch.uint8).flatten().int())
+        forbidden = forbidden.view(torch.bool).view(len(logits), -1)
+        logits.masked_fill_(forbidden[:, : logits.shape[1]], -torch.inf)
+
+    @functools.cached_property
+    def _zero_bits(self) -> Tensor:
+        """For each byte, eight booleans in one word, which say which of its bits are 0."""
+        flags = np.unpackbits(~np.arange(256, dtype=np.uint8), bitorder="little")
+        return upload(flags.view(np.int32), self._device).view(torch.int64)
 
     def _floats(self, values: list[float] | list[tuple[float, float, float]]) -> Tensor:
         return upload(np.array(values, np.float32).view(np.int32), self._device).view(torch.float32)

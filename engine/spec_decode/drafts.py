@@ -1,60 +1,77 @@
-"""Chooses each sequence's drafts: those of the model's drafter, or n-grams from its own text."""
+"""The host's part in speculation: how many drafts each sequence verifies, and whether to draft.
 
-from array import array
-from weakref import WeakKeyDictionary
+A step is planned while the one before it is still running. So the host knows neither where a
+sequence will stand nor what the drafter will write, and leaves both to the device.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
 
 from engine.core.scheduler_output import ModelRunnerOutput
-from engine.core.sequence import Sequence, SequenceStatus
-from engine.core.step_builder import ScheduledStep
-from engine.spec_decode.draft_budget import DraftBudget
-
-NGRAM_SIZES = (4, 3, 2)
-SEARCHED_TOKENS = 1 << 15  # This keeps the host's time for a step independent of the context.
-_TOKEN_BYTES = array("I").itemsize
+from engine.core.sequence import Sequence
+from engine.core.step_builder import PlannedDrafts, ScheduledStep
+from engine.spec_decode.acceptance import Acceptance
+from engine.spec_decode.draft_budget import LEAST_CHANCE, DraftBudget
+from engine.spec_decode.ngram import NGrams
 
 
 class DraftManager:
-    """Decides, between two steps, which drafts the next one verifies."""
+    """Plans the drafts of each step, and learns from its results."""
 
-    def __init__(self, count: int, eos_token_ids: tuple[int, ...]) -> None:
-        self._count = count
-        self._eos_token_ids = eos_token_ids
-        self.budget = DraftBudget()
-        self._texts: WeakKeyDictionary[Sequence, bytearray] = WeakKeyDictionary()
+    def __init__(self, count: int, max_num_seqs: int, has_drafter: bool) -> None:
+        self._count, self._has_drafter = count, has_drafter
+        self.guess = None if has_drafter else NGrams().guess
+        self.acceptance, self.budget = Acceptance(max_num_seqs, count), DraftBudget()
+        self.run_drafter = has_drafter  # The step that was planned last should end with drafting.
+        # The device knows the length of these request indices, and has the drafter's drafts.
+        self._ready = np.zeros(max_num_seqs, bool)
 
-    def prepare(
-        self, step: ScheduledStep, result: ModelRunnerOutput, seconds: float
-    ) -> dict[Sequence, list[int]]:
-        """Return drafts for the sequences that sampled in a step, which took `seconds`."""
-        plan, prepared = step.plan, {}
-        sampled = dict.fromkeys(step.sequences[entry] for entry in plan.sampled)
-        going_on = [(i, s) for i, s in enumerate(sampled) if s.status is SequenceStatus.RUNNING]
-        lengths = [self._count] * len(going_on)
-        if result.confidences and going_on:
-            if plan.load.only_decodes and all(load.only_decodes for load in plan.loads):
-                self.budget.observe(plan.decodes, seconds)
-            lengths = self.budget.lengths([result.confidences[index] for index, _ in going_on])
-        for (index, sequence), length in zip(going_on, lengths, strict=True):
-            from_drafter = result.drafts[index] if result.drafts else None
-            drafts = self.propose(sequence, from_drafter)[:length]
-            # A grammar's matcher cannot be rolled back over an EOS token.
-            if sequence.sampling and sequence.sampling.grammar:
-                ends = (i for i, token in enumerate(drafts) if token in self._eos_token_ids)
-                drafts = drafts[: next(ends, len(drafts))]
-            prepared[sequence] = drafts
-        return prepared
+    def plan(self, running: Iterable[Sequence]) -> dict[Sequence, PlannedDrafts]:
+        """Choose the drafts of the next step."""
+        indices = {s: s.req_index for s in running if s.req_index is not None and s.answering}
+        if not indices:
+            return {}
+        req_indices = list(indices.values())
+        chances = self.acceptance.chances(req_indices)
+        self.run_drafter = self._has_drafter and self.budget.worth_drafting(chances)
+        ready = self._ready[req_indices] & (chances[:, 0] >= LEAST_CHANCE)
+        guesses: dict[Sequence, list[int]] = {}
+        if self.guess:
+            for row, sequence in enumerate(indices):
+                if ready[row]:
+                    count = sequence.num_output_placeholders + self._count
+                    guesses[sequence] = self.guess(sequence, count)
+                    ready[row] = bool(guesses[sequence])
+        lengths = self.budget.lengths(chances * ready[:, None], self.run_drafter)
+        return {
+            sequence: PlannedDrafts(length, guesses.get(sequence))
+            for sequence, length in zip(indices, lengths, strict=True)
+            if length
+        }
 
-    def propose(self, sequence: Sequence, from_drafter: list[int] | None) -> list[int]:
-        """Without a drafter, guess what followed the last few tokens when they last came."""
-        if from_drafter is not None:
-            return from_drafter
-        text = self._texts.setdefault(sequence, bytearray())
-        text += array("I", sequence.tokens[len(text) // _TOKEN_BYTES :]).tobytes()
-        oldest = max(0, len(text) - SEARCHED_TOKENS * _TOKEN_BYTES)
-        for size in NGRAM_SIZES:
-            place = text.rfind(text[-size * _TOKEN_BYTES :], oldest, len(text) - _TOKEN_BYTES)
-            if place >= 0 and place % _TOKEN_BYTES == 0:
-                start = place // _TOKEN_BYTES + size
-                followed = sequence.tokens[start : start + self._count]
-                return (followed * self._count)[: self._count]  # A short loop is repeated.
-        return []
+    def launched(self, step: ScheduledStep) -> None:
+        plan = step.plan
+        admitted = [request.req_index for request in plan.new_requests]
+        self.acceptance.reset(admitted)
+        self._ready[admitted] = False
+        sampled = [plan.req_indices[entry] for entry in plan.sampled]
+        self._ready[sampled] = plan.run_drafter or not self._has_drafter
+
+    def observe(self, step: ScheduledStep, result: ModelRunnerOutput) -> None:
+        plan = step.plan
+        if not plan.sampled:
+            return
+        loads = plan.loads or [plan.load]
+        if all(load.only_decodes for load in loads):  # Data-parallel ranks wait for the fullest.
+            tokens = max(load.tokens for load in loads)
+            drafted = max(load.drafting_sequences for load in loads) if self._has_drafter else 0
+            self.budget.observe(tokens, result.model_s, drafted, result.drafter_s)
+        first, length = np.array(plan.runs()).T
+        entries = [plan.sampled[index] for index in first.tolist()]
+        # A request index may have passed to another sequence since the step was planned.
+        kept = np.flatnonzero([step.sequences[e].req_index == plan.req_indices[e] for e in entries])
+        req_indices = np.array([plan.req_indices[entry] for entry in entries])[kept]
+        self.acceptance.observe(req_indices, length[kept] - 1, np.array(result.accepted)[kept])
+        if result.confidences:
+            self.acceptance.note_confidences(req_indices, np.array(result.confidences)[kept])

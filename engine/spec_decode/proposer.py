@@ -1,4 +1,4 @@
-"""Runs a model's drafter after a step, wholly on the device, so that CUDA graphs can replay it.
+"""Accepts a step's drafts and makes the next, wholly on the device, so that graphs can replay it.
 
 In a step, a sequence samples at a *run* of consecutive positions: its last token, then each draft.
 A draft is accepted if it equals the token that was sampled before it. Rejected drafts need no
@@ -15,16 +15,16 @@ from torch import Tensor
 from engine.batch import PADDING, Batch
 from engine.core.scheduler_output import SchedulerOutput
 from engine.models.drafter import Anchors, Drafter, Drafts, Sampler
+from engine.runner.request_state import RequestState
 from hardware.platform import ResolvedConfig
 
 
 def pack_runs(plan: SchedulerOutput, size: int = 0) -> np.ndarray:
     """List where each run starts, its length and its sequence's capacity. Pad to `size` runs."""
-    runs, first = [], 0
-    for _, group in itertools.groupby(plan.sampled, key=plan.req_indices.__getitem__):
-        entries = list(group)
-        runs.append((first, len(entries), plan.capacities.get(plan.req_indices[entries[0]], 0)))
-        first += len(entries)
+    runs = [
+        (first, length, plan.capacities.get(plan.req_indices[plan.sampled[first]], 0))
+        for first, length in plan.runs()
+    ]
     runs += [(0, 0, 0)] * (size - len(runs))
     return np.array(runs, np.int32).reshape(-1, 3).T
 
@@ -38,7 +38,7 @@ def following_tokens(plan: SchedulerOutput) -> np.ndarray:
 
 
 class Proposer:
-    """Finds how many drafts each sequence had right, and has the drafter go on from there.
+    """Finds how many drafts each sequence had right, and has any drafter go on from there.
 
     The first half's shapes follow the step's tokens, and the second's its sequences. So each has
     graphs of its own, and the anchors pass between them in buffers that never move.
@@ -46,17 +46,18 @@ class Proposer:
 
     def __init__(
         self,
-        drafter: Drafter,
+        drafter: Drafter | None,
         setup: ResolvedConfig,
-        tables: Sequence[Tensor],
+        state: RequestState,
         pages: Sequence[Tensor],
         sample: Sampler,
     ) -> None:
         self._drafter, self._count = drafter, setup.speculative_tokens
-        self._tables, self._pages, self._sample = tables, pages, sample
-        buffers = (tables[0].new_zeros(setup.max_num_seqs) for _ in Anchors._fields)
+        self._state, self._pages, self._sample = state, pages, sample
+        self.accepted = state.last_tokens.new_zeros(setup.max_num_seqs)  # It has one for each run.
+        buffers = (torch.zeros_like(self.accepted) for _ in Anchors._fields)
         self._anchors = Anchors(*buffers)
-        self.can_draft = drafter.tokens_per_anchor > 0
+        self.can_draft = drafter is not None and drafter.tokens_per_anchor > 0
 
     def verify(self, batch: Batch, following: Tensor, sampled: Tensor, runs: Tensor) -> None:
         """Note each run's anchor, and store the drafter's KV for a batch that the model has run."""
@@ -66,30 +67,40 @@ class Proposer:
         agrees = (steps < length[:, None]) & (
             batch.select(batch.token_ids)[later] == sampled[later - 1]
         )
-        last = first + agrees.cumprod(dim=1).sum(dim=1)
+        accepted = agrees.cumprod(dim=1).sum(dim=1)
+        self.accepted[: len(accepted)].copy_(accepted)
+        last = first + accepted
         token_ids = sampled[last]
         if batch.logits_indices is None:
             following = sampled
         else:
             following = following.index_copy(0, batch.logits_indices.long(), sampled)
             last = batch.logits_indices[last]
-        positions = torch.where(length > 0, batch.positions[last], PADDING)
-        anchors = Anchors(token_ids, batch.req_indices[last], positions, capacity)
-        for buffer, values in zip(self._anchors, anchors, strict=True):
-            buffer[: len(values)].copy_(values)
-        self._drafter.store(batch, following, last, self._pages)
+        padding = length == 0
+        req_indices = batch.req_indices[last].masked_fill_(padding, self._state.padding_index)
+        positions = batch.positions[last].masked_fill_(padding, PADDING)
+        anchors = Anchors(token_ids, req_indices, positions, capacity)
+        self._state.advance(anchors)
+        if self._drafter:
+            for buffer, values in zip(self._anchors, anchors, strict=True):
+                buffer[: len(values)].copy_(values)
+            self._drafter.store(batch, following, last, self._pages)
 
     def draft(self, runs: int, peer_runs: Sequence[int] = ()) -> Drafts | None:
         """Draft for the first `runs` of those just verified. `peer_runs` counts each DP rank's."""
-        if not (self.can_draft and (runs or any(peer_runs))):
+        if not (self._drafter and self.can_draft and (runs or any(peer_runs))):
             return None
         if not runs:
             self._drafter.dummy_draft(peer_runs)
             return None
         anchors = Anchors(*(buffer[:runs] for buffer in self._anchors))
-        return self._drafter.draft(anchors, self._tables, self._pages, self._sample, peer_runs)
+        tables = self._state.tables
+        drafts = self._drafter.draft(anchors, tables, self._pages, self._sample, peer_runs)
+        self._state.keep_drafts(anchors, drafts.token_ids)
+        return drafts
 
     def dummy_run(self, peer_tokens: Sequence[int], peer_runs: Sequence[int]) -> None:
         """Run without tokens, since other data-parallel ranks need this rank's experts."""
-        self._drafter.dummy_store(peer_tokens)
+        if self._drafter:
+            self._drafter.dummy_store(peer_tokens)
         self.draft(0, peer_runs)

@@ -1,13 +1,23 @@
 """Overlapped steps, a GPU's normal mode, give the answers of steps that run one at a time."""
 
 import itertools
+import random
+from pathlib import Path
 
 import pytest
 
-from tests.engine.spec_decode.injection import inject_answers
+from engine.core.sequence import Sequence
+from engine.engine import Engine
+from protocol.config import EngineConfig
+from protocol.requests import SamplingParams
+from tests.engine.driver import SMALL, small_runner
+from tests.engine.spec_decode.injection import inject, inject_answers, verify_all
 from tests.engine.spec_decode.test_output import DRAFTS, HOT, PROMPTS, REQUESTS, ask_all, by_prompt
 from tests.support.late_runner import load_late_runner
+from tests.support.oracle import random_prompt
+from tests.support.ranks import Group
 from tests.worker.rig import Rig
+from tests.worker.test_sampling import GRAMMAR
 
 SETTINGS = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
 ANSWER = 24
@@ -24,7 +34,6 @@ def rigs(request, tiny_model, with_head):
     ):
         yield prompt, late
         assert late.prefill.engine.runner.overlapped
-        assert drafts or late.decode.engine.runner.overlapped
 
 
 @pytest.mark.parametrize("kind", [*REQUESTS, "more choices than fit"])
@@ -34,8 +43,68 @@ def test_answers_do_not_change(rigs, kind):
     expected = ask_all(prompt, PROMPTS, ANSWER, **asked)
     if late.decode.engine.drafts:
         inject_answers(late.decode, by_prompt(PROMPTS, expected), itertools.cycle([1, 3, 0, 2]))
+    before = late.decode.engine.runner.overlapped
     answers = ask_all(late, PROMPTS, ANSWER, **asked)
+    assert late.decode.engine.runner.overlapped > before
     for answer, wanted in zip(answers, expected, strict=True):
         assert (answer.choices, answer.finish_reasons) == (wanted.choices, wanted.finish_reasons)
         for ours, theirs in zip(answer.logprobs[0], wanted.logprobs[0], strict=True):
             assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
+
+
+def late_engine(folder, **settings):
+    config = EngineConfig(folder=str(folder), speculative_tokens=DRAFTS, **(SMALL | settings))
+    return Engine(load_late_runner(config))
+
+
+@pytest.mark.parametrize("drafter", ["with_head", "with_dspark"])
+def test_a_step_verifies_drafts_that_the_host_has_not_seen(request, drafter):
+    """At this temperature the noise alone picks each token, so every draft must be right."""
+    folder, steps = request.getfixturevalue(drafter).folder, 4
+    hot = SamplingParams(max_tokens=1 + steps * (1 + DRAFTS), temperature=1e6)
+    engine = late_engine(folder)
+    verify_all(engine.drafts)
+    assert engine.generate(PROMPTS[:2], hot) == Engine(small_runner(folder)).generate(
+        PROMPTS[:2], hot
+    )
+    assert engine.runner.overlapped == steps
+    assert engine.scheduler.counters.accepted_drafts == 2 * steps * DRAFTS
+
+
+def test_preemptions_and_aborts_under_steps_in_flight_spoil_no_answer(tiny_model):
+    folder, draws = tiny_model("qwen2-mixed"), random.Random(0)
+    prompts = [random_prompt(length) for length in (3, 9, 17, 22, 30)]
+    sampling = SamplingParams(max_tokens=30, frequency_penalty=0.5, **HOT)
+    answers = Engine(small_runner(folder)).generate(prompts, sampling)
+    expected = dict(zip(map(len, prompts), answers, strict=True))
+    engine = late_engine(folder, kv_cache_tokens=128, max_num_seqs=3)
+    counts = (draws.randint(0, DRAFTS) for _ in itertools.count())
+    inject(engine, lambda own, _: expected[own.prompt_length][len(own.answer) :], counts)
+    sequences = [Sequence(prompt[:], len(prompt), sampling) for prompt in 4 * prompts]
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    while engine.scheduler.waiting or engine.scheduler.running or engine.newest_step:
+        engine.step()
+        if engine.scheduler.running and draws.random() < 0.02:
+            engine.scheduler.end(draws.choice(engine.scheduler.running))
+    for sequence in sequences:
+        assert sequence.answer == expected[sequence.prompt_length][: len(sequence.answer)]
+    assert {sequence.finish_reason for sequence in sequences} == {None, "length"}
+    assert engine.scheduler.counters.preemptions and engine.scheduler.counters.accepted_drafts
+    assert engine.cache.counts().held == 0
+
+
+@pytest.mark.parametrize("drafter", ["with_head", "with_dspark"])
+def test_ranks_overlap_while_one_waits_for_masks_and_one_skips_its_drafter(request, drafter):
+    folder = request.getfixturevalue(drafter).folder
+    asked = [SamplingParams(max_tokens=9, temperature=1e6, grammar=g) for g in (None, GRAMMAR)]
+    plain = Engine(small_runner(folder), tokenizer_file=Path(folder, "tokenizer.json"))
+    with Group(folder, 2, 2, load=load_late_runner, speculative_tokens=DRAFTS) as group:
+        for engine in group.engines:
+            verify_all(engine.drafts)
+        in_turn = itertools.cycle([True, False, False])
+        group.engines[1].drafts.budget.worth_drafting = lambda chances: next(in_turn)
+        answers = group.run(*(lambda e, own=own: e.generate(PROMPTS[:2], own) for own in asked))
+    assert answers == [plain.generate(PROMPTS[:2], own) for own in asked]
+    for engine in group.engines:
+        assert engine.runner.overlapped and engine.scheduler.counters.drafted_steps

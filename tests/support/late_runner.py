@@ -24,9 +24,9 @@ def finishing_when(runner, is_finished):
     return launch_late
 
 
-def load_late_runner(*arguments):
+def load_late_runner(*arguments, load=load_runner, **options):
     """Stands in for `load_runner`. `overlapped` counts the steps that were launched early."""
-    runner, polls = load_runner(*arguments), Counter()
+    runner, polls = load(*arguments, **options), Counter()
 
     def is_finished(step):
         polls[step] += 1

@@ -72,8 +72,7 @@ class DSpark:
         rotation = self._rotary.cached(batch)
         for kv, norm, window in zip(rows, self.kv_norms, self._windows(pages), strict=True):
             self._kernels.rotate_and_store(None, kv, norm, rotation, window, batch)
-        # The leader's step must outlast its followers' KV writes. Drafting's own sums see to that.
-        if self._tp_group and not (self.block and len(anchors)):
+        if self._tp_group:  # The leader's step must outlast its followers' KV writes.
             self._tp_group.all_reduce(context.new_zeros(1))
 
     def draft(

@@ -16,6 +16,7 @@ from engine.core.page_pool import PagePool
 from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.scheduler_output import PENDING_TOKEN, ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
+from engine.core.step_builder import PlannedDrafts
 from protocol.kv_transfer.handoff import granted_entries
 from protocol.layout import KVCacheGroup, PoolLayout, prefix_block, prefix_rule
 from protocol.prefix import short_hash
@@ -66,7 +67,7 @@ class Device:
         self.kv_groups = layout.kv_groups
         self.memory = [{} for _ in layout.kv_groups]  # page -> row within it -> prefix
         self.tables = {}
-        self.last_token = {}
+        self.known = {}  # row -> the tokens that it has accepted, and the one sampled last
 
     def run(self, step):
         plan, tokens = step.plan, iter(step.plan.token_ids)
@@ -75,24 +76,34 @@ class Device:
                 self.tables[write.kv_group, write.req_index, entry] = page
         for index, source, target in plan.copies:
             self.memory[index][target] = dict(self.memory[index][source])
+        guesses = {row: dict(enumerate(ids, first)) for row, first, ids in plan.guesses}
+        result, known = ModelRunnerOutput([]), []
         for entry, (sequence, row, start) in enumerate(
             zip(step.sequences, plan.req_indices, plan.starts, strict=True)
         ):
             fed = [next(tokens) for _ in range(plan.counts[entry])]
-            known = sequence.tokens[:start] + [
-                self.last_token[row] if token == PENDING_TOKEN else token for token in fed
-            ]
-            for index, kind in enumerate(self.kv_groups):
-                live = kind.live_rows(start)
-                for at in range(live.start, len(known) // kind.tokens_per_row):
-                    page = self.tables[index, row, at // kind.rows_per_page]
-                    if at not in live:
-                        self.write(index, page, at, known)
-                    held = self.memory[index].get(page, {}).get(at % kind.rows_per_page)
-                    assert held == known[: (at + 1) * kind.tokens_per_row]
+            if is_draft := fed[0] < PENDING_TOKEN:
+                known = [*known, guesses[row][len(known)]]
+            else:
+                known = self.known[row] if fed == [PENDING_TOKEN] else sequence.tokens[:start] + fed
+            assert len(known) <= start + len(fed) <= sequence.final_length
+            self.compute(row, known, len(known) - len(fed))
             if entry in plan.sampled:
-                self.last_token[row] = next_token(known, sequence.choice)
-        return [self.last_token[plan.req_indices[entry]] for entry in plan.sampled]
+                result.tokens.append(next_token(known, sequence.choice))
+                if not is_draft or known == self.known[row]:
+                    self.known[row] = [*known, result.tokens[-1]]
+                    result.accepted.append(result.accepted.pop() + 1 if is_draft else 0)
+        return result
+
+    def compute(self, row, known, start):
+        for index, kind in enumerate(self.kv_groups):
+            live = kind.live_rows(start)
+            for at in range(live.start, len(known) // kind.tokens_per_row):
+                page = self.tables[index, row, at // kind.rows_per_page]
+                if at not in live:
+                    self.write(index, page, at, known)
+                held = self.memory[index].get(page, {}).get(at % kind.rows_per_page)
+                assert held == known[: (at + 1) * kind.tokens_per_row]
 
     def write(self, index, page, at, tokens):
         kind = self.kv_groups[index]
@@ -133,14 +144,14 @@ def assert_router_expects_the_real_hit(told, cache, tokens):
         assert len(cache._cached_pages(index, probe, match, hit)) >= live
 
 
-def simulate(layout, depth, seed):
+def simulate(layout, depth, seed, most_drafts=0):
     draws = random.Random(seed)
     cache, device = KVCacheManager(layout), Device(layout)
     wipe_on_allocation(cache, device)
     scheduler = Scheduler(cache, max_num_seqs=4, max_num_batched_tokens=draws.choice([1, 3, 9]))
     feed, told = KVEventPublisher(cache), WorkerLoad("worker")
     common = [draws.randrange(23) for _ in range(24)]
-    in_flight, choices, forks, arrivals = deque(), [], {}, 25
+    in_flight, choices, forks, arrivals, sampled_at = deque(), [], {}, 25, set()
 
     def arrive():
         prompt = common[: draws.randrange(24)] + [draws.randrange(23)] * draws.randint(1, 6)
@@ -159,6 +170,17 @@ def simulate(layout, depth, seed):
             scheduler.fork(parent, choices[-1])
         scheduler.end(parent)
 
+    def plan_drafts():
+        planned = {}
+        for sequence in scheduler.running:
+            if most_drafts and (sequence.req_index, sequence) in sampled_at:
+                tokens = sequence.tokens[:]
+                for _ in range(sequence.num_output_placeholders + most_drafts):
+                    tokens.append(next_token(tokens, sequence.choice) + (draws.random() < 0.2))
+                length = draws.randint(0, most_drafts)
+                planned[sequence] = PlannedDrafts(length, tokens[len(sequence.tokens) :])
+        return planned
+
     for _ in range(100_000):
         output, luck = EngineOutput(), draws.random()
         if arrivals and luck < 0.1:
@@ -174,9 +196,11 @@ def simulate(layout, depth, seed):
                 fork(sequence)
         elif in_flight and luck < 0.6:
             step = in_flight.popleft()
-            scheduler.update_from_output(step, ModelRunnerOutput(device.run(step)), output)
-        elif len(in_flight) < depth and (step := scheduler.schedule(output)):
+            scheduler.update_from_output(step, device.run(step), output)
+        elif len(in_flight) < depth and (step := scheduler.schedule(output, False, plan_drafts())):
             in_flight.append(step)
+            sampled_at -= {(each.req_index, each) for each in step.admitted}
+            sampled_at |= {(step.plan.req_indices[e], step.sequences[e]) for e in step.plan.sampled}
         for parent in output.prefilled:
             fork(parent)
         if news := feed.news():
@@ -197,16 +221,17 @@ def simulate(layout, depth, seed):
         assert (
             sequence.answer == expected[: None if sequence.finish_reason else len(sequence.answer)]
         )
-    return scheduler.counters.preemptions, sum(sequence.cached_tokens for sequence in choices)
+    cached = sum(sequence.cached_tokens for sequence in choices)
+    return scheduler.counters.preemptions, cached, scheduler.counters.accepted_drafts
 
 
-@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(("depth", "drafts"), [(1, 0), (2, 0), (2, 3)])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_token_reads_its_own_rows_and_no_page_leaks(layout, depth):
-    preemptions, cached = zip(
-        *(simulate(LAYOUTS[layout], depth, seed) for seed in range(40)), strict=True
+def test_every_token_reads_its_own_rows_and_no_page_leaks(layout, depth, drafts):
+    preemptions, cached, accepted = zip(
+        *(simulate(LAYOUTS[layout], depth, seed, drafts) for seed in range(40)), strict=True
     )
-    assert sum(preemptions) > 0 and sum(cached) > 0
+    assert sum(preemptions) > 0 and sum(cached) > 0 and any(accepted) == bool(drafts)
 
 
 def test_reusing_a_page_under_a_step_in_flight_would_be_caught(monkeypatch):

@@ -9,7 +9,7 @@ from protocol.requests import SamplingParams
 from tests.engine.deepseek_v4.official import FORMATS, SMALL, save_official
 from tests.engine.models.test_fp8 import BLOCKS, quantize_in_blocks
 from tests.engine.models.test_loading import edit_config, edit_weights
-from tests.engine.spec_decode.injection import verify_all
+from tests.engine.spec_decode.injection import had_room, watch_drafts
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.ranks import Group
 from tests.support.tiny_models import save_tiny_model
@@ -27,15 +27,13 @@ def assert_answers(folder, group, batches):
 
 def note_drafts(engine):
     """Fills with (tokens, the head's drafts after them), wherever the head had room for all."""
-    noted, propose = [], engine.drafts.propose
+    noted = []
 
-    def note(sequence, from_head):
-        if sequence.final_length - sequence.computed >= len(from_head):
-            noted.append((sequence.tokens[:], from_head[:]))
-        return propose(sequence, from_head)
+    def note(sequence, drafts, _):
+        if had_room(sequence, drafts):
+            noted.append((sequence.tokens[:], drafts))
 
-    engine.drafts.propose = note
-    verify_all(engine.drafts)
+    watch_drafts(engine, note)
     return noted
 
 

@@ -17,7 +17,7 @@ from tests.engine.deepseek_v4.published import FP4, HEAD, add_dspark, official_t
 from tests.engine.deepseek_v4.test_checkpoints import load, save_headers
 from tests.engine.driver import Driver, small_runner
 from tests.engine.spec_decode.dspark import TINY, ModelWithDSpark
-from tests.engine.spec_decode.injection import inject_drafts
+from tests.engine.spec_decode.injection import inject_drafts, watch_drafts
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.shared_data import published
 from tests.worker.rig import Rig
@@ -35,17 +35,13 @@ def note_logits(runner):
 
 def watch(engine):
     """Lists (tokens, drafts, logits, confidences) after each step. Needs one request at a time."""
-    seen, logits, prepare = [], note_logits(engine.runner), engine.drafts.prepare
+    seen, logits = [], note_logits(engine.runner)
 
-    def note(step, result, seconds):
-        if result.drafts:
-            [drafts], [confidences] = result.drafts, result.confidences
-            own = torch.cat(logits[-len(drafts) :])
-            if not step.sequences[0].finish_reason:
-                seen.append((step.sequences[0].tokens[:], drafts, own, torch.tensor(confidences)))
-        return prepare(step, result, seconds)
+    def note(sequence, drafts, confidences):
+        own = torch.cat(logits[-len(drafts) :])
+        seen.append((sequence.tokens[:], drafts, own, torch.tensor(confidences)))
 
-    engine.drafts.prepare = note
+    watch_drafts(engine, note)
     return seen
 
 

@@ -13,7 +13,7 @@ from tests.engine.deepseek_v4.official import FORMATS, SMALL, dequantized, save_
 from tests.engine.deepseek_v4.published import HEAD
 from tests.engine.deepseek_v4.tiny import save_tiny_v4
 from tests.engine.spec_decode.head import SETTINGS, add_tensors
-from tests.engine.spec_decode.injection import inject_drafts
+from tests.engine.spec_decode.injection import had_room, inject_drafts, watch_drafts
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.worker.rig import Rig
 
@@ -23,19 +23,19 @@ DRAFTS = 3
 def watch_head(node):
     """Lists (tokens, drafts, their logits) after each step. Needs one request at a time."""
     seen, logits = [], []
-    drafting, speculation = node.engine.runner._proposer, node.engine.drafts
-    sample, propose = drafting._sample, speculation.propose
+    drafting = node.engine.runner._proposer
+    sample = drafting._sample
 
     def note_logits(values, *where):
         logits.append(values.clone())
         return sample(values, *where)
 
-    def note_drafts(sequence, from_head):
-        if sequence.final_length - sequence.computed >= DRAFTS:
-            seen.append((sequence.tokens[:], from_head[:], torch.cat(logits[-DRAFTS:])))
-        return propose(sequence, from_head)
+    def note_drafts(sequence, drafts, _):
+        if had_room(sequence, drafts):
+            seen.append((sequence.tokens[:], drafts, torch.cat(logits[-DRAFTS:])))
 
-    drafting._sample, speculation.propose = note_logits, note_drafts
+    drafting._sample = note_logits
+    watch_drafts(node.engine, note_drafts)
     return seen
 
 

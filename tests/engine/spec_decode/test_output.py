@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from engine.core.sequence import Sequence
-from engine.spec_decode.drafts import DraftManager
-from tests.engine.spec_decode.injection import inject_answers
+from engine.spec_decode.ngram import NGrams
+from tests.engine.spec_decode.injection import inject_answers, verify_all
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.tiny_models import EOS
 from tests.worker.rig import Rig
@@ -117,6 +117,7 @@ def test_answers_reach_the_last_position_of_a_full_pool(tiny_model, with_head, d
     prompts = [random_prompt(pool - 34, seed) for seed in range(3)] + [random_prompt(5)]
     with Rig(folder, speculative_tokens=DRAFTS, kv_cache_tokens=pool) as rig:
         assert rig.decode.status.model.max_model_len == pool
+        verify_all(rig.decode.engine.drafts)
         for prompt, answer in zip(prompts, ask_all(rig, prompts, 34), strict=True):
             assert len(answer.tokens) == 34
             assert_greedy(folder, prompt, answer.tokens)
@@ -124,6 +125,7 @@ def test_answers_reach_the_last_position_of_a_full_pool(tiny_model, with_head, d
 
 def test_ngram_drafts_speed_up_a_text_that_repeats_itself(tiny_model):
     with Rig(tiny_model(), speculative_tokens=DRAFTS) as rig:
+        verify_all(rig.decode.engine.drafts)
         assert rig.ask([5, 9, 9], 41, logit_bias={9: 100}).tokens == [9] * 41
         status = rig.decode.status
         metrics = urllib.request.urlopen(status.metrics_url).read().decode()
@@ -145,4 +147,4 @@ def test_ngram_drafts_speed_up_a_text_that_repeats_itself(tiny_model):
     ],
 )
 def test_ngram_drafts(tokens, drafts):
-    assert DraftManager(DRAFTS, ()).propose(Sequence(tokens, 1, None), None) == drafts
+    assert NGrams().guess(Sequence(tokens, 1, None), DRAFTS) == drafts

@@ -4,10 +4,11 @@ import json
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiktoken
 
-from engine.sample.grammar import Grammars
+from engine.sample.grammar import Grammars, mask_words
 from engine.tokenizer_files import BYTE_SPELLINGS, KIMI_WORDS, tokenizer_file
 from protocol.errors import ConfigError
 from router.config import RouterConfig
@@ -86,9 +87,11 @@ def test_a_worker_follows_the_grammar_of_a_forced_call(kimi):
     grammars = Grammars(tokenizer_file(kimi), model)
 
     def allows(text):
-        sequence = Answering()
+        sequence, masks = Answering(), np.zeros((1, mask_words(tokenizer.size)), np.int32)
+        sequence.sampling = SimpleNamespace(grammar=output.grammar)
         for token in tokenizer.encode(text + "[EOS]", False):
-            if not grammars.allowed(sequence, output.grammar, [])[token // 32] >> token % 32 & 1:
+            assert grammars.fill(masks, [(sequence, [])]) == []
+            if not masks[0, token // 32] >> token % 32 & 1:
                 return False
             sequence.tokens += (token,)
         return True
