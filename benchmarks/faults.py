@@ -3,7 +3,8 @@
     python -m benchmarks.faults [--seeds 1000] [--first-seed 0] [--requests 1000]
 
 Each seed has a cluster of its own. One that fails is named, and `--first-seed N --seeds 1 --log`
-replays it exactly, with the product's log.
+replays it exactly, with the product's log. Seeds are reported in order, so `--first-seed` also
+continues a run that was interrupted.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from functools import partial
 
 from benchmarks.simulator import fuzz
 
-SEEDS_PER_LINE = 50
+SEEDS_PER_LINE = 10
 
 
 def try_seed(options: argparse.Namespace, seed: int) -> fuzz.Report | str:

@@ -40,7 +40,8 @@ class DecodeRole:
     def __init__(self, connector: KVConnector) -> None:
         self._context = context = connector.context
         self._engine, self._counters = context.engine, context.counters
-        self._sessions, self._fetcher = connector.receiver.sessions, connector.fetcher
+        self._receiver, self._fetcher = connector.receiver, connector.fetcher
+        self._sessions = connector.receiver.sessions
         self._launched_at = 0.0
         self._retiring = False
         self._requests: dict[tuple[Address, int], DecodeRequest] = {}
@@ -115,7 +116,9 @@ class DecodeRole:
     def transfer_failed(self, sequence: Sequence, reason: str) -> None:
         self._counters.handoff_failures += 1
         if request := self._request_of.get(sequence):
-            self._fail(request, "handoff", f"handoff from {request.message.prefill}: {reason}")
+            peer = request.message.prefill
+            interrupted = peer in self._receiver.interrupted
+            self._fail(request, "handoff", f"handoff from {peer}: {reason}", interrupted)
 
     def _start(self, caller: Address, message: Generate) -> None:
         key = (caller, message.request_id)
@@ -224,11 +227,14 @@ class DecodeRole:
         self._counters.cached_tokens += prefilled.cached_tokens
         self._events[request.caller].append(prefilled)
 
-    def _fail(self, request: DecodeRequest, cause: FailureCause, reason: str) -> None:
+    def _fail(
+        self, request: DecodeRequest, cause: FailureCause, reason: str, interrupted: bool = False
+    ) -> None:
         # The reason why a request is invalid may quote it, so that stays out of the log.
         logged = "it is invalid" if cause == "invalid" else reason
         log.warning("request %s failed: %s", request.message.trace_id, logged)
-        failed = Failed(request_id=request.message.request_id, cause=cause, message=reason)
+        request_id = request.message.request_id
+        failed = Failed(request_id=request_id, cause=cause, message=reason, interrupted=interrupted)
         self._events[request.caller].append(failed)
         self._end(request)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hardware.copies import upload
-from hardware.memory import GpuPool, HostPool, Pool
+from hardware.memory import GpuPool, HostPool, Pool, SideQueue
 from hardware.pending import Pending
 from protocol.errors import WireError
 from protocol.layout import KVCacheGroup, PageRows, PoolLayout
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 _reference_thread = ThreadPoolExecutor(1, "checksums")
+_NO_ROWS = np.empty((0, 3), np.int64)
 
 
 def start_checksums(
@@ -29,16 +30,18 @@ def start_checksums(
     layout: PoolLayout,
     rows: Sequence[Sequence[PageRows]],
     after: "torch.cuda.Event | None" = None,
+    queue: SideQueue | None = None,
 ) -> Pending[list[bytes]]:
     """Sum the rows that `rows[g]` lists for KV group g, once `after` has happened.
 
     For each KV group, the result has 8 bytes for each listed page and head.
     """
-    tables = [row_table(layout, index, listed) for index, listed in enumerate(rows)]
+    tables = [row_table(layout, i, listed) if listed else _NO_ROWS for i, listed in enumerate(rows)]
     work = list(zip(layout.kv_groups, tables, strict=True))
     if isinstance(pool, GpuPool) and "checksum" not in pool.use_reference:
-        return _start_kernels(pool, work, after)
-    future = _reference_thread.submit(_run_reference, pool, work, after)
+        return _start_kernels(pool, work, after, (queue or pool).checksum_stream)
+    thread = queue.thread if queue else _reference_thread
+    future = thread.submit(_run_reference, pool, work, after)
     return Pending(future.done, future.result)
 
 
@@ -78,23 +81,26 @@ def warm_up_checksums(pool: GpuPool) -> None:
 
 
 def _start_kernels(
-    pool: GpuPool, work: list[tuple[KVCacheGroup, np.ndarray]], after: "torch.cuda.Event | None"
+    pool: GpuPool,
+    work: list[tuple[KVCacheGroup, np.ndarray]],
+    after: "torch.cuda.Event | None",
+    stream: "torch.cuda.Stream",
 ) -> Pending[list[bytes]]:
     import torch
 
     from hardware import kernels
 
-    results = []
-    with pool.working_on(pool.checksum_stream):
+    results = [torch.empty(0, dtype=torch.int64)] * len(work)
+    with pool.working_on(stream):
         if after is not None:
-            pool.checksum_stream.wait_event(after)
-        for group, table in work:
-            sums = torch.empty(len(table) * group.heads, dtype=torch.int64, device="cuda")
+            stream.wait_event(after)
+        for index, (group, table) in enumerate(work):
             if len(table):
+                sums = torch.empty(len(table) * group.heads, dtype=torch.int64, device="cuda")
                 table[:, 0] += pool.address
                 kernels.launch_checksums(upload(table), sums, page_shape(group))
-            results.append(sums.to("cpu", non_blocking=True))
-        done = pool.checksum_stream.record_event()
+                results[index] = sums.to("cpu", non_blocking=True)
+        done = stream.record_event()
     return Pending(done.query, lambda: [sums.numpy().tobytes() for sums in results])
 
 

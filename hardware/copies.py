@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hardware import runtime
-from hardware.memory import GpuPool
+from hardware.memory import GpuPool, SideQueue
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +25,12 @@ def copy_on_host(source: np.ndarray, target: np.ndarray, spans: np.ndarray) -> N
 
 
 def copy_on_gpu(
-    pool: GpuPool, source: int, target: int, spans: np.ndarray, after: "torch.cuda.Event | None"
+    pool: GpuPool,
+    source: int,
+    target: int,
+    spans: np.ndarray,
+    after: "torch.cuda.Event | None",
+    queue: SideQueue | None = None,
 ) -> "torch.cuda.Event":
     """Queue a copy between two buffers that the pool's GPU can address. The event marks its end."""
     import torch
@@ -33,7 +38,7 @@ def copy_on_gpu(
     from hardware import kernels
 
     table = spans + np.array([source, target, 0])
-    stream = pool.copy_stream
+    stream = (queue or pool).copy_stream
     with pool.working_on(stream):
         if after is not None:
             stream.wait_event(after)
@@ -42,7 +47,8 @@ def copy_on_gpu(
                 runtime.copy_async(pool.gpu, to, start, length, stream.cuda_stream)
         elif len(table):
             aligned = not (table % kernels.VECTOR_BYTES).any()
-            kernels.launch_copy(upload(table), int(table[:, 2].max()), aligned)
+            programs = queue.programs if queue else kernels.MOST_PROGRAMS
+            kernels.launch_copy(upload(table), int(table[:, 2].max()), aligned, programs)
         return stream.record_event(torch.cuda.Event(blocking=True))
 
 

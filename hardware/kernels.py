@@ -16,21 +16,23 @@ COPY_BLOCK_BYTES = 16384
 SUM_BLOCK_WORDS = 1024
 # Where every address and length is a multiple of this, the kernels use their widest loads.
 VECTOR_BYTES = 16
-_MOST_PROGRAMS = 1 << 17
+MOST_PROGRAMS = 1 << 17
 
 
-@triton.jit(do_not_specialize=["lanes"])
-def copy_kernel(table, lanes, ALIGN: tl.constexpr, BLOCK: tl.constexpr):
-    """Each row of the table is (source, target, bytes), and `lanes` programs share it."""
-    row = table + tl.program_id(0) // lanes * 3
-    source = tl.multiple_of(tl.load(row).to(tl.pointer_type(tl.uint8)), ALIGN)
-    target = tl.multiple_of(tl.load(row + 1).to(tl.pointer_type(tl.uint8)), ALIGN)
-    length = tl.load(row + 2) // ALIGN * ALIGN
-    start = (tl.program_id(0) % lanes).to(tl.int64) * BLOCK
-    while start < length:
-        offsets = start + tl.arange(0, BLOCK)
-        tl.store(target + offsets, tl.load(source + offsets, offsets < length), offsets < length)
-        start += lanes.to(tl.int64) * BLOCK
+@triton.jit(do_not_specialize=["rows", "teams", "lanes"])
+def copy_kernel(table, rows, teams, lanes, ALIGN: tl.constexpr, BLOCK: tl.constexpr):
+    """Each row of the table is (source, target, bytes). Teams of `lanes` programs take turns."""
+    for index in range(tl.program_id(0) // lanes, rows, teams):
+        row = table + index * 3
+        source = tl.multiple_of(tl.load(row).to(tl.pointer_type(tl.uint8)), ALIGN)
+        target = tl.multiple_of(tl.load(row + 1).to(tl.pointer_type(tl.uint8)), ALIGN)
+        length = tl.load(row + 2) // ALIGN * ALIGN
+        start = (tl.program_id(0) % lanes).to(tl.int64) * BLOCK
+        while start < length:
+            offsets = start + tl.arange(0, BLOCK)
+            inside = offsets < length
+            tl.store(target + offsets, tl.load(source + offsets, inside), inside)
+            start += lanes.to(tl.int64) * BLOCK
 
 
 @triton.jit
@@ -63,11 +65,11 @@ def checksum_kernel(
     tl.store(sums + tl.program_id(0), tl.sum(total).to(tl.int64))
 
 
-def launch_copy(table: Any, longest: int, aligned: bool) -> None:
-    lanes = min(-(-longest // COPY_BLOCK_BYTES), max(1, _MOST_PROGRAMS // len(table)))
-    copy_kernel[(len(table) * lanes,)](
-        table, lanes, ALIGN=VECTOR_BYTES if aligned else 1, BLOCK=COPY_BLOCK_BYTES
-    )
+def launch_copy(table: Any, longest: int, aligned: bool, most_programs: int) -> None:
+    rows, align = len(table), VECTOR_BYTES if aligned else 1
+    lanes = min(-(-longest // COPY_BLOCK_BYTES), -(-most_programs // rows))
+    teams = min(rows, most_programs // lanes)
+    copy_kernel[(teams * lanes,)](table, rows, teams, lanes, ALIGN=align, BLOCK=COPY_BLOCK_BYTES)
 
 
 def launch_checksums(table: Any, sums: Any, shape: tuple[int, int, int, int]) -> None:

@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -146,6 +147,26 @@ class GpuPool(Pool):
         self._access_stream.synchronize()
 
 
+class SideQueue:
+    """Runs copies and checksums apart from those of handoffs, so that neither waits for the other.
+
+    On a GPU, a copy uses at most `programs` programs, and leaves the rest of it to the steps.
+    """
+
+    def __init__(self, gpu: int | None, programs: int) -> None:
+        self.thread = ThreadPoolExecutor(1, "side queue")
+        self.programs, self._on_gpu = programs, gpu is not None
+        if self._on_gpu:
+            import torch
+
+            self.copy_stream = torch.cuda.Stream(gpu, priority=-1)
+            self.checksum_stream = torch.cuda.Stream(gpu, priority=-1)
+
+    def copied(self) -> "torch.cuda.Event | None":
+        """Mark the end of the copies so far. The thread needs no mark, since it keeps its order."""
+        return self.copy_stream.record_event() if self._on_gpu else None
+
+
 def allocate_pool(nbytes: int, gpu: int | None, use_reference: Collection[str] = ()) -> Pool:
     """`use_reference` may name "copy" and "checksum", which then run without Triton."""
     return HostPool(nbytes) if gpu is None else GpuPool(nbytes, gpu, use_reference)
@@ -153,7 +174,10 @@ def allocate_pool(nbytes: int, gpu: int | None, use_reference: Collection[str] =
 
 def map_host_memory(fd: int | None, nbytes: int) -> np.ndarray:
     """Map a file, or fresh memory. It is unmapped when the last view of the result is gone."""
-    mapping = mmap.mmap(-1 if fd is None else fd, nbytes)
+    # Linux gives huge pages to private memory more readily than to shared.
+    mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) if fd is None else mmap.mmap(fd, nbytes)
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_DONTFORK)  # A fork would copy every private page that is pinned.
     # Some NICs can register only a few GiB of small pages. Not every kernel has huge ones.
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -10,6 +10,7 @@ from hardware.vendor import gpu_runtime
 _DIRECTION_FROM_ADDRESSES = 4
 _ENABLE_PEER_ACCESS = 1
 _DMABUF_HANDLE = 1
+_PORTABLE_AND_MAPPED = 3
 
 
 class GpuError(RuntimeError):
@@ -55,6 +56,18 @@ class Allocation:
 def copy_async(gpu: int, target: int, source: int, nbytes: int, stream: int) -> None:
     ends = c_void_p(target), c_void_p(source)
     _call(gpu, "MemcpyAsync", *ends, c_size_t(nbytes), _DIRECTION_FROM_ADDRESSES, c_void_p(stream))
+
+
+def pin_memory(gpu: int, address: int, nbytes: int) -> int:
+    """Pin host memory, and return the address at which this GPU finds it."""
+    pointer = c_void_p()
+    _call(gpu, "HostRegister", c_void_p(address), c_size_t(nbytes), _PORTABLE_AND_MAPPED)
+    _call(gpu, "HostGetDevicePointer", byref(pointer), c_void_p(address), 0)
+    return pointer.value or 0
+
+
+def unpin_memory(gpu: int, address: int) -> None:
+    _call(gpu, "HostUnregister", c_void_p(address))
 
 
 def export_memory(gpu: int, address: int) -> bytes:

@@ -44,9 +44,11 @@ class Adopter:
 
     def handle(self, sender: Address, message: Adopt, now: float) -> None:
         under_way = [*self._waiting, *self._fetching.values()]
+        if any(each.caller == sender for each in under_way):
+            return
         if len(under_way) >= MAX_ADOPTIONS:
-            self._context.channel.send(sender, AdoptReply(refusal="it is too busy"))
-        elif all(each.caller != sender for each in under_way):
+            self._context.channel.send(sender, AdoptReply(refusal="it is too busy", temporary=True))
+        else:
             self._waiting.append(_Adoption(sender, message, message.points[:], now))
 
     def poll(self, now: float) -> None:
@@ -69,7 +71,7 @@ class Adopter:
 
     def fetch_failed(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
-        self._reply(self._fetching.pop(sequence), "a fetch failed")
+        self._reply(self._fetching.pop(sequence), "a fetch failed", temporary=True)
 
     def _advance(self, adoption: _Adoption) -> None:
         """Begin the next fetch, or leave the adoption waiting, or end it."""
@@ -106,5 +108,6 @@ class Adopter:
         fits = len(hashes) * self._cache.block < self._context.engine.runner.info.max_model_len
         return fits and self._cache.longest_hit(hashes) < len(hashes)
 
-    def _reply(self, adoption: _Adoption, refusal: str = "") -> None:
-        self._context.channel.send(adoption.caller, AdoptReply(refusal=refusal))
+    def _reply(self, adoption: _Adoption, refusal: str = "", temporary: bool = False) -> None:
+        reply = AdoptReply(refusal=refusal, temporary=temporary)
+        self._context.channel.send(adoption.caller, reply)

@@ -1,8 +1,8 @@
 """Has other workers take over a draining worker's conversations, the most recently used first."""
 
 import logging
-from collections import Counter
-from typing import NamedTuple
+from collections import defaultdict
+from dataclasses import dataclass
 
 from engine.core.conversations import EndedSequence
 from kv_connector.context import WorkerContext
@@ -16,13 +16,28 @@ log = logging.getLogger(__name__)
 # After its last request, a worker leaves this long to the streams that moved, to fetch their KV.
 QUIET_S = 1.0
 MAX_HEIRS_AT_ONCE = 8
+# An heir is given up after this many failures in a row. Each earns it a longer rest, in which a
+# broken pair can mend.
+MAX_FAILURES = 4
 
 
-class _Asked(NamedTuple):
+@dataclass(slots=True)
+class _Heir:
+    """How one worker has done in this drain."""
+
+    given: int = 0
+    failures: int = 0
+    rests_until: float = 0.0
+
+
+@dataclass(slots=True)
+class _Asked:
     """A conversation that an heir has yet to answer for."""
 
     heir: str
     conversation: EndedSequence
+    message: Adopt
+    sent_at: float
     deadline: float
 
 
@@ -35,8 +50,7 @@ class Evacuator:
         self._enabled = False
         self._pools: list[list[WorkerStatus]] = []
         self._asked: dict[Address, _Asked] = {}
-        self._given: Counter[str] = Counter()
-        self._refused: set[str] = set()
+        self._heirs: dict[str, _Heir] = defaultdict(_Heir)
         self._busy_at = 0.0
 
     def set_peers(self, peers: list[WorkerStatus], role: Role) -> None:
@@ -55,11 +69,11 @@ class Evacuator:
             for address in list(self._asked):
                 self._end(address, "the drain's time is up")
             self._enabled = self.active = enabled
-            self._given, self._refused, self._busy_at = Counter(), set(), now
+            self._heirs, self._busy_at = defaultdict(_Heir), now
 
     def handle(self, sender: Address, reply: AdoptReply) -> None:
         if sender in self._asked:
-            self._end(sender, reply.refusal)
+            self._end(sender, reply.refusal, reply.temporary)
 
     def poll(self, now: float) -> None:
         if not self._enabled:
@@ -67,21 +81,30 @@ class Evacuator:
         for address, asked in list(self._asked.items()):
             if now > asked.deadline:
                 self._end(address, "it gave no answer")
+            elif now - asked.sent_at >= self._context.config.repeat_s:
+                asked.sent_at = now
+                self._context.channel.send(address, asked.message)
         scheduler = self._context.engine.scheduler
         if scheduler.running or scheduler.waiting or scheduler.receiving:
             self._busy_at = now
         if quiet := now - self._busy_at > QUIET_S:
-            while self._cache.conversations and (heir := self._next_heir()):
+            while self._cache.conversations and (heir := self._next_heir(now)):
                 self._ask(heir, self._cache.conversations.pop_latest(), now)
-        self.active = not quiet or bool(self._asked)
+        resting = self._cache.conversations and self._willing()
+        self.active = not quiet or bool(self._asked or resting)
 
-    def _next_heir(self) -> WorkerStatus | None:
+    def _willing(self) -> list[WorkerStatus]:
+        """Return the heirs of the first role that has any left."""
+        heirs = self._heirs
+        pools = ([p for p in pool if heirs[p.id].failures < MAX_FAILURES] for pool in self._pools)
+        return next(filter(None, pools), [])
+
+    def _next_heir(self, now: float) -> WorkerStatus | None:
         if len(self._asked) >= MAX_HEIRS_AT_ONCE:
             return None
-        willing = ([p for p in pool if p.id not in self._refused] for pool in self._pools)
-        busy = {asked.heir for asked in self._asked.values()}
-        idle = [peer for peer in next(filter(None, willing), []) if peer.id not in busy]
-        return min(idle, key=lambda peer: self._given[peer.id], default=None)
+        heirs, busy = self._heirs, {asked.heir for asked in self._asked.values()}
+        idle = [p for p in self._willing() if p.id not in busy and now >= heirs[p.id].rests_until]
+        return min(idle, key=lambda peer: heirs[peer.id].given, default=None)
 
     def _ask(self, heir: WorkerStatus, conversation: EndedSequence, now: float) -> None:
         context, (hashes, _, prompt_end) = self._context, conversation
@@ -92,13 +115,19 @@ class Evacuator:
             context.channel.send(address := context.channel.dial(heir.address), adopt)
             # At each point, the heir may wait for pages and then for the fetch.
             deadline = now + 2 * MAX_POINTS * context.reuse.fetch_timeout_s
-            self._asked[address] = _Asked(heir.id, conversation, deadline)
-            self._given[heir.id] += 1
+            self._asked[address] = _Asked(heir.id, conversation, adopt, now, deadline)
+            self._heirs[heir.id].given += 1
 
-    def _end(self, address: Address, refusal: str) -> None:
-        asked = self._asked.pop(address)
-        self._context.channel.hang_up(address)
-        if refusal:
+    def _end(self, address: Address, refusal: str, temporary: bool = False) -> None:
+        context, asked = self._context, self._asked.pop(address)
+        heir = self._heirs[asked.heir]
+        context.channel.hang_up(address)
+        if not refusal:
+            heir.failures = 0
+            return
+        heir.failures = heir.failures + 1 if temporary else MAX_FAILURES
+        heir.rests_until = context.clock() + heir.failures * context.config.repeat_s
+        if heir.failures >= MAX_FAILURES:
             log.info("%s takes no more of this worker's cache: %s", asked.heir, refusal)
-            self._refused.add(asked.heir)
-            self._cache.conversations.add(asked.conversation)
+        # A fetch may have failed for this conversation's own fault, so the others then go first.
+        self._cache.conversations.add(asked.conversation, as_latest=not temporary)

@@ -17,7 +17,7 @@ from protocol.kv_transfer.handoff import (
     TransferRequest,
     TransferResult,
 )
-from protocol.kv_transfer.rank_ops import Checksum, CopyFromLeader, RankResult
+from protocol.kv_transfer.rank_ops import Checksum, CopyFromLeader, RankResult, first_error
 from protocol.kv_transfer.receiver_pairing import ReceiverPairing
 from protocol.layout import PageRows
 
@@ -87,19 +87,18 @@ class KVReceiver:
         for attempt, pending in list(self.verifying.items()):
             if results := pending.poll():
                 del self.verifying[attempt]
-                if self._leader_only and all(each.data == results[0].data for each in results):
-                    del results[1:]  # The commit has the sums of one rank, which all must find.
-                checksums = [sums for result in results for sums in result.data]
-                self._emit(self._pairing.handoffs.verified(attempt, checksums))
+                self._emit(self._verdict(attempt, results))
 
     def carry_out(self, task: Task) -> None:
         context, counters = self._context, self._context.counters
         granted, ranks = self._granted[task.attempt], context.rank_group
+        # Pages from a host tier come with checksums, whether or not we asked.
+        summed = context.config.checksums or bool(task.result and task.result.checksums)
         match task.action:
             case Action.VERIFY if self._leader_only:
-                copy = CopyFromLeader(rows=granted.rows, checksums=context.config.checksums)
+                copy = CopyFromLeader(rows=granted.rows, checksums=summed)
                 self.verifying[task.attempt] = ranks.collective_rpc(copy)
-            case Action.VERIFY if context.config.checksums:
+            case Action.VERIFY if summed:
                 self.verifying[task.attempt] = ranks.collective_rpc(Checksum(rows=granted.rows))
             case Action.VERIFY:
                 self._emit(self._pairing.handoffs.verified(task.attempt, None))
@@ -114,3 +113,11 @@ class KVReceiver:
                 granted.listener.transfer_failed(granted.sequence, task.reason)
             case Action.RELEASE:
                 context.engine.cache.release_rows(self._granted.pop(task.attempt).rows)
+
+    def _verdict(self, attempt: int, results: list[RankResult]) -> Effects:
+        if error := first_error(results):
+            return self._pairing.handoffs.unverified(attempt, error)
+        if self._leader_only and all(each.data == results[0].data for each in results):
+            results = results[:1]  # The commit has the sums of one rank, which all must find.
+        checksums = [sums for result in results for sums in result.data]
+        return self._pairing.handoffs.verified(attempt, checksums)

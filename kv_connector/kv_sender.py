@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from engine.core.prefix_cache import PrefixCache
 from hardware.pending import Pending
 from kv_connector.context import WorkerContext
 from protocol.errors import WireError
@@ -49,8 +50,18 @@ class KVSender(ABC):
     """One attempt's writes. A subclass knows where the rows come from, and when they are ready."""
 
     def __init__(
-        self, context: WorkerContext, pairing: HolderPairing, request: TransferRequest, tokens: int
+        self,
+        context: WorkerContext,
+        pairing: HolderPairing,
+        request: TransferRequest,
+        tokens: int,
+        tier: PrefixCache | None = None,
     ) -> None:
+        """The rows are in the pool, unless `tier` is the one in host memory."""
+        self._tier = tier or context.engine.cache.prefixes
+        self._from_host = self._tier is not context.engine.cache.prefixes
+        # Nobody but the receiver checks pages from the host, so those always bring their sums.
+        self._summed = request.checksums or self._from_host
         self.error = ""  # Once a write has failed, some of its bytes may land at any time.
         self._context, self._pairing, self._request = context, pairing, request
         # For each KV group, these granted rows are still to be sent. The pages are the receiver's.
@@ -83,8 +94,8 @@ class KVSender(ABC):
         for unsent, own in zip(self._unsent, rows, strict=True):
             target_pages.append([part.page for part in unsent[: len(own)]])
             del unsent[: len(own)]
-        op = WritePages(self._pairing.id, rows, target_pages, self._request.checksums)
-        self._context.engine.cache.hold_rows(rows)
+        op = WritePages(self._pairing.id, rows, target_pages, self._summed, self._from_host)
+        self._tier.hold_rows(rows)
         self._writes.append((rows, self._context.rank_group.collective_rpc(op, after)))
 
     def _finish_writes(self) -> None:
@@ -100,10 +111,10 @@ class KVSender(ABC):
                     sums[index] += more
                 for backend, size, seconds in result.writes:
                     self._context.counters.count_write(backend, size, seconds)
-            self._context.engine.cache.release_rows(rows)
+            self._tier.release_rows(rows)
 
     def _result(self) -> TransferResult:
-        checksums = self._checksums() if self._request.checksums else None
+        checksums = self._checksums() if self._summed else None
         return TransferResult(written=self._written, checksums=checksums)
 
     def _checksums(self) -> list[bytes]:

@@ -62,13 +62,11 @@ class Offloader:
         if not offload.blocks:
             self._host.end_offload(offload, copied=True)  # This still counts as a use.
             return
-        self._cache.hold_rows(offload.rows)
         op = rank_ops.OffloadPages(rows=offload.rows, host_pages=offload.host_pages)
         self._offloads[self._context.rank_group.collective_rpc(op)] = offload
 
     def _finish_offload(self, offload: Offload, error: str) -> None:
         self._host.end_offload(offload, copied=not error)
-        self._cache.release_rows(offload.rows)
         if error:
             log.warning("a copy to host memory failed: %s", error)
         else:

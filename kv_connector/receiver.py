@@ -27,6 +27,7 @@ class Receiver:
     def __init__(self, context: WorkerContext) -> None:
         self.sessions: dict[str, ReceiverSession] = {}  # The keys are the peers' ids.
         self.retiring = False
+        self.interrupted: set[str] = set()  # A fence has cut these peers off, or is about to.
         self._context = context
         self._generations = itertools.count(1)
         self._peers: dict[str, WorkerStatus] = {}  # The controller last named these.
@@ -69,24 +70,36 @@ class Receiver:
                 session.receive(message, now)
 
     def poll(self, now: float) -> None:
-        revoked = self._context.rank_group.revoked()
+        rebuilding = False
         for peer, session in list(self.sessions.items()):
             pairing = session.pairing
-            if pairing.id in revoked:
-                # One rank has shut the writer out, and the others must follow at once. On mori, a
-                # later fence would cut the pairs that had recovered, and each would do the same.
-                session.close("its access to the pool was revoked", now, fence_now=True)
             if pairing.is_idle(now):
                 continue  # There is a session for each prefill scheduler, and most are idle.
             if unwanted := now > self._wanted_until[peer]:
                 session.close("no fetch has needed it of late", now)
             session.poll(now)
+            rebuilding |= session.rebuilds
             if unwanted and pairing.state is ReceiverState.RESTING:
                 # A pairing rests only once nothing can write the pages that it granted.
                 self._context.channel.hang_up(session.address)
                 del self.sessions[peer], self._wanted_until[peer]
             elif pairing.may_greet(now):
                 session.greet(next(self._generations), now)
+        if (revoked := self._context.rank_group.revoked()) or rebuilding or self.interrupted:
+            self._interrupt(revoked, rebuilding, now)
+
+    def _interrupt(self, revoked: list[str], rebuilding: bool, now: float) -> None:
+        """Close the revoked pairs. A holder may see its writes fail before the rebuild is over."""
+        earlier, self.interrupted = self.interrupted, set()
+        for peer, session in self.sessions.items():
+            pairing = session.pairing
+            still_down = peer in earlier and not pairing.status.healthy
+            if rebuilding or still_down or pairing.id in revoked:
+                self.interrupted.add(peer)
+            if pairing.id in revoked:
+                # One rank has shut the writer out, and the others must follow at once. On mori, a
+                # later fence would cut the pairs that had recovered, and each would do the same.
+                session.close("its access to the pool was revoked", now, fence_now=True)
 
     def _open(self, peer: str, on_demand: bool) -> bool:
         taken = {session.pairing.probe_slot for session in self.sessions.values()}

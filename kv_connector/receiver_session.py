@@ -9,7 +9,7 @@ from kv_connector.kv_receiver import KVReceiver
 from protocol.kv_transfer.handoff import Effects, Task
 from protocol.kv_transfer.pairing import Hello, PairMessage
 from protocol.kv_transfer.rank_ops import RankResult
-from protocol.kv_transfer.receiver_pairing import ReceiverPairing
+from protocol.kv_transfer.receiver_pairing import ReceiverPairing, ReceiverState
 from protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -36,12 +36,18 @@ class ReceiverSession:
         self.address = context.channel.dial(peer.address)
         self._context = context
         self._rank_op: Pending[list[RankResult]] | None = None
+        self._on_mori = False
         self._logged = self._first_status = self.pairing.status
 
     @property
     def is_new(self) -> bool:
         """Return whether its first pairing has neither succeeded nor failed yet."""
         return self.pairing.status is self._first_status
+
+    @property
+    def rebuilds(self) -> bool:
+        """Return whether its fence is under way, and is one that cuts off the other pairs too."""
+        return self._on_mori and self.pairing.state is ReceiverState.FENCING
 
     def greet(self, generation: int, now: float) -> None:
         context = self._context
@@ -77,6 +83,7 @@ class ReceiverSession:
     def _carry_out(self, effects: Effects) -> None:
         status = self.pairing.status
         if status.healthy and not self._logged.healthy:
+            self._on_mori = "mori" in (status.transport or "")
             log.info("paired with %s over %s: %s", status.peer, status.transport, status.detail)
         elif status.detail != self._logged.detail:
             log.warning("the pair with %s is down: %s", status.peer, status.detail)

@@ -4,7 +4,7 @@ Allocation, prefix caching, transfer and the fingerprint work from these and kno
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -142,6 +142,18 @@ class PoolLayout(Struct, frozen=True):
             group.planes * group.row_bytes * sum(part.rows for part in parts)
             for group, parts in zip(self.kv_groups, rows, strict=True)
         )
+
+    def pieces(self, rows: Sequence[Sequence[PageRows]], nbytes: int) -> Iterator[list[slice]]:
+        """Cut each KV group's list of pages, so that a piece ends once it has `nbytes` in all."""
+        starts = [0] * len(rows)
+        while any(start < len(parts) for start, parts in zip(starts, rows, strict=True)):
+            piece, room = [], nbytes
+            for group, start, parts in zip(self.kv_groups, starts, rows, strict=True):
+                count = min(len(parts) - start, max(0, -(-room // group.page_bytes)))
+                room -= count * group.page_bytes
+                piece.append(slice(start, start + count))
+            starts = [part.stop for part in piece]
+            yield piece
 
     @property
     def tokens(self) -> int:

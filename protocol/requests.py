@@ -130,6 +130,8 @@ class Failed(Message, frozen=True, kw_only=True):
     request_id: int
     cause: FailureCause
     message: str
+    # Its handoff was cut off by a fence against another writer, so it is not held against it.
+    interrupted: bool = False
 
 
 class Outputs(Message, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from msgspec.msgpack import encode
 
 from hardware.checksums import warm_up_checksums
 from hardware.copies import warm_up_copies
-from hardware.memory import GpuPool, Pool
+from hardware.memory import GpuPool, HostPool, Pool
 from hardware.pending import Pending
 from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
@@ -41,7 +41,15 @@ class _Writer:
 class Endpoint:
     """The back ends of one rank's pool, both as a target of writes and as their source."""
 
-    def __init__(self, pool: Pool, config: TransportConfig, host: str, secret: str) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        config: TransportConfig,
+        host: str,
+        secret: str,
+        tier: HostPool | None = None,
+    ) -> None:
+        """Links can write from `tier` too, which is never offered to a writer."""
         self._host = host
         self._explicit = config.backend != "auto"
         self._writers: dict[str, _Writer] = {}
@@ -50,7 +58,7 @@ class Endpoint:
         if isinstance(pool, GpuPool):
             warm_up_copies(pool)
             warm_up_checksums(pool)
-        self._candidates = open_backends(pool, config, host, secret)
+        self._candidates = open_backends(pool, config, host, secret, tier)
         self._backends = {n: b for n, b in self._candidates.items() if isinstance(b, Backend)}
 
     def may_map(self, host: str) -> bool:

@@ -1,28 +1,34 @@
 """One rank's KV pages in host memory, and the copies between them and its pool."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hardware.checksums import start_checksums
-from hardware.memory import Pool
-from hardware.pending import Pending
+from hardware.memory import Pool, SideQueue
+from hardware.pending import next_poll
 from hardware.platform import free_memory
 from protocol.errors import ConfigError, TransportError
 from protocol.layout import KVCacheGroup, PageRows, PoolLayout, layout_for_tokens, prefix_block
+from transport.host_memory import HostMemory
 from transport.local_copy import start_copy
-from transport.spans import LENGTH, SOURCE, TARGET, cut, merge, page_spans
+from transport.spans import LENGTH, SOURCE, TARGET, page_spans
 
 if TYPE_CHECKING:
     from torch.cuda import Event
 
 GIB = 1 << 30
-# Drivers limit the size of one pinned allocation, and torch rounds each up to a power of two.
-CHUNK_BYTES = 1 << 28
 # The tier may take this share of the host's free memory. The processes need the rest to grow.
 MOST_OF_FREE = 0.9
+# Copies go in pieces. Offloads queue no more while this much of theirs is under way, since some
+# GPUs run several streams on one hardware queue.
+PIECE_BYTES = 64 << 20
+OFFLOADING_PROGRAMS = 4  # Nobody waits for an offload, so it takes little of the GPU and of PCIe.
+
+Rows = list[list[PageRows]]  # These are each KV group's rows in the pool.
+Pages = list[list[int]]  # These are the host's pages for them.
 
 
 def host_layout(kv_groups: Sequence[KVCacheGroup], nbytes: int) -> PoolLayout:
@@ -50,64 +56,68 @@ def check_host_has(nbytes: int, free: int) -> None:
 
 
 class HostTier:
-    """Memory for the pages of `layout`, in chunks that are pinned if the pool is on a GPU."""
+    """Holds the pages of `layout`, each with the checksums that it had in the pool."""
 
     def __init__(self, pool: Pool, pool_layout: PoolLayout, layout: PoolLayout) -> None:
         self.layout = layout
+        # Other workers on this host may be taking their memory at the same time.
+        self.memory = HostMemory(
+            layout.scratch_offset, pool.gpu, lambda left: check_host_has(left, free_memory(None))
+        )
         self._pool, self._pool_layout = pool, pool_layout
-        self._starts = np.arange(0, layout.scratch_offset, CHUNK_BYTES)
-        self._chunks = []
-        for start in self._starts.tolist():
-            # Other workers on this host may be taking their memory at the same time.
-            check_host_has(left := layout.scratch_offset - start, free_memory(None))
-            self._chunks.append(_allocate(min(left, CHUNK_BYTES), pool.gpu))
-        self._shifts = np.array([chunk.ctypes.data for chunk in self._chunks]) - self._starts
-        # Each page's heads had these checksums in the pool, before they were copied here.
+        self._offloading = SideQueue(pool.gpu, OFFLOADING_PROGRAMS)
+        self._offloading_bytes = 0
         shapes = zip(layout.pages, (group.heads for group in layout.kv_groups), strict=True)
         self._sums = [np.zeros(shape, np.uint64) for shape in shapes]
 
-    async def offload(
-        self, rows: list[list[PageRows]], pages: list[list[int]], after: "Event | None"
-    ) -> None:
-        copy = self._copy(rows, pages, to_host=True, after=after)
-        sums = await start_checksums(self._pool, self._pool_layout, rows, after)
+    def checksums(self, pages: Pages) -> list[bytes]:
+        return [kept[own].tobytes() for kept, own in zip(self._sums, pages, strict=True)]
+
+    async def offload(self, rows: Rows, pages: Pages, after: "Event | None") -> None:
+        for piece in self._pieces(rows, pages):
+            while self._offloading_bytes >= PIECE_BYTES:
+                await next_poll()
+            self._offloading_bytes += (nbytes := self.layout.bytes_of(piece[0]))
+            try:
+                await self._offload_piece(*piece, after)
+            finally:
+                self._offloading_bytes -= nbytes
+
+    async def reload(self, rows: Rows, pages: Pages) -> None:
+        """Queue all pieces at once, as a prompt waits. Each is summed while the next is copied."""
+        pool, queue, started = self._pool, self.memory.reading, []
+        for parts, own in self._pieces(rows, pages):
+            spans = self._spans(parts, own)[:, [TARGET, SOURCE, LENGTH]]
+            start_copy(pool, spans, self.memory, None, queue)
+            sums = start_checksums(pool, self._pool_layout, parts, queue.copied(), queue)
+            started.append((sums, own))
+        # Even after a damaged piece, the pages must be held until the last has been written.
+        intact = [await sums == self.checksums(own) for sums, own in started]
+        if not all(intact):
+            raise TransportError("the pages from host memory failed their checksums")
+
+    async def _offload_piece(self, rows: Rows, pages: Pages, after: "Event | None") -> None:
+        pool, queue = self._pool, self._offloading
+        copy = start_copy(pool, self._spans(rows, pages), self.memory, after, queue)
+        sums = await start_checksums(pool, self._pool_layout, rows, after, queue)
         await copy
         for kept, own, found in zip(self._sums, pages, sums, strict=True):
             kept[own] = np.frombuffer(found, np.uint64).reshape(-1, kept.shape[1])
 
-    async def reload(self, rows: list[list[PageRows]], pages: list[list[int]]) -> None:
-        await self._copy(rows, pages, to_host=False)
-        sums = await start_checksums(self._pool, self._pool_layout, rows)
-        if sums != [kept[own].tobytes() for kept, own in zip(self._sums, pages, strict=True)]:
-            raise TransportError("the pages from host memory failed their checksums")
+    def _pieces(self, rows: Rows, pages: Pages) -> Iterator[tuple[Rows, Pages]]:
+        for cuts in self.layout.pieces(rows, PIECE_BYTES):
+            yield (
+                [parts[cut] for parts, cut in zip(rows, cuts, strict=True)],
+                [own[cut] for own, cut in zip(pages, cuts, strict=True)],
+            )
 
-    def _copy(
-        self,
-        rows: list[list[PageRows]],
-        pages: list[list[int]],
-        to_host: bool,
-        after: "Event | None" = None,
-    ) -> Pending[float]:
+    def _spans(self, rows: Rows, pages: Pages) -> np.ndarray:
+        """Return addresses, from the pool to the host. Unmerged, they share out evenly."""
         by_group = [
             page_spans(self._pool_layout, self.layout, index, parts, own)
             for index, (parts, own) in enumerate(zip(rows, pages, strict=True))
+            if parts
         ]
-        spans = merge(np.concatenate(by_group))
-        spans = cut(spans, spans[:, TARGET], self._starts[1:])
+        spans = self.memory.locate(np.concatenate(by_group), TARGET)
         spans[:, SOURCE] += self._pool.address
-        spans[:, TARGET] += self._shifts[spans[:, TARGET] // CHUNK_BYTES]
-        ordered = spans if to_host else spans[:, [TARGET, SOURCE, LENGTH]]
-        return start_copy(self._pool, ordered, self._chunks, after)
-
-
-def _allocate(nbytes: int, gpu: int | None) -> np.ndarray:
-    """Take the memory now, so that a lack of it shows at start-up."""
-    if gpu is None:
-        return np.full(nbytes, 0, np.uint8)
-    import torch
-
-    try:
-        with torch.cuda.device(gpu):
-            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
-    except RuntimeError as error:
-        raise ConfigError(f"cannot pin the memory of --kv-offloading-size: {error}") from error
+        return spans

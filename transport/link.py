@@ -35,7 +35,7 @@ class Link(ABC):
     reason = ""  # It says why this back end was chosen.
 
     def __init__(self, pool: Pool, target_bytes: int) -> None:
-        self._source_bytes, self._target_bytes = pool.nbytes, target_bytes
+        self._pool, self._target_bytes = pool, target_bytes
         self._thread = ThreadPoolExecutor(1, "link")
         self._problem = ""
         self.closed = False
@@ -47,13 +47,19 @@ class Link(ABC):
         TransportError comes only once the source is no longer read. It breaks the link, and some
         bytes may still land, so the target must fence.
         """
+        return self.write_from(self._pool, spans, after)
+
+    def write_from(
+        self, source: Pool, spans: np.ndarray, after: "Event | None" = None
+    ) -> Pending[float]:
+        """Write from the pool, or from the host tier that the endpoint was opened with."""
         if spans.dtype != np.int64 or spans.shape[1:] != (3,):
             raise WireError(f"spans are int64 rows of three, not {spans.dtype} {spans.shape}")
-        check_bounds(spans, SOURCE, self._source_bytes)
+        check_bounds(spans, SOURCE, source.nbytes)
         check_bounds(spans, TARGET, self._target_bytes)
         if self._problem:
             return failed_write(self._problem)
-        return self._start(spans[spans[:, LENGTH] > 0], after)
+        return self._start(source, spans[spans[:, LENGTH] > 0], after)
 
     def close(self) -> None:
         """Let go of the peer's pool once the writes in flight have ended. They may fail."""
@@ -68,7 +74,7 @@ class Link(ABC):
         self._problem = self._problem or f"the {self.backend} link is broken: {cause}"
 
     @abstractmethod
-    def _start(self, spans: np.ndarray, after: "Event | None") -> Pending[float]: ...
+    def _start(self, source: Pool, spans: np.ndarray, after: "Event | None") -> Pending[float]: ...
 
     def _interrupt(self) -> None:  # noqa: B027
         """Hurry the write in flight to its end, where that is possible."""
@@ -83,18 +89,18 @@ class ThreadedLink(Link):
     _started = 0
     _finished = 0
 
-    def _start(self, spans: np.ndarray, after: "Event | None") -> Pending[float]:
+    def _start(self, source: Pool, spans: np.ndarray, after: "Event | None") -> Pending[float]:
         if self._started - self._finished >= MAX_QUEUED_WRITES:
             self._break(f"{MAX_QUEUED_WRITES} writes are waiting")
             return failed_write(self._problem)
         self._started += 1
-        sent = self._thread.submit(self._run, spans, after)
+        sent = self._thread.submit(self._run, source, spans, after)
         return Pending(sent.done, sent.result)
 
-    def _run(self, spans: np.ndarray, after: "Event | None") -> float:
+    def _run(self, source: Pool, spans: np.ndarray, after: "Event | None") -> float:
         try:
             if not self._problem:
-                self._send(merge(spans), after)
+                self._send(source, merge(spans), after)
                 return time.monotonic()
         except (OSError, TransportError) as error:
             self._break(error)
@@ -103,7 +109,7 @@ class ThreadedLink(Link):
         raise TransportError(self._problem)
 
     @abstractmethod
-    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
+    def _send(self, source: Pool, spans: np.ndarray, after: "Event | None") -> None:
         """Return once the bytes have arrived. It raises only once the source is no longer read."""
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hardware.copies import copy_on_gpu
-from hardware.memory import GpuPool, HostPool, Pool
+from hardware.memory import GpuPool, HostPool, Pool, SideQueue
 from hardware.pending import Pending
 
 if TYPE_CHECKING:
@@ -18,16 +18,20 @@ _thread = ThreadPoolExecutor(1, "local copies")
 
 
 def start_copy(
-    pool: Pool, spans: np.ndarray, other: object, after: "Event | None" = None
+    pool: Pool,
+    spans: np.ndarray,
+    other: object,
+    after: "Event | None" = None,
+    queue: SideQueue | None = None,
 ) -> Pending[float]:
     """Move spans of absolute addresses, once `after` has happened. The result is when it ended.
 
     `other` owns the memory outside the pool.
     """
     if isinstance(pool, GpuPool):
-        return Pending(copy_on_gpu(pool, 0, 0, spans, after).query, time.monotonic)
+        return Pending(copy_on_gpu(pool, 0, 0, spans, after, queue).query, time.monotonic)
     assert isinstance(pool, HostPool)
-    copied = _thread.submit(_copy, spans, pool.array, other)
+    copied = (queue.thread if queue else _thread).submit(_copy, spans, pool.array, other)
     return Pending(copied.done, copied.result)
 
 

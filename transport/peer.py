@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from hardware.memory import allocate_pool
+from hardware.memory import HostPool, allocate_pool
 from protocol.config import TransportConfig
 from protocol.errors import TransportError
 from protocol.kv_transfer.offer import Offer
@@ -34,10 +34,12 @@ def wait_for(poll: Callable[[], T | None], pause_s: float = 2e-4) -> T:
 class CheckPeer:
     """One end of a transport check. Its methods block, and use only what msgpack can carry."""
 
+    tier: HostPool | None = None
+
     def open(self, nbytes: int, gpu: int | None, config: Any, host: str, secret: str) -> None:
         self.pool = allocate_pool(nbytes, gpu)
         settings = msgspec.convert(config, TransportConfig, from_attributes=True)
-        self.endpoint = Endpoint(self.pool, settings, host, secret)
+        self.endpoint = Endpoint(self.pool, settings, host, secret, self.tier)
 
     def on_endpoint(self, method: str, *arguments: Any) -> Any:
         return getattr(self.endpoint, method)(*arguments)

@@ -134,8 +134,13 @@ class Worker:
         runner = self._load(engine_config, self._report_stage, config.host, self._secret)
         stack.callback(runner.pool.close)
         stack.callback(runner.close)
+        host_tier = None
+        if config.reuse.kv_offloading_size:
+            self._report_stage("reserving host memory")
+            host_tier = _reserve_host_tier(config, runner)
         self._report_stage("registering memory")
-        endpoint = Endpoint(runner.pool, config.transport, config.host, self._secret)
+        tier_memory = host_tier.memory if host_tier and config.reuse.kv_fetch else None
+        endpoint = Endpoint(runner.pool, config.transport, config.host, self._secret, tier_memory)
         stack.callback(endpoint.close)
         channel = ZmqChannel(config.host, self._secret, RankReply)
         stack.callback(channel.close)
@@ -145,9 +150,7 @@ class Worker:
         followers_copy, transfer_worker.leader_pool = share_leader_pool(
             runner.pool, runner.layout, parallel, runner.ranks.exchange
         )
-        if config.reuse.kv_offloading_size:
-            self._report_stage("reserving host memory")
-            transfer_worker.host_tier = _reserve_host_tier(config, runner)
+        transfer_worker.host_tier = host_tier
         self._status = replace(self._status, device=runner.device_name)
         if parallel.tp_rank:
             self._status = replace(self._status, state="ready", detail="")

@@ -44,6 +44,7 @@ class ClusterShape:
     backend: Backend = "mori"
     drain_grace_s: float = 30.0
     membership_interval_s: float = 0.5
+    max_retries: int = 1000
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Outcome:
 
 
 class Cluster:
-    """Build it on the simulated clock. Its requests never time out, nor run out of retries."""
+    """Build it on the simulated clock. Its requests never time out."""
 
     def __init__(self, shape: ClusterShape, faults: Faults | None = None) -> None:
         self.shape, self.model = shape, shape.rank.model
@@ -101,7 +102,7 @@ class Cluster:
             queue_timeout_s=NEVER_S,
             unavailable_timeout_s=NEVER_S,
             stall_timeout_s=NEVER_S,
-            max_retries=1000,
+            max_retries=shape.max_retries,
         )
         self.dispatcher = Dispatcher(config, partial(RouterLink, self._network), self.metrics, now)
 

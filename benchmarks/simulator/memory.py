@@ -56,7 +56,7 @@ class Memory:
         return [ANSWER_TOKEN] * len(plan.sampled)
 
     def read(self, rows: Rows) -> Contents:
-        return []
+        return [[] for _ in rows]
 
     def write(self, rows: Rows, contents: Contents) -> None:
         pass

@@ -127,7 +127,9 @@ class RankOps:
 
     def _write_pages(self, op: rank_ops.WritePages, finish: Finish) -> None:
         faults, target = self.fabric.faults, self._links[op.pairing][0]
-        sent, nbytes = self.memory.read(op.rows), self.layout.bytes_of(op.rows)
+        source = self.host if op.from_host else self.memory
+        assert source
+        sent, nbytes = source.read(op.rows), self.layout.bytes_of(op.rows)
         seconds = self.fabric.timing.transfer(nbytes)
         seconds += faults.delay() if faults.strikes("stalled write") else 0.0
 
@@ -139,19 +141,19 @@ class RankOps:
                 target.memory.write(_in_pages(op.rows, op.target_pages), contents)
 
         def end() -> None:
-            if self.memory.read(op.rows) != sent:
+            if source.read(op.rows) != sent:
                 raise Violation("a page was reused while it was being sent")
             if op.pairing in target._fenced or faults.strikes("late write"):
                 self._later(faults.delay(), land)
                 return finish(RankResult(error="the link is broken"))
             land()
             writes: list[tuple[str, int, float]] = [(self.fabric.backend, nbytes, seconds)]
-            return finish(RankResult(data=_sums(sent).data, writes=writes))
+            sums = (_kept_sums if op.from_host else _sums)(sent).data
+            return finish(RankResult(data=sums if op.checksums else [], writes=writes))
 
         self._later(seconds, end)
 
     def _copy(self, op: rank_ops.OffloadPages | rank_ops.ReloadPages) -> RankResult:
-        """A damaged row is negative, which stands for a checksum that differs."""
         assert self.host
         on_host = _in_pages(op.rows, op.host_pages)
         if isinstance(op, rank_ops.OffloadPages):
@@ -160,7 +162,7 @@ class RankOps:
             self.host.write(on_host, _damaged(contents) if rotten else contents)
             return DONE
         self.memory.write(op.rows, contents := self.host.read(on_host))
-        intact = all(page[0] >= 0 for pages in contents for page in pages)
+        intact = _sums(contents) == _kept_sums(contents)
         return DONE if intact else RankResult(error="the pages failed their checksums")
 
     def _fence(self, pairing: str) -> RankResult:
@@ -191,5 +193,12 @@ def _sums(contents: Contents) -> RankResult:
 
 
 def _damaged(contents: Contents) -> Contents:
-    """Spoil the first row of each KV group's last page."""
-    return [[*pages[:-1], [-1, *pages[-1][1:]]] if pages else [] for pages in contents]
+    """Spoil the first row of each KV group's last page, by making it negative."""
+    return [
+        [*pages[:-1], [-abs(pages[-1][0]), *pages[-1][1:]]] if pages else [] for pages in contents
+    ]
+
+
+def _kept_sums(contents: Contents) -> RankResult:
+    """Return the sums that the host tier took of these pages, before any damage."""
+    return _sums([[[abs(page[0]), *page[1:]] for page in pages] for pages in contents])

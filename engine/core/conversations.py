@@ -31,10 +31,11 @@ class RecentConversations:
     def __len__(self) -> int:
         return len(self._turns)
 
-    def add(self, turn: EndedSequence) -> None:
+    def add(self, turn: EndedSequence, as_latest: bool = True) -> None:
         self.forget(turn.hashes)
         prompt_end = min(turn.prompt_end, len(turn.hashes)) or len(turn.hashes)
-        self._turns[turn.hashes[prompt_end - 1]] = b"".join(turn.hashes), prompt_end
+        self._turns[key := turn.hashes[prompt_end - 1]] = b"".join(turn.hashes), prompt_end
+        self._turns.move_to_end(key, last=as_latest)
         self._nbytes += HASH_BYTES * len(turn.hashes)
         while len(self._turns) > MAX_CONVERSATIONS or self._nbytes > MAX_HASH_BYTES:
             self._remove(next(iter(self._turns)))

@@ -4,8 +4,8 @@ A sequence's blocks are copied there when it ends. So the device can evict them 
 with nothing to wait for. The tier has the same structure and order of eviction as the device's.
 """
 
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 from engine.core.conversations import EndedSequence
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
@@ -13,7 +13,8 @@ from engine.core.retention import ResumePoints
 from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
 
 
-class Offload(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Offload:
     """One sequence's copy to the host. The lists of pages and rows go by KV group."""
 
     sequence: EndedSequence
@@ -28,6 +29,7 @@ class HostCache:
 
     def __init__(self, layout: PoolLayout, device: PrefixCache) -> None:
         self.prefixes = PrefixCache(layout)
+        self.offloads: list[Offload] = []  # These have begun and not ended.
         self._device, self._kv_groups = device, layout.kv_groups
         self._block = prefix_block(layout.kv_groups)
         # These are on their way. Each choice of a request would otherwise copy the prompt again.
@@ -39,7 +41,7 @@ class HostCache:
     def begin_offload(self, sequence: EndedSequence) -> Offload:
         """Find room for the blocks that the host lacks. Of their windows, it takes those of value.
 
-        The caller must hold the device's rows until it calls `end_offload`.
+        The pages at both ends are held until `end_offload`.
         """
         host, device, hashes = self.prefixes, self._device, sequence.hashes
         held: list[list[int]] = [[] for _ in host.pools]
@@ -55,6 +57,8 @@ class HostCache:
         for block in reversed(range(blocks)):  # If room is short, the latest window matters most.
             if device.windows.value(hashes[block]):
                 self._add(offload, host.windows, device.windows, block)
+        device.hold_rows(offload.rows)
+        self.offloads.append(offload)
         return offload
 
     def end_offload(self, offload: Offload, copied: bool) -> None:
@@ -68,6 +72,8 @@ class HostCache:
                 if block_hash in self.prefixes.windows.pages_of:
                     self._resume_points.reached(hashes, point, matched, prompt_end)
         self.prefixes.release(offload.held)
+        self._device.release_rows(offload.rows)
+        self.offloads.remove(offload)
 
     def clear(self) -> None:
         """Forget every block, those that are on their way included."""

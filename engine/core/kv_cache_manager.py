@@ -6,7 +6,7 @@ launched before it has ended.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, takewhile
 
@@ -75,8 +75,8 @@ class KVCacheManager:
 
     @property
     def releasing(self) -> bool:
-        """Whether a KV group that has run out gets pages back when the steps in flight end."""
-        return any(not pages.available for step in self._deferred for pages, _ in step)
+        """Whether a KV group that has run out gets pages back as steps and offloads end."""
+        return any(not pages.available for pages, _ in self._coming_releases())
 
     def find_cached_prefix(self, sequence: Sequence) -> Match:
         """Match all of a sequence's tokens but the last, which must be computed to sample from."""
@@ -105,11 +105,14 @@ class KVCacheManager:
         return all(needed + spare <= pages.available for needed, pages in pools)
 
     def shortfall(self, pages_needed: list[int], spare: int) -> list[int]:
-        """Count the pages that each KV group will still lack once the steps in flight end."""
+        """Count the pages that each KV group will still lack once steps and offloads end."""
         pools = zip(pages_needed, self.pages, strict=True)
         lacking = {pages: needed + spare - pages.available for needed, pages in pools}
-        for pages, released in chain.from_iterable(self._deferred):
-            lacking[pages] -= pages.count(released, references=1)
+        drops = {pages: Counter[int]() for pages in self.pages}
+        for pages, released in self._coming_releases():
+            drops[pages].update(released)
+        for pages, counts in drops.items():
+            lacking[pages] -= sum(pages.ref_count(page) == count for page, count in counts.items())
         return list(lacking.values())
 
     def count_unshared(self, sequence: Sequence) -> list[int]:
@@ -267,13 +270,19 @@ class KVCacheManager:
 
     def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
         """Keep the pages of a transfer, which may outlive its sequence. `rows` is by KV group."""
-        for pages, listed in zip(self.pages, rows, strict=True):
-            pages.add_refs(part.page for part in listed)
+        self.prefixes.hold_rows(rows)
 
     def release_rows(self, rows: Iterable[list[PageRows]]) -> None:
         # This needs no deferring: the sequence's own references protect the steps in flight.
-        for pages, listed in zip(self.pages, rows, strict=True):
-            pages.release([part.page for part in listed])
+        self.prefixes.release_rows(rows)
+
+    def _coming_releases(self) -> Iterator[tuple[PagePool, Iterable[int]]]:
+        """Yield the references that end with no peer's help, and so are worth waiting for."""
+        yield from chain.from_iterable(self._deferred)
+        for offload in self.host.offloads if self.host else ():
+            for pages, rows in zip(self.pages, offload.rows, strict=True):
+                if rows:
+                    yield pages, (part.page for part in rows)
 
     def _release(self, pages: PagePool, released: list[int]) -> None:
         if self._deferred:

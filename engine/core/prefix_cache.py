@@ -7,7 +7,7 @@ groups, and its pages in the sliding windows. Each part is cached in all of its 
 from collections.abc import Callable, Iterable, Sequence
 
 from engine.core.page_pool import PagePool
-from protocol.layout import PoolLayout, prefix_block, prefix_rule
+from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
 from protocol.prefix import Match
 
 
@@ -136,6 +136,14 @@ class PrefixCache:
         """Evict every block. Pages that are held stay with their holders."""
         for block_hash in [*self.full.pages_of, *self.windows.pages_of]:
             self.evict(block_hash)
+
+    def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
+        for pool, listed in zip(self.pools, rows, strict=True):
+            pool.add_refs(part.page for part in listed)
+
+    def release_rows(self, rows: Iterable[list[PageRows]]) -> None:
+        for pool, listed in zip(self.pools, rows, strict=True):
+            pool.release([part.page for part in listed])
 
     def evict(self, block_hash: bytes) -> None:
         """Nothing can resume from a window once the block under it is gone."""

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter, sub
+from operator import attrgetter, countOf, sub
 
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler_output import ModelRunnerOutput
@@ -21,8 +21,9 @@ OVERTAKING_DEPTH = 256
 # A sequence that lacks pages is looked up again when they are free. It also is after this many
 # refusals, since another sequence may have cached its prefix meanwhile.
 REFUSALS_PER_LOOKUP = 128
-# A sequence that would fetch or reload its prefix waits while this many others do.
+# A sequence waits while this many others fetch from its holder, or reload. Younger ones pass it.
 MAX_FETCHES = 8
+HOST_TIER = object()  # This is the source of a reload. That of a fetch is its holder's id.
 
 _NO_DRAFTS = PlannedDrafts(0)
 _by_priority = attrgetter("extra", "priority", "arrival")
@@ -62,7 +63,7 @@ class Scheduler:
         self.cache = cache
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
-        self._fetching: set[Sequence] = set()  # These are some of those that are receiving.
+        self._fetching: dict[Sequence, object] = {}  # These receive from the sources named.
         self._fetched_whole: list[Sequence] = []  # These have yet to be reported as PREFILLED.
         self.running: list[Sequence] = []
         self.counters = WorkerCounters()
@@ -89,7 +90,7 @@ class Scheduler:
     def fetched(self, sequence: Sequence) -> int:
         """Start a sequence whose fetch or reload has been verified. Return the tokens saved."""
         saved = sequence.computed - sequence.kv.cached_blocks * self.cache.block
-        reloaded = sequence.computed == sequence.offloaded_tokens
+        reloaded = sequence.source is HOST_TIER
         sequence.brought = BroughtTokens(host=saved) if reloaded else BroughtTokens(peer=saved)
         self._use_received_pages(sequence)
         if sequence.status is SequenceStatus.PREFILLED:
@@ -147,15 +148,18 @@ class Scheduler:
                 sequence, builder, drafts.get(sequence) if drafts else None
             ):
                 starved = starved or sequence
-                # If the steps in flight are about to give pages back, waiting for them is enough.
+                # If steps or offloads are about to give pages back, waiting for them is enough.
                 if not self.cache.releasing and self.running[-1] is not sequence:
                     self._preempt(self.running[-1])
-        while self.waiting:
-            oldest = self.waiting[0]
+        passed = 0
+        while passed < min(len(self.waiting), OVERTAKING_DEPTH):
+            oldest = self.waiting[passed]
             if starved and starved.extra <= oldest.extra:
                 break  # A newcomer would only take the pages that a running sequence lacks.
             if not self._admit(oldest, output, may_compute=builder.budget > 0):
-                break
+                if not self._source_is_busy(oldest):
+                    break
+                passed += 1
             running = oldest.status is SequenceStatus.RUNNING
             if running and not self._schedule_sequence(oldest, builder):
                 starved = oldest
@@ -220,7 +224,7 @@ class Scheduler:
         computing = (s for s in self.running if s.computed + 1 < len(s.tokens) and not s.overtakes)
         oldest = next(computing, self.waiting[0])
         for sequence in self.waiting[:OVERTAKING_DEPTH]:
-            if sequence is oldest or sequence.extra:
+            if sequence is oldest or sequence.extra or self._source_is_busy(sequence):
                 continue
             # A handoff takes none of the step's tokens, so it need not wait for a running prompt.
             if oldest.status is SequenceStatus.RUNNING and self._is_remote(sequence):
@@ -242,6 +246,9 @@ class Scheduler:
         threshold = sequence.min_remote_tokens
         return threshold is not None and self._work(sequence).uncached >= max(threshold, 2)
 
+    def _source_is_busy(self, sequence: Sequence) -> bool:
+        return countOf(self._fetching.values(), sequence.source) >= MAX_FETCHES
+
     def _work(self, sequence: Sequence) -> PromptWork:
         """Return what a sequence had left to compute at its last lookup, or look it up."""
         if sequence.work is None:
@@ -251,12 +258,13 @@ class Scheduler:
 
     def _look_up(self, sequence: Sequence) -> Match:
         match, known = self.cache.find_cached_prefix(sequence), len(sequence.tokens)
-        sequence.offloaded_tokens = self.cache.find_offloaded_prefix(sequence)
-        ready = max(match.hit * self.cache.block, sequence.offloaded_tokens)
-        held = sequence.held_prefix
-        if held and held.tokens - ready >= sequence.min_fetch_tokens:
-            ready = held.tokens
+        ready = max(match.hit * self.cache.block, self.cache.find_offloaded_prefix(sequence))
+        held, source = sequence.held_prefix, HOST_TIER
+        if held and held.tokens - ready >= max(1, sequence.min_fetch_tokens):
+            ready, source = held.tokens, held.holder
         sequence.work = PromptWork(known, known - ready)
+        fetches = ready > match.hit * self.cache.block and not self._is_remote(sequence)
+        sequence.source = source if fetches else None
         return match
 
     def _admit(
@@ -272,7 +280,7 @@ class Scheduler:
         """
         if sequence.steps_in_flight:
             return False  # It was just preempted, and its last token is not known yet.
-        if not (may_compute or self._is_remote(sequence)):
+        if not (may_compute or self._is_remote(sequence)) or self._source_is_busy(sequence):
             return False
         requests, spare = self._count_admitted(sequence)
         if requests >= self._max_num_seqs:
@@ -289,8 +297,7 @@ class Scheduler:
         if ahead_of and not self._may_overtake(sequence, ahead_of):
             return False
         resume_at = known - (1 if remote else self._work(sequence).uncached)
-        fetches = not remote and resume_at > hit
-        if fetches and len(self._fetching) >= MAX_FETCHES:
+        if self._source_is_busy(sequence):
             return False
         if not self.cache.allocate(sequence, match, resume_at, spare):
             return False
@@ -304,14 +311,14 @@ class Scheduler:
         sequence.computed = resume_at
         sequence.admitted_length = known
         sequence.prompt_logprobs = []
-        if remote or fetches:
+        if remote or sequence.source is not None:
             sequence.status = SequenceStatus.RECEIVING
             self.receiving.add(sequence)
-            if remote:
+            if sequence.source is None:
                 output.reserved.append(sequence)
             else:
-                self._fetching.add(sequence)
-                reloads = resume_at == sequence.offloaded_tokens
+                self._fetching[sequence] = sequence.source
+                reloads = sequence.source is HOST_TIER
                 (output.reloading if reloads else output.fetching).append(sequence)
         else:
             self._activate(sequence)
@@ -346,7 +353,7 @@ class Scheduler:
 
     def _stop_receiving(self, sequence: Sequence) -> None:
         self.receiving.remove(sequence)
-        self._fetching.discard(sequence)
+        self._fetching.pop(sequence, None)
 
     def _free_index(self, sequence: Sequence) -> None:
         if sequence.req_index is not None:
@@ -448,6 +455,6 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         self._remove(sequence)
         sequence.status = SequenceStatus.WAITING
-        sequence.computed = 0
+        sequence.computed, sequence.source = 0, None
         sequence.work, sequence.overtakes, sequence.held_prefix = None, False, None
         self.add(sequence)

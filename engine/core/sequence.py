@@ -90,7 +90,7 @@ class Sequence:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     work: PromptWork | None = None  # Its last lookup left this to compute.
-    offloaded_tokens: int = 0  # That lookup found this many in host memory.
+    source: object = None  # That lookup chose to get a prefix from this holder or tier.
     refusals: int = 0  # It has been kept waiting for pages this many times.
     overtaken: float = 0.0  # Younger prompts have delayed it by this many of its own tokens.
     overtakes: bool = False  # It was admitted ahead of an older prompt.

@@ -1,7 +1,7 @@
 """The messages by which a draining worker asks another to take over a cached conversation.
 
-They move no KV and promise nothing. The pages cross by ordinary fetches, so a message that is lost
-or repeated costs at most that conversation's cache.
+They move no KV and promise nothing. The pages cross by ordinary fetches, so an Adopt is simply
+repeated until it is answered.
 """
 
 from typing import Annotated
@@ -25,6 +25,7 @@ class Adopt(Message, frozen=True, kw_only=True):
 
 
 class AdoptReply(Message, frozen=True, kw_only=True):
-    """Ends an Adopt. A worker that has refused one is asked no more."""
+    """Ends an Adopt. A worker that has refused one is asked no more, unless it says so."""
 
     refusal: str = ""
+    temporary: bool = False

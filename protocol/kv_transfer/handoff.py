@@ -203,7 +203,7 @@ class HandoffReceiver:
                 if gap := _gap(incoming.request, result):
                     return [Task(Action.FAIL, attempt, gap), *self._quarantine(attempt)]
                 incoming.state, incoming.result = Receiving.VERIFYING, result
-                return [Task(Action.VERIFY, attempt)]
+                return [Task(Action.VERIFY, attempt, result=result)]
             case Receiving.GRANTED, Drained(reason=reason):
                 return [Task(Action.FAIL, attempt, reason), *self._release(attempt)]
             case Receiving.QUARANTINED, Drained():
@@ -211,17 +211,22 @@ class HandoffReceiver:
         return []
 
     def verified(self, attempt: int, checksums: list[bytes] | None) -> Effects:
-        """`checksums` are of the receiver's own memory, or None if the request asked for none."""
+        """`checksums` are of the receiver's own memory, or None if there are none to compare."""
         incoming = self._open[attempt]
         assert incoming.result is not None
         wanted = incoming.state is Receiving.VERIFYING
-        if incoming.request.checksums and checksums != incoming.result.checksums:
+        expected = incoming.result.checksums
+        if (incoming.request.checksums or expected is not None) and checksums != expected:
             # The commit was wrong, so it cannot be trusted that the writes have ended either.
-            where = _ranks_that_differ(incoming.request, incoming.result.checksums, checksums)
-            failure = Task(Action.FAIL, attempt, CHECKSUMS_DIFFER + where)
-            return ([failure] if wanted else []) + self._quarantine(attempt)
+            where = _ranks_that_differ(incoming.request, expected, checksums)
+            return self.unverified(attempt, CHECKSUMS_DIFFER + where)
         acceptance = Task(Action.ACCEPT, attempt, result=incoming.result)
         return ([acceptance] if wanted else []) + self._release(attempt)
+
+    def unverified(self, attempt: int, reason: str) -> Effects:
+        """End a verification that found other checksums, or that one of our ranks failed."""
+        wanted = self._open[attempt].state is Receiving.VERIFYING
+        return ([Task(Action.FAIL, attempt, reason)] if wanted else []) + self._quarantine(attempt)
 
     def abort(self, attempt: int) -> Effects:
         incoming = self._open.get(attempt)

@@ -114,6 +114,8 @@ class WritePages(Message, frozen=True):
     rows: list[list[PageRows]]
     target_pages: list[list[int]]
     checksums: bool
+    # If so, the rows are whole pages of the host tier, and the checksums are those that it kept.
+    from_host: bool = False
 
 
 class Disconnect(Message, frozen=True, kw_only=True):

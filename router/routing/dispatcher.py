@@ -215,7 +215,8 @@ class Dispatcher:
             self._give_up(attempt.generation, error)
         else:
             culprit = (dispatch.prefill or worker) if event.cause == "handoff" else worker
-            self._retry(dispatch, event.cause, f"{worker.id} said: {event.message}", culprit)
+            cause = "interrupted" if event.interrupted else event.cause
+            self._retry(dispatch, cause, f"{worker.id} said: {event.message}", culprit)
 
     def _retry(self, failed: Dispatch, cause: str, reason: str, culprit: WorkerHandle) -> None:
         if failed.request_id not in self.running:

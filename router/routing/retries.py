@@ -17,7 +17,7 @@ BACKOFF_S = 0.25
 
 @dataclass
 class RetryPolicy:
-    """Spends a request's retries. Moving off a draining worker costs none."""
+    """Spends a request's retries. A drain costs none, nor does a fence against another worker."""
 
     max_retries: int
     guard: PoisonRequestGuard
@@ -32,6 +32,9 @@ class RetryPolicy:
         if culprit.draining_since or failed.decode.draining_since:
             cause = "drained"
             logger.info("request %s moves off a draining worker", generation.trace_id)
+        elif cause == "interrupted":
+            logger.info("request %s is placed again: %s", generation.trace_id, reason)
+            delay_s = BACKOFF_S
         elif attempt.is_last_chance(self.max_retries):
             message = f"gave up after {total + 1} attempts; in the last, {reason}"
             return ApiError(429 if cause == "overloaded" else 503, message, code=cause)
@@ -40,7 +43,8 @@ class RetryPolicy:
             logger.warning("request %s is placed again: %s", generation.trace_id, reason)
             delay_s = 0.0 if cause == "worker_lost" else BACKOFF_S * 2**retries
             retries, total = retries + 1, total + 1
-        self.guard.failed(attempt, None if cause in ("drained", "overloaded") else culprit)
+        blameless = cause in ("drained", "interrupted", "overloaded")
+        self.guard.failed(attempt, None if blameless else culprit)
         # A choice that has begun migrates alone, since its tokens become part of its prompt.
         begun = {choice for choice in attempt.choices if generation.emitted[choice]}
         if begun:

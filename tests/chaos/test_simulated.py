@@ -1,14 +1,18 @@
 """A short run of the simulator under seeded faults, and proof that it finds what it looks for."""
 
+import asyncio
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
 
-from benchmarks.simulator import fuzz
+from benchmarks.simulator import clock, fuzz, rank_ops
+from benchmarks.simulator.cluster import Cluster, ClusterShape
 from benchmarks.simulator.faults import Violation
-from engine.core.kv_cache_manager import KVCacheManager
+from benchmarks.simulator.timing import Timing
+from benchmarks.simulator.workers import RankConfig
+from engine.core.prefix_cache import PrefixCache
 from kv_connector.adopter import Adopter
 from kv_connector.fetcher import Fetcher
 from protocol.kv_transfer.handoff import HandoffReceiver
@@ -28,6 +32,30 @@ def test_drains_and_switches_alone_fail_no_handoff_and_get_nobody_fenced(monkeyp
     counts = sum((fuzz.run(seed, 400).counts for seed in range(3)), Counter())
     assert counts["drain"] and counts["switch"] and counts["adopted_tokens"]
     assert counts["fence"] == counts["handoff_failures"] == 0
+
+
+def test_a_holder_s_death_on_mori_costs_its_receiver_s_other_requests_no_retry():
+    """The fence against it cuts off a handoff, whose request has no retry to spend."""
+
+    async def scene(cluster):
+        await cluster.complete([1] * 400, 1)
+        holder, heir = sorted(cluster.workers[1:], key=lambda w: -w.status().pages.cached)
+        drain = asyncio.create_task(cluster.drain(holder))
+        while not holder.ranks[0].loop.connector.awaits_device:
+            await asyncio.sleep(0.01)
+        holder.kill()
+        await cluster.complete([2] * 400, 1)
+        await drain
+        return heir.status()
+
+    async def main():
+        rank = RankConfig(fuzz.MODELS[0], 2048, min_remote_tokens=0, idle_turn_s=0.05)
+        timing = Timing(prompt_token_s=0.01, transfer_s=0.1)
+        cluster = Cluster(ClusterShape(rank, decode=2, timing=timing, max_retries=0))
+        return await cluster.serve(scene(cluster))
+
+    heir = clock.run(main())
+    assert heir.fetch_failures == 1 and heir.handoff_failures
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -62,8 +90,8 @@ def trusts_the_commit(patch):
 
 
 def holds_no_pages_for_transfers(patch):
-    patch(KVCacheManager, "hold_rows", lambda self, rows: None)
-    patch(KVCacheManager, "release_rows", lambda self, rows: None)
+    patch(PrefixCache, "hold_rows", lambda self, rows: None)
+    patch(PrefixCache, "release_rows", lambda self, rows: None)
 
 
 def ignores_the_salt(patch):
@@ -75,8 +103,8 @@ def trusts_a_reload(patch):
     patch("kv_connector.offloader.first_error", lambda results: "")
 
 
-def sends_on_a_damaged_reload(patch):
-    patch("kv_connector.cache_sender.first_error", lambda results: "")
+def sends_the_sums_of_damaged_host_pages(patch):
+    patch("benchmarks.simulator.rank_ops._kept_sums", rank_ops._sums)
 
 
 def forgets_a_failed_fetch(patch):
@@ -100,7 +128,7 @@ def keeps_the_pages_of_an_adoption(patch):
         (holds_no_pages_for_transfers, "not its own|reused"),
         (ignores_the_salt, "not its own"),
         (trusts_a_reload, "not its own"),
-        (sends_on_a_damaged_reload, "not its own"),
+        (sends_the_sums_of_damaged_host_pages, "not its own"),
         (forgets_a_failed_fetch, "was lost|leaked"),
         (keeps_the_pages_of_an_adoption, "leaked|was lost"),
     ],

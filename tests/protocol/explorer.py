@@ -168,6 +168,7 @@ class World:
             yield ("grant",)
         yield from (("abort", attempt) for attempt in self.wanted)
         yield from (("verify", attempt) for attempt in self.verifying)
+        yield from (("fail_to_verify", attempt) for attempt in self.verifying if self.lies)
 
     def grant(self):
         request, needed = self.unasked.pop(0)
@@ -186,6 +187,11 @@ class World:
         self.verifying.remove(attempt)
         sums = [repr(self.memory[page]).encode() for page in self.granted[attempt][1]]
         self._carry_out(self.receiver.verified(attempt, sums))
+
+    def fail_to_verify(self, attempt):
+        self.lies -= 1
+        self.verifying.remove(attempt)
+        self._carry_out(self.receiver.unverified(attempt, "a rank failed"))
 
     def break_off(self):
         self.broken = True

@@ -33,6 +33,7 @@ class MoriAlone:
     def test_regions_follow_each_sides_limit(self):
         assert self.writer.on_endpoint("stats")["region_bytes"] == 2 * MIB
         assert self.target.on_endpoint("stats")["region_bytes"] == 768 << 10
+        assert self.writer.tier_is_registered()
 
     def test_one_fence_revokes_the_other_pairings_and_spares_our_own_links(self):
         other, _, _ = pair(self.writer, self.target)
@@ -94,6 +95,16 @@ def test_auto_picks_mori_for_a_writer_on_another_host():
         backend, reason = peer.connect(peer.on_endpoint("offer", "far", far_away))
         assert backend == "mori"
         assert "do not share a host" in reason
+
+
+def test_a_host_tier_that_the_nic_cannot_hold_is_sent_through_a_buffer():
+    config = TransportConfig(backend="mori", rdma_queue_pairs=2, rdma_region_bytes=MIB)
+    with closing(Remote({"FAULT_MAX_TOTAL_BYTES": str(7 * MIB)})) as peer:
+        peer.open(4 * MIB, None, config, "127.0.0.1", SECRET)
+        pair(peer, peer)
+        peer.write_from_tier(tier := os.urandom(4 * MIB), [[5, 0, 4 * MIB - 5]])
+        assert peer.read_pool()[:-5] == tier[5:]
+        assert not peer.tier_is_registered()
 
 
 def test_refused_atomics_stop_a_worker_with_cause_and_fix():

@@ -5,6 +5,7 @@ import time
 from msgspec.structs import replace
 
 from hardware.pending import Pending
+from protocol.errors import TransportError
 from protocol.kv_transfer.pairing import PROBE_BYTES
 from transport.link import Link
 from transport.spans import LENGTH, TARGET
@@ -38,6 +39,18 @@ def copy_nothing_from_the_leader(worker):
     worker.loop.transfer_worker.leader_pool.copy_rows = lambda rows: Pending(lambda: True, float)
 
 
+def fail_to_copy_from_the_leader(worker):
+    def fail(rows):
+        raise TransportError("the copy failed")
+
+    worker.loop.transfer_worker.leader_pool.copy_rows = fail
+
+
+def forget_host_tier(worker):
+    host = worker.loop.engine.cache.host
+    host.forget(list(host.prefixes.full.pages_of))
+
+
 def hold_writes(worker):
     """They cannot be recalled, and land only when the links are mended."""
 
@@ -62,6 +75,11 @@ def mend_links(worker):
 def shorten_patience(worker):
     rank_group = worker.loop.rank_group
     rank_group._config = replace(rank_group._config, peer_timeout_s=0.5)
+
+
+def turn_checksums_off(worker):
+    context = worker.loop.connector.context
+    context.config = replace(context.config, checksums=False)
 
 
 def stats(worker):

@@ -17,6 +17,7 @@ from protocol.kv_transfer.offer import Offer
 from protocol.layout import PageRows, PoolLayout
 from transport.backends.mori_engine import MoriEngine
 from transport.child import Child, serve
+from transport.host_memory import HostMemory
 from transport.peer import CheckPeer, wait_for
 
 SECRET = "the tests' secret"
@@ -49,6 +50,17 @@ class Remote(Child):
 
 
 class ScriptedPeer(CheckPeer):
+    def open(self, nbytes, gpu, *settings):
+        self.tier = HostMemory(nbytes, gpu, lambda left: None)
+        super().open(nbytes, gpu, *settings)
+
+    def tier_is_registered(self):
+        return self.tier in self.endpoint._backends["mori"]._engine._sources
+
+    def write_from_tier(self, contents, spans):
+        self.tier.write(0, contents)
+        wait_for(self.link.write_from(self.tier, np.array(spans, np.int64)).poll, 0.005)
+
     def read_pool(self):
         return self.pool.read(0, self.pool.nbytes)
 

@@ -80,6 +80,12 @@ class Contract:
         self.writer.write(spans.tolist())
         assert np.array_equal(self.target.contents(), expected)
 
+    def test_spans_land_from_the_host_tier_too(self):
+        tier, spans = self.writer.contents()[::-1], scattered_spans(self.pool_bytes, 40, seed=1)
+        expected = after_writing(tier, self.target.contents(), spans)
+        self.writer.write_from_tier(tier.tobytes(), spans.tolist())
+        assert np.array_equal(self.target.contents(), expected)
+
     def test_many_writes_in_flight_and_empty_ones(self):
         spans = scattered_spans(self.pool_bytes, 60, seed=0)
         expected = after_writing(self.writer.contents(), self.target.contents(), spans)

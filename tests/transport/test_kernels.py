@@ -1,7 +1,5 @@
 """The copy and checksum kernels: interpreted, compiled for other cards, and on a GPU."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
@@ -39,14 +37,13 @@ def run_kernels(most_programs=1 << 17):
         result = torch.zeros(len(table) * kv_group.heads, dtype=torch.int64)
         kernels.launch_checksums(torch.from_numpy(table), result, page_shape(kv_group))
         sums.append(result.numpy().tobytes())
-    with mock.patch.object(kernels, "_MOST_PROGRAMS", most_programs):
-        for spans in (ALIGNED_SPANS, RAGGED_SPANS):
-            table = torch.from_numpy(spans + np.array([pool.address, pool.address, 0]))
-            kernels.launch_copy(table, int(spans[:, 2].max()), spans is ALIGNED_SPANS)
+    for spans in (ALIGNED_SPANS, RAGGED_SPANS):
+        table = torch.from_numpy(spans + np.array([pool.address, pool.address, 0]))
+        kernels.launch_copy(table, int(spans[:, 2].max()), spans is ALIGNED_SPANS, most_programs)
     return sums, pool.read(0, pool.nbytes)
 
 
-@pytest.mark.parametrize("most_programs", [1 << 17, 7])
+@pytest.mark.parametrize("most_programs", [1 << 17, 7, 2])
 def test_kernels_equal_their_twins(interpreted, most_programs):
     sums, copied = interpreted(run_kernels, most_programs)
     pool = random_pool()

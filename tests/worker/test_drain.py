@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from engine.core import conversations
 from engine.core.conversations import EndedSequence, RecentConversations
 from protocol.config import ReuseConfig
-from protocol.kv_transfer.adoption import AdoptReply
+from protocol.kv_transfer.adoption import Adopt, AdoptReply
+from protocol.kv_transfer.handoff import Grant
 from protocol.requests import HeldPrefix
 from tests.engine.deepseek_v4.test_pair import ROOMY, finish_exactly, submit
 from tests.support.oracle import assert_greedy, random_prompt
@@ -95,7 +96,7 @@ def test_a_full_heir_takes_the_latest_conversations_and_keeps_its_own_latest(fol
         assert cached_pages(rig, folder, [*own[2:], HISTORIES[0], HISTORIES[3]]) == [4] * 4
 
 
-@pytest.mark.parametrize("trouble", ["drains", "leaves", "never answers"])
+@pytest.mark.parametrize("trouble", ["drains", "leaves", "never answers", "cannot fetch"])
 def test_the_other_role_takes_what_no_worker_of_its_own_does(folder, clock, trouble):
     with Rig(folder, decode=2, reuse=REUSE) as rig:
         leaver, heir = rig.nodes[1:]
@@ -105,6 +106,8 @@ def test_the_other_role_takes_what_no_worker_of_its_own_does(folder, clock, trou
             heir.tamper = lambda message: [message]
             heir.worker.drain()
             assert heir.status.state == "draining"
+        elif trouble == "cannot fetch":
+            heir.tamper = drop(Grant, 10**6)
         begin_drain(leaver)
         rig.turn()
         if trouble == "leaves":
@@ -115,6 +118,18 @@ def test_the_other_role_takes_what_no_worker_of_its_own_does(folder, clock, trou
             clock.ahead += 401
         finish_drain(rig, leaver)
         assert rig.prefill.status.adopted_tokens >= 12 * PAGE
+
+
+@pytest.mark.parametrize(("lost", "times"), [(Grant, 3), (Adopt, 1), (AdoptReply, 1)])
+def test_an_heir_gets_everything_despite_a_few_failures(folder, lost, times):
+    with Rig(folder, decode=2, reuse=REUSE) as rig:
+        leaver, heir = rig.nodes[1:]
+        serve(rig, leaver, HISTORIES)
+        leaver.tamper = heir.tamper = tamper = drop(lost, times)
+        begin_drain(leaver)
+        finish_drain(rig, leaver)
+        assert len(tamper.lost) == times
+        assert (heir.status.adopted_tokens, rig.prefill.status.adopted_tokens) == (16 * PAGE, 0)
 
 
 def test_conversations_wait_for_the_requests_and_stay_once_the_time_is_up(folder):

@@ -236,7 +236,7 @@ def test_a_writer_that_is_asked_to_part_finishes_its_writes_and_is_not_fenced(fo
     with Rig(folder, max_num_batched_tokens=2 * PAGE) as rig:
         link, wire = rig.prefill.link, threading.Event()
         send = link._send
-        link._send = lambda spans, after: wire.wait(240) and send(spans, after)
+        link._send = lambda *write: wire.wait(240) and send(*write)
         rig.prefill.tamper = farewell = drop(Closed)
         answer = rig.submit(PROMPT)
         rig.run_until(lambda: rig.prefill.status.prompt_tokens_computed == 8 * PAGE)
@@ -359,9 +359,11 @@ def test_a_revoked_writer_is_fenced_without_waiting_for_it(folder):
         rig.run_until(lambda: rig.decode.status.grants)
         revoke_writers(rig.decode)
         rig.run_until(lambda: answer.failed and not rig.decode.status.pages.held)
-        assert "revoked" in answer.failed.message
+        assert "revoked" in answer.failed.message and answer.failed.interrupted
         rig.prefill.frozen = False
         assert_still_serves(rig, folder)
+        rig.prefill.link.write = lambda spans, after=None: failed_write("cable pulled")
+        assert not rig.ask(PROMPT[::-1]).failed.interrupted
 
 
 def test_a_peer_for_which_no_probe_slot_is_left_is_named(folder, monkeypatch, caplog):

@@ -1,11 +1,11 @@
 """The tier in host memory keeps what the pool evicts, and gives it back only if it is intact."""
 
+import threading
 from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
 
-from hardware.pending import Pending
 from protocol.config import ReuseConfig
 from protocol.errors import ConfigError
 from protocol.prefix import PrefixHashes, short_hash
@@ -15,10 +15,11 @@ from router.routing.load_tracker import apply_cache_events
 from tests.engine.deepseek_v4.test_pair import finish_exactly, submit
 from tests.support.late_runner import load_late_runner
 from tests.support.oracle import assert_greedy, random_prompt
+from tests.support.sabotage import forget_host_tier
 from tests.support.workers import SECRET, worker_config
 from tests.worker.ranks import ranks
-from tests.worker.rig import Rig
-from transport import host_tier
+from tests.worker.rig import HANDOFF, Rig
+from transport import host_memory, host_tier
 from worker.worker import Worker
 
 PAGE = 16
@@ -41,13 +42,14 @@ def evict_after(rig, prompt, flood=10 * PAGE - 1):
 
 
 def damage(node, offset=100):
-    node.loop.rank_group.transfer_worker.host_tier._chunks[0][offset] ^= 1
+    node.loop.rank_group.transfer_worker.host_tier.memory.array[offset] ^= 1
 
 
 @pytest.mark.parametrize("settings", [{}, {"load": load_late_runner}, GPU])
 @pytest.mark.parametrize("variant", ["llama", "qwen2-mixed"])
 def test_conversations_resume_from_host_memory(tiny_model, variant, settings, monkeypatch):
-    monkeypatch.setattr(host_tier, "CHUNK_BYTES", 50_000)  # Pages then straddle its chunks.
+    monkeypatch.setattr(host_memory, "CHUNK_BYTES", 13 * 4096)  # Pages then straddle its chunks.
+    monkeypatch.setattr(host_tier, "PIECE_BYTES", 20_000)
     histories = [random_prompt(70, seed) for seed in range(4)]
     with Rig(tiny_model(variant), prefill=0, **SMALL_POOL, **settings) as rig:
         for cached in 0, 80, 112:
@@ -73,12 +75,19 @@ def test_deepseek_v4_resumes_from_a_reloaded_window(tiny_v4, settings):
         assert request[1].prefilled.cached_tokens == rig.prefill.status.reloaded_tokens == 512
 
 
-def test_every_rank_reloads_its_own_heads(folder):
-    with ranks(folder, (2, 1), (1, 1), **SMALL_POOL) as (rig, *_):
+def test_every_rank_reloads_and_sends_its_own_heads(folder):
+    reuse, turns = replace(TIER, min_fetch_tokens=PAGE), (TURN, [*HISTORY[::-1], 5])
+    with ranks(folder, (2, 1), (1, 1), **SMALL_POOL | {"reuse": reuse}) as (rig, _, decode):
         evict_after(rig, HISTORY)
-        answer = rig.ask(TURN)
-    assert answer.prefilled.cached_tokens == 6 * PAGE
-    assert_greedy(folder, TURN, answer.tokens)
+        answers = [rig.ask(turns[0])]
+        evict_after(rig, HISTORY[::-1])
+        decode.call(forget_host_tier)
+        held = {"prefill": None, "held_prefix": HeldPrefix(rig.prefill.id, 6 * PAGE)}
+        answers.append(rig.ask(turns[1], request=held))
+        rig.run_until(lambda: decode.status().fetched_tokens == 6 * PAGE)
+    for turn, answer in zip(turns, answers, strict=True):
+        assert answer.prefilled.cached_tokens == 6 * PAGE
+        assert_greedy(folder, turn, answer.tokens)
 
 
 def test_pages_that_went_bad_in_host_memory_are_computed_again(folder):
@@ -92,27 +101,54 @@ def test_pages_that_went_bad_in_host_memory_are_computed_again(folder):
         assert rig.ask(TURN).prefilled.cached_tokens == 7 * PAGE
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-@pytest.mark.parametrize("variant", ["llama", "qwen2-mixed"])
-def test_another_worker_fetches_from_host_memory_through_few_spare_pages(
-    tiny_model, variant, damaged
+@pytest.mark.parametrize(
+    ("variant", "damaged", "settings"),
+    [
+        ("llama", False, {"backend": "shm"}),
+        ("llama", True, {"handoff": replace(HANDOFF, checksums=False)}),
+        ("qwen2-mixed", False, {"handoff": replace(HANDOFF, checksums=False)}),
+        ("qwen2-mixed", True, {}),
+        pytest.param("qwen2-mixed", False, {"device": "cuda"}, marks=pytest.mark.gpu),
+    ],
+)
+def test_another_worker_fetches_from_host_memory_with_no_page_of_the_pool(
+    tiny_model, variant, damaged, settings, monkeypatch
 ):
+    monkeypatch.setattr("kv_connector.cache_sender.PIECE_BYTES", 20_000)
     folder, reuse = tiny_model(variant), replace(TIER, min_fetch_tokens=PAGE)
-    with Rig(folder, **SMALL_POOL | {"reuse": reuse}) as rig:
-        for prompt in HISTORY, random_prompt(10 * PAGE - 1):
-            rig.ask(prompt, 1, request={"prefill": None})
-            rig.settle()
-        if damaged:  # The fifth page is in the third piece, since the turn leaves two pages free.
-            layout = rig.decode.loop.rank_group.transfer_worker.host_tier.layout
+    with Rig(folder, prefill=0, decode=2, **SMALL_POOL | {"reuse": reuse}, **settings) as rig:
+        holder, receiver = rig.nodes
+        evict_after(rig, HISTORY)
+        if damaged:
+            layout = holder.loop.rank_group.transfer_worker.host_tier.layout
             full = [group.keep_tokens for group in layout.kv_groups].index(None)
-            damage(rig.decode, layout.offset(full) + 4 * layout.kv_groups[full].page_bytes)
-        answer = rig.ask(TURN, request={"held_prefix": HeldPrefix(rig.decode.id, 6 * PAGE)})
+            damage(holder, layout.offset(full) + 4 * layout.kv_groups[full].page_bytes)
+        cache = holder.engine.cache
+        taken = [pages.allocate(pages.available) for pages in cache.pages]
+        held = {"held_prefix": HeldPrefix(holder.id, 6 * PAGE)}
+        answer = rig.ask(TURN, decode=receiver, request=held)
         assert_greedy(folder, TURN, answer.tokens)
         assert answer.prefilled.cached_tokens == (0 if damaged else 6 * PAGE)
-        assert rig.decode.status.reload_failures == rig.prefill.status.fetch_failures == damaged
-        assert rig.decode.status.kv_bytes_sent > 0
+        assert receiver.status.checksum_failures == receiver.status.fetch_failures == damaged
+        cache.prefixes.release(taken)
         rig.settle()
-        assert not any(pool.counts().held for pool in rig.decode.engine.cache.host.prefixes.pools)
+        assert not any(pool.counts().held for pool in cache.host.prefixes.pools)
+
+
+def test_offloads_go_piece_by_piece_and_delay_no_handoff(folder, monkeypatch):
+    monkeypatch.setattr(host_tier, "PIECE_BYTES", 1)
+    copies, start_copy = [], host_tier.start_copy
+    monkeypatch.setattr(host_tier, "start_copy", lambda *a: copies.append(a) or start_copy(*a))
+    with Rig(folder, reuse=TIER) as rig, ExitStack() as stall:
+        stall.callback((stalled := threading.Event()).set)
+        for node in rig.nodes:
+            node.loop.rank_group.transfer_worker.host_tier._offloading.thread.submit(stalled.wait)
+        for prompt in HISTORY, HISTORY[::-1], TURN[::-1]:
+            assert_greedy(folder, prompt, rig.ask(prompt, 1).tokens)
+        assert (rig.decode.status.handoffs, len(copies)) == (3, 2)
+        stalled.set()
+        rig.settle()
+        assert len(copies) == 2 * (6 + 6 + 7)
 
 
 def test_choices_that_end_together_copy_their_prompt_once(folder):
@@ -130,26 +166,20 @@ def test_another_salt_finds_nothing_in_host_memory(folder):
 
 
 @pytest.mark.parametrize("reloading", [False, True])
-def test_no_page_is_reused_under_a_copy(folder, monkeypatch, reloading):
-    held, start_copy = [], host_tier.start_copy
-
-    def start_late(*arguments):
-        started = []
-        held.append(lambda: started.append(start_copy(*arguments)))
-        return Pending(lambda: bool(started) and started[0].done(), float)
-
-    with Rig(folder, prefill=0, **SMALL_POOL) as rig:
+def test_no_page_is_reused_under_a_copy(folder, reloading):
+    with Rig(folder, prefill=0, **SMALL_POOL) as rig, ExitStack() as stall:
         if reloading:
             evict_after(rig, HISTORY)
-        with monkeypatch.context() as late:
-            late.setattr(host_tier, "start_copy", start_late)
-            first = rig.submit(HISTORY, 1)
-            rig.run_until(lambda: held)
+        tier = rig.decode.loop.rank_group.transfer_worker.host_tier
+        stall.callback((stalled := threading.Event()).set)
+        (tier.memory.reading if reloading else tier._offloading).thread.submit(stalled.wait)
+        first = rig.submit(HISTORY, 1)
+        rig.run_until(lambda: rig.decode.loop.connector.awaits_device)
         rig.cancel(first)
         second = rig.submit(other := random_prompt(9 * PAGE, "other"))
         rig.run_until(lambda: rig.decode.status.waiting and not rig.decode.status.running)
         assert rig.decode.status.pages.held == 6
-        held.pop()()
+        stalled.set()
         rig.finish(second)
         assert_greedy(folder, other, second.tokens)
         answer = rig.ask(TURN)

@@ -13,6 +13,7 @@ from tests.support.groups import pair_up, running_groups
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.sabotage import (
     copy_nothing_from_the_leader,
+    fail_to_copy_from_the_leader,
     flip_a_bit,
     hold_writes,
     lose_writes,
@@ -20,6 +21,7 @@ from tests.support.sabotage import (
     revoke_writers,
     shorten_patience,
     stats,
+    turn_checksums_off,
     writers,
 )
 from tests.support.serving import alive, wait_for
@@ -104,6 +106,10 @@ def test_kv_that_every_rank_holds_crosses_the_network_once(tiny_v4, device):
 
         decode.ranks[1].call(copy_nothing_from_the_leader)
         assert "checksums" in rig.ask(PROMPT).failed.message
+
+        decode.ranks[0].call(turn_checksums_off)
+        decode.ranks[1].call(fail_to_copy_from_the_leader)
+        assert rig.ask(PROMPT).failed.message.endswith("rank 1: the copy failed")
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,10 @@ from hardware.copies import copy_on_gpu, copy_on_host
 from hardware.memory import GpuPool, HostPool, Pool, map_host_memory
 from hardware.pending import Pending
 from protocol.errors import ConfigError, TransportError
+from transport.host_memory import HostMemory
 from transport.link import Backend, Link, ThreadedLink, decode
 from transport.process import Process
-from transport.spans import LENGTH, batches
+from transport.spans import LENGTH, SOURCE, batches
 
 if TYPE_CHECKING:
     from torch.cuda import Event
@@ -93,22 +94,23 @@ class ShmLink(ThreadedLink):
 
     def __init__(self, pool: HostPool, target: np.ndarray) -> None:
         super().__init__(pool, len(target))
-        self._source, self._target = pool.array, target
+        self._target = target
         self._helper = ThreadPoolExecutor(1, "shm")
 
-    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
+    def _send(self, source: Pool, spans: np.ndarray, after: "Event | None") -> None:
+        assert isinstance(source, HostPool)
         total = spans[:, LENGTH].sum()
         if total < TWO_THREAD_BYTES:
-            copy_on_host(self._source, self._target, spans)
+            copy_on_host(source.array, self._target, spans)
             return
         first, second = batches(spans, (total + 1) // 2, len(spans))
-        helped = self._helper.submit(copy_on_host, self._source, self._target, second)
-        copy_on_host(self._source, self._target, first)
+        helped = self._helper.submit(copy_on_host, source.array, self._target, second)
+        copy_on_host(source.array, self._target, first)
         helped.result()
 
     def _release(self) -> None:
         self._helper.shutdown()
-        del self._source, self._target
+        del self._target
 
 
 class IpcOffer(Struct, frozen=True):
@@ -150,16 +152,22 @@ def map_gpu_pool(gpu: int, details: bytes) -> tuple[int, int]:
 class IpcLink(Link):
     """A write is one kernel launch, which the GPU orders behind the step."""
 
+    _pool: GpuPool
+
     def __init__(self, pool: GpuPool, target: int, target_bytes: int) -> None:
         super().__init__(pool, target_bytes)
-        self._pool, self._target = pool, target
-        self._last_write: Event | None = None
+        self._target = target
+        self._last_writes: dict[Pool, Event] = {}  # Each source has a stream of its own.
 
-    def _start(self, spans: np.ndarray, after: "Event | None") -> Pending[float]:
-        self._last_write = copy_on_gpu(self._pool, self._pool.address, self._target, spans, after)
-        return Pending(self._last_write.query, time.monotonic)
+    def _start(self, source: Pool, spans: np.ndarray, after: "Event | None") -> Pending[float]:
+        address, queue = source.address, None
+        if isinstance(source, HostMemory):
+            address, queue, spans = 0, source.reading, source.locate(spans, SOURCE)
+        copied = copy_on_gpu(self._pool, address, self._target, spans, after, queue)
+        self._last_writes[source] = copied
+        return Pending(copied.query, time.monotonic)
 
     def _release(self) -> None:
-        if self._last_write is not None:
-            self._last_write.synchronize()
+        for write in self._last_writes.values():
+            write.synchronize()
         runtime.unmap_memory(self._pool.gpu, self._target)

@@ -13,13 +13,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hardware.memory import Pool
+from hardware.memory import HostPool, Pool
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError, TransportError
 from transport.backends.mori_engine import MoriEngine, PostedWorkError, RemoteEngine
+from transport.backends.mori_tier import MoriTier
 from transport.link import Backend, Link, ThreadedLink
 from transport.process import Process
-from transport.rdma.probe import FIXES, probe
+from transport.rdma.probe import FIXES, chosen_devices, probe
+from transport.rdma.verbs import open_nics
 
 if TYPE_CHECKING:
     from torch.cuda import Event
@@ -30,7 +32,9 @@ logger = logging.getLogger(__name__)
 class MoriBackend(Backend):
     """Owns the rank's MORI engine, and replaces it to fence a writer or to mend a connection."""
 
-    def __init__(self, pool: Pool, config: TransportConfig, host: str) -> None:
+    def __init__(
+        self, pool: Pool, config: TransportConfig, host: str, tier: HostPool | None
+    ) -> None:
         finding = probe(pool.nbytes, pool.gpu, config, host)
         if finding.passed_over:
             logger.warning("%s. %s", finding.passed_over, FIXES["provider_mismatch"])
@@ -38,7 +42,11 @@ class MoriBackend(Backend):
         if finding.cause:
             logger.warning("%s: %s; using regions of that size", finding.cause, finding.detail)
         self._pool = pool
-        self._recipe = pool, config, host, finding.region_bytes
+        names = chosen_devices(config)
+        assert isinstance(names, list)
+        # MORI registers host memory on the first of these NICs.
+        mori_tier = MoriTier(tier, open_nics(names)[0]) if tier else None
+        self._recipe = pool, config, host, finding.region_bytes, mori_tier
         # MORI's tables have no lock, so engines are made and destroyed on this one thread.
         self._supervisor = ThreadPoolExecutor(1, "mori")
         try:
@@ -88,10 +96,10 @@ class MoriBackend(Backend):
             raise
         return MoriLink(self._pool, self, remote)
 
-    def write(self, remote: RemoteEngine, spans: np.ndarray) -> None:
+    def write(self, remote: RemoteEngine, source: Pool, spans: np.ndarray) -> None:
         try:
             with self._using() as engine:
-                engine.write(remote, spans)
+                engine.write(remote, source, spans)
         except PostedWorkError as error:
             # Two workers that write to each other must not answer each rebuild with another.
             if not (error.final and self._offered):
@@ -164,7 +172,7 @@ class MoriLink(ThreadedLink):
         super().__init__(pool, int(remote.edges[-1]))
         self._backend, self._remote = backend, remote
 
-    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
+    def _send(self, source: Pool, spans: np.ndarray, after: "Event | None") -> None:
         if after is not None:
             after.synchronize()  # The NIC cannot wait for a GPU event, so this thread does.
-        self._backend.write(self._remote, spans)
+        self._backend.write(self._remote, source, spans)

@@ -8,6 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from hardware.memory import Pool, allocate_pool
 from hardware.vendor import mori_io
 from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
+from transport.backends.mori_tier import MoriTier
 from transport.link import decode
 from transport.rdma.regions import region_edges, split_by_region
 from transport.spans import batches
@@ -62,7 +64,14 @@ class PostedWorkError(TransportError):
 class MoriEngine:
     """Wraps MORI's IOEngine: it registers the pool in regions, and posts and awaits writes."""
 
-    def __init__(self, pool: Pool, config: TransportConfig, host: str, region_bytes: int) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        config: TransportConfig,
+        host: str,
+        region_bytes: int,
+        tier: MoriTier | None = None,
+    ) -> None:
         if config.rdma_devices:
             os.environ["MORI_RDMA_DEVICES"] = ",".join(config.rdma_devices)
         # Otherwise each new peer has host memory registered again, on the next NIC.
@@ -85,17 +94,18 @@ class MoriEngine:
         )
         self._engine.create_backend(io.BackendType.RDMA, settings)
 
-        self.edges = region_edges(pool.address, pool.nbytes, region_bytes)
-        self._regions = [
-            self._describe(pool, start, end)
-            for start, end in itertools.pairwise(self.edges.tolist())
-        ]
+        self._tier = tier
+        self._sources: dict[Pool, tuple[np.ndarray, list[Any]]] = {}  # Each has edges and regions.
+        self.edges, self._regions = self._add_source(pool, region_bytes)
         # The one-byte transfers that test a region or a peer land in this page.
         self._sink_pool = allocate_pool(mmap.PAGESIZE, pool.gpu)
         self._sink = self._describe(self._sink_pool, 0, mmap.PAGESIZE)
         own = self._engine.get_engine_desc()
         self.details = encode(MoriOffer(own.pack(), [region.pack() for region in self._regions]))
-        self._register_now(own)
+        self._register_now(own, self._regions)
+        if tier:
+            _, regions = self._add_source(tier.registrable(region_bytes), region_bytes)
+            self._register_now(own, regions)
 
     def reach(self, remote: RemoteEngine) -> None:
         """Connect, and prove the path by a read, which changes nothing in the peer's pool."""
@@ -106,12 +116,16 @@ class MoriEngine:
             raise TransportError(f"cannot reach {remote.engine.host}: {error}") from error
         self._wait([status])
 
-    def write(self, remote: RemoteEngine, spans: np.ndarray) -> None:
+    def write(self, remote: RemoteEngine, source: Pool, spans: np.ndarray) -> None:
+        if source not in self._sources:
+            assert self._tier
+            self._tier.send_copied(spans, partial(self.write, remote))
+            return
         self._meet(remote.engine)
         earlier: list[Any] = []
         for batch in batches(spans, BATCH_BYTES, BATCH_SPANS):
             try:
-                later = self._post(remote, batch)
+                later = self._post(remote, source, batch)
             except RuntimeError as error:
                 # The traceback is all that still holds the statuses of the call that raised.
                 self._retained += [earlier, error]
@@ -123,23 +137,28 @@ class MoriEngine:
 
     def destroy(self) -> None:
         """Afterwards no peer can touch the pool through this engine, and it touches nothing."""
-        for region in (*self._regions, self._sink):
+        for region in [*(each for _, own in self._sources.values() for each in own), self._sink]:
             self._engine.deregister_memory(region)
         self._engine.remove_backend(self._io.BackendType.RDMA)
         self._retained.clear()
         self._sink_pool.close()
+
+    def _add_source(self, memory: Pool, region_bytes: int) -> tuple[np.ndarray, list[Any]]:
+        edges = region_edges(memory.address, memory.nbytes, region_bytes)
+        regions = [self._describe(memory, *ends) for ends in itertools.pairwise(edges.tolist())]
+        self._sources[memory] = edges, regions
+        return edges, regions
 
     def _describe(self, pool: Pool, start: int, end: int) -> Any:
         kinds = self._io.MemoryLocationType
         place = (-1, kinds.CPU) if pool.gpu is None else (pool.gpu, kinds.GPU)
         return self._engine.register_memory(pool.address + start, end - start, *place)
 
-    def _register_now(self, own: Any) -> None:
+    def _register_now(self, own: Any, regions: list[Any]) -> None:
         """MORI gives a region to the NIC at its first use, so use each before any request can."""
         self._meet(own)
         statuses = [
-            self._engine.write(region, 0, self._sink, 0, 1, next(self._uids))
-            for region in self._regions
+            self._engine.write(region, 0, self._sink, 0, 1, next(self._uids)) for region in regions
         ]
         try:
             self._wait(statuses)
@@ -151,12 +170,13 @@ class MoriEngine:
             self._engine.register_remote_engine(engine)
             self._known_peers.add(engine.key)
 
-    def _post(self, remote: RemoteEngine, batch: np.ndarray) -> list[Any]:
+    def _post(self, remote: RemoteEngine, source: Pool, batch: np.ndarray) -> list[Any]:
         """Post a batch with `batch_write`, which, unlike `create_session`, releases the GIL."""
-        pairs = split_by_region(batch, self.edges, remote.edges)
+        edges, regions = self._sources[source]
+        pairs = split_by_region(batch, edges, remote.edges)
         sources, targets, sizes = zip(*(spans.T.tolist() for _, _, spans in pairs), strict=True)
         return self._engine.batch_write(
-            [self._regions[source] for source, _, _ in pairs],
+            [regions[index] for index, _, _ in pairs],
             sources,
             [remote.regions[target] for _, target, _ in pairs],
             targets,

@@ -4,7 +4,7 @@ import logging
 import mmap
 from collections.abc import Callable
 
-from hardware.memory import Pool
+from hardware.memory import HostPool, Pool
 from hardware.network import is_loopback
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError
@@ -22,14 +22,14 @@ NO_FALLBACK = "a machine with RDMA NICs uses TCP only with --allow-tcp-fallback 
 
 
 def open_backends(
-    pool: Pool, config: TransportConfig, host: str, secret: str
+    pool: Pool, config: TransportConfig, host: str, secret: str, tier: HostPool | None
 ) -> dict[str, Backend | str]:
     """Return each back end, or why it cannot be used, in order of preference."""
     check_settings(config, pool.nbytes)
     openers: dict[str, Callable[[], Backend]] = {
         "ipc": lambda: IpcBackend(pool),
         "shm": lambda: ShmBackend(pool),
-        "mori": lambda: MoriBackend(pool, config, host),
+        "mori": lambda: MoriBackend(pool, config, host, tier),
         "tcp": lambda: TcpBackend(pool, host, secret, config.timeout_s),
     }
     if config.backend != "auto":

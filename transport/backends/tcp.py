@@ -235,14 +235,13 @@ class TcpBackend(Backend):
 
 
 class _Lane:
-    """One of a link's connections, with its own staging buffers."""
+    """One of a link's connections."""
 
-    def __init__(self, pool: Pool, connection: TcpConnection) -> None:
+    def __init__(self, connection: TcpConnection) -> None:
         self.connection = connection
-        self._staging = staging_for(pool)
 
-    def send(self, frames: list[np.ndarray], after: "Event | None") -> None:
-        self._staging.read(frames, after, self._send_frame)
+    def send(self, source: Pool, frames: list[np.ndarray], after: "Event | None") -> None:
+        staging_for(source).read(frames, after, self._send_frame)
         self.connection.send(COUNT.pack(0))
         if self.connection.receive(1) != RECEIPT:
             raise TransportError("the target sent a malformed receipt")
@@ -256,17 +255,17 @@ class TcpLink(ThreadedLink):
 
     def __init__(self, pool: Pool, target_bytes: int, connections: list[TcpConnection]) -> None:
         super().__init__(pool, target_bytes)
-        self._lanes = [_Lane(pool, connection) for connection in connections]
+        self._lanes = [_Lane(connection) for connection in connections]
         self._lane_threads = ThreadPoolExecutor(LANES - 1, "tcp-lane")
 
-    def _send(self, spans: np.ndarray, after: "Event | None") -> None:
+    def _send(self, source: Pool, spans: np.ndarray, after: "Event | None") -> None:
         frames = list(batches(spans, BATCH_BYTES, BATCH_SPANS))
         others = [
-            self._lane_threads.submit(self._lanes[lane].send, frames[lane::LANES], after)
+            self._lane_threads.submit(self._lanes[lane].send, source, frames[lane::LANES], after)
             for lane in range(1, min(LANES, len(frames)))
         ]
         try:
-            self._lanes[0].send(frames[::LANES], after)
+            self._lanes[0].send(source, frames[::LANES], after)
         except BaseException:
             self._interrupt()
             raise

@@ -146,17 +146,22 @@ class TransferWorker:
         links = self._open_links(op.pairing)
         started_at, problem = time.monotonic(), ""
         started, completed = [], []
+        tier = self.host_tier if op.from_host else None
         try:
             for peer, link in links:
-                spans = self._spans(op, peer)
+                spans = self._spans(op, peer, tier.layout if tier else self._layout)
                 size = int(spans[:, LENGTH].sum())
-                started.append((peer, link.backend, size, link.write(spans, after)))
+                write = link.write_from(tier.memory, spans) if tier else link.write(spans, after)
+                started.append((peer, link.backend, size, write))
         except KvferryError as error:
             problem = str(error)
         sums = None
-        if op.checksums and links:
+        if tier and links:
+            kept = tier.checksums([[part.page for part in parts] for parts in op.rows])
+            sums = Pending(lambda: True, lambda: kept)
+        elif op.checksums and links:
             sums = start_checksums(self._pool, self._layout, op.rows, after)
-        while after is not None and not after.query():
+        while after is not None and not (tier or after.query()):
             started_at = time.monotonic()  # The step's time does not count as the link's.
             await next_poll()
         # Every write is awaited even after an error, since each still reads the source rows.
@@ -171,10 +176,10 @@ class TransferWorker:
             completed.append((backend, size, peer.free_at - began))
         return RankResult(error=problem, data=await sums if sums else [], writes=completed)
 
-    def _spans(self, op: rank_ops.WritePages, peer: RankLink) -> np.ndarray:
+    def _spans(self, op: rank_ops.WritePages, peer: RankLink, source: PoolLayout) -> np.ndarray:
         groups = zip(op.rows, op.target_pages, peer.route.heads, strict=True)
         spans = [
-            page_spans(self._layout, peer.target, index, rows, pages, heads)
+            page_spans(source, peer.target, index, rows, pages, heads)
             for index, (rows, pages, heads) in enumerate(groups)
             if rows
         ]

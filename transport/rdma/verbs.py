@@ -57,16 +57,20 @@ class Nic:
         self.name, self._domain = name, domain
         self._regions: list[int] = []
 
-    def register(self, pool: Pool, nbytes: int, flags: int = READ_WRITE_ATOMIC) -> int:
-        """Register the start of a pool as MORI would, and return 0 or the errno."""
-        region = _verbs().ibv_reg_mr(self._domain, pool.address, nbytes, flags)
+    def register(
+        self, pool: Pool, nbytes: int, flags: int = READ_WRITE_ATOMIC, offset: int = 0
+    ) -> int:
+        """Register a range of a pool as MORI would, and return 0 or the errno."""
+        address = pool.address + offset
+        region = _verbs().ibv_reg_mr(self._domain, address, nbytes, flags)
         refusal = ctypes.get_errno() or errno.EINVAL
         if not region and pool.gpu is not None:
             try:
-                fd = runtime.export_dmabuf(pool.gpu, pool.address, nbytes)
+                # A dma-buf covers a whole allocation, within which the NIC is given an offset.
+                fd = runtime.export_dmabuf(pool.gpu, pool.address, pool.nbytes)
             except runtime.GpuError:
                 return refusal
-            region = _verbs().ibv_reg_dmabuf_mr(self._domain, 0, nbytes, pool.address, fd, flags)
+            region = _verbs().ibv_reg_dmabuf_mr(self._domain, offset, nbytes, address, fd, flags)
             os.close(fd)
         if not region:
             return refusal

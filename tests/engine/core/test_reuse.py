@@ -1,0 +1,65 @@
+"""Fetches and offloads under way hold up no sequence that has no need of them."""
+
+import pytest
+
+from engine.core.host_cache import HostCache
+from engine.core.scheduler import MAX_FETCHES
+from engine.core.sequence import Sequence, SequenceStatus
+from protocol.layout import KVCacheGroup, layout_for_tokens
+from protocol.requests import HeldPrefix, SamplingParams
+from tests.engine.core.bare import Bare, text
+
+PAGE = 16
+SAMPLING = SamplingParams(max_tokens=8)
+FULL = (KVCacheGroup(name="full", heads=1, layers=1, parts=1, row_bytes=4, rows_per_page=PAGE),)
+
+
+def with_host_tier(pages, **limits):
+    """Its offloads begin as sequences end, and last until the test ends them."""
+    bare = Bare(pages * PAGE, kv_groups=FULL, **limits)
+    bare.cache.host = host = HostCache(layout_for_tokens(FULL, 4096, 0, 0), bare.cache.prefixes)
+    bare.cache.end_watchers.append(host.begin_offload)
+    return bare, host
+
+
+def test_only_prompts_for_a_stalled_holder_wait_for_it():
+    bare, host = with_host_tier(1024, max_num_seqs=32)
+    bare.run(offloaded := text(1000, "offloaded"))
+    host.end_offload(offload := host.offloads[0], copied=True)
+    bare.cache.prefixes.evict(offload.sequence.hashes[0])
+
+    def fetching(holder, seed):
+        return bare.add(text(500, seed), 2, held_prefix=HeldPrefix(holder, PAGE))
+
+    *stalled, last = [fetching("stalled", seed) for seed in range(MAX_FETCHES + 1)]
+    others = fetching("healthy", "other"), bare.add(offloaded, 2)
+    bare.run(text(1000, "computed"), 2)
+    assert {each.status for each in (*stalled, *others)} == {SequenceStatus.RECEIVING}
+    assert bare.scheduler.waiting == [last]
+    bare.scheduler.fetched(stalled[0])
+    bare.step()
+    assert last.status is SequenceStatus.RECEIVING
+
+
+@pytest.mark.parametrize("starved", ["an answer", "a prompt"])
+def test_nothing_is_preempted_for_pages_that_an_offload_is_about_to_release(starved):
+    bare, host = with_host_tier(8)
+    bare.run(text(4 * PAGE + 1, "ended"))
+    if starved == "an answer":
+        sequences = [bare.add(text(PAGE, seed), 2 * PAGE) for seed in range(2)]
+    else:
+        parent = bare.add(prompt := text(PAGE + 1, "forked"))
+        bare.step()
+        sequences = [Sequence(prompt[:], len(prompt), SAMPLING, choice) for choice in range(2)]
+        for choice in sequences:
+            bare.scheduler.fork(parent, choice)
+        bare.scheduler.end(parent)
+        bare.step()
+        sequences.append(bare.add(text(2 * PAGE, "waiting"), 1))
+    for _ in range(PAGE + 2 if starved == "an answer" else 3):
+        bare.step()
+    assert not sequences[-1].finish_reason
+    while host.offloads:
+        host.end_offload(host.offloads[0], copied=True)
+    bare.finish(*sequences)
+    assert bare.scheduler.counters.preemptions == 0
