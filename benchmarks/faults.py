@@ -42,9 +42,8 @@ def main() -> None:
     counts: Counter[str] = Counter()
     failed = []
     with ProcessPoolExecutor(options.jobs) as processes:
-        for seed, report in zip(
-            seeds, processes.map(partial(try_seed, options), seeds), strict=True
-        ):
+        run_each = map if options.jobs == 1 else processes.map
+        for seed, report in zip(seeds, run_each(partial(try_seed, options), seeds), strict=True):
             if isinstance(report, str):
                 failed.append(seed)
                 print(f"Seed {seed} FAILED:\n{report}", flush=True)
