@@ -231,6 +231,7 @@ def main() -> None:
             verdict = {True: ". The target is met", False: ". The target is MISSED", None: ""}[met]
             print(text + verdict, flush=True)
             missed |= met is False
+        gc.collect()  # Memory that was freed during the next part's graph capture would break it.
     sys.exit(missed)
 
 
