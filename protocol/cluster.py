@@ -104,6 +104,10 @@ class PoolConfig(RoleSettings, frozen=True, kw_only=True):
     dp: Annotated[
         Positive, about("Data-parallel attention, with the experts sharded over all of the ranks.")
     ] = 1
+    ranks_per_node: Annotated[
+        Positive | None,
+        about("A worker's ranks on each of its nodes. By default, as many as Ray can pack."),
+    ] = None
 
     @property
     def ranks(self) -> int:
@@ -326,6 +330,11 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError(f"--{role} {pool.workers} is above max_workers, {pool.max_workers}")
         if pool.workers < (pool.min_workers or 0):
             raise ConfigError(f"--{role} {pool.workers} is below min_workers, {pool.min_workers}")
+        if pool.ranks % min(pool.ranks_per_node or 1, pool.ranks):
+            raise ConfigError(
+                f"--{role}-ranks-per-node {pool.ranks_per_node} does not divide "
+                f"a worker's {pool.ranks} ranks"
+            )
 
     def pool(self, role: Role) -> PoolConfig:
         """Return a role's settings, with the cluster's filled in."""

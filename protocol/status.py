@@ -125,6 +125,7 @@ class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
     pid: int = 0  # This is the first rank's process.
     pids: list[int] = []  # These are every rank's processes.
     node: str = ""  # This is the address of the first rank's node.
+    nodes: list[str] = []  # These are the addresses of all its nodes.
     tp: int = 1
     dp: int = 1
     dp_rank: int = 0

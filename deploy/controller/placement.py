@@ -24,6 +24,7 @@ class GroupSpec(Struct, frozen=True, kw_only=True):
     ranks: int
     one_node: bool
     avoid: list[str]  # These are the ids of the cordoned nodes.
+    ranks_per_node: int = 0  # If set, each run of so many ranks gets another node.
 
     @property
     def reserves_gpus(self) -> bool:
@@ -55,7 +56,11 @@ def request(
         bundle["GPU"] = gpu
     if pool.ray_resource:
         bundle[pool.ray_resource] = 1
-    one_node = any(_room(node, bundle) >= pool.ranks for node in nodes)
+    if (each := pool.ranks_per_node) and each < pool.ranks:
+        return GroupSpec(
+            bundle=bundle, ranks=pool.ranks, one_node=False, avoid=avoid, ranks_per_node=each
+        )
+    one_node = bool(each) or any(_room(node, bundle) >= pool.ranks for node in nodes)
     # If no node has room for a rank yet, ask for a single node, since one may still join.
     one_node = one_node or not any(_room(node, bundle) for node in nodes)
     return GroupSpec(bundle=bundle, ranks=pool.ranks, one_node=one_node, avoid=avoid)
@@ -63,16 +68,20 @@ def request(
 
 def describe(wanted: GroupSpec) -> str:
     parts = [f"{n:g} {name}" for name, n in wanted.bundle.items() if name != "CPU"] or ["a CPU"]
-    return " and ".join(parts) + (f" for each of {wanted.ranks} ranks" if wanted.ranks > 1 else "")
+    each = f" for each of {wanted.ranks} ranks" if wanted.ranks > 1 else ""
+    spread = f", {wanted.ranks_per_node} to a node" if wanted.ranks_per_node else ""
+    return " and ".join(parts) + each + spread
 
 
 def fits(requests: Mapping[Role, GroupSpec], sizes: Sizes, nodes: Sequence[Resources]) -> bool:
     left = [dict(node) for node in nodes]
     for role in sorted(requests, key=lambda r: (-len(requests[r].bundle), -requests[r].ranks)):
         wanted = requests[role]
-        ranks, together = sizes[role] * wanted.ranks, wanted.ranks if wanted.one_node else 1
+        ranks = sizes[role] * wanted.ranks
+        together = wanted.ranks if wanted.one_node else wanted.ranks_per_node or 1
+        most = sizes[role] * wanted.ranks_per_node or ranks
         for node in left:
-            placed = min(ranks, _room(node, wanted.bundle) // together * together)
+            placed = min(ranks, most, _room(node, wanted.bundle) // together * together)
             ranks -= placed
             for name, amount in wanted.bundle.items():
                 node[name] = node.get(name, 0) - placed * amount

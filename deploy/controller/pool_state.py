@@ -170,6 +170,7 @@ def build_digest(config: ClusterConfig, role: Role, secret: str) -> str:
     if worker.reuse == ReuseConfig():  # Earlier releases had no such settings in their digests.
         worker = replace(worker, reuse=msgspec.UNSET)
     pool = replace(pool, kv_offloading_size=msgspec.UNSET)  # It is among the worker's settings.
+    pool = replace(pool, ranks_per_node=pool.ranks_per_node or msgspec.UNSET)
     settings = [pool, worker, config.revision, config.log_format, secret, version()]
     if config.tokenizer_revision:
         settings.append(config.tokenizer_revision)

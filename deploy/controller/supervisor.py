@@ -299,10 +299,11 @@ class WorkerSupervisor:
 
     def _publish(self, status: WorkerStatus) -> None:
         slot = self.slot
-        device = self._reports[0].device if self._reports else None
-        node = device.host if device else status.node
+        hosts = [*dict.fromkeys(report.device.host for report in self._reports if report.device)]
+        nodes = hosts or status.nodes
+        node = nodes[0] if nodes else status.node
         past = {name: getattr(slot, name) for name in ("restarts", "last_failure", "last_crashed")}
-        slot.status = replace(status, node=node, **past)
+        slot.status = replace(status, node=node, nodes=nodes, **past)
 
 
 def _is_idle(status: WorkerStatus) -> bool:

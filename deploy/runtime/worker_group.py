@@ -31,6 +31,7 @@ class WorkerGroup:
     def __init__(self, name: str, request: GroupSpec) -> None:
         self._name, self._request = _qualified(name), request
         self._actors: list[ActorHandle] = []
+        self._bundles: list[int] = []  # Once the group is placed, this is each rank's bundle.
         self._calls: dict[int, asyncio.Future[bytes]] = {}
         self._processes = [ProcessStatus()] * request.ranks
 
@@ -45,20 +46,28 @@ class WorkerGroup:
         """
         request = self._request
         elsewhere = {"ray.io/node-id": f"!in({','.join(request.avoid)})"}
+        each = request.ranks_per_node or 1
+        count = request.ranks // each
+        several = "STRICT_SPREAD" if request.ranks_per_node else "PACK"
         ray.util.placement_group(
-            [request.bundle] * request.ranks,
-            strategy="STRICT_PACK" if request.one_node else "PACK",
+            [{name: each * amount for name, amount in request.bundle.items()}] * count,
+            strategy="STRICT_PACK" if request.one_node else several,
             name=self._name,
             lifetime="detached" if persistent else None,
-            bundle_label_selector=[elsewhere] * request.ranks if request.avoid else None,  # type: ignore[arg-type]
+            bundle_label_selector=[elsewhere] * count if request.avoid else None,  # type: ignore[arg-type]
         )
 
     def nodes(self) -> list[str]:
-        """Return each rank's node, or an empty list while Ray has found no room."""
+        """Return each rank's node, or an empty list while Ray has found no room.
+
+        A node's ranks are consecutive, so that tensor parallelism stays within it where it can.
+        """
         table = ray.util.placement_group_table(group) if (group := self._group()) else {}
         if table.get("state") != "CREATED":
             return []
-        return [table["bundles_to_node_id"][rank] for rank in range(self._request.ranks)]
+        nodes, each = table["bundles_to_node_id"], self._request.ranks_per_node or 1
+        self._bundles = sorted([*nodes] * each, key=lambda bundle: (nodes[bundle], bundle))
+        return [nodes[bundle] for bundle in self._bundles]
 
     def start(self, assignments: list[Assignment], env: dict[str, str]) -> None:
         # Ray shows a runtime_env in `ps` and in its listings, so the actor gets only what it needs
@@ -77,7 +86,7 @@ class WorkerGroup:
         for rank, assignment in enumerate(assignments):
             actor = _ACTOR_CLASS.options(
                 name=f"{self._name}/{rank}",
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, self._bundles[rank]),
                 **options,
             )
             encoded, log_format = msgspec.msgpack.encode(assignment), assignment.config.log_format

@@ -39,7 +39,7 @@ _LISTS = [field.name for field in msgspec.structs.fields(ClusterConfig) if field
 _PARALLEL_SIZES = [
     field
     for field in cast(types.StructType, types.type_info(PoolConfig)).fields
-    if field.name in ("tp", "dp")
+    if field.name in ("tp", "dp", "ranks_per_node")
 ]
 _SEPARATOR = "__"  # It joins the parts of a setting's path in a parameter's name.
 

@@ -8,10 +8,11 @@ image:
   pullSecrets: [] # names
   rayVersion: 2.61.0 # of the Ray in the image
 
-# The cluster, as in a file for `kvferry serve --config`. Each worker gets a pod of its own.
+# The cluster, as in a file for `kvferry serve --config`. Each worker gets a pod of its own, or
+# several if it has over 8 ranks, or over its pool's ranks_per_node.
 config:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  max_workers: 8 # the most pods that `kvferry scale` or the autoscaler may ask for in each pool
+  max_workers: 8 # the most workers that `kvferry scale` or the autoscaler may ask for in each pool
 
 secrets:
   requireApiKey: true
@@ -46,13 +47,14 @@ router:
     requests: {cpu: 500m, memory: 512Mi}
 
 workers:
-  gpuResource: "" # nvidia.com/gpu or amd.com/gpu. A pod gets one for each rank: tp x dp
+  gpuResource: "" # nvidia.com/gpu or amd.com/gpu. A pod gets one for each of its ranks
+  workersPerPod: 1 # more lets small workers fill a node under hostNetwork
   resources:
     requests: {cpu: 2, memory: 4Gi}
     limits: {memory: 4Gi}
   shmSize: 1Gi # of /dev/shm, which counts as the pod's memory
   hugePages: "" # how much memory in 2 MiB pages to mount at /dev/hugepages
-  minAvailable: null # by default, all but one of each pool
+  minAvailable: null # by default, all but one of each pool's pods
   supplementalGroups: [] # without rdma.enabled, AMD GPUs need the id of the nodes' group `render`
 # Any key of `workers`, for one pool. Its variables, volumes and init containers are added.
 prefill: {}
@@ -72,7 +74,7 @@ cache:
 
 # For worker pods.
 network:
-  hostNetwork: false # allows one worker on each node. See networkPolicy
+  hostNetwork: false # allows one such pod on each node. See networkPolicy
   attachments: [] # Multus networks
   interface: "" # whose address workers advertise, in place of the pod's. Every pod must reach it
 

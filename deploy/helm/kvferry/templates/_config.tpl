@@ -27,6 +27,16 @@
   {{- if lt $pool.workers $least }}
     {{- fail (printf "config.%s.workers is %d, which is below its min_workers, %d" $role $pool.workers $least) }}
   {{- end }}
+  {{- $ranks := mul $pool.tp $pool.dp }}
+  {{- if $pool.ranks_per_node }}
+    {{- if mod $ranks (min $ranks $pool.ranks_per_node) }}
+      {{- fail (printf "config.%s.ranks_per_node must divide a worker's %d ranks" $role $ranks) }}
+    {{- end }}
+  {{- else if gt $ranks 8 }} {{- /* A node usually has 8 GPUs. */}}
+    {{- range untilStep 1 9 1 }}
+      {{- if not (mod $ranks .) }}{{ $_ := set $pool "ranks_per_node" . }}{{ end }}
+    {{- end }}
+  {{- end }}
   {{- $_ := set $pool "max_workers" $most }}
   {{- $_ = set $pool "ray_resource" (print "kvferry-" $role) }}
   {{- $_ = set $config $role $pool }}
@@ -127,4 +137,23 @@
 {{- end }}
 {{- $_ := set $pool "image" (include "kvferry.image" (list $values.workers.image $own.image) | fromYaml) }}
 {{- toYaml $pool }}
+{{- end }}
+
+{{/*
+Takes the root and a role. Gives the `ranks` in a pod, the pods of a worker as `hosts`, and the
+`replicas` and `maxReplicas` of its worker group.
+*/}}
+{{- define "kvferry.shape" -}}
+{{- $role := last . }}
+{{- $pool := get (include "kvferry.config" (first .) | fromYaml) $role }}
+{{- $sharing := (include "kvferry.pool" . | fromYaml).workersPerPod | default 1 }}
+{{- $ranks := mul $pool.tp $pool.dp }}
+{{- $here := $pool.ranks_per_node | default $ranks | min $ranks }}
+{{- if and (lt $here $ranks) (gt (int $sharing) 1) }}
+  {{- fail (printf "a %s worker spans %d pods, so its workersPerPod must be 1" $role (div $ranks $here)) }}
+{{- end -}}
+ranks: {{ mul $here $sharing }}
+hosts: {{ div $ranks $here }}
+replicas: {{ divf $pool.workers $sharing | ceil | int }}
+maxReplicas: {{ divf $pool.max_workers $sharing | ceil | int }}
 {{- end }}

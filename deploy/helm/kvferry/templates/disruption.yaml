@@ -1,6 +1,10 @@
 {{- /* Always minAvailable: for a RayCluster's pods, Kubernetes cannot work out maxUnavailable. */}}
 {{- $config := include "kvferry.config" . | fromYaml }}
-{{- $sizes := dict "head" 1 "router" .Values.router.replicas "prefill" $config.prefill.workers "decode" $config.decode.workers }}
+{{- $sizes := dict "head" 1 "router" .Values.router.replicas }}
+{{- range $role := list "prefill" "decode" }}
+  {{- $shape := include "kvferry.shape" (list $ $role) | fromYaml }}
+  {{- $_ := set $sizes $role (mul $shape.replicas $shape.hosts) }}
+{{- end }}
 {{- range $component, $size := $sizes }}
 {{- $values := get $.Values $component }}
 {{- if hasKey $config $component }}{{ $values = include "kvferry.pool" (list $ $component) | fromYaml }}{{ end }}

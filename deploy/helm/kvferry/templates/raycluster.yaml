@@ -131,7 +131,8 @@ spec:
   workerGroupSpecs:
     {{- range $role := list "prefill" "decode" }}
     {{- $pool := get $config $role }}
-    {{- $ranks := mul $pool.tp $pool.dp }}
+    {{- $shape := include "kvferry.shape" (list $ $role) | fromYaml }}
+    {{- $ranks := int $shape.ranks }}
     {{- $values := include "kvferry.pool" (list $ $role) | fromYaml }}
     {{- $devices := $.Values.rdma.enabled | ternary ($.Values.rdma.resources | default dict | deepCopy) dict }}
     {{- with $values.gpuResource }}{{ $_ := set $devices . $ranks }}{{ end }}
@@ -142,9 +143,12 @@ spec:
     {{- $_ = set $worker "rayResources" (dict $pool.ray_resource $ranks | toJson) }}
     - groupName: {{ $role }}
       {{- /* An upgrade keeps the pods that `kvferry scale` added. */}}
-      replicas: {{ dig $role 0 $running | max $pool.workers | min $pool.max_workers }}
+      replicas: {{ dig $role 0 $running | max $shape.replicas | min $shape.maxReplicas }}
       minReplicas: {{ eq $role "decode" | ternary 1 0 }}
-      maxReplicas: {{ $pool.max_workers }}
+      maxReplicas: {{ $shape.maxReplicas }}
+      {{- if gt (int $shape.hosts) 1 }}
+      numOfHosts: {{ $shape.hosts }}
+      {{- end }}
       rayStartParams:
         num-gpus: {{ quote $worker.gpus }}
         resources: {{ squote $worker.rayResources | quote }}
