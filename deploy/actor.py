@@ -1,13 +1,17 @@
 """The Ray actor of one rank. It loads no torch, so it still answers if the rank hangs or dies."""
 
+import asyncio
 import os
+from functools import partial
+from typing import Any
 
 import msgspec
 import psutil
 import ray
 from msgspec.structs import replace
 
-from deploy.runtime.messages import Node
+from deploy.runtime.actor_calls import ActorCalls
+from deploy.runtime.messages import VANISHED, Node, ProcessStatus
 from deploy.runtime.rank_process import RankProcess
 from protocol.cluster import LogFormat
 
@@ -17,13 +21,14 @@ KEEP_GPUS_VISIBLE = {
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
 }
+_RELAY_PATIENCE_S = 0.5  # The controller waits longer than this for the relaying actor.
 
 
 class WorkerActor:
     """Runs one rank as a child process, and passes the controller's messages to it.
 
     The messages are those of deploy.runtime.messages, as msgpack. A newer controller adopts running
-    actors, so this class's module, name and methods must not change.
+    actors, so this class must keep its module, its name and its methods.
     """
 
     def __init__(
@@ -37,15 +42,43 @@ class WorkerActor:
         )
         greetings = [assignment, msgspec.msgpack.encode(self._node)]
         self._process = RankProcess(greetings, secret, log_format, env)
+        self._relay: _Relay | None = None
 
     def tell(self, desired: bytes) -> bytes:
         return msgspec.msgpack.encode(self._process.tell(desired))
+
+    def tell_all(self, desired: bytes, others: list[str]) -> bytes:
+        """Tell this rank and the actors with these names, for the price of one call."""
+        self._relay = self._relay or _Relay(others)
+        return msgspec.msgpack.encode([self._process.tell(desired), *self._relay.tell(desired)])
 
     def inspect(self, doomed: bool) -> bytes:
         return msgspec.msgpack.encode(replace(self._process.inspect(doomed), host=self._node.host))
 
     def stop(self) -> None:
         self._process.stop()
+
+
+class _Relay:
+    """The first actor's calls to the others of its worker."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._actors = list(map(_find_actor, names))
+        self._calls = ActorCalls(len(names), _RELAY_PATIENCE_S)
+        self._loop = asyncio.new_event_loop()
+
+    def tell(self, desired: bytes) -> list[ProcessStatus]:
+        calls = {i: partial(a.tell.remote, desired) for i, a in enumerate(self._actors) if a}
+        if len(calls) < len(self._actors):
+            return [ProcessStatus(ending="" if actor else VANISHED) for actor in self._actors]
+        return self._loop.run_until_complete(self._calls.make(calls))
+
+
+def _find_actor(name: str) -> Any:
+    try:
+        return ray.get_actor(name)
+    except ValueError:
+        return None
 
 
 def reserved_gpu() -> int | None:

@@ -7,12 +7,13 @@ import hmac
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import get_args
+from typing import Literal, get_args
 
 import grpc
 import msgspec
 from grpc_health.v1 import health, health_pb2_grpc
 
+from deploy.state_updates import StateUpdate, UpdateReader, UpdateWriter
 from protocol.admin import AdminAction, Relay
 from protocol.errors import ConfigError, UnreachableError, WireError
 from protocol.status import ClusterState
@@ -23,6 +24,7 @@ _RECONNECT_S = 0.5
 _CALL_TIMEOUT_S = 20.0  # This is long enough for a controller to restart.
 _LOOK_TIMEOUT_S = 10.0
 _MAX_WATCHERS = 256
+_UPDATES = b"updates"  # A watcher of an earlier release does not ask for these.
 _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", 64 << 10),
@@ -69,16 +71,28 @@ async def start_server(
 
     @functools.lru_cache(1)
     def encoded(_interval: int) -> bytes:
-        """Encode the state once per interval for all watchers, since it can reach megabytes."""
+        """Encode the state once per interval for all who want it whole."""
         return msgspec.msgpack.encode(current())
 
-    async def stream_states(_: bytes, call: grpc.aio.ServicerContext) -> AsyncIterator[bytes]:
+    async def stream_states(wish: bytes, call: grpc.aio.ServicerContext) -> AsyncIterator[bytes]:
         await authenticate(call)
+        writer = UpdateWriter()
         while True:
-            yield encoded(int(time.monotonic() / WATCH_INTERVAL_S))
+            if wish == _UPDATES:
+                yield msgspec.msgpack.encode(writer.write(current()))
+            else:
+                yield encoded(int(time.monotonic() / WATCH_INTERVAL_S))
             await asyncio.sleep(WATCH_INTERVAL_S - time.monotonic() % WATCH_INTERVAL_S)
 
-    methods = {"Watch": grpc.unary_stream_rpc_method_handler(stream_states)}
+    async def list_nodes(_: bytes, call: grpc.aio.ServicerContext) -> bytes:
+        await authenticate(call)
+        ready = (worker for worker in current().membership.workers if worker.state == "ready")
+        return msgspec.json.encode({node for worker in ready for node in worker.nodes})
+
+    methods = {
+        "Watch": grpc.unary_stream_rpc_method_handler(stream_states),
+        "Nodes": grpc.unary_unary_rpc_method_handler(list_nodes),
+    }
     for action in get_args(AdminAction) if on_command else ():
         handler = functools.partial(command, action)
         methods[action.title()] = grpc.unary_unary_rpc_method_handler(handler)
@@ -96,15 +110,19 @@ async def start_server(
     return server, port
 
 
-async def call(address: str, secret: str, action: AdminAction, command: bytes) -> bytes:
+async def call(
+    address: str,
+    secret: str,
+    action: AdminAction | Literal["nodes"],
+    command: bytes,
+    timeout_s: float = _CALL_TIMEOUT_S,
+) -> bytes:
     """Send a command's JSON to the controller, and return the answer's JSON."""
     metadata = [("authorization", _authorization(secret))]
     async with grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS) as channel:
         method = channel.unary_unary(f"/{SERVICE}/{action.title()}")
         try:
-            return await method(
-                command, metadata=metadata, timeout=_CALL_TIMEOUT_S, wait_for_ready=True
-            )
+            return await method(command, metadata=metadata, timeout=timeout_s, wait_for_ready=True)
         except grpc.aio.AioRpcError as error:
             code, details = error.code(), error.details()
     if code == grpc.StatusCode.UNAUTHENTICATED:
@@ -112,6 +130,12 @@ async def call(address: str, secret: str, action: AdminAction, command: bytes) -
     if code in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.RESOURCE_EXHAUSTED):
         raise ConfigError(details)
     raise UnreachableError(f"the controller at {address} did not answer: {details}")
+
+
+async def ready_nodes(address: str, secret: str) -> set[str]:
+    """Return the addresses of the nodes with a ready worker. Every pod asks, so it is cheap."""
+    answer = await call(address, secret, "nodes", b"", _LOOK_TIMEOUT_S)
+    return msgspec.json.decode(answer, type=set[str])
 
 
 async def get_state(address: str, secret: str) -> ClusterState:
@@ -124,14 +148,15 @@ async def get_state(address: str, secret: str) -> ClusterState:
 
 async def watch(address: str, secret: str) -> AsyncGenerator[ClusterState, None]:
     """Yield the whole state a few times a second, and reconnect if the controller goes away."""
-    decoder = msgspec.msgpack.Decoder(ClusterState)
+    decoder = msgspec.msgpack.Decoder(StateUpdate)
     metadata = [("authorization", _authorization(secret))]
     async with grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS) as channel:
         method = channel.unary_stream(f"/{SERVICE}/Watch", response_deserializer=decoder.decode)
         while True:
+            reader = UpdateReader()
             try:
-                async for state in method(b"", metadata=metadata, wait_for_ready=True):
-                    yield state
+                async for update in method(_UPDATES, metadata=metadata, wait_for_ready=True):
+                    yield reader.read(update)
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                     raise WireError(f"the controller at {address} refused the secret") from None

@@ -73,8 +73,8 @@ def _await_head(head: str) -> None:
 
 async def check_ready(control_address: str) -> None:
     """Fail unless a worker is ready here, so that disruption budgets count only loaded models."""
-    state = await control_plane.get_state(control_address, os.environ[SECRET_VARIABLE])
-    if address() not in {n for w in state.membership.workers if w.state == "ready" for n in w.nodes}:
+    nodes = await control_plane.ready_nodes(control_address, os.environ[SECRET_VARIABLE])
+    if address() not in nodes:
         raise KvferryError("no worker is ready on this pod")
 
 

@@ -1,12 +1,12 @@
 """A worker of several ranks, as the rest of the cluster sees it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import astuple, replace
 
 from protocol.config import ParallelConfig
-from protocol.status import PageCounts, WorkerCounters, WorkerState, WorkerStatus
+from protocol.status import PageCounts, PairStatus, WorkerCounters, WorkerState, WorkerStatus
 
 Number = TypeVar("Number", int, float)
 _SIZES = "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "kv_offloading_tokens"
@@ -35,12 +35,27 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
     return replace(
         status,
         ranks=schedulers,
-        pairs=[pair for rank in schedulers for pair in rank.pairs],
+        pairs=_all_pairs(schedulers),
         transport=",".join(sorted(transports)) or None,
         evacuating=any(rank.evacuating for rank in schedulers),
         pages=PageCounts(*map(sum, counts)),
         **{name: _total(schedulers, name) for name in _GAUGES + WorkerCounters.__struct_fields__},
     )
+
+
+def with_pairs(
+    worker: WorkerStatus, pairs_of: Callable[[WorkerStatus], list[PairStatus]]
+) -> WorkerStatus:
+    """Return a worker's status with other pairs for each of its schedulers."""
+    ranks = [replace(rank, pairs=pairs_of(rank)) for rank in worker.ranks]
+    return replace(worker, ranks=ranks, pairs=_all_pairs(ranks) if ranks else pairs_of(worker))
+
+
+def _all_pairs(schedulers: Sequence[WorkerStatus]) -> list[PairStatus]:
+    pairs: list[PairStatus] = []
+    for scheduler in schedulers:
+        pairs += scheduler.pairs
+    return pairs
 
 
 def _total(ranks: Sequence[WorkerStatus], field: str) -> object:
@@ -96,10 +111,11 @@ def unproven(
 ) -> list[tuple[WorkerStatus, WorkerStatus]]:
     """Return the pairs of schedulers that should have verified a transfer, and have not."""
     decodes = [each for worker in workers if worker.role == "decode" for each in worker.schedulers]
-    proven = {(pair.peer, each.id) for each in decodes for pair in each.pairs if pair.healthy}
-    return [
-        (prefill, decode)
-        for decode in decodes
-        for prefill in partners(decode, workers, same_rail)
-        if (prefill.id, decode.id) not in proven
-    ]
+    missing, found = [], dict[tuple[int, int], list[WorkerStatus]]()
+    for decode in decodes:
+        # Most schedulers share one list of pairs, which is looked through only once.
+        if (key := (id(decode.pairs), decode.dp_rank)) not in found:
+            proven = {pair.peer for pair in decode.pairs if pair.healthy}
+            found[key] = [p for p in partners(decode, workers, same_rail) if p.id not in proven]
+        missing += [(prefill, decode) for prefill in found[key]]
+    return missing

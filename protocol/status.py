@@ -137,6 +137,7 @@ class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
     # This is the id of the last one that failed while serving, unless it was ended from outside.
     last_crashed: str = ""
     address: str = ""  # This is its request-plane port, as tcp://host:port.
+    protocol: int = 0  # This is the version of the frames on that port, or 0 until it is known.
     metrics_url: str = ""
     model: ModelInfo | None = None
     device: str = ""
@@ -164,6 +165,9 @@ class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
     def schedulers(self) -> list["WorkerStatus"]:
         """Return the statuses of its schedulers. Routers place requests on these, and they pair."""
         return self.ranks or [self]
+
+    def may_speak(self, protocol: int) -> bool:
+        return self.protocol in (0, protocol)
 
 
 class Membership(Struct, frozen=True, kw_only=True):

@@ -30,7 +30,7 @@ from protocol.group import unproven
 from protocol.status import ClusterState, Membership, WorkerStatus
 from router.version import version
 
-_STATE_KEY = "roster"  # Earlier releases stored the PoolState under this name, so it stays.
+STATE_KEY = "roster"  # Earlier releases stored the PoolState under this name, so it stays.
 _ADOPTION_S = 5.0
 _NODES_FRESH_S = 0.5
 
@@ -54,7 +54,7 @@ class Controller:
         """Adopt the running workers, and only then serve. Return the address, with its port."""
         self._crashed: asyncio.Future[None] = asyncio.Future()
         self._store = StateStore()
-        self._pool_state = state = self._store.read(_STATE_KEY, PoolState) or PoolState()
+        self._pool_state = state = self._store.read(STATE_KEY, PoolState) or PoolState()
         self._incidents = self._store.read("incidents", list[Incident]) or []
         self._pools = Pools(self._config, self._secret, state, self._nodes, self._persistent)
         self._pools.follow_settings()
@@ -162,10 +162,12 @@ class Controller:
         """End start-up once every decode worker has verified a transfer from each peer."""
         workers = [slot.status for slot in self._pool_state.slots]
         problems = [s.fatal_error for s in self._supervisors.values() if s.fatal_error]
+        # Most schedulers share one list of pairs, which is looked through only once.
+        lists = {id(each.pairs): (w, each.pairs) for w in workers for each in w.schedulers}
         problems += [
             f"{worker.id} cannot work with {pair.peer}: {pair.detail}"
-            for worker in workers
-            for pair in worker.pairs
+            for worker, pairs in lists.values()
+            for pair in pairs
             if pair.refused
         ]
         if any(worker.state != "ready" for worker in workers):
@@ -199,7 +201,7 @@ class Controller:
         self._save()
 
     def _save(self) -> None:
-        self._store.write(_STATE_KEY, self._pool_state)
+        self._store.write(STATE_KEY, self._pool_state.for_storing())
 
     def _note(self, incident: Incident) -> None:
         self._incidents = remember(self._incidents, incident)

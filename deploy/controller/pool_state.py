@@ -14,8 +14,11 @@ from deploy.controller.placement import GroupSpec, Sizes
 from deploy.runtime.messages import STARTING
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, ReuseConfig, Role
+from protocol.group import with_pairs
 from protocol.status import STORES_ONLY, WorkerStatus
 from router.version import version
+
+_MOST_STORED_PAIRS = 256
 
 
 class Slot(Struct, eq=False, kw_only=True):
@@ -86,13 +89,23 @@ class PoolState(Struct, kw_only=True):
     def sizes(self) -> Sizes:
         return {role: len(self.pool(role)) for role in ROLES}
 
-    def serving(self, role: Role) -> list[WorkerStatus]:
-        """Return a role's ready and draining workers.
+    def serving(self, role: Role) -> list[Slot]:
+        """Return the slots of a role's ready and draining workers.
 
         A draining worker's handoffs would be cut off if its peers forgot it.
         """
-        statuses = (slot.status for slot in self.slots if slot.status.role == role)
-        return [status for status in statuses if status.state in ("ready", "draining")]
+        slots = (slot for slot in self.slots if slot.status.role == role)
+        return [slot for slot in slots if slot.status.state in ("ready", "draining")]
+
+    def for_storing(self) -> "PoolState":
+        """Leave out long lists of pairs, which the next controller gets from the workers."""
+        slots = [
+            replace(slot, status=with_pairs(slot.status, lambda _: []))
+            if len(slot.status.pairs) > _MOST_STORED_PAIRS
+            else slot
+            for slot in self.slots
+        ]
+        return replace(self, slots=slots)
 
     def surplus(self, sizes: Sizes) -> list[Slot]:
         """Return the slots beyond `sizes`, choosing first the unready and then the newest."""

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from deploy.controller import placement
 from deploy.controller.budgets import DeviceInfo, check_host_fits, fix_budgets, warn_of_sharing
 from deploy.controller.placement import GroupSpec, Resources, Sizes
-from deploy.controller.pool_state import PoolState, Slot, build_digest
+from deploy.controller.pool_state import PoolState, Slot, build_digest, other
+from deploy.runtime.messages import PeerStatus
 from protocol.admin import Accepted, Drain
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, Role
 from protocol.errors import ConfigError
 from protocol.status import WorkerStatus
+from protocol.wire import PROTOCOL_VERSION
 
 # This maps each live node's id to its address and resources.
 Nodes = dict[str, tuple[str, Resources]]
@@ -52,6 +54,7 @@ class Pools:
         self.builds = {role: build_digest(config, role, secret) for role in ROLES}
         self._stages: dict[Slot, Stage | None] = {}
         self._measured: dict[Slot, list[DeviceInfo]] = {}  # These slots wait for their budgets.
+        self._as_peer: dict[Slot, WorkerStatus] = {}  # Each is made once, for all who are told.
 
     def follow_settings(self) -> None:
         """Apply the configured sizes. A size set by `scale` holds until the settings change."""
@@ -75,6 +78,18 @@ class Pools:
         on_gpus = seen or (due and self.config.device == "cuda")
         gpu = self.state.gpu_reservation if on_gpus else 0
         return placement.request(self.config.pool(role), gpu, self._usable(), self._cordoned())
+
+    def peers_of(self, slot: Slot) -> list[WorkerStatus]:
+        """Return the workers that a slot's worker may pair with. None has another protocol."""
+        role, peers = slot.identity[0], []
+        roles = [other(role)] if slot.status.min_fetch_tokens is None else [other(role), role]
+        for each in (each for name in roles for each in self.state.serving(name)):
+            status, peer = each.status, self._as_peer.get(each)
+            if not peer or (peer.id, peer.state) != (status.id, status.state):
+                peer = self._as_peer[each] = PeerStatus.of(status)
+            if status.may_speak(slot.status.protocol):
+                peers.append(peer)
+        return peers
 
     def check_placeable(self, sizes: Sizes) -> None:
         fixed = [role for role in ROLES if not placement.may_grow(self.config, role)]
@@ -134,12 +149,15 @@ class Pools:
         """Begin to replace workers whose settings are outdated, and return whether any was marked.
 
         A worker that is still starting is replaced at once. Ready ones are replaced one at a time,
-        and only while all others are ready.
+        and only while all others are ready. Those of another protocol version go together, since
+        they serve no router of this one.
         """
         outdated = list(filter(self.is_outdated, self.state.slots))
         if outdated and all(slot.settled for slot in self.state.slots):
-            self._retire(slot := outdated[0])
-            log.info("%s has other settings or another version, and is renewed", slot.status.id)
+            foreign = [slot for slot in outdated if not slot.status.may_speak(PROTOCOL_VERSION)]
+            for slot in foreign or outdated[:1]:
+                self._retire(slot)
+                log.info("%s has other settings or another version, and is renewed", slot.status.id)
             return True
         starting = [s for s in outdated if s.status.state == "starting" and not s.pending_action]
         for slot in starting:
@@ -194,26 +212,28 @@ class Pools:
         self.state.slots.remove(slot)
         self._stages.pop(slot, None)
         self._measured.pop(slot, None)
+        self._as_peer.pop(slot, None)
         return False
 
     def is_unplaced(self, slot: Slot) -> bool:
         return self._stages.get(slot) == "unplaced"
 
     def is_outdated(self, slot: Slot) -> bool:
-        return bool(slot.group) and slot.build != self.builds[slot.identity[0]]
+        same_build = slot.build == self.builds[slot.identity[0]]
+        return bool(slot.group) and not (same_build and slot.status.may_speak(PROTOCOL_VERSION))
 
     def is_relieved(self, slot: Slot) -> bool:
         """Return whether a pool's last worker may drain: its successor is ready or not coming."""
         successors = self.state.pool(slot.role)
-        if any(other.status.state == "ready" for other in successors):
+        if any(each.status.state == "ready" for each in successors):
             return True
         # If Ray may add a node, the worker waits until a successor's wait for that node times out.
         patient = placement.may_grow(self.config, slot.role)
         return all(
-            (self.is_unplaced(other) and (other.restarts or not patient))
+            (self.is_unplaced(each) and (each.restarts or not patient))
             # An outdated worker stays for as long as the new settings fail.
-            or (other.status.state == "failed" and not self.is_outdated(slot))
-            for other in successors
+            or (each.status.state == "failed" and not self.is_outdated(slot))
+            for each in successors
         )
 
     def _grant_budgets(self, asker: Slot) -> None:
@@ -257,7 +277,7 @@ class Pools:
         """Replace a slot's worker. A pool's last ready one first gets a successor, if there is
         room.
         """
-        ready = [other for other in self.state.pool(slot.role) if other.settled]
+        ready = [each for each in self.state.pool(slot.role) if each.settled]
         if ready == [slot] and self.config.max_surge and self._has_room_for_one_more(slot.role):
             slot.pending_action, slot.awaits_successor = "leave", True
             self.state.add(slot.role)

@@ -2,27 +2,32 @@
 
 import asyncio
 import logging
+import random
 import time
 import zlib
 from collections.abc import Callable
 
-import msgspec
 from msgspec.structs import replace
 
 from deploy.controller import placement
 from deploy.controller.bundle import Incident
-from deploy.controller.pool_state import Slot, new_status, other
+from deploy.controller.pool_state import Slot, new_status
 from deploy.controller.pools import Pools
 from deploy.controller.watchdog import Watchdog, WorkerFailedError, WorkerLostError, check_alive
 from deploy.runtime import messages
-from deploy.runtime.messages import STARTING, Assignment, DesiredState, PeerStatus, RankStatus
+from deploy.runtime.messages import STARTING, Assignment, DesiredState, ProcessStatus, RankStatus
+from deploy.runtime.reports import read_reports
 from deploy.runtime.worker_group import WorkerGroup
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine
 from protocol.status import WorkerStatus
+from protocol.wire import PROTOCOL_VERSION
 from router.version import version
 
 POLL_S = 0.2
+# Settled workers share this many polls a second, and so do the others. That bounds the cost of a
+# large cluster, whose statuses are older in return.
+_POLLS_PER_S = 32
 _PENDING_POLL_S = 1.5
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 30.0
@@ -97,9 +102,20 @@ class WorkerSupervisor:
                     return
             else:
                 await self._place()
-            self.heard.set()
-            # Polling a pending group calls Ray's head and blocks the event loop, so it is rare.
-            await asyncio.sleep(_PENDING_POLL_S if self._pools.is_unplaced(slot) else POLL_S)
+            if self._reports or slot.status.state == "starting":
+                self.heard.set()
+            self._watchdog.pause_s = self._pause_s()
+            await asyncio.sleep(self._watchdog.pause_s)
+
+    def _pause_s(self) -> float:
+        settled = self.slot.settled
+        alike = sum(slot.settled == settled for slot in self._pools.state.slots)
+        if settled and not self._reports:  # It was just adopted, and routers wait for its pairs.
+            return POLL_S
+        # Polling a pending group calls Ray's head and blocks the event loop, so it is rare.
+        least = _PENDING_POLL_S if self._pools.is_unplaced(self.slot) else POLL_S
+        # The polls drift apart, or routers would get all the statuses in one long message.
+        return max(least, alike / _POLLS_PER_S * random.uniform(0.75, 1.25))
 
     def _adopt(self) -> bool:
         slot = self.slot
@@ -160,13 +176,13 @@ class WorkerSupervisor:
 
     async def _poll(self, group: WorkerGroup) -> None:
         slot = self.slot
-        processes = await group.tell(self._desired_states())
+        processes = await self._tell(group)
         check_alive(processes, self._config)
-        if not all(process.report for process in processes):
+        if not (reports := read_reports([each.report for each in processes], self._reports)):
             if slot.status.state == "starting":
                 return self._watchdog.check_start(STARTING, STARTING)
             return self._watchdog.check_turns([-1] * len(processes))
-        self._reports = [msgspec.msgpack.decode(p.report, type=RankStatus) for p in processes]
+        self._reports = reports
         ranks = [report.status for report in self._reports]
         status = combine(ranks)
         if status.state == "failed":
@@ -175,6 +191,7 @@ class WorkerSupervisor:
                 return None
             raise (ConfigError if status.fatal else WorkerFailedError)(status.detail)
         if status.state == "starting":
+            _check_protocol(ranks)
             stages = [rank.detail for rank in ranks]  # Ranks that are done wait for the slowest.
             self._watchdog.check_start(stages, " or ".join(filter(None, dict.fromkeys(stages))))
         else:
@@ -189,33 +206,34 @@ class WorkerSupervisor:
             self._save()
         return None
 
-    def _desired_states(self) -> list[DesiredState]:
-        """Return each rank's desired state, with the peers only if the rank lacks them."""
-        slot, (role, worker_id) = self.slot, self.slot.identity
-        settled = slot.status.id == worker_id and slot.status.state != "starting"
-        peers = self._pools.state.serving(other(role))
-        if slot.status.min_fetch_tokens is not None:
-            peers += self._pools.state.serving(role)
-        digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
-        drain = settled and bool(self._drain_began)
-        evacuate = drain and self._drained_for() < self._config.drain_grace_s + _NOTICE_S
-        desired = DesiredState(worker_id=worker_id, role=role, drain=drain, evacuate=evacuate)
+    async def _tell(self, group: WorkerGroup) -> list[ProcessStatus]:
+        slot, reports, desired = self.slot, self._reports, self._desired_state()
         assert slot.request
-        if not self._reports:
-            return [desired] * slot.request.ranks
-        funded = all(report.device for report in self._reports) and slot.budgets
-        behind = settled and any(report.peers_digest != digest for report in self._reports)
-        news = [PeerStatus.of(peer) for peer in peers] if behind else None
-        return [
-            replace(
-                desired,
-                budget=slot.budgets[rank] if funded else None,
-                rendezvous=self._reports[0].rendezvous,
-                peers=news if report.peers_digest != digest else None,
-                peers_digest=digest,
-            )
-            for rank, report in enumerate(self._reports)
-        ]
+        # The ranks that send no digest are those of earlier releases, whose actors cannot relay.
+        if len(reports) > 1 and reports[0].pairs_digest and slot.status.state != "starting":
+            return await group.tell_all(desired)
+        if reports and all(report.device for report in reports) and slot.budgets:
+            return await group.tell([replace(desired, budget=budget) for budget in slot.budgets])
+        return await group.tell([desired] * slot.request.ranks)
+
+    def _desired_state(self) -> DesiredState:
+        """Return what is asked of every rank, with the peers only if some rank lacks them."""
+        slot, (role, worker_id), reports = self.slot, self.slot.identity, self._reports
+        settled = slot.status.id == worker_id and slot.status.state != "starting"
+        peers = self._pools.peers_of(slot)
+        digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
+        behind = settled and any(report.peers_digest != digest for report in reports)
+        drain = settled and bool(self._drain_began)
+        return DesiredState(
+            worker_id=worker_id,
+            role=role,
+            rendezvous=reports[0].rendezvous if reports else "",
+            drain=drain,
+            evacuate=drain and self._drained_for() < self._config.drain_grace_s + _NOTICE_S,
+            peers=peers if behind else None,
+            peers_digest=digest,
+            known_pairs=[*{report.pairs_digest for report in reports}],
+        )
 
     def _find_budgets(self) -> None:
         """Get memory budgets. A replacement on the same devices keeps its predecessor's."""
@@ -304,6 +322,15 @@ class WorkerSupervisor:
         node = nodes[0] if nodes else status.node
         past = {name: getattr(slot, name) for name in ("restarts", "last_failure", "last_crashed")}
         slot.status = replace(status, node=node, nodes=nodes, **past)
+
+
+def _check_protocol(ranks: list[WorkerStatus]) -> None:
+    for rank, status in enumerate(ranks):
+        if not status.may_speak(PROTOCOL_VERSION):
+            raise ConfigError(
+                f"rank {rank} speaks protocol version {status.protocol}, and the controller "
+                f"{PROTOCOL_VERSION}: install the same kvferry on every node"
+            )
 
 
 def _is_idle(status: WorkerStatus) -> bool:

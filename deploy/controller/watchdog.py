@@ -49,6 +49,7 @@ class Watchdog:
         # This holds each rank's count of loop iterations, and when that last changed.
         self._turns: dict[int, tuple[int, float]] = {}
         self._failed_at: float | None = None
+        self.pause_s = 0.0  # The supervisor means to wait this long before its next poll.
 
     @property
     def ready_s(self) -> float:
@@ -89,5 +90,5 @@ class Watchdog:
 
     def _look(self) -> float:
         before, self._looked_at = self._looked_at, time.monotonic()
-        self._now += min(self._looked_at - before, _LONGEST_LOOK_S)
+        self._now += min(self._looked_at - before, self.pause_s + _LONGEST_LOOK_S)
         return self._now

@@ -66,7 +66,7 @@ def confine_ray(folder: Path) -> dict[str, str]:
     }
 
 
-def _start_ray(folder: Path, options: dict[str, Any]) -> None:
+def start_ray(folder: Path, options: dict[str, Any]) -> None:
     home = str(Path.home())
     os.environ.update(confine_ray(folder))
     import ray
@@ -227,7 +227,7 @@ def main() -> None:
             pools = [config.pool(role) for role in ROLES]
             tiers_gib = sum(pool.workers * (pool.kv_offloading_size or 0) for pool in pools)
             check_host_fits(sum(pool.workers * pool.ranks for pool in pools), tiers_gib)
-            _start_ray(folder, options)
+            start_ray(folder, options)
         with has_actors:
             try:
                 _run_controllers(spec, parent, leave)

@@ -62,6 +62,8 @@ class DesiredState(Struct, frozen=True, kw_only=True):
     evacuate: bool = False  # The drain still has time to move the cache.
     peers: list[WorkerStatus] | None = None  # This is None if the rank's list is up to date.
     peers_digest: int = 0
+    # The controller has the lists of pairs with these digests. An earlier release sends None.
+    known_pairs: list[bytes] | None = None
 
 
 class RankStatus(Struct, frozen=True, kw_only=True):
@@ -71,6 +73,9 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     device: DeviceInfo | None = field(default=None, name="site")
     rendezvous: str = ""
     peers_digest: int = 0
+    # With a digest, the status has no pairs. They are encoded here, unless they were known.
+    pairs_digest: bytes = b""
+    pairs: bytes = b""
 
 
 class ProcessStatus(Struct, frozen=True, kw_only=True):

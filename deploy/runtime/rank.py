@@ -21,11 +21,13 @@ from deploy.controller.budgets import DeviceInfo
 from deploy.controller.bundle import hide, secrets_in
 from deploy.logs import log_to_stderr
 from deploy.runtime.messages import STARTING, Assignment, DesiredState, Node, RankStatus
+from deploy.runtime.reports import write_report
 from hardware.distributed.mesh import open_rendezvous
 from hardware.platform import free_memory, gpu_count
 from protocol.config import ParallelConfig
 from protocol.errors import ConfigError, KvferryError
 from protocol.status import WorkerStatus
+from protocol.wire import PROTOCOL_VERSION
 from router.version import version
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ class RankRunner:
             secrets = [self._assignment.secret, *secrets_in(os.environ)]
             self._status = replace(self._status, detail=hide(self._status.detail, secrets))
         return RankStatus(
-            status=self._status,
+            status=replace(self._status, protocol=PROTOCOL_VERSION),
             device=self._device,
             rendezvous=self._rendezvous,
             peers_digest=self._peers_digest,
@@ -177,9 +179,9 @@ def _answer(actor: Connection, rank: RankRunner, stacks: int) -> None:
     """Answer the actor until it hangs up, and then exit. An empty message asks for the stacks."""
     try:
         while True:
-            if desired := actor.recv_bytes():
-                report = rank.apply(msgspec.msgpack.decode(desired, type=DesiredState))
-                actor.send_bytes(msgspec.msgpack.encode(report))
+            if message := actor.recv_bytes():
+                desired = msgspec.msgpack.decode(message, type=DesiredState)
+                actor.send_bytes(write_report(rank.apply(desired), desired))
             else:
                 faulthandler.dump_traceback(stacks)
                 actor.send_bytes(b"")

@@ -5,18 +5,20 @@ Both are named and outlive a controller, so the next one finds them.
 
 import asyncio
 import contextlib
+from functools import partial
 from typing import Any
 
 import msgspec
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import ActorUnavailableError, RayActorError, RayError
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
 from deploy.controller.placement import GroupSpec
-from deploy.runtime.messages import VANISHED, Assignment, CrashReport, DesiredState, ProcessStatus
+from deploy.runtime.actor_calls import ActorCalls, describe_loss, has_vanished
+from deploy.runtime.messages import Assignment, CrashReport, DesiredState, ProcessStatus
 from deploy.runtime.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
 
 _PATIENCE_S = 1.0
@@ -30,10 +32,10 @@ class WorkerGroup:
 
     def __init__(self, name: str, request: GroupSpec) -> None:
         self._name, self._request = _qualified(name), request
-        self._actors: list[ActorHandle] = []
+        self._actors: list[Any] = []
         self._bundles: list[int] = []  # Once the group is placed, this is each rank's bundle.
-        self._calls: dict[int, asyncio.Future[bytes]] = {}
-        self._processes = [ProcessStatus()] * request.ranks
+        self._actor_names = [f"{self._name}/{rank}" for rank in range(request.ranks)]
+        self._calls = ActorCalls(request.ranks, _PATIENCE_S)
 
     @property
     def started(self) -> bool:
@@ -85,7 +87,7 @@ class WorkerGroup:
         assert group
         for rank, assignment in enumerate(assignments):
             actor = _ACTOR_CLASS.options(
-                name=f"{self._name}/{rank}",
+                name=self._actor_names[rank],
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, self._bundles[rank]),
                 **options,
             )
@@ -94,27 +96,22 @@ class WorkerGroup:
 
     def adopt(self) -> bool:
         """Find the actors that an earlier controller started, and return whether all are there."""
-        for rank in range(self._request.ranks):
+        for name in self._actor_names:
             with contextlib.suppress(ValueError):
-                self._actors.append(ray.get_actor(f"{self._name}/{rank}"))
+                self._actors.append(ray.get_actor(name))
         return len(self._actors) == self._request.ranks
 
     async def tell(self, desired_states: list[DesiredState]) -> list[ProcessStatus]:
         """Send each rank its desired state. A slow actor keeps its last status."""
-        for rank, (actor, desired) in enumerate(zip(self._actors, desired_states, strict=True)):
-            if rank not in self._calls:
-                call: Any = actor.tell.remote(msgspec.msgpack.encode(desired))
-                self._calls[rank] = asyncio.ensure_future(call)
-        await asyncio.wait(self._calls.values(), timeout=_PATIENCE_S)
-        for rank in [rank for rank, call in self._calls.items() if call.done()]:
-            try:
-                answer = self._calls.pop(rank).result()
-                self._processes[rank] = msgspec.msgpack.decode(answer, type=ProcessStatus)
-            except ActorUnavailableError:
-                pass  # The actor may come back.
-            except RayError as error:
-                self._processes[rank] = ProcessStatus(ending=_loss(error))
-        return list(self._processes)
+        encoded = zip(self._actors, map(msgspec.msgpack.encode, desired_states), strict=True)
+        calls = [partial(actor.tell.remote, desired) for actor, desired in encoded]
+        return await self._calls.make(dict(enumerate(calls)))
+
+    async def tell_all(self, desired: DesiredState) -> list[ProcessStatus]:
+        """Send all ranks one state through the first. A call of Ray's costs more than its data."""
+        encoded, others = msgspec.msgpack.encode(desired), self._actor_names[1:]
+        call = partial(self._actors[0].tell_all.remote, encoded, others)
+        return await self._calls.make({0: call})
 
     async def inspect(self, doomed: bool) -> list[CrashReport]:
         async def one(actor: ActorHandle) -> CrashReport:
@@ -124,14 +121,13 @@ class WorkerGroup:
             except asyncio.TimeoutError:
                 return CrashReport(process="its Ray actor does not answer")
             except RayError as error:
-                return CrashReport(process=_loss(error))
+                return CrashReport(process=describe_loss(error))
             return msgspec.msgpack.decode(answer, type=CrashReport)
 
         return await asyncio.gather(*map(one, self._actors))
 
     async def remove(self, gently: bool) -> None:
-        for call in self._calls.values():
-            call.cancel()
+        self._calls.cancel()
         if gently:
             stops = (actor.stop.remote() for actor in self._actors)
             with contextlib.suppress(asyncio.TimeoutError):
@@ -160,15 +156,7 @@ def remove_all_groups() -> None:
 
 def cause_of(error: RayError) -> str:
     """Shorten Ray's guesses about a vanished process, but keep its reason for a failed start."""
-    return "its process died" if _vanished(error) else str(error)
-
-
-def _loss(error: RayError) -> str:
-    return VANISHED if _vanished(error) else str(error).strip().splitlines()[-1]
-
-
-def _vanished(error: RayError) -> bool:
-    return isinstance(error, RayActorError) and not error.actor_init_failed
+    return "its process died" if has_vanished(error) else str(error)
 
 
 def _qualified(name: str) -> str:

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from protocol.status import ModelInfo
 from router.api.answer import Answer
+from router.api.cluster_view import cluster_response
 from router.api.dialects.base import Dialect
 from router.api.dialects.chat import ChatDialect
 from router.api.dialects.completions import CompletionsDialect
@@ -151,7 +152,7 @@ class InferenceRoutes:
         return json_response(self._model_card(request))
 
     async def cluster(self, request: web.Request) -> web.Response:
-        return json_response(self._registry.membership)
+        return cluster_response(self._registry.membership)
 
     async def _translate(self, request: web.Request, kind: type[Dialect]) -> tuple[Dialect, int]:
         """Return the request as its dialect has read it, and the body's size in bytes."""

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from protocol.overtaking import PromptWork
 from protocol.prefix import Match, PrefixRule
 from protocol.requests import HeldPrefix
+from protocol.status import PairStatus
 
-# A worker's status may be as old as this many membership updates.
+# A worker's status may be as old as this many of its updates.
 _STALE_UPDATES = 5
 
 
@@ -35,6 +36,7 @@ class WorkerLoad:
     pool_is_tight: bool = False  # This is the worker's own report, which counts shared pages once.
     min_remote_tokens: int | None = None  # A decode worker with its own setting follows that.
     partners: Collection[str] = ()  # A decode worker has verified its pairs with these workers.
+    pairs: Sequence[PairStatus] = ()  # They were read from this list, which rarely changes.
     min_fetch_tokens: int | None = None  # With None, it neither fetches nor lets others fetch.
     rail: int | None = None  # It reaches only the workers that have the same value here.
 

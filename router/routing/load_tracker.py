@@ -26,7 +26,8 @@ def apply_status(load: WorkerLoad, status: WorkerStatus) -> None:
     load.min_remote_tokens = status.min_remote_tokens
     load.min_fetch_tokens = status.min_fetch_tokens
     load.rail = status.dp_rank if status.same_rail else None
-    load.partners = {pair.peer for pair in status.pairs if pair.healthy}
+    if status.role == "decode" and status.pairs is not load.pairs:
+        load.pairs, load.partners = status.pairs, {p.peer for p in status.pairs if p.healthy}
     load.foreign_sequences = max(0, status.running + status.waiting - max(load.peaks))
     load.peaks.append(load.sequences)
 

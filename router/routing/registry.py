@@ -10,6 +10,7 @@ import msgspec
 
 from protocol.requests import CacheEvents, Outputs, WatchCache
 from protocol.status import Membership, ModelInfo, WorkerStatus
+from protocol.wire import PROTOCOL_VERSION
 from router.metrics import Metrics
 from router.routing.link import Connect
 from router.routing.load import WorkerLoad
@@ -48,6 +49,7 @@ class WorkerHandle:
         self.load = WorkerLoad(status.id, group)
         self._registry = registry
         self.link = registry.connect(status.address, self)
+        self.update(status)
 
     def update(self, status: WorkerStatus) -> None:
         self.status, draining = status, status.state == "draining"
@@ -109,6 +111,9 @@ class WorkerRegistry:
         self.updated_at = self.clock()
         if not membership.workers and any(worker.link.up for worker in self.workers.values()):
             return  # The controller is new, and has yet to find the workers.
+        if (foreign := _other_protocols(membership)) - _other_protocols(self.membership):
+            text = "workers of protocol version %d get no requests, since this router speaks %d"
+            logger.warning(text, max(foreign), PROTOCOL_VERSION)
         self.membership = membership
         self._count_restarts()
         listed = {status.id: (status, group) for status, group in _schedulers(membership)}
@@ -116,8 +121,8 @@ class WorkerRegistry:
         for status, group in listed.values():
             if status.state == "ready" and status.id not in self.workers:
                 self.workers[status.id] = WorkerHandle(self, status, group)
-            if status.id in self.workers:
-                self.workers[status.id].update(status)
+            if (worker := self.workers.get(status.id)) and worker.status is not status:
+                worker.update(status)
         self._learn_model()
         self.refresh()
         for worker in gone:
@@ -174,10 +179,15 @@ class WorkerRegistry:
             self.model_known.set()
 
 
+def _other_protocols(membership: Membership) -> set[int]:
+    return {w.protocol for w in membership.workers if not w.may_speak(PROTOCOL_VERSION)}
+
+
 def _schedulers(membership: Membership) -> Iterator[tuple[WorkerStatus, str]]:
     """Yield each scheduler with its worker's id. If the worker is not ready, neither is it."""
     for worker in membership.workers:
-        for status in worker.schedulers if worker.state != "failed" else ():
+        usable = worker.state != "failed" and worker.may_speak(PROTOCOL_VERSION)
+        for status in worker.schedulers if usable else ():
             if worker.state not in ("ready", status.state):
                 status = msgspec.structs.replace(status, state=worker.state)
             yield status, worker.id

@@ -108,7 +108,7 @@ def test_news_of_peers_holds_what_pairing_needs_and_not_their_own_pairs():
         slot.status = combine(ranks)
     supervisor = WorkerSupervisor(slot, pools, None, None)
     supervisor._reports = [RankStatus(status=rank) for rank in ranks]
-    order = msgspec.msgpack.encode(supervisor._desired_states()[1])
+    order = msgspec.msgpack.encode(supervisor._desired_state())
     [peer] = partners(
         ranks[1], msgspec.msgpack.decode(order, type=DesiredState).peers, same_rail=True
     )
