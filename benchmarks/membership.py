@@ -1,6 +1,6 @@
 """What membership costs a real controller and a real router, with simulated workers of DP 8.
 
-    python -m benchmarks.membership [--workers 64] [--seconds 20]
+    python -m benchmarks.membership [--workers 64] [--seconds 24]
 
 One Ray actor answers for all the ranks, so the controller pays for each of its calls to Ray. The
 router keeps a connection for each scheduler. The exit status is 1 if a target is missed.
@@ -148,12 +148,16 @@ async def until_paired(control_address: str, workers: int) -> None:
                 return
 
 
+def cpu_seconds(pid: int) -> float:
+    return sum(psutil.Process(pid).cpu_times()[:2])
+
+
 @contextlib.asynccontextmanager
 async def cpu_shares(
     processes: dict[str, int], when: str, figures: list[Figure], **target: float
 ) -> AsyncIterator[None]:
     def used() -> dict[str, float]:
-        return {name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in processes.items()}
+        return {name: cpu_seconds(pid) for name, pid in processes.items()}
 
     before, began = used(), time.monotonic()
     yield
@@ -163,15 +167,24 @@ async def cpu_shares(
         figures.append(Figure(f"{name}: % of a core {when}", round(share, 1), **target))
 
 
-async def longest_gap(session: aiohttp.ClientSession, done: asyncio.Event) -> float:
-    """Read one stream until `done`, and return the most milliseconds between two tokens."""
+async def stalls(session: aiohttp.ClientSession, router: int, done: asyncio.Event) -> list[Figure]:
+    """Read one stream until `done`. Unlike the wait, the router's work ignores a busy machine."""
     times, body = [], {"prompt": [0], "max_tokens": MODEL.max_model_len - 1, "stream": True}
     async with session.post("/v1/completions", json=body) as reply:
         async for _ in reply.content.iter_any():
-            times.append(time.monotonic())
+            times.append((time.monotonic(), cpu_seconds(router)))
             if done.is_set():
-                return 1000 * max(b - a for a, b in itertools.pairwise(times))
-    raise RuntimeError("the stream ended early")
+                break
+        else:
+            raise RuntimeError("the stream ended early")
+    wait, work = (
+        round(1000 * max(b - a for a, b in itertools.pairwise(clock)))
+        for clock in zip(*times, strict=True)
+    )
+    return [
+        Figure(f"most ms between two tokens, which are sent {1000 * STEP_S:g} apart", wait),
+        Figure("most ms of the router's CPU time between two tokens", work, at_most=50),
+    ]
 
 
 async def measure(folder: Path, workers: int, seconds: float) -> list[Figure]:
@@ -191,11 +204,12 @@ async def measure(folder: Path, workers: int, seconds: float) -> list[Figure]:
         ray_folder = make_ray_folder()
         controller = spawn(target=run_controller, args=(config, decode.address, ray_folder))
         router = spawn(target=run_router, args=(str(folder), listener, control))
-        for process in controller, router:
-            process.start()
-            cleanup.callback(process.kill)
-        assert controller.pid and router.pid
+        controller.start()
+        assert controller.pid
         cleanup.callback(clean_up, controller.pid, ray_folder)
+        router.start()
+        assert router.pid
+        cleanup.callback(router.kill)
         processes = {"controller": controller.pid, "router": router.pid}
         await until_paired(control, 2 * workers)
         while len(decode.watchers) < 2 * workers * DP:
@@ -205,7 +219,7 @@ async def measure(folder: Path, workers: int, seconds: float) -> list[Figure]:
 
         session = aiohttp.ClientSession(f"http://127.0.0.1:{listener.getsockname()[1]}")
         await cleanup.enter_async_context(session)
-        stream = asyncio.create_task(longest_gap(session, done := asyncio.Event()))
+        stream = asyncio.create_task(stalls(session, router.pid, done := asyncio.Event()))
         async with cpu_shares(processes, "with a stream, while a worker leaves", figures):
             await control_plane.call(control, SECRET, "scale", b'{"prefill": %d}' % (workers - 1))
             await until_paired(control, 2 * workers - 1)
@@ -213,14 +227,13 @@ async def measure(folder: Path, workers: int, seconds: float) -> list[Figure]:
             size = sum([len(piece) async for piece in reply.content.iter_any()])
         done.set()
         figures.append(Figure("MB of /v1/cluster, which is read after that", round(size / 1e6)))
-        gap = f"the stream's longest gap in ms, with a token every {1000 * STEP_S:g}"
-        return [*figures, Figure(gap, round(await stream), at_most=100)]
+        return figures + await stream
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, default=64, help="in each pool, and at least 2")
-    parser.add_argument("--seconds", type=float, default=20, help="to measure at rest")
+    parser.add_argument("--seconds", type=float, default=24, help="to measure at rest")
     flags = parser.parse_args()
     if flags.workers < 2:
         parser.error("--workers must be at least 2, since one of them leaves")

@@ -1,7 +1,8 @@
 """A worker of several ranks, as the rest of the cluster sees it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from msgspec.structs import astuple, replace
 
@@ -10,7 +11,7 @@ from protocol.status import PageCounts, PairStatus, WorkerCounters, WorkerState,
 
 Number = TypeVar("Number", int, float)
 _SIZES = "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "kv_offloading_tokens"
-_GAUGES = (*_SIZES, "running", "waiting")
+_SUMMED = (*_SIZES, "running", "waiting", *WorkerCounters.__struct_fields__)
 _WORST_FIRST: tuple[WorkerState, ...] = ("failed", "starting", "draining", "ready")
 
 
@@ -32,6 +33,7 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
     ]
     transports = {rank.transport for rank in schedulers if rank.transport}
     counts = zip(*(astuple(rank.pages) for rank in schedulers), strict=True)
+    columns = zip(*map(attrgetter(*_SUMMED), schedulers), strict=True)
     return replace(
         status,
         ranks=schedulers,
@@ -39,7 +41,7 @@ def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
         transport=",".join(sorted(transports)) or None,
         evacuating=any(rank.evacuating for rank in schedulers),
         pages=PageCounts(*map(sum, counts)),
-        **{name: _total(schedulers, name) for name in _GAUGES + WorkerCounters.__struct_fields__},
+        **dict(zip(_SUMMED, map(_total, columns), strict=True)),
     )
 
 
@@ -58,8 +60,7 @@ def _all_pairs(schedulers: Sequence[WorkerStatus]) -> list[PairStatus]:
     return pairs
 
 
-def _total(ranks: Sequence[WorkerStatus], field: str) -> object:
-    values = [getattr(rank, field) for rank in ranks]
+def _total(values: Sequence[Any]) -> Any:
     return add_up(values) if isinstance(values[0], dict) else sum(values)
 
 

@@ -33,6 +33,7 @@ from router.version import version
 STATE_KEY = "roster"  # Earlier releases stored the PoolState under this name, so it stays.
 _ADOPTION_S = 5.0
 _NODES_FRESH_S = 0.5
+_OVERSEE_S_PER_SLOT = 0.01  # A large cluster is looked over less often.
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ class Controller:
                 self._save()
             if self._pools.renew_one():
                 self._changed()
-            await asyncio.sleep(POLL_S)
+            await asyncio.sleep(max(POLL_S, len(self._supervisors) * _OVERSEE_S_PER_SLOT))
 
     def _members(self) -> list[WorkerStatus]:
         slots = self._pool_state.slots

@@ -54,7 +54,7 @@ class Pools:
         self.builds = {role: build_digest(config, role, secret) for role in ROLES}
         self._stages: dict[Slot, Stage | None] = {}
         self._measured: dict[Slot, list[DeviceInfo]] = {}  # These slots wait for their budgets.
-        self._as_peer: dict[Slot, WorkerStatus] = {}  # Each is made once, for all who are told.
+        self._as_peer: dict[Slot, WorkerStatus] = {}
 
     def follow_settings(self) -> None:
         """Apply the configured sizes. A size set by `scale` holds until the settings change."""
@@ -79,17 +79,20 @@ class Pools:
         gpu = self.state.gpu_reservation if on_gpus else 0
         return placement.request(self.config.pool(role), gpu, self._usable(), self._cordoned())
 
-    def peers_of(self, slot: Slot) -> list[WorkerStatus]:
-        """Return the workers that a slot's worker may pair with. None has another protocol."""
-        role, peers = slot.identity[0], []
-        roles = [other(role)] if slot.status.min_fetch_tokens is None else [other(role), role]
-        for each in (each for name in roles for each in self.state.serving(name)):
-            status, peer = each.status, self._as_peer.get(each)
-            if not peer or (peer.id, peer.state) != (status.id, status.state):
-                peer = self._as_peer[each] = PeerStatus.of(status)
-            if status.may_speak(slot.status.protocol):
-                peers.append(peer)
-        return peers
+    def peers_of(self, slot: Slot) -> list[Slot]:
+        """Return those that a slot's worker may pair with. None has another protocol version."""
+        role = slot.identity[0]
+        peers = self.state.serving(other(role))
+        if slot.status.min_fetch_tokens is not None:
+            peers += self.state.serving(role)
+        return [peer for peer in peers if peer.status.may_speak(slot.status.protocol)]
+
+    def as_peer(self, slot: Slot) -> WorkerStatus:
+        """Return what a worker's peers are told of it. That is made once for all of them."""
+        status, known = slot.status, self._as_peer.get(slot)
+        if not known or (known.id, known.state) != (status.id, status.state):
+            self._as_peer[slot] = PeerStatus.of(status)
+        return self._as_peer[slot]
 
     def check_placeable(self, sizes: Sizes) -> None:
         fixed = [role for role in ROLES if not placement.may_grow(self.config, role)]

@@ -27,7 +27,8 @@ from router.version import version
 POLL_S = 0.2
 # Settled workers share this many polls a second, and so do the others. That bounds the cost of a
 # large cluster, whose statuses are older in return.
-_POLLS_PER_S = 32
+_POLLS_PER_S = 16
+_POLL_BATCH_S = 0.5
 _PENDING_POLL_S = 1.5
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 30.0
@@ -114,8 +115,13 @@ class WorkerSupervisor:
             return POLL_S
         # Polling a pending group calls Ray's head and blocks the event loop, so it is rare.
         least = _PENDING_POLL_S if self._pools.is_unplaced(self.slot) else POLL_S
-        # The polls drift apart, or routers would get all the statuses in one long message.
-        return max(least, alike / _POLLS_PER_S * random.uniform(0.75, 1.25))
+        pause = max(least, alike / _POLLS_PER_S)
+        if pause < 4 * _POLL_BATCH_S:
+            return pause
+        # Polls go in small batches. Single ones would each wake Ray's threads, and all at once
+        # would give routers one long message.
+        pause *= random.uniform(0.75, 1.25)
+        return pause - (time.monotonic() + pause) % _POLL_BATCH_S
 
     def _adopt(self) -> bool:
         slot = self.slot
@@ -221,7 +227,7 @@ class WorkerSupervisor:
         slot, (role, worker_id), reports = self.slot, self.slot.identity, self._reports
         settled = slot.status.id == worker_id and slot.status.state != "starting"
         peers = self._pools.peers_of(slot)
-        digest = zlib.crc32(" ".join([worker_id, *(peer.id for peer in peers)]).encode())
+        digest = zlib.crc32(" ".join([worker_id, *(peer.status.id for peer in peers)]).encode())
         behind = settled and any(report.peers_digest != digest for report in reports)
         drain = settled and bool(self._drain_began)
         return DesiredState(
@@ -230,7 +236,7 @@ class WorkerSupervisor:
             rendezvous=reports[0].rendezvous if reports else "",
             drain=drain,
             evacuate=drain and self._drained_for() < self._config.drain_grace_s + _NOTICE_S,
-            peers=peers if behind else None,
+            peers=[*map(self._pools.as_peer, peers)] if behind else None,
             peers_digest=digest,
             known_pairs=[*{report.pairs_digest for report in reports}],
         )

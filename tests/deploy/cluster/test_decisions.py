@@ -18,6 +18,7 @@ from protocol.admin import Drain
 from protocol.cluster import PoolConfig, parse_cluster_config
 from protocol.errors import ConfigError, WireError
 from protocol.status import ClusterState, Membership
+from protocol.wire import PROTOCOL_VERSION
 from tests.support.serving import ROOT
 
 JOINED = {"ray_address": "auto"}
@@ -294,3 +295,28 @@ def test_commands_demand_the_secret_and_a_small_size(action):
 
     asyncio.run(asyncio.wait_for(scenario(), 120))
     assert obeyed == [(action, b"{}")]
+
+
+def test_ranks_per_node_spreads_a_worker_even_before_any_node_has_joined():
+    spread = {"decode": {"dp": 16, "ranks_per_node": 8}, "prefill": {"workers": 0}} | JOINED
+    request = running([0], **spread).request("decode")
+    assert (request.one_node, request.ranks_per_node) == (False, 8)
+    running([8, 8], **spread).check_placeable({"prefill": 0, "decode": 1})
+    running([16, 16], **spread).check_placeable({"prefill": 0, "decode": 2})
+    for gpus in [16], [8, 4, 4]:
+        with pytest.raises(ConfigError, match="16 ranks, 8 to a node"):
+            running(gpus, **spread).check_placeable({"prefill": 0, "decode": 1})
+    with pytest.raises(ConfigError, match="--decode-ranks-per-node 5 does not divide"):
+        running(decode={"dp": 16, "ranks_per_node": 5})
+
+
+def test_workers_of_another_protocol_meet_no_new_one_and_are_renewed_together():
+    pools = running(prefill={"workers": 2}, decode={"workers": 2}, max_surge=0)
+    new_prefill, old_prefill, new_decode, old_decode = pools.state.slots
+    for slot in pools.state.slots:
+        version = 2 if slot in (old_prefill, old_decode) else PROTOCOL_VERSION
+        slot.status = replace(slot.status, protocol=version)
+    assert pools.peers_of(new_decode) == [new_prefill]
+    assert pools.peers_of(old_prefill) == [old_decode]
+    assert pools.renew_one()
+    assert actions(pools) == [("p0", None), ("p1", "replace"), ("d0", None), ("d1", "replace")]

@@ -268,3 +268,40 @@ def test_a_pod_advertises_the_interface_that_is_named(monkeypatch):
     monkeypatch.setenv("KVFERRY_INTERFACE", "net9")
     with pytest.raises(ConfigError, match=r"net9 has no IPv4 address.* lo"):
         address()
+
+
+def decode_group(**values):
+    """Gives the group, its pods' GPUs, its disruption budget and its pool's settings."""
+    values["workers"] = {"gpuResource": "amd.com/gpu"} | values.get("workers", {})
+    manifests = render(values=values)
+    group = manifests["RayCluster", "kvferry"]["spec"]["workerGroupSpecs"][1]
+    [container] = group["template"]["spec"]["containers"]
+    gpus = container["resources"]["limits"]["amd.com/gpu"]
+    assert f'--resources={{"kvferry-decode":{gpus}}}' in container["command"]
+    budget = manifests["PodDisruptionBudget", "kvferry-decode"]["spec"]["minAvailable"]
+    return group, gpus, budget, cluster_config(manifests).decode
+
+
+@pytest.mark.parametrize(
+    ("pool", "hosts", "gpus"),
+    [
+        ({"dp": 16}, 2, 8),
+        ({"tp": 2, "dp": 6}, 2, 6),
+        ({"dp": 8, "ranks_per_node": 2}, 4, 2),
+        ({"dp": 16, "ranks_per_node": 16}, 1, 16),
+    ],
+)
+def test_a_large_worker_spans_pods(pool, hosts, gpus):
+    group, asked, budget, settings = decode_group(config={"decode": pool | {"workers": 3}})
+    assert (group.get("numOfHosts", 1), group["replicas"], group["maxReplicas"]) == (hosts, 3, 8)
+    assert (asked, settings.ranks_per_node, budget) == (gpus, gpus, 3 * hosts - 1)
+
+
+def test_small_workers_share_a_pod():
+    config = {"decode": {"workers": 3, "tp": 4}}
+    group, gpus, budget, _ = decode_group(config=config, decode={"workersPerPod": 2})
+    assert (group["replicas"], group["maxReplicas"], gpus, budget) == (2, 4, 8, 1)
+    with pytest.raises(Refused, match="spans 2 pods, so its workersPerPod must be 1"):
+        decode_group(config={"decode": {"dp": 16}}, workers={"workersPerPod": 2})
+    with pytest.raises(Refused, match="ranks_per_node must divide a worker's 16 ranks"):
+        decode_group(config={"decode": {"dp": 16, "ranks_per_node": 5}})

@@ -227,3 +227,14 @@ def test_gaps_between_tokens_are_counted(cluster, router):
     tokens = router.complete().usage.completion_tokens
     assert router.metric("inter_token_latency_seconds_count") == tokens - 1
     assert router.metric("first_token_stage_seconds_count") == 4
+
+
+def test_a_worker_of_another_protocol_version_is_listed_and_gets_no_request(simulate, caplog):
+    cluster, router = simulate(1, 1, policy="round-robin")
+    old = cluster.add_worker("decode", "old", protocol=2)
+    router.settle()
+    assert "old" in [worker["id"] for worker in router.request("/v1/cluster").json["workers"]]
+    for _ in range(4):
+        router.complete()
+    assert not old.generates and router.metric("workers", role="decode") == 1
+    assert caplog.text.count("workers of protocol version 2 get no requests") == 1
