@@ -82,7 +82,8 @@ def test_a_rank_sends_its_pairs_only_when_they_are_new():
     first = read_reports([report(pairs, []), report(pairs[::-1], [])], [])
     assert first[0].status.pairs == pairs and first[1].status.pairs is first[0].status.pairs
     known = [first[0].pairs_digest]
-    assert b"prefill-0.0" not in (short := report(pairs, known))
+    short = report(pairs, known)
+    assert b"prefill-0.0" not in short
     second = read_reports([short, report(broken, known)], first)
     assert [each.status.pairs for each in second] == [pairs, broken]
     assert read_reports([short], []) == []  # It answered the controller before this one.
