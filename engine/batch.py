@@ -37,6 +37,7 @@ class Batch:
     tables: Sequence[Tensor]  # Each KV group's page tables are int32 [request index, entry].
     decodes: int  # This many tokens, at the front, are each a span of their own.
     spans: Sequence[Span]  # This is empty in a CUDA graph, which may read only tensors.
+    most_drafts: int = 0  # Among the decodes, up to this many follow a request's last token.
     # Logits are needed for these tokens, each the last of its span. None means all tokens.
     logits_indices: Tensor | None = None
     logits_spans: Sequence[Span] = ()
@@ -74,7 +75,9 @@ class Batch:
         token_ids, req_indices, positions = map(
             self.select, (self.token_ids, self.req_indices, self.positions)
         )
-        return Batch(token_ids, req_indices, positions, self.tables, len(spans), spans)
+        return Batch(
+            token_ids, req_indices, positions, self.tables, len(spans), spans, self.most_drafts
+        )
 
     def derive(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Work something out once for all the layers of this step."""

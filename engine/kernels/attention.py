@@ -23,6 +23,8 @@ from engine.kernels.launch import (
 from engine.kernels.operands import KVCache
 
 MOST_SPLITS = 32
+# A decode program's registers hold this many query heads, and this many of their channels.
+MOST_QUERIES, MOST_CHANNELS = 64, 8192
 
 
 class AttentionTile(NamedTuple):
@@ -34,14 +36,14 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-# A decode tile's queries are the heads of one KV head, so their number is no choice.
+# A decode tile's queries are the heads of one KV head in a run, so their number is no choice.
 DECODE_CHOICES = {"keys": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": (1, 2, 3)}
 PREFILL_CHOICES = DECODE_CHOICES | {"queries": (32, 64, 128, 256)}
 
 
-def decode_tile(group: int, row_bytes: int, fp8: bool) -> AttentionTile:
-    queries = max(16, power_of_2(group))
-    if fp8 and row_bytes <= 128:
+def decode_tile(heads: int, row_bytes: int, fp8: bool) -> AttentionTile:
+    queries = max(16, power_of_2(heads))
+    if fp8 and row_bytes <= 128 and queries == 16:
         return AttentionTile(queries, 32, 1, 3)
     return AttentionTile(queries, 64 if row_bytes <= 256 else 32, 4, 2)
 
@@ -153,6 +155,7 @@ def _decode(
     partials,
     lse,
     least,
+    run_lengths,
     sinks,
     TABLE_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
@@ -167,7 +170,10 @@ def _decode(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """One program takes all the query heads of one KV head over one split of one sequence."""
+    """One program takes all the query heads of one KV head over one split of one sequence.
+
+    With `run_lengths`, the program of a run's first token takes the drafts after it too.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANES: tl.constexpr = 2 * PAGE_ROWS * DIM
     await_inputs(DEPENDENT)
@@ -176,33 +182,43 @@ def _decode(
     splits = tl.num_programs(2)
     position, req_index = tl.load(positions + token), tl.load(req_indices + token)
     first, split_len, used = _split_range(position, splits, least, WINDOW, BLOCK_N)
-    if split >= used:
-        return
     members, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-    heads = kv_head * GROUP + members
-    inside = (members < GROUP)[:, None] & (dims < DIM)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims
+    length, steps = 1, 0
+    if run_lengths is not None:
+        length, steps = tl.load(run_lengths + token), members // GROUP
+    if (split >= used) | (length == 0):
+        return
+    tokens, heads = token + steps, kv_head * GROUP + members - steps * GROUP
+    real = members < length * GROUP
+    inside = real[:, None] & (dims < DIM)
+    source = qkv + (tokens * (HEADS + 2 * KV_HEADS) + heads)[:, None] * DIM + dims
     queries, acc, m_i, l_i = _init_softmax(tl.load(source, inside, other=0.0), pages)
     if sinks is not None:  # Only the first split counts them.
-        m_i, l_i = _start_from_sinks(sinks + heads, members < tl.where(split == 0, GROUP, 0))
+        m_i, l_i = _start_from_sinks(
+            sinks + heads, members < tl.where(split == 0, length * GROUP, 0)
+        )
 
     first += split * split_len
-    end = tl.minimum(position + 1, first + split_len)
+    # Splits are whole tiles of keys, but for the last. It takes the drafts' rows too.
+    end = tl.where(split == used - 1, position + length, first + split_len)
+    # A lone token's splits lie within its window. Drafts see a little less of the first one.
+    query_positions = end - 1 if run_lengths is None else (position + steps)[:, None]
     keys = pages + (kv_head * LAYERS + layer) * PLANES
     table += req_index * TABLE_WIDTH
     acc, m_i, l_i = _online_softmax(
-        queries, end - 1, acc, m_i, l_i, keys, table, first, end,
-        KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, None, BLOCK_N, True,
+        queries, query_positions, acc, m_i, l_i, keys, table, first, end,
+        KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE,
+        None if run_lengths is None else WINDOW, BLOCK_N, True,
     )  # fmt: skip
 
     l_i = tl.maximum(l_i, 1e-30)  # A padding token sees no key.
     attended = acc / l_i[:, None]
     if used == 1:
-        tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, attended, inside)
+        tl.store(out + (tokens * HEADS + heads)[:, None] * DIM + dims, attended, inside)
     else:
-        parts = (token * HEADS + heads) * splits + split
+        parts = (tokens * HEADS + heads) * splits + split
         tl.store(partials + parts[:, None] * DIM + dims, attended, inside)
-        tl.store(lse + parts, m_i + tl.log2(l_i), members < GROUP)
+        tl.store(lse + parts, m_i + tl.log2(l_i), real)
 
 
 @triton.jit(do_not_specialize=["splits", "least"])
@@ -328,6 +344,20 @@ def _options(target: LaunchTarget, tile: AttentionTile, qkv: Tensor) -> dict[str
     return target.options(tile.warps, stages)
 
 
+def _find_runs(batch: Batch, longest: int) -> tuple[Tensor, Tensor]:
+    """Cut the decodes into runs: up to `longest` consecutive positions of one request.
+
+    Return each run's length at its first token, with 0 at the others, and for every token the
+    position at which its run starts.
+    """
+    req_indices, positions = batch.req_indices[: batch.decodes], batch.positions[: batch.decodes]
+    index = torch.arange(batch.decodes, dtype=torch.int32, device=positions.device)
+    goes_on = (req_indices == req_indices.roll(1)) & (positions == positions.roll(1) + 1)
+    steps = (index - index.masked_fill(goes_on, 0).cummax(dim=0).values) % longest
+    lengths = torch.zeros_like(index).index_add_(0, index - steps, torch.ones_like(index))
+    return lengths, positions - steps
+
+
 def decode_attention(
     target: LaunchTarget,
     qkv: Tensor,
@@ -337,20 +367,27 @@ def decode_attention(
     sinks: Tensor | None,
 ) -> None:
     (_, heads, dim), tokens = out.shape, batch.decodes
-    size = cache.pages.itemsize
+    size, group = cache.pages.itemsize, heads // cache.kv_heads
+    fitting = min(MOST_QUERIES, MOST_CHANNELS // power_of_2(dim)) // group
+    longest = max(1, min(1 + batch.most_drafts, fitting))
+    run_lengths, starts = None, batch.positions
+    if longest > 1:
+        run_lengths, starts = batch.derive(("runs", longest), lambda: _find_runs(batch, longest))
 
     def run(tile: AttentionTile) -> None:
-        splits, least = decode_splits(tokens * cache.kv_heads * tile.warps, target.platform.cores)
+        warps = cdiv(tokens, longest) * cache.kv_heads * tile.warps
+        splits, least = decode_splits(warps, target.platform.cores)
         partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
         lse = partials.new_empty(tokens, heads, splits)
         _decode[(cache.kv_heads, tokens, splits)](
-            *_arguments(qkv, cache, batch, out, tile, partials, lse, least, sinks),
+            *_arguments(qkv, cache, batch, out, tile, partials, lse, least, run_lengths, sinks),
             **_options(target, tile, qkv),
         )
-        merge_splits(target, partials, lse, out, (batch.positions, least, cache.window, tile.keys))
+        merge_splits(target, partials, lse, out, (starts, least, cache.window, tile.keys))
 
     key = f"decode attention, {_describe(cache, out)}, {size_class(tokens)} tokens"
-    tile = decode_tile(heads // cache.kv_heads, dim * size, fp8=size == 1)
+    key += f" in runs of {longest}" if longest > 1 else ""
+    tile = decode_tile(longest * group, dim * size, fp8=size == 1)
     target.tiles.launch(key, tile, DECODE_CHOICES, run, out[:tokens])
 
 

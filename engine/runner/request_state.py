@@ -33,6 +33,7 @@ class RequestState:
         speculative_tokens: int = 0,
     ) -> None:
         self.padding_index = max_num_seqs  # A graph's padding tokens point at this spare index.
+        self._most_drafts = speculative_tokens
         # Drafts lie in a ring by their position. It spans the step in flight and the next one.
         self._ring = 2 * (speculative_tokens + 1)
         widths = [SETTINGS_WORDS, self._ring, *(g.pages_for(max_model_len) for g in kv_groups)]
@@ -98,4 +99,6 @@ class RequestState:
         if decodes:
             last = self.last_tokens.index_select(0, req_indices)
             token_ids = torch.where(token_ids == PENDING_TOKEN, last, token_ids)
-        return Batch(token_ids, req_indices, positions, self.tables, decodes, spans)
+        return Batch(
+            token_ids, req_indices, positions, self.tables, decodes, spans, self._most_drafts
+        )

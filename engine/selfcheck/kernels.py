@@ -51,6 +51,7 @@ class TrialShape:
     fp8: bool = False
     token_counts: tuple[int, ...] = (1, 5, 100, 1100)
     decode_positions: tuple[int, ...] = (0, 15, 16, 700, 5000)
+    drafts: int = 5  # In one trial, every other decode is followed by this many.
     # Each chunk of a prompt is given by its start and its length.
     chunks: tuple[tuple[int, int], ...] = ((0, 2200), (333, 150), (70, 1))
     unused_pages: int = 0  # This many pages are skipped at the start of the pool.
@@ -86,10 +87,11 @@ class Trial:
         sinks = 3 + 2 * self.random(self.shape.heads) if self.shape.sinks else None
         return PagedAttention(self.kernels, sinks=sinks)
 
-    def step(self, decodes: int, chunks: int) -> tuple[Tensor, KVCache, Batch]:
+    def step(self, decodes: int, chunks: int, drafts: int = 0) -> tuple[Tensor, KVCache, Batch]:
         """Make `qkv`, a batch, and shuffled pages with NaN in each row that it may not read."""
         shape, rows = self.shape, self.shape.page_rows
-        extents = [(position, 1) for position in shape.decode_positions[:decodes]]
+        starts = shape.decode_positions[:decodes]
+        extents = [(start, 1 + drafts * (row % 2 == 0)) for row, start in enumerate(starts)]
         extents += shape.chunks[:chunks]
         width = max(start + length for start, length in extents) // rows + 1
         pool = (shape.unused_pages + len(extents) * width, shape.kv_heads, 2, 2, rows)
@@ -108,13 +110,17 @@ class Trial:
             qkv[:, shape.heads :] = stored
             stored = stored.view(torch.uint8).unflatten(1, (2, -1)).transpose(1, 2)
             pages.view(torch.uint8)[table[row, live // rows], :, 1, :, live % rows] = stored
-            spans.append(Span(row, start, length, len(positions)))
+            if row < len(starts):
+                spans += [Span(row, start + i, 1, len(positions) + i) for i in range(length)]
+            else:
+                spans.append(Span(row, start, length, len(positions)))
             parts.append(qkv[-length:])
             token_rows += [row] * length
             positions += range(start, start + length)
         packed = upload(pack_tokens(token_rows, token_rows, positions), self.device)
         ids, *inputs = packed[:, : len(positions)]
-        batch = Batch(ids, inputs[0], inputs[1], [table], min(decodes, len(spans)), spans)
+        decodes = sum(length for _, length in extents[: len(starts)])
+        batch = Batch(ids, inputs[0], inputs[1], [table], decodes, spans, drafts)
         return torch.cat(parts), KVCache(pages, 0, 1, form, shape.window), batch
 
 
@@ -152,7 +158,8 @@ def _rope(trial: Trial) -> Iterator[Tensor]:
 
 
 def _decode_attention(trial: Trial) -> Iterator[Tensor]:
-    yield trial.attention()(*trial.step(len(trial.shape.decode_positions), 0))
+    for drafts in (0, trial.shape.drafts):
+        yield trial.attention()(*trial.step(len(trial.shape.decode_positions), 0, drafts))
 
 
 def _prefill_attention(trial: Trial) -> Iterator[Tensor]:

@@ -34,7 +34,9 @@ class SyntheticSteps:
         self._model, self._setup = model, setup
         self._device, groups = torch.device(setup.platform.device), model.kv_groups
         self._context = min(CONTEXT, context_limit(setup.config.max_model_len, model.max_positions))
-        self._state = RequestState(groups, setup.max_num_seqs, self._context, self._device)
+        self._state = RequestState(
+            groups, setup.max_num_seqs, self._context, self._device, setup.speculative_tokens
+        )
         self._pages = []
         for group, table in zip(groups, self._state.tables, strict=True):
             count = min(table.numel(), GROUP_BYTES // group.page_bytes)

@@ -69,6 +69,14 @@ def test_decode_attention_cuts_a_long_sequence_coarsely_and_finely(interpreted, 
     assert result.passed, result
 
 
+@pytest.mark.parametrize(("heads", "window"), [(16, None), (2, 3), (2, 130)])
+def test_drafts_share_a_pass_across_the_edges_of_splits_and_windows(interpreted, heads, window):
+    """With 16 heads on one KV head, a run is too long for one program."""
+    changes = {"heads": heads, "kv_heads": 1, "window": window, "decode_positions": (127, 5, 190)}
+    result = interpreted(check, "decode_attention", "float32", replace(SMALL, **changes), 64)
+    assert result.passed, result
+
+
 def generate(folder, prompts):
     return Driver(small_runner(folder, kernels=TRITON)).generate(prompts, 3, chunk=24)
 
