@@ -32,7 +32,7 @@ from protocol.requests import SamplingParams
 from tests.engine.deepseek_v4.published import add_dspark
 
 MOST_DRAFTS, DRAFTS_WITH_GRAMMARS = 5, 3
-LONGEST_ANSWER = 4096
+LONGEST_ANSWER = 2048
 # A random model stays within this string, where nearly every token is allowed.
 SCHEMA = {
     "type": "object",
@@ -106,7 +106,7 @@ class Subject:
             max_num_seqs=largest,
             max_num_batched_tokens=2048,
             max_model_len=load.prefix + load.own_tokens + LONGEST_ANSWER,
-            kv_cache_tokens=largest * LONGEST_ANSWER,
+            kv_cache_tokens=2 * largest * LONGEST_ANSWER,
         )
         setup = resolve(config)
         runner = ColdRunner(load_model(setup, lambda stage: None), setup)
@@ -121,6 +121,7 @@ class Subject:
 
     def start(self, batch: int, grammar: str | None = None) -> None:
         scheduler, draws = self.engine.scheduler, random.Random(batch)
+        self._batch = batch
         for sequence in scheduler.running[:]:
             scheduler.end(sequence)
         sampling = SamplingParams(max_tokens=LONGEST_ANSWER, grammar=grammar)
@@ -128,8 +129,7 @@ class Subject:
             prompt = self._prefix + draws.choices(self._vocabulary, k=self._load.own_tokens)
             scheduler.add(Sequence(prompt, len(prompt), sampling))
         while scheduler.waiting or not all(sequence.answer for sequence in scheduler.running):
-            self.engine.step()
-        self._batch = batch
+            self._step()
 
     def measure(self, steps: int = 0) -> Figures:
         load, drafts, counters = self._load, self.drafts, self.engine.scheduler.counters
@@ -139,8 +139,6 @@ class Subject:
         started, tokens = time.perf_counter(), counters.tokens_generated
         early = self._run(steps)
         seconds, tokens = time.perf_counter() - started, counters.tokens_generated - tokens
-        if len(self.engine.scheduler.running) < self._batch or counters.preemptions:
-            raise RuntimeError("the batch did not stay full")
         idle = 1 - (drafts.model_s + drafts.drafter_s) / seconds
         each_ms = 1000 / steps
         return Figures(
@@ -152,10 +150,18 @@ class Subject:
         early = 0
         while steps:
             before = self.engine.newest_step
-            if self.engine.step().launched:
+            if self._step():
                 steps -= 1
                 early += before is not None and not before.done()
         return early
+
+    def _step(self) -> bool:
+        scheduler, output = self.engine.scheduler, self.engine.step()
+        if len(scheduler.running) + len(scheduler.waiting) < self._batch:
+            raise RuntimeError(f"a request ended early: {[why for _, why in output.failed]}")
+        if scheduler.counters.preemptions:
+            raise RuntimeError("a request was preempted")
+        return output.launched
 
 
 def compare_grammars(subject: Subject, batch: int, label: str, without: Figures) -> None:
