@@ -32,7 +32,8 @@ class _Times:
         self._measured = {key: m for key, m in self._measured.items() if m[1] > step - MEMORY_STEPS}
         if size:
             known, _ = self._measured.get(key := _size_class(size), (seconds, 0))
-            self._measured[key] = known + SMOOTHING * (seconds - known), step
+            # A stall, as when a grammar is compiled, must not make its size look slow for long.
+            self._measured[key] = known + SMOOTHING * min(seconds - known, known), step
 
     def seconds(self, size: int) -> float:
         """A size that was not measured gets the least time it could take, so that it is tried.

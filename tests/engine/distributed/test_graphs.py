@@ -47,7 +47,8 @@ def uneven_answers(group):
     noted = [note_drafts(engine) for engine in group.engines]
     answers = group.run(
         lambda engine: engine.generate(PROMPTS[:1], SamplingParams(max_tokens=5)),
-        lambda engine: engine.generate(PROMPTS[1:], SamplingParams(max_tokens=2)),
+        # With min_tokens, it samples outside its graphs, and only after the step before is read.
+        lambda engine: engine.generate(PROMPTS[1:], SamplingParams(max_tokens=2, min_tokens=1)),
     )
     return answers, noted
 

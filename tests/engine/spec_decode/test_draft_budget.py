@@ -65,6 +65,14 @@ def test_one_slow_step_does_not_rule_its_size_out_for_good():
     assert history[20] < [5] == history[-1]
 
 
+def test_a_stall_in_a_known_size_does_not_change_the_choice():
+    budget = DraftBudget()
+    assert settle(budget, [LIKELY], lambda tokens: 1)[-1] == [5]
+    for tokens in (5, 6):
+        budget.observe(tokens, 100, 0, 0)
+    assert settle(budget, [LIKELY], lambda tokens: 1, steps=1) == [[5]]
+
+
 def test_chances_follow_confidences_and_one_that_is_not_a_number_counts_as_none():
     acceptance = Acceptance(3, 5)
     for _ in range(30):

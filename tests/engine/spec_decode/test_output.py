@@ -102,6 +102,15 @@ def test_each_step_yields_its_right_drafts_and_one_more(rigs, correct):
     assert after.drafted_steps - before.drafted_steps == steps - (correct == 0)
 
 
+def test_an_answer_that_began_on_a_plain_worker_goes_on_with_the_same_text(rigs):
+    plain, speculating = rigs
+    expected = ask_all(plain, PROMPTS[1:2], 16, **HOT)
+    inject_answers(speculating.decode, by_prompt(PROMPTS[1:2], expected), itertools.cycle([2, 0]))
+    tokens = expected[0].tokens
+    rest = speculating.ask(PROMPTS[1], 16, request={"emitted": tokens[:5]}, **HOT)
+    assert rest.tokens == tokens[5:]
+
+
 def test_a_stop_token_inside_an_accepted_run_ends_the_answer(rigs):
     plain, speculating = rigs
     expected = ask_all(plain, PROMPTS[1:2], 12, **HOT)
