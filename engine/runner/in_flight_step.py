@@ -93,15 +93,10 @@ class InFlightStep:
         plan = self.step.plan
         for first, length in plan.runs():
             sequence = self.step.sequences[entry := plan.sampled[first]]
-            assert sequence.sampling is not None
-            if sequence.status is not SequenceStatus.FINISHED and needs_processing(
-                sequence.sampling
-            ):
-                drafts = inputs[entry + 1 : entry + length]
-                run = SampledRun(
-                    first, plan.req_indices[entry], sequence, sequence.sampling, drafts
-                )
-                self._processed.append(run)
+            sampling, ended = sequence.sampling, sequence.status is SequenceStatus.FINISHED
+            if sampling and needs_processing(sampling) and not ended:
+                req_index, drafts = plan.req_indices[entry], inputs[entry + 1 : entry + length]
+                self._processed.append(SampledRun(first, req_index, sequence, sampling, drafts))
         self.launched.sample()
         self._use_tokens()
         return True
