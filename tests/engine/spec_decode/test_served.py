@@ -18,11 +18,14 @@ def test_bench_shows_acceptance_and_a_worker_without_the_drafter_never_decodes(
         ]
         # At this temperature, the drafter and the model often draw the same token.
         load = "--num-prompts", 4, "--input-len", 20, "--output-len", 40, "--temperature", 2
+        load += "--num-warmups", 0  # Only the first drafts are tried whatever they cost.
         saved = tmp_path / "bench.json"
         result = kvferry("bench", "--url", server.url, *load, "--result-filename", saved)
         assert "accepted by position" in result.stdout, result.stderr
         shares = json.loads(saved.read_text())["runs"][0]["acceptance_by_position"]
-        assert shares == sorted(shares, reverse=True) and 0.3 < shares[0] <= 1
+        decode = server.workers("decode")[0]
+        assert shares == sorted(shares, reverse=True)
+        assert round(sum(shares) * decode["drafted_steps"]) == decode["accepted_drafts"]
 
         prefill_pid = server.workers("prefill")[0]["pid"]
         kvferry("scale", "--prefill", 0, "--decode", 2, "--url", server.url, check=True)
