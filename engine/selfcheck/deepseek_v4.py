@@ -267,6 +267,12 @@ def _mla(trial: V4Trial) -> Iterator[Tensor]:
     top = trial.integers(1 << 20, trial.tokens, shape.top_k) % (batch.positions[:, None] + 1)
     for chosen in (None, top.int()):
         yield trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, batch)
+    width = shape.head_dim // 4
+    queries = trial.random(trial.tokens, shape.heads, width + shape.rotated)
+    kv_b = trial.random(shape.heads, 2 * width, shape.head_dim) * shape.head_dim**-0.5
+    out, spans = queries.new_zeros(*queries.shape[:2], width), batch.spans[batch.decodes :]
+    trial.mla.expanded_attention(queries, kv_b, 2 * width**-0.5, cache, batch, spans, 128, out)
+    yield out
 
 
 V4_TRIALS: dict[str, Callable[[V4Trial], Iterator[Tensor]]] = {

@@ -18,3 +18,4 @@ class MLAKernels:
         self.attention = functools.partial(
             bind("mla", "mla.attention", "attention"), unpack=setup.kernels["unpack_kv"] == "on"
         )
+        self.expanded_attention = bind("mla", "mla.expanded", "expanded_attention")

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.attention import merge_splits, split_buffers
 from engine.kernels.deepseek_v4.attention import TILE_CHOICES, SparseTile
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES
-from engine.kernels.deepseek_v4.rows import CacheArgs, address, load_rows, locate
+from engine.kernels.deepseek_v4.rows import CacheArgs, address, load_rows
 from engine.kernels.deepseek_v4.unpack import Source, token_ranges
 from engine.kernels.launch import (
     LaunchTarget,
@@ -24,24 +23,68 @@ from engine.kernels.launch import (
 from engine.kernels.operands import KVCache
 from hardware.platform import Platform
 
-MOST_SPLITS = 32
+MOST_SPLITS = 128
+# Beside a split of this many rows, its partial result is small. The card takes at most this many
+# turns at a step's splits.
+LONG_SPLIT, MOST_TURNS = tl.constexpr(4096), tl.constexpr(4)
 
 
 def choose_tile(packed: bool, heads: int, row_bytes: int, platform: Platform) -> SparseTile:
     """The more heads share each row that is read the better, as far as the registers go."""
-    rows_held = platform.shared_memory // row_bytes
-    if packed or heads < 64 or row_bytes > 1024 or rows_held < 160:
-        return SparseTile(16, 32, 8, 3) if rows_held >= 200 else SparseTile(16, 16, 4, 1)
-    return SparseTile(64, 16, 8, 2) if platform.kind == "rocm" else SparseTile(64, 32, 8, 3)
+    rows_held, wide = platform.shared_memory // row_bytes, heads >= 64 and row_bytes == 1024
+    if platform.kind == "rocm":
+        if not wide:
+            return SparseTile(16, 16, 4, 1)
+        return SparseTile(64, 16, 8, 2) if rows_held >= 160 else SparseTile(64, 16, 4, 1)
+    if rows_held < 200:
+        return SparseTile(16, 16, 4, 1)
+    return SparseTile(64, 32, 8, 3) if wide else SparseTile(16, 32 if packed else 64, 8, 3)
 
 
 @triton.jit
-def _load_rope(cache, slots, dtype: tl.constexpr, LATENT: tl.constexpr, BLOCK: tl.constexpr):
+def load_rope(cache, slots, dtype: tl.constexpr, LATENT: tl.constexpr, BLOCK: tl.constexpr):
     """Load the rotated channels, which follow the latent ones. A packed row has them in 16 bits."""
     starts, channels = address(cache, slots)[:, None] + LATENT, tl.arange(0, BLOCK)[None, :]
     if cache.COARSE > 0:
         starts = starts.to(tl.pointer_type(tl.bfloat16))
     return tl.load(starts + channels, channels < cache.WIDTH - LATENT, other=0.0).to(dtype)
+
+
+@triton.jit
+def _rows_seen(positions, TOP_K: tl.constexpr):
+    return tl.minimum(positions + 1, TOP_K) if TOP_K else positions + 1
+
+
+@triton.jit
+def _share(own, all_seen, SLOTS: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Return the splits of a token with `own` rows, so that all programs get about as many rows.
+
+    The card runs SLOTS splits at once. Long contexts take it several turns, which evens them out.
+    """
+    total = tl.maximum(1, tl.sum(all_seen))
+    turns = tl.minimum(tl.maximum(1, total // (SLOTS * LONG_SPLIT)), MOST_TURNS)
+    share = (own.to(tl.int64) * SLOTS * turns // total).to(tl.int32)
+    most = tl.minimum(tl.cdiv(own, 2 * BLOCK_N), tl.num_programs(1))
+    return tl.maximum(1, tl.minimum(share, most))
+
+
+@triton.jit
+def _rows_at(chosen, steps, end):
+    """Steps past the end read row 0, since a masked NaN would still spoil the sum."""
+    live = steps < end
+    return tl.where(live, steps, 0) if chosen is None else tl.load(chosen + steps, live, other=0)
+
+
+@triton.jit
+def _look_up(cache, req_index, at):
+    """Do the first half of `locate`, which ends before the loaded page is needed."""
+    if cache.PAGE_ROWS == 0:  # In an unpaged copy, each row counts as a page.
+        page, within = tl.load(cache.table + req_index) + at, tl.zeros_like(at)
+    else:
+        table, at = cache.table + req_index.to(tl.int64) * cache.TABLE_WIDTH, at.to(tl.uint32)
+        page = tl.load(table + at // cache.PAGE_ROWS)
+        within = (at % cache.PAGE_ROWS).to(tl.int32)
+    return page, within
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -55,58 +98,108 @@ def _mla(
     out,
     partials,
     lse,
+    shares,
     first_token,
     HEADS: tl.constexpr,
     LATENT: tl.constexpr,
     ROPE_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
     SCALE: tl.constexpr,
+    CORES: tl.constexpr,
+    CHAINED: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    BLOCK_T: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """The programs along the grid's second axis take turns at the tiles of rows."""
+    """The programs along the grid's second axis take turns at the tiles of a token's rows."""
+    PARTS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     await_inputs(DEPENDENT)
-    token = first_token + tl.program_id(0).to(tl.int64) // tl.cdiv(HEADS, BLOCK_H)
-    heads = tl.program_id(0) % tl.cdiv(HEADS, BLOCK_H) * BLOCK_H + tl.arange(0, BLOCK_H)
+    index, split = tl.program_id(0) // PARTS, tl.program_id(1)
+    token = first_token + index.to(tl.int64)
+    end, req_index = _rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
+    splits = 1
+    if tl.num_programs(1) > 1:
+        others, tokens = tl.arange(0, BLOCK_T), tl.num_programs(0) // PARTS
+        all_seen = _rows_seen(tl.load(positions + first_token + others, others < tokens, -1), TOP_K)
+        splits = _share(end, all_seen, max(1, CORES // PARTS), BLOCK_N)
+        tl.store(shares + index, splits, (split == 0) & (tl.program_id(0) % PARTS == 0))
+    if split >= splits:
+        return
+    heads = tl.program_id(0) % PARTS * BLOCK_H + tl.arange(0, BLOCK_H)
     own, real = token * HEADS + heads, heads < HEADS
     dims, turned = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_R)[None, :]
     inside = real[:, None] & (dims < LATENT)
     query = tl.load(latent_queries + own[:, None] * LATENT + dims, inside, other=0.0)
     rope_query = rope_queries + own[:, None] * ROPE_STRIDE + turned
     rope_query = tl.load(rope_query, real[:, None] & (turned < cache.WIDTH - LATENT), other=0.0)
-    end, req_index = tl.load(positions + token) + 1, tl.load(req_indices + token)
     if chosen is not None:
-        end = tl.minimum(end, TOP_K)
+        chosen += token * TOP_K
 
-    # A split without rows ends with these values, which give it no weight.
+    # Pages are looked up one turn ahead and chosen rows two, or they would take up the pipeline.
+    lanes, stride = tl.arange(0, BLOCK_N), splits * BLOCK_N
+    at = _rows_at(chosen, split * BLOCK_N + lanes, end)
+    page, within = _look_up(cache, req_index, at)
+    at = _rows_at(chosen, split * BLOCK_N + stride + lanes, end)
+    # A padding token ends with these values, and so gives zeros.
     m_i, l_i = tl.full((BLOCK_H,), -1e30, tl.float32), tl.full((BLOCK_H,), 1.0, tl.float32)
     acc = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-    for start in range(tl.program_id(1) * BLOCK_N, end, tl.num_programs(1) * BLOCK_N):
-        steps = start + tl.arange(0, BLOCK_N)
-        # Steps past the end repeat the last row, since a masked NaN would still spoil the sum.
-        at = tl.minimum(steps, end - 1)
-        if chosen is not None:
-            at = tl.load(chosen + token * TOP_K + at)
-        slots = locate(cache, req_index, at)
+    for start in range(split * BLOCK_N, end, stride):
+        slots = page * max(1, cache.PAGE_STRIDE) + within
+        page, within = _look_up(cache, req_index, at)
+        at = _rows_at(chosen, start + 2 * stride + lanes, end)
         rows = load_rows(cache, slots, query.dtype, BLOCK_D)
-        rope_keys = _load_rope(cache, slots, query.dtype, LATENT, BLOCK_R)
-        scores = tl.dot(query, tl.trans(rows), input_precision="ieee")
-        scores = tl.dot(rope_query, tl.trans(rope_keys), scores, input_precision="ieee") * SCALE
-        scores = tl.where((steps < end)[None, :], scores, float("-inf"))
+        rope_keys = load_rope(cache, slots, query.dtype, LATENT, BLOCK_R)
+        # Where Triton sees one product feed another, each of Hopper's warp groups computes all of
+        # the first. Scaling these two apart, and the branch, hide that. AMD's layouts gain from it.
+        scores = tl.dot(query, tl.trans(rows), input_precision="ieee") * SCALE
+        scores += tl.dot(rope_query, tl.trans(rope_keys), input_precision="ieee") * SCALE
+        if CHAINED or start + BLOCK_N > end:
+            scores = tl.where((start + lanes < end)[None, :], scores, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, axis=1))
         weights, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)
         l_i = l_i * alpha + tl.sum(weights, axis=1)
         acc = tl.dot(weights.to(rows.dtype), rows, acc * alpha[:, None], input_precision="ieee")
         m_i = m_new
-    if partials is None:
-        tl.store(out + own[:, None] * LATENT + dims, acc / l_i[:, None], inside)
+    acc *= (1 / l_i)[:, None]
+    if splits == 1:
+        tl.store(out + own[:, None] * LATENT + dims, acc, inside)
     else:
-        parts = own * tl.num_programs(1) + tl.program_id(1)
-        tl.store(partials + parts[:, None] * LATENT + dims, acc / l_i[:, None], inside)
+        parts = (index * HEADS + heads) * tl.num_programs(1) + split
+        tl.store(partials + parts[:, None] * LATENT + dims, acc, inside)
         tl.store(lse + parts, m_i + tl.log2(l_i), real)
+
+
+@triton.jit(do_not_specialize=["first_token", "most"])
+def _merge(
+    partials,
+    lse,
+    shares,
+    out,
+    first_token,
+    most,
+    LATENT: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """Combine one head's partial results, weighted by their log-sum-exp."""
+    await_inputs(DEPENDENT)
+    splits = tl.load(shares + tl.program_id(1))
+    if splits == 1:
+        return
+    head = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    lanes, dims = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
+    logs = tl.load(lse + head * most + lanes, lanes < splits, other=float("-inf"))
+    highest = tl.max(logs)
+    total, acc = tl.sum(tl.exp2(logs - highest)), tl.zeros((BLOCK_D,), tl.float32)
+    for part in tl.range(head * most, head * most + splits, loop_unroll_factor=4):
+        values = tl.load(partials + part * LATENT + dims, dims < LATENT, other=0.0)
+        acc += values * tl.exp2(tl.load(lse + part) - highest)
+    head += first_token.to(tl.int64) * tl.num_programs(0)
+    tl.store(out + head * LATENT + dims, acc / total, dims < LATENT)
 
 
 def attention(
@@ -122,19 +215,26 @@ def attention(
     (_, heads, latent), platform = latent_queries.shape, target.platform
     out, top_k = torch.empty_like(latent_queries), 0 if chosen is None else chosen.shape[1]
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
+    most_programs = MOST_TURNS.value * platform.cores
 
     def run(first: int, end: int, rows: CacheArgs, tile: SparseTile) -> None:
-        programs = (end - first) * cdiv(heads, tile.heads)
-        most = MOST_SPLITS if first < batch.decodes else 1
-        splits, partials, lse = split_buffers(target, out[:end], programs, most)
-        _mla[(programs, splits)](
+        tokens = end - first
+        programs = tokens * cdiv(heads, tile.heads)
+        most = max(1, min(MOST_SPLITS, most_programs // programs))
+        lse = out.new_empty(tokens * heads * most if most > 1 else 1, dtype=torch.float32)
+        buffers = lse.new_empty(len(lse), latent), lse, batch.positions.new_empty(tokens)
+        _mla[(programs, most)](
             *(latent_queries, rope_queries, rows, chosen, batch.req_indices, batch.positions),
-            *(out, partials, lse, first, heads, latent, rope_queries.stride(1), top_k),
-            *(scale * math.log2(math.e), tile.heads, tile.rows, *blocks),
+            *(out, *buffers, first, heads, latent, rope_queries.stride(1), top_k),
+            *(scale * math.log2(math.e), platform.cores, platform.kind == "rocm"),
+            *(tile.heads, tile.rows, *blocks),
+            power_of_2(most_programs // 2),  # More tokens than this are never split.
             **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
         )
-        if partials is not None and lse is not None:
-            merge_splits(target, partials, lse, out)
+        if most > 1:
+            _merge[(heads, tokens)](
+                *buffers, out, first, most, latent, MOST_SPLITS, blocks[0], **target.options(2)
+            )
 
     ranges = token_ranges(target, batch, [Source(cache)], out.dtype, SCORES_BYTES if unpack else 0)
     for first, end, (rows,) in ranges:

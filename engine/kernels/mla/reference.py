@@ -1,11 +1,13 @@
 """MLA's kernels in plain torch."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from engine.batch import PADDING, Batch
+from engine.batch import PADDING, Batch, Span
 from engine.kernels import reference
 from engine.kernels.deepseek_v4.operands import most_entries
 from engine.kernels.deepseek_v4.reference import read, rotate, token_slices, write
@@ -50,3 +52,32 @@ def attention(
         scores = (queries[tokens].float() @ rows.mT * scale).masked_fill_(~live[:, None], -math.inf)
         out[tokens] = scores.softmax(dim=2).nan_to_num_() @ rows[..., : out.shape[2]]
     return out
+
+
+def expanded_attention(
+    queries: Tensor,
+    kv_b: Tensor,
+    scale: float,
+    cache: KVCache,
+    batch: Batch,
+    spans: Sequence[Span],
+    most_rows: int,
+    out: Tensor,
+) -> None:
+    """Fill `out` [tokens, heads, channels] for the tokens of `spans`, which see all earlier rows.
+
+    `kv_b` [heads, outputs, latent] turns a row's latent part into each head's key and then value.
+    `most_rows` only bounds how many rows the Triton kernel expands at a time.
+    """
+    latent, values = kv_b.shape[2], out.shape[2]
+    for span in spans:
+        at = torch.arange(span.start + span.length, device=out.device)
+        rows = read(cache, batch, slice(span.offset, span.offset + 1), at[None], at[None] >= 0)[0]
+        tokens = slice(span.offset, span.offset + span.length)
+        visible = at <= at[span.start :, None]
+        for head, matrix in enumerate(kv_b):
+            key, value = (rows[:, :latent] @ matrix.float().T).tensor_split([-values], dim=1)
+            key, query = torch.cat([key, rows[:, latent:]], dim=1), queries[tokens, head].float()
+            out[tokens, head] = F.scaled_dot_product_attention(
+                query, key, value, visible, scale=scale
+            )

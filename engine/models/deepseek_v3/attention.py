@@ -4,15 +4,18 @@
     k_nope, value = kv_b_proj(norm(latent))
     out = o_proj(attention([q_nope, rope(q_rope)], [k_nope, rope(k_rope)], value))
 
-kv_b_proj is never applied to the cache. Its key half is absorbed into the queries, and its value
-half is applied after attention.
+A long run of tokens applies kv_b_proj to the cached rows, as above. For other tokens that would
+cost more than it saves, so its key half is absorbed into their queries, and its value half is
+applied after attention. Tokens whose rows an indexer chooses share few rows, and always absorb it.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.batch import Batch, Span, upload
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES
 from engine.kernels.experts.operands import GroupedWeight
 from engine.kernels.mla import MLAKernels
@@ -25,6 +28,8 @@ from engine.models.deepseek_v3.config import V3Config
 
 # The published code gives the norms inside attention this, whatever rms_norm_eps is.
 INNER_EPS = 1e-6
+# At V3's widths, expanding a row takes as much arithmetic as 171 tokens then save on it.
+LEAST_EXPANDED = 192
 
 
 class LatentAttention:
@@ -78,7 +83,7 @@ class LatentAttention:
         batch: Batch,
     ) -> tuple[Tensor, Tensor | None]:
         """Return the input of `o_proj`, and the rows chosen: here, or else by an earlier layer."""
-        config, kernels, nope = self._config, self._kernels, self._config.qk_nope_head_dim
+        config, kernels = self._config, self._kernels
         queries, kv = self.qkv_a_proj(x).tensor_split([-cache.format.width], dim=1)
         kernels.store_rows(kv, self.kv_norm, rotation, cache, batch)
         if config.q_lora_rank:
@@ -88,14 +93,54 @@ class LatentAttention:
             queries = self.q_b_proj(low_rank)
         queries = queries.contiguous().unflatten(1, (len(self._kv_b), -1))
         kernels.rotate(queries, rotation)
-        absorbed = _per_head(queries[..., :nope], self._kv_b[:, :nope])
-        scale = config.softmax_scale
-        attended = kernels.attention(absorbed, queries[..., nope:], scale, cache, chosen, batch)
-        return _per_head(attended, self._kv_b[:, nope:].mT).flatten(1), chosen
+        forms = None if config.indexer else batch.derive("mla forms", lambda: _forms(batch))
+        if forms is None:
+            return self._absorbed(queries, cache, chosen, batch).flatten(1), chosen
+        out = queries.new_empty(*queries.shape[:2], config.v_head_dim)
+        row_bytes = (self._kv_b.shape[:2].numel() + cache.format.width) * out.itemsize
+        scale, rows = config.softmax_scale, SCORES_BYTES // row_bytes
+        kernels.expanded_attention(
+            queries, self._kv_b, scale, cache, batch, forms.expanded, rows, out
+        )
+        if len(forms.indices):
+            out[forms.indices] = self._absorbed(queries[forms.indices], cache, None, forms.absorbed)
+        return out.flatten(1), None
+
+    def _absorbed(
+        self, queries: Tensor, cache: KVCache, chosen: Tensor | None, batch: Batch
+    ) -> Tensor:
+        nope, scale = self._config.qk_nope_head_dim, self._config.softmax_scale
+        latent = _per_head(queries[..., :nope], self._kv_b[:, :nope])
+        attended = self._kernels.attention(latent, queries[..., nope:], scale, cache, chosen, batch)
+        return _per_head(attended, self._kv_b[:, nope:].mT)
+
+
+class _Forms(NamedTuple):
+    """Divides a step's tokens between the two forms of attention."""
+
+    expanded: list[Span]
+    absorbed: Batch
+    indices: Tensor  # These are the places in the step of the absorbed batch's tokens.
+
+
+def _forms(batch: Batch) -> _Forms | None:
+    """Return None if no span is long enough to be expanded."""
+    expanded = [span for span in batch.spans if span.length >= LEAST_EXPANDED]
+    if not expanded:
+        return None
+    spans: list[Span] = []
+    places: list[int] = []
+    for span in batch.spans:
+        if span.length < LEAST_EXPANDED:
+            spans.append(span._replace(offset=len(places)))
+            places += range(span.offset, span.offset + span.length)
+    indices = upload(places, batch.positions.device)
+    inputs = batch.token_ids[indices], batch.req_indices[indices], batch.positions[indices]
+    return _Forms(expanded, Batch(*inputs, batch.tables, batch.decodes, spans), indices)
 
 
 def _buffer_bytes(loader: WeightLoader, config: V3Config) -> int:
-    """Bound the indexer's scores, and the unpacked copy of an FP8 cache that a prompt reads."""
+    """Bound the indexer's scores or the expanded rows, and the unpacked copy of an FP8 cache."""
     context = context_limit(loader.setup.config.max_model_len, config.max_position_embeddings)
     unpacked = context * (config.kv_lora_rank + config.qk_rope_head_dim) * loader.dtype.itemsize
     return SCORES_BYTES + (unpacked if loader.kv_dtype.itemsize == 1 else 0)

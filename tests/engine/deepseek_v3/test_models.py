@@ -2,10 +2,12 @@
 
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
 
+from engine.kernels.mla import reference
 from engine.models.registry import read_config
 from hardware.platform import GRAPH_KERNELS
 from protocol.errors import ConfigError
@@ -31,6 +33,20 @@ def test_logits_equal_transformers_past_the_indexers_top_k(folder):
     prompt = random_prompt(150)
     expected = oracle_logits(folder, prompt)
     torch.testing.assert_close(our_logits(folder, prompt), expected, atol=1e-4, rtol=0)
+
+
+def test_long_chunks_are_expanded_beside_short_ones_and_decodes(tmp_path):
+    folder, prompts = save_tiny(tmp_path, "v3"), [random_prompt(n) for n in (200, 9, 500, 30)]
+    with (
+        mock.patch.object(
+            reference, "expanded_attention", wraps=reference.expanded_attention
+        ) as spy,
+        Group(folder, max_num_batched_tokens=420) as group,
+    ):
+        assert_answers(folder, group, [prompts])
+    steps = [call.args[4:6] for call in spy.call_args_list]
+    assert any(batch.decodes and spans[0].start for batch, spans in steps)
+    assert any(len(batch.spans) > batch.decodes + len(spans) for batch, spans in steps)
 
 
 def test_a_conversation_is_handed_off_cached_and_fetched(folder):
