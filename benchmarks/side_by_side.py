@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.engines import start_kvferry, start_vllm
-from benchmarks.shapes import MODELS
+from benchmarks.shapes import MODELS, mla_step_bytes
 from benchmarks.timer import Timer
 
 ENGINES = {"kvferry": start_kvferry, "vllm": start_vllm}
 K = 1024
+H100_BYTES_PER_MS = 3.1e9
 
 
 class Row(NamedTuple):
@@ -29,6 +30,7 @@ class Row(NamedTuple):
     name: str
     measure: Callable[[Timer], float]
     vllm: float | None
+    decodes: tuple[int, int] | None = None  # A timed step has this batch, and this mean context.
 
     def report(self, figure: float) -> str:
         if self.vllm is None:
@@ -51,7 +53,8 @@ def step(
     **sampling: Any,
 ) -> Row:
     name = f"step of {batch} x {prompt}{kind and ' with '}{kind}, ms"
-    return Row(name, lambda timer: timer.step_ms(batch, prompt, runs, **sampling), vllm)
+    decodes = batch, prompt + 192
+    return Row(name, lambda timer: timer.step_ms(batch, prompt, runs, **sampling), vllm, decodes)
 
 
 def throughput(batch: int, prompt: int, answer: int, vllm: float | None = None) -> Row:
@@ -97,6 +100,16 @@ ROWS = {
         first_token(512, cached=32 * K),
         throughput(32, 8 * K, K),
     ],
+    **{
+        model: [
+            first_token(8 * K),
+            first_token(K, cached=32 * K),
+            step(32, K),
+            step(32, 8 * K),
+            step(1, 8 * K),
+        ]
+        for model in ("v3", "glm")
+    },
 }
 
 
@@ -126,7 +139,13 @@ def measure(
     )
     gc.freeze()  # A worker does the same.
     for row in rows:
-        print(row.report(row.measure(timer)), flush=True)
+        print(row.report(figure := row.measure(timer)), flush=True)
+        if row.decodes and "kv_lora_rank" in MODELS[model]:
+            fp8_cache = settings.get("kv_cache_dtype") == "fp8"
+            floor = mla_step_bytes(MODELS[model], *row.decodes, fp8_cache) / H100_BYTES_PER_MS
+            print(
+                f"    {figure / floor:.2f} x the H100's memory floor of {floor:.2f} ms", flush=True
+            )
     if profile:
         for shape in ((1, 8 * K, 1), (1, 16, 100), (32, 16, 100)):
             print_profile(timer, *shape)

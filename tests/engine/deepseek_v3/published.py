@@ -2,12 +2,14 @@
 
 R1 = {
     "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
     "vocab_size": 129280,
     "hidden_size": 7168,
     "num_hidden_layers": 61,
     "first_k_dense_replace": 3,
     "intermediate_size": 18432,
     "num_attention_heads": 128,
+    "num_key_value_heads": 128,
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -22,10 +24,34 @@ R1 = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
     "max_position_embeddings": 163840,
+    "rope_theta": 10000,
+    "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+    | {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
 }
 V32 = R1 | {
     "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
     "index_n_heads": 64,
     "index_head_dim": 128,
     "index_topk": 2048,
+}
+GLM5 = {name: value for name, value in V32.items() if not name.startswith("rope_")} | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "num_hidden_layers": 78,
+    "intermediate_size": 12288,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,
+    "index_topk_freq": 4,
+    "indexer_rope_interleave": True,
+    "max_position_embeddings": 1 << 20,
+    "rope_parameters": {"rope_theta": 8000000, "rope_type": "default"},
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.shapes import MLA_4_LAYERS, MODELS, mla_step_bytes
 from engine.models.registry import read_config
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v4.test_checkpoints import load
@@ -65,3 +66,19 @@ def test_a_published_config_has_its_size_or_is_refused(tmp_path, name, outcome):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     with pytest.raises(ConfigError, match=r"hf_quant_config\.json names \(ModelOpt's NVFP4\)"):
         read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suite", "name"), [("v3", "deepseek-ai--DeepSeek-R1"), ("glm", "zai-org--GLM-5.2-FP8")]
+)
+def test_a_benchmarks_shape_has_the_published_widths_and_its_floor_their_bytes(suite, name):
+    model, raw = (
+        MODELS[suite],
+        json.loads(published(f"model-configs/{name}_config.json").read_text()),
+    )
+    changed = {key for key in model if model[key] != raw.get(key)}
+    assert changed <= {*MLA_4_LAYERS, "indexer_types", "index_skip_topk_offset"}
+    # A huge batch without context reads every weight but the embedding's.
+    embedding = BF16 * model["vocab_size"] * model["hidden_size"]
+    expected = bytes_by_transformers(model, 1, 1) - embedding
+    assert mla_step_bytes(model, 10**6, 0, False) == pytest.approx(expected, rel=2e-3)
