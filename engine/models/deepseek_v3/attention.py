@@ -136,7 +136,8 @@ def _forms(batch: Batch) -> _Forms | None:
             places += range(span.offset, span.offset + span.length)
     indices = upload(places, batch.positions.device)
     inputs = batch.token_ids[indices], batch.req_indices[indices], batch.positions[indices]
-    return _Forms(expanded, Batch(*inputs, batch.tables, batch.decodes, spans), indices)
+    absorbed = Batch(*inputs, batch.tables, batch.decodes, spans, batch.most_drafts)
+    return _Forms(expanded, absorbed, indices)
 
 
 def _buffer_bytes(loader: WeightLoader, config: V3Config) -> int:

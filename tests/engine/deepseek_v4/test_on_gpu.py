@@ -25,7 +25,7 @@ CASES = {
     "plain-experts": ("experts", V4Shape(weight_bits=(None,))),
     **{
         f"packed-{operation}": (operation, V4Shape(fp8=True))
-        for operation in ("rope", "compressor", "indexer", "sparse_attention")
+        for operation in ("rope", "compressor", "indexer", "sparse_attention", "mla")
     },
     **{
         f"pro-{operation}": (operation, PRO)
