@@ -11,8 +11,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from deploy import control_plane
 from deploy.download import fetch_tokenizer
 from deploy.runtime.launcher import DriverHandle, LaunchSpec, launch
@@ -92,7 +90,7 @@ async def run_cluster(
                 announced = True
             on_state(state)
 
-    async with launch(LaunchSpec(replace(config, api_key=None), secret), on_log) as driver:
+    async with launch(LaunchSpec(config.without_keys(), secret), on_log) as driver:
 
         async def relay(action: AdminAction, command: bytes) -> bytes:
             if not driver.control_address.done():

@@ -44,6 +44,7 @@ class _JsonFormatter(logging.Formatter):
             "source": self._source,
             "logger": record.name,
             "message": record.getMessage(),
+            **getattr(record, "fields", {}),
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)

@@ -6,12 +6,15 @@ from urllib.parse import urlsplit
 
 import typer
 
-from protocol.admin import API_KEY_VARIABLE
+from protocol.admin import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from protocol.errors import ConfigError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option("--url", "--base-url", help="The server, with or without /v1.")]
 ApiKey = Annotated[str | None, typer.Option(envvar=API_KEY_VARIABLE, help="The server's key.")]
+AdminKey = Annotated[
+    str | None, typer.Option(envvar=ADMIN_KEY_VARIABLE, help="The server's admin key.")
+]
 ModelName = Annotated[str | None, typer.Option(help="By default, the first that the server lists.")]
 Timeout = Annotated[float, typer.Option(min=0.001, max=1e9, help="Seconds until a request fails.")]
 ResultFile = Annotated[Path | None, typer.Option(help="Save the result here, as JSON.")]

@@ -16,7 +16,14 @@ import typer
 from hardware.network import is_loopback
 from kvferry.options import key_header, server_root
 from protocol.addresses import check_control_address
-from protocol.admin import ADMIN_PREFIX, SECRET_VARIABLE, USER_HEADER, AdminAction
+from protocol.admin import (
+    ADMIN_PREFIX,
+    SECRET_VARIABLE,
+    USER_HEADER,
+    WORKER_ANSWER_S,
+    AdminAction,
+    WorkerAction,
+)
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.status import Membership
 from router.admin_auth import admin_headers
@@ -56,7 +63,10 @@ class AdminClient:
 
             call = control_plane.call(self.control_address, self._secret(), action, command)
             return asyncio.run(call)
-        return self._fetch(ADMIN_PREFIX + action, command)
+        return self._fetch(ADMIN_PREFIX + action, command, _COMMAND_TIMEOUT_S)
+
+    def ask_workers(self, action: WorkerAction, command: bytes) -> bytes:
+        return self._fetch(ADMIN_PREFIX + action, command, 2 * WORKER_ANSWER_S)
 
     def _secret(self) -> str:
         check_control_address(self.control_address or "")
@@ -64,7 +74,9 @@ class AdminClient:
             raise ConfigError(f"--control-address needs the cluster's {SECRET_VARIABLE}")
         return secret
 
-    def _fetch(self, path: str, command: bytes | None = None) -> bytes:
+    def _fetch(
+        self, path: str, command: bytes | None = None, timeout_s: float = _TIMEOUT_S
+    ) -> bytes:
         url, headers = self.url, key_header(self.api_key)
         if command:
             headers |= admin_headers() | {"Content-Type": "application/json"}
@@ -76,11 +88,12 @@ class AdminClient:
         request = urllib.request.Request(server_root(url) + path, command, headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(request, timeout=_COMMAND_TIMEOUT_S if command else _TIMEOUT_S) as got:
+            with direct.open(request, timeout=timeout_s) as got:
                 return got.read()
         except urllib.error.HTTPError as error:
             if error.code == 401:
-                raise KvferryError(f"{url} needs its --api-key") from None
+                flag = "--admin-key" if "admin key" in _message(error) else "--api-key"
+                raise KvferryError(f"{url} needs its {flag}") from None
             unexplained = f"{url} answered {error.code} to {path}: is it kvferry?"
             explained = command and error.code != 404 and _message(error)
             raise KvferryError(explained or unexplained) from None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, field
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from protocol.addresses import check_control_address
 from protocol.config import (
@@ -127,6 +127,14 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535), about("The API's port; 0 picks a free one.")] = 8000
     served_model_name: Annotated[Text | None, about("The model's name in the API.")] = None
     api_key: Annotated[Text | None, about("A key that clients must send.")] = None
+    tenants_file: Annotated[
+        Text | None,
+        about("A YAML file of tenants' keys, weights and limits. Changes are followed."),
+    ] = None
+    admin_key: Annotated[Text | None, about("A key that opens the admin routes.")] = None
+    otlp_traces_endpoint: Annotated[
+        Text | None, about("The URL of an OpenTelemetry collector, for a trace of each request.")
+    ] = None
     allowed_origins: Annotated[
         tuple[Text, ...], about("The origins of web pages that may call the API (CORS), or *.")
     ] = ()
@@ -142,6 +150,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         Positive | None, about("Prompts that may wait for a worker. Further ones get 429.")
     ] = None
     max_body_bytes: Annotated[Positive | None, about("The largest request.")] = None
+    max_buffered_bytes: Annotated[
+        Positive | None, about("A router's memory for bodies and replies. Beyond it comes 429.")
+    ] = None
     max_retries: Annotated[
         Count | None, about("How often a request is placed again after a worker failed it.")
     ] = None
@@ -290,6 +301,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         if self.control_address:
             check_control_address(self.control_address)
         self._check_origins()
+        endpoint = self.otlp_traces_endpoint
+        if endpoint and not re.fullmatch(r"((grpc|https?)://)?[\w.:\[\]-]+(/\S*)?", endpoint):
+            raise ConfigError("--otlp-traces-endpoint must look like grpc://localhost:4317")
         if self.autoscale and not (self.ttft_target_s and self.tpot_target_s):
             raise ConfigError("--autoscale needs --ttft-target-s and --tpot-target-s")
         for role in ROLES:
@@ -340,6 +354,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         """Return a role's settings, with the cluster's filled in."""
         own: PoolConfig = getattr(self, role)
         return derive(PoolConfig, self, own, env=self.env | own.env)
+
+    def without_keys(self) -> "ClusterConfig":
+        """Only routers need the keys, so no other process is told them."""
+        return replace(self, api_key=None, admin_key=None)
 
     @property
     def expects_switches(self) -> bool:

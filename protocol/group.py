@@ -1,5 +1,6 @@
 """A worker of several ranks, as the rest of the cluster sees it."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -7,12 +8,14 @@ from typing import Any, TypeVar
 from msgspec.structs import astuple, replace
 
 from protocol.config import ParallelConfig
+from protocol.errors import ConfigError
 from protocol.status import PageCounts, PairStatus, WorkerCounters, WorkerState, WorkerStatus
 
 Number = TypeVar("Number", int, float)
 _SIZES = "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "kv_offloading_tokens"
 _SUMMED = (*_SIZES, "running", "waiting", *WorkerCounters.__struct_fields__)
 _WORST_FIRST: tuple[WorkerState, ...] = ("failed", "starting", "draining", "ready")
+_NEW_AT_EACH_START = re.compile(r"(?<=\d)-[0-9a-f]+(?=(\.\d+)?$)")
 
 
 def combine(ranks: Sequence[WorkerStatus]) -> WorkerStatus:
@@ -84,6 +87,24 @@ def add_up(counts: Iterable[Mapping[str, Number]]) -> dict[str, Number]:
 
 def scheduler_id(worker_id: str, rank: ParallelConfig | WorkerStatus) -> str:
     return f"{worker_id}.{rank.dp_rank}" if rank.dp > 1 else worker_id
+
+
+def stable_name(worker_id: str) -> str:
+    """Return the name that outlasts a worker's restarts: decode-0.1 for decode-0-7f3a.1."""
+    return _NEW_AT_EACH_START.sub("", worker_id)
+
+
+def is_called(status: WorkerStatus, name: str) -> bool:
+    return name in (status.id, stable_name(status.id))
+
+
+def find_worker(name: str, workers: Sequence[WorkerStatus]) -> WorkerStatus:
+    """Find a worker by its id or its stable name, or by those of one of its schedulers."""
+    found = [w for w in workers if any(is_called(each, name) for each in (w, *w.ranks))]
+    if not found:
+        raise ConfigError(f"there is no worker {name}, only {', '.join(w.id for w in workers)}")
+    # While a worker and its replacement overlap, the one that is ready has their name.
+    return max(found, key=lambda worker: worker.state == "ready")
 
 
 def reachable(

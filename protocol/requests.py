@@ -12,6 +12,8 @@ FailureCause = Literal["invalid", "overloaded", "handoff"]
 MAX_LOGPROBS = 20
 LOWEST_LOGPROB = -9999.0  # JSON has neither infinity nor NaN.
 MAX_CHOICES = 128
+# A router adds this to the priorities of a tenant that must yield to the others.
+YIELDING_PRIORITY = 1 << 31
 
 
 class Message(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):

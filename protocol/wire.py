@@ -37,7 +37,7 @@ class Codec:
             raise WireError(f"a frame of {len(frame)} bytes is truncated or oversized")
         if frame[0] != PROTOCOL_VERSION:
             raise WireError(f"the peer speaks protocol version {frame[0]}, not {PROTOCOL_VERSION}")
-        body = frame[_HEADER_BYTES:]
+        body = memoryview(frame)[_HEADER_BYTES:]
         if not hmac.compare_digest(frame[1:_HEADER_BYTES], self._tag(body)):
             raise WireError("a frame is damaged, or was not signed with this cluster's secret")
         try:
@@ -45,7 +45,7 @@ class Codec:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"malformed message: {error}") from error
 
-    def _tag(self, body: bytes) -> bytes:
+    def _tag(self, body: bytes | memoryview) -> bytes:
         keyed = self._keyed.copy()
         keyed.update(body)
         return keyed.digest()

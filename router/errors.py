@@ -22,12 +22,19 @@ class ApiError(KvferryError):
     """An error that the client is shown, with its HTTP status."""
 
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: int = 1,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
+        self.retry_after_s = retry_after_s  # A 429 or a 503 asks the client to wait this long.
 
     def body(self) -> dict[str, Any]:
         """Return the error in OpenAI's shape."""
@@ -64,6 +71,14 @@ def no_worker_ready(waited_s: float) -> ApiError:
 
 def shutting_down() -> ApiError:
     return ApiError(503, "the router is shutting down", code="unavailable")
+
+
+def wrong_key(kind: str = "API") -> ApiError:
+    return ApiError(401, f"the {kind} key is missing or wrong", code="invalid_api_key")
+
+
+def slow_reader() -> ApiError:
+    return ApiError(408, "the client reads too slowly", code="slow_reader")
 
 
 def internal_error() -> ApiError:

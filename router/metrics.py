@@ -58,6 +58,24 @@ class Metrics:
             route=("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
             status=(200, 429, 500, 503),
         )
+        self.tenant_requests = self._counter(
+            "tenant_requests", "Each tenant's requests that ended", tenant=(), status=()
+        )
+        self.tenant_tokens = self._counter(
+            "tenant_tokens",
+            "Each tenant's prompt, cached and generation tokens",
+            tenant=(),
+            kind=(),
+        )
+        self.tenant_time_to_first_token = self._histogram(
+            "tenant_time_to_first_token", "Each tenant's, counted from arrival", "tenant"
+        )
+        self.tenants_file_valid = self._gauge(
+            "tenants_file_valid", "0 while the tenants file cannot be used, and the last one holds"
+        )
+        self.buffered_bytes = self._gauge(
+            "buffered_bytes", "Memory that counts against --max-buffered-bytes"
+        )
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, as in usage")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that nobody computed")
         self.computed_tokens = self._counter(

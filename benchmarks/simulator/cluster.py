@@ -24,6 +24,7 @@ from router.config import RouterConfig
 from router.errors import ApiError
 from router.metrics import Metrics
 from router.routing.dispatcher import Dispatcher
+from router.routing.fair_share import DEFAULT_TENANT
 from router.routing.generation import Generation
 from router.routing.misses import MissReason
 from worker.worker import PARTING_S
@@ -133,14 +134,20 @@ class Cluster:
         return load.result()
 
     def submit(
-        self, token_ids: list[int], max_tokens: int, salt: str = "", choices: int = 1
+        self,
+        token_ids: list[int],
+        max_tokens: int,
+        salt: str = "",
+        choices: int = 1,
+        tenant: str = DEFAULT_TENANT,
     ) -> tuple[Outcome, Generation]:
         hashes = PrefixHashes(self.model.prefix_block, salt, self.model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
         sampling = SamplingParams(max_tokens=max_tokens)
         prompt = Prompt(tuple(token_ids), sampling, list(map(short_hash, hashes.digests)))
         outcome = Outcome(len(token_ids), now(), choices)
-        generation = Generation(outcome, 0, prompt, [[] for _ in range(choices)], salt, "", now())
+        emitted: list[list[int]] = [[] for _ in range(choices)]
+        generation = Generation(outcome, 0, prompt, emitted, salt, "", now(), tenant)
         self.dispatcher.submit(generation)
         return outcome, generation
 

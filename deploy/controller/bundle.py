@@ -60,7 +60,7 @@ def remember(incidents: list[Incident], new: Incident) -> list[Incident]:
 
 def public_settings(config: ClusterConfig) -> dict[str, Any]:
     settings = msgspec.to_builtins(config)
-    del settings["api_key"]
+    del settings["api_key"], settings["admin_key"]
     for section in (settings, *(settings[role] for role in ROLES)):
         section["env"] = dict.fromkeys(section["env"], HIDDEN)
     return settings

@@ -15,6 +15,7 @@ from protocol.admin import Accepted, Drain
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import BatchLimits, Role
 from protocol.errors import ConfigError
+from protocol.group import find_worker
 from protocol.status import WorkerStatus
 from protocol.wire import PROTOCOL_VERSION
 
@@ -267,9 +268,7 @@ class Pools:
         if command.undo:
             raise ConfigError("--undo is for a --node: a drained worker is replaced")
         ids = {slot.status.id: slot for slot in self.state.slots}
-        if command.worker not in ids:
-            raise ConfigError(f"there is no worker {command.worker}, only {', '.join(ids)}")
-        slot = ids[command.worker]
+        slot = ids[find_worker(command.worker or "", [s.status for s in ids.values()]).id]
         if not slot.pending_action:
             self._retire(slot)
         note = f"it is the last ready {slot.role} worker, and serves until its successor can"

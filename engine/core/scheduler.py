@@ -9,9 +9,10 @@ from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import PlannedDrafts, ScheduledStep, StepBuilder
+from engine.core.step_limit import StepLimit
 from protocol.overtaking import PromptWork
 from protocol.prefix import Match
-from protocol.requests import BroughtTokens, FinishReason, Logprobs
+from protocol.requests import YIELDING_PRIORITY, BroughtTokens, FinishReason, Logprobs
 from protocol.status import WorkerCounters
 
 Sampled = tuple[Sequence, int, Logprobs | None, FinishReason | None]
@@ -68,6 +69,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.counters = WorkerCounters()
         self._draft_rows_ahead = draft_rows_ahead
+        self._step_limit = StepLimit()
         self.limit(max_num_seqs, max_num_batched_tokens)
 
     def limit(self, max_num_seqs: int, max_num_batched_tokens: int) -> None:
@@ -78,6 +80,7 @@ class Scheduler:
         self._free_indices = list(reversed(range(max_num_seqs)))
 
     def add(self, sequence: Sequence) -> None:
+        self._step_limit.in_use |= sequence.priority >= YIELDING_PRIORITY
         bisect.insort(self.waiting, sequence, key=_by_priority)
 
     def received(
@@ -139,8 +142,9 @@ class Scheduler:
         self._admit_overtakers(output)
         self._pause_extra_choices()
         self._preempt_extra_choices()
-        reserved = self._reserve_tokens()
-        builder = StepBuilder(budget=self._max_tokens - sum(reserved.values()))
+        step_tokens = self._step_tokens(drafts or {})
+        reserved = self._reserve_tokens(step_tokens)
+        builder = StepBuilder(budget=step_tokens - sum(reserved.values()))
         starved = None  # This is the first sequence that lacked pages.
         for sequence in self.running:
             builder.budget += reserved.get(sequence, 0)
@@ -402,9 +406,16 @@ class Scheduler:
             lacking = list(map(sub, lacking, freed))
             self._preempt(self.running[-1])
 
-    def _reserve_tokens(self) -> dict[Sequence, int]:
+    def _step_tokens(self, drafts: Mapping[Sequence, PlannedDrafts]) -> int:
+        if not self._step_limit.in_use:
+            return self._max_tokens
+        ends = dict.fromkeys(self.waiting[:1] + self.waiting[-1:])
+        local = [s for s in ends if self._work(s).uncached and not self._is_remote(s)]
+        return self._step_limit.tokens(self.running + local, drafts, self._max_tokens)
+
+    def _reserve_tokens(self, step_tokens: int) -> dict[Sequence, int]:
         """Set aside what an older, long prompt must leave for answers and for its overtakers."""
-        left = self._max_tokens - 1
+        left = step_tokens - 1
         running = [sequence for sequence in self.running if not sequence.paused]
         reserved = dict.fromkeys([s for s in running if s.answering][:left], 1)
         left -= len(reserved)

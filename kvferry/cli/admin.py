@@ -1,21 +1,32 @@
-"""`kvferry scale` and `kvferry drain`."""
+"""`kvferry scale`, `drain`, `reset-prefix-cache` and `profile`."""
 
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
-from kvferry.options import DEFAULT_URL, ApiKey, Url
+from kvferry.options import DEFAULT_URL, AdminKey, ApiKey, Url
 from kvferry.remote import AdminClient, ControlAddress
-from protocol.admin import Accepted, AdminAction, Drain, Scale
+from protocol.admin import (
+    Accepted,
+    AdminAction,
+    CacheWasReset,
+    Command,
+    Drain,
+    Profile,
+    ResetPrefixCache,
+    Scale,
+)
 from protocol.errors import ConfigError, KvferryError, UnreachableError
 from protocol.group import partners
 from protocol.status import WorkerStatus
 
 _POLL_S = 0.25
+_WORKER_HELP = "As in status, or as on the dashboards."
 WaitOption = Annotated[bool, typer.Option(help="Return only when it is done.")]
 Patience = Annotated[float, typer.Option(min=0, max=1e9, help="The most seconds to wait.")]
 
@@ -25,6 +36,7 @@ def scale(
     decode: Annotated[int | None, typer.Option(min=1, help="Decode workers.")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
     control_address: ControlAddress = None,
     wait: WaitOption = True,
     timeout: Patience = 1800,
@@ -32,7 +44,7 @@ def scale(
     """Resize the pools of a running cluster. A pool that is not named keeps its size."""
     if prefill is None and decode is None:
         raise ConfigError("give --prefill, --decode or both")
-    remote = AdminClient(url, api_key, control_address)
+    remote = AdminClient(url, admin_key or api_key, control_address)
     sizes = _send(remote, "scale", Scale(prefill=prefill, decode=decode)).sizes
 
     def outstanding(workers: list[WorkerStatus]) -> list[str]:
@@ -50,7 +62,7 @@ def scale(
 
 
 def drain(
-    worker: Annotated[str | None, typer.Argument(metavar="ID", help="As in status.")] = None,
+    worker: Annotated[str | None, typer.Argument(metavar="ID", help=_WORKER_HELP)] = None,
     node: Annotated[
         str | None,
         typer.Option(metavar="IP", help="Drain every worker of this Ray node, and cordon it."),
@@ -58,6 +70,7 @@ def drain(
     undo: Annotated[bool, typer.Option("--undo", help="Let --node take workers again.")] = False,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
     control_address: ControlAddress = None,
     wait: WaitOption = True,
     timeout: Patience = 1800,
@@ -65,7 +78,7 @@ def drain(
     """Let a worker finish or hand over its requests, and replace it."""
     if (worker is None) == (node is None):
         raise ConfigError("name either a worker or a --node")
-    remote = AdminClient(url, api_key, control_address)
+    remote = AdminClient(url, admin_key or api_key, control_address)
     ids = _send(remote, "drain", Drain(worker=worker, node=node, undo=undo)).draining
     if wait:
         _await(remote, lambda workers: [_describe(w) for w in workers if w.id in ids], timeout)
@@ -73,12 +86,47 @@ def drain(
         print(f"{worker_id} {'has drained' if wait else 'will drain'}")
 
 
-def _send(remote: AdminClient, action: AdminAction, command: Scale | Drain) -> Accepted:
-    answer = remote.send(action, msgspec.json.encode(command))
+def reset_prefix_cache(
+    worker: Annotated[str | None, typer.Argument(metavar="ID", help="By default, all.")] = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+) -> None:
+    """Empty the workers' prefix caches, with their tiers in host memory. Requests go on."""
+    remote, command = AdminClient(url, admin_key or api_key), ResetPrefixCache(worker=worker)
+    answer = remote.ask_workers("reset_prefix_cache", msgspec.json.encode(command))
+    for worker_id in _decode(answer, CacheWasReset).workers:
+        print(f"{worker_id} has emptied its cache")
+
+
+def profile(
+    worker: Annotated[str, typer.Argument(metavar="ID", help=_WORKER_HELP)],
+    steps: Annotated[int, typer.Option(help="Stop after this many steps.")] = 20,
+    seconds: Annotated[float, typer.Option(help="Or stop after this long.")] = 10.0,
+    output: Annotated[Path, typer.Option(help="The file to write.")] = Path("trace.json.gz"),
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+) -> None:
+    """Take a torch profile of a worker. Its streams pause while it writes the result."""
+    command = msgspec.json.encode(Profile(worker=worker, steps=steps, seconds=seconds))
+    trace = AdminClient(url, admin_key or api_key).ask_workers("profile", command)
     try:
-        accepted = msgspec.json.decode(answer, type=Accepted)
+        output.write_bytes(trace)
+    except OSError as error:
+        raise ConfigError(f"cannot write {output}: {error.strerror}") from None
+    print(f"wrote {output}, which Perfetto or chrome://tracing opens")
+
+
+def _decode(answer: bytes, kind: type[Command]) -> Command:
+    try:
+        return msgspec.json.decode(answer, type=kind)
     except msgspec.DecodeError as error:
         raise KvferryError(f"the answer is not that of a kvferry cluster: {error}") from None
+
+
+def _send(remote: AdminClient, action: AdminAction, command: Scale | Drain) -> Accepted:
+    accepted = _decode(remote.send(action, msgspec.json.encode(command)), Accepted)
     for note in accepted.notes:
         print(note, flush=True)
     return accepted

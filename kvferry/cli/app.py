@@ -5,7 +5,7 @@ import sys
 import typer
 
 from kvferry.bench import command as bench
-from kvferry.cli.admin import drain, scale
+from kvferry.cli.admin import drain, profile, reset_prefix_cache, scale
 from kvferry.cli.config_schema import schema
 from kvferry.cli.flags import TakesVllmFlags
 from kvferry.cli.serve import controller, router, serve
@@ -30,6 +30,8 @@ for command in serve, router, controller:
 app.command()(status)
 app.command()(scale)
 app.command()(drain)
+app.command()(reset_prefix_cache)
+app.command()(profile)
 app.command()(doctor)
 app.command()(tune)
 app.command()(schema)

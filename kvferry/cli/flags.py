@@ -14,7 +14,7 @@ from typer.core import TyperCommand
 from kvferry.config_file import TOKEN_COUNTS, overlay, parse_list, parse_number, read_config
 from kvferry.from_vllm.arguments import split_arguments
 from kvferry.from_vllm.translation import Translation
-from protocol.admin import API_KEY_VARIABLE
+from protocol.admin import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from protocol.cluster import (
     ROLES,
     ClusterConfig,
@@ -27,6 +27,7 @@ from protocol.errors import ConfigError
 
 _VARIABLES: dict[tuple[str, ...], str] = {
     ("api_key",): API_KEY_VARIABLE,
+    ("admin_key",): ADMIN_KEY_VARIABLE,
     ("cpu_threads",): "OMP_NUM_THREADS",
 }
 _SCALARS: dict[type, type] = {

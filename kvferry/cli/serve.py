@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from msgspec.structs import replace
 
 from kvferry.cli.flags import cluster_config, cluster_signature, translation_of
 from kvferry.parent import report_startup
@@ -111,7 +110,7 @@ def controller(
         return
     secret = cluster_secret(config)
     check_control_port(config)
-    pinned, _ = _find_model(replace(config, api_key=None), flags["context"])
+    pinned, _ = _find_model(config.without_keys(), flags["context"])
     with ray_connection(config.ray_address, name):
         asyncio.run(_until_signalled(run_controller(pinned, secret)))
 

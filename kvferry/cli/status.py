@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from kvferry.options import DEFAULT_URL, ApiKey, Url
+from kvferry.options import DEFAULT_URL, AdminKey, ApiKey, Url
 from kvferry.remote import AdminClient, ControlAddress
 from kvferry.text_file import write_text
 from protocol.errors import ConfigError, KvferryError
@@ -20,6 +20,7 @@ def status(
     file: Annotated[Path | None, typer.Argument(help="Where --bundle goes, or stdout.")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
     control_address: ControlAddress = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every field, as JSON.")] = False,
     bundle: Annotated[
@@ -31,7 +32,7 @@ def status(
     from rich.table import Table
     from rich.text import Text
 
-    remote = AdminClient(url, api_key, control_address)
+    remote = AdminClient(url, admin_key or api_key, control_address)
     if bundle:
         _export(remote, file)
         return

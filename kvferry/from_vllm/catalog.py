@@ -10,7 +10,8 @@ SHARED = """
     allow-credentials allowed-origins api-key block-size chat-template default-chat-template-kwargs
     dtype enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-dtype
     kv-offloading-size load-format max-model-len max-num-batched-tokens max-num-seqs quantization
-    reasoning-parser revision served-model-name tokenizer tokenizer-revision tool-call-parser
+    otlp-traces-endpoint reasoning-parser revision served-model-name tokenizer tokenizer-revision
+    tool-call-parser
 """
 # These become settings of kvferry's.
 _TRANSLATED = """
@@ -48,6 +49,8 @@ _UNNEEDED = {
     "workers always run under Ray, and --ray-address joins a cluster of your own": """
         distributed-executor-backend= data-parallel-backend= worker-use-ray
     """,
+    "requests are always served by `priority`, and then by arrival": "scheduling-policy=",
+    "a trace always has every stage of its request": "collect-detailed-traces=...",
     "one router serves the API, and `kvferry router` adds more": "api-server-count=",
     "a request's own seed decides its answer, and one without gets a random seed": "seed=",
     "grammars are always enforced by llguidance": """
@@ -119,7 +122,6 @@ _UNSUPPORTED = {
     """,
     "tools run in the client, so declare them in each request": "tool-server=",
     "only text is generated, so keep other tasks on vLLM": "runner= task= convert= omni",
-    "requests are served in the order of their arrival": "scheduling-policy=",
     "a request may ask for up to 20 logprobs, from before penalties and temperature": """
         max-logprobs= logprobs-mode=
     """,
@@ -136,7 +138,6 @@ HARMLESS_VALUES = {
     "runner": ["auto", "generate"],
     "task": ["auto", "generate"],
     "convert": ["auto", "none"],
-    "scheduling-policy": ["fcfs"],
     "max-logprobs": [str(count) for count in range(21)],
     "logprobs-mode": ["raw_logprobs"],
 }

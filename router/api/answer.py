@@ -1,12 +1,19 @@
 """What the router's core has generated for a request, before any dialect spells it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from msgspec import Raw, msgpack
 
 from protocol.requests import Delta, FinishReason, Logprobs
 from router.api.preprocessor import ParsedRequest, Prompt
 from router.text.events import Event
 from router.text.harmony.parser import HarmonyParser
 from router.text.output import OutputParser
+
+# Logprobs that wait are packed in runs of this many. Freeing millions would pause the streams.
+PACK_LOGPROBS = 256
+_unpack_logprobs = msgpack.Decoder(Logprobs).decode
 
 
 class Choice:
@@ -16,14 +23,15 @@ class Choice:
         self.index = index
         self.parsed = parsed
         self.prompt = prompt
-        self.prompt_logprobs: list[Logprobs] | None = None
+        self.packed_prompt_logprobs = Raw()  # This is a list of Logprobs, in msgpack.
         self.tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # This stop string or stop token ended it.
-        # These three hold what is new since the last call of `clear`.
+        # These hold what is new since the last call of `clear`.
         self.events: list[Event] = []
         self.token_ids: list[int] = []
-        self.logprobs: list[Logprobs] = []
+        self._logprobs: list[Logprobs] = []
+        self._packed_logprobs: tuple[bytes, ...] = ()  # These come before `_logprobs`.
         self.is_first = True  # Nothing has been cleared yet.
         options, stops = parsed.request.options, parsed.request.stop_strings
         keep_stop = options.include_stop_str_in_output
@@ -49,11 +57,27 @@ class Choice:
         self.tokens += taken
         self.token_ids += token_ids
         if delta.logprobs:
-            self.logprobs += delta.logprobs[:taken]
+            self._logprobs += delta.logprobs[:taken]
+            if len(self._logprobs) >= PACK_LOGPROBS:
+                self._packed_logprobs += (msgpack.encode(self._logprobs),)
+                self._logprobs = []
         return taken
 
+    def logprobs(self) -> Iterator[Logprobs]:
+        """Yield an entry for each of `token_ids`."""
+        for packed in self._packed_logprobs:
+            yield from msgpack.decode(packed, type=list[Logprobs])
+        yield from self._logprobs
+
+    def prompt_logprobs(self) -> Iterator[Logprobs]:
+        """Yield an entry for each of the prompt's tokens but the first."""
+        if self.packed_prompt_logprobs:
+            entries = msgpack.decode(self.packed_prompt_logprobs, type=list[Raw])
+            yield from map(_unpack_logprobs, entries)
+
     def clear(self) -> None:
-        self.is_first, self.events, self.token_ids, self.logprobs = False, [], [], []
+        self.is_first, self.events, self.token_ids = False, [], []
+        self._logprobs, self._packed_logprobs = [], ()
 
     @property
     def ended_in_calls(self) -> bool:

@@ -13,7 +13,7 @@ _IGNORED = {
     "storage_routing",
     # These choose among a provider's servers, or trade speed for cost.
     *("access_programs", "anthropic_beta", "anthropic_version", "betas", "fallbacks"),
-    *("guided_decoding_backend", "inference_geo", "prediction", "priority", "provider"),
+    *("guided_decoding_backend", "inference_geo", "prediction", "provider"),
     *("server_timeout_minutes", "speed"),
     # These are about how a reply is delivered, and what else it reports. When `safeguards` gets
     # no results, Claude Code makes its own checks.

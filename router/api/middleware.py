@@ -1,45 +1,34 @@
 """What every route shares: the API key, the request id, deadlines, and the shape of errors."""
 
 import asyncio
-import hmac
 import logging
 import re
 import secrets
 import time
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from protocol.admin import ADMIN_PREFIX
+from router.api.capacity import BODY_BYTES, MemoryBudget, MemoryHold
+from router.api.connections import SilentConnections
+from router.api.context import REQUEST_CONTEXT, RequestContext
+from router.api.request_log import RequestLog
 from router.config import RouterConfig
 from router.errors import ApiError, internal_error, invalid
-from router.metrics import Metrics
 from router.shutdown import Shutdown
+from router.tenants.directory import TenantDirectory, key_digest
 
 logger = logging.getLogger(__name__)
 
 OPEN_ROUTES = {"/health", "/ready", "/accepting", "/metrics", "/metrics/targets", "/version"}
 ANTHROPIC_PREFIX = "/v1/messages"
-RETRY_AFTER_S = 1
 CLIENT_LEFT = 499  # This is nginx's status for a client that disconnected before its response.
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-
-
-@dataclass
-class RequestContext:
-    """What the middleware and a route both know about the request that is being served."""
-
-    trace_id: str
-    arrived_at: float
-    error: ApiError | None = None  # A stream can still fail after its status has been sent.
-
-
-REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("context")
 
 
 def json_response(payload: Any, status: int = 200) -> web.Response:
@@ -61,53 +50,87 @@ def id_headers(request: web.Request) -> dict[str, str]:
 
 
 async def read_body(request: web.Request, config: RouterConfig) -> bytes:
-    too_large = f"the body is over the limit of {config.max_body_bytes} bytes"
-    if (request.content_length or 0) > config.max_body_bytes:
-        raise ApiError(413, too_large)
+    """Read a body, for which the request then holds BODY_BYTES times its size."""
     try:
         if request.content.is_eof():
-            return await request.read()
-        return await asyncio.wait_for(request.read(), config.client_timeout_s)
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(413, too_large) from None
+            return await _read(request, config.max_body_bytes)
+        return await asyncio.wait_for(
+            _read(request, config.max_body_bytes), config.client_timeout_s
+        )
     except web.RequestPayloadError:
         raise ApiError(400, "the body's encoding is broken") from None
     except asyncio.TimeoutError:
         raise ApiError(408, f"the body took over {config.client_timeout_s:g} s") from None
 
 
-def request_middleware(config: RouterConfig, metrics: Metrics, shutdown: Shutdown) -> Middleware:
+async def _read(request: web.Request, limit: int) -> bytes:
+    memory, body, held = REQUEST_CONTEXT.get().memory, bytearray(), 0
+    while True:
+        # A declared length is judged before any of it is read. A compressed body outgrows its own.
+        if (size := max(len(body), request.content_length or 0)) > limit:
+            raise ApiError(413, f"the body is over the limit of {limit} bytes")
+        if size > held:
+            memory.admit(BODY_BYTES * (size - held))
+            held = size
+        if not (chunk := await request.content.readany()):
+            return bytes(body)
+        body += chunk
+
+
+@dataclass
+class RequestMiddleware:
+    """Wraps every route: finds the tenant, applies its limits, and delivers and logs the reply."""
+
+    config: RouterConfig
+    tenants: TenantDirectory
+    budget: MemoryBudget
+    log: RequestLog
+    connections: SilentConnections
+    shutdown: Shutdown
+
     @web.middleware
-    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-Request-Id", "")
         trace_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
-        REQUEST_CONTEXT.set(context := RequestContext(trace_id, time.monotonic()))
-        status = CLIENT_LEFT
-        shutdown.request_began()
+        context = RequestContext(trace_id, time.monotonic(), MemoryHold(self.budget))
+        REQUEST_CONTEXT.set(context)
+        status, is_open = CLIENT_LEFT, request.path in OPEN_ROUTES
+        self.connections.heard(request)
+        self.shutdown.request_began()
         try:
             try:
-                if request.path not in OPEN_ROUTES:
-                    # Admin routes check their own credentials.
-                    if not request.path.startswith(ADMIN_PREFIX):
-                        check_key(request, config.api_key)
-                        shutdown.check(request)
-                    if given and given != trace_id:
-                        raise invalid("X-Request-Id", "must be 1 to 128 visible ASCII characters")
-                response = await handler(request)
+                response = await (handler(request) if is_open else self._guard(request, handler))
             except ConnectionError:
                 return web.Response(status=CLIENT_LEFT)
             except Exception as error:
                 context.error = _as_api_error(request, error)
                 response = _error_response(request, context.error)
             status = response.status
-            await _deliver(request, response, config.client_timeout_s)
+            await _deliver(request, response, self.config.client_timeout_s)
             return response
         finally:
-            shutdown.request_ended()
-            if request.path not in OPEN_ROUTES:
-                _record(request, status, metrics)
+            context.memory.release()
+            self.shutdown.request_ended()
+            if not is_open:
+                self.log.record(request, status, context)
 
-    return middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        context, admin_key = REQUEST_CONTEXT.get(), self.config.admin_key
+        # Admin routes check their own credentials, and their commands watch /v1/cluster.
+        is_admin = request.path.startswith(ADMIN_PREFIX) or (
+            request.path == "/v1/cluster" and has_key(request, admin_key)
+        )
+        if not is_admin:
+            context.tenant = self.tenants.find(offered_keys(request))
+            context.tenant_name = context.tenant.name
+            context.memory.tenant = context.tenant.name if self.tenants.shared else ""
+            self.shutdown.check(request)
+        if (request.headers.get("X-Request-Id") or context.trace_id) != context.trace_id:
+            raise invalid("X-Request-Id", "must be 1 to 128 visible ASCII characters")
+        if is_admin or request.method != "POST":
+            return await handler(request)
+        with context.tenant.serving():
+            return await handler(request)
 
 
 def without_request_bytes(record: logging.LogRecord) -> bool:
@@ -118,15 +141,14 @@ def without_request_bytes(record: logging.LogRecord) -> bool:
     return True
 
 
-def check_key(request: web.Request, key: str | None) -> None:
-    if not key:
-        return
+def offered_keys(request: web.Request) -> list[str]:
+    """Anthropic's clients send either header, or both."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    # Anthropic's clients send either header, or both.
-    offered = token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")
-    encoded = (given.encode(errors="surrogateescape") for given in offered)
-    if not any(hmac.compare_digest(given, key.encode()) for given in encoded):
-        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    return [token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")]
+
+
+def has_key(request: web.Request, key: str | None) -> bool:
+    return bool(key) and key_digest(key or "") in map(key_digest, offered_keys(request))
 
 
 def _as_api_error(request: web.Request, error: Exception) -> ApiError:
@@ -143,7 +165,7 @@ def _error_response(request: web.Request, error: ApiError) -> web.Response:
     body = error.anthropic_body(trace_id) if speaks_anthropic(request) else error.body()
     response = json_response(body, error.status)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+        response.headers["Retry-After"] = str(error.retry_after_s)
     if error.code in ("worker_lost", "handoff", "stalled"):
         # The official clients would send it twice more, and it may be what broke the workers.
         response.headers["X-Should-Retry"] = "false"
@@ -166,17 +188,3 @@ async def _deliver(request: web.Request, response: web.StreamResponse, timeout_s
         pass  # The client has disconnected, so there is nobody to tell.
     finally:
         deadline.cancel()
-
-
-def _record(request: web.Request, status: int, metrics: Metrics) -> None:
-    resource = request.match_info.route.resource
-    route = resource.canonical if resource else "other"
-    context = REQUEST_CONTEXT.get()
-    if error := context.error:
-        status = error.status
-    metrics.requests.labels(route, status).inc()
-    if error and status >= 500:  # The messages of other errors may quote the request.
-        logger.warning("request %s: %s %d: %s", context.trace_id, route, status, error)
-    elif request.method == "POST":
-        elapsed = time.monotonic() - context.arrived_at
-        logger.info("request %s: %s %d in %.3f s", context.trace_id, route, status, elapsed)

@@ -7,12 +7,12 @@ import prometheus_client
 from aiohttp import web
 
 from protocol.cluster import ROLES
+from protocol.group import stable_name
 from protocol.status import WorkerState
 from router.api.middleware import json_response
 from router.errors import ApiError, shutting_down
 from router.metrics import Metrics
 from router.routing.dispatcher import Dispatcher
-from router.routing.registry import stable_name
 from router.shutdown import Shutdown
 from router.version import version
 

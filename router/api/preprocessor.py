@@ -81,18 +81,24 @@ class RequestPreprocessor:
         return ParsedRequest(request, prompts, output, pieces, self.tokenizer.pieces)
 
     def tokenize(
-        self, given: str | Conversation, add_special_tokens: bool, salt: str | None
+        self,
+        given: str | Conversation,
+        add_special_tokens: bool,
+        salt: str | None,
+        tenant_salt: str = "",
     ) -> "array[int]":
         """Encode a text or a conversation that need not fit the context."""
         text = given if isinstance(given, str) else self._chat.render(given)
         _check_length(text, "prompt" if isinstance(given, str) else "messages")
         # A client that salts its prompts may send no salt here, and its text must not be shared.
-        return self._token_cache.encode(text, add_special_tokens, salt or "", salt is not None)
+        keep = salt is not None
+        return self._token_cache.encode(text, add_special_tokens, tenant_salt + (salt or ""), keep)
 
     def count_tokens(self, request: InferenceRequest) -> int:
         assert request.conversation
         salt = request.options.cache_salt or None
-        return len(self.tokenize(request.conversation, request.add_special_tokens, salt))
+        special = request.add_special_tokens
+        return len(self.tokenize(request.conversation, special, salt, request.tenant_salt))
 
     def _prompt(
         self,
@@ -115,7 +121,7 @@ class RequestPreprocessor:
             listed = self.tokenizer.as_list(token_ids)
         max_tokens = _max_tokens(request, len(token_ids), model)
         sampling = _sampling(request, model, max_tokens, output.grammar)
-        salt = request.options.cache_salt
+        salt = request.cache_salt
         hashes = PrefixHashes(model.prefix_block, salt, model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
         prompt = Prompt(tuple(listed), sampling, [short_hash(digest) for digest in hashes.digests])
@@ -127,7 +133,7 @@ class RequestPreprocessor:
         return prompt
 
     def _encode(self, text: str, request: InferenceRequest, model: ModelInfo) -> "array[int]":
-        name, salt = request.prompt_field, request.options.cache_salt
+        name, salt = request.prompt_field, request.cache_salt
         if request.options.truncate_prompt_tokens:
             _check_length(text, name)
         elif self._token_cache.surely_longer(text, model.max_model_len, salt):
@@ -230,7 +236,7 @@ def _sampling(
         seed=secrets.randbits(63) if options.seed is None else options.seed,
         stop_token_ids=tuple(sorted({*options.stop_token_ids, *eos})),
         logit_bias=options.logit_bias,
-        allowed_token_ids=tuple(options.allowed_token_ids or ()),
+        allowed_token_ids=options.allowed_token_ids or (),
         logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs,
         grammar=grammar,

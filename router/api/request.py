@@ -25,6 +25,15 @@ class InferenceRequest:
     logprobs: int | None = None  # This and the next count alternatives. None reports no logprobs.
     prompt_logprobs: int | None = None
     echo: bool = False
+    tenant_salt: str = ""  # The route sets this, from the API key.
+
+    @property
+    def cache_salt(self) -> str:
+        return self.tenant_salt + self.options.cache_salt
+
+    @property
+    def priority(self) -> int:
+        return self.options.priority if isinstance(self.options.priority, int) else 0
 
     @property
     def needs_grammar(self) -> bool:

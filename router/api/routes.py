@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -14,16 +15,20 @@ from aiohttp import web
 
 from protocol.status import ModelInfo
 from router.api.answer import Answer
+from router.api.capacity import BODY_BYTES, PROMPT_TOKEN_BYTES, QueuePlaces, parsed_size
 from router.api.cluster_view import cluster_response
+from router.api.context import REQUEST_CONTEXT
 from router.api.dialects.base import Dialect
 from router.api.dialects.chat import ChatDialect
 from router.api.dialects.completions import CompletionsDialect
 from router.api.dialects.messages import MessagesDialect
 from router.api.dialects.responses import ResponsesDialect
 from router.api.dialects.tokenize import DetokenizeBody, TokenizeBody, text_to_tokenize
-from router.api.middleware import REQUEST_CONTEXT, json_response, read_body, speaks_anthropic
+from router.api.middleware import json_response, read_body, speaks_anthropic
+from router.api.pieces import json_pieces
 from router.api.preprocessor import ParsedRequest, RequestPreprocessor, check_vocabulary
 from router.api.schema import AnyBody, parse_body
+from router.api.sender import ChunkSender
 from router.api.turnstile import Result, Turnstile
 from router.api.writer import STREAM_HEADERS, ResponseWriter, StreamingResponseWriter
 from router.config import RouterConfig
@@ -49,12 +54,13 @@ class InferenceRoutes:
     metrics: Metrics
     threads: Executor
     grammar_threads: Executor
+    sender: ChunkSender
 
     def __post_init__(self) -> None:
         self._registry = self.dispatcher.registry
         self._turnstile = Turnstile(self.threads)
         self._started = int(time.time())
-        self._preparing = 0  # This many requests have been admitted, and are not yet in the queue.
+        self._places = QueuePlaces(self.dispatcher.queue)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -72,7 +78,8 @@ class InferenceRoutes:
         ]
 
     async def generate(self, kind: type[Dialect], request: web.Request) -> web.StreamResponse:
-        answer = Answer(REQUEST_CONTEXT.get().trace_id, self.config.served_model_name)
+        context = REQUEST_CONTEXT.get()
+        answer = Answer(context.trace_id, self.config.served_model_name)
         with self._admitted():
             dialect, size = await self._translate(request, kind)
             try:
@@ -80,20 +87,18 @@ class InferenceRoutes:
             except ApiError as error:
                 if not dialect.streams_error(error):
                     raise dialect.reworded(error) from None
-                REQUEST_CONTEXT.get().error = refusal = dialect.reworded(error.with_traceback(None))
+                context.error = refusal = dialect.reworded(error.with_traceback(None))
                 events = dialect.reply(answer).failure(refusal)
                 return web.Response(body=events, headers=STREAM_HEADERS)
         if len(parsed.prompts) > self.config.max_queued_requests:
             raise invalid("prompt", "holds more prompts than the router's queue can")
-        self._check_queue(len(parsed.prompts))
         writer_class = StreamingResponseWriter if parsed.request.options.stream else ResponseWriter
-        writer = writer_class(parsed, dialect, answer, REQUEST_CONTEXT.get())
+        writer = writer_class(parsed, dialect, answer, context)
         try:
-            for generation in writer.generations:
-                self.dispatcher.submit(generation)
+            await self._submit(writer)
             await writer.ready.wait()
             if isinstance(writer, StreamingResponseWriter) and writer.unsent:
-                return await writer.send(request)
+                return await writer.send(request, self.sender)
         finally:
             # A client that disconnects cancels this task, wherever it waits. Popping also breaks
             # the reference cycle that would keep the prompts until a full garbage collection.
@@ -102,9 +107,10 @@ class InferenceRoutes:
             writer.record(self.metrics)
         if writer.error:
             raise writer.error
-        has_logprobs = (parsed.request.logprobs, parsed.request.prompt_logprobs) != (None, None)
-        slow = has_logprobs or answer.completion_tokens > INLINE_TOKENS
-        return json_response(await self._run(slow, writer.reply.whole))
+        has_logprobs = parsed.request.logprobs is not None
+        if has_logprobs or writer.repeats_prompt or answer.completion_tokens > INLINE_TOKENS:
+            return await self.sender.send_json(request, writer.reply.whole())
+        return json_response(b"".join(writer.reply.whole()))
 
     async def count_tokens(
         self, kind: type[ResponsesDialect | MessagesDialect], request: web.Request
@@ -117,29 +123,35 @@ class InferenceRoutes:
                 raise dialect.reworded(error) from None
         return json_response(kind.token_count(count))
 
-    async def tokenize(self, request: web.Request) -> web.Response:
-        def encode(body: TokenizeBody) -> list[int]:
+    async def tokenize(self, request: web.Request) -> web.StreamResponse:
+        context, tokenizer = REQUEST_CONTEXT.get(), self.preprocessor.tokenizer
+
+        def encode(body: TokenizeBody) -> "array[int]":
             given, special = text_to_tokenize(body)
-            packed = self.preprocessor.tokenize(given, special, body.cache_salt)
-            return self.preprocessor.tokenizer.as_list(packed)
+            return self.preprocessor.tokenize(given, special, body.cache_salt, context.tenant.salt)
 
         with self._admitted():
             body, size = await self._body(request, TokenizeBody)
             tokens = await self._prepare(size, encode, body)
-        names: list[str] | None = None
-        if body.return_token_strs:
-            names = await self._prepare(size, list, map(self.preprocessor.tokenizer.token, tokens))
+        context.memory.admit(tokens.itemsize * len(tokens))
+        names = map(tokenizer.token, tokens) if body.return_token_strs else None
         counts = {"count": len(tokens), "max_model_len": self._max_model_len()}
-        return json_response({**counts, "tokens": tokens, "token_strs": names})
+        reply = counts | {"tokens": iter(tokens), "token_strs": names}
+        return await self.sender.send_json(request, json_pieces(reply))
 
-    async def detokenize(self, request: web.Request) -> web.Response:
+    async def detokenize(self, request: web.Request) -> web.StreamResponse:
         tokenizer, model = self.preprocessor.tokenizer, self._registry.model
+
+        def decode(tokens: list[int]) -> str:
+            check_vocabulary(
+                tokens, max(tokenizer.size, model.vocab_size if model else 0), "tokens"
+            )
+            return tokenizer.decode(tokens)
+
         with self._admitted():
             body, size = await self._body(request, DetokenizeBody)
-            vocab_size = max(tokenizer.size, model.vocab_size if model else 0)
-            check_vocabulary(body.tokens, vocab_size, "tokens")
-            text = await self._prepare(size, tokenizer.decode, body.tokens)
-            return json_response({"prompt": text})
+            text = await self._prepare(size, decode, body.tokens)
+        return await self.sender.send_json(request, json_pieces({"prompt": text}))
 
     async def models(self, request: web.Request) -> web.Response:
         name = self.config.served_model_name
@@ -156,8 +168,9 @@ class InferenceRoutes:
 
     async def _translate(self, request: web.Request, kind: type[Dialect]) -> tuple[Dialect, int]:
         """Return the request as its dialect has read it, and the body's size in bytes."""
-        raw = await read_body(request, self.config)
+        raw = await self._read(request)
         dialect = await self._prepare(len(raw), kind, raw)
+        dialect.request.tenant_salt = REQUEST_CONTEXT.get().tenant.salt
         if model := dialect.request.options.model:
             self._check_model(model)
         return dialect, len(raw)
@@ -165,27 +178,36 @@ class InferenceRoutes:
     async def _preprocess(self, dialect: Dialect, size: int) -> ParsedRequest:
         build = partial(self.preprocessor.build, dialect.request, await self._known_model())
         if dialect.request.needs_grammar:
-            return await asyncio.wrap_future(self.grammar_threads.submit(build))
+            async with self._turn(REQUEST_CONTEXT.get().tenant.grammar_threads):
+                return await asyncio.wrap_future(self.grammar_threads.submit(build))
         return await self._prepare(size, build)
 
-    @contextlib.contextmanager
-    def _admitted(self) -> Iterator[None]:
-        """Hold a place in the queue for a request while it is read and preprocessed."""
-        self._check_queue(1)
-        self._preparing += 1
-        try:
-            yield
-        finally:
-            self._preparing -= 1
+    async def _submit(self, writer: ResponseWriter) -> None:
+        context, (first, *others) = REQUEST_CONTEXT.get(), writer.generations
+        tokens = sum(len(generation.prompt.token_ids) for generation in writer.generations)
+        context.tenant.check_tokens()  # Others may have spent them since this request arrived.
+        context.memory.admit(PROMPT_TOKEN_BYTES * tokens)
+        with self._admitted(len(writer.generations)):
+            context.tenant.spend_tokens(tokens)
+            self.dispatcher.submit(first)
+            for generation in others:
+                await asyncio.sleep(0)  # Placing a whole batch at once would pause the streams.
+                self.dispatcher.submit(generation)
 
-    def _check_queue(self, prompts: int) -> None:
-        limit = self.config.max_queued_requests
-        if self._preparing + len(self.dispatcher.queue.waiting) + prompts > limit:
-            raise ApiError(429, f"the router's queue of {limit} prompts is full", code="overloaded")
+    def _admitted(self, prompts: int = 1) -> contextlib.AbstractContextManager[None]:
+        """Hold places in the queue for a request while it is read, preprocessed or submitted."""
+        return self._places.held(REQUEST_CONTEXT.get().tenant.name, prompts)
+
+    async def _read(self, request: web.Request) -> bytes:
+        """Return the body, once there is memory for parsing it."""
+        raw = await read_body(request, self.config)
+        size = await self._prepare(len(raw), parsed_size, raw)
+        REQUEST_CONTEXT.get().memory.admit(size - BODY_BYTES * len(raw))
+        return raw
 
     async def _body(self, request: web.Request, shape: type[AnyBody]) -> tuple[AnyBody, int]:
         """Return the parsed body, and its size in bytes."""
-        raw = await read_body(request, self.config)
+        raw = await self._read(request)
         body = await self._prepare(len(raw), parse_body, raw, shape)
         if body.model:
             self._check_model(body.model)
@@ -193,12 +215,18 @@ class InferenceRoutes:
 
     async def _prepare(self, size: int, work: Callable[..., Result], *arguments: Any) -> Result:
         """Run work whose cost grows with a body of `size` bytes."""
-        if size > HEAVY_BYTES:
-            return await self._turnstile.run(work, *arguments)
-        return await self._run(size > INLINE_BYTES, partial(work, *arguments))
+        if size <= INLINE_BYTES:
+            return work(*arguments)
+        async with self._turn(REQUEST_CONTEXT.get().tenant.threads):
+            if size > HEAVY_BYTES:
+                return await self._turnstile.run(work, *arguments)
+            return await asyncio.wrap_future(self.threads.submit(work, *arguments))
 
-    async def _run(self, slow: bool, work: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self.threads.submit(work)) if slow else work()
+    def _turn(
+        self, tenants_threads: asyncio.Semaphore
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Keep one tenant's work from filling a pool of threads, if others need it too."""
+        return tenants_threads if self.dispatcher.fair_share.shared else contextlib.nullcontext()
 
     async def _known_model(self) -> ModelInfo:
         timeout_s = self.config.unavailable_timeout_s

@@ -1,6 +1,5 @@
 """Parses the bodies that clients send, within limits, and declares what all dialects share."""
 
-import json
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -8,13 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from protocol.requests import Count
+from router.api.body_json import decode_object
 from router.api.harmless import meaningful_fields
-from router.errors import ApiError, invalid
+from router.errors import invalid
 from router.text.conversation import JsonObject
 
-MAX_NESTING = 64
-MAX_BRACKETS = 1 << 18
-MAX_COMMAS = 1 << 21
 MAX_MESSAGES = 8192
 MAX_TOOLS = 1024
 MAX_STOPS = 32
@@ -22,14 +19,13 @@ MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_ALLOWED_TOKEN_IDS = 1 << 18
-_CONVERSATION_FIELDS = ("messages", "system", "input", "instructions", "tools")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-AllowedIds = Annotated[list[Count], Meta(min_length=1, max_length=MAX_ALLOWED_TOKEN_IDS)]
+# As a tuple, it is shared by all of a request's prompts.
+AllowedIds = Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_ALLOWED_TOKEN_IDS)]
 FunctionName = Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}\Z")]
 Level = Annotated[str, Meta(max_length=32)]  # Each model has its own levels of effort.
 Salt = Annotated[str, Meta(max_length=1024)]
@@ -54,6 +50,8 @@ class Body(Strict, kw_only=True):
     """The base of every request body."""
 
     model: str | None = None
+    # As in vLLM, a lower number is served sooner. A word names a tier that only other servers have.
+    priority: int | str = 0
 
 
 class GenerationBody(Body, kw_only=True):
@@ -94,22 +92,7 @@ Shape = TypeVar("Shape")
 
 
 def parse_body(raw: bytes, shape: type[AnyBody]) -> AnyBody:
-    # Parsing holds the GIL, which pauses every stream, for a time that grows with these counts.
-    brackets = raw.count(b"[") + raw.count(b"{")
-    if brackets > MAX_BRACKETS or (len(raw) > MAX_COMMAS and raw.count(b",") > MAX_COMMAS):
-        raise ApiError(413, f"the body has over {MAX_BRACKETS} brackets or {MAX_COMMAS} commas")
-    try:
-        fields = msgspec.json.decode(raw)
-    except RecursionError:
-        raise ApiError(400, f"the body is nested deeper than {MAX_NESTING} levels") from None
-    except ValueError as error:
-        fields = _with_surrogates_replaced(raw, error)
-    if not isinstance(fields, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    if brackets > MAX_NESTING:
-        for name, value in fields.items():
-            check_nesting(value, name)
-    return convert(meaningful_fields(fields), shape)
+    return convert(meaningful_fields(decode_object(raw)), shape)
 
 
 def convert(value: Any, shape: type[Shape], field: str = "") -> Shape:
@@ -123,39 +106,3 @@ def convert(value: Any, shape: type[Shape], field: str = "") -> Shape:
             field += f".{named[2][:100]}"
             problem = "is required" if named[1] == "missing required" else "is not supported"
         raise invalid(field.lstrip(".") or "body", problem[:200]) from None
-
-
-def check_nesting(value: Any, field: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        containers = [item for item in level if isinstance(item, (dict, list))]
-        if not containers:
-            return
-        members = (item.values() if isinstance(item, dict) else item for item in containers)
-        level = [child for children in members for child in children]
-    raise invalid(field, f"is nested deeper than {MAX_NESTING} levels")
-
-
-def _with_surrogates_replaced(raw: bytes, error: ValueError) -> JsonObject:
-    """Read a body whose only fault is lone surrogates in its conversation, or name the fault.
-
-    Agents that cut a tool's output in the middle of an emoji send one in each later request.
-    """
-    try:
-        fields = json.loads(raw)  # Python's parser takes these, and NaN.
-    except (ValueError, RecursionError):
-        fields = None
-    replaced = 0
-    for name, value in fields.items() if isinstance(fields, dict) else ():
-        try:
-            text = json.dumps({name: value}, allow_nan=False, ensure_ascii=False)
-            if name in _CONVERSATION_FIELDS:
-                text, count = _SURROGATE.subn("\ufffd", text)
-                replaced += count
-            fields[name] = msgspec.json.decode(text)[name]
-        except (ValueError, RecursionError):
-            printable = name[:100].encode(errors="replace").decode()
-            raise invalid(printable, "holds NaN, an infinite number or a lone surrogate") from None
-    if not replaced:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    return fields

@@ -1,20 +1,30 @@
 """Writes the response to one request, whole or as a stream of server-sent events."""
 
 import asyncio
+import copy
 import time
+from collections import deque
 
 from aiohttp import HttpVersion11, web
 
 from protocol.requests import Delta, Prefilled
 from router.api.answer import Answer, Choice
+from router.api.context import Outcome, RequestContext
 from router.api.dialects.base import Dialect
-from router.api.middleware import RequestContext, id_headers
+from router.api.middleware import id_headers
 from router.api.preprocessor import ParsedRequest
-from router.errors import ApiError
+from router.api.sender import ChunkSender
+from router.errors import ApiError, slow_reader
 from router.metrics import Metrics
 from router.routing.generation import Generation
+from router.routing.link import PackedPrefilled
 
 MAX_UNREAD_BYTES = 4 << 20
+# Until it is sent, a token takes about this much memory, and each of its logprobs this much more.
+TOKEN_BYTES, LOGPROB_BYTES = 200, 100
+MEMORY_STEP_BYTES = 32 << 10  # Memory is taken from the budget in steps of at least this size.
+# A reply that repeats more of its prompts' tokens than this is too large to render at once.
+INLINE_PROMPT_TOKENS = 4096
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -28,15 +38,24 @@ class ResponseWriter:
     def __init__(
         self, parsed: ParsedRequest, dialect: Dialect, answer: Answer, context: RequestContext
     ) -> None:
-        n, salt = parsed.request.n, parsed.request.options.cache_salt
-        trace_id, start = context.trace_id, context.arrived_at
+        request, trace_id, start = parsed.request, context.trace_id, context.arrived_at
+        n, salt, tenant = request.n, request.cache_salt, context.tenant.name
         self.error: ApiError | None = None
         self.ready = asyncio.Event()  # This is set once the response's status is known.
         self.generations: list[Generation] = []
         for i, prompt in enumerate(parsed.prompts):
             emitted: list[list[int]] = [[] for _ in range(n)]
-            self.generations.append(Generation(self, i, prompt, emitted, salt, trace_id, start))
+            self.generations.append(
+                Generation(
+                    self, i, prompt, emitted, salt, trace_id, start, tenant, request.priority
+                )
+            )
             answer.choices += (Choice(i * n + c, parsed, prompt) for c in range(n))
+        self._timelines = [generation.timeline for generation in self.generations]
+        self.repeats_prompt = _repeats_much_of_prompt(parsed)
+        logprobs = 0 if request.logprobs is None else 2 + request.logprobs
+        self._token_bytes = TOKEN_BYTES + LOGPROB_BYTES * logprobs
+        self._spare_bytes = MEMORY_STEP_BYTES  # The first step is not worth counting.
         self.reply = dialect.reply(answer)
         self._dialect = dialect
         self._answer = answer
@@ -49,8 +68,10 @@ class ResponseWriter:
         answer, first = self._answer, generation.index * self._n
         answer.prompt_tokens += len(generation.prompt.token_ids)
         answer.cached_tokens += event.cached_tokens
-        for choice in answer.choices[first : first + self._n]:
-            choice.prompt_logprobs = event.prompt_logprobs
+        if isinstance(event, PackedPrefilled) and event.prompt_logprobs:
+            self._use_memory(len(event.prompt_logprobs))
+            for choice in answer.choices[first : first + self._n]:
+                choice.packed_prompt_logprobs = event.prompt_logprobs
 
     def advanced(self, generation: Generation, delta: Delta) -> bool:
         if not self._first_token_at:
@@ -58,7 +79,7 @@ class ResponseWriter:
         answer = self._answer
         choice = answer.choices[generation.index * self._n + delta.choice]
         answer.completion_tokens += choice.add(delta)
-        self._emit(choice)
+        self._emit(choice, len(delta.token_ids))
         if choice.finish_reason is None:
             return False
         self._unfinished -= 1
@@ -71,72 +92,149 @@ class ResponseWriter:
         self._end()
 
     def record(self, metrics: Metrics) -> None:
-        answer = self._answer
+        """Count the request, which has ended, and leave its outcome for its log line."""
+        answer, context, now = self._answer, self._context, time.monotonic()
+        context.outcome = self._outcome(now)
+        context.tenant.spend_tokens(answer.completion_tokens)
+        tenant, counts = context.tenant.name, context.outcome.tokens
+        for kind in "prompt", "cached", "generation":
+            metrics.tenant_tokens.labels(tenant, kind).inc(counts[f"{kind}_tokens"])
         metrics.prompt_tokens.inc(answer.prompt_tokens)
         metrics.cached_tokens.inc(answer.cached_tokens)
         metrics.generation_tokens.inc(answer.completion_tokens)
         if self._first_token_at:
-            metrics.time_to_first_token.observe(self._first_token_at - self._context.arrived_at)
+            waited_s = self._first_token_at - context.arrived_at
+            metrics.time_to_first_token.observe(waited_s)
+            metrics.tenant_time_to_first_token.labels(tenant).observe(waited_s)
         if not self._unfinished:
-            now = time.monotonic()
-            metrics.latency.observe(now - self._context.arrived_at)
+            metrics.latency.observe(now - context.arrived_at)
             if (longest := max(choice.tokens for choice in answer.choices)) > 1:
                 metrics.time_per_output_token.observe((now - self._first_token_at) / (longest - 1))
+
+    def _outcome(self, now: float) -> Outcome:
+        answer, timelines = self._answer, self._timelines
+        slowest = max(timelines, key=lambda each: each.prefilled.at if each.prefilled else now)
+        host = sum(timeline.brought.host for timeline in timelines)
+        peer = sum(timeline.brought.peer for timeline in timelines)
+        tokens = {
+            "prompt_tokens": answer.prompt_tokens,
+            "cached_tokens": answer.cached_tokens,
+            "cached_in_pool": answer.cached_tokens - host - peer,
+            "cached_on_host": host,
+            "cached_on_peer": peer,
+            "generation_tokens": answer.completion_tokens,
+        }
+        return Outcome(slowest.stages(self._context.arrived_at, now), tokens)
 
     def _end(self) -> None:
         self.ready.set()
         self._ended.set()
 
-    def _emit(self, choice: Choice) -> None:
+    def _emit(self, choice: Choice, tokens: int) -> None:
         """A stream sends a choice's new output here. A whole response leaves it in the choice."""
+        self._use_memory(tokens * self._token_bytes)
+
+    def _use_memory(self, more: int) -> None:
+        """Count memory that the reply has come to hold, or with a negative number has given up."""
+        self._spare_bytes -= more
+        if self._spare_bytes < 0:
+            try:
+                self._context.memory.grow(step := MEMORY_STEP_BYTES - self._spare_bytes)
+                self._spare_bytes += step
+            except ApiError as error:
+                self.failed(error.with_traceback(None))
 
 
 class StreamingResponseWriter(ResponseWriter):
     """Writes each event straight to the socket, from the callback that brought its tokens.
 
-    The headers wait for the first token, so that an earlier failure has a real status.
+    The headers wait for the first token, so that an earlier failure has a real status. A first
+    step that repeats a long prompt is left to `send`, and later steps wait behind it.
     """
 
     def __init__(
         self, parsed: ParsedRequest, dialect: Dialect, answer: Answer, context: RequestContext
     ) -> None:
         super().__init__(parsed, dialect, answer, context)
-        self.unsent: list[bytes] = []  # These events wait for the headers to be sent.
+        # These steps wait for `send`: as events, or as copies of their choices to be rendered.
+        self.unsent: deque[bytes | Choice] = deque()
+        self._woken = asyncio.Event()
         self._transport: asyncio.Transport | None = None
         self._chunked = True
-        self._unread_limit = MAX_UNREAD_BYTES
+        self._unread, self._unread_limit = 0, MAX_UNREAD_BYTES
 
-    async def send(self, request: web.Request) -> web.StreamResponse:
+    async def send(self, request: web.Request, sender: ChunkSender) -> web.StreamResponse:
         """Return once the last event is written, though the client may not have read it."""
         response = web.StreamResponse(headers=STREAM_HEADERS | id_headers(request))
         try:
             await response.prepare(request)
             self._chunked, self._transport = request.version >= HttpVersion11, request.transport
-            self._write(b"".join(self.unsent))
-            self.unsent.clear()
-            await self._ended.wait()
+            await self._send_unsent(response, sender)
+            while not self._ended.is_set():
+                self._woken.clear()
+                await self._woken.wait()
+                await self._send_unsent(response, sender)
             self._write(self.reply.failure(self.error) if self.error else self.reply.ending())
+        except ApiError as error:  # It came in the middle of an event.
+            self._cut_off(error.with_traceback(None))
         finally:
             self._context.error = self.error
         return response
 
-    def _emit(self, choice: Choice) -> None:
-        events = self.reply.step(choice)
-        if choice.is_first:  # An echoed prompt comes all at once, however fast the client reads.
-            self._unread_limit += len(events)
-        choice.clear()
-        if self._transport is None:
-            self.unsent.append(events)
+    async def _send_unsent(self, response: web.StreamResponse, sender: ChunkSender) -> None:
+        """A step stays in line until it is sent, so that no newer one can pass it."""
+        while self.unsent:
+            if isinstance(step := self.unsent[0], bytes):
+                self._write(step)
+            else:
+                await sender.send(response, self.reply.large_step(step))
+                self._use_memory(-len(step.token_ids) * self._token_bytes)
+            self.unsent.popleft()
+
+    def _end(self) -> None:
+        super()._end()
+        self._woken.set()
+
+    def _emit(self, choice: Choice, tokens: int) -> None:
+        if self.repeats_prompt and (choice.is_first or self.unsent):
+            self.unsent.append(copy.copy(choice))
+            self._use_memory(len(choice.token_ids) * self._token_bytes)
+            self._woken.set()
             self.ready.set()
-        elif events:  # An empty chunk would end the HTTP response.
-            self._write(events)
+        else:
+            events = self.reply.step(choice)
+            if choice.is_first:  # This comes all at once, however fast the client reads.
+                self._unread_limit += len(events)
+            if self._transport is None:
+                self.unsent.append(events)
+                self.ready.set()
+            else:
+                self._write(events)
+        choice.clear()
 
     def _write(self, events: bytes) -> None:
         transport = self._transport
-        if transport is None or transport.is_closing():
+        # An empty chunk would end the HTTP response.
+        if not events or transport is None or transport.is_closing():
             return
-        if transport.get_write_buffer_size() > self._unread_limit:
-            self.failed(ApiError(408, "the client reads too slowly", code="slow_reader"))
-            transport.abort()
+        if (unread := transport.get_write_buffer_size()) != self._unread:
+            self._use_memory(unread - self._unread)
+            self._unread = unread
+        if unread > self._unread_limit:
+            self._cut_off(slow_reader())
         else:
             transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
+
+    def _cut_off(self, error: ApiError) -> None:
+        self.failed(error)
+        if self._transport:
+            self._transport.abort()
+
+
+def _repeats_much_of_prompt(parsed: ParsedRequest) -> bool:
+    request = parsed.request
+    if request.prompt_logprobs is not None:
+        return True
+    repeats = request.echo or getattr(request.options, "return_token_ids", False)
+    tokens = request.n * sum(len(prompt.token_ids) for prompt in parsed.prompts)
+    return repeats and tokens > INLINE_PROMPT_TOKENS

@@ -3,6 +3,7 @@
 The Dispatcher talks to the workers, and leaves each decision to a part with one job:
 
     RequestQueue        which request is tried next, and when one has waited too long
+    FairShare           which tenant's turn it is, and which must leave room for the others
     Placer              which workers get it, by the cost functions in policy.py
     LoadTracker         what it adds to those workers' loads
     RetryPolicy         whether and when it is placed again after a failure
@@ -22,6 +23,7 @@ from protocol.requests import Cancel, Delta, Failed, Generate, Outputs, Prefille
 from router.config import RouterConfig
 from router.errors import ApiError, internal_error, invalid, shutting_down
 from router.metrics import Metrics
+from router.routing.fair_share import ANSWER_TOKEN_COST, FairShare
 from router.routing.generation import Attempt, Dispatch, Generation
 from router.routing.link import Connect
 from router.routing.load import Lane
@@ -51,14 +53,16 @@ class Dispatcher:
         self.registry = registry = WorkerRegistry(connect, self, metrics, clock)
         self._guard = PoisonRequestGuard(config, registry)
         self._metrics = RequestMetrics(metrics, registry)
-        self._placer = Placer(config, registry, self._guard, self._metrics)
-        self._retries = RetryPolicy(config.max_retries, self._guard, metrics)
-        self.queue = RequestQueue(config, registry, self._guard, self._try_start)
+        self.fair_share = FairShare(clock())
+        self._placer = Placer(config, registry, self._guard, self._metrics, self.fair_share)
+        self._retries = RetryPolicy(config.max_retries, registry, self._guard, metrics)
+        self.queue = RequestQueue(config, registry, self._guard, self.fair_share, self._try_start)
         self.running: dict[int, Dispatch] = {}  # The keys are request ids.
         self._config = config
         self._clock = clock
         self._observe_token_gap = metrics.inter_token.observe
         self._room_was_made = False
+        self._placing_soon = False
 
     def submit(self, generation: Generation) -> None:
         attempt = Attempt(generation, set(range(len(generation.emitted))), since=self._clock())
@@ -71,7 +75,7 @@ class Dispatcher:
             for attempt in list(generation.attempts):
                 self._withdraw(attempt)
             # The room is filled later, since the caller may be about to cancel what would fill it.
-            asyncio.get_running_loop().call_soon(self.place_waiting)
+            self._place_soon()
 
     def shut_down(self) -> None:
         for attempt in [*self.queue, *(running.attempt for running in self.running.values())]:
@@ -85,6 +89,7 @@ class Dispatcher:
             self._move_off_draining(now)
             self._placer.tick(now)
             self.queue.tick(now)
+            self.fair_share.tick(now, sum(load.max_sequences for load in self.registry.decodes))
             self.place_waiting()
             for attempt, error in self.queue.expired(now):
                 self._give_up(attempt.generation, error)
@@ -92,7 +97,8 @@ class Dispatcher:
 
     def place_waiting(self) -> None:
         self._room_was_made = False
-        self.queue.start_waiting()
+        if not self._placing_soon and self.queue.start_waiting():
+            self._place_soon()
 
     def handle(self, worker: WorkerHandle, outputs: Outputs) -> None:
         """Process the events of one step of a decode worker."""
@@ -120,6 +126,15 @@ class Dispatcher:
             if worker.load in (dispatch.charge.decode, dispatch.charge.prefill):
                 self._retry(dispatch, "worker_lost", f"{worker.id} went away", worker)
 
+    def _place_soon(self) -> None:
+        def place() -> None:
+            self._placing_soon = False
+            self.place_waiting()
+
+        if not self._placing_soon:
+            self._placing_soon = True
+            asyncio.get_running_loop().call_soon(place)
+
     def _move_off_draining(self, now: float) -> None:
         # While no decode worker is ready, a request is better off where it is.
         for worker in self.registry.draining if self.registry.decodes else ():
@@ -143,22 +158,24 @@ class Dispatcher:
             worker = stalled.decode
             self._retry(stalled, "stalled", f"{worker.id} was silent for {limit:g} s", worker)
 
-    def _try_start(self, attempt: Attempt, closed: Closed) -> Wait | Lane | None:
+    def _try_start(self, attempt: Attempt, closed: Closed, yields: bool) -> Wait | Lane | None:
         """Place an attempt and send it to its decode worker, or return why it must wait."""
         generation, now = attempt.generation, self._clock()
-        dispatch = self._placer.place(attempt, closed, now)
+        dispatch = self._placer.place(attempt, closed, yields, now)
         if not isinstance(dispatch, Dispatch):
             return dispatch
         attempt.dispatch = self.running[dispatch.request_id] = dispatch
         attempt.since = now
         self._guard.started(dispatch)
-        sampling = generation.prompt.sampling
+        sampling, emitted = generation.prompt.sampling, attempt.emitted
+        several = attempt.choices if emitted and len(attempt.choices) > 1 else ()
         request = Generate(
             request_id=dispatch.request_id,
             prompt=generation.prompt.token_ids,
             sampling=replace(sampling, prompt_logprobs=None) if generation.prefilled else sampling,
             choices=tuple(sorted(attempt.choices)),
-            emitted=attempt.emitted,
+            emitted=emitted,
+            emitted_by_choice={choice: generation.emitted[choice] for choice in several},
             prefill=dispatch.prefill.id if dispatch.prefill else None,
             # This is 0 for a planned handoff. A prompt that was meant to stay is handed off too,
             # if the decode worker finds twice the uncached tokens that we expect.
@@ -167,6 +184,7 @@ class Dispatcher:
             trace_id=generation.trace_id,
             waited_s=now - generation.arrived_at,
             held_prefix=dispatch.held_prefix,
+            priority=self.fair_share.worker_priority(generation.priority, yields),
         )
         dispatch.decode.link.send(request)
         return None
@@ -196,6 +214,7 @@ class Dispatcher:
         attempt.since = generation.advanced_at = now
         generation.emitted[choice] += token_ids
         dispatch.charge.add_tokens(len(token_ids))
+        dispatch.account.tokens += ANSWER_TOKEN_COST * len(token_ids)
         if generation.listener.advanced(generation, delta):
             attempt.choices.remove(choice)
             dispatch.charge.release_choice()
@@ -231,7 +250,7 @@ class Dispatcher:
             attempt.generation.attempts.append(attempt)
             self.queue.add_retry(attempt, delay_s)
         if not delay_s:
-            asyncio.get_running_loop().call_soon(self.place_waiting)
+            self._place_soon()
 
     def _give_up(self, generation: Generation, error: ApiError) -> None:
         self.cancel(generation)
@@ -251,4 +270,5 @@ class Dispatcher:
             del self.running[dispatch.request_id]
             self._guard.released(dispatch)
             dispatch.charge.release()
+            dispatch.account.running -= 1
             attempt.dispatch, self._room_was_made = None, True

@@ -2,7 +2,7 @@
 
 A Generation is one prompt with its choices. It is served by Attempts, at first one and more after
 a failure, and each Attempt gets a Dispatch when it is placed. Only the Dispatcher changes these
-records, except for the three fields that name another writer.
+records, except for the fields that name another writer.
 """
 
 from dataclasses import dataclass, field
@@ -12,9 +12,11 @@ from protocol.config import Role
 from protocol.requests import Delta, HeldPrefix, Prefilled
 from router.api.preprocessor import Prompt
 from router.errors import ApiError
+from router.routing.fair_share import DEFAULT_TENANT, Account
 from router.routing.load_tracker import Charge
 from router.routing.misses import CacheSurvey
 from router.routing.registry import WorkerHandle
+from router.routing.timeline import Timeline
 
 # A request that has generated this many tokens on a worker is not what broke that worker, so it
 # gets its retries back. Even so, it has only RETRY_ROUNDS times --max-retries in all.
@@ -53,18 +55,21 @@ class Generation:
     cache_salt: str
     trace_id: str
     arrived_at: float
+    tenant: str = DEFAULT_TENANT
+    priority: int = 0
     prefilled: bool = False
     prefilled_at: float = 0.0  # This goes back to 0 when the first token arrives.
     advanced_at: float = 0.0
     attempts: list["Attempt"] = field(default_factory=list)
     blame: Blame = field(default_factory=Blame)  # Only PoisonRequestGuard writes to this.
+    timeline: Timeline = field(default_factory=Timeline)  # RequestMetrics writes to this.
     # RequestMetrics notes here how many tokens each worker had cached when it first got the prompt.
     cached_before: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """One Generate message. Several choices share one only if none had begun when it was sent."""
+    """One Generate message. It serves some of a generation's choices, and usually all."""
 
     generation: Generation
     choices: set[int]  # These choices have not ended.
@@ -75,10 +80,10 @@ class Attempt:
     dispatch: "Dispatch | None" = None
     # For an answer that leaves a draining worker, the Placer keeps its blocks' hashes here.
     hashes: list[int] = field(default_factory=list)
-    _emitted_before: int = field(init=False)
+    _emitted_before: dict[int, int] = field(init=False)  # These are the choices' lengths.
 
     def __post_init__(self) -> None:
-        self._emitted_before = len(self.emitted)
+        self._emitted_before = {c: len(self.generation.emitted[c]) for c in self.choices}
 
     @property
     def is_retry(self) -> bool:
@@ -86,11 +91,13 @@ class Attempt:
 
     @property
     def emitted(self) -> list[int]:
-        return self.generation.emitted[min(self.choices)]
+        """Return the tokens of its longest choice."""
+        return max((self.generation.emitted[choice] for choice in self.choices), key=len)
 
     @property
     def progressed(self) -> bool:
-        return len(self.emitted) - self._emitted_before >= PROGRESS_TOKENS
+        emitted, before = self.generation.emitted, self._emitted_before
+        return any(len(emitted[c]) - before[c] >= PROGRESS_TOKENS for c in self.choices)
 
     @property
     def retries_spent(self) -> int:
@@ -111,5 +118,6 @@ class Dispatch:
     # This is kept after the handoff, because a preempted sequence is prefilled there again.
     prefill: WorkerHandle | None
     charge: Charge
+    account: Account
     caches: CacheSurvey
     held_prefix: HeldPrefix | None  # The worker that computes the prompt may fetch this.

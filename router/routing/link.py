@@ -8,26 +8,41 @@ from functools import partial
 from typing import Protocol
 
 import zmq
+from msgspec import Raw
 from zmq.utils.monitor import recv_monitor_message
 
 from protocol.errors import WireError
-from protocol.requests import CacheEvents, Message, Outputs
+from protocol.requests import CacheEvents, CommandDone, Delta, Failed, Message, Outputs, Prefilled
 from protocol.wire import MAX_FRAME_BYTES, Codec
 
 logger = logging.getLogger(__name__)
 
 RECONNECT_S = 0.2
-_FRAMES_PER_TURN = 16
+# One worker's frames get this much of each turn of the event loop.
+_FRAMES_PER_TURN, _READ_S = 16, 0.005
 _OPTIONS = {
     zmq.LINGER: 0,
     zmq.MAXMSGSIZE: MAX_FRAME_BYTES,
     zmq.SNDHWM: 1 << 16,
     zmq.RCVHWM: 1 << 16,
     # libzmq's own thread answers heartbeats, so they detect a cut cable but spare a busy worker.
-    zmq.HEARTBEAT_IVL: 2_000,
-    zmq.HEARTBEAT_TIMEOUT: 20_000,
+    # With PoisonRequestGuard's wait for a verdict, a vanished node's streams move within 5 s.
+    zmq.HEARTBEAT_IVL: 250,
+    zmq.HEARTBEAT_TIMEOUT: 2_500,
 }
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+class PackedPrefilled(Prefilled, frozen=True, kw_only=True, tag="Prefilled"):
+    """Leaves a prompt's logprobs in msgpack. Unpacking millions at once would pause the streams."""
+
+    prompt_logprobs: Raw = Raw()  # type: ignore[assignment]
+
+
+class _PackedOutputs(Outputs, frozen=True, kw_only=True, tag="Outputs"):
+    """Outputs, as a router decodes them."""
+
+    events: list[PackedPrefilled | Delta | Failed]  # type: ignore[assignment]
 
 
 class LinkOwner(Protocol):
@@ -35,7 +50,7 @@ class LinkOwner(Protocol):
 
     def connected(self) -> None: ...
     def disconnected(self) -> None: ...
-    def received(self, message: Outputs | CacheEvents) -> None: ...
+    def received(self, message: Outputs | CacheEvents | CommandDone) -> None: ...
 
 
 class WorkerLink(Protocol):
@@ -56,7 +71,7 @@ def open_links(secret: str) -> Iterator[Connect]:
     context: zmq.Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 1 << 14)
     try:
-        yield partial(ZmqLink, context, Codec(secret, Outputs | CacheEvents))
+        yield partial(ZmqLink, context, Codec(secret, _PackedOutputs | CacheEvents | CommandDone))
     finally:
         context.destroy(linger=0)
 
@@ -143,6 +158,7 @@ class ZmqLink:
                 self._owner.connected()
 
     def _read(self) -> None:
+        ends_at = self._loop.time() + _READ_S
         for _ in range(_FRAMES_PER_TURN):
             if self._socket is None or not _has_frame(self._socket):
                 return
@@ -154,6 +170,8 @@ class ZmqLink:
                 self._reconnect()
                 return
             self._owner.received(message)
+            if self._loop.time() > ends_at:
+                break
         if self._pending is None:
             self._soon(self._read)
 

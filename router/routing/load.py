@@ -52,6 +52,7 @@ class WorkerLoad:
     # These are charged when a request is placed, and released when the worker's part is done.
     tokens: int = 0
     by_lane: Counter[Lane] = field(default_factory=Counter)  # This divides up a prefill worker's.
+    yielding: Counter[Lane] = field(default_factory=Counter)  # These are some of `by_lane`.
     # A prefill worker computes these prompts, which take several steps each, one after another.
     long_prompts: dict[object, PromptWork] = field(default_factory=dict)
     overtaken: float = 0.0  # Short prompts have delayed the first of them by this much.
@@ -79,6 +80,7 @@ class Demand:
     block: int = 1  # Each hash covers this many tokens.
     rule: PrefixRule = field(default_factory=PrefixRule)
     avoid: str | None = None  # This worker has just failed the request.
+    yields: bool = False  # Its tenant must leave room for others.
     # On each rail, this is the longest prefix that could be fetched. Estimates share it.
     held: dict[int | None, HeldPrefix] = field(default_factory=dict)
     _matches: dict[str, Match] = field(default_factory=dict, init=False)

@@ -77,7 +77,9 @@ class Charge:
             elif work.uncached > load.step_tokens:
                 load.long_prompts[self] = work
             _add(load, self.prefill_tokens, 1)
+            self._yielding_tokens = self.prefill_tokens if demand.yields else 0
             load.by_lane[self._lane] += self.prefill_tokens
+            load.yielding[self._lane] += self._yielding_tokens
 
     def add_tokens(self, count: int) -> None:
         self._tokens += count
@@ -89,6 +91,7 @@ class Charge:
         if load := self.prefill:
             _add(load, -self.prefill_tokens, -1)
             load.by_lane[self._lane] -= self.prefill_tokens
+            load.yielding[self._lane] -= self._yielding_tokens
             if next(iter(load.long_prompts), None) is self:
                 load.overtaken = 0.0
             load.long_prompts.pop(self, None)

@@ -8,6 +8,7 @@ from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import HeldPrefix
 from protocol.status import ModelInfo
 from router.config import RouterConfig
+from router.routing.fair_share import FairShare
 from router.routing.generation import Attempt, Dispatch
 from router.routing.load import Demand, Lane, WorkerLoad
 from router.routing.load_tracker import Charge, LoadTracker
@@ -30,6 +31,7 @@ class Placer:
     registry: WorkerRegistry
     guard: PoisonRequestGuard
     metrics: RequestMetrics
+    fair_share: FairShare
 
     def __post_init__(self) -> None:
         self._loads = LoadTracker()
@@ -41,7 +43,9 @@ class Placer:
         if self.registry.ready or not self.registry.decodes:
             self._fall_back_at = now + self.config.fallback_grace_s
 
-    def place(self, attempt: Attempt, closed: Closed, now: float) -> Dispatch | Wait | Lane:
+    def place(
+        self, attempt: Attempt, closed: Closed, yields: bool, now: float
+    ) -> Dispatch | Wait | Lane:
         registry, prompt, model = self.registry, attempt.generation.prompt, self.registry.model
         may_fall_back = registry.was_ready and (attempt.is_retry or now >= self._fall_back_at)
         if not model or not (registry.ready or may_fall_back):
@@ -55,13 +59,15 @@ class Placer:
         # A worker that has just failed the request is not asked for its pages, unless it drains.
         left = registry.workers.get(attempt.avoid or "")
         drained = left is not None and bool(left.draining_since)
-        if drained and attempt.emitted:
+        if drained and attempt.emitted and len(attempt.choices) == 1:
             hashes = attempt.hashes = attempt.hashes or _hash_with_answer(attempt, model)
-        demand = Demand(tokens, hashes, model.prefix_block, model.prefix_rule, attempt.avoid)
+        demand = Demand(
+            tokens, hashes, model.prefix_block, model.prefix_rule, attempt.avoid, yields
+        )
         demand.find_holders(registry.holders, but=None if drained else attempt.avoid)
         # The other policies ignore the caches, but fetches and metrics still need the hashes.
         aware = self.config.policy == "cache-aware"
-        weighed = demand if aware else Demand(tokens, avoid=attempt.avoid)
+        weighed = demand if aware else Demand(tokens, avoid=attempt.avoid, yields=yields)
         placement = place(POLICIES[self.config.policy], weighed, *candidates, closed)
         if not isinstance(placement, Placement):
             return placement
@@ -78,7 +84,9 @@ class Placer:
         held = _prefix_to_fetch(demand, decode.load, (prefill or decode).load)
         holder = registry.workers[held.holder] if held else None
         caches = self.metrics.placed(attempt, demand, filter(None, (decode, prefill)), holder, now)
-        return Dispatch(attempt, request_id, decode, prefill, charge, caches, held)
+        account = self.fair_share.accounts[attempt.generation.tenant]
+        self.fair_share.started(account, demand.to_compute(charge.prefill or charge.decode))
+        return Dispatch(attempt, request_id, decode, prefill, charge, account, caches, held)
 
 
 def _hash_with_answer(attempt: Attempt, model: ModelInfo) -> list[int]:

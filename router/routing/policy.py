@@ -4,6 +4,7 @@ On a prefill worker, the unit of cost is the time that it takes to compute one t
 """
 
 import enum
+import math
 from collections.abc import Callable, Container, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -28,6 +29,8 @@ OVERHEAD_TOKENS = 256
 # While a decode worker computes a prompt of several steps, about this many more requests reach it,
 # and are delayed too.
 LATER_ANSWERS = 8
+# A tenant that yields leaves this share of a decode worker's batch and pool to the others.
+HEADROOM = 1 / 16
 
 
 class WorkerShare(NamedTuple):
@@ -177,14 +180,19 @@ def _ranked(loads: Loads, demand: Demand, cost: Cost) -> list[WorkerLoad]:
 def _prefill_has_room(load: WorkerLoad, demand: Demand, closed: Closed) -> bool:
     # A longer queue is worth joining by as much as its worker's cache is worth.
     lane, room = demand.lane(load), QUEUED_STEPS * load.step_tokens + _credit(load, demand)
-    return lane not in closed and load.by_lane[lane] < room
+    ahead = load.by_lane[lane] - (0 if demand.yields else load.yielding[lane])
+    return lane not in closed and ahead < room
 
 
 def _decode_has_room(load: WorkerLoad, demand: Demand) -> bool:
     """A request needs one place in the batch, since its extra choices yield theirs to others."""
+    places, tokens = load.max_sequences, load.pool_tokens
+    if demand.yields:
+        places -= math.ceil(HEADROOM * places) + load.foreign_sequences
+        tokens -= math.ceil(HEADROOM * tokens)
     return not load.requests or (
-        load.requests < load.max_sequences
-        and (not load.pool_is_tight or load.tokens + demand.to_receive(load) <= load.pool_tokens)
+        load.requests < places
+        and (not load.pool_is_tight or load.tokens + demand.to_receive(load) <= tokens)
     )
 
 

@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import msgspec
 
-from protocol.requests import CacheEvents, Outputs, WatchCache
+from protocol.group import stable_name
+from protocol.requests import CacheEvents, CommandDone, Outputs, WatchCache
 from protocol.status import Membership, ModelInfo, WorkerStatus
 from protocol.wire import PROTOCOL_VERSION
 from router.metrics import Metrics
+from router.routing.commands import WorkerCommands
 from router.routing.link import Connect
 from router.routing.load import WorkerLoad
 from router.routing.load_tracker import apply_cache_events, apply_status
@@ -19,12 +20,6 @@ from router.routing.load_tracker import apply_cache_events, apply_status
 logger = logging.getLogger(__name__)
 
 Clock = Callable[[], float]
-_NEW_AT_EACH_START = re.compile(r"(?<=\d)-[0-9a-f]+(?=(\.\d+)?$)")
-
-
-def stable_name(worker_id: str) -> str:
-    """Return the name that outlasts a worker's restarts: decode-0.1 for decode-0-7f3a.1."""
-    return _NEW_AT_EACH_START.sub("", worker_id)
 
 
 class RegistryOwner(Protocol):
@@ -47,6 +42,7 @@ class WorkerHandle:
         self.draining_since = 0.0  # This is 0 unless the worker is draining.
         self.status = status
         self.load = WorkerLoad(status.id, group)
+        self.commands = WorkerCommands(status.id)
         self._registry = registry
         self.link = registry.connect(status.address, self)
         self.update(status)
@@ -64,12 +60,15 @@ class WorkerHandle:
     def disconnected(self) -> None:
         logger.info("lost the connection to %s", self.id)
         apply_cache_events(self.load, CacheEvents(reset=True))
+        self.commands.abandon()
         self._registry.refresh()
         self._registry.owner.worker_lost(self)
 
-    def received(self, message: Outputs | CacheEvents) -> None:
+    def received(self, message: Outputs | CacheEvents | CommandDone) -> None:
         if isinstance(message, Outputs):
             self._registry.owner.handle(self, message)
+        elif isinstance(message, CommandDone):
+            self.commands.answered(message)
         else:
             apply_cache_events(self.load, message)
 
@@ -127,6 +126,7 @@ class WorkerRegistry:
         self.refresh()
         for worker in gone:
             worker.link.close()
+            worker.commands.abandon()
             self.owner.worker_lost(worker)
         self.owner.place_waiting()
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from protocol.config import Role
-from protocol.requests import Prefilled
+from protocol.requests import BroughtTokens, Prefilled
 from router.metrics import Metrics
 from router.routing.generation import Attempt, Dispatch
 from router.routing.load import Demand
 from router.routing.misses import CacheSurvey, SeenPrefixes
 from router.routing.registry import WorkerHandle, WorkerRegistry
+from router.routing.timeline import Visit
 
 
 class RequestMetrics:
@@ -33,6 +34,8 @@ class RequestMetrics:
         self._metrics.queue_time.observe(now - attempt.since)
         self._metrics.fallbacks.inc(not self._registry.ready)
         loads = {worker.status.role: worker.load for worker in workers}
+        prefill = loads["prefill"].id if "prefill" in loads else None
+        attempt.generation.timeline.visits.append(Visit(now, loads["decode"].id, prefill))
         before = attempt.generation.cached_before
         sources = [*loads.values(), *([holder.load] if holder else [])]
         returned = any(load.id in before for load in sources)
@@ -62,6 +65,12 @@ class RequestMetrics:
         prompt, caches = generation.prompt, dispatch.caches
         cached = min(event.cached_tokens, caches.cached_limit)
         role: Role = "prefill" if dispatch.prefill and event.prefill_s is not None else "decode"
+        timeline = generation.timeline
+        source = dispatch.prefill.id if dispatch.prefill and role == "prefill" else None
+        timeline.prefilled = Visit(now, dispatch.decode.id, source)
+        timeline.prefill_s, timeline.handoff_s = prefill_s, transfer_s
+        host = min(event.brought.host, cached)
+        timeline.brought = BroughtTokens(host, min(event.brought.peer, cached - host))
         metrics.computed_prompts.labels(role).inc()
         for reason, tokens in caches.explain(role, cached, len(prompt.token_ids)):
             metrics.computed_tokens.labels(reason).inc(tokens)

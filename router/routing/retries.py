@@ -7,7 +7,7 @@ from router.errors import ApiError
 from router.metrics import Metrics
 from router.routing.generation import Attempt, Dispatch
 from router.routing.poison_guard import PoisonRequestGuard
-from router.routing.registry import WorkerHandle
+from router.routing.registry import WorkerHandle, WorkerRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ class RetryPolicy:
     """Spends a request's retries. A drain costs none, nor does a fence against another worker."""
 
     max_retries: int
+    registry: WorkerRegistry
     guard: PoisonRequestGuard
     metrics: Metrics
 
@@ -45,9 +46,12 @@ class RetryPolicy:
             retries, total = retries + 1, total + 1
         blameless = cause in ("drained", "interrupted", "overloaded")
         self.guard.failed(attempt, None if blameless else culprit)
-        # A choice that has begun migrates alone, since its tokens become part of its prompt.
         begun = {choice for choice in attempt.choices if generation.emitted[choice]}
         if begun:
             self.metrics.migrations.labels(cause).inc()
-        parts = filter(None, [attempt.choices - begun, *({choice} for choice in begun)])
+        parts = [set(attempt.choices)]
+        decodes = [w.status for w in self.registry.workers.values() if w.status.role == "decode"]
+        if not all(status.continues_choices for status in (failed.decode.status, *decodes)):
+            # A worker of an earlier version takes a choice that has begun only by itself.
+            parts = list(filter(None, [attempt.choices - begun, *({choice} for choice in begun)]))
         return [Attempt(generation, p, now, retries, total, culprit.id) for p in parts], delay_s

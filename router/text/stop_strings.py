@@ -1,5 +1,7 @@
 """Ends a text at its first stop string."""
 
+from bisect import bisect_right
+
 
 def unfinished_marker(text: str, marker: str) -> int:
     """Return the start of the longest suffix that could grow into `marker`, or else len(text)."""
@@ -17,7 +19,7 @@ class StopStrings:
     def __init__(self, stops: list[str], keep_stop: bool) -> None:
         self.matched: str | None = None
         self.held = ""
-        self._stops = stops
+        self._stops = sorted(stops)
         self._initials = {stop[0] for stop in stops}
         self._keep_stop = keep_stop
 
@@ -36,6 +38,17 @@ class StopStrings:
                 end, start, self.matched = min(matches)
                 self.held = ""
                 return text[: end if self._keep_stop else start]
-        safe = min([unfinished_marker(text, stop) for stop in self._stops])
+        safe = self._first_unfinished(text)
         self.held = text[safe:]
         return text[:safe]
+
+    def _first_unfinished(self, text: str) -> int:
+        """Return where the text may have begun a stop string. Each place is ruled out only once."""
+        stops = self._stops
+        for start, character in enumerate(text):
+            if character in self._initials:
+                # The stop strings that go on from a text come straight after it in sorted order.
+                after = bisect_right(stops, rest := text[start:])
+                if after < len(stops) and stops[after].startswith(rest):
+                    return start
+        return len(text)

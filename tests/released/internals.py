@@ -83,7 +83,8 @@ MESSAGES = {
     kind.__struct_config__.tag: kind
     for module in (requests, pairing, handoff)
     for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, requests.Message) and not kind.__subclasses__()
+    if isinstance(kind, type) and issubclass(kind, requests.Message)
+    if not any(child.__module__.startswith("protocol") for child in kind.__subclasses__())
 }
 
 

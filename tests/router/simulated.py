@@ -171,8 +171,8 @@ class SimulatedWorker:
             if token_id in sampling.stop_token_ids and i >= sampling.min_tokens:
                 answer, reason = answer[: i + 1], "stop"
                 break
-        done = len(request.emitted)
-        assert request.emitted == answer[:done]
+        done = len(emitted := request.emitted_by(choice))
+        assert emitted == answer[:done]
         while choice in choices:
             if cluster.hold_after is not None and done >= cluster.hold_after:
                 await asyncio.sleep(0.002)

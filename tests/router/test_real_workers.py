@@ -26,14 +26,14 @@ AS_SCHEMA = {"type": "json_schema", "json_schema": {"name": "crossing", "schema"
 
 
 @contextlib.contextmanager
-def real_cluster(folder, prefill=1, decode=1, policy="cache-aware", **settings):
+def real_cluster(folder, prefill=1, decode=1, policy="cache-aware", routing=None, **settings):
     with running_workers(folder, prefill, decode, **settings) as workers:
 
         def membership():
             return Membership(workers=[w.status() for w in workers], unified=not prefill)
 
         with contextlib.closing(
-            RouterUnderTest(folder, membership, SECRET, policy=policy)
+            RouterUnderTest(folder, membership, SECRET, policy=policy, **routing or {})
         ) as router:
             router.workers = workers
             wait_until(lambda: router.metric("workers") == len(workers))

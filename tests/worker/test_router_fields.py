@@ -2,7 +2,7 @@
 
 import pytest
 
-from protocol.requests import BroughtTokens
+from protocol.requests import YIELDING_PRIORITY, BroughtTokens
 from tests.engine.core.bare import Bare, text
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.worker.rig import Rig
@@ -69,3 +69,28 @@ def test_answers_are_right_though_the_cache_is_reset_at_every_turn(tiny_model, v
         assert not any(tier.full.pages_of for n in rig.nodes for tier in n.engine.cache.tiers)
         for prompt, answer in zip((TURN, HISTORY), answers, strict=True):
             assert_greedy(tiny_model(variant), prompt, answer.tokens)
+
+
+def test_a_flood_takes_short_steps_while_others_arrive_and_full_ones_otherwise():
+    def advance():
+        before = flood.computed
+        bare.step()
+        return flood.computed - before
+
+    bare = Bare(1 << 20)
+    flood = bare.add(text(100_000, 0), priority=YIELDING_PRIORITY)
+    assert advance() == 8192
+    quiet = bare.add(text(3001, 1))
+    assert (advance(), quiet.computed) == (0, 3000)
+    assert advance() == advance() == 1500
+
+
+def test_a_first_token_leaves_out_the_floods_answers_but_never_twice():
+    bare = Bare(1 << 20, max_num_seqs=16)
+    flood = [bare.add(text(10, seed), 100, priority=YIELDING_PRIORITY) for seed in range(4)]
+    bare.step()
+    sizes = []
+    for seed in range(4):
+        bare.add(text(100, seed), 1, min_remote_tokens=0)
+        sizes.append(len(set(bare.step()).intersection(flood)))
+    assert sizes == [4, 0, 4, 0]

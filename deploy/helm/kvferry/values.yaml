@@ -18,6 +18,9 @@ secrets:
   requireApiKey: true
   # A Secret with the keys cluster_secret, auth_token and api_key. By default the chart makes one.
   existing: ""
+  # Your Secret with the key tenants.yaml, for --tenants-file. Routers follow its changes.
+  tenants: ""
+  admin: "" # your Secret with the key admin_key, for --admin-key
 
 # For every pod, as Kubernetes writes them: HF_TOKEN, say, or a certificate authority.
 env: []

@@ -2,27 +2,28 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import ClassVar
-
-from msgspec.json import Encoder
 
 from router.api.answer import Answer, Choice
 from router.api.request import InferenceRequest
 from router.errors import ApiError
-
-encode = Encoder().encode
 
 
 class Reply(ABC):
     """Spells one answer: either by `whole`, or as server-sent events by the other methods."""
 
     @abstractmethod
-    def whole(self) -> bytes:
-        """Return the JSON of an answer that is complete."""
+    def whole(self) -> Iterator[bytes]:
+        """Yield the JSON of an answer that is complete, piece by piece."""
 
     @abstractmethod
     def step(self, choice: Choice) -> bytes:
         """Return the events for a choice's new output. Only the first step must have some."""
+
+    def large_step(self, choice: Choice) -> Iterator[bytes]:
+        """Yield the same as `step` piece by piece, for a step that may repeat the prompt."""
+        yield self.step(choice)
 
     @abstractmethod
     def ending(self) -> bytes: ...

@@ -1,10 +1,12 @@
 """What the replies of Responses and Messages share: they are lists of blocks."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 from router.api.answer import Answer, Choice
-from router.api.dialects.base import Reply, encode
+from router.api.dialects.base import Reply
+from router.api.pieces import encode
 from router.text.conversation import JsonObject
 from router.text.events import CallArguments, CallStart, Event, Reasoning, Text
 
@@ -23,9 +25,9 @@ class BlockReply(Reply):
         self._answer = answer
         self._continued_by: type | None = None  # Events of this type add to the open block.
 
-    def whole(self) -> bytes:
+    def whole(self) -> Iterator[bytes]:
         self.step(self._answer.choices[0])
-        return encode(self._snapshot())
+        yield encode(self._snapshot())
 
     def step(self, choice: Choice) -> bytes:
         events = [self._begin()] if choice.is_first else []

@@ -209,9 +209,9 @@ def _logprobs(choice: Choice) -> JsonObject:
             "bytes": list(choice.parsed.all_pieces[token_id]),
         }
 
-    content = [
+    content = (
         spell(token_id, entry.logprob)
         | {"top_logprobs": [spell(*other) for other in alternatives(entry)]}
-        for token_id, entry in zip(choice.token_ids, choice.logprobs, strict=True)
-    ]
+        for token_id, entry in zip(choice.token_ids, choice.logprobs(), strict=True)
+    )
     return {"content": content, "refusal": None}

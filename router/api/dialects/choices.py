@@ -5,12 +5,13 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated
 
-from msgspec import Meta, Raw
+from msgspec import Meta
 
 from protocol.requests import LOWEST_LOGPROB, MAX_CHOICES, MAX_LOGPROBS, Count, Logprobs
 from router.api.answer import Answer, Choice
 from router.api.dialects import structured
-from router.api.dialects.base import Reply, encode
+from router.api.dialects.base import Reply
+from router.api.pieces import LargeItems, encode, json_pieces
 from router.api.schema import GenerationBody, Strict
 from router.errors import ApiError
 from router.text.conversation import Constraint, JsonObject
@@ -67,22 +68,20 @@ class ChoicesReply(Reply):
         self._prefix = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
         self._suffix = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
 
-    def whole(self) -> bytes:
-        # Each choice is encoded by a call of its own, so that none holds the GIL for long.
-        choices = [Raw(encode(self._choice(choice))) for choice in self._answer.choices]
+    def whole(self) -> Iterator[bytes]:
+        choices = LargeItems(map(self._choice, self._answer.choices))
         reply = self._envelope | {"choices": choices, "usage": self._usage()}
-        return encode(reply | self._about_prompt())
+        return json_pieces(reply | self._about_prompt())
 
     def step(self, choice: Choice) -> bytes:
         if self._begun and not self._running_usage:
             return self._prefix + encode(self._choice(choice)) + self._suffix
-        chunk = self._envelope | {"choices": [self._choice(choice)]}
-        if self._final_usage:
-            chunk["usage"] = self._usage() if self._running_usage else None
-        if not self._begun:
-            self._begun = True
-            chunk |= self._about_prompt()
-        return _event(chunk)
+        return _event(self._chunk(choice))
+
+    def large_step(self, choice: Choice) -> Iterator[bytes]:
+        yield b"data: "
+        yield from json_pieces(self._chunk(choice))
+        yield b"\n\n"
 
     def ending(self) -> bytes:
         usage = self._envelope | {"choices": [], "usage": self._usage()}
@@ -93,11 +92,20 @@ class ChoicesReply(Reply):
 
     @abstractmethod
     def _render(self, choice: Choice) -> JsonObject:
-        """Spell what is new in a choice."""
+        """Spell what is new in a choice. A list that may be long is given as an iterator."""
 
     def _about_prompt(self) -> JsonObject:
         """Return further fields of the envelope, which a stream has only in its first chunk."""
         return {}
+
+    def _chunk(self, choice: Choice) -> JsonObject:
+        chunk = self._envelope | {"choices": LargeItems([self._choice(choice)])}
+        if self._final_usage:
+            chunk["usage"] = self._usage() if self._running_usage else None
+        if not self._begun:
+            self._begun = True
+            chunk |= self._about_prompt()
+        return chunk
 
     def _choice(self, choice: Choice) -> JsonObject:
         fields = self._render(choice)
@@ -130,21 +138,20 @@ def alternatives(entry: Logprobs, count: int | None = None) -> Iterator[tuple[in
     return zip(entry.top_ids[:count], entry.top_logprobs[:count], strict=True)
 
 
-def ranked_prompt_logprobs(choice: Choice, count: int) -> list[Raw | None]:
+def ranked_prompt_logprobs(choice: Choice, count: int) -> Iterator[dict[int, JsonObject] | None]:
     """Spell vLLM's prompt_logprobs: for each token but the first, it and `count` alternatives."""
 
     def spell(token_id: int, logprob: float, rank: int) -> JsonObject:
         text = token_text(choice, token_id)
         return {"logprob": max(logprob, LOWEST_LOGPROB), "rank": rank, "decoded_token": text}
 
-    positions: list[Raw | None] = [None]
-    scored = zip(choice.prompt.token_ids[1:], choice.prompt_logprobs or (), strict=True)
+    yield None
+    scored = zip(choice.prompt.token_ids[1:], choice.prompt_logprobs(), strict=True)
     for token_id, entry in scored:
         tokens = {token_id: spell(token_id, entry.logprob, entry.rank)}
         for rank, (other, logprob) in enumerate(alternatives(entry, count), 1):
             tokens[other] = spell(other, logprob, rank)
-        positions.append(Raw(encode(tokens)))
-    return positions
+        yield tokens
 
 
 def _event(payload: JsonObject) -> bytes:

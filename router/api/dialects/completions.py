@@ -1,6 +1,7 @@
 """OpenAI's /v1/completions: plain prompts in, and plain text out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import accumulate, chain
 from typing import Any
 
 from protocol.requests import LOWEST_LOGPROB, Count, Logprobs
@@ -19,7 +20,6 @@ from router.api.schema import parse_body
 from router.errors import invalid
 from router.text.conversation import JsonObject
 from router.text.events import Text
-from router.text.tokenizer import TokenPieces
 
 DEFAULT_MAX_TOKENS = 16
 MAX_PROMPTS = 1024  # This limits the number of prompts times n.
@@ -87,32 +87,33 @@ class CompletionsReply(ChoicesReply):
         return fields
 
     def _logprobs(self, choice: Choice) -> JsonObject:
-        token_ids, prompt = choice.token_ids, choice.prompt
-        entries: list[Logprobs | None] = list(choice.logprobs)
-        offsets = []
-        if choice.is_first and self._body.echo:
-            token_ids = [*prompt.token_ids, *token_ids]
-            entries = [None, *(choice.prompt_logprobs or ()), *entries]
-            offsets = list(self._advance(choice, prompt.token_ids, choice.parsed.all_pieces))
-            # The tokenizer may have put tokens in front that the echoed text does not show.
-            unseen = self._offsets[choice.index] - len(prompt.echo)
-            offsets = [max(0, offset - unseen) for offset in offsets]
-            self._offsets[choice.index] -= unseen
-        offsets += self._advance(choice, choice.token_ids, choice.parsed.pieces)
-        pairs = zip(token_ids, entries, strict=True)
+        echo = choice.is_first and self._body.echo
+
+        def token_ids() -> Iterator[int]:
+            return chain(choice.prompt.token_ids if echo else (), choice.token_ids)
+
+        def entries() -> Iterator[Logprobs | None]:
+            return chain([None] * echo, choice.prompt_logprobs() if echo else (), choice.logprobs())
+
+        pairs = zip(token_ids(), entries(), strict=True)
         return {
-            "tokens": [token_text(choice, token_id) for token_id in token_ids],
-            "token_logprobs": [entry and max(entry.logprob, LOWEST_LOGPROB) for entry in entries],
-            "top_logprobs": [entry and self._top(choice, token, entry) for token, entry in pairs],
-            "text_offset": offsets,
+            "tokens": (token_text(choice, token_id) for token_id in token_ids()),
+            "token_logprobs": (entry and max(entry.logprob, LOWEST_LOGPROB) for entry in entries()),
+            "top_logprobs": (entry and self._top(choice, token, entry) for token, entry in pairs),
+            "text_offset": self._text_offsets(choice, echo),
         }
 
-    def _advance(self, choice: Choice, tokens: Sequence[int], pieces: TokenPieces) -> Iterator[int]:
-        """Yield the offset of each token."""
-        for token_id in tokens:
+    def _text_offsets(self, choice: Choice, echo: bool) -> Iterator[int]:
+        if echo:
+            prompt, pieces = choice.prompt, choice.parsed.all_pieces
+            lengths = [_characters(pieces[token_id]) for token_id in prompt.token_ids]
+            # The tokenizer may have put tokens in front that the echoed text does not show.
+            first = len(prompt.echo) - sum(lengths)
+            yield from (max(0, offset) for offset in accumulate(lengths[:-1], initial=first))
+            self._offsets[choice.index] = len(prompt.echo)
+        for token_id in choice.token_ids:
             yield self._offsets[choice.index]
-            # Every byte begins a character, except UTF-8's continuation bytes.
-            self._offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in pieces[token_id])
+            self._offsets[choice.index] += _characters(choice.parsed.pieces[token_id])
 
     def _top(self, choice: Choice, token_id: int, entry: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -120,6 +121,11 @@ class CompletionsReply(ChoicesReply):
         for candidate, logprob in candidates:
             top.setdefault(token_text(choice, candidate), max(logprob, LOWEST_LOGPROB))
         return top
+
+
+def _characters(piece: bytes) -> int:
+    """Every byte begins a character, except UTF-8's continuation bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in piece)
 
 
 def _prompts(body: CompletionBody) -> list[Any]:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from router.api.schema import Strict, check_nesting
+from router.api.body_json import check_nesting
+from router.api.schema import Strict
 from router.errors import invalid
 from router.text.conversation import Constraint, JsonObject
 

@@ -175,3 +175,16 @@ def test_every_pod_that_reads_the_model_mounts_its_claim_once(kubernetes, defaul
 def test_wrong_values_are_told_why(values, message):
     with pytest.raises(Refused, match=message):
         specs(values)
+
+
+def test_only_the_routers_get_the_tenants_and_the_admin_key():
+    pods = specs("secrets: {tenants: teams, admin: root}")
+    router = pods.pop(next(name for name in pods if "router" in name))
+    [container] = router["containers"]
+    assert "--tenants-file=/srv/tenants/tenants.yaml" in container["command"]
+    mount = {"name": "tenants", "mountPath": "/srv/tenants", "readOnly": True}
+    assert mount in container["volumeMounts"]
+    assert {"name": "tenants", "secret": {"secretName": "teams"}} in router["volumes"]
+    source = {"secretKeyRef": {"name": "root", "key": "admin_key"}}
+    assert {"name": "KVFERRY_ADMIN_KEY", "valueFrom": source} in container["env"]
+    assert "teams" not in str(pods) and "admin_key" not in str(pods)

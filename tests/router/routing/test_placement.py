@@ -246,7 +246,7 @@ def test_a_burst_waits_in_the_router_and_spreads_evenly(simulate, policy):
     connection = router.start(PATH, {"prompt": prompts, "max_tokens": 1})
     wait_until(lambda: len(cluster.generates) == 16)
     assert shares(cluster) == [4] * 4  # two steps of 2,048 tokens
-    assert router.metric("num_requests_waiting") == 48
+    wait_until(lambda: router.metric("num_requests_waiting") == 48)
     cluster.hold_prefill = False
     assert finish(connection).status == 200
     assert 12 <= shares(cluster)[0] <= shares(cluster)[-1] <= 20

@@ -3,7 +3,7 @@
 {{- $config := include "kvferry.given" .Values.config | fromYaml }}
 {{- $schema := .Files.Get "config.schema.json" | fromJson }}
 {{- include "kvferry.checkSection" (list "config" $config $schema.properties) }}
-{{- range list "api_key" "host" "port" "control_address" "ray_address" "ray_resource" }}
+{{- range list "api_key" "admin_key" "tenants_file" "host" "port" "control_address" "ray_address" "ray_resource" }}
   {{- if hasKey $config . }}
     {{- fail (printf "config.%s is set by the chart: leave it out" .) }}
   {{- end }}

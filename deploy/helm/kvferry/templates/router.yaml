@@ -4,6 +4,11 @@ spec:
   terminationGracePeriodSeconds: {{ add (include "kvferry.drainSeconds" .) 20 }}
   topologySpreadConstraints:
     - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}
+{{- with .Values.secrets.admin }}
+env:
+  - name: KVFERRY_ADMIN_KEY
+    valueFrom: {secretKeyRef: {name: {{ quote . }}, key: admin_key}}
+{{- end }}
 container:
   command:
     - kvferry
@@ -12,6 +17,9 @@ container:
     - --control-address={{ include "kvferry.controlAddress" . }}
     - --host=0.0.0.0
     - --port=8000
+    {{- if .Values.secrets.tenants }}
+    - --tenants-file=/srv/tenants/tenants.yaml
+    {{- end }}
   ports:
     - {name: http, containerPort: 8000}
   startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, failureThreshold: 150}
@@ -33,7 +41,13 @@ spec:
     matchLabels: {{- include "kvferry.podLabels" (list . "router") | nindent 6 }}
   template:
     {{- $pod := dict "root" . "component" "router" "values" .Values.router }}
-    {{- include "kvferry.pod" (include "kvferry.router" . | fromYaml | merge $pod) | trim | nindent 4 }}
+    {{- $pod = include "kvferry.router" . | fromYaml | merge $pod }}
+    {{- with .Values.secrets.tenants }}
+      {{- /* Kubernetes updates a mounted Secret, unless it is mounted by a subPath. */}}
+      {{- $_ := set $pod "mounts" (append $pod.mounts (dict "name" "tenants" "mountPath" "/srv/tenants" "readOnly" true)) }}
+      {{- $_ = set $pod "volumes" (append $pod.volumes (dict "name" "tenants" "secret" (dict "secretName" .))) }}
+    {{- end }}
+    {{- include "kvferry.pod" $pod | trim | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service

@@ -5,9 +5,9 @@ import secrets
 from msgspec import Raw
 
 from router.api.answer import Answer
-from router.api.dialects.base import encode
 from router.api.dialects.blocks import BlockReply, named_event
 from router.api.dialects.messages.tool_input import finished_part, voiding_ending
+from router.api.pieces import encode
 from router.errors import ApiError
 from router.text.conversation import JsonObject
 from router.text.events import CallArguments, CallStart, Event, Reasoning, Text

@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import Raw
 
 from router.api.answer import Answer
-from router.api.dialects.base import encode
 from router.api.dialects.blocks import BlockReply, named_event
 from router.api.dialects.responses.output import (
     ItemEvent,
@@ -18,6 +17,7 @@ from router.api.dialects.responses.output import (
 )
 from router.api.dialects.responses.request import ResponsesBody
 from router.api.dialects.responses.tools import ToolSet
+from router.api.pieces import encode
 from router.errors import CONTEXT_EXCEEDED, ApiError
 from router.text.conversation import JsonObject
 from router.text.events import CallArguments, CallStart, Event, Reasoning, Text

@@ -1,0 +1,1 @@
+"""Who may call the API, and how much: keys, limits and the file that lists them."""
