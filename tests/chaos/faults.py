@@ -5,7 +5,7 @@ import contextlib
 import random
 import signal
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 import psutil
 
@@ -31,6 +31,7 @@ DECK = {
     "kill controller": 3,
 }
 PAUSE_S = 0.5
+WATCHED = "checksum_failures", "fetched_tokens", "reloaded_tokens", "accepted_drafts"
 
 
 def deal(draws, count, kinds):
@@ -60,16 +61,18 @@ class Saboteur:
         self._spared = {w["pid"] for r, n in self.sizes.items() if n > 2 for w in self._pool(r)[:1]}
         self._harmed = set()
         self.kills = []  # of decode workers, as (id, time)
-        self.checksum_failures = {}  # by process, as counters die with it
+        self._counters = defaultdict(Counter)  # by process, as counters die with it
 
     async def watch(self):
         while True:
             async with self._session.get(f"{self._server.url}/v1/cluster") as reply:
                 self.workers = (await reply.json())["workers"]
             for worker in self.workers:
-                if worker["checksum_failures"]:
-                    self.checksum_failures[worker["pid"]] = worker["checksum_failures"]
+                self._counters[worker["pid"]] |= Counter({name: worker[name] for name in WATCHED})
             await asyncio.sleep(0.1)
+
+    def total(self, counter):
+        return sum(counters[counter] for counters in self._counters.values())
 
     def fit(self, role):
         """Those that are ready and paired, and that no fault is known to be on its way to."""

@@ -31,6 +31,7 @@ from tests.support.tiny_models import save_tiny_model
 
 WARM_SHARE = 1 / 3  # of the run, after which memory must stay flat
 TOKENS_BEFORE_A_FAULT = 8
+HOST_TIER_GIB = 0.02  # some 27,000 tokens
 
 
 @dataclass
@@ -67,6 +68,9 @@ def parse(arguments=None):
     add("--dp", type=int, default=1, help="of every worker; above 1, the model has experts")
     add("--clients", type=int, default=96, help="requests under way at once")
     add("--longest-answer", type=int, default=64, help="in tokens")
+    add("--longest-conversation", type=int, default=3000, help="in tokens")
+    add("--kv-cache-tokens", type=int, default=8192, help="of every pool; its host tier has more")
+    add("--speculative-tokens", type=int, default=3, help="drafted by n-grams")
     add("--most-growth-mib", type=float, default=16, help="of a process that counts as flat")
     add("--log", type=Path, help="a file for the cluster's log")
     options = parser.parse_args(arguments)
@@ -74,6 +78,11 @@ def parse(arguments=None):
         parser.error("it takes a prefill worker and two decode workers")
     if not 3 <= options.faults <= options.requests / 10:
         parser.error("it takes 3 faults or more, and 10 requests for each")
+    if (
+        options.longest_conversation
+        and not 512 <= options.longest_conversation <= options.kv_cache_tokens
+    ):
+        parser.error("a conversation takes from 512 tokens up to --kv-cache-tokens, or 0 for none")
     return options
 
 
@@ -85,13 +94,14 @@ def run(options, model, folder):
         *("--gpu-memory-utilization", round(0.8 / ranks, 3)),
         *("--prefill-tp", options.tp, "--decode-tp", options.tp),
         *("--prefill-dp", options.dp, "--decode-dp", options.dp),
-        *("--kv-cache-tokens", 8192, "--max-num-seqs", 32, "--max-num-batched-tokens", 128),
+        *("--kv-cache-tokens", options.kv_cache_tokens, "--kv-offloading-size", HOST_TIER_GIB),
+        *("--max-num-seqs", 32, "--max-num-batched-tokens", 128, "--min-fetch-tokens", 32),
+        *("--speculative-tokens", options.speculative_tokens),
         *("--shared-gpu-step-interval-s", 0, "--drain-grace-s", 0.2),
     ]
     env = environment(Path(__file__).with_name("site"), CHAOS_FOLDER=str(folder))
-    requests = list(
-        make_requests(random.Random(options.seed), options.requests, options.longest_answer)
-    )
+    sizes = options.requests, options.longest_answer, options.longest_conversation
+    requests = list(make_requests(random.Random(options.seed), *sizes))
     report = Report()
     with serve(model, *flags, env=env) as server:
         try:
@@ -122,6 +132,8 @@ async def _storm(options, server, folder, requests, report):
         watching, clients = asyncio.create_task(saboteur.watch()), []
 
         async def client(request):
+            while request.follows and not request.follows.ended:
+                await asyncio.sleep(0.05)
             async with seats:
                 await send(session, server.url, server.model, request)
 
@@ -129,7 +141,8 @@ async def _storm(options, server, folder, requests, report):
             if number == round(WARM_SHARE * len(faults)):
                 warm = _memory(server, founders)
             await saboteur.prepare(fault)
-            batch = requests[number :: len(faults)]
+            first, end = (len(requests) * n // len(faults) for n in (number, number + 1))
+            batch = requests[first:end]
             clients += [asyncio.create_task(client(request)) for request in batch]
             if fault == "corrupt":  # it lies in wait for the batch's first write
                 outcome = await saboteur.inflict(fault)
@@ -152,11 +165,12 @@ async def _storm(options, server, folder, requests, report):
     workers = server.workers()
     report.note(f"{seconds:.0f} s on {workers[0]['device']}, over {workers[0]['transport']}")
     _report_moves(server.log, saboteur.kills, requests, report)
-    caught, damaged = sum(saboteur.checksum_failures.values()), faults.count("corrupt")
+    caught, damaged = saboteur.total("checksum_failures"), faults.count("corrupt")
     report.check(
         caught or not damaged,
         f"checksums were seen to refuse {caught} of {damaged} damaged handoffs",
     )
+    _report_coverage(options, saboteur, requests, report)
     held = sum(worker["pages"]["held"] for worker in workers)
     report.check(not held, f"{held} pages are held at the end")
     growth = {
@@ -180,6 +194,20 @@ async def _until_each_advances(streams):
     await asyncio.sleep(0.05)  # for the tokens that were on their way
     heard = {stream: len(stream.heard_at) for stream in streams}
     await until(lambda: all(s.ended or len(s.heard_at) > heard[s] for s in streams), "the streams")
+
+
+def _report_coverage(options, saboteur, requests, report):
+    """A run in which one of these never happened says nothing about it."""
+    paths = Counter(request.dialect.path for request in requests if request.dialect)
+    report.note(", ".join(f"{count:,} turns by {path}" for path, count in sorted(paths.items())))
+    for counter, expected in (
+        ("fetched_tokens", options.longest_conversation),
+        ("reloaded_tokens", options.longest_conversation),
+        ("accepted_drafts", options.speculative_tokens),
+    ):
+        report.check(
+            saboteur.total(counter) or not expected, f"{saboteur.total(counter):,} {counter}"
+        )
 
 
 def _report_moves(log, kills, requests, report):
@@ -215,7 +243,8 @@ def main():
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(min(8, len(os.sched_getaffinity(0))))
     with tempfile.TemporaryDirectory() as folder:
-        model = save_tiny_model(Path(folder, "model"), "qwen3-moe" if options.dp > 1 else "llama")
+        variant, context = "qwen3-moe" if options.dp > 1 else "llama", options.kv_cache_tokens
+        model = save_tiny_model(Path(folder, "model"), variant, max_position_embeddings=context)
         report = run(options, model, Path(folder))
     print(report)
     return bool(report.problems)

@@ -16,6 +16,7 @@ KINDS = [
 
 def test_no_request_fails_and_no_token_differs_under_faults(tiny_model, tmp_path):
     sizes = ["--prefill", "2", "--decode", "2", "--requests", "250", "--clients", "24"]
+    sizes += ["--longest-conversation", "800", "--kv-cache-tokens", "2048"]
     sizes += ["--most-growth-mib", "64"]  # so short a run is all warm-up
     options = parse([*sizes, "--faults", str(len(KINDS)), "--kinds", *KINDS])
     report = run(options, tiny_model(), tmp_path)
