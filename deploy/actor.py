@@ -22,6 +22,8 @@ KEEP_GPUS_VISIBLE = {
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
 }
 _RELAY_PATIENCE_S = 0.5  # The controller waits longer than this for the relaying actor.
+# Ray would run an actor, and so its children, at nice 15, behind every other process on the node.
+FULL_PRIORITY = {"RAY_worker_niceness": "0"}
 
 
 class WorkerActor:

@@ -88,6 +88,19 @@ def unmap_memory(gpu: int, address: int) -> None:
     _call(gpu, "IpcCloseMemHandle", c_void_p(address))
 
 
+def pci_address(card: Any) -> str:
+    """Spell the address in torch's properties of a GPU as sysfs does."""
+    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+
+
+def pci_addresses() -> list[str]:
+    """Return the address of each visible GPU, without opening any."""
+    import torch
+
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [pci_address(card) for card in cards]
+
+
 def export_dmabuf(gpu: int, address: int, nbytes: int) -> int:
     """Return a descriptor by which a NIC can register this memory with no peer-memory driver."""
     if gpu_runtime()[1] != "hip":

@@ -124,6 +124,7 @@ def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.
     from ray.exceptions import RayActorError, RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+    from deploy.actor import FULL_PRIORITY
     from deploy.controller.controller import Controller
     from deploy.runtime.worker_group import cause_of
 
@@ -150,8 +151,10 @@ def _run_controllers(spec: LaunchSpec, replies: socket.socket, leave: threading.
         return None
 
     while not leave.is_set():
-        options = actor_class.options(num_cpus=0, scheduling_strategy=here)
-        controller = options.remote(spec.config, spec.secret)
+        options = actor_class.options(
+            num_cpus=0, scheduling_strategy=here, runtime_env={"env_vars": FULL_PRIORITY}
+        )
+        controller = options.remote(ray.put(spec.config), ray.put(spec.secret))
         try:
             failed_starts += 1
             if address := result(controller.start.remote(address), _FROZEN_AT_START_S):

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deploy.actor import KEEP_GPUS_VISIBLE, WorkerActor
+from deploy.actor import FULL_PRIORITY, KEEP_GPUS_VISIBLE, WorkerActor
 from deploy.controller.placement import GroupSpec
 from deploy.runtime.actor_calls import ActorCalls, describe_loss, has_vanished
 from deploy.runtime.messages import Assignment, CrashReport, DesiredState, ProcessStatus
@@ -81,7 +81,7 @@ class WorkerGroup:
             "num_cpus": resources.pop("CPU"),
             "num_gpus": resources.pop("GPU", 0),
             "resources": resources,
-            "runtime_env": {"env_vars": KEEP_GPUS_VISIBLE | path},
+            "runtime_env": {"env_vars": KEEP_GPUS_VISIBLE | FULL_PRIORITY | path},
         }
         group = self._group()
         assert group
@@ -92,7 +92,10 @@ class WorkerGroup:
                 **options,
             )
             encoded, log_format = msgspec.msgpack.encode(assignment), assignment.config.log_format
-            self._actors.append(actor.remote(encoded, assignment.secret, log_format, env))
+            # Ray's head keeps an actor's arguments and gives them to whoever looks it up by name.
+            # So those with secrets go by reference.
+            secret, variables = ray.put(assignment.secret), ray.put(env)
+            self._actors.append(actor.remote(ray.put(encoded), secret, log_format, variables))
 
     def adopt(self) -> bool:
         """Find the actors that an earlier controller started, and return whether all are there."""

@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hardware.distributed.mesh import Mesh
+from hardware.runtime import pci_address
 from protocol.errors import ConfigError, RankError
 
 # torch 2.13 renamed this function.
@@ -145,8 +147,15 @@ def prove(group: ProcessGroup, device: torch.device) -> None:
 
 
 def card_id(device: torch.device) -> str:
-    """Return the GPU's UUID, which is the same in every process, or "" for a CPU."""
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    """Return a name for the GPU that is the same in every process, or "" for a CPU.
+
+    ROCm gives some cards no UUID, while the partitions of a card may differ in nothing else.
+    """
+    if device.type != "cuda":
+        return ""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    card = torch.cuda.get_device_properties(device)
+    return f"{boot}/{pci_address(card)}/{card.uuid}"
 
 
 def _interface(host: str) -> str:

@@ -119,5 +119,6 @@ monitoring:
   # Scrape targets and alert rules, each if the Prometheus Operator's kind for it is installed.
   prometheus: true
   labels: {} # what your Prometheus selects those by, as in {release: kube-prometheus-stack}
+  runbookUrl: "" # where you publish docs/monitoring.md, for each alert's runbook_url
   dashboards: true
   dashboardLabels: {grafana_dashboard: "1"} # what Grafana's sidecar selects them by

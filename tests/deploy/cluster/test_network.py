@@ -22,6 +22,18 @@ ray.init("auto", namespace="another-tenant")
 Actor = ray.remote(type("Bystander", (), {}))
 ray.get(Actor.options(name="bystander", lifetime="detached").remote().__ray_ready__.remote())
 """
+# It prints all that Ray's head tells about each named actor.
+LOOK_UP = """
+import os, sys, grpc, ray
+from ray.core.generated import gcs_service_pb2 as messages, gcs_service_pb2_grpc as services
+ray.init("auto", logging_level="ERROR")
+head = services.ActorInfoGcsServiceStub(grpc.insecure_channel(sys.argv[1]))
+token = [("authorization", "Bearer " + os.environ["RAY_AUTH_TOKEN"])]
+for each in ray.util.list_named_actors(all_namespaces=True):
+    request = messages.GetNamedActorInfoRequest(name=each["name"], ray_namespace=each["namespace"])
+    print(head.GetNamedActorInfo(request, metadata=token).SerializeToString())
+"""
+SECRET = "a secret of this test"
 
 
 def is_loopback(text):
@@ -67,15 +79,21 @@ def test_joining_a_ray_cluster_uses_its_nodes_and_leaves_it_as_it_was(tiny_model
     with ray_nodes() as cluster:
         env, nodes = cluster.env, [cluster.add(address) for address in NODES]
         subprocess.run([sys.executable, "-c", BYSTANDER], env=env, check=True, timeout=300)
-        with serve(
-            tiny_model(), "--ray-address", RAY_ADDRESS, "--device", "cpu", env=env
-        ) as server:
+        flags = "--ray-address", RAY_ADDRESS, "--device", "cpu", "--env", f"A_TOKEN={SECRET}"
+        flags += "--control-address", "127.0.0.1:7000"
+        with serve(tiny_model(), *flags, env=env | {"KVFERRY_SECRET": SECRET}) as server:
             hosts = [re.search(r"//(.*):", worker["address"])[1] for worker in server.workers()]
             assert sorted(hosts) == NODES
             prompt = random_prompt(70)
             assert_greedy(tiny_model(), prompt, server.complete(prompt))
             wait_for(lambda: server.total("kv_bytes_received"), "bytes to cross")
             assert actors() == ["Bystan", "Contro", "Worker", "Worker"]
+            below = [process for node in nodes for process in node.children(recursive=True)]
+            ranks = [each for each in alive(below) if "deploy.runtime.rank" in each.cmdline()]
+            assert [rank.nice() for rank in ranks] == [os.nice(0)] * 2
+            look_up = [sys.executable, "-c", LOOK_UP, RAY_ADDRESS]
+            told = subprocess.check_output(look_up, env=env, text=True, timeout=300)
+            assert "deploy.actor" in told and SECRET not in told
             os.kill(server.process.pid, signal.SIGKILL)
             wait_for(lambda: actors() == ["Bystan"], "our actors to be removed")
         wait_for(lambda: cluster.leftovers() == "[]", "our groups and records to be removed")

@@ -211,6 +211,14 @@ def test_values_reach_the_pods_that_they_are_for():
     assert config.default_chat_template_kwargs == {"thinking": False, "reasoning_effort": "high"}
 
 
+def test_each_alert_links_to_the_sites_runbook():
+    kind = "--api-versions=monitoring.coreos.com/v1/PrometheusRule"
+    manifests = render(kind, "--set=monitoring.runbookUrl=https://example.com/runbook")
+    [group] = manifests["PrometheusRule", "kvferry"]["spec"]["groups"]
+    links = {rule["alert"]: rule["annotations"]["runbook_url"] for rule in group["rules"]}
+    assert links["KvferryPairDown"] == "https://example.com/runbook#kvferrypairdown"
+
+
 def test_the_dashboards_and_alerts_are_shipped_as_they_are():
     manifests = render(*(f"--api-versions=monitoring.coreos.com/{k}" for k in OPERATOR_KINDS))
     shipped = manifests["ConfigMap", "kvferry-dashboards"]["data"]

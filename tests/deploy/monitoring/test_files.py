@@ -36,8 +36,15 @@ def test_every_alert_has_a_test_and_a_runbook_entry():
     tests = (DEPLOY / "prometheus/alerts_test.yml").read_text()
     assert set(re.findall(r'alertname="(\w+)"', tests)) == set(alerts)
     assert re.findall(r"### (Kvferry\w+)", (ROOT / "docs/monitoring.md").read_text()) == alerts
-    links = [rule["annotations"]["runbook"] for rule in group["rules"]]
-    assert links == [f"docs/monitoring.md#{alert.lower()}" for alert in alerts]
+    for name in ("runbook", "runbook_url"):
+        links = [rule["annotations"][name] for rule in group["rules"]]
+        assert links == [f"docs/monitoring.md#{alert.lower()}" for alert in alerts]
+
+
+def test_every_alert_keeps_its_namespace():
+    """Alertmanager routes by it, and two namespaces may each have a cluster of one name."""
+    groupings = re.findall(r"\bby \((.*?)\)", (DEPLOY / "prometheus/alerts.yml").read_text())
+    assert groupings and all("namespace" in labels for labels in groupings)
 
 
 def test_the_compose_file_agrees_with_what_it_mounts():

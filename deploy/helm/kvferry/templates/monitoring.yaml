@@ -34,7 +34,13 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "kvferry.metadata" (list $ "" .labels) | nindent 2 }}
-spec: {{- $.Files.Get "alerts.yml" | required "the chart lacks alerts.yml" | nindent 2 }}
+{{- $rules := $.Files.Get "alerts.yml" | required "the chart lacks alerts.yml" | fromYaml }}
+{{- if .runbookUrl }}
+  {{- range (first $rules.groups).rules }}
+    {{- $_ := set .annotations "runbook_url" (print $.Values.monitoring.runbookUrl "#" (lower .alert)) }}
+  {{- end }}
+{{- end }}
+spec: {{- toYaml $rules | nindent 2 }}
 {{- end }}
 {{- if .dashboards }}
 ---
