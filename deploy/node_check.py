@@ -1,4 +1,4 @@
-"""Tests transfers between the nodes of a Ray cluster: each writes a pool into the next."""
+"""Tests transfers between the GPUs of a Ray cluster's nodes."""
 
 import logging
 import os
@@ -9,42 +9,51 @@ from typing import Any
 import msgspec
 
 from deploy.runtime.driver import QUIET_RAY, join_ray
+from protocol.cluster import ROLES, ClusterConfig
 from protocol.config import TransportConfig
 from protocol.errors import KvferryError, TransportError
-from transport.check import failure
 from transport.child import Child, serve
-from transport.peer import TIMEOUT_S, CheckPeer, measure
+from transport.peer import TIMEOUT_S
+from transport.survey import End, Outcome, survey, used_paths
 
 _CALL_TIMEOUT_S = 300.0
 
 
-def check_nodes(address: str, config: TransportConfig, pool_bytes: int) -> list[dict[str, Any]]:
-    """Return a `transport.check` report for each pair of nodes, plus `writer` and `target`."""
+def check_nodes(
+    address: str, config: TransportConfig, cluster: ClusterConfig | None, pool_bytes: int
+) -> list[Outcome]:
+    """Test every path that the cluster would use, or with none every path between two nodes."""
     # A child process makes the actors, because Ray removes them when their creator ends.
     with closing(Child(__name__, TIMEOUT_S)) as driver:
-        return driver.call("check", address, config, pool_bytes)
+        outcomes = driver.call("check", address, config, cluster, pool_bytes)
+    return msgspec.convert(outcomes, list[Outcome])
 
 
 class _PeerActor:
-    """The Ray actor that holds one end of a test transfer on a node."""
+    """The Ray actor that holds one end of the test transfers, in a child, as a worker's does."""
 
-    def __init__(self) -> None:
-        self._peer = CheckPeer()
+    def __init__(self, env: dict[str, str]) -> None:
+        expanded = {name: os.path.expandvars(value) for name, value in env.items()}
+        self._peer = Child("transport.peer", _CALL_TIMEOUT_S, expanded)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._peer, method)(*arguments)
+        return self._peer.call(method, *arguments)
 
 
 class _RemotePeer:
     """Starts a _PeerActor on a given node, and calls it as if it were a local child."""
 
-    def __init__(self, node: dict[str, Any]) -> None:
+    def __init__(self, node_id: str, env: dict[str, str]) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        from deploy.actor import KEEP_GPUS_VISIBLE
+
+        there = NodeAffinitySchedulingStrategy(node_id, soft=False)
         actor_class: Any = ray.remote(_PeerActor)
-        self.actor = actor_class.options(num_cpus=0, scheduling_strategy=there).remote()
+        self.actor = actor_class.options(
+            num_cpus=0, scheduling_strategy=there, runtime_env={"env_vars": KEEP_GPUS_VISIBLE}
+        ).remote(env)
 
     def call(self, method: str, *arguments: Any) -> Any:
         import ray
@@ -59,41 +68,42 @@ class _RemotePeer:
 
 
 class _Driver:
-    """Runs in the child process, where it joins Ray and tests each pair of nodes."""
+    """Runs in the child process, where it joins Ray and tests the paths."""
 
-    def check(self, address: str, config: Any, pool_bytes: int) -> list[dict[str, Any]]:
+    def check(self, address: str, config: Any, settings: Any, pool_bytes: int) -> list[Outcome]:
         os.environ.update(QUIET_RAY)
         join_ray(address, {"logging_level": logging.ERROR})
         import ray
 
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        nodes = [node for node in nodes if node["Resources"].get("GPU")] or nodes
-        nodes.sort(key=lambda node: node["NodeManagerAddress"])
-        settings = msgspec.convert(config, TransportConfig)
-        return [
-            {"writer": writer["NodeManagerAddress"], "target": target["NodeManagerAddress"]}
-            | _check_pair([writer, target], settings, pool_bytes)
-            for writer, target in zip(nodes, nodes[1:] + nodes[:1], strict=True)
-            if writer is not target
-        ]
+        cluster = msgspec.convert(settings, ClusterConfig) if settings else None
+        nodes = _worker_nodes([node for node in ray.nodes() if node["Alive"]], cluster)
+        secret, peers = secrets.token_hex(16), []
+
+        def open_end(end: End) -> _RemotePeer:
+            node = nodes[end.node]
+            peers.append(peer := _RemotePeer(node["NodeID"], cluster.env if cluster else {}))
+            peer.call("open", pool_bytes, end.gpu, config, node["NodeManagerAddress"], secret)
+            return peer
+
+        gpus = {name: int(node["Resources"].get("GPU", 0)) for name, node in nodes.items()}
+        try:
+            return survey(used_paths(gpus, cluster), open_end, pool_bytes)
+        finally:
+            for peer in peers:
+                ray.kill(peer.actor)
 
 
-def _check_pair(
-    nodes: list[dict[str, Any]], config: TransportConfig, pool_bytes: int
-) -> dict[str, Any]:
-    import ray
-
-    secret, peers = secrets.token_hex(16), [_RemotePeer(node) for node in nodes]
-    try:
-        for peer, node in zip(peers, nodes, strict=True):
-            gpu = 0 if node["Resources"].get("GPU") else None
-            peer.call("open", pool_bytes, gpu, config, node["NodeManagerAddress"], secret)
-        return measure(peers[0], peers[1], pool_bytes)
-    except KvferryError as error:
-        return failure(error)
-    finally:
-        for peer in peers:
-            ray.kill(peer.actor)
+def _worker_nodes(nodes: list[Any], cluster: ClusterConfig | None) -> dict[str, Any]:
+    """Return the nodes that could take a worker, by their addresses."""
+    wanted = {cluster.pool(role).ray_resource for role in ROLES} if cluster else {None}
+    if None not in wanted:
+        nodes = [node for node in nodes if wanted & node["Resources"].keys()]
+    nodes = [node for node in nodes if node["Resources"].get("GPU")] or nodes
+    named: dict[str, Any] = {}
+    for node in sorted(nodes, key=lambda node: node["NodeManagerAddress"]):
+        address = node["NodeManagerAddress"]
+        named[f"{address}/{node['NodeID'][:8]}" if address in named else address] = node
+    return named
 
 
 if __name__ == "__main__":

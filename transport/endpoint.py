@@ -65,6 +65,10 @@ class Endpoint:
         """Return whether a writer at this address might map our pool, and so use no network."""
         return host == self._host and not self._backends.keys().isdisjoint(("ipc", "shm"))
 
+    def nic(self) -> str:
+        """Return the name of the RDMA NIC that holds the pool, or else ""."""
+        return "".join(backend.nic for backend in self._backends.values())
+
     def describe(self) -> bytes:
         """Return this writer's identity, which a target needs in order to fence it."""
         return encode(Process.current())

@@ -116,6 +116,8 @@ class ThreadedLink(Link):
 class Backend(ABC):
     """One way into a pool and out of it. Its constructor raises ConfigError if it cannot work."""
 
+    nic = ""  # It names the RDMA NIC that the back end uses, if any.
+
     @abstractmethod
     def offer(self, writer_id: str, writer: Process) -> bytes:
         """Return what this writer needs to connect, or raise TransportError if it cannot."""

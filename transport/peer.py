@@ -88,10 +88,11 @@ def pair(writer: Callee, target: Callee) -> tuple[str, str, str]:
 def measure(writer: Callee, target: Callee, pool_bytes: int) -> dict[str, Any]:
     """Move one open pool into the other, verify it, and report the speed."""
     _, backend, reason = pair(writer, target)
-    writer.call("fill", 1)
+    seed = secrets.randbits(23)  # Or a target might hold these bytes from an earlier test.
+    writer.call("fill", seed)
     seconds = writer.call("send_pool")
     if pool_bytes < _WARM_UP_BELOW_BYTES:  # The first pass also maps pages and opens sessions.
-        writer.call("fill", 2)
+        writer.call("fill", seed + 1)
         seconds = writer.call("send_pool")
     if writer.call("digest") != target.call("digest"):
         raise TransportError(f"the pools differ after a transfer over {backend}")

@@ -1,38 +1,29 @@
-"""What `kvferry doctor` looks at. A "note" is a limit that need not stop anyone from serving."""
+"""What `kvferry doctor` looks at."""
 
 import re
-import resource
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from hardware.platform import detect, gpu_count
 from hardware.vendor import has_triton
+from kvferry.doctor.fabric import judge, survey_here
 from kvferry.doctor.ranks import check_collectives
+from kvferry.doctor.verdict import Verdict, transfer_verdict
+from protocol.cluster import ClusterConfig
 from protocol.config import BackendName, EngineConfig, TransportConfig
 from protocol.errors import KvferryError
-from transport.check import check, describe
-from transport.rdma.probe import FIXES, Finding, probe
+from transport.check import check
+from transport.rdma.probe import FIXES, Finding, memlock_limit, probe
 from transport.rdma.verbs import sysfs_devices
+from transport.survey import gpu_ordinals
 
 SAMPLE_BYTES = 256 << 20  # A transfer is timed between pools of this size.
 COLLECTIVE_BYTES = 64 << 20
 SHARED_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
-
-
-class Verdict(Struct, frozen=True, omit_defaults=True):
-    """The outcome of one check, which is one line of the doctor's output."""
-
-    name: str
-    status: Literal["ok", "note", "failed"]
-    detail: str
-    fix: str = ""
-    cause: str | None = None
-    gb_per_s: float | None = None
 
 
 def run_checks(
@@ -41,6 +32,7 @@ def run_checks(
     kernels: bool,
     ray_address: str | None,
     ranks: int | None,
+    cluster: ClusterConfig | None = None,
 ) -> Iterator[Verdict]:
     gpus = gpu_count("auto")
     gpu = 0 if gpus else None
@@ -51,22 +43,17 @@ def run_checks(
         backends = [] if config.backend == "mori" else [config.backend]
     elif sys.platform != "linux":
         backends = ["tcp"]
-    wants_rdma = config.backend == "auto" and (sysfs_devices() or config.rdma_devices)
-    if wants_rdma or config.backend == "mori":
-        found = probe(pool_bytes, gpu, config, "127.0.0.1")
-        if found.passed_over:
-            yield _advice("verbs", found.passed_over, FIXES["provider_mismatch"])
-        yield _registration(found, pool_bytes)
-        if found.region_bytes:
-            backends.append("mori")
     sample_bytes = min(pool_bytes, SAMPLE_BYTES)
     for backend in backends:
         ends = (0, gpus - 1) if gpus and backend != "shm" else (None, None)
-        yield _transfer(backend, check(replace(config, backend=backend), sample_bytes, ends))
-    if ranks or config.backend == "auto":
+        yield transfer_verdict(backend, check(replace(config, backend=backend), sample_bytes, ends))
+    wants_rdma = config.backend == "auto" and (sysfs_devices() or config.rdma_devices)
+    if wants_rdma or config.backend == "mori":
+        yield from _rdma(config, cluster, gpus, pool_bytes)
+    if ranks or cluster or config.backend == "auto":
         yield _collectives(ranks or max(2, gpus), gpus, sample_bytes)
     if ray_address:
-        yield from _nodes(ray_address, config, sample_bytes)
+        yield from _nodes(ray_address, config, cluster, sample_bytes)
     if kernels:
         yield from _kernels(gpu)
 
@@ -97,10 +84,9 @@ def _host() -> Iterator[Verdict]:
         yield Verdict("NIC", "note", "no RDMA NIC, so pages cross between machines over TCP")
 
     # Both limits matter only to RDMA.
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    unlimited = limit == resource.RLIM_INFINITY
-    detail = "unlimited" if unlimited else f"{limit:,} bytes"
-    yield _advice("memlock", detail, FIXES["memlock"] if nics and not unlimited else "")
+    limit = memlock_limit()
+    detail = "unlimited" if limit is None else f"{limit:,} bytes"
+    yield _advice("memlock", detail, FIXES["memlock"] if nics and limit is not None else "")
     try:
         mode = re.findall(r"\[(\w+)\]", SHARED_HUGE_PAGES.read_text())[0]
     except (OSError, IndexError):
@@ -116,19 +102,29 @@ def _advice(name: str, detail: str, fix: str) -> Verdict:
     return Verdict(name, "note" if fix else "ok", detail, fix)
 
 
+def _rdma(
+    config: TransportConfig, cluster: ClusterConfig | None, gpus: int, pool_bytes: int
+) -> Iterator[Verdict]:
+    ordinals = gpu_ordinals(gpus)
+    with ThreadPoolExecutor(len(ordinals)) as threads:  # A worker's ranks probe at once, too.
+        found = list(threads.map(lambda gpu: probe(pool_bytes, gpu, config, "127.0.0.1"), ordinals))
+    if found[0].passed_over:
+        yield _advice("verbs", found[0].passed_over, FIXES["provider_mismatch"])
+    # A fault of the whole machine is reported once.
+    yield from (_registration(finding, pool_bytes) for finding in dict.fromkeys(found))
+    if any(finding.region_bytes for finding in found):
+        outcomes = survey_here(config, cluster, gpus, min(pool_bytes, SAMPLE_BYTES))
+        yield from judge(outcomes, configured=cluster is not None)
+
+
 def _registration(found: Finding, pool_bytes: int) -> Verdict:
     if not found.region_bytes:
         return Verdict("RDMA", "failed", f"{found.cause}: {found.detail}", found.fix, found.cause)
-    detail = f"a pool of {pool_bytes:,} bytes registers, in regions of {found.region_bytes:,}"
+    regions = f"in regions of {found.region_bytes:,}"
+    detail = f"a pool of {pool_bytes:,} bytes registers on {found.nic}, {regions}"
     if found.cause:
         return Verdict("RDMA", "note", f"{detail}, the NIC's limit", cause=found.cause)
     return Verdict("RDMA", "ok", detail)
-
-
-def _transfer(name: str, report: dict[str, Any]) -> Verdict:
-    if report["ok"]:
-        return Verdict(name, "ok", describe(report), gb_per_s=report["gb_per_s"])
-    return Verdict(name, "failed", report["detail"], report["fix"], report["cause"])
 
 
 def _collectives(ranks: int, gpus: int, nbytes: int) -> Verdict:
@@ -145,19 +141,20 @@ def _collectives(ranks: int, gpus: int, nbytes: int) -> Verdict:
     return Verdict("collectives", "ok", detail, gb_per_s=gb_per_s)
 
 
-def _nodes(address: str, config: TransportConfig, pool_bytes: int) -> Iterator[Verdict]:
+def _nodes(
+    address: str, config: TransportConfig, cluster: ClusterConfig | None, pool_bytes: int
+) -> Iterator[Verdict]:
     from deploy.node_check import check_nodes
 
     try:
-        reports = check_nodes(address, config, pool_bytes)
+        outcomes = check_nodes(address, config, cluster, pool_bytes)
     except KvferryError as error:
         fix = "Check the address, and that RAY_AUTH_TOKEN and Ray's version are the cluster's."
         yield Verdict("Ray", "failed", str(error), fix)
         return
-    if not reports:
+    if not outcomes:
         yield Verdict("Ray", "note", "workers would all run on one node, so no pair was tested")
-    for report in reports:
-        yield _transfer(f"{report['writer']} -> {report['target']}", report)
+    yield from judge(outcomes, configured=cluster is not None)
 
 
 def _kernels(gpu: int | None) -> Iterator[Verdict]:

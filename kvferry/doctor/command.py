@@ -1,11 +1,16 @@
 """`kvferry doctor`."""
 
 import json
+import os
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
+from kvferry.config_file import read_config
+from protocol.cluster import derive, parse_cluster_config
 from protocol.config import BackendName, TransportConfig
 
 _COLOURS = {"ok": "green", "note": "yellow", "failed": "red"}
@@ -32,18 +37,31 @@ def doctor(
             help="Test collectives among this many ranks. By default one for each GPU, or two.",
         ),
     ] = None,
+    config_file: Annotated[
+        Path | None,
+        typer.Option("--config", help="Test the transport and the paths of this cluster."),
+    ] = None,
 ) -> None:
     """Check the GPUs, NICs, transports and collectives here, and say how to fix what fails."""
     from kvferry.doctor.checks import run_checks
 
-    devices = tuple(filter(None, rdma_devices.split(",")))
-    config = TransportConfig(backend=transport, rdma_devices=devices)
+    cluster, config = None, TransportConfig()
+    if config_file:
+        cluster = parse_cluster_config(read_config(config_file))
+        config = derive(TransportConfig, cluster, backend=cluster.transport)
+        os.environ.update({name: os.path.expandvars(text) for name, text in cluster.env.items()})
+    if devices := tuple(filter(None, rdma_devices.split(","))):
+        config = replace(config, rdma_devices=devices)
+    if transport != "auto":
+        config = replace(config, backend=transport)
     results = []
-    for result in run_checks(config, pool_bytes, kernels, ray_address, ranks):
+    for result in run_checks(config, pool_bytes, kernels, ray_address, ranks, cluster):
         results.append(result)
         if not as_json:
             status = typer.style(f"{result.status:6}", _COLOURS[result.status])
             typer.echo(f"{status} {result.name:18} {result.detail}")
+            for label, *cells in result.matrix or ():
+                typer.echo(f"{'':25} {label:22}{''.join(f'{cell:>8}' for cell in cells)}")
             if result.fix:
                 typer.echo(f"{'':25} {result.fix}")
     ok = all(result.status != "failed" for result in results)

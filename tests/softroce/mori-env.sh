@@ -53,7 +53,8 @@ stand_in libhsa-runtime64.so.1 '^hsa_.*@' 4096  # HSA_STATUS_ERROR
 } >smi.c
 gcc -shared -fPIC smi.c -o "$lib/librocm_smi64.so.1"
 
-echo 'IBVERBS_1.1 { ibv_reg_mr; ibv_dereg_mr; }; IBVERBS_1.8 { ibv_reg_mr_iova2; };' >faults.map
+echo 'IBVERBS_1.1 { ibv_reg_mr; ibv_dereg_mr; ibv_modify_qp; };
+    IBVERBS_1.8 { ibv_reg_mr_iova2; };' >faults.map
 gcc -shared -fPIC -Wall "$here/verbs_faults.c" -o "$lib/libibverbs.so" \
     -Wl,--version-script=faults.map,--no-as-needed -l:libibverbs.so.1
 

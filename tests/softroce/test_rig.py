@@ -31,11 +31,21 @@ def in_guest(env, arguments, timeout_s, variables=(), **settings):
     return result.stdout.splitlines()[-1]
 
 
+def pass_in_guest(tests, timeout_s):
+    arguments = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "--durations=8", "--timeout=0"]
+    summary = in_guest("env", [*arguments, f"tests/softroce/{tests}"], timeout_s)
+    assert re.search(r"= \d+ passed in ", summary)
+
+
 @pytest.mark.timeout(1300)
 def test_mori():
-    arguments = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "--durations=8", "--timeout=0"]
-    summary = in_guest("env", [*arguments, "tests/softroce/guest_transport.py"], 1200)
-    assert re.search(r"= \d+ passed in ", summary)
+    pass_in_guest("guest_transport.py", 1200)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2500)
+def test_a_dead_path():
+    pass_in_guest("guest_fabric.py", 2400)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import numpy as np
 
 from hardware.checksums import start_checksums
 from hardware.memory import allocate_pool
+from hardware.vendor import verbs_library
 from protocol.config import TransportConfig
 from protocol.errors import TransportError
 from protocol.kv_transfer.offer import Offer
@@ -104,6 +105,12 @@ class ScriptedPeer(CheckPeer):
     def flood_error(self):
         return self._flood_error
 
+    def set_link_aside(self):
+        self._aside = self.link
+
+    def take_link_back(self):
+        self.link = self._aside
+
     def close_link(self):
         self.link.close()
         self.link.close()
@@ -125,6 +132,12 @@ class ScriptedPeer(CheckPeer):
             time.sleep(0.02)
         connecting.cancel()
         return most
+
+    def cut_connections(self):
+        verbs_library().fault_cut_connections()
+
+    def engine_key(self):
+        return self.endpoint._backends["mori"]._engine.key
 
     def register_whole(self, nbytes):
         """What a transport without regions would do."""

@@ -1,7 +1,8 @@
 """`mori`: one-sided RDMA writes through MORI-IO.
 
-MORI cannot cancel a write, take back one peer's access, or mend a connection. Destroying the
-engine does all three, so fencing and recovery are one act: a rebuild under a new key.
+MORI can neither cancel a write nor take back one peer's access. Destroying the engine does both,
+at a cost to all of its pairs, so it is rebuilt for nothing else. A connection that has merely
+failed is replaced alone, in mori_paths.py.
 """
 
 import logging
@@ -12,15 +13,19 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.msgpack import encode
+from msgspec.structs import replace
 
 from hardware.memory import HostPool, Pool
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError, TransportError
-from transport.backends.mori_engine import MoriEngine, PostedWorkError, RemoteEngine
+from transport.backends.mori_engine import MoriEngine, MoriOffer, PostedWorkError, RemoteEngine
+from transport.backends.mori_paths import Paths
 from transport.backends.mori_tier import MoriTier
-from transport.link import Backend, Link, ThreadedLink
+from transport.backends.mori_trials import Trials
+from transport.link import Backend, Link, ThreadedLink, decode
 from transport.process import Process
-from transport.rdma.probe import FIXES, chosen_devices, probe
+from transport.rdma.probe import FIXES, probe_pool
 from transport.rdma.verbs import open_nics
 
 if TYPE_CHECKING:
@@ -30,44 +35,46 @@ logger = logging.getLogger(__name__)
 
 
 class MoriBackend(Backend):
-    """Owns the rank's MORI engine, and replaces it to fence a writer or to mend a connection."""
+    """Owns the rank's MORI engine, and replaces it to fence a writer or to cancel a write."""
 
     def __init__(
         self, pool: Pool, config: TransportConfig, host: str, tier: HostPool | None
     ) -> None:
-        finding = probe(pool.nbytes, pool.gpu, config, host)
+        finding = probe_pool(pool, config, host)
         if finding.passed_over:
             logger.warning("%s. %s", finding.passed_over, FIXES["provider_mismatch"])
         finding.require()
         if finding.cause:
             logger.warning("%s: %s; using regions of that size", finding.cause, finding.detail)
+        self.nic = finding.nic
+        config = replace(config, rdma_devices=(finding.nic,))
         self._pool = pool
-        names = chosen_devices(config)
-        assert isinstance(names, list)
-        # MORI registers host memory on the first of these NICs.
-        mori_tier = MoriTier(tier, open_nics(names)[0]) if tier else None
+        mori_tier = MoriTier(tier, open_nics([self.nic])[0]) if tier else None
         self._recipe = pool, config, host, finding.region_bytes, mori_tier
         # MORI's tables have no lock, so engines are made and destroyed on this one thread.
         self._supervisor = ThreadPoolExecutor(1, "mori")
         try:
             self._engine = self._supervisor.submit(MoriEngine, *self._recipe).result()
+            self._trials = Trials(config, host)
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"MORI cannot start on {host}: {error}") from error
-        logger.info("registered %(regions)d regions of up to %(region_bytes)d bytes", self.stats())
+        registered = "registered %(regions)d regions of up to %(region_bytes)d bytes on %(nic)s"
+        logger.info(registered, self.stats() | {"nic": self.nic})
 
+        self._paths = Paths(self._trials.run)
         self._changed = threading.Condition()
         self._users = 0  # This many threads are inside the engine.
         self._retiring: Future[None] | None = None  # It is set while a rebuild is due or running.
-        self._problem = ""  # If there is no engine any more, this says why.
+        self._problem = ""  # While there is no engine, this says why.
+        self._closed = False
         self._offered: dict[str, MoriEngine] = {}  # Each writer maps to the engine it can reach.
         self._revoked: list[str] = []
 
     def offer(self, writer_id: str, writer: Process) -> bytes:
         with self._changed:
-            if self._problem:
-                raise TransportError(self._problem)
+            self._require_engine()
             self._offered[writer_id] = self._engine
-            return self._engine.details
+            return encode(self._trials.invite(self._engine.offer))
 
     def fence(self, writer_id: str, writer: Process) -> bool:
         engine = self._offered.get(writer_id)
@@ -87,22 +94,17 @@ class MoriBackend(Backend):
         return revoked
 
     def connect(self, details: bytes) -> Link:
-        remote = RemoteEngine(details)
-        try:
-            with self._using() as engine:
-                engine.reach(remote)
-        except PostedWorkError:
-            self._retire(engine)
-            raise
+        remote = self._paths.open(decode(details, MoriOffer))
+        with self._using() as engine, self._paths.watching(remote):
+            engine.reach(remote)
         return MoriLink(self._pool, self, remote)
 
     def write(self, remote: RemoteEngine, source: Pool, spans: np.ndarray) -> None:
         try:
-            with self._using() as engine:
+            with self._using() as engine, self._paths.watching(remote):
                 engine.write(remote, source, spans)
         except PostedWorkError as error:
-            # Two workers that write to each other must not answer each rebuild with another.
-            if not (error.final and self._offered):
+            if not error.final:
                 self._retire(engine).result()
             raise
 
@@ -112,16 +114,24 @@ class MoriBackend(Backend):
 
     def close(self) -> None:
         with self._changed:
-            self._problem = self._problem or "the endpoint is closed"
+            self._closed, self._problem = True, "the endpoint is closed"
             self._retire(self._engine)
         self._supervisor.shutdown(wait=False)
+        self._trials.close()
+
+    def _require_engine(self) -> None:
+        if not self._problem:
+            return
+        # No engine starts while the NIC's port is down, so each new pairing tries again.
+        if not self._closed and self._retiring and self._retiring.done():
+            self._retiring = self._supervisor.submit(self._start_successor)
+        raise TransportError(self._problem)
 
     @contextmanager
     def _using(self) -> Iterator[MoriEngine]:
         with self._changed:
             self._changed.wait_for(lambda: self._retiring is None or self._problem)
-            if self._problem:
-                raise TransportError(self._problem)
+            self._require_engine()
             self._users += 1
             engine = self._engine
         try:
@@ -147,21 +157,27 @@ class MoriBackend(Backend):
             # This wait ends, because every thread inside the engine has a deadline.
             self._changed.wait_for(lambda: not self._users)
         self._engine.destroy()
-        successor = None
+        self._start_successor()
+
+    def _start_successor(self) -> None:
+        successor, problem = None, ""
         try:
-            if not self._problem:
+            if not self._closed:
                 successor = MoriEngine(*self._recipe)
                 logger.warning("rebuilt the MORI engine as %s", successor.key)
         except (OSError, RuntimeError, ConfigError) as error:
-            self._problem = f"the MORI engine could not be rebuilt: {error}"
-            logger.error(self._problem)
+            problem = f"the MORI engine could not be rebuilt: {error}"
+            if problem != self._problem:
+                logger.error(problem)
         with self._changed:
             self._revoked += self._offered
             self._offered.clear()
-            if successor is not None and self._problem:  # The back end was closed meanwhile.
-                successor.destroy()
+            if not self._closed:
+                self._problem = problem
+                if successor is not None:
+                    self._engine, self._retiring = successor, None
             elif successor is not None:
-                self._engine, self._retiring = successor, None
+                successor.destroy()
             self._changed.notify_all()
 
 

@@ -9,10 +9,10 @@ import socket
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Raw, Struct
 from msgspec.msgpack import encode
 
 from hardware.memory import Pool, allocate_pool
@@ -36,16 +36,28 @@ class MoriOffer(Struct, frozen=True):
 
     engine: bytes
     regions: list[bytes]
+    # A writer asks at this port, with this token, for a trial of the path.
+    trial_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    trial_token: bytes = b""
 
 
 class RemoteEngine:
-    """A target's engine and regions, unpacked from its offer."""
+    """A target's engine and regions, unpacked from its offer.
 
-    def __init__(self, details: bytes) -> None:
-        offer, io = decode(details, MoriOffer), mori_io()
+    MORI keeps one set of queue pairs for each key, even once they have failed. The target never
+    checks the key that it is known by, so under an `alias` it is connected anew.
+    """
+
+    def __init__(self, offer: MoriOffer, alias: str = "") -> None:
+        io = mori_io()
+
+        def named(packed: bytes) -> bytes:
+            # Either kind of descriptor is a msgpack array that starts with the engine's key.
+            return encode([alias, *decode(packed, list[Raw])[1:]]) if alias else packed
+
         try:
-            self.engine = io.EngineDesc.unpack(offer.engine)
-            self.regions = [io.MemoryDesc.unpack(region) for region in offer.regions]
+            self.engine = io.EngineDesc.unpack(named(offer.engine))
+            self.regions = [io.MemoryDesc.unpack(named(region)) for region in offer.regions]
         except (RuntimeError, ValueError) as error:
             raise WireError(f"malformed MORI descriptor: {error}") from error
         if not self.regions:
@@ -72,12 +84,11 @@ class MoriEngine:
         region_bytes: int,
         tier: MoriTier | None = None,
     ) -> None:
-        if config.rdma_devices:
-            os.environ["MORI_RDMA_DEVICES"] = ",".join(config.rdma_devices)
-        # Otherwise each new peer has host memory registered again, on the next NIC.
-        os.environ.setdefault("MORI_IO_RDMA_NIC_IDX", "0")
+        # MORI has no argument for its NICs. Given just one, it never registers memory on another.
+        os.environ["MORI_RDMA_DEVICES"] = ",".join(config.rdma_devices)
+        os.environ["MORI_IO_RDMA_NIC_IDX"] = "0"
         self._io = io = mori_io()
-        self._timeout_s = config.timeout_s
+        self._timeout_s, self._queue_pairs = config.timeout_s, config.rdma_queue_pairs
         self._uids = itertools.count()
         self._known_peers: set[str] = set()
         # MORI keeps bare pointers to statuses, and may use them even after reporting a failure.
@@ -101,20 +112,25 @@ class MoriEngine:
         self._sink_pool = allocate_pool(mmap.PAGESIZE, pool.gpu)
         self._sink = self._describe(self._sink_pool, 0, mmap.PAGESIZE)
         own = self._engine.get_engine_desc()
-        self.details = encode(MoriOffer(own.pack(), [region.pack() for region in self._regions]))
+        self.offer = MoriOffer(own.pack(), [region.pack() for region in self._regions])
         self._register_now(own, self._regions)
         if tier:
             _, regions = self._add_source(tier.registrable(region_bytes), region_bytes)
             self._register_now(own, regions)
 
     def reach(self, remote: RemoteEngine) -> None:
-        """Connect, and prove the path by a read, which changes nothing in the peer's pool."""
+        """Connect, and prove the path by reads, which change nothing in the peer's pool."""
         self._meet(remote.engine)
+        # MORI picks a queue pair by the uid, so this reads once on each.
+        first = next(self._uids) * self._queue_pairs
+        reads = []
         try:
-            status = self._engine.read(self._sink, 0, remote.regions[0], 0, 1, next(self._uids))
+            for uid in range(first, first + self._queue_pairs):
+                reads.append(self._engine.read(self._sink, 0, remote.regions[0], 0, 1, uid))
         except RuntimeError as error:
+            self._retained += reads
             raise TransportError(f"cannot reach {remote.engine.host}: {error}") from error
-        self._wait([status])
+        self._wait(reads)
 
     def write(self, remote: RemoteEngine, source: Pool, spans: np.ndarray) -> None:
         if source not in self._sources:
@@ -130,7 +146,9 @@ class MoriEngine:
                 # The traceback is all that still holds the statuses of the call that raised.
                 self._retained += [earlier, error]
                 cause = f"cannot reach {remote.engine.host}: {error}"
-                raise PostedWorkError(cause, final=False) from error
+                # A GPU's host tier has queue pairs of its own, which the sink cannot flush.
+                final = source.gpu == self._sink_pool.gpu and self._flush(remote)
+                raise PostedWorkError(cause, final) from error
             self._wait(earlier, later)
             earlier = later
         self._wait(earlier)
@@ -142,6 +160,14 @@ class MoriEngine:
         self._engine.remove_backend(self._io.BackendType.RDMA)
         self._retained.clear()
         self._sink_pool.close()
+
+    def _flush(self, remote: RemoteEngine) -> bool:
+        """Return whether all work for this peer has ended, as a queue pair ends it in order."""
+        try:
+            self.reach(remote)
+        except TransportError as error:
+            return isinstance(error, PostedWorkError) and error.final
+        return True
 
     def _add_source(self, memory: Pool, region_bytes: int) -> tuple[np.ndarray, list[Any]]:
         edges = region_edges(memory.address, memory.nbytes, region_bytes)

@@ -1,31 +1,38 @@
 """Finds out whether a pool can be registered for RDMA, and if not, why.
 
 MORI aborts the process on a refusal, and one errno stands for several causes. So a child process
-asks the NIC one question at a time, and then tries MORI itself.
+picks the rank's NIC, asks it one question at a time, and then tries MORI itself. Last, the rank
+registers the very regions of its pool without MORI, so that a refusal is only an errno.
 """
 
 import errno
+import itertools
 import mmap
 import os
 import resource
 from contextlib import closing
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hardware import runtime
 from hardware.memory import Pool, allocate_pool
 from hardware.vendor import mori_problem
 from protocol.config import TransportConfig
 from protocol.errors import ConfigError, KvferryError
 from transport.backends.mori_engine import MoriEngine
 from transport.child import Child, serve
-from transport.rdma.regions import HUGE_PAGE_BYTES, MAX_REGIONS
+from transport.rdma.affinity import assign_nics
+from transport.rdma.regions import HUGE_PAGE_BYTES, MAX_REGIONS, region_edges
 from transport.rdma.verbs import READ_WRITE, Nic, open_nics, sysfs_devices
 
 TIMEOUT_S = 900.0  # The child may have to pin as much memory as the pool holds.
 PAGE = mmap.PAGESIZE
+PROC_SELF = Path("/proc/self")
+CAP_IPC_LOCK = 14
 
 Cause = Literal[
     "region_limit",
@@ -33,6 +40,7 @@ Cause = Literal[
     "memlock",
     "access_flags",
     "gpu_direct",
+    "sub_range",
     "no_device",
     "provider_mismatch",
     "mori_missing",
@@ -55,6 +63,10 @@ FIXES: dict[Cause, str] = {
     "gpu_direct": (
         "Load the GPU's peer-memory driver, or use a kernel and NIC driver with dma-buf. If this "
         "NIC is not meant for GPUs, name the others in --rdma-devices."
+    ),
+    "sub_range": (
+        "Update the kernel and the NIC's driver, or load the GPU's peer-memory driver. For host "
+        "memory, lower --rdma-region-bytes."
     ),
     "no_device": (
         "Load the NIC's RDMA driver, bring its port up, and check --rdma-devices. Without an RDMA "
@@ -79,6 +91,7 @@ class Finding(Struct, frozen=True):
     detail: str = ""
     region_bytes: int = 0  # The pool is registered in regions of this size. It is 0 on failure.
     passed_over: str = ""  # It says which of the chosen NICs cannot be opened, if others can.
+    nic: str = ""  # This NIC was probed, and MORI must be given no other.
 
     @property
     def fix(self) -> str:
@@ -89,7 +102,18 @@ class Finding(Struct, frozen=True):
             raise ConfigError(f"RDMA cannot work ({self.cause}): {self.detail}. {self.fix}")
 
 
+def probe_pool(pool: Pool, config: TransportConfig, host: str) -> Finding:
+    finding = probe(pool.nbytes, pool.gpu, config, host)
+    if not finding.region_bytes:
+        return finding
+    nics = open_nics([finding.nic])
+    if not nics:
+        return Finding("provider_mismatch", f"libibverbs can no longer open {finding.nic}")
+    return rehearse(nics[0], pool, finding.region_bytes) or finding
+
+
 def probe(pool_bytes: int, gpu: int | None, config: TransportConfig, host: str) -> Finding:
+    """Probe for a pool that need not exist. It allocates only one region."""
     names = chosen_devices(config)
     if isinstance(names, Finding):
         return names
@@ -100,7 +124,7 @@ def probe(pool_bytes: int, gpu: int | None, config: TransportConfig, host: str) 
             answer = child.call("ask_nics", names, pool_bytes, gpu, config.rdma_region_bytes)
             finding = msgspec.convert(answer, Finding)
             if finding.region_bytes:
-                child.call("start_mori", gpu, config, host)
+                child.call("start_mori", gpu, replace(config, rdma_devices=(finding.nic,)), host)
         except KvferryError as error:
             return Finding("mori_failed", str(error))
     return finding
@@ -124,12 +148,29 @@ def chosen_devices(config: TransportConfig) -> list[str] | Finding:
     return active or Finding("no_device", f"no port is active on {', '.join(names) or 'any NIC'}")
 
 
+def memlock_limit() -> int | None:
+    """Return how many bytes this process may pin, if that is limited."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if limit == resource.RLIM_INFINITY or _may_lock_any_amount() else limit
+
+
+def _may_lock_any_amount() -> bool:
+    """The kernel honours CAP_IPC_LOCK only in the first user namespace, which maps every id."""
+    try:
+        status, ids = (PROC_SELF / "status").read_text(), (PROC_SELF / "uid_map").read_text()
+    except OSError:
+        return False
+    effective = int(status.partition("CapEff:")[2].split()[0], 16)
+    return bool(effective >> CAP_IPC_LOCK & 1) and ids.split() == ["0", "0", str(2**32 - 1)]
+
+
 def diagnose(nic: Nic, host_page: Pool, sample: Pool, pool_bytes: int) -> Finding:
     """Try a page, a region and a pool's worth. `sample` is one region of the pool's own kind."""
 
     def refusal(cause: Cause, what: str, error: int, held: int, asked: int) -> Finding:
-        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        if error in (errno.ENOMEM, errno.EPERM) and held <= limit < held + asked + PAGE:
+        limit = memlock_limit()
+        at_limit = limit is not None and held <= limit < held + asked + PAGE
+        if at_limit and error in (errno.ENOMEM, errno.EPERM):
             return Finding("memlock", f"only {limit:,} bytes may be locked, of {pool_bytes:,}")
         return Finding(cause, f"{nic.name} refuses {what} ({os.strerror(error)})")
 
@@ -139,6 +180,8 @@ def diagnose(nic: Nic, host_page: Pool, sample: Pool, pool_bytes: int) -> Findin
         return refusal("total_limit", "even one page", error, 0, PAGE)
     if sample.gpu is not None and (error := nic.register(sample, PAGE)):
         return refusal("gpu_direct", "even one page of GPU memory", error, PAGE, PAGE)
+    if sample.nbytes >= 2 * PAGE and (error := nic.register(sample, PAGE, offset=PAGE)):
+        return refusal("sub_range", "a page inside an allocation", error, 2 * PAGE, PAGE)
 
     region_bytes = _largest_region(nic, sample)
     held = 0
@@ -155,6 +198,22 @@ def diagnose(nic: Nic, host_page: Pool, sample: Pool, pool_bytes: int) -> Findin
     if held < pool_bytes:
         return Finding("region_limit", f"{detail}, and the pool needs over {MAX_REGIONS} of those")
     return Finding("region_limit", detail, region_bytes)
+
+
+def rehearse(nic: Nic, pool: Pool, region_bytes: int) -> Finding | None:
+    """Register the regions that MORI will, and release them. Return the refusal, if any."""
+    edges = region_edges(pool.address, pool.nbytes, region_bytes).tolist()
+    try:
+        for start, end in itertools.pairwise(edges):
+            if error := nic.register(pool, end - start, offset=start):
+                nic.release()
+                alone = nic.register(pool, end - start, offset=start)
+                detail = f"{nic.name} refuses bytes {start:,} to {end:,} of the pool"
+                cause: Cause = "sub_range" if alone else "total_limit"
+                return Finding(cause, f"{detail} ({os.strerror(error)})", nic=nic.name)
+    finally:
+        nic.release()
+    return None
 
 
 def _largest_region(nic: Nic, sample: Pool) -> int:
@@ -176,33 +235,39 @@ def _largest_region(nic: Nic, sample: Pool) -> int:
     return low * unit
 
 
+def _host_nic(names: list[str]) -> str:
+    """Return the NIC that MORI's variable picks for host memory, or else the first."""
+    by_index = {str(index): name for index, name in enumerate(names)}
+    return by_index.get(os.environ.get("MORI_IO_RDMA_NIC_IDX", ""), names[0])
+
+
 class _Prober:
     """Runs in the child process, where an abort by MORI or the driver does no harm."""
 
     def ask_nics(
         self, names: list[str], pool_bytes: int, gpu: int | None, region_bytes: int
     ) -> Finding:
-        """Return the worst finding, because MORI may pick any of these NICs."""
+        """Pick the NIC for this memory, and probe no other."""
         listed = f"the kernel lists {', '.join(names)}"
         try:
-            nics = open_nics(names)
+            nics = {nic.name: nic for nic in open_nics(names)}
         except (OSError, AttributeError) as error:
             return Finding("provider_mismatch", f"{listed}, but libibverbs is unusable: {error}")
         if not nics:
             return Finding("provider_mismatch", f"{listed}, but libibverbs can open none")
         self._memory = allocate_pool(PAGE, None), allocate_pool(min(region_bytes, pool_bytes), gpu)
-        findings = []
-        for index, nic in enumerate(nics):
-            # The last NIC keeps its regions, so that MORI's queues must fit beside a full pool.
-            nics[index - 1].release()
-            findings.append(diagnose(nic, *self._memory, pool_bytes))
-        worst = min(findings, key=lambda finding: finding.region_bytes)
-        opened = [nic.name for nic in nics]
+        opened = [name for name in dict.fromkeys(names) if name in nics]
+        if gpu is not None:
+            name = assign_nics(runtime.pci_addresses(), opened)[gpu]
+        else:
+            name = _host_nic(opened)
+        # The NIC keeps its regions, so that MORI's queues must fit beside a full pool.
+        finding = replace(diagnose(nics[name], *self._memory, pool_bytes), nic=name)
         if len(opened) == len(set(names)):
-            return worst
+            return finding
         # A pod is often given only some of its host's NICs, so this stops nothing.
         return replace(
-            worst, passed_over=f"{listed}, but libibverbs opens only {', '.join(opened)}"
+            finding, passed_over=f"{listed}, but libibverbs opens only {', '.join(opened)}"
         )
 
     def start_mori(self, gpu: int | None, config: dict[str, Any], host: str) -> None:
