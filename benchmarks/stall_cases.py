@@ -1,14 +1,15 @@
 """The requests of benchmarks/stalls.py: each field at its limit, in each dialect that has it."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from benchmarks.router_dialects import DIALECTS, Dialect
+from benchmarks.router_dialects import DIALECTS, SCHEMA, Dialect
 from protocol.requests import MAX_CHOICES
 from router.api import schema
-from router.api.body_json import MAX_KEYS
 from router.api.dialects.completions import MAX_PROMPTS
 from router.api.preprocessor import MAX_TOKENIZE_LENGTH
+from router.text.large_json import MAX_KEYS
 
 CONTEXT = 1 << 20
 BODY = (16 << 20) - 4096
@@ -76,14 +77,19 @@ def conversation_cases(dialect: Dialect) -> Iterator[Case]:
         turns = [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
         return {dialect.messages_field: turns}
 
-    def tools(schema_of_each: Body) -> Body:
+    def tools(schema_of_each: Body, count: int = schema.MAX_TOOLS) -> Body:
         def named(number: int) -> Body:
             function = dialect.tool.get("function", dialect.tool)
             place = "input_schema" if "input_schema" in function else "parameters"
             function = function | {"name": f"tool_{number}", place: schema_of_each}
             return dialect.tool | {"function": function} if "function" in dialect.tool else function
 
-        return {"tools": list(map(named, range(schema.MAX_TOOLS)))}
+        return {"tools": list(map(named, range(count)))}
+
+    def called() -> Body:
+        arguments = json.dumps(dict.fromkeys(range(1_000_000), 0), separators=(",", ":"))
+        call = {"id": "1", "function": {"name": "save", "arguments": arguments}}
+        return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
 
     is_chat = "chat" in dialect.path
     wide = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(240)}}
@@ -94,7 +100,12 @@ def conversation_cases(dialect: Dialect) -> Iterator[Case]:
     yield case("1 MB without a space", lambda: said("a" * 1_000_000))
     yield case("1 MB of special tokens", lambda: said("<|im_end|>" * 100_000))
     yield case("8,191 messages", lambda: said(*[prose(400)] * (schema.MAX_MESSAGES - 1)))
-    yield case("1,024 tools of 240 properties", lambda: tools(wide) | choices)
+    yield case("1,024 tools", lambda: tools(SCHEMA) | choices)
+    yield case(
+        "1,024 tools of 240 properties, refused", lambda: tools(wide) | {"stream": False}, 400
+    )
+    enum = {"enum": [1000.5] * 2_000_000}
+    yield case("a tool of 2M values, refused", lambda: tools(enum, 1) | {"stream": False}, 400)
     yield case("2M values of metadata", lambda: {"metadata": {"a": [1000.5] * 2_000_000}})
     yield case("2^17 keys of metadata", lambda: {"metadata": dict.fromkeys(range(MAX_KEYS), 0)})
     yield case("1M keys, refused", lambda: {"metadata": dict.fromkeys(range(1_000_000), 0)}, 413)
@@ -107,6 +118,7 @@ def conversation_cases(dialect: Dialect) -> Iterator[Case]:
         yield case(
             "prompt_logprobs of 90k tokens", lambda: said(prose(400_000)) | {"prompt_logprobs": 20}
         )
+        yield case("a call with 1M keys in its history, refused", called, 400)
         json_schema = {"type": "json_schema", "json_schema": {"name": "wide", "schema": wide}}
         yield case(
             "a schema of 240 properties", lambda: {"response_format": json_schema, "tools": []}

@@ -32,7 +32,7 @@ class Codec:
             )
         return bytes([PROTOCOL_VERSION]) + self._tag(body) + body
 
-    def decode(self, frame: bytes) -> Any:
+    def decode(self, frame: bytes | memoryview) -> Any:
         if not _HEADER_BYTES < len(frame) <= MAX_FRAME_BYTES:
             raise WireError(f"a frame of {len(frame)} bytes is truncated or oversized")
         if frame[0] != PROTOCOL_VERSION:

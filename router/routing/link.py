@@ -163,7 +163,7 @@ class ZmqLink:
             if self._socket is None or not _has_frame(self._socket):
                 return
             try:
-                message = self._codec.decode(self._socket.recv())
+                message = self._codec.decode(self._socket.recv(copy=False).buffer)
             except WireError as error:
                 # Tokens may be missing now, so its requests cannot go on over this connection.
                 logger.error("dropping the connection to %s: %s", self._address, error)

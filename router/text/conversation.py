@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Container
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
+
+from router.text.large_json import read_object
 
 MAX_ARGUMENT_NESTING = 60  # Templates print arguments by recursion.
 JsonObject = dict[str, Any]
@@ -24,7 +25,7 @@ class PastCall(Struct):
         if not isinstance(self.arguments, str):
             return self.arguments or {}
         with contextlib.suppress(ValueError, RecursionError):
-            arguments = msgspec.json.decode(self.arguments, type=dict)
+            arguments = read_object(self.arguments)
             if not _nested_too_deep(arguments):
                 return arguments
         return {"arguments": self.arguments}

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from llguidance import regex_to_lark
 
 from router.text.conversation import JsonObject
+from router.text.large_json import dumps
 
 ANY_TEXT = "/(?s:.*)/"
 LINE_BREAKS = "/\\n{1,2}/?"
@@ -52,7 +53,7 @@ class Rules:
         return " ".join(f"<[{ids[part]}]>" if part in ids else quoted(part) for part in parts)
 
     def json(self, schema: JsonObject) -> str:
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": _OPTIONS}))
+        return self.rule("%json " + dumps({**schema, "x-guidance": _OPTIONS}))
 
     def text_before(self, closer: str, conditions: Sequence[str] = ()) -> str:
         """Match text that meets the conditions and does not hold the closer, and then the closer.

@@ -1,7 +1,6 @@
 """Renders a conversation with the model's chat template, as transformers would."""
 
 import hashlib
-import json
 import logging
 import os
 import re
@@ -35,6 +34,7 @@ from router.text.history import (
     with_numbered_calls,
     with_single_calls,
 )
+from router.text.large_json import dumps
 from router.text.tools.formats import is_mistral
 from router.text.tools.token_calls import KIMI_TOKENS
 
@@ -99,7 +99,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _compile(source: _Source) -> jinja2.Template:

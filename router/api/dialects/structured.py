@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
 from router.api.body_json import check_nesting
 from router.api.schema import Strict
 from router.errors import invalid
 from router.text.conversation import Constraint, JsonObject
+from router.text.large_json import read_object
 
 Choices = Annotated[list[str], Meta(min_length=1)]
 KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...]
@@ -78,7 +78,7 @@ def only_constraint(found: list[Constraint]) -> Constraint | None:
 
 def _schema_in(text: str, field: str) -> Any:
     try:
-        schema = msgspec.json.decode(text, type=dict)
+        schema = read_object(text)
     except (ValueError, RecursionError):
         raise invalid(field, "must be a JSON schema, or a string that holds one") from None
     check_nesting(schema, field)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from router.text.conversation import MAX_ARGUMENT_NESTING
+from router.text.large_json import dumps
 from router.text.tools.scanner import END, Markers, Parse, Scanner, Sink
 
 INVALID: Any = object()
@@ -21,7 +22,11 @@ _CODE = re.compile(
 )
 _CONTROLS = [chr(code) for code in range(0x20)]
 
-to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def to_json(value: Any) -> str:
+    return dumps(value, ensure_ascii=False, allow_nan=False)
 
 
 def from_json(text: str) -> Any:
@@ -33,7 +38,7 @@ def from_json(text: str) -> Any:
 
 
 def escaped(text: str) -> str:
-    return to_json(text)[1:-1]
+    return _quoted(text)[1:-1]
 
 
 class JsonReader:

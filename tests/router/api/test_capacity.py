@@ -12,6 +12,7 @@ from router.api import body_json
 from router.api.capacity import MemoryBudget, MemoryHold
 from router.api.pieces import LargeItems, encode, json_pieces
 from router.errors import ApiError
+from router.text import large_json
 from router.text.stop_strings import StopStrings, unfinished_marker
 from tests.router.routing.test_failures import PATH
 from tests.router.simulated import wait_until
@@ -120,12 +121,14 @@ def test_pieces_add_up_to_the_json_and_stay_small():
 
 
 @pytest.mark.parametrize("ending", [b"1e3", b'"\\ud83d\\ude00\xc3\xa9"', b"[{}, null, -0.5]"])
-def test_a_body_of_very_many_values_is_read_like_any_other(monkeypatch, ending):
+def test_a_body_of_very_many_values_is_read_and_written_like_any_other(monkeypatch, ending):
     raw = b'{"a": {"b": [1, "\\n", true]}, "prompt": %b}' % ending
     quickly = body_json.decode_object(raw)
-    monkeypatch.setattr(body_json, "QUICK_COMMAS", -1)
-    assert body_json.decode_object(raw) == quickly == json.loads(raw)
-    monkeypatch.setattr(body_json, "MAX_KEYS", 2)
+    for name in "QUICK_QUOTES", "QUICK_VALUES":
+        monkeypatch.setattr(large_json, name, -1)
+    assert body_json.decode_object(raw) == large_json.read_object(raw.decode()) == quickly
+    assert large_json.dumps(quickly, ensure_ascii=False) == json.dumps(quickly, ensure_ascii=False)
+    monkeypatch.setattr(large_json, "MAX_KEYS", 2)
     for broken, problem in (
         (b'{"prompt": NaN}', "prompt: holds NaN"),
         (b'{"user": "\\ud83d"}', "user: holds"),

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from router.api.answer import Answer
 from router.api.dialects.base import Dialect, Reply
-from router.api.dialects.responses.reply import ResponsesReply
+from router.api.dialects.responses.reply import ResponsesReply, repeated_fields
 from router.api.dialects.responses.request import ResponsesBody, translate
 from router.api.dialects.responses.tools import ToolSet
 from router.api.schema import parse_body
@@ -21,9 +21,10 @@ class ResponsesDialect(Dialect):
         self._body = parse_body(raw, ResponsesBody)
         self._tools = ToolSet()
         self.request = translate(self._body, self._tools)
+        self._repeated = repeated_fields(self._body)  # A large body is parsed off the event loop.
 
     def reply(self, answer: Answer) -> Reply:
-        return ResponsesReply(answer, self._body, self._tools)
+        return ResponsesReply(answer, self._body, self._repeated, self._tools)
 
     def streams_error(self, error: ApiError) -> bool:
         """Codex knows that its context is full only from a response.failed event."""

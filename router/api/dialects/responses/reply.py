@@ -21,15 +21,18 @@ from router.api.pieces import encode
 from router.errors import CONTEXT_EXCEEDED, ApiError
 from router.text.conversation import JsonObject
 from router.text.events import CallArguments, CallStart, Event, Reasoning, Text
+from router.text.large_json import dumps
 
 
 class ResponsesReply(BlockReply):
     """A response whose output items are reasoning, messages and calls."""
 
-    def __init__(self, answer: Answer, body: ResponsesBody, tools: ToolSet) -> None:
+    def __init__(
+        self, answer: Answer, body: ResponsesBody, repeated: JsonObject, tools: ToolSet
+    ) -> None:
         super().__init__(answer)
         self._tools = tools
-        self._constant = _constant_fields(answer, body)
+        self._constant = _constant_fields(answer, body) | repeated
         self._numbers = itertools.count()
         self._items: list[OutputItem] = []
         self._deltas: list[str] = []  # These are the open item's.
@@ -119,6 +122,12 @@ class ResponsesReply(BlockReply):
         return named_event(name, **fields, sequence_number=next(self._numbers))
 
 
+def repeated_fields(body: ResponsesBody) -> JsonObject:
+    """Encode, once, the fields of any size that a stream repeats three times."""
+    fields = {"instructions": body.instructions, "tools": body.tools, "metadata": body.metadata}
+    return {name: Raw(dumps(value, separators=(",", ":"))) for name, value in fields.items()}
+
+
 def _constant_fields(answer: Answer, body: ResponsesBody) -> JsonObject:
     """A response repeats the settings that it was made with."""
     sampling = answer.choices[0].prompt.sampling if answer.choices else body
@@ -128,16 +137,13 @@ def _constant_fields(answer: Answer, body: ResponsesBody) -> JsonObject:
         "object": "response",
         "created_at": int(time.time()),
         "model": answer.model,
-        "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "tools": Raw(encode(body.tools)),
         "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
         "reasoning": {"effort": body.reasoning.effort if body.reasoning else None, "summary": None},
         "text": {"format": text_format or {"type": "text"}},
-        "metadata": body.metadata,
         "truncation": "disabled",
         "previous_response_id": None,
         "background": False,

@@ -1,0 +1,86 @@
+"""Reads and writes a client's JSON without holding the GIL for long.
+
+The fast codecs work in one call, during which every stream pauses. So JSON with very many values is
+left to the standard library's Python code, which is far slower but lets other threads run.
+"""
+
+import io
+import json
+import json.scanner
+import math
+import re
+from typing import Any
+
+import msgspec
+
+MAX_KEYS = 1 << 17  # This is for one object, which is built in one call in any case.
+# msgspec reads this many commas, or this many quotation marks, in about 40 ms.
+QUICK_COMMAS, QUICK_QUOTES = (1 << 20) + 1024, 2 * MAX_KEYS
+QUICK_VALUES = 1 << 14  # The standard library writes this many in 10 ms at most.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class TooManyKeys(ValueError):
+    """An object has over MAX_KEYS."""
+
+
+def is_quick_to_read(text: bytes) -> bool:
+    return len(text) <= QUICK_QUOTES or (
+        text.count(b",") <= QUICK_COMMAS and text.count(b'"') <= QUICK_QUOTES
+    )
+
+
+def read_object(text: str) -> dict[str, Any]:
+    """Decode a JSON object, or raise ValueError or RecursionError."""
+    if is_quick_to_read(data := text.encode()):
+        return msgspec.json.decode(data, type=dict)
+    if not isinstance(value := read_slowly(text), dict):
+        raise ValueError("it is no object")
+    return cleaned(value, may_replace=False)
+
+
+def read_slowly(text: str) -> Any:
+    """Unlike msgspec, this takes NaN and lone surrogates. So its result must be `cleaned`."""
+    decoder = json.JSONDecoder(object_pairs_hook=_as_object)
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder.decode(text)
+
+
+def cleaned(value: Any, may_replace: bool) -> Any:
+    """Return a value that JSON can hold, or raise ValueError. Lone surrogates may be replaced."""
+    if isinstance(value, list):
+        return [cleaned(item, may_replace) for item in value]
+    if isinstance(value, dict):
+        return {cleaned(k, may_replace): cleaned(v, may_replace) for k, v in value.items()}
+    if isinstance(value, str) and not value.isascii():
+        if may_replace:
+            return _SURROGATE.sub("\ufffd", value)
+        value.encode()  # This raises on a surrogate.
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("a number is not finite")
+    return value
+
+
+def dumps(value: Any, **options: Any) -> str:
+    """Return what `json.dumps` does."""
+    if _is_quick_to_write(value):
+        return json.dumps(value, **options)
+    written = io.StringIO()
+    json.dump(value, written, **options)  # Unlike dumps, this encodes in Python.
+    return written.getvalue()
+
+
+def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(pairs) > MAX_KEYS:
+        raise TooManyKeys(f"an object has over {MAX_KEYS} keys")
+    return dict(pairs)
+
+
+def _is_quick_to_write(value: Any) -> bool:
+    level, room = [value], QUICK_VALUES
+    while containers := [item for item in level if isinstance(item, (dict, list))]:
+        if (room := room - sum(map(len, containers))) < 0:
+            return False
+        members = (item.values() if isinstance(item, dict) else item for item in containers)
+        level = [child for children in members for child in children]
+    return True
