@@ -124,7 +124,7 @@ async def measure(folder: str, template: str, chosen: list[Case]) -> list[tuple[
                 )
                 await asyncio.sleep(0.1)  # Freeing a request takes time too.
                 if any(status != case.status for status, _ in replies):
-                    print(f"{case.name} was answered with {replies}")
+                    raise RuntimeError(f"{case.name} was answered with {replies}")
                 results.append((clock_ms := 1000 * gaps[0], cpu_ms := 1000 * gaps[1]))
                 size, memory = (
                     replies[0][1] >> 20,

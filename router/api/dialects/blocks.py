@@ -26,23 +26,27 @@ class BlockReply(Reply):
         self._continued_by: type | None = None  # Events of this type add to the open block.
 
     def whole(self) -> Iterator[bytes]:
-        self.step(self._answer.choices[0])
+        for _ in self._events(self._answer.choices[0]):
+            pass  # Joining the events of a long answer would hold the GIL, to no purpose.
         yield encode(self._snapshot())
 
     def step(self, choice: Choice) -> bytes:
-        events = [self._begin()] if choice.is_first else []
+        return b"".join(self._events(choice))
+
+    def _events(self, choice: Choice) -> Iterator[bytes]:
+        if choice.is_first:
+            yield self._begin()
         for event in choice.events:
             if type(event) is not self._continued_by:
                 if self._continued_by:
-                    events.append(self._close_block(cut_off=False))
-                events.append(self._open_block(event))
+                    yield self._close_block(cut_off=False)
+                yield self._open_block(event)
                 self._continued_by = CallArguments if type(event) is CallStart else type(event)
             if not isinstance(event, CallStart):
-                events.append(self._add_to_block(event))
+                yield self._add_to_block(event)
         if choice.finish_reason and self._continued_by:
             in_call = self._continued_by is CallArguments and not choice.parser.called
-            events.append(self._close_block(cut_off=in_call or choice.finish_reason == "length"))
-        return b"".join(events)
+            yield self._close_block(cut_off=in_call or choice.finish_reason == "length")
 
     @abstractmethod
     def _begin(self) -> bytes: ...
