@@ -6,7 +6,6 @@ Run `python -m benchmarks.router`. It exits with 1 if a figure misses its target
 import argparse
 import asyncio
 import contextlib
-import io
 import itertools
 import json
 import multiprocessing
@@ -169,32 +168,6 @@ async def added_ttft(folder: str, repeats: int) -> list[Figure]:
     return [Figure(f"added TTFT, chat of {len(prompt)} tokens: median ms", added, at_most=2)]
 
 
-async def stall(folder: str) -> list[Figure]:
-    """Measure the longest pause in a stream while the router reads the largest bodies allowed."""
-    large = [
-        ("/tokenize", {"prompt": TEXT * ((4 << 20) // len(TEXT))}),
-        ("/v1/completions", {"prompt": "word " * (3 << 20)}),
-        ("/v1/completions", {"prompt": [1000] * 2_000_000}),
-    ]
-    bodies = [(path, json.dumps(body).encode()) for path, body in large]
-
-    async def send_large(session: aiohttp.ClientSession) -> None:
-        for path, body in bodies:
-            await (await session.post(path, data=io.BytesIO(body))).read()
-
-    async with (
-        rig(folder, step_s=0.01) as (session, _, _),
-        session.post("/v1/chat/completions", json=chat(TEXT, 30_000)) as reply,
-    ):
-        sending, times = asyncio.create_task(send_large(session)), []
-        while not sending.done():
-            await reply.content.readany()
-            times.append(time.perf_counter())
-        await sending
-    pause = max(later - earlier for earlier, later in itertools.pairwise(times))
-    return [Figure("a stream beside the largest prompts: longest pause, ms", round(1000 * pause))]
-
-
 def placement() -> list[Figure]:
     """Time the worst case: every worker has room, and holds a different part of the prompt."""
     draws = random.Random(0)
@@ -269,7 +242,6 @@ async def measure(folder: str) -> bool:
         lambda: added_ttft(folder, 1),
         lambda: added_ttft(folder, 6),
         lambda: added_ttft(folder, 30),
-        lambda: stall(folder),
         lambda: affinity(folder),
     ):
         met += [figure.report() for figure in await part()]

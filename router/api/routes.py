@@ -97,7 +97,7 @@ class InferenceRoutes:
         try:
             await self._submit(writer)
             await writer.ready.wait()
-            if isinstance(writer, StreamingResponseWriter) and writer.unsent:
+            if isinstance(writer, StreamingResponseWriter) and writer.has_begun:
                 return await writer.send(request, self.sender)
         finally:
             # A client that disconnects cancels this task, wherever it waits. Popping also breaks

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import time
-from collections import deque
+from collections.abc import Iterator
 
 from aiohttp import HttpVersion11, web
 
@@ -156,12 +156,16 @@ class StreamingResponseWriter(ResponseWriter):
         self, parsed: ParsedRequest, dialect: Dialect, answer: Answer, context: RequestContext
     ) -> None:
         super().__init__(parsed, dialect, answer, context)
-        # These steps wait for `send`: as events, or as copies of their choices to be rendered.
-        self.unsent: deque[bytes | Choice] = deque()
+        self._unsent: list[bytes] = []  # These events wait for the headers to be sent.
+        self._unrendered: list[Choice] = []  # These steps wait for `send`, as copies of choices.
         self._woken = asyncio.Event()
         self._transport: asyncio.Transport | None = None
         self._chunked = True
         self._unread, self._unread_limit = 0, MAX_UNREAD_BYTES
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._unsent or self._unrendered)
 
     async def send(self, request: web.Request, sender: ChunkSender) -> web.StreamResponse:
         """Return once the last event is written, though the client may not have read it."""
@@ -169,11 +173,16 @@ class StreamingResponseWriter(ResponseWriter):
         try:
             await response.prepare(request)
             self._chunked, self._transport = request.version >= HttpVersion11, request.transport
-            await self._send_unsent(response, sender)
-            while not self._ended.is_set():
-                self._woken.clear()
-                await self._woken.wait()
-                await self._send_unsent(response, sender)
+            self._write(b"".join(self._unsent))
+            self._unsent.clear()
+            while self._unrendered or not self._ended.is_set():
+                if steps := self._unrendered[:]:
+                    await sender.send(response, self._render(steps))
+                    del self._unrendered[: len(steps)]  # Until now, no newer step could pass them.
+                    self._use_memory(-self._token_bytes * sum(len(s.token_ids) for s in steps))
+                else:
+                    self._woken.clear()
+                    await self._woken.wait()
             self._write(self.reply.failure(self.error) if self.error else self.reply.ending())
         except ApiError as error:  # It came in the middle of an event.
             self._cut_off(error.with_traceback(None))
@@ -181,23 +190,17 @@ class StreamingResponseWriter(ResponseWriter):
             self._context.error = self.error
         return response
 
-    async def _send_unsent(self, response: web.StreamResponse, sender: ChunkSender) -> None:
-        """A step stays in line until it is sent, so that no newer one can pass it."""
-        while self.unsent:
-            if isinstance(step := self.unsent[0], bytes):
-                self._write(step)
-            else:
-                await sender.send(response, self.reply.large_step(step))
-                self._use_memory(-len(step.token_ids) * self._token_bytes)
-            self.unsent.popleft()
+    def _render(self, steps: list[Choice]) -> Iterator[bytes]:
+        for step in steps:
+            yield from self.reply.large_step(step) if step.is_first else [self.reply.step(step)]
 
     def _end(self) -> None:
         super()._end()
         self._woken.set()
 
     def _emit(self, choice: Choice, tokens: int) -> None:
-        if self.repeats_prompt and (choice.is_first or self.unsent):
-            self.unsent.append(copy.copy(choice))
+        if self.repeats_prompt and (choice.is_first or self._unrendered):
+            self._unrendered.append(copy.copy(choice))
             self._use_memory(len(choice.token_ids) * self._token_bytes)
             self._woken.set()
             self.ready.set()
@@ -206,7 +209,7 @@ class StreamingResponseWriter(ResponseWriter):
             if choice.is_first:  # This comes all at once, however fast the client reads.
                 self._unread_limit += len(events)
             if self._transport is None:
-                self.unsent.append(events)
+                self._unsent.append(events)
                 self.ready.set()
             else:
                 self._write(events)

@@ -19,6 +19,10 @@ from router.routing.request_metrics import RequestMetrics
 
 logger = logging.getLogger(__name__)
 
+PAIRING_S = (
+    30.0  # A new decode worker has this long to pair, before it is given prompts to compute.
+)
+
 
 @dataclass
 class Placer:
@@ -36,19 +40,18 @@ class Placer:
     def __post_init__(self) -> None:
         self._loads = LoadTracker()
         self._request_ids = itertools.count(1)
-        self._fall_back_at = self.registry.clock() + self.config.fallback_grace_s
+        self._unpaired_since = self.registry.clock()
 
     def tick(self, now: float) -> None:
         """Put off the fallback, unless decode workers are ready and have no prefill worker."""
         if self.registry.ready or not self.registry.decodes:
-            self._fall_back_at = now + self.config.fallback_grace_s
+            self._unpaired_since = now
 
     def place(
         self, attempt: Attempt, closed: Closed, yields: bool, now: float
     ) -> Dispatch | Wait | Lane:
         registry, prompt, model = self.registry, attempt.generation.prompt, self.registry.model
-        may_fall_back = registry.was_ready and (attempt.is_retry or now >= self._fall_back_at)
-        if not model or not (registry.ready or may_fall_back):
+        if not model or not (registry.ready or self._may_fall_back(attempt, now)):
             return Wait.FULL
         with_prefill = registry.ready and not registry.membership.unified
         if not (candidates := self.guard.candidates(attempt, with_prefill, now)):
@@ -87,6 +90,13 @@ class Placer:
         account = self.fair_share.accounts[attempt.generation.tenant]
         self.fair_share.started(account, demand.to_compute(charge.prefill or charge.decode))
         return Dispatch(attempt, request_id, decode, prefill, charge, account, caches, held)
+
+    def _may_fall_back(self, attempt: Attempt, now: float) -> bool:
+        registry, waited_s = self.registry, now - self._unpaired_since
+        all_new = not any(registry.workers[load.id].was_paired for load in registry.decodes)
+        if registry.prefills and registry.decodes and all_new and waited_s < PAIRING_S:
+            return False
+        return registry.was_ready and (attempt.is_retry or waited_s >= self.config.fallback_grace_s)
 
 
 def _hash_with_answer(attempt: Attempt, model: ModelInfo) -> list[int]:

@@ -40,6 +40,7 @@ class WorkerHandle:
         self.id = status.id
         self.group = group
         self.draining_since = 0.0  # This is 0 unless the worker is draining.
+        self.was_paired = False
         self.status = status
         self.load = WorkerLoad(status.id, group)
         self.commands = WorkerCommands(status.id)
@@ -51,6 +52,7 @@ class WorkerHandle:
         self.status, draining = status, status.state == "draining"
         self.draining_since = (self.draining_since or self._registry.clock()) if draining else 0.0
         apply_status(self.load, status)
+        self.was_paired = self.was_paired or bool(self.load.partners)
 
     def connected(self) -> None:
         self.link.send(WatchCache())

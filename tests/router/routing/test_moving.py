@@ -1,10 +1,12 @@
-"""A node that vanishes without a word, and choices that move together."""
+"""Requests that move: off a node that vanishes, with all their choices, and to a new worker."""
 
 import asyncio
 import contextlib
 
+import pytest
+
 from tests.router.routing.test_failures import PATH, busy_decode
-from tests.router.simulated import wait_until
+from tests.router.simulated import finish, wait_until
 
 
 class Cable:
@@ -65,3 +67,30 @@ def test_begun_choices_move_as_one_request(simulate):
     rest = response.read()
     assert rest.endswith(b"[DONE]\n\n") and len(events) + rest.count(b"text_compl") == 21 * 30
     assert len(cluster.generates) == 1
+
+
+@pytest.mark.parametrize("pairs", [True, False])
+def test_requests_wait_for_the_only_decode_workers_replacement_to_pair(
+    simulate, monkeypatch, pairs
+):
+    cluster, router = simulate(fallback_grace_s=0.001)
+    [prefill], cluster.hold_after = cluster.role("prefill"), 1
+    moved = router.start(PATH, {"prompt": "a"})
+    cluster.kill(busy_decode(cluster))
+    wait_until(lambda: router.metric("workers") == 1)
+    fresh = router.start(PATH, {"prompt": "b"})
+    successor = cluster.add_worker("decode", state="starting")
+    successor.unhealthy, successor.state, cluster.hold_after = {prefill.id}, "ready", None
+    cluster.wait_until_connected()
+    wait_until(lambda: router.metric("num_requests_waiting") == 2)
+    for _ in range(5):  # The router's timers try the queue again meanwhile.
+        router.settle()
+    assert not successor.generates
+    if pairs:
+        successor.unhealthy = set()
+    else:
+        monkeypatch.setattr("router.routing.placer.PAIRING_S", 0)
+    assert finish(moved).status == finish(fresh).status == 200
+    assert [request.prefill for request in successor.generates] == [
+        prefill.id if pairs else None
+    ] * 2
