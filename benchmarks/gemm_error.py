@@ -1,22 +1,25 @@
-"""The error of each form of the quantized GEMM against float32, from emulated AMD assembly.
+"""The error of each form of the quantized GEMM against float32.
 
-    python -m benchmarks.gemm_error gfx942|gfx950
+    python -m benchmarks.gemm_error gfx942|gfx950|gpu
 
-Both sides get the same weights and the same bfloat16 inputs, so only the arithmetic counts.
+AMD's assembly is emulated, and `gpu` is this machine's card. Both sides get the same weights and
+the same bfloat16 inputs, so only the arithmetic counts.
 """
 
 import argparse
+import contextlib
 import math
 
 import torch
 from torch import Tensor
 
 from engine.selfcheck.deepseek_v4 import V4Shape, V4Trial
+from hardware.platform import resolve
 from protocol.config import EngineConfig
 from tests.cdna.emulator.cards import CARDS, worker_setup
 from tests.cdna.emulator.dispatch import emulating
 
-ROWS, OUTPUTS, INPUTS = 256, 128, 4096
+ROWS, OUTPUTS, INPUTS = 288, 128, 4096
 FORMS = {
     "native_gemm=off": {"native_gemm": "off"},
     "fp8_activations=off": {"fp8_activations": "off"},
@@ -32,9 +35,10 @@ def inputs(trial: V4Trial, outliers: bool) -> Tensor:
 
 
 def error(arch: str, kernels: dict[str, str], bits: int, outliers: bool) -> float:
-    trial = V4Trial(worker_setup(arch, EngineConfig(folder="", kernels=kernels)), V4Shape())
+    config = EngineConfig(folder="", kernels=kernels)
+    trial = V4Trial(resolve(config) if arch == "gpu" else worker_setup(arch, config), V4Shape())
     weight, x = trial.matrices(1, OUTPUTS, INPUTS, bits), inputs(trial, outliers)
-    with emulating(arch):
+    with contextlib.nullcontext() if arch == "gpu" else emulating(arch):
         actual = trial.kernels.grouped_gemm(x, weight)
     exact = x.float() @ weight.read(0).T
     return math.sqrt(torch.sum((actual - exact) ** 2) / torch.sum(exact**2))
@@ -42,7 +46,7 @@ def error(arch: str, kernels: dict[str, str], bits: int, outliers: bool) -> floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("arch", choices=CARDS)
+    parser.add_argument("arch", choices=[*CARDS, "gpu"])
     arch = parser.parse_args().arch
     for bits in (8, 4):
         for name, kernels in FORMS.items():

@@ -45,7 +45,17 @@ class Batch:
     peer_tokens: Sequence[int] = ()
     # The model leaves the hidden states that its drafter reads. Every view of a step shares them.
     aux_hidden_states: list[Tensor] = field(default_factory=list)
+    # While piecewise graphs are captured, this stands in for the calls of `outside_graphs`.
+    split_graph: Callable[[Callable[..., Tensor], Sequence[Tensor]], Tensor] | None = None
     _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def outside_graphs(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Return `function(self, *inputs)`, for work whose launches depend on a prompt's spans.
+
+        The inputs and the result have a row for each token. A piecewise graph calls the function
+        again in later steps, so it must take all else that it knows of a step from its batch.
+        """
+        return self.split_graph(function, inputs) if self.split_graph else function(self, *inputs)
 
     def with_logits_for(self, spans: Sequence[Span]) -> "Batch":
         """Return a view of this step that needs logits only for these spans' last tokens."""

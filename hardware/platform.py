@@ -158,7 +158,9 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
         table["unpack_kv"] = Default("off", "only the Triton kernels use it")
     table["dispatch"] = Default("routed", "sends a token only to the ranks of its experts")
     table["native_gemm"] = Default("off", "is written for bfloat16 on gfx942 and gfx950")
-    table["fp8_activations"] = Default("off", "needs native_gemm")
+    table["fp8_activations"] = Default(
+        "off", "is written for bfloat16 on Hopper, gfx942 and gfx950"
+    )
     if kernel.value == "triton" and platform.arch in CDNA_LDS_BYTES:
         table["sparse_prefill"] = Default("on", "more of a prompt's heads share each row read")
         table["split_kv"] = Default("on", "a few decodes cannot fill the card otherwise")
@@ -169,10 +171,13 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
     if kernel.value == "triton" and platform.capability >= 90:
         table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")
         table["sparse_prefill"] = Default("on", "more of a prompt's heads share each row read")
+        table["split_kv"] = Default("on", "a few decodes cannot fill the card otherwise")
         if dtype != "float32":
             table["prefill_attention"] = Default("cudnn", "faster than Triton on long prompts")
             if platform.capability == 90:
                 table["linear"] = Default("tma", "Triton, with the gate fused for long prompts too")
+        if platform.capability == 90 and dtype in BFLOAT16_ON_GPU:
+            table["fp8_activations"] = Default("on", "doubles the matrix units' rate on prompts")
     if platform.onednn and dtype in ("auto", "float32"):
         table["linear"] = Default("onednn", "packed weights are faster from two tokens on")
     if platform.kind == "cuda" and platform.capability < 80:
@@ -220,7 +225,9 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
     for name in table:
         if explicit.get(name) not in (None, "auto"):
             table[name] = Default(explicit[name], "set explicitly")
-    if table["native_gemm"].value == "off" and "fp8_activations" not in config.kernels:
+    native_off = table["native_gemm"].value == "off" and platform.capability != 90
+    by_default = table["fp8_activations"].value == "on" and "fp8_activations" not in config.kernels
+    if native_off and by_default:
         table["fp8_activations"] = Default("off", "needs native_gemm")
     if config.memory_bytes is None:
         share, free = memory_share(platform.gpu), free_memory(platform.gpu)
@@ -288,7 +295,8 @@ def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> N
     if kernels["experts"] == "triton":  # The reference takes every layout and rounding.
         native = platform.has_fp8 and dtype in BFLOAT16_ON_GPU
         switch_needs["native_gemm"] = native, "bfloat16, and a GPU with FP8 arithmetic"
-        switch_needs["fp8_activations"] = kernels["native_gemm"] == "on", "native_gemm = on"
+        rounds = kernels["native_gemm"] == "on" or (native and platform.capability == 90)
+        switch_needs["fp8_activations"] = rounds, "native_gemm = on, or bfloat16 on Hopper"
     for operation, choice in kernels.items():
         need = switch_needs.get(operation) if choice == "on" else needs.get(choice)
         if need and not need[0]:

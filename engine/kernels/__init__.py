@@ -16,6 +16,7 @@ import torch
 from engine.kernels import reference
 from engine.kernels.experts import reference as experts_reference
 from engine.kernels.experts.operands import GroupedWeight
+from engine.kernels.operands import FP8_GROUP
 from hardware.platform import ResolvedConfig
 
 
@@ -51,8 +52,12 @@ class Kernels:
         self.prefill_attention = bind(
             "prefill_attention", "cudnn" if cudnn else "attention", "prefill_attention"
         )
-        # The warm-up must run prompts of these lengths, so that cuDNN builds its plans early.
-        self.planned_lengths: tuple[int, ...] = _module("cudnn").PLANNED_LENGTHS if cudnn else ()
+        # The warm-up must run chunks with these starts and lengths, so that none compiles later.
+        self.planned_chunks: tuple[tuple[int, int], ...] = ()
+        if choices["prefill_attention"] != "torch":
+            self.planned_chunks += _module("attention").PLANNED_CHUNKS
+        if cudnn:
+            self.planned_chunks += _module("cudnn").PLANNED_CHUNKS
 
         self.uses_onednn = choices["linear"] == "onednn"
         self.uses_triton_gemm = choices["linear"] in ("tma", "triton")
@@ -86,6 +91,7 @@ class Kernels:
         weight = GroupedWeight.empty(shape, bits, self.dtype, device, native_fp8, int4_scales)
         # Without scaled matrix instructions FP4 is widened to 16 bits, so FP8 inputs gain nothing.
         takes_fp8 = bits == 8 or (bits == 4 and self._scaled_mfma and not int4_scales)
+        takes_fp8 &= not (weight.interleaved and (bits == 4 or weight.inputs % FP8_GROUP))
         if self._fp8_activations and takes_fp8 and not weight_only:
             weight.input_dtype = self.fp8
         return weight

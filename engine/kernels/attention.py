@@ -25,6 +25,10 @@ from engine.kernels.operands import KVCache
 MOST_SPLITS = 32
 # A decode program's registers hold this many query heads, and this many of their channels.
 MOST_QUERIES, MOST_CHANNELS = 64, 8192
+# A prompt's keys are split only into parts of at least this many.
+LEAST_PROMPT_SPLIT = 1024
+# The warm-up must run a chunk of this start and length, whose keys are split.
+PLANNED_CHUNKS = ((2 * LEAST_PROMPT_SPLIT - 2, 2),)
 
 
 class AttentionTile(NamedTuple):
@@ -48,7 +52,17 @@ def decode_tile(heads: int, row_bytes: int, fp8: bool) -> AttentionTile:
     return AttentionTile(queries, 64 if row_bytes <= 256 else 32, 4, 2)
 
 
-def prefill_tile(row_bytes: int, capability: int) -> AttentionTile:
+class PartialAttention(NamedTuple):
+    """What another kernel found for some tokens, over all that they see but for the keys `rest`."""
+
+    attended: Tensor  # This is [tokens, heads, dim].
+    lse: Tensor  # The natural log-sum-exp of the scores is float32 [heads, tokens].
+    rest: range
+
+
+def prefill_tile(row_bytes: int, fp8: bool, capability: int) -> AttentionTile:
+    if capability == 90 and row_bytes <= 256 and not fp8:
+        return AttentionTile(128, 128, 8, 3)
     before_ampere = 0 < capability < 80  # The tall tile overflows such a card's shared memory.
     return (
         AttentionTile(128, 32, 4, 3)
@@ -258,7 +272,7 @@ def _merge_splits(
         tl.store(out + head * DIM + dims, merged, dims < DIM)
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["layer", "first_token", "tokens", "first_key", "end_key"])
 def _prefill(
     qkv,
     pages,
@@ -269,6 +283,14 @@ def _prefill(
     layer,
     tiles,
     sinks,
+    found,
+    found_lse,
+    partials,
+    lse,
+    first_token,
+    tokens,
+    first_key,
+    end_key,
     TABLE_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -282,36 +304,60 @@ def _prefill(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """One program takes one query head over one tile of a span's tokens."""
+    """One program takes one query head of one tile of a span's tokens, over one split of keys.
+
+    `found` and `partials` have rows for `tokens` tokens, from `first_token` on.
+    """
     PLANES: tl.constexpr = 2 * PAGE_ROWS * DIM
     await_inputs(DEPENDENT)
     head, tile = tl.program_id(0), tiles + 2 * tl.program_id(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
     offset, count = tl.load(tile).to(tl.int64), tl.load(tile + 1)
     steps, dims = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
     inside = (steps < count) & (dims < DIM)
     source = qkv + ((offset + steps) * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
     queries, acc, m_i, l_i = _init_softmax(tl.load(source, inside, other=0.0), pages)
-    if sinks is not None:
-        every = tl.zeros((BLOCK_M,), tl.int32)
-        m_i, l_i = _start_from_sinks(sinks + head + every, every == 0)
+    members = tl.arange(0, BLOCK_M)
+    own = offset - first_token + members
+    if sinks is not None:  # Only the first split counts them, and what was found before.
+        m_i, l_i = _start_from_sinks(sinks + head + 0 * members, split + 0 * members == 0)
+    if found is not None:
+        counted = members < tl.where(split == 0, count, 0)
+        logs = tl.load(found_lse + head * tokens + own, counted, other=float("-inf"))
+        logs *= 1.4426950408889634  # log2(e)
+        m_new = tl.maximum(m_i, logs)
+        weight, earlier = tl.exp2(logs - m_new), found + (own[:, None] * HEADS + head) * DIM + dims
+        acc = tl.load(earlier, counted[:, None] & (dims < DIM), other=0.0) * weight[:, None]
+        m_i, l_i = m_new, l_i * tl.exp2(m_i - m_new) + weight
 
     start = tl.load(positions + offset)
     keys = pages + (head // (HEADS // KV_HEADS) * LAYERS + layer) * PLANES
     table += tl.load(req_indices + offset) * TABLE_WIDTH
+    end = tl.minimum(end_key, start + count)
     if WINDOW is None:
-        edge = start // BLOCK_N * BLOCK_N  # Every query sees all keys before this edge.
+        split_len = tl.cdiv(end - first_key, splits * BLOCK_N) * BLOCK_N
+        first = first_key + split * split_len
+        end = tl.minimum(end, first + split_len)
+        # Every query sees all keys before this edge.
+        edge = first + tl.maximum(0, tl.minimum(start, end) - first) // BLOCK_N * BLOCK_N
         acc, m_i, l_i = _online_softmax(
-            queries, start, acc, m_i, l_i, keys, table, 0, edge,
+            queries, start, acc, m_i, l_i, keys, table, first, edge,
             KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, None, BLOCK_N, False,
         )  # fmt: skip
     else:
-        edge = tl.maximum(0, start - WINDOW + 1)
+        edge = tl.maximum(first_key, start - WINDOW + 1)
     acc, m_i, l_i = _online_softmax(
-        queries, start + steps, acc, m_i, l_i, keys, table, edge, start + count,
+        queries, tl.minimum(start + steps, end - 1), acc, m_i, l_i, keys, table, edge, end,
         KV_HEADS * LAYERS * PLANES, PAGE_ROWS, DIM, SCALE, WINDOW, BLOCK_N, True,
     )  # fmt: skip
-    attended = acc / tl.maximum(l_i, 1e-30)[:, None]
-    tl.store(out + ((offset + steps) * HEADS + head) * DIM + dims, attended, inside)
+    l_i = tl.maximum(l_i, 1e-30)  # A split may have no key that a token sees.
+    attended = acc * (1 / l_i)[:, None]
+    if splits == 1:
+        tl.store(out + ((offset + steps) * HEADS + head) * DIM + dims, attended, inside)
+    else:
+        parts = (own * HEADS + head) * splits + split
+        tl.store(partials + parts[:, None] * DIM + dims, attended, inside)
+        tl.store(lse + parts, m_i + tl.log2(l_i), members < count)
 
 
 def _arguments(
@@ -383,7 +429,7 @@ def decode_attention(
             *_arguments(qkv, cache, batch, out, tile, partials, lse, least, run_lengths, sinks),
             **_options(target, tile, qkv),
         )
-        merge_splits(target, partials, lse, out, (starts, least, cache.window, tile.keys))
+        _merge(target, partials, lse, out, (starts, least, cache.window, tile.keys))
 
     key = f"decode attention, {_describe(cache, out)}, {size_class(tokens)} tokens"
     key += f" in runs of {longest}" if longest > 1 else ""
@@ -391,22 +437,7 @@ def decode_attention(
     target.tiles.launch(key, tile, DECODE_CHOICES, run, out[:tokens])
 
 
-def split_buffers(
-    target: LaunchTarget, out: Tensor, programs: int, most: int
-) -> tuple[int, Tensor | None, Tensor | None]:
-    """Return how many ways to split decodes over their keys, and the buffers for `merge_splits`.
-
-    A few decodes would leave most of the card idle. If they fill half of it, nothing is split.
-    """
-    splits = min(most, target.platform.cores // programs)
-    if splits < 2:
-        return 1, None, None
-    tokens, heads, dim = out.shape
-    partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
-    return splits, partials, partials.new_empty(tokens, heads, splits)
-
-
-def merge_splits(
+def _merge(
     target: LaunchTarget,
     partials: Tensor,
     lse: Tensor,
@@ -441,7 +472,13 @@ def attend_spans(
     out: Tensor,
     sinks: Tensor | None,
     spans: Sequence[Span],
+    found: PartialAttention | None = None,
 ) -> None:
+    """The spans must lie side by side in the batch."""
+    (_, heads, dim), platform = out.shape, target.platform
+    first, end = spans[0].offset, spans[-1].offset + spans[-1].length
+    keys = found.rest if found else range(max(span.start + span.length for span in spans))
+
     def longest_first(queries: int) -> Tensor:
         pieces = [
             (span.start + skip, span.offset + skip, min(queries, span.length - skip))
@@ -452,11 +489,22 @@ def attend_spans(
 
     def run(tile: AttentionTile) -> None:
         queries = tile.queries
-        tiles = batch.derive(("tiles", cache.kv_group, queries), lambda: longest_first(queries))
-        _prefill[(out.shape[1], len(tiles))](
-            *_arguments(qkv, cache, batch, out, tile, tiles, sinks), **_options(target, tile, qkv)
+        tiles = batch.derive(("tiles", first, end, queries), lambda: longest_first(queries))
+        # A short turn of a long conversation has too few queries to fill the card.
+        filling = 1 if cache.window else 4 * platform.cores // (heads * len(tiles))
+        splits = max(1, min(MOST_SPLITS, filling, len(keys) // LEAST_PROMPT_SPLIT))
+        partials = lse = batch.derive("no splits", lambda: out.new_empty(4, dtype=torch.float32))
+        if splits > 1:
+            partials = partials.new_empty(end - first, heads, splits, dim)
+            lse = partials.new_empty(end - first, heads, splits)
+        extra = tiles, sinks, *(found or (None, None))[:2], partials, lse, first, end - first
+        _prefill[(heads, len(tiles), splits)](
+            *_arguments(qkv, cache, batch, out, tile, *extra, keys.start, keys.stop),
+            **_options(target, tile, qkv),
         )
+        if splits > 1:
+            _merge(target, partials, lse, out[first:end])
 
-    tile = prefill_tile(qkv.shape[2] * qkv.itemsize, target.platform.capability)
+    tile = prefill_tile(dim * qkv.itemsize, cache.pages.itemsize == 1, platform.capability)
     key = f"prefill attention, {_describe(cache, out)}"
-    target.tiles.launch(key, tile, PREFILL_CHOICES, run, out)
+    target.tiles.launch(key, tile, PREFILL_CHOICES, run, out[first:end])

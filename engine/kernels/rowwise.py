@@ -72,6 +72,7 @@ def _quantize(
     LARGEST: tl.constexpr,
     LEAST_AMAX: tl.constexpr,
     EXPONENT_SCALES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
@@ -87,17 +88,26 @@ def _quantize(
     else:
         scale = amax / LARGEST
         scaled = tl.clamp(values * (1 / scale)[:, None], -LARGEST, LARGEST)
-    tl.store(out + token * WIDTH + columns, scaled.to(out.dtype.element_ty), columns < WIDTH)
+    codes = scaled.to(out.dtype.element_ty)
+    if INTERLEAVED:
+        codes = codes.reshape(BLOCK, 2, GROUP // 2).permute(0, 2, 1).reshape(BLOCK, GROUP)
+    tl.store(out + token * WIDTH + columns, codes, columns < WIDTH)
     padded_tokens = tl.cdiv(tl.num_programs(0), 16) * 16
     tl.store(scales + groups * padded_tokens + token, scale, groups * GROUP < WIDTH)
 
 
 def quantize(
-    target: LaunchTarget, x: Tensor, fp8: torch.dtype, group: int, exponent_scales: bool = False
+    target: LaunchTarget,
+    x: Tensor,
+    fp8: torch.dtype,
+    group: int,
+    exponent_scales: bool = False,
+    interleaved: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return FP8 values, and float32 scales [groups, tokens rounded up to 16].
 
     Its reference is `round_to_fp8` with `exponent_scales`, and otherwise `quantize_groups`.
+    `interleaved` alternates the two halves of each group, which must all be whole.
     """
     tokens, width = x.shape
     groups = cdiv(width, group)
@@ -110,6 +120,7 @@ def quantize(
         largest, least_amax = torch.finfo(fp8).max, 1e-12
     _quantize[(tokens, cdiv(groups, block))](
         *(x, out, scales, width, power_of_2(group), block, largest, least_amax, exponent_scales),
+        interleaved,
         **target.options(8 if group > 4096 else 4),
     )
     return out, scales

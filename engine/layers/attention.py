@@ -1,6 +1,7 @@
 """Causal grouped-query attention (GQA) over the paged KV cache."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -52,6 +53,9 @@ class PagedAttention:
 
     def __call__(self, qkv: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """Attend with the query heads. The step's keys and values must be in the cache already."""
+        return batch.outside_graphs(partial(self._attend, cache), qkv)
+
+    def _attend(self, cache: KVCache, batch: Batch, qkv: Tensor) -> Tensor:
         tokens, heads, dim = qkv.shape
         out = qkv.new_empty(tokens, heads - 2 * cache.kv_heads, dim)
         if batch.decodes:

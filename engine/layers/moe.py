@@ -95,8 +95,12 @@ class MoE:
             kernels.fused_experts(x, self.experts, topk_ids, topk_weights, out)
             return out
         padding = batch.derive("padding", lambda: (batch.positions == PADDING)[:, None])
-        tokens = RoutedTokens(x, topk_ids.masked_fill_(padding, NO_EXPERT), topk_weights)
-        return out.add_(self._exchange(tokens, batch.peer_tokens))
+        topk_ids.masked_fill_(padding, NO_EXPERT)
+
+        def exchange(batch: Batch, *parts: Tensor) -> Tensor:
+            return self._exchange(RoutedTokens(*parts), batch.peer_tokens)
+
+        return out.add_(batch.outside_graphs(exchange, x, topk_ids, topk_weights))
 
     def dummy_forward(self, peer_tokens: Sequence[int]) -> None:
         """Serve the peers' tokens on a data-parallel rank that has none of its own."""

@@ -4,6 +4,7 @@ import bisect
 
 from engine.model_loader.limits import context_limit, gib, spare_memory
 from engine.models import Model
+from engine.runner.piecewise_graphs import MOST_TOKENS
 from hardware.platform import ResolvedConfig
 from protocol.errors import ConfigError
 from protocol.layout import PoolLayout, layout_for_tokens
@@ -16,9 +17,10 @@ BYTES_PER_LOGIT = 14
 def plan_pool(model: Model, setup: ResolvedConfig) -> tuple[PoolLayout, int]:
     """Return the pool's layout, and the longest sequence that the worker can take."""
     context = context_limit(setup.config.max_model_len, model.max_positions)
-    # CUDA graphs keep their own activations. With the tokens of the DP peers, those would outgrow
-    # the fixed allowance in GPU_RUNTIME_BYTES.
+    # CUDA graphs keep their own activations. Those of prompts, and those of decodes with the tokens
+    # of the DP peers, would outgrow the fixed allowance in GPU_RUNTIME_BYTES.
     in_graphs = setup.max_samples if setup.graphs and setup.ranks.data else 0
+    in_graphs += min(MOST_TOKENS, setup.max_num_batched_tokens) if setup.graphs else 0
     drafted = setup.max_num_seqs * model.drafter.tokens_per_anchor if model.drafter else 0
     working_bytes = (  # A step needs activations, logits and page tables.
         (max(setup.max_num_batched_tokens, drafted) + in_graphs) * model.activation_bytes_per_token

@@ -1,5 +1,6 @@
 """Executes the scheduler's plans in tensors, without ever waiting for the device."""
 
+import gc
 import itertools
 import json
 import logging
@@ -22,6 +23,7 @@ from engine.models.sizes import check_sizes
 from engine.runner.cuda_graphs import Bucket, DecodeGraphs
 from engine.runner.launched_step import LaunchedStep
 from engine.runner.memory import plan_pool
+from engine.runner.piecewise_graphs import MOST_TOKENS, PiecewiseGraphs
 from engine.runner.request_state import RequestState
 from engine.spec_decode.proposer import Proposer, following_tokens, pack_runs
 from hardware.distributed.bootstrap import join_ranks
@@ -103,7 +105,9 @@ class ModelRunner:
                 model.drafter, setup, self._state, self._pages, self._sample_tokens
             )
         self._graphs: DecodeGraphs | None = None
+        self._piecewise: PiecewiseGraphs | None = None
         if setup.graphs:
+            gc.collect()  # Freeing an earlier runner's pool during a capture would break it.
             with torch.no_grad():
                 self._graphs = DecodeGraphs(
                     self._state,
@@ -113,6 +117,10 @@ class ModelRunner:
                     self._proposer,
                     self.ranks.groups,
                     progress,
+                )
+                most = min(MOST_TOKENS, self.max_num_batched_tokens, max_model_len)
+                self._piecewise = PiecewiseGraphs(
+                    self._state, most, self._forward, self.ranks.groups, progress
                 )
         if gpu is not None:
             self._warm_up(progress)
@@ -124,7 +132,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Leave the other ranks. NCCL would wait for the graphs that use it, so they go first."""
-        self._graphs = None
+        self._graphs = self._piecewise = None
         self.ranks.close()
 
     @torch.no_grad()
@@ -212,9 +220,11 @@ class ModelRunner:
         whole = self._state.batch(packed, count, plan.decodes, spans)
         whole.peer_tokens = [load.tokens for load in plan.loads]
         batch = whole.with_logits_for([spans[entry] for entry in plan.sampled])
+        graphs = self._piecewise
+        forward = graphs.forward if graphs and count <= graphs.most_tokens else self._forward
         if inspect_hidden is None:
-            return batch, self._forward(batch)
-        inspect_hidden(hidden := self._forward(whole))
+            return batch, forward(batch)
+        inspect_hidden(hidden := forward(whole))
         return batch, batch.select(hidden)
 
     @torch.no_grad()
@@ -287,7 +297,7 @@ class ModelRunner:
         powers = [1 << bit for bit in range(10)]
         # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
         halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
-        shapes = [prompts(size) for size in (*halves, *self._ops.planned_lengths, *powers)]
+        shapes = [prompts(size) for size in (*halves, *powers)]
         shapes += [[1] * min(count, seqs, budget) for count in (*powers, seqs)]
         for number, counts in enumerate(shapes, 1):
             progress(f"warming up {number}/{len(shapes)}")  # Each may compile for a long time.
@@ -298,11 +308,19 @@ class ModelRunner:
                 entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries
             )
             self.launch(plan)
-            if counts is shapes[0]:  # Prompt logprobs need every token's last hidden state.
+            if len(counts) < sum(counts):  # Prompt logprobs need every token's last hidden state.
                 self.launch(plan, inspect_hidden=lambda hidden: None)
             if counts[0] == 1:
                 plan.decodes = len(entries)
                 self.launch(plan, process_logits=lambda logits: None)
+        chunks = {
+            (start, min(length, budget, self.info.max_model_len - start))
+            for start, length in self._ops.planned_chunks
+        }
+        for start, length in sorted(chunks):
+            if length > 0:
+                progress(f"warming up for {length} tokens after {start}")
+                self.launch(SchedulerOutput([0], [start], [length], [0] * length, sampled=[0]))
         torch.cuda.synchronize(self.device)
 
 

@@ -86,6 +86,7 @@ def _decode(runner: ModelRunner) -> Tensor:
         plan = SchedulerOutput(
             running, [lengths[index] for index in running], [1] * len(running), decodes=len(running)
         )
+        plan.decodes -= step % 3 == 0  # A step with a prompt's token replays piecewise graphs.
         plan.sampled = list(range(len(running)))
         plan.token_ids = [step * REQUESTS + index for index in running]
         for index in running:

@@ -45,7 +45,7 @@ class V4Shape(TrialShape):
     experts: int = 12
     per_token: int = 6
     weight_bits: tuple[int | None, ...] = (None, 8, 4)
-    token_counts: tuple[int, ...] = (5, 150)
+    token_counts: tuple[int, ...] = (1, 5, 150, 600)
     decode_positions: tuple[int, ...] = (0, 3, 127, 128, 2051, 4607)
     chunks: tuple[tuple[int, int], ...] = ((0, 140), (2550, 30))
 
@@ -83,7 +83,7 @@ class V4Trial(Trial):
     def matrices(
         self, groups: int, outputs: int, inputs: int, bits: int | None, any_scales: bool = False
     ) -> GroupedWeight:
-        """FP8 scales are powers of two, as DeepSeek-V4's are, unless `any_scales` is set."""
+        """Unless `any_scales` is set, FP8 has a power of two for each block, as in DeepSeek-V4."""
         matrices = self.kernels.grouped_weight((groups, outputs, inputs), bits, self.device)
         rows, size = groups * outputs, inputs**-0.5
         matrices.bias = self.random(rows) if self.shape.biases else None
@@ -94,7 +94,9 @@ class V4Trial(Trial):
         elif bits == 8:
             matrices.write(0, self.random(rows, inputs).to(torch.float8_e4m3fn))
             exponents = math.log2(size) + self.random(rows, -(-inputs // FP8_GROUP)).float() / 2
-            matrices.write_scales(0, torch.exp2(exponents if any_scales else exponents.round()))
+            if not any_scales:
+                exponents = exponents.round()[::FP8_GROUP].repeat_interleave(FP8_GROUP, 0)[:rows]
+            matrices.write_scales(0, torch.exp2(exponents))
         else:
             matrices.write(0, self.random(rows, inputs) * size)
         return matrices
@@ -146,6 +148,8 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
         down = trial.matrices(count, hidden, inner, bits, any_scales=True)
         groups = 1 if bits == 8 else 2  # Most FP8 layers are a single matrix.
         unrouted = trial.matrices(groups, hidden, inner, bits)
+        narrow = trial.matrices(groups, 48, 1024, bits)  # Its inputs are split among programs.
+        yield kernels.grouped_gemm(trial.random(3, groups * 1024), narrow, limit=1.5)
         experts = ExpertWeights(gate_up, down, 1.5, range(count), count, alpha)
         routing = Routing(shape.per_token, "sqrtsoftplus" if bits else "softmax", bool(bits), 1.5)
         if bits == 8:

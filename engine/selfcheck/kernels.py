@@ -17,8 +17,9 @@ from engine.runner.request_state import SETTINGS
 from hardware.platform import KERNEL_CHOICES, ResolvedConfig
 
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
-# A value near the middle of two FP8 neighbours may round either way.
-FP8_TOLERANCE = 6e-2
+# A value near the middle of two FP8 neighbours may round either way. If it is the largest in a row
+# of 64 channels, that alone moves the row by up to 7%.
+FP8_TOLERANCE = 8e-2
 
 
 class KernelCheck(NamedTuple):
@@ -53,7 +54,7 @@ class TrialShape:
     decode_positions: tuple[int, ...] = (0, 15, 16, 700, 5000)
     drafts: int = 5  # In one trial, every other decode is followed by this many.
     # Each chunk of a prompt is given by its start and its length.
-    chunks: tuple[tuple[int, int], ...] = ((0, 2200), (333, 150), (70, 1))
+    chunks: tuple[tuple[int, int], ...] = ((0, 2200), (3333, 150), (70, 1), (16500, 2100))
     unused_pages: int = 0  # This many pages are skipped at the start of the pool.
 
 

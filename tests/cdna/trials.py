@@ -42,7 +42,7 @@ V4 = V4Shape(
     experts=4,
     per_token=2,
     token_counts=(3, 140),
-    decode_positions=(3, 255),
+    decode_positions=(3, 383),
     chunks=((126, 3),),
 )
 # Each family has its trials, its check, a small shape, and the shape that `kvferry doctor` uses.
@@ -86,7 +86,8 @@ def run_trial(arch, name, wide=False, **changes):
     _, check, *shapes = FAMILIES[family]
     shape = replace(shapes[wide], fp8=precision == "fp8", **changes)
     setup = worker_setup(arch, EngineConfig(folder=""))
-    with emulating(arch) as launches, pools_over_2_gib():
+    short_splits = mock.patch("engine.kernels.attention.LEAST_PROMPT_SPLIT", 64)
+    with emulating(arch) as launches, pools_over_2_gib(), short_splits:
         return check(operation, setup, shape), launches
 
 

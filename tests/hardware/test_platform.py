@@ -34,7 +34,7 @@ def test_every_default_is_logged_with_its_reason(card, caplog):
 def test_an_explicit_kernel_beats_the_table(operation, caplog):
     for choice in KERNEL_CHOICES[operation]:
         with caplog.at_level(logging.INFO):
-            card = CPU if choice == "onednn" else MI300 if operation == "fp8_activations" else H100
+            card = CPU if choice == "onednn" else H100
             assert setup_on(card, kernels={operation: choice}).kernels[operation] == choice
         assert f"{operation} = {choice} (set explicitly)" in caplog.text
 
@@ -86,7 +86,8 @@ def test_activations_are_not_rounded_without_the_native_gemm(settings):
     [
         (A100, "auto", "native_gemm", "a GPU with FP8 arithmetic"),
         (MI300, "float32", "native_gemm", "needs bfloat16"),
-        (H100, "auto", "fp8_activations", "needs native_gemm = on"),
+        (A100, "auto", "fp8_activations", "needs native_gemm = on, or bfloat16 on Hopper"),
+        (H100, "float16", "fp8_activations", "needs native_gemm = on, or bfloat16 on Hopper"),
     ],
 )
 def test_a_gemm_that_cannot_run_is_refused(card, dtype, operation, message):

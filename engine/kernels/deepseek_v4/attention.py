@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.attention import merge_splits, split_buffers
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV
-from engine.kernels.deepseek_v4.rows import CacheArgs, load_rows, locate, rotated
+from engine.kernels.deepseek_v4.rows import CacheArgs, load_rows, locate_listed, rotated
+from engine.kernels.deepseek_v4.split_attention import entries_seen, split_attention
 from engine.kernels.deepseek_v4.unpack import Source, token_ranges
 from engine.kernels.launch import (
     LaunchTarget,
@@ -40,8 +40,6 @@ TILE_CHOICES = {
     "warps": (1, 2, 4, 8),
     "stages": (1, 2, 3, 5),
 }
-# A token sees a few hundred rows, so more splits would leave each with less than a tile.
-MOST_SPLITS = 8
 
 
 def choose_tile(
@@ -58,32 +56,32 @@ def choose_tile(
         return SparseTile(16, 16, 4, 1) if rows_held < 200 else SparseTile(16, 32, 8, 3)
     if rows_held < 200:
         return SparseTile(32 if wide and rows_held >= 64 else 16, 16, 4, 1)
-    return SparseTile(64, 32, 8, 5) if wide else SparseTile(16, 64, 8, 5)
-
-
-@triton.jit
-def _find(cache, req_index, chosen, steps, end):
-    """Steps past the end repeat the last row, since a masked NaN would still spoil the sum."""
-    steps = tl.minimum(steps, end - 1)
-    return locate(cache, req_index, steps if chosen is None else tl.load(chosen + steps))
+    return SparseTile(64, 64, 8, 2) if wide else SparseTile(16, 64, 8, 3)
 
 
 @triton.jit
 def _online_softmax(
-    queries, acc, m_i, l_i, cache, req_index, chosen, first, end, SCALE, BLOCK_N, SPLIT
+    queries, acc, m_i, l_i, cache, req_index, chosen, first, end, SCALE, BLOCK_N, CUDA
 ):
     """Fold rows `first` to `end`, or those that `chosen` lists there, into a base-2 softmax.
 
-    With `SPLIT`, the programs along the grid's second axis take turns at the tiles of rows.
+    The two refinements for `CUDA` would make AMD's tiles spill.
     """
-    if SPLIT:
-        first += tl.program_id(1) * BLOCK_N
-    for start in range(first, end, tl.num_programs(1) * BLOCK_N if SPLIT else BLOCK_N):
-        steps = start + tl.arange(0, BLOCK_N)
-        slots = _find(cache, req_index, chosen, steps, end)
+    lanes = tl.arange(0, BLOCK_N)
+    if CUDA:  # Rows are looked up one turn ahead, or that would take up stages of the pipeline.
+        next_slots = locate_listed(cache, req_index, chosen, first + lanes, end)
+    for start in range(first, end, BLOCK_N):
+        if CUDA:
+            slots = next_slots
+            next_slots = locate_listed(cache, req_index, chosen, start + BLOCK_N + lanes, end)
+        else:
+            slots = locate_listed(cache, req_index, chosen, start + lanes, end)
         rows = load_rows(cache, slots, queries.dtype, queries.shape[1])
         scores = tl.dot(queries, tl.trans(rows), input_precision="ieee") * SCALE
-        scores = tl.where((steps < end)[None, :], scores, float("-inf"))
+        # The branch also hides from Triton that one product feeds the next. If it saw that, each
+        # of Hopper's warp groups would compute all the scores.
+        if not CUDA or start + BLOCK_N > end:
+            scores = tl.where((start + lanes < end)[None, :], scores, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, axis=1))
         weights, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)
         l_i = l_i * alpha + tl.sum(weights, axis=1)
@@ -104,8 +102,6 @@ def _sparse_attention(
     req_indices,
     positions,
     out,
-    partials,
-    lse,
     first_token,
     HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -116,9 +112,9 @@ def _sparse_attention(
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    CUDA: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    SPLIT: tl.constexpr = partials is not None
     await_inputs(DEPENDENT)
     token = first_token + tl.program_id(0).to(tl.int64) // tl.cdiv(HEADS, BLOCK_H)
     heads = tl.program_id(0) % tl.cdiv(HEADS, BLOCK_H) * BLOCK_H + tl.arange(0, BLOCK_H)
@@ -131,29 +127,20 @@ def _sparse_attention(
     # The sink is a logit with no value.
     m_i = tl.load(sinks + heads, heads < HEADS, other=0.0) * 1.4426950408889634
     l_i, acc = tl.full((BLOCK_H,), 1.0, tl.float32), tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-    if SPLIT:  # Each split counts a share of the sink, so that even one without rows has a sum.
-        l_i /= tl.num_programs(1)
     first = tl.maximum(0, end - WINDOW)
     acc, m_i, l_i = _online_softmax(
-        query, acc, m_i, l_i, window, req_index, None, first, end, SCALE, BLOCK_N, SPLIT
+        query, acc, m_i, l_i, window, req_index, None, first, end, SCALE, BLOCK_N, CUDA
     )
     if entries is not None:
-        seen = end // RATIO if RATIO else TOP_K
+        seen = entries_seen(end, RATIO, TOP_K)
         if chosen is not None:
             chosen += token * TOP_K
-            seen = tl.minimum(seen, TOP_K)
         acc, m_i, l_i = _online_softmax(
-            query, acc, m_i, l_i, entries, req_index, chosen, 0, seen, SCALE, BLOCK_N, SPLIT
+            query, acc, m_i, l_i, entries, req_index, chosen, 0, seen, SCALE, BLOCK_N, CUDA
         )
-    # The rotation is linear, so each split can undo it for itself.
     cos, sin = cos + token * PAIRS, sin + token * PAIRS
     attended = rotated(acc / l_i[:, None], cos, sin, window.WIDTH, PAIRS, True)
-    if SPLIT:
-        parts = (token * HEADS + heads) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(partials + parts[:, None] * window.WIDTH + dims, attended, inside)
-        tl.store(lse + parts, m_i + tl.log2(l_i), heads < HEADS)
-    else:
-        tl.store(out + own, attended, inside)
+    tl.store(out + own, attended, inside)
 
 
 def sparse_attention(
@@ -172,24 +159,22 @@ def sparse_attention(
     block, top_k = max(16, power_of_2(dim)), 0 if chosen is None else chosen.shape[1]
 
     def run(first: int, end: int, caches: list[CacheArgs], tile: SparseTile) -> None:
-        programs = (end - first) * cdiv(heads, tile.heads)
-        most = MOST_SPLITS if split and first < batch.decodes else 1
-        splits, partials, lse = split_buffers(target, out[:end], programs, most)
-        _sparse_attention[(programs, splits)](
+        _sparse_attention[((end - first) * cdiv(heads, tile.heads),)](
             *(queries, sinks, *rotation, caches[0], entries and caches[1], chosen),
-            *(batch.req_indices, batch.positions, out, partials, lse, first),
+            *(batch.req_indices, batch.positions, out, first),
             *(heads, window.window, ratio, top_k, math.log2(math.e) / math.sqrt(dim)),
-            *(rotation.cos.shape[1], tile.heads, tile.rows, block),
+            *(rotation.cos.shape[1], tile.heads, tile.rows, block, platform.kind == "cuda"),
             **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
         )
-        if partials is not None and lse is not None:
-            merge_splits(target, partials, lse, out)
 
     sources = [Source(window), *([Source(entries, ratio)] if entries else [])]
     # The indexer's scores have been freed by now, so the copies take the room kept for them.
     ranges = token_ranges(target, batch, sources, queries.dtype, SCORES_BYTES if unpack else 0)
     for first, end, caches in ranges:
         packed, prompt = bool(caches[0].COARSE.value), first >= batch.decodes
+        if split and not prompt:
+            split_attention(target, queries, sinks, rotation, kv, batch, caches, out)
+            continue
         row_bytes = max(1024, block * queries.itemsize)
         tile = choose_tile(wide and prompt, packed, heads, row_bytes, platform)
         key = (

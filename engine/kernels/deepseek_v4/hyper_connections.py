@@ -1,71 +1,57 @@
 """`hc_pre` sums the residual streams into a block's input, and `hc_post` mixes its output back."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from engine.kernels.deepseek_v4.operands import BlockOutput, HyperConnection
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.operands import Norm
 
-# The GEMM that gives the mixing logits is split this many ways along K, so that a few tokens still
-# fill the card.
-PARTS = 32
-# Each part has this many slots for its logits. The last one holds its sum of squares.
+# The GEMM that gives the mixing logits is split along K into parts, so that a few tokens still
+# fill the card. Each part has this many slots for its logits. The last holds its sum of squares.
 SLOTS = 32
-# Up to this many tokens, a launch costs more than the work in it, so the tiles are small and fused.
-FEW_TOKENS = 128
+# One program of `_hc_pre` works out the mixing of this many tokens, each in a warp of its own.
+MIXED_TOKENS = 8
 
 
-@triton.jit(do_not_specialize=["count"])
-def _hc_logits(
-    residual,
-    matrix,
-    partials,
-    count,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SLOTS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-):
-    await_inputs(DEPENDENT)
-    part, parts = tl.program_id(0), tl.num_programs(0)
-    tokens = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    slots = tl.arange(0, SLOTS)[None, :]
-    acc = tl.zeros((BLOCK_M, SLOTS), tl.float32)
-    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    for first in range(part * BLOCK_K, WIDTH, parts * BLOCK_K):
-        inputs = first + tl.arange(0, BLOCK_K)
-        inside = (tokens < count) & (inputs < WIDTH)[None, :]
-        x = tl.load(residual + tokens * WIDTH + inputs[None, :], inside, other=0.0).to(tl.float32)
-        inside = (slots < ROWS) & (inputs < WIDTH)[:, None]
-        weights = tl.load(matrix + slots * WIDTH + inputs[:, None], inside, other=0.0)
-        acc = tl.dot(x, weights, acc, input_precision=PRECISION)
-        squares += x * x
-    acc = tl.where(slots == SLOTS - 1, tl.sum(squares, axis=1)[:, None], acc)
-    tl.store(partials + (tokens * parts + part) * SLOTS + slots, acc, tokens < count)
+class LogitsTile(NamedTuple):
+    """The block sizes and launch options of one program of `_hc_logits`."""
+
+    tokens: int
+    columns: int
+    warps: int
+    parts: int
+
+
+def logits_tile(tokens: int) -> LogitsTile:
+    if tokens <= 64:
+        return LogitsTile(16, 32, 4, 128) if tokens <= 16 else LogitsTile(16, 64, 4, 64)
+    return LogitsTile(32, 32, 4, 64) if tokens <= 512 else LogitsTile(64, 32, 4, 32)
 
 
 @triton.jit
 def _mix(residual, out, mixing, tokens, columns, inside, STREAMS, HIDDEN):
-    """Update the streams in place, and return them as [streams, tokens, columns]."""
-    streams = tl.arange(0, STREAMS)[:, None, None]
+    """Mix a block's output into a tile of each stream, in place."""
     residual += tokens * STREAMS * HIDDEN + columns
-    mixing += tokens * (1 + STREAMS) * STREAMS + streams
-    values = tl.load(out + tokens * HIDDEN + columns, inside, other=0.0)
-    mixed = tl.load(mixing) * values.to(tl.float32)
+    mixing += tokens * (1 + STREAMS) * STREAMS
+    sources = (tl.load(out + tokens * HIDDEN + columns, inside, other=0.0),)
     for old in tl.static_range(STREAMS):
         values = tl.load(residual + old * HIDDEN, inside, other=0.0)
-        mixed += tl.load(mixing + (1 + old) * STREAMS) * values.to(tl.float32)
-    mixed = mixed.to(values.dtype)
+        sources += (values,)  # type: ignore[assignment]
+    streams = ()
+    for new in tl.static_range(STREAMS):
+        mixed = tl.load(mixing + new) * sources[0].to(tl.float32)
+        for old in tl.static_range(1, 1 + STREAMS):
+            mixed += tl.load(mixing + old * STREAMS + new) * sources[old].to(tl.float32)
+        streams += (mixed.to(values.dtype),)  # type: ignore[assignment]
     tl.debug_barrier()  # Other threads may not have read the old streams yet.
-    tl.store(residual + streams * HIDDEN, mixed, inside)
-    return mixed
+    for new in tl.static_range(STREAMS):
+        tl.store(residual + new * HIDDEN, streams[new], inside)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _hc_post_logits(
+def _hc_logits(
     residual,
     out,
     mixing,
@@ -76,57 +62,101 @@ def _hc_post_logits(
     STREAMS: tl.constexpr,
     HIDDEN: tl.constexpr,
     SLOTS: tl.constexpr,
-    PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCKS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Does `_hc_post` and then `_hc_logits`. A part is the same BLOCK_K columns of every stream."""
-    part, slots = tl.program_id(0), tl.arange(0, SLOTS)[None, :]
-    columns = part * BLOCK_K + tl.arange(0, BLOCK_K)
-    matrix += (slots[None] * STREAMS + tl.arange(0, STREAMS)[:, None, None]) * HIDDEN
-    inside = (slots < ROWS)[None] & (columns < HIDDEN)[None, :, None]
-    weights = tl.load(matrix + columns[None, :, None], inside, other=0.0)
-
+    """A part is BLOCKS blocks of every stream's columns. With `out`, it does `_hc_post` first."""
     await_inputs(DEPENDENT)
-    tokens = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    valid, columns = tl.minimum(tokens, count - 1)[None], columns[None, None, :]
-    inside = (tokens < count)[None] & (columns < HIDDEN)
-    x = _mix(residual, out, mixing, valid, columns, inside, STREAMS, HIDDEN).to(tl.float32)
-    acc = tl.sum(tl.dot(x, weights, input_precision=PRECISION), axis=0)
-    acc = tl.where(slots == SLOTS - 1, tl.sum(tl.sum(x * x, axis=2), axis=0)[:, None], acc)
-    tl.store(partials + (tokens * tl.num_programs(0) + part) * SLOTS + slots, acc, tokens < count)
+    part, parts, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, SLOTS)[:, None]
+    tokens = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    real, first = (
+        (tokens < count)[:, None],
+        part * BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)[None, :],
+    )
+    if out is not None:
+        valid = tl.minimum(tokens, count - 1)[:, None]
+        for block in range(BLOCKS):
+            columns = first + block * BLOCK_K
+            _mix(residual, out, mixing, valid, columns, real & (columns < HIDDEN), STREAMS, HIDDEN)
+        # The new streams are read back from the cache. Handing them straight to the dot would make
+        # the compiler repeat the mixing in each warp.
+        tl.debug_barrier()
+
+    acc = tl.zeros((SLOTS, BLOCK_M), tl.float32)
+    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    for step in range(STREAMS * BLOCKS):
+        columns = first + step % BLOCKS * BLOCK_K
+        inputs, inside = step // BLOCKS * HIDDEN + columns, columns < HIDDEN
+        x = tl.load(
+            residual + tokens[:, None] * STREAMS * HIDDEN + inputs, real & inside, other=0.0
+        )
+        weights = tl.load(
+            matrix + slots * STREAMS * HIDDEN + inputs, (slots < ROWS) & inside, other=0.0
+        )
+        rounded = weights.to(x.dtype)
+        acc = tl.dot(rounded, tl.trans(x), acc, input_precision="ieee")
+        if x.dtype != tl.float32:  # Two 16-bit terms hold a weight more exactly than TF32 would.
+            acc = tl.dot((weights - rounded.to(tl.float32)).to(x.dtype), tl.trans(x), acc)
+        squares += x.to(tl.float32) * x.to(tl.float32)
+    acc = tl.where(slots == SLOTS - 1, tl.sum(squares, axis=1)[None, :], acc)
+    tl.store(
+        partials + (tokens[None, :] * parts + part) * SLOTS + slots, acc, (tokens < count)[None, :]
+    )
 
 
 def _partial_logits(
     target: LaunchTarget, residual: Tensor, matrix: Tensor, previous: BlockOutput | None
 ) -> Tensor:
     """Mix in the `previous` block's output, and return float32 [tokens, parts, SLOTS]."""
-    (tokens, streams, hidden), (rows, width) = residual.shape, matrix.shape
-    block_m, block_k = 16 if tokens <= FEW_TOKENS else 64, 64
-    # TF32 holds 16-bit streams exactly.
-    precision = "tf32" if target.platform.capability >= 80 and residual.itemsize == 2 else "ieee"
-    if previous is not None and tokens <= FEW_TOKENS:
-        parts = power_of_2(cdiv(hidden, block_k))
-        partials = matrix.new_empty(tokens, parts, SLOTS)
-        _hc_post_logits[(parts, cdiv(tokens, block_m))](
-            *(residual, *previous, matrix, partials, tokens, rows, streams, hidden, SLOTS),
-            *(precision, block_m, block_k),
-            **target.options(warps=4),
-        )
-        return partials
-    if previous is not None:
-        hc_post(target, residual, previous)
-    parts = min(PARTS, power_of_2(cdiv(width, block_k)))
+    tokens, streams, hidden = residual.shape
+    tile = logits_tile(tokens)
+    parts = min(tile.parts, power_of_2(cdiv(hidden, tile.columns)))
     partials = matrix.new_empty(tokens, parts, SLOTS)
-    _hc_logits[(parts, cdiv(tokens, block_m))](
-        *(residual, matrix, partials, tokens, rows, width, SLOTS, precision, block_m, block_k),
-        **target.options(4, min(4, target.platform.pipeline_stages)),
+    _hc_logits[(parts, cdiv(tokens, tile.tokens))](
+        *(residual, *(previous or (None, None)), matrix, partials, tokens),
+        *(len(matrix), streams, hidden, SLOTS, tile.tokens, tile.columns),
+        cdiv(hidden, parts * tile.columns),
+        **target.options(tile.warps, target.stages(4, 4 * tile.columns * (tile.tokens + SLOTS))),
     )
     return partials
 
 
 @triton.jit
+def _store_mixing(
+    partials, base, scale, mixing, tokens, count, eps, norm_eps,
+    STREAMS, HIDDEN, ROUNDS, PARTS, SLOTS,
+):  # fmt: skip
+    """Works on logits [tokens, rows, streams]. Row 1 shares out the block's output.
+
+    The next rows share out the old streams. Sinkhorn's rounds make each of them, and each of their
+    columns, add up to 1.
+    """
+    rows = tl.arange(0, SLOTS // STREAMS)[None, :, None]
+    slots = rows * STREAMS + tl.arange(0, STREAMS)[None, None, :]
+    partials += tl.minimum(tokens, count - 1) * PARTS * SLOTS + slots
+    logits = tl.load(partials)
+    for part in tl.static_range(1, PARTS):
+        logits += tl.load(partials + part * SLOTS)
+    squares = tl.sum(tl.where(slots == SLOTS - 1, logits, 0.0), axis=2, keep_dims=True)
+    logits *= tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / (STREAMS * HIDDEN) + norm_eps)
+    used, exchanged = (rows > 0) & (rows < 2 + STREAMS), (rows > 1) & (rows < 2 + STREAMS)
+    logits = logits * tl.load(scale + tl.minimum(rows, 2)) + tl.load(base + slots, used, other=0.0)
+
+    exchange = tl.exp(logits - tl.max(logits, axis=2, keep_dims=True))
+    exchange = tl.where(exchanged, exchange / tl.sum(exchange, axis=2, keep_dims=True) + eps, 0.0)
+    exchange /= tl.sum(exchange, axis=1, keep_dims=True) + eps
+    for _ in range(ROUNDS - 1):
+        exchange /= tl.sum(exchange, axis=2, keep_dims=True) + tl.where(exchanged, eps, 1.0)
+        exchange /= tl.sum(exchange, axis=1, keep_dims=True) + eps
+    shares = tl.where(exchanged, exchange, 2 * tl.sigmoid(logits))
+    tl.store(
+        mixing + (tokens * (1 + STREAMS) - 1) * STREAMS + slots, shares, used & (tokens < count)
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
 def _hc_pre(
     residual,
     partials,
@@ -135,6 +165,7 @@ def _hc_pre(
     gain,
     out,
     mixing,
+    count,
     eps,
     norm_eps,
     STREAMS: tl.constexpr,
@@ -142,43 +173,33 @@ def _hc_pre(
     ROUNDS: tl.constexpr,
     PARTS: tl.constexpr,
     SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
+    """The last `count` programs each sum one token's streams. Those before work out the mixing."""
     await_inputs(DEPENDENT)
-    token, streams = tl.program_id(0).to(tl.int64), tl.arange(0, STREAMS)
-    parts = partials + (token * PARTS + tl.arange(0, PARTS)) * SLOTS
-    norm = tl.rsqrt(tl.sum(tl.load(parts + SLOTS - 1)) / (STREAMS * HIDDEN) + norm_eps)
-
-    columns = tl.arange(0, BLOCK)
-    x = tl.zeros((BLOCK,), tl.float32)
-    for stream in tl.static_range(STREAMS):
-        logit = tl.sum(tl.load(parts + stream)) * norm * tl.load(scale) + tl.load(base + stream)
-        values = residual + (token * STREAMS + stream) * HIDDEN + columns
-        values = tl.load(values, columns < HIDDEN, other=0.0).to(tl.float32)
-        x += values / (1 + tl.exp(-logit)) + values * eps
-    if gain is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + norm_eps)
-        x *= tl.load(gain + columns, columns < HIDDEN).to(tl.float32)
-    tl.store(out + token * HIDDEN + columns, x, columns < HIDDEN)
-
-    if ROUNDS > 0:
-        mixing += token * (1 + STREAMS) * STREAMS
-        logits = tl.sum(tl.load(parts[:, None] + STREAMS + streams[None, :]), axis=0) * norm
-        logits = logits * tl.load(scale + 1) + tl.load(base + STREAMS + streams)
-        tl.store(mixing + streams, 2 * tl.sigmoid(logits))
-
-        cells = tl.arange(0, STREAMS * STREAMS)
-        logits = tl.sum(tl.load(parts[:, None] + 2 * STREAMS + cells[None, :]), axis=0) * norm
-        logits = logits * tl.load(scale + 2) + tl.load(base + 2 * STREAMS + cells)
-        logits = tl.reshape(logits, (STREAMS, STREAMS))
-        exchange = tl.exp(logits - tl.max(logits, axis=1)[:, None])
-        exchange = exchange / tl.sum(exchange, axis=1)[:, None] + eps
-        exchange /= tl.sum(exchange, axis=0)[None, :] + eps
-        for _ in range(ROUNDS - 1):
-            exchange /= tl.sum(exchange, axis=1)[:, None] + eps
-            exchange /= tl.sum(exchange, axis=0)[None, :] + eps
-        tl.store(mixing + STREAMS + cells, tl.reshape(exchange, (STREAMS * STREAMS,)))
+    token = tl.program_id(0).to(tl.int64) + count - tl.num_programs(0)
+    if ROUNDS > 0 and token < 0:
+        tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None, None]
+        _store_mixing(
+            partials, base, scale, mixing, tokens, count, eps, norm_eps,
+            STREAMS, HIDDEN, ROUNDS, PARTS, SLOTS,
+        )  # fmt: skip
+    else:
+        streams, columns = tl.arange(0, STREAMS), tl.arange(0, BLOCK)
+        own = residual + (token * STREAMS + streams[:, None]) * HIDDEN + columns[None, :]
+        values = tl.load(own, (columns < HIDDEN)[None, :], other=0.0)
+        parts = partials + (token * PARTS + tl.arange(0, PARTS)) * SLOTS
+        logits, squares = tl.load(parts[:, None] + streams[None, :]), tl.load(parts + SLOTS - 1)
+        factor, offsets = tl.load(scale), tl.load(base + streams)
+        factor *= tl.rsqrt(tl.sum(squares) / (STREAMS * HIDDEN) + norm_eps)
+        shares = tl.sigmoid(tl.sum(logits, axis=0) * factor + offsets) + eps
+        x = tl.sum(values.to(tl.float32) * shares[:, None], axis=0)
+        if gain is not None:
+            gains = tl.load(gain + columns, columns < HIDDEN).to(tl.float32)
+            x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + norm_eps) * gains
+        tl.store(out + token * HIDDEN + columns, x, columns < HIDDEN)
 
 
 def hc_pre(
@@ -193,19 +214,10 @@ def hc_pre(
     partials = _partial_logits(target, residual, matrix, previous)
     (tokens, streams, hidden), parts = residual.shape, partials.shape[1]
     out, mixing = residual.new_empty(tokens, hidden), matrix.new_empty(tokens, 1 + streams, streams)
-    _hc_pre[(tokens,)](
-        *(
-            residual,
-            partials,
-            base,
-            scale,
-            norm.weight if normalize else None,
-            out,
-            mixing,
-            eps,
-            norm.eps,
-        ),
-        *(streams, hidden, rounds if len(scale) > 1 else 0, parts, SLOTS, power_of_2(hidden)),
+    gain, rounds = norm.weight if normalize else None, rounds if len(scale) > 1 else 0
+    _hc_pre[(tokens + (cdiv(tokens, MIXED_TOKENS) if rounds else 0),)](
+        *(residual, partials, base, scale, gain, out, mixing, tokens, eps, norm.eps),
+        *(streams, hidden, rounds, parts, SLOTS, MIXED_TOKENS, power_of_2(hidden)),
         **target.options(warps=8),
     )
     return out, mixing
@@ -223,7 +235,7 @@ def _hc_post(
 ):
     await_inputs(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, None, :]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     _mix(residual, out, mixing, token, columns, columns < HIDDEN, STREAMS, HIDDEN)
 
 

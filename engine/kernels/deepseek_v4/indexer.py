@@ -52,9 +52,51 @@ def _score(
         tl.store(ranks + at, bits ^ (bits >> 31 | -(2**31)), at < seen)
 
 
+@triton.jit
+def _raised(threshold, passing, thresholds, counts, TOP_K):
+    """Take the highest of `thresholds` that at least TOP_K ranks reach, and how many do."""
+    enough = counts >= TOP_K
+    return tl.max(tl.where(enough, thresholds, threshold)), tl.min(
+        tl.where(enough, counts, passing)
+    )
+
+
+@triton.jit
+def _list_candidates(ranks, seen, candidates, TOP_K, BLOCK):
+    """List up to BLOCK entries that include the top k, and return how many there should be.
+
+    Each of BLOCK lanes finds the best of its share. If TOP_K of those reach a threshold, then so do
+    the top k of all, and few others.
+    """
+    lanes, best = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.uint32)
+    for first in tl.range(0, seen, BLOCK, loop_unroll_factor=4):
+        best = tl.maximum(best, tl.load(ranks + first + lanes, first + lanes < seen, other=0))
+    threshold, passing, shift = tl.zeros((), tl.uint32), BLOCK, 30
+    while (passing > TOP_K + TOP_K // 16) & (shift >= 0):
+        thresholds = threshold | (tl.arange(0, 4) << shift).to(tl.uint32)
+        counts = tl.sum((best[None, :] >= thresholds[:, None]).to(tl.int32), axis=1)
+        threshold, passing = _raised(threshold, passing, thresholds, counts, TOP_K)
+        shift -= 2
+
+    # Each lane counts its own candidates first, so that it knows where to list them.
+    found = tl.zeros((BLOCK,), tl.int32)
+    for first in tl.range(0, seen, BLOCK, loop_unroll_factor=4):
+        rank = tl.load(ranks + first + lanes, first + lanes < seen, other=0)
+        found += ((rank >= threshold) & (first + lanes < seen)).to(tl.int32)
+    places = tl.cumsum(found) - found
+    for first in tl.range(0, seen, BLOCK, loop_unroll_factor=4):
+        rank = tl.load(ranks + first + lanes, first + lanes < seen, other=0)
+        passes = (rank >= threshold) & (first + lanes < seen)
+        tl.store(candidates + places, first + lanes, passes & (places < BLOCK))
+        places += passes.to(tl.int32)
+    tl.debug_barrier()
+    return tl.sum(found)
+
+
 @triton.jit(do_not_specialize=["first_token"])
 def _select_topk(
     ranks,
+    candidates,
     positions,
     chosen,
     first_token,
@@ -69,27 +111,36 @@ def _select_topk(
     token = first_token + tl.program_id(0).to(tl.int64)
     seen = (tl.load(positions + token) + 1) // RATIO
     ranks = ranks.to(tl.pointer_type(tl.uint32)) + tl.program_id(0).to(tl.int64) * width
-    threshold, passing, shift = tl.zeros((), tl.uint32), seen, 30
+    candidates += tl.program_id(0).to(tl.int64) * BLOCK
+    count, lanes = seen, tl.arange(0, BLOCK)
+    if seen > BLOCK:
+        count = _list_candidates(ranks, seen, candidates, TOP_K, BLOCK)
+    listed = (seen > BLOCK) & (count <= BLOCK)  # Many ties can overflow the list.
+    count = tl.where(listed, count, seen)
+    # The first BLOCK entries are usually all, so they stay in registers through the passes.
+    entries = tl.load(candidates + lanes, lanes < tl.where(listed, count, 0), other=lanes)
+    rank = tl.load(ranks + entries, lanes < tl.where(seen > TOP_K, count, 0), other=0)
+
+    threshold, passing, shift = tl.zeros((), tl.uint32), count, 30
     while (passing > TOP_K) & (shift >= 0):
         thresholds = threshold | (tl.arange(0, 4) << shift).to(tl.uint32)
-        tallies = tl.zeros((4, BLOCK), tl.int32)
-        for first in range(0, seen, BLOCK):
-            at = first + tl.arange(0, BLOCK)[None, :]
-            rank = tl.load(ranks + at, at < seen, other=0)
-            tallies += ((rank >= thresholds[:, None]) & (at < seen)).to(tl.int32)
-        counts = tl.sum(tallies, axis=1)
-        threshold = tl.max(tl.where(counts >= TOP_K, thresholds, threshold))
-        passing = tl.min(tl.where(counts >= TOP_K, counts, passing))
+        tallies = ((rank[None, :] >= thresholds[:, None]) & (lanes < count)[None, :]).to(tl.int32)
+        for first in range(BLOCK, count, BLOCK):
+            at = first + lanes[None, :]
+            later = tl.load(ranks + at, at < count, other=0)
+            tallies += ((later >= thresholds[:, None]) & (at < count)).to(tl.int32)
+        threshold, passing = _raised(threshold, passing, thresholds, tl.sum(tallies, axis=1), TOP_K)
         shift -= 2
 
     chosen += token * TOP_K
-    taken, ties_to_drop, scored = 0, passing - TOP_K, tl.where(seen > TOP_K, seen, 0)
-    for first in range(0, seen, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        rank = tl.load(ranks + at, at < scored, other=0)
-        ties = ((rank == threshold) & (at < seen)).to(tl.int32)
+    taken, ties_to_drop = 0, passing - TOP_K
+    for first in range(0, count, BLOCK):
+        if first > 0:
+            entries = first + lanes
+            rank = tl.load(ranks + entries, entries < count, other=0)
+        ties = ((rank == threshold) & (first + lanes < count)).to(tl.int32)
         take = ((rank > threshold) | (ties > 0) & (tl.cumsum(ties) > ties_to_drop)).to(tl.int32)
-        tl.store(chosen + taken + tl.cumsum(take) - 1, at, take > 0)
+        tl.store(chosen + taken + tl.cumsum(take) - 1, entries, take > 0)
         taken += tl.sum(take)
         ties_to_drop -= tl.sum(ties)
 
@@ -106,9 +157,10 @@ def indexer_topk(
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     width = 16 * cdiv(max(1, most_entries(batch, keys, ratio)), 16)
-    at_once = min(tokens, max(1, SCORES_BYTES // (4 * width)))
+    lanes = power_of_2(2 * top_k)
+    at_once = min(tokens, max(1, SCORES_BYTES // (4 * (width + lanes))))
     ranks = queries.new_empty(at_once, width, dtype=torch.int32)
-    chosen = ranks.new_empty(tokens, top_k)
+    candidates, chosen = ranks.new_empty(at_once, lanes), ranks.new_empty(tokens, top_k)
     block = 64 if queries.itemsize == 2 else 32
     most_bytes = SCORES_BYTES // 4 if unpack else 0
     ranges = token_ranges(target, batch, [Source(keys, ratio)], queries.dtype, most_bytes)
@@ -126,6 +178,7 @@ def indexer_topk(
             **target.options(4, min(3, target.platform.pipeline_stages)),
         )
         _select_topk[(count,)](
-            ranks, batch.positions, chosen, first, width, ratio, top_k, 1024, **target.options(8)
+            *(ranks, candidates, batch.positions, chosen, first, width, ratio, top_k, lanes),
+            **target.options(8),
         )
     return chosen

@@ -49,25 +49,43 @@ def locate(cache, req_index, at):
 
 
 @triton.jit
+def locate_listed(cache, req_index, chosen, steps, end):
+    """Return the slots of rows `steps`, or of those that `chosen` lists there.
+
+    Steps from `end` on repeat the last row, since a masked NaN would still spoil a sum. If there
+    is no row, the slots are some of the request's, and must not be read.
+    """
+    at = tl.maximum(0, tl.minimum(steps, end - 1))
+    if chosen is not None:
+        at = tl.load(chosen + at, at < end, other=0)
+    return locate(cache, req_index, at)
+
+
+@triton.jit
 def address(cache, slots):
     return cache.pages + slots.to(tl.int64) * cache.ROW_STRIDE
 
 
 @triton.jit
-def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
-    """Load rows as [rows, BLOCK], with zeros past the rows' end."""
+def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr, first=0):
+    """Load BLOCK channels of some rows, with zeros past the rows' end.
+
+    They begin at `first`, which is a multiple of BLOCK and of the scales' group.
+    """
     WIDTH: tl.constexpr = cache.WIDTH
     COARSE: tl.constexpr = cache.COARSE
-    rows, channels = address(cache, slots)[:, None], tl.arange(0, BLOCK)[None, :]
+    rows, channels = address(cache, slots)[:, None], first + tl.arange(0, BLOCK)[None, :]
     if COARSE == 0:
         values = tl.load(rows + channels, channels < WIDTH, other=0.0).to(dtype)
     else:
         GROUP: tl.constexpr = min(cache.GROUP, BLOCK)
         rows, lanes = rows[:, :, None], tl.arange(0, GROUP)[None, None, :]
-        groups = tl.arange(0, BLOCK // GROUP)[None, :, None]
+        groups = first // GROUP + tl.arange(0, BLOCK // GROUP)[None, :, None]
         channels = groups * GROUP + lanes
-        exponents = (rows + 2 * WIDTH - COARSE).to(tl.pointer_type(tl.uint8)) + groups
-        exponents = tl.load(exponents, groups * GROUP < COARSE, other=0).to(tl.int32)
+        # An exponent is loaded with the word around it, since a single byte cannot be prefetched.
+        byte = 2 * WIDTH - COARSE + groups
+        words = rows.to(tl.pointer_type(tl.int32)) + byte // 4
+        exponents = tl.load(words, groups * GROUP < COARSE, other=0) >> byte % 4 * 8 & 255
         codes = tl.load(rows + channels, channels < COARSE, other=0.0).to(tl.float32)
         values = codes * (exponents << 23).to(tl.float32, bitcast=True)
         if cache.pages.dtype.element_ty == tl.float8e4b8 and dtype == tl.bfloat16:
@@ -79,20 +97,21 @@ def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr):
             # The fine channels fill at most a group, so each has a lane to itself.
             at = lanes if COARSE % GROUP == 0 else (lanes + GROUP - COARSE % GROUP) % GROUP
             fine = (rows + COARSE).to(tl.pointer_type(tl.bfloat16)) + at
-            fine = tl.load(fine, at < WIDTH - COARSE, other=0.0).to(dtype)
+            wanted = at < tl.where(first + BLOCK > COARSE, WIDTH - COARSE, 0)
+            fine = tl.load(fine, wanted, other=0.0).to(dtype)
             values = tl.where((channels >= COARSE) & (channels < WIDTH), fine, values)
         values = tl.reshape(values, (slots.shape[0], BLOCK))
     return values
 
 
 @triton.jit
-def rotated(values, cos, sin, WIDTH: tl.constexpr, PAIRS: tl.constexpr, INVERSE: tl.constexpr):
-    """Rotate the last PAIRS pairs among the first WIDTH channels of `values` [heads, channels].
+def rotated(values, cos, sin, width, PAIRS: tl.constexpr, INVERSE: tl.constexpr):
+    """Rotate the last PAIRS pairs among the first `width` channels of `values` [heads, channels].
 
     `cos` and `sin` point at the token's own.
     """
     HALF: tl.constexpr = values.shape[1] // 2
-    pairs = tl.arange(0, HALF)[None, :] - (WIDTH // 2 - PAIRS)
+    pairs = tl.arange(0, HALF)[None, :] - (width // 2 - PAIRS)
     turning = (pairs >= 0) & (pairs < PAIRS)
     cosine = tl.load(cos + pairs, turning, other=1.0)
     sine = tl.load(sin + pairs, turning, other=0.0)

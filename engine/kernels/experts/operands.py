@@ -41,6 +41,8 @@ class GroupedWeight:
     input_dtype: torch.dtype | None = None
     # Every scale written so far is a power of two, as scaled matrix instructions require.
     exponent_scales: bool = True
+    # Each 128 outputs written so far share their scales, as interleaved FP8 inputs require.
+    block_scales: bool = True
     bias: Tensor | None = None  # It has one value for each output, counted through all groups.
 
     @classmethod
@@ -92,7 +94,9 @@ class GroupedWeight:
 
     def rounds_inputs(self, rows_per_group: int, routed: bool) -> bool:
         few = FEW_ROUTED_ROWS if routed else FEW_ROWS
-        return self.input_dtype is not None and rows_per_group > few
+        few *= 2 if self.interleaved else 1  # Hopper gains less from FP8, and so gains later.
+        suits = self.block_scales or not self.interleaved
+        return self.input_dtype is not None and suits and rows_per_group > few
 
     def write(self, first: int, rows: Tensor) -> None:
         """Set outputs from `first` on, counted through all groups.
@@ -121,6 +125,10 @@ class GroupedWeight:
             scales = scales.float() * fp8_divisor(self.values.dtype)
             # Only a positive power of two has no bit set outside its exponent.
             self.exponent_scales &= not (scales.view(torch.int32) & ~0x7F800000).any()
+            if self.input_dtype and self.interleaved:
+                leaders = scales[::FP8_GROUP].repeat_interleave(FP8_GROUP, dim=0)[: len(scales)]
+                aligned = first % FP8_GROUP == self.outputs % FP8_GROUP == 0
+                self.block_scales &= aligned and scales.equal(leaders)
         self._place(self.scales, first, scales)
 
     def _place(self, blocked: Tensor, first: int, rows: Tensor) -> None:

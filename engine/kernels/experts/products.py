@@ -7,13 +7,26 @@ from engine.kernels.launch import tl, triton
 
 
 def unpacking_code(bits: int) -> tuple[str, ...]:
-    """Return PTX for each run that does what `_unpack` does, to two bfloat16 values at a time."""
-    gap, mask = (6, 0x01C001C0) if bits == 4 else (4, 0x07F007F0)
+    """Return PTX for each run that does what `_unpack` does, to two bfloat16 values at a time.
+
+    One multiplication shifts an FP4 code both to the sign bit and to the exponent's lowest bits.
+    """
+    if bits == 4:
+        runs = [
+            f"shr.b32 m, $1, {down}; and.b32 m, m, {0x000F000F << up}; "
+            f"mul.lo.u32 m, m, {0x1040 >> up}; and.b32 m, m, 0x81C081C0;"
+            for down in (0, 8)
+            for up in (0, 4)
+        ]
+    else:
+        runs = [
+            f"shl.b32 s, $1, {up}; and.b32 s, s, 0x80008000; {shift}.b32 m, $1, 4; "
+            "lop3.b32 m, m, 0x07F007F0, s, 0xEA;"
+            for up, shift in ((8, "shl"), (0, "shr"))
+        ]
     return tuple(
-        f"{{ .reg .b32 s, m, z; shl.b32 s, $1, {up}; and.b32 s, s, 0x80008000; "
-        f"{'shl' if up >= gap else 'shr'}.b32 m, $1, {abs(up - gap)}; "
-        f"lop3.b32 m, m, {mask}, s, 0xEA; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, m, $2, z; }}"
-        for up in range(16 - bits, -1, -bits)
+        f"{{ .reg .b32 s, m, z; {run} mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, m, $2, z; }}"
+        for run in runs
     )
 
 
@@ -43,12 +56,26 @@ def _unpack(words, scales, RUN: tl.constexpr, BITS: tl.constexpr, CODE: tl.const
 
 @triton.jit
 def load_columns(rows, first, COUNT: tl.constexpr, INPUTS: tl.constexpr):
+    """`rows` is their pointers, and either None or a mask of those that are present.
+
+    A tile for a few tokens is mostly absent rows, which cost as much to load as real ones.
+    """
+    pointers, present = rows
     inputs = first + tl.arange(0, COUNT)[None, :]
-    if INPUTS % 128 == 0:
-        columns = tl.load(rows[:, None] + inputs)
+    if present is None and INPUTS % 128 == 0:
+        columns = tl.load(pointers[:, None] + inputs)
     else:
-        columns = tl.load(rows[:, None] + inputs, inputs < INPUTS, other=0.0)
+        wanted = inputs < INPUTS if INPUTS % 128 != 0 else tl.full((1, COUNT), True, tl.int1)
+        if present is not None:
+            wanted &= present[:, None]
+        columns = tl.load(pointers[:, None] + inputs, wanted, other=0.0)
     return columns
+
+
+@triton.jit
+def side_by_side(left, right):
+    """Two runs of 32 make one dot, so that it loads whole cache lines of the inputs."""
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
 @triton.jit
@@ -66,13 +93,32 @@ def interleaved_product(
     """Unpacks with shifts and masks. With `CODE`, the products are 2**16 times too small."""
     offsets = outputs[:, None] * (8 * BITS) + tl.arange(0, 8 * BITS)[None, :]
     words, block_scales = tl.load(values + offsets), tl.load(scales + outputs)
-    for run in tl.static_range(16 // BITS):
-        inputs = load_columns(x_rows, first + run * 8 * BITS, 8 * BITS, INPUTS)
-        weights = _unpack(words, block_scales, run, BITS, CODE)
+    for half in tl.static_range(2):
+        inputs = load_columns(x_rows, first + half * 64, 64, INPUTS)
+        weights = _unpack(words, block_scales, half * 8 // BITS, BITS, CODE)
+        if BITS == 4:
+            second = _unpack(words, block_scales, half * 2 + 1, BITS, CODE)
+            weights = side_by_side(weights, second)
         if CODE is None:
             weights = (weights * 65536.0).to(inputs.dtype)
         acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
     return acc
+
+
+@triton.jit
+def block_scaled_product(acc, inputs, x_scales, values, scales, outputs, UP: tl.constexpr):
+    """Multiplies FP8 by FP8 on Hopper, and adds to `acc` [rows, outputs], unlike the others.
+
+    `inputs` [rows, 128] are interleaved as the weights are. All outputs have the scale at `scales`,
+    so a row's products share one factor. With `UP`, every other output has the scale that far on.
+    """
+    codes = values.to(tl.pointer_type(inputs.dtype))
+    codes = tl.load(codes + (outputs[:, None] * 128 + tl.arange(0, 128)[None, :]))
+    factors = tl.load(scales)
+    if UP > 0:
+        is_up = tl.arange(0, outputs.shape[0])[None, :] % 2 == 1
+        factors = tl.where(is_up, tl.load(scales + UP), factors)
+    return acc + tl.dot(inputs, tl.trans(codes)) * (tl.load(x_scales)[:, None] * factors)
 
 
 @triton.jit

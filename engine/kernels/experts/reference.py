@@ -65,12 +65,13 @@ def fused_experts(
 ) -> None:
     """Add to `add_to` the weighted outputs of the chosen experts that this rank holds."""
     total = add_to.float()
-    rounds = experts.gate_up.rounds_inputs(-(-chosen.numel() // experts.total), routed=True)
+    rows_per_expert = -(-chosen.numel() // experts.total)
+    rounds = [each.rounds_inputs(rows_per_expert, True) for each in (experts.gate_up, experts.down)]
     for expert in filter(experts.held.__contains__, chosen.unique().tolist()):
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
         group = expert - experts.held.start
-        gate_up = _linear(x[tokens], experts.gate_up, group, rounds)
+        gate_up = _linear(x[tokens], experts.gate_up, group, rounds[0])
         activated = _activation(gate_up, experts.limit, experts.alpha)
-        out = _linear(activated, experts.down, group, rounds)
+        out = _linear(activated, experts.down, group, rounds[1])
         total.index_add_(0, tokens, out * weights[tokens, ranks, None])
     add_to.copy_(total)

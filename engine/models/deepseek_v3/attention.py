@@ -9,6 +9,7 @@ cost more than it saves, so its key half is absorbed into their queries, and its
 applied after attention. Tokens whose rows an indexer chooses share few rows, and always absorb it.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -93,9 +94,16 @@ class LatentAttention:
             queries = self.q_b_proj(low_rank)
         queries = queries.contiguous().unflatten(1, (len(self._kv_b), -1))
         kernels.rotate(queries, rotation)
+        inputs = [queries] if chosen is None else [queries, chosen]
+        return batch.outside_graphs(partial(self._attend, cache), *inputs).flatten(1), chosen
+
+    def _attend(
+        self, cache: KVCache, batch: Batch, queries: Tensor, chosen: Tensor | None = None
+    ) -> Tensor:
+        config, kernels = self._config, self._kernels
         forms = None if config.indexer else batch.derive("mla forms", lambda: _forms(batch))
         if forms is None:
-            return self._absorbed(queries, cache, chosen, batch).flatten(1), chosen
+            return self._absorbed(queries, cache, chosen, batch)
         out = queries.new_empty(*queries.shape[:2], config.v_head_dim)
         row_bytes = (self._kv_b.shape[:2].numel() + cache.format.width) * out.itemsize
         scale, rows = config.softmax_scale, SCORES_BYTES // row_bytes
@@ -104,7 +112,7 @@ class LatentAttention:
         )
         if len(forms.indices):
             out[forms.indices] = self._absorbed(queries[forms.indices], cache, None, forms.absorbed)
-        return out.flatten(1), None
+        return out
 
     def _absorbed(
         self, queries: Tensor, cache: KVCache, chosen: Tensor | None, batch: Batch
@@ -185,4 +193,8 @@ class Indexer:
         kernels.store_rows(keys.index_select(1, order), None, rotation, cache, batch)
         queries = self.wq_b(low_rank).unflatten(1, (-1, len(order))).index_select(2, order)
         kernels.rotate(queries, rotation)
-        return kernels.indexer_topk(queries, self.weights_proj(x), cache, 1, self._top_k, batch)
+
+        def choose(batch: Batch, queries: Tensor, weights: Tensor) -> Tensor:
+            return kernels.indexer_topk(queries, weights, cache, 1, self._top_k, batch)
+
+        return batch.outside_graphs(choose, queries, self.weights_proj(x))

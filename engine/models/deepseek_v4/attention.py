@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.deepseek_v4 import V4Kernels
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV, Compressor
+from engine.kernels.operands import Rotation
 from engine.layers.kv_layout import LayerCaches
 from engine.layers.linear import Linear
 from engine.layers.rotary import RotaryEmbedding
@@ -95,7 +96,15 @@ class V4Attention:
     def _attend(self, queries: Tensor, kv: Tensor, visible: AttentionKV, batch: Batch) -> Tensor:
         kernels, rotation = self._kernels, self._rotary.cached(batch)
         kernels.rotate_and_store(queries, kv, self.kv_norm, rotation, visible.window, batch)
-        return kernels.sparse_attention(queries, self.sinks, rotation, visible, batch)
+        window, entries, ratio, chosen = visible
+
+        def attend(batch: Batch, queries: Tensor, cos: Tensor, sin: Tensor, *top: Tensor) -> Tensor:
+            kv = AttentionKV(window, entries, ratio, *top)
+            return kernels.sparse_attention(queries, self.sinks, Rotation(cos, sin), kv, batch)
+
+        return batch.outside_graphs(
+            attend, queries, *rotation, *([] if chosen is None else [chosen])
+        )
 
     def _compress_and_index(
         self, x: Tensor, low_rank: Tensor, caches: LayerCaches, batch: Batch
@@ -115,8 +124,11 @@ class V4Attention:
             return AttentionKV(caches["window"], caches["hca"], ratio)
         queries = self.index_wq_b(low_rank).unflatten(1, (config.index_n_heads, -1))
         kernels.rotate(queries, self._rotary.cached(batch))
+
+        def choose(batch: Batch, queries: Tensor, weights: Tensor) -> Tensor:
+            keys = caches["indexer"]
+            return kernels.indexer_topk(queries, weights, keys, ratio, config.index_topk, batch)
+
         # What is left of the projection is the weights of the indexer's heads.
-        top = kernels.indexer_topk(
-            queries, rest, caches["indexer"], ratio, config.index_topk, batch
-        )
+        top = batch.outside_graphs(choose, queries, rest)
         return AttentionKV(caches["window"], caches["csa"], ratio, top)

@@ -168,3 +168,18 @@ def test_a_model_on_triton_kernels_equals_transformers(interpreted, tmp_path):
     folder, prompt = save_tiny_v4(tmp_path, VARIANTS["pro"] | layers), random_prompt(14)
     logits = interpreted(logits_in_chunks, folder, prompt)
     torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=1e-4, rtol=0)
+
+
+def error_of_hoppers_fp8_product():
+    """Also gives the forms that ran. The down matrices' scales do not suit this product."""
+    setup = setup_for()
+    setup = replace(setup, kernels=setup.kernels | {"fp8_activations": "on"})
+    shape = replace(EVEN, hidden=256, experts=2, weight_bits=(8,), token_counts=(260,))
+    check = check_v4_kernel("experts", setup, shape)
+    return check, {key.partition(", 2 x")[0] for key in setup.tiles._launched}
+
+
+def test_fp8_inputs_multiply_interleaved_weights_with_block_scales(interpreted):
+    check, forms = interpreted(error_of_hoppers_fp8_product)
+    assert check.passed, check
+    assert {"routed gated gemm, interleaved W8A8", "routed gemm, interleaved W8A32"} <= forms

@@ -45,6 +45,11 @@ class Graph:
     def __init__(self):
         self.steps = []
 
+    def capture_begin(self, *_, **__):
+        self._capture = ExitStack()
+        self._capture.enter_context(capture(self))
+        self.capture_end = self._capture.close
+
     def replay(self):
         for step in self.steps:
             step()
@@ -115,6 +120,9 @@ def recorded_graphs():
     stand_ins |= {"stream": nullcontext, "CUDAGraph": Graph, "graph": capture}
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **stand_ins))
+        stack.enter_context(mock.patch("engine.runner.model_runner.MOST_TOKENS", 4))  # for speed
+        # No pool keeps freed memory here, so the pieces must own theirs.
+        stack.enter_context(mock.patch("engine.runner.piecewise_graphs.weak_ref", lambda x: x))
         for owner, name, lock in (
             (InterpretedFunction, "run", _interpreter),
             (ProcessGroup, "_run", nullcontext()),

@@ -69,6 +69,13 @@ def test_decode_attention_cuts_a_long_sequence_coarsely_and_finely(interpreted, 
     assert result.passed, result
 
 
+def test_a_short_turn_is_split_over_a_long_context(interpreted):
+    """The second span is shorter than a split, so most of its splits are empty."""
+    shape = replace(SMALL, heads=2, kv_heads=1, sinks=True, chunks=((3100, 5), (20, 3)))
+    result = interpreted(check, "prefill_attention", "float32", shape)
+    assert result.passed, result
+
+
 @pytest.mark.parametrize(("heads", "window"), [(16, None), (2, 3), (2, 130)])
 def test_drafts_share_a_pass_across_the_edges_of_splits_and_windows(interpreted, heads, window):
     """With 16 heads on one KV head, a run is too long for one program."""

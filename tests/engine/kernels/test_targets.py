@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -95,14 +96,16 @@ def launched_kernels(package="engine.kernels"):
 @pytest.mark.parametrize("arch", PLATFORMS)
 def test_every_kernel_compiles_and_fits(compiling, arch):
     platform = PLATFORMS[arch]
-    built = compiling(compile_kernels, platform, TrialShape(inner=256, token_counts=(1, 20, 1024)))
-    fp8 = TrialShape(
-        fp8=True, window=100, qk_norms=False, biases=True, sinks=True, token_counts=(300,)
+    plain = TrialShape(inner=256, token_counts=(1, 20, 1024), chunks=((2100, 3),))
+    built = compiling(compile_kernels, platform, plain)
+    fp8 = replace(
+        plain, fp8=True, window=100, qk_norms=False, biases=True, sinks=True, token_counts=(300,)
     )
     operations = ("linear", "rope", "decode_attention", "prefill_attention")
     built += compiling(compile_kernels, platform, fp8, operations)
-    hopper_only = {"_gated_gemm"} if platform.kind == "rocm" else set()
-    assert {name for name, _ in built} == compiling(launched_kernels) - hopper_only
+    # cuDNN cannot run here, and its merge runs only beside it.
+    unused = {"_merge_piece", *(["_gated_gemm"] if platform.kind == "rocm" else [])}
+    assert {name for name, _ in built} == compiling(launched_kernels) - unused
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
 
 

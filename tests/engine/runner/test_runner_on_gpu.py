@@ -2,9 +2,9 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from engine.engine import Engine
+from engine.kernels import cudnn
 from engine.selfcheck.kernels import TRIALS, relative_error
 from hardware.vendor import triton_modules
 from protocol.requests import SamplingParams
@@ -47,11 +47,30 @@ def test_padding_writes_no_page(tiny_model):
     assert (driver.pages(0)[driver.free[0]] == 0xFF).all()
 
 
+@pytest.mark.parametrize("variant", ["llama", "qwen3-moe"])
+def test_piecewise_graphs_equal_eager_steps_while_batches_change(tiny_model, variant):
+    """Steps are queued without a wait, so the host reuses its buffers while earlier ones run."""
+    hidden = []
+    for eager in (False, True):
+        sizes = {"kv_cache_tokens": 1 << 17, "max_num_seqs": 200, "enforce_eager": eager}
+        runner = small_runner(tiny_model(variant), **ON_GPU | sizes)
+        assert (runner._piecewise is None) == eager
+        driver, draws, seen = Driver(runner), random.Random(0), []
+        for row in range(200):
+            decodes = dict.fromkeys(draws.sample(range(row), min(row, draws.randint(0, 3))))
+            plan = driver.plan(decodes | {row: random_prompt(draws.randint(1, 250))})
+            runner.launch(
+                plan, inspect_hidden=lambda states, seen=seen: seen.append(states.clone())
+            )
+        hidden.append(torch.cat(seen))
+    assert relative_error(*hidden) < 1e-3
+
+
 @pytest.fixture(scope="module")
 def long_model(tmp_path_factory):
     """Large enough for the kernels that only long prompts get."""
     folder = tmp_path_factory.mktemp("long")
-    return save_tiny_model(folder, "qwen3", head_dim=64, max_position_embeddings=4096)
+    return save_tiny_model(folder, "qwen3", head_dim=64, max_position_embeddings=20480)
 
 
 def long_runner(folder, **settings):
@@ -68,13 +87,13 @@ def test_a_long_prompt_in_bfloat16_stays_near_transformers(long_model):
 
 @pytest.mark.parametrize("fp8", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}])
 def test_a_ready_runner_neither_compiles_nor_plans_nor_waits(long_model, monkeypatch, fp8):
-    attend, planned, compiled = F.scaled_dot_product_attention, set(), []
+    attend, planned, compiled = cudnn._with_lse, set(), []
 
-    def note_plan(query, *arguments, **options):
-        planned.add((query.shape, query.stride()))
-        return attend(query, *arguments, **options)
+    def note_plan(*tensors, causal):
+        planned.add((causal, *((each.shape, each.stride()) for each in tensors)))
+        return attend(*tensors, causal)
 
-    monkeypatch.setattr(F, "scaled_dot_product_attention", note_plan)
+    monkeypatch.setattr(cudnn, "_with_lse", note_plan)
     driver, draws = Driver(long_runner(long_model, **fp8)), random.Random(0)
     planned_at_start = set(planned)
     hooks = triton_modules()[0].knobs.runtime
@@ -86,7 +105,10 @@ def test_a_ready_runner_neither_compiles_nor_plans_nor_waits(long_model, monkeyp
             adjust = draws.choice([None, lambda logits: None])
             driver.runner.launch(driver.plan(decodes | {row: random_prompt(length)}), adjust)
             driver.runner.launch(driver.plan(decodes), adjust)
+        for length in (3000, 2999, 2100, 2600, 700, 40):  # These turns follow a long context.
+            driver.runner.launch(driver.plan({0: random_prompt(length)}))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert compiled == [] and planned == planned_at_start
+    assert {causal for causal, *_ in planned} == {True, False}
