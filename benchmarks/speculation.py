@@ -6,6 +6,7 @@ The weights are random, so drafts are almost never right. That shows costs, and 
 """
 
 import argparse
+import gc
 import json
 import random
 import tempfile
@@ -117,6 +118,7 @@ class Subject:
         self._load, self._vocabulary = load, range(runner.info.vocab_size)
         self._prefix = random.Random(0).choices(self._vocabulary, k=load.prefix)
         self.engine.generate([[*self._prefix, 0]], SamplingParams(max_tokens=1))
+        gc.freeze()  # A serving worker does the same.
         print(f"Ready with {drafts} drafts after {time.perf_counter() - started:.0f} s", flush=True)
 
     def start(self, batch: int, grammar: str | None = None) -> None:
@@ -234,6 +236,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         save_model(folder := Path(name), config | {"eos_token_id": config["vocab_size"] - 1})
         plain = measure_plain(Subject(folder, load, drafts=0), load)
+        gc.unfreeze()
         release_memory()
         subject = Subject(folder, load, MOST_DRAFTS)
         measure_adapting(subject, load, plain)

@@ -19,7 +19,11 @@ def load_oracle(folder):
         mxfp4 = stored.get("quant_method") == "mxfp4"
         method = transformers.Mxfp4Config if mxfp4 else transformers.FineGrainedFP8Config
         options["quantization_config"] = method(dequantize=True)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 ignores the config's limit.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
+    return model
 
 
 @torch.inference_mode()

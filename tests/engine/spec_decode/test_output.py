@@ -85,8 +85,10 @@ def test_output_is_the_same_at_every_accepted_length(rigs, kind):
 
 
 @pytest.mark.parametrize("correct", range(DRAFTS + 1))
-def test_each_step_yields_its_right_drafts_and_one_more(rigs, correct):
+def test_each_step_yields_its_right_drafts_and_one_more(rigs, correct, monkeypatch):
     plain, speculating = rigs
+    # Drafts that are injected while a step is in flight may be right for longer.
+    monkeypatch.setattr(speculating.decode.engine.runner, "max_steps_in_flight", 1)
     prompts, steps = PROMPTS[1:2], 4
     expected = ask_all(plain, prompts, 1 + (steps + 1) * (1 + DRAFTS))
     stop_at = steps * (1 + correct)
