@@ -7,6 +7,8 @@ Measures a token's time, the first token of 8,192, and 16 x (8192 / 1024), besid
 
 import argparse
 import json
+import re
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -46,6 +48,15 @@ def save_model(folder: Path, config: dict) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+def print_stages(log: str) -> None:
+    """Say where the last requests' time went, from the router's log."""
+    lines = [line for line in log.splitlines() if " prefill_s=" in line][-REPEATS:]
+    stages = [dict(re.findall(r" (\w+)_s=([\d.]+)", line)) for line in lines]
+    for name in stages[0]:
+        median_ms = 1000 * statistics.median(float(each[name]) for each in stages)
+        print(f"{name}: {median_ms:.1f} ms")
+
+
 def measure_stack(server: Server, vocab_size: int, batch: Workload) -> tuple[float, float, float]:
     ids = list(range(vocab_size))
     short = Workload(num_prompts=REPEATS, input_len=128, output_len=257, seed=1)
@@ -54,6 +65,8 @@ def measure_stack(server: Server, vocab_size: int, batch: Workload) -> tuple[flo
     for workload, concurrency in ((short, 1), (long, 1), (batch, BATCH)):
         runs.append(measure(server.url, workload, concurrency, token_ids=ids))
         print_run(runs[-1])
+        if workload is long:
+            print_stages(server.log)
     server.wait_until_idle()
     for worker in server.workers():
         fields = ("transport", "kv_cache_tokens", "grants", "prompt_tokens_computed", "preemptions")
