@@ -1,8 +1,9 @@
 """Which tokens a request's grammar allows next."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -38,6 +39,23 @@ class GrammarError(Exception):
     """A request's grammar could not be compiled or followed. Only that request ends."""
 
 
+class _Progress(NamedTuple):
+    """A matcher, and how far it has come."""
+
+    matcher: LLMatcher
+    rolls_back: bool  # It cannot if a rule of its grammar has `stop` or `max_tokens`.
+    consumed: int = 0  # This counts the tokens of the answer.
+
+
+def _copies_after(matcher: LLMatcher, drafts: list[int]) -> Iterator[LLMatcher]:
+    """Yield a copy of the matcher after each draft, until one is refused."""
+    for token in drafts:
+        matcher = matcher.deep_copy()
+        if matcher.is_stopped() or not matcher.try_consume_tokens([token]):
+            return
+        yield matcher
+
+
 class Grammars:
     """Keeps a matcher for each sequence with structured output, in step with its tokens."""
 
@@ -45,7 +63,7 @@ class Grammars:
         self._tokenizer_file = tokenizer_file
         self._model = model
         self._only_eos = bitmask(model.eos_token_ids, model.vocab_size)
-        self._matchers: WeakKeyDictionary[Sequence, tuple[LLMatcher, int]] = WeakKeyDictionary()
+        self._matchers: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
 
     def fill(
@@ -56,53 +74,60 @@ class Grammars:
         Return the sequences whose grammars failed, and why. A draft that a grammar refuses is never
         accepted, so the masks after it are left as they were.
         """
-        matchers, failures, end = {}, [], 0
+        matchers, failures, end = [], {}, 0
         plain, with_drafts = [], []
         for sequence, drafts in drafted:
             row, end = end, end + 1 + len(drafts)
             try:
-                matchers[sequence] = matcher = self._caught_up(sequence)
+                matcher, rolls_back, _ = self._caught_up(sequence)
             except GrammarError as error:
-                failures.append((sequence, str(error)))
+                failures[sequence] = str(error)
                 continue
             # A matcher cannot be rolled back over an EOS token. Only more of them can follow one.
             ends = [i for i, token in enumerate(drafts) if token in self._model.eos_token_ids]
             if ends:
                 masks[row + ends[0] + 1 : end], drafts = self._only_eos, drafts[: ends[0]]
-            if drafts:
+            if drafts and rolls_back:
+                matchers.append((sequence, matcher))
                 with_drafts.append((matcher, row, drafts))
-            else:
-                plain.append((matcher, row))
+                continue
+            for at, each in enumerate([matcher, *_copies_after(matcher, drafts)], row):
+                matchers.append((sequence, each))
+                plain.append((each, at))
         if plain:
             fill_next_token_bitmask_par(self._executor, plain, masks)
         if with_drafts:
             fill_next_token_bitmask_par_with_draft_tokens(self._executor, with_drafts, masks)
-        return failures + [
-            (sequence, f"the grammar failed: {matcher.get_error().splitlines()[0]}")
-            for sequence, matcher in matchers.items()
-            if matcher.is_error()
-        ]
+        for sequence, matcher in matchers:
+            if matcher.is_error():
+                failures[sequence] = f"the grammar failed: {matcher.get_error().splitlines()[0]}"
+        return list(failures.items())
 
-    def _caught_up(self, sequence: Sequence) -> LLMatcher:
+    def _caught_up(self, sequence: Sequence) -> _Progress:
         """Return a sequence's matcher, once it has consumed all of the answer so far."""
         if sequence not in self._matchers:
             assert sequence.sampling and sequence.sampling.grammar
-            matcher = self._compiled(sequence.sampling.grammar).deep_copy()
-            self._matchers[sequence] = matcher, sequence.prompt_length
-        matcher, consumed = self._matchers[sequence]
-        for token in sequence.tokens[consumed:]:
+            start = self._compiled(sequence.sampling.grammar)
+            self._matchers[sequence] = start._replace(matcher=start.matcher.deep_copy())
+        matcher, rolls_back, consumed = self._matchers[sequence]
+        news = sequence.tokens[sequence.prompt_length + consumed :]
+        for token in news:
             # With ignore_eos, EOS tokens follow the grammar's end.
             if not matcher.is_stopped():
                 matcher.consume_token(token)
-        self._matchers[sequence] = matcher, len(sequence.tokens)
-        return matcher
+        self._matchers[sequence] = progress = _Progress(matcher, rolls_back, consumed + len(news))
+        return progress
 
     @functools.cached_property
     def _executor(self) -> LLExecutor:
         return LLExecutor(MASK_THREADS)
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
+    def _compile(self, grammar: str) -> _Progress:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        # llguidance tells whether a grammar can be rolled back only by failing to.
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
+        trial = matcher.deep_copy()
+        return _Progress(matcher, trial.consume_token(int(allowed.argmax())) and trial.rollback(1))
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:

@@ -17,6 +17,10 @@ from tests.worker.test_sampling import GRAMMAR
 DRAFTS = 3
 PROMPTS = [random_prompt(length) for length in (1, 14, 119)]
 HOT = {"temperature": 0.9, "top_p": 0.9, "seed": 3}
+LIMITED_RULES = """start: name "=" value ";"
+name[max_tokens=5]: /[a-z]+/
+value[stop="0"]: /[1-9]*/
+"""
 REQUESTS = {
     "greedy": {},
     "seeded": {"request": {"choices": (0, 1)}, **HOT},
@@ -28,6 +32,7 @@ REQUESTS = {
     "min_tokens": {"min_tokens": 6, "stop_token_ids": (9,), "logit_bias": {9: 100}},
     "grammar": {"grammar": GRAMMAR, "stop_token_ids": (EOS,), **HOT},
     "grammar past its end": {"grammar": GRAMMAR},
+    "grammar without rollback": {"grammar": LIMITED_RULES, "stop_token_ids": (EOS,), **HOT},
 }
 
 
