@@ -9,7 +9,7 @@ import pytest
 from engine.core.sequence import Sequence
 from engine.engine import Engine
 from protocol.config import EngineConfig
-from protocol.requests import SamplingParams
+from protocol.requests import YIELDING_PRIORITY, SamplingParams
 from tests.engine.driver import SMALL, small_runner
 from tests.engine.spec_decode.injection import inject, inject_answers, verify_all
 from tests.engine.spec_decode.test_output import DRAFTS, HOT, PROMPTS, REQUESTS, ask_all, by_prompt
@@ -108,3 +108,42 @@ def test_ranks_overlap_while_one_waits_for_masks_and_one_skips_its_drafter(reque
     assert answers == [plain.generate(PROMPTS[:2], own) for own in asked]
     for engine in group.engines:
         assert engine.runner.overlapped and engine.scheduler.counters.drafted_steps
+
+
+def test_choices_priorities_and_aborts_in_a_small_pool_spoil_no_answer(with_dspark):
+    folder, draws = with_dspark.folder, random.Random(0)
+    prompts = [random_prompt(length) for length in (5, 28, 61)]
+    samplings = [SamplingParams(max_tokens=12, frequency_penalty=p, **HOT) for p in (0, 0.5)]
+
+    def choice(prompt, number, priority=0):
+        return Sequence(prompt[:], len(prompt), samplings[number], number, priority=priority)
+
+    plain, expected = Engine(small_runner(folder)), {}
+    for prompt, number in itertools.product(prompts, range(2)):
+        expected[len(prompt), number] = sequence = choice(prompt, number)
+        plain.scheduler.add(sequence)
+    plain.generate([], samplings[0])
+
+    def right_answer(own):
+        return expected[own.prompt_length, own.choice].answer
+
+    engine = late_engine(folder, kv_cache_tokens=1024, max_num_seqs=3, max_num_batched_tokens=32)
+    counts = (draws.randint(0, DRAFTS) for _ in itertools.count())
+    inject(engine, lambda own, _: right_answer(own)[len(own.answer) :], counts)
+    scheduler, choices, arriving = engine.scheduler, [], 3 * prompts
+    while arriving or scheduler.waiting or scheduler.running or engine.newest_step:
+        if arriving and draws.random() < 0.1:
+            prompt, priority = arriving.pop(), draws.choice([-1, 0, YIELDING_PRIORITY])
+            scheduler.add(Sequence(prompt[:], len(prompt), None, priority=priority))
+        for parent in engine.step().prefilled:
+            for number in range(2):
+                choices.append(choice(parent.tokens, number, parent.priority))
+                scheduler.fork(parent, choices[-1])
+            scheduler.end(parent)
+        if scheduler.running and draws.random() < 0.02:
+            scheduler.end(draws.choice(scheduler.running))
+    for each in choices:
+        assert each.answer == right_answer(each)[: len(each.answer)]
+    assert {each.finish_reason for each in choices} == {None, "length"}
+    assert scheduler.counters.preemptions and scheduler.counters.accepted_drafts
+    assert engine.cache.counts().held == 0
