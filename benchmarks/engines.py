@@ -55,7 +55,10 @@ def start_vllm(model: dict[str, Any], **settings: Any) -> Generate:
         graph_sizes = [1, 32, 128, 256, 512]  # Each size adds to its 8 minutes of compilation.
         settings |= {"block_size": 256, "kv_cache_memory_bytes": 24 << 30}
         settings |= {"gpu_memory_utilization": 0.5}
-        _finish_dummy_hyper_connections()
+        # vLLM's dummy loader leaves out a step that its V4 needs after any load.
+        _before_repacking(lambda loaded: loaded.model.finalize_mhc_broadcast_weights())
+    elif model["model_type"] == "gpt_oss":
+        _before_repacking(_randomize)  # Once they are repacked, its experts are no parameters.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model))
         llm = LLM(
@@ -80,15 +83,15 @@ def start_vllm(model: dict[str, Any], **settings: Any) -> Generate:
     return generate
 
 
-def _finish_dummy_hyper_connections() -> None:
-    """vLLM's dummy loader leaves out a step that its V4 needs after any load."""
+def _before_repacking(step: Callable[[Any], None]) -> None:
+    """Have vLLM run `step` on a model as soon as it has its dummy weights."""
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     load = DummyModelLoader.load_weights
 
     def load_weights(loader: Any, model: Any, config: Any) -> None:
         load(loader, model, config)
-        model.model.finalize_mhc_broadcast_weights()
+        step(model)
 
     DummyModelLoader.load_weights = load_weights
 
