@@ -313,6 +313,10 @@ class ModelRunner:
             if counts[0] == 1:
                 plan.decodes = len(entries)
                 self.launch(plan, process_logits=lambda logits: None)
+        if peers := self.ranks.data:  # The experts have a tile for fewer tokens than ranks.
+            plans = [SchedulerOutput([0], [0], [1], [0], sampled=[0])]
+            plans += [SchedulerOutput()] * (peers.size - 1)
+            self.launch(replace(plans[peers.rank], loads=[plan.load for plan in plans]))
         chunks = {
             (start, min(length, budget, self.info.max_model_len - start))
             for start, length in self._ops.planned_chunks

@@ -1,6 +1,7 @@
 """The routed dispatch gives the broadcast's results for fewer bytes. Ranks are threads, on gloo."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -113,3 +114,17 @@ def test_a_model_sends_fp8_only_where_its_experts_round_and_gives_the_same(tmp_p
     assert not in_fp8
     assert torch.equal(logprobs("routed"), expected)
     assert (in_fp8[0], in_fp8[-1]) == (True, False)
+
+
+def test_the_warm_up_gives_every_ranks_experts_a_lone_token(tiny_model, monkeypatch):
+    """So few rows take another tile, which would otherwise compile in the middle of serving."""
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+
+    def fewest_rows(runner):
+        kernels = runner._model.kernels
+        with mock.patch.object(kernels, "fused_experts", wraps=kernels.fused_experts) as experts:
+            runner._warm_up(lambda stage: None)
+        return min(len(call.args[0]) for call in experts.call_args_list)
+
+    with Group(tiny_model("gpt-oss"), dp=2, max_num_batched_tokens=4, max_num_seqs=2) as group:
+        assert together(fewest_rows, group.runners) == [1, 1]

@@ -29,7 +29,7 @@ CONFIGS = {
     "pro-fp4": PRO | FP4 | HEAD | LAYERS,
     "flash-fp4-dspark": add_dspark(FLASH | FP4 | LAYERS, targets=2),
 }
-LENGTHS = (3, 50, 100, 300, 700, 1500, 2200, 3000, 4000, 5500, 7000, 8191)
+LENGTHS = (1, 3, 50, 100, 300, 700, 1500, 2200, 3000, 4000, 5500, 7000, 8191)
 
 
 class Shapes:
