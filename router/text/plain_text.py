@@ -42,12 +42,15 @@ class PlainText:
             messages=[self._message(message) for message in conversation.messages],
             tools=_broken(conversation.tools, self._in_tools),
             constraint=constraint,
+            # A template may print any of its variables.
+            reasoning_effort=_broken(conversation.reasoning_effort, self._in_prompts),
+            chat_template_kwargs=_broken(conversation.chat_template_kwargs, self._in_prompts),
         )
 
     def _message(self, message: Message) -> Message:
         by_role = {"assistant": self._in_answers, "tool": self._in_tools}
         tokens = by_role.get(message.role, self._in_prompts)
-        texts = ("content", "name", "reasoning", "tool_call_id")
+        texts = ("content", "name", "reasoning", "tool_call_id", "task")
         return replace(
             message,
             **{name: _broken(getattr(message, name), tokens) for name in texts},
