@@ -93,7 +93,7 @@ class Linear:
         for name, rows in parts.items():
             method, own = None if name in elsewhere else self.method, stored[name]
             # All parts must have the same kind of codes, except floats that become FP8.
-            if lead is None or (own is None and quantize and bits == 8):
+            if lead is None or (own is None and loader.fp8_matrices and bits == 8):
                 write = partial(method.write, first) if method else None
                 loader.expect(f"{name}.weight", sources.FLOATS, rows, columns, write=write)
             else:

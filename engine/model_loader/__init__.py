@@ -34,9 +34,9 @@ class WeightLoader:
         self.dtype = self.kernels.dtype
         self.kv_dtype = self.kernels.fp8 if setup.config.kv_cache_dtype == "fp8" else self.dtype
         # When this is set, matrices that are stored as floats become FP8 as they load.
-        self.quantize = setup.config.quantization == "fp8" or (
-            config.fp8_block is not None and not config.grouped_gemm
-        )
+        self.quantize = setup.config.quantization == "fp8"
+        # When this is set, at least those do that share a GEMM with an FP8 matrix.
+        self.fp8_matrices = self.quantize or bool(config.fp8_block and not config.grouped_gemm)
         self.weight_bytes = 0
         # These run in order once every tensor is written, for example to repack a weight.
         self.after_load: list[Callable[[], None]] = []

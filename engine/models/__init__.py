@@ -70,7 +70,7 @@ class Model(ABC):
         del settings["quantization_rules"]  # The weights' own digest covers their formats.
         ropes = [settings.pop(name) for name in list(settings) if name.endswith("rope")]
         fp8 = torch.float8_e4m3fn if loader.config.grouped_gemm else self.kernels.fp8
-        dtypes = loader.dtype, fp8 if loader.quantize else loader.dtype, loader.kv_dtype
+        dtypes = loader.dtype, fp8 if loader.fp8_matrices else loader.dtype, loader.kv_dtype
         self.fingerprint = {
             "weights": digest([loader.source.digest.combine(loader.setup.ranks), settings]),
             "tokenizer": "none" if tokenizer is None else digest(tokenizer),

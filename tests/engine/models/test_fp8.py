@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,9 +37,9 @@ def test_an_fp8_cache_takes_half_the_bytes_of_bfloat16(tiny_model):
     assert plain.page_bytes == 2 * fp8.page_bytes
 
 
-def quantize_in_blocks(tensors):
+def quantize_in_blocks(tensors, ending="proj.weight"):
     """With very different scales, so that a misplaced one shows."""
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
+    for name in [name for name in tensors if name.endswith(ending)]:
         rows, columns = tensors[name].shape
         blocks = torch.arange(-(-rows // 128))[:, None] + 2 * torch.arange(-(-columns // 128))
         tensors[f"{name}_scale_inv"] = scales = 0.002 * 1.7**blocks
@@ -59,6 +60,18 @@ def block_scaled(tmp_path):
 def test_a_block_scaled_checkpoint_stays_near_its_original(block_scaled):
     folder, expected = block_scaled
     assert error(small_runner(folder), expected) < 0.15
+
+
+def test_what_a_block_scaled_checkpoint_leaves_as_floats_stays_so(tmp_path):
+    """Only q and v are rounded, since they share their GEMM with k."""
+    folder = save_tiny_model(tmp_path, "qwen3", hidden_size=256)
+    expected = oracle_logits(folder, PROMPT)
+    edit_weights(Path(folder), partial(quantize_in_blocks, ending="0.self_attn.k_proj.weight"))
+    edit_config(Path(folder), quantization_config=BLOCKS)
+    first, second, *_ = load_model(resolve(EngineConfig(folder=folder, device="cpu")), print).layers
+    linears = first.qkv_proj, first.o_proj, second.qkv_proj
+    assert [each.method.weight.scales is None for each in linears] == [False, True, True]
+    assert error(small_runner(folder), expected) < 0.1
 
 
 def test_gfx942_gets_the_same_weights_in_its_own_format(block_scaled):
