@@ -100,7 +100,8 @@ class Linear:
                 own = own if own and own.format.codes == lead.format.codes else lead
                 _expect_quantized(loader, name, own, rows, columns, method, first)
             if bias:
-                write = None if biases is None else biases[first : first + rows.size].copy_
+                place = slice(first, first + rows.size)
+                write = biases[place].copy_ if method and biases is not None else None
                 loader.expect(f"{name}.bias", sources.FLOATS, rows, write=write)
             first += rows.size if method else 0
 

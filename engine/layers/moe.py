@@ -22,6 +22,33 @@ from engine.model_loader import WeightLoader
 from engine.model_loader.sharding import experts_of_peers, local_experts
 
 
+def stack_experts(
+    loader: WeightLoader,
+    prefix: str,
+    parts: Sequence[str],
+    outputs: int,
+    inputs: int,
+    usual_bits: int = 8,
+    bias: bool = False,
+) -> GroupedWeight:
+    """Stack the linear layers `{prefix}.experts.N.{part}` of the experts that this rank holds."""
+    count = loader.config.expert_count
+    held = local_experts(loader.parallel, count)
+    owners = {f"{prefix}.experts.{i}.{part}": i for i in range(count) for part in parts}
+    weight = Linear(
+        loader,
+        dict.fromkeys(owners, outputs),
+        inputs,
+        bias=bias,
+        groups=len(held),
+        usual_bits=usual_bits,
+        grouped_gemm=True,
+        elsewhere={name for name, expert in owners.items() if expert not in held},
+    ).method.weight
+    assert isinstance(weight, GroupedWeight)
+    return weight
+
+
 class MoE:
     """A router (`{prefix}.gate`) and this rank's share of the experts (`{prefix}.experts.N`)."""
 
@@ -42,21 +69,6 @@ class MoE:
         """A model whose checkpoints store them in another way brings its own `experts`."""
         hidden, count = loader.config.hidden_size, loader.config.expert_count
         held, dp = local_experts(loader.parallel, count), loader.parallel.dp
-
-        def stack(parts: Sequence[str], outputs: int, inputs: int) -> GroupedWeight:
-            owners = {f"{prefix}.experts.{i}.{part}": i for i in range(count) for part in parts}
-            weight = Linear(
-                loader,
-                dict.fromkeys(owners, outputs),
-                inputs,
-                groups=len(held),
-                usual_bits=usual_bits,
-                grouped_gemm=True,
-                elsewhere={name for name, expert in owners.items() if expert not in held},
-            ).method.weight
-            assert isinstance(weight, GroupedWeight)
-            return weight
-
         gate = {f"{prefix}.{router}": count}
         self.gate = Linear(
             loader,
@@ -69,7 +81,8 @@ class MoE:
             weight_only=True,
         )
         if experts is None:
-            gate_up, down = stack(names[:2], width, hidden), stack(names[2:], hidden, width)
+            gate_up = stack_experts(loader, prefix, names[:2], width, hidden, usual_bits)
+            down = stack_experts(loader, prefix, names[2:], hidden, width, usual_bits)
             experts = ExpertWeights(gate_up, down, limit, held, count)
         self.routing, self.experts, gate_up, down = routing, experts, experts.gate_up, experts.down
         self._kernels, self._peers = loader.kernels, loader.setup.ranks.data

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
 from engine.kernels.operands import FP4_GROUP
-from engine.layers.moe import MoE
+from engine.layers.moe import MoE, stack_experts
 from engine.layers.quantization import GemmOptions, GroupedMethod
 from engine.model_loader import WeightLoader, Writer, sources
-from engine.model_loader.config import Positive, RawConfig
+from engine.model_loader.config import ModelConfig, Positive, RawConfig
 from engine.model_loader.sharding import Shard, local_experts
 from engine.models.decoder import Decoder, DecoderConfig, sliding_windows
 
@@ -23,7 +23,7 @@ class GptOssConfig(DecoderConfig, frozen=True, kw_only=True):
 
     swiglu_alpha: Positive = 1.702
     swiglu_limit: Positive = 7.0
-    mxfp4: bool  # The experts are stored as published. All else is floats in any case.
+    mxfp4: bool  # The experts are stored as published, and all else is floats.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,15 +59,15 @@ class GptOss(Decoder):
     @staticmethod
     def features(raw: RawConfig) -> RawConfig:
         layers, bias = range(raw["num_hidden_layers"]), raw["attention_bias"]
-        quantization = raw.get("quantization_config")
-        if quantization and (method := quantization.get("quant_method")) != "mxfp4":
-            raise ValueError(f"gpt-oss is read as mxfp4 or unquantized, and not as {method}")
+        method = (raw.get("quantization_config") or {}).get("quant_method")
+        if method not in (None, "mxfp4", "quark"):  # Each tool stores its experts in another way.
+            raise ValueError(f"gpt-oss is read as mxfp4, quark or unquantized, and not as {method}")
         alternating = [None if layer % 2 else raw["sliding_window"] for layer in layers]
         return {
             "windows": sliding_windows(raw) if raw.get("layer_types") else alternating,
             "qkv_bias": bias,
             "o_bias": bias,
-            "mxfp4": bool(quantization),
+            "mxfp4": method == "mxfp4",
             "moe": {
                 "count": raw["num_local_experts"],
                 "top_k": raw["num_experts_per_tok"],
@@ -77,12 +77,23 @@ class GptOss(Decoder):
             },
         }
 
+    @staticmethod
+    def weight_name(stored_name: str, config: ModelConfig, with_drafter: bool) -> str | None:
+        """Earlier versions of Quark put a linear layer inside the router."""
+        name = stored_name.replace(".router.linear.", ".router.")
+        return Decoder.weight_name(name, config, with_drafter)
+
     def build_mlp(self, loader: WeightLoader, prefix: str, index: int) -> MoE:
         config, moe, mlp = self.config, self.config.moe, f"{prefix}.mlp"
         assert moe is not None
         hidden, held = config.hidden_size, local_experts(loader.parallel, moe.count)
-        gate_up = self._stack(loader, f"{mlp}.experts.gate_up_proj", held, moe.width, hidden, 2)
-        down = self._stack(loader, f"{mlp}.experts.down_proj", held, hidden, moe.width, 1)
+        if config.quantization_rules:  # Quark makes two linear layers of each expert.
+            gate_up = stack_experts(loader, mlp, ["gate_up_proj"], 2 * moe.width, hidden, bias=True)
+            down = stack_experts(loader, mlp, ["down_proj"], hidden, moe.width, bias=True)
+            loader.after_load.append(lambda: _put_gates_first(gate_up))
+        else:
+            gate_up = self._stack(loader, f"{mlp}.experts.gate_up_proj", held, moe.width, hidden, 2)
+            down = self._stack(loader, f"{mlp}.experts.down_proj", held, hidden, moe.width, 1)
         limit, alpha = config.swiglu_limit, config.swiglu_alpha
         experts = ExpertWeights(gate_up, down, limit, held, moe.count, alpha)
         routing = Routing(moe.top_k, "softmax", moe.renormalize)
@@ -125,3 +136,20 @@ class GptOss(Decoder):
                 name, sources.FLOATS, experts, inputs, outputs, write=lambda stack: write(stack.mT)
             )
         return weight
+
+
+def _put_gates_first(weight: GroupedWeight) -> None:
+    """Part each expert's gate and up rows, which were loaded in turns."""
+    assert weight.bias is not None
+    order = torch.arange(weight.outputs, device=weight.bias.device).view(-1, 2).T.flatten()
+    stacks = [weight.bias.view(-1, weight.outputs)]
+    if weight.scales is None:
+        stacks.append(weight.values)
+    else:
+        stacks += [
+            each.transpose(1, 2) for each in (weight.values.view(torch.uint8), weight.scales)
+        ]
+    for stack in stacks:
+        for rows in stack:
+            rows.copy_(rows[order])
+    weight.block_scales = False  # Rows that shared a scale are now apart.

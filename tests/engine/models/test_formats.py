@@ -94,6 +94,49 @@ def test_quarks_deepseek_v4_whose_shared_expert_is_fp4_and_divided(tmp_path):
         assert_answers(floats, group, [[PROMPT[:9]]])
 
 
+def linear_experts(tensors):
+    """Quark's form of gpt-oss, in which the rows of gate and up still alternate."""
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, part = name.rsplit(".", 1)
+        for index, own in enumerate(
+            zip(tensors.pop(name), tensors.pop(f"{name}_bias"), strict=True)
+        ):
+            tensors[f"{experts}.{index}.{part}.weight"] = own[0].T.contiguous()
+            tensors[f"{experts}.{index}.{part}.bias"] = own[1].clone()
+    return {
+        name.replace("0.mlp.router.", "0.mlp.router.linear."): tensors[name] for name in tensors
+    }
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        {".*self_attn": "fp8-tensor", PROJECTIONS: "mxfp4"},
+        {PROJECTIONS: "fp8-channel"},
+        {".*self_attn": "mxfp4"},
+    ],
+)
+def test_quarks_gpt_oss(tmp_path, forms):
+    sizes = {"hidden_size": 192, "intermediate_size": 160, "num_hidden_layers": 2}
+    folder = save_tiny_model(tmp_path / "gpt-oss", "gpt-oss", **sizes, head_dim=32)
+    stacked = read_tensors(folder)
+    linear = save_copy(folder, tmp_path / "linear", linear_experts(dict(stacked)))
+    packed, floats = quantize(linear, tmp_path, "quark", forms)
+    rounded = read_tensors(floats)
+    for name, tensor in stacked.items():
+        stacked[name] = rounded.get(name, tensor)
+        if name.endswith("_proj"):
+            experts, part = name.rsplit(".", 1)
+            each = [rounded[f"{experts}.{index}.{part}.weight"].T for index in range(len(tensor))]
+            stacked[name] = torch.stack(each)
+    floats = save_copy(folder, tmp_path / "stacked", stacked)
+    for layout in ("off", "on"):
+        assert_equal_logits(packed, floats, kernels={"native_gemm": layout})
+    assert load(packed, load_format="dummy").weight_bytes == load(packed).weight_bytes
+    with Group(packed, 2) as group:
+        assert_answers(floats, group, [[PROMPT[:9]]])
+
+
 def test_the_text_model_of_kimi_k25_with_int4_experts_across_the_pair(tmp_path):
     text = random_model("kimi", **MLA)
     vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
