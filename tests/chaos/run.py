@@ -113,6 +113,7 @@ def run(options, model, folder):
     report.check(
         not failed, f"{len(failed)} of {len(requests):,} requests failed {failed[:5] or ''}"
     )
+    print(f"{len(failed)} requests failed; the oracle now reads every answer")
     verdict = judge(model, requests)
     report.check(
         verdict.tokens and not verdict.wrong,
