@@ -14,12 +14,14 @@ from protocol.errors import ConfigError
 from tests.engine.deepseek_v3.tiny import FAMILIES, ModelWithMTP, quantize_to_fp8, save_tiny
 from tests.engine.deepseek_v4.test_checkpoints import our_logits
 from tests.engine.distributed.test_graphs import drafts_of_three_requests
-from tests.engine.distributed.test_tokens import assert_answers
+from tests.engine.distributed.test_tokens import GREEDY, assert_answers
 from tests.engine.driver import Driver, small_runner
 from tests.engine.spec_decode.injection import inject_drafts
 from tests.engine.spec_decode.test_head import DRAFTS, assert_drafts_match, watch_head
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.ranks import Group
+from tests.support.serving import wait_for
+from tests.worker.ranks import ranks
 from tests.worker.rig import Rig
 from tests.worker.test_fetch import held_by
 
@@ -66,6 +68,17 @@ def test_several_ranks_equal_transformers(tmp_path, family, tp, dp):
     folder = save_tiny(tmp_path, family)
     with Group(folder, tp, dp, max_num_batched_tokens=32) as group:
         assert_answers(folder, group, [[random_prompt(40), random_prompt(3)], []][:dp])
+
+
+def test_an_fp8_cache_crosses_between_workers_of_different_sizes(tmp_path):
+    folder, prompts = save_tiny(tmp_path, "glm"), [random_prompt(n) for n in (17, 90)]
+    with Group(folder, kv_cache_dtype="fp8") as alone:
+        (expected,) = alone.generate([prompts], GREEDY)
+    with ranks(folder, (2, 1), (1, 2), kv_cache_dtype="fp8") as (rig, _, decode):
+        answers = [rig.submit(prompt, GREEDY.max_tokens) for prompt in prompts]
+        rig.finish(*answers)
+        wait_for(lambda: decode.status().kv_bytes_received > 0, "KV to cross the pair")
+    assert [answer.tokens for answer in answers] == expected
 
 
 @pytest.mark.parametrize("family", ["v3", "glm"])
