@@ -14,6 +14,7 @@ class Descriptor(msgspec.Struct, array_like=True):
     port: int
     address: int = 0
     size: int = 0
+    gpu: int = -1
     host = "127.0.0.1"
 
     def pack(self):
@@ -35,7 +36,7 @@ class FakeMori:
     IOEngineConfig = staticmethod(lambda host, port: None)
     RdmaBackendConfig = SimpleNamespace
     BackendType = SimpleNamespace(RDMA=0)
-    MemoryLocationType = SimpleNamespace(CPU=0)
+    MemoryLocationType = SimpleNamespace(CPU=0, GPU=1)
     StatusCode = SimpleNamespace(SUCCESS=0)
 
     def __init__(self, current_nic):
@@ -68,8 +69,8 @@ class Engine:
     def get_engine_desc(self):
         return self._own
 
-    def register_memory(self, address, size, *_):
-        return Descriptor(self._own.key, self._own.port, address, size)
+    def register_memory(self, address, size, gpu, _):
+        return Descriptor(self._own.key, self._own.port, address, size, gpu)
 
     register_remote_engine = deregister_memory = lambda *_: None
 
@@ -92,20 +93,21 @@ class Engine:
     def _post(self, local, remote, copies):
         target = self._fabric.engines.get(remote.port)
         fault = self._fabric.faults.get((self.nic, target.nic)) if target else "lost"
+        connection = remote.key, local.gpu
         if (session := (remote.key, local.address, remote.address)) not in self._sessions:
             if not target or fault == "no control":
                 raise RuntimeError("connect: Connection refused")
-            if remote.key not in self._works:
+            if connection not in self._works:
                 target.queue_pairs += self._each
                 if fault == "no route":
                     raise RuntimeError("ibv_modify_qp(RTR) failed")
                 self.queue_pairs += self._each
-                self._works[remote.key] = True
+                self._works[connection] = True
             self._sessions.add(session)
         if fault == "silence":
             return status(ended=False)
-        self._works[remote.key] &= fault in (None, "no control")
-        if not self._works[remote.key]:
+        self._works[connection] &= fault in (None, "no control")
+        if not self._works[connection]:
             return status("transport retry counter exceeded")
         for copy in copies:
             ctypes.memmove(*copy)

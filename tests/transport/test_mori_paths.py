@@ -17,7 +17,7 @@ from tests.transport.fake_mori import FakeMori
 from tests.transport.peers import SECRET, eventually
 from tests.transport.test_endpoint import FAR_AWAY, altered, assert_carries
 from transport.backends import mori, mori_engine, mori_paths, mori_trials
-from transport.backends.mori_engine import MoriOffer
+from transport.backends.mori_engine import MoriEngine, MoriOffer, RemoteEngine
 from transport.endpoint import Endpoint, Unreachable
 from transport.rdma.probe import Finding
 
@@ -104,6 +104,27 @@ def test_only_a_write_that_may_still_read_its_source_costs_the_engine(fabric, fa
     assert_breaks(link)
     assert a.revoked() == ["inbound"] * rebuilt
     assert_carries(spared, a, c)
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_a_dead_peer_of_a_gpus_host_tier_costs_no_engine(fabric, monkeypatch, in_use):
+    def on_gpu(nbytes, gpu):
+        pool = allocate_pool(nbytes, None)
+        pool.gpu = gpu
+        return pool
+
+    monkeypatch.setattr(mori_engine, "allocate_pool", on_gpu)
+    host, settings = on_gpu(4 * REGION_BYTES, None), (TransportConfig(), "127.0.0.1", REGION_BYTES)
+    tier = SimpleNamespace(registrable=lambda _: host)
+    writer = MoriEngine(on_gpu(REGION_BYTES, 0), *settings, tier)
+    target = MoriEngine(on_gpu(4 * REGION_BYTES, 1), *settings)
+    writer.reach(remote := RemoteEngine(target.offer))
+    if in_use:
+        writer.write(remote, host, np.array([[0, 0, 8]]))
+    target.destroy()
+    with pytest.raises(TransportError, match="Connection refused") as failure:
+        writer.write(remote, host, LAST_REGION)
+    assert failure.value.final if in_use else failure.type is TransportError
 
 
 def test_a_path_that_passes_its_trials_and_fails_is_replaced_ever_more_rarely(fabric, monkeypatch):

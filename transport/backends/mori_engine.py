@@ -91,6 +91,7 @@ class MoriEngine:
         self._timeout_s, self._queue_pairs = config.timeout_s, config.rdma_queue_pairs
         self._uids = itertools.count()
         self._known_peers: set[str] = set()
+        self._reached: set[tuple[str, int | None]] = set()  # Each is a peer's key and a sink's.
         # MORI keeps bare pointers to statuses, and may use them even after reporting a failure.
         self._retained: list[Any] = []
 
@@ -105,39 +106,32 @@ class MoriEngine:
         )
         self._engine.create_backend(io.BackendType.RDMA, settings)
 
-        self._tier = tier
+        self._tier, self._gpu = tier, pool.gpu
         self._sources: dict[Pool, tuple[np.ndarray, list[Any]]] = {}  # Each has edges and regions.
         self.edges, self._regions = self._add_source(pool, region_bytes)
-        # The one-byte transfers that test a region or a peer land in this page.
-        self._sink_pool = allocate_pool(mmap.PAGESIZE, pool.gpu)
-        self._sink = self._describe(self._sink_pool, 0, mmap.PAGESIZE)
+        # The one-byte transfers that test a region or a peer land in a sink. MORI gives GPU memory
+        # and host memory queue pairs of their own, so each has its sink.
+        places = {pool.gpu, None} if tier else {pool.gpu}
+        self._sink_pools = [allocate_pool(mmap.PAGESIZE, gpu) for gpu in places]
+        self._sinks = {sink.gpu: self._describe(sink, 0, sink.nbytes) for sink in self._sink_pools}
         own = self._engine.get_engine_desc()
         self.offer = MoriOffer(own.pack(), [region.pack() for region in self._regions])
         self._register_now(own, self._regions)
         if tier:
             _, regions = self._add_source(tier.registrable(region_bytes), region_bytes)
-            self._register_now(own, regions)
+            self._register_now(own, [*regions, self._sinks[None]])
 
     def reach(self, remote: RemoteEngine) -> None:
         """Connect, and prove the path by reads, which change nothing in the peer's pool."""
-        self._meet(remote.engine)
-        # MORI picks a queue pair by the uid, so this reads once on each.
-        first = next(self._uids) * self._queue_pairs
-        reads = []
-        try:
-            for uid in range(first, first + self._queue_pairs):
-                reads.append(self._engine.read(self._sink, 0, remote.regions[0], 0, 1, uid))
-        except RuntimeError as error:
-            self._retained += reads
-            raise TransportError(f"cannot reach {remote.engine.host}: {error}") from error
-        self._wait(reads)
+        self._read_into_sink(remote, self._gpu)
 
     def write(self, remote: RemoteEngine, source: Pool, spans: np.ndarray) -> None:
         if source not in self._sources:
             assert self._tier
             self._tier.send_copied(spans, partial(self.write, remote))
             return
-        self._meet(remote.engine)
+        if (remote.engine.key, source.gpu) not in self._reached:
+            self._read_into_sink(remote, source.gpu)  # A later flush needs this connection.
         earlier: list[Any] = []
         for batch in batches(spans, BATCH_BYTES, BATCH_SPANS):
             try:
@@ -146,25 +140,39 @@ class MoriEngine:
                 # The traceback is all that still holds the statuses of the call that raised.
                 self._retained += [earlier, error]
                 cause = f"cannot reach {remote.engine.host}: {error}"
-                # A GPU's host tier has queue pairs of its own, which the sink cannot flush.
-                final = source.gpu == self._sink_pool.gpu and self._flush(remote)
-                raise PostedWorkError(cause, final) from error
+                raise PostedWorkError(cause, self._flush(remote, source.gpu)) from error
             self._wait(earlier, later)
             earlier = later
         self._wait(earlier)
 
     def destroy(self) -> None:
         """Afterwards no peer can touch the pool through this engine, and it touches nothing."""
-        for region in [*(each for _, own in self._sources.values() for each in own), self._sink]:
+        regions = (region for _, own in self._sources.values() for region in own)
+        for region in [*regions, *self._sinks.values()]:
             self._engine.deregister_memory(region)
         self._engine.remove_backend(self._io.BackendType.RDMA)
         self._retained.clear()
-        self._sink_pool.close()
+        for sink in self._sink_pools:
+            sink.close()
 
-    def _flush(self, remote: RemoteEngine) -> bool:
+    def _read_into_sink(self, remote: RemoteEngine, gpu: int | None) -> None:
+        self._meet(remote.engine)
+        # MORI picks a queue pair by the uid, so this reads once on each.
+        first = next(self._uids) * self._queue_pairs
+        reads = []
+        try:
+            for uid in range(first, first + self._queue_pairs):
+                reads.append(self._engine.read(self._sinks[gpu], 0, remote.regions[0], 0, 1, uid))
+        except RuntimeError as error:
+            self._retained += reads
+            raise TransportError(f"cannot reach {remote.engine.host}: {error}") from error
+        self._wait(reads)
+        self._reached.add((remote.engine.key, gpu))
+
+    def _flush(self, remote: RemoteEngine, gpu: int | None) -> bool:
         """Return whether all work for this peer has ended, as a queue pair ends it in order."""
         try:
-            self.reach(remote)
+            self._read_into_sink(remote, gpu)
         except TransportError as error:
             return isinstance(error, PostedWorkError) and error.final
         return True
@@ -183,9 +191,8 @@ class MoriEngine:
     def _register_now(self, own: Any, regions: list[Any]) -> None:
         """MORI gives a region to the NIC at its first use, so use each before any request can."""
         self._meet(own)
-        statuses = [
-            self._engine.write(region, 0, self._sink, 0, 1, next(self._uids)) for region in regions
-        ]
+        sink = self._sinks[self._gpu]
+        statuses = [self._engine.write(each, 0, sink, 0, 1, next(self._uids)) for each in regions]
         try:
             self._wait(statuses)
         except PostedWorkError as error:
