@@ -57,6 +57,9 @@ class Holder:
         self.retiring, self.start_prompt = False, None
 
     def handle(self, sender: Address, message: PairMessage, now: float) -> None:
+        if isinstance(message, Abort) and (host := self._context.engine.cache.host):
+            # The tier keeps its old sums, so it would send the same bad pages again and again.
+            host.forget(message.damaged)
         session = self.sessions.get(message.pairing) or self._closed.get(message.pairing)
         if session is None and isinstance(message, Hello) and self._is_for_us(message):
             session = self._open_session(sender, message)

@@ -4,6 +4,7 @@ A sequence's blocks are copied there when it ends. So the device can evict them 
 with nothing to wait for. The tier has the same structure and order of eviction as the device's.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -80,7 +81,7 @@ class HostCache:
         self._copying.clear()
         self.prefixes.clear()
 
-    def forget(self, hashes: list[bytes]) -> None:
+    def forget(self, hashes: Iterable[bytes]) -> None:
         for block_hash in hashes:
             self.prefixes.evict(block_hash)
 

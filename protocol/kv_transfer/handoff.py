@@ -83,6 +83,9 @@ class Query(AttemptMessage, frozen=True, kw_only=True):
 class Abort(AttemptMessage, frozen=True, kw_only=True):
     """Asks the sender to stop writing, and to confirm that with Drained."""
 
+    # These blocks of a fetch failed their checksums, so the holder's copy may have gone bad.
+    damaged: tuple[bytes, ...] = ()
+
 
 class Working(AttemptMessage, frozen=True, kw_only=True):
     """Says that the sender is alive, and still computing or writing."""
@@ -219,14 +222,16 @@ class HandoffReceiver:
         if (incoming.request.checksums or expected is not None) and checksums != expected:
             # The commit was wrong, so it cannot be trusted that the writes have ended either.
             where = _ranks_that_differ(incoming.request, expected, checksums)
-            return self.unverified(attempt, CHECKSUMS_DIFFER + where)
+            damaged = tuple(incoming.request.block_hashes)
+            return self.unverified(attempt, CHECKSUMS_DIFFER + where, damaged)
         acceptance = Task(Action.ACCEPT, attempt, result=incoming.result)
         return ([acceptance] if wanted else []) + self._release(attempt)
 
-    def unverified(self, attempt: int, reason: str) -> Effects:
+    def unverified(self, attempt: int, reason: str, damaged: tuple[bytes, ...] = ()) -> Effects:
         """End a verification that found other checksums, or that one of our ranks failed."""
         wanted = self._open[attempt].state is Receiving.VERIFYING
-        return ([Task(Action.FAIL, attempt, reason)] if wanted else []) + self._quarantine(attempt)
+        failure: Effects = [Task(Action.FAIL, attempt, reason)] if wanted else []
+        return failure + self._quarantine(attempt, damaged)
 
     def abort(self, attempt: int) -> Effects:
         incoming = self._open.get(attempt)
@@ -266,9 +271,9 @@ class HandoffReceiver:
     def _in_state(self, state: Receiving) -> list[int]:
         return [attempt for attempt, incoming in self._open.items() if incoming.state is state]
 
-    def _quarantine(self, attempt: int) -> Effects:
+    def _quarantine(self, attempt: int, damaged: tuple[bytes, ...] = ()) -> Effects:
         self._open[attempt].state = Receiving.QUARANTINED
-        return [Abort(pairing=self._pairing, attempt=attempt)]
+        return [Abort(pairing=self._pairing, attempt=attempt, damaged=damaged)]
 
     def _release(self, attempt: int) -> Effects:
         del self._open[attempt]

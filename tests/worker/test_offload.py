@@ -133,6 +133,8 @@ def test_another_worker_fetches_from_host_memory_with_no_page_of_the_pool(
         cache.prefixes.release(taken)
         rig.settle()
         assert not any(pool.counts().held for pool in cache.host.prefixes.pools)
+        (hashes := PrefixHashes(PAGE)).extend(TURN, 6 * PAGE)
+        assert (cache.host.prefixes.resume_pages(hashes.digests) is None) == damaged
 
 
 def test_offloads_go_piece_by_piece_and_delay_no_handoff(folder, monkeypatch):
