@@ -34,13 +34,19 @@ class WorkerActor:
     """
 
     def __init__(
-        self, assignment: bytes, secret: str, log_format: LogFormat, env: dict[str, str]
+        self,
+        assignment: bytes,
+        secret: str,
+        log_format: LogFormat,
+        env: dict[str, str],
+        gpu: int | None = None,
     ) -> None:
+        """`gpu` is the rank's own among those that Ray reserved for its worker on this node."""
         self._node = Node(
             id=ray.get_runtime_context().get_node_id(),
             host=ray.util.get_node_ip_address(),
             cores=_usable_cores(),
-            reserved_gpu=reserved_gpu(),
+            reserved_gpu=min(reserved_gpus(), default=None) if gpu is None else gpu,
         )
         greetings = [assignment, msgspec.msgpack.encode(self._node)]
         self._process = RankProcess(greetings, secret, log_format, env)
@@ -83,15 +89,14 @@ def _find_actor(name: str) -> Any:
         return None
 
 
-def reserved_gpu() -> int | None:
-    """Return torch's ordinal for the GPU that Ray reserved for this actor, if it reserved one.
+def reserved_gpus() -> list[int]:
+    """Return torch's ordinals, in order, for the GPUs that Ray reserved for this actor or task.
 
     Ray names a GPU by its entry in the node's list of visible ones, and torch by its position.
     """
-    if not (reserved := ray.get_gpu_ids()):
-        return None
+    reserved = map(str, ray.get_gpu_ids())
     visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",").index(str(reserved[0])) if visible else int(reserved[0])
+    return sorted(map(visible.split(",").index if visible else int, reserved))
 
 
 def _usable_cores() -> int:

@@ -113,6 +113,11 @@ class PoolConfig(RoleSettings, frozen=True, kw_only=True):
     def ranks(self) -> int:
         return self.tp * self.dp
 
+    @property
+    def ranks_together(self) -> int:
+        """Return how many of a worker's ranks are meant to share a node."""
+        return min(self.ranks_per_node or self.ranks, self.ranks)
+
 
 class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     """Every setting of a cluster. The flags and the config file's keys are made from its fields."""
@@ -344,7 +349,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError(f"--{role} {pool.workers} is above max_workers, {pool.max_workers}")
         if pool.workers < (pool.min_workers or 0):
             raise ConfigError(f"--{role} {pool.workers} is below min_workers, {pool.min_workers}")
-        if pool.ranks % min(pool.ranks_per_node or 1, pool.ranks):
+        if pool.ranks % pool.ranks_together:
             raise ConfigError(
                 f"--{role}-ranks-per-node {pool.ranks_per_node} does not divide "
                 f"a worker's {pool.ranks} ranks"

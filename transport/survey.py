@@ -45,10 +45,11 @@ def used_paths(nodes: Mapping[str, int], cluster: ClusterConfig | None) -> list[
     stride, worker_ranks = 1, max([1, *nodes.values()])
     if cluster:
         pools = [pool for pool in map(cluster.pool, ROLES) if pool.workers]
-        worker_ranks = min(pool.ranks for pool in pools)
+        worker_ranks = math.gcd(*(pool.ranks_together for pool in pools))
         # Between equal sizes, a tensor-parallel rank writes only to the rank of the same number.
         if len({pool.tp for pool in pools}) == 1:
-            stride = math.gcd(worker_ranks if cluster.same_rail else pools[0].tp, *nodes.values())
+            stride = math.gcd(worker_ranks, *nodes.values())
+            stride = stride if cluster.same_rail else math.gcd(stride, pools[0].tp)
 
     def is_used(writer: End, target: End) -> bool:
         ours, theirs = writer.gpu or 0, target.gpu or 0

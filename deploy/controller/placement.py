@@ -43,7 +43,9 @@ def gpu_reservation(config: ClusterConfig, sizes: Sizes, nodes: Sequence[Resourc
     cards = [int(node["GPU"]) for node in nodes if node.get("GPU")]
     ranks = sum(sizes[role] * config.pool(role).ranks for role in ROLES)
     fixed = not any(may_grow(config, role) or config.pool(role).ray_resource for role in ROLES)
-    if fixed and len(cards) == 1 and cards[0] < ranks:
+    # A worker that spans nodes waits for more of them, and must not share the first one's GPUs.
+    spans = any(pool.ranks_together < pool.ranks for pool in map(config.pool, ROLES))
+    if fixed and not spans and len(cards) == 1 and cards[0] < ranks:
         return math.floor(1e4 / math.ceil(ranks / cards[0])) / 1e4
     return 1
 

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deploy.actor import FULL_PRIORITY, KEEP_GPUS_VISIBLE, WorkerActor
+from deploy.actor import FULL_PRIORITY, KEEP_GPUS_VISIBLE, WorkerActor, reserved_gpus
 from deploy.controller.placement import GroupSpec
 from deploy.runtime.actor_calls import ActorCalls, describe_loss, has_vanished
 from deploy.runtime.messages import Assignment, CrashReport, DesiredState, ProcessStatus
@@ -25,6 +25,7 @@ _PATIENCE_S = 1.0
 _INSPECT_TIMEOUT_S = 8.0
 # The class is registered only once, because Ray's head keeps every copy for good.
 _ACTOR_CLASS: Any = ray.remote(WorkerActor)
+_RESERVED_GPUS: Any = ray.remote(reserved_gpus)
 
 
 class WorkerGroup:
@@ -85,6 +86,7 @@ class WorkerGroup:
         }
         group = self._group()
         assert group
+        gpus = self._gpus_in_order(group, options["runtime_env"])
         for rank, assignment in enumerate(assignments):
             actor = _ACTOR_CLASS.options(
                 name=self._actor_names[rank],
@@ -94,8 +96,8 @@ class WorkerGroup:
             encoded, log_format = msgspec.msgpack.encode(assignment), assignment.config.log_format
             # Ray's head keeps an actor's arguments and gives them to whoever looks it up by name.
             # So those with secrets go by reference.
-            secret, variables = ray.put(assignment.secret), ray.put(env)
-            self._actors.append(actor.remote(ray.put(encoded), secret, log_format, variables))
+            hidden, secret, variables = map(ray.put, (encoded, assignment.secret, env))
+            self._actors.append(actor.remote(hidden, secret, log_format, variables, gpus[rank]))
 
     def adopt(self) -> bool:
         """Find the actors that an earlier controller started, and return whether all are there."""
@@ -141,6 +143,22 @@ class WorkerGroup:
         self._actors = []
         if group := self._group():
             ray.util.remove_placement_group(group)
+
+    def _gpus_in_order(self, group: PlacementGroup, runtime_env: object) -> list[Any]:
+        """Return a reference to each rank's GPU, or None where its bundle has only one.
+
+        Ray hands a bundle's GPUs to whichever actor starts first, but `same_rail` and `doctor`
+        count on their order. So a task lists them, and the actors start once it has ended.
+        """
+        each = self._request.ranks_per_node
+        if each < 2 or not self._request.reserves_gpus:
+            return [None] * self._request.ranks
+        gpus = []
+        for bundle in self._bundles[::each]:
+            there = PlacementGroupSchedulingStrategy(group, bundle)
+            options = {"scheduling_strategy": there, "runtime_env": runtime_env, "num_cpus": 0}
+            gpus += _RESERVED_GPUS.options(num_gpus=each, num_returns=each, **options).remote()
+        return gpus
 
     def _group(self) -> PlacementGroup | None:
         try:

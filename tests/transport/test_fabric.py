@@ -27,6 +27,8 @@ def cluster(prefill, decode=None, **settings):
         (cluster({"dp": 8}), "b0 b1 b2 b3 b4 b5 b6 b7"),
         (cluster({"dp": 8}, same_rail=True), "b1"),
         (cluster({"dp": 16}, same_rail=True), "b1"),
+        (cluster({"dp": 8, "ranks_per_node": 4}, same_rail=True), "a5 b1 b5"),
+        (cluster({"tp": 8, "ranks_per_node": 4}), "a5 b1 b5"),
         (cluster({"tp": 8}), "b1"),
         (cluster({"tp": 2, "dp": 4}), "b1 b3 b5 b7"),
         (cluster({"tp": 4}), "a5 b1 b5"),

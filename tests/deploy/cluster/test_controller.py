@@ -15,7 +15,14 @@ SECRET = {"KVFERRY_SECRET": "sixteen letters!"}
 SECOND = "127.0.0.3"
 # A sitecustomize.py that gives a node four cards, and its ranks a Worker that names its own.
 FAKE_GPUS = """
-import os, sys, types
+import os, sys, time, types
+
+gate = os.path.join(os.path.dirname(__file__), "gate")  # While it exists, Ray's workers wait.
+if any(word.endswith("default_worker.py") for word in sys.orig_argv) and os.path.exists(gate):
+    with open(gate, "a") as file:
+        file.write("waiting")
+    while os.path.exists(gate):
+        time.sleep(0.1)
 
 if "HIP_VISIBLE_DEVICES" in os.environ:  # how Ray finds out that they are AMD's
     smi = sys.modules["ray._private.thirdparty.pyamdsmi"] = types.ModuleType("smi")
@@ -48,6 +55,7 @@ def cluster(tmp_path_factory):
     (site / "sitecustomize.py").write_text(FAKE_GPUS)
     with ray_nodes() as cluster:
         cluster.env |= SECRET
+        cluster.gate = site / "gate"
         path = {"PYTHONPATH": environment(site)["PYTHONPATH"]}
         for address, (variable, cards) in CARDS.items():
             cluster.add(address, "--num-gpus=4", env=path | {variable: cards})
@@ -81,6 +89,11 @@ def told(cluster, *arguments):
     result = ask(cluster, *arguments)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def gpus_of(ranks):
+    took = (rank["output"].split() for rank in ranks)
+    return [cards.split(",").index(card) for *_, card, _, cards in took]
 
 
 @pytest.mark.slow
@@ -127,6 +140,7 @@ def test_each_rank_takes_the_gpu_that_ray_reserved_and_more_are_asked_of_ray(clu
     first.wait_for_log("all 4 workers are ready")
     groups = json.loads(told(cluster, "status", "--bundle"))["ranks"].values()
     assert all(len({rank["host"] for rank in group}) == 1 for group in groups)
+    assert sorted(map(gpus_of, groups)) == [[0, 1], [0, 1], [2, 3], [2, 3]]
     taken = sorted((rank["host"], rank["output"]) for group in groups for rank in group)
     assert taken == sorted(
         (address, f"took card {card} of {cards}")
@@ -142,6 +156,26 @@ def test_each_rank_takes_the_gpu_that_ray_reserved_and_more_are_asked_of_ray(clu
     waited = kvferry("scale", "--decode", 5, "--timeout", 6, *elsewhere, env=cluster.env)
     assert "waiting for Ray to find or add a node with 1 GPU for each of 2" in the_one_error(waited)
     assert cluster.leftovers().count("/decode-") == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "together"), [(1, 1), (4, 2)])
+def test_a_worker_outlasts_its_starting_controller_and_takes_its_gpus_in_order(
+    cluster, controller, ranks, together
+):
+    """The actors' arguments die with the controller that owns them."""
+    flags = ("--prefill", 0, "--device", "cuda", "--env", "FAKE=1")
+    flags += ("--decode-tp", ranks, "--decode-ranks-per-node", together)
+    cluster.gate.touch()
+    try:
+        first = controller(*flags)
+        wait_for(cluster.gate.read_text, "Ray to start a process")
+        first.stop(signal.SIGKILL)
+    finally:
+        cluster.gate.unlink()
+    controller(*flags).wait_for_log("all 1 workers are ready")
+    [group] = json.loads(told(cluster, "status", "--bundle"))["ranks"].values()
+    assert gpus_of(group) == [rank % together for rank in range(ranks)]
 
 
 @pytest.mark.slow

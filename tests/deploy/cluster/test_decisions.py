@@ -301,6 +301,7 @@ def test_ranks_per_node_spreads_a_worker_even_before_any_node_has_joined():
     spread = {"decode": {"dp": 16, "ranks_per_node": 8}, "prefill": {"workers": 0}} | JOINED
     request = running([0], **spread).request("decode")
     assert (request.one_node, request.ranks_per_node) == (False, 8)
+    assert running([8], **spread).request("decode").bundle["GPU"] == 1
     running([8, 8], **spread).check_placeable({"prefill": 0, "decode": 1})
     running([16, 16], **spread).check_placeable({"prefill": 0, "decode": 2})
     for gpus in [16], [8, 4, 4]:

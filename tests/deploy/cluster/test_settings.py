@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from huggingface_hub import constants
 
 from deploy import control_plane, download
-from deploy.actor import reserved_gpu
+from deploy.actor import reserved_gpus
 from deploy.controller.budgets import DeviceInfo, fix_budgets, warn_of_sharing
 from kvferry.cli.flags import cluster_config
 from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
@@ -116,7 +116,7 @@ def test_a_reserved_gpu_is_found_among_the_visible(monkeypatch, variables, reser
     for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, variables.get(name, ""))
     monkeypatch.setattr(ray, "get_gpu_ids", lambda: [reserved])
-    assert reserved_gpu() == ordinal
+    assert reserved_gpus() == [ordinal]
 
 
 def test_dummy_weights_download_only_the_small_files(monkeypatch, tmp_path):
