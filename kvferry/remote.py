@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
 from hardware.network import is_loopback
 from kvferry.options import key_header, server_root
@@ -25,6 +26,7 @@ from protocol.admin import (
     WorkerAction,
 )
 from protocol.errors import ConfigError, KvferryError, UnreachableError
+from protocol.group import abridge
 from protocol.status import Membership
 from router.admin_auth import admin_headers
 
@@ -51,7 +53,7 @@ class AdminClient:
             from deploy import control_plane
 
             state = asyncio.run(control_plane.get_state(self.control_address, self._secret()))
-            return state.membership
+            return replace(state.membership, workers=abridge(state.membership.workers))
         try:
             return msgspec.json.decode(self._fetch("/v1/cluster"), type=Membership)
         except msgspec.DecodeError as error:

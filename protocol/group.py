@@ -15,6 +15,7 @@ Number = TypeVar("Number", int, float)
 _SIZES = "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "kv_offloading_tokens"
 _SUMMED = (*_SIZES, "running", "waiting", *WorkerCounters.__struct_fields__)
 _WORST_FIRST: tuple[WorkerState, ...] = ("failed", "starting", "draining", "ready")
+MOST_LISTED_PAIRS = 1 << 14  # That covers 11 + 11 workers of DP 8.
 _NEW_AT_EACH_START = re.compile(r"(?<=\d)-[0-9a-f]+(?=(\.\d+)?$)")
 
 
@@ -54,6 +55,29 @@ def with_pairs(
     """Return a worker's status with other pairs for each of its schedulers."""
     ranks = [replace(rank, pairs=pairs_of(rank)) for rank in worker.ranks]
     return replace(worker, ranks=ranks, pairs=_all_pairs(ranks) if ranks else pairs_of(worker))
+
+
+def abridge(workers: list[WorkerStatus]) -> list[WorkerStatus]:
+    """Bound the pairs for a user, since they grow as the square of the cluster.
+
+    Past the limit, each scheduler keeps an equal share: one that works, and then those that do not.
+    """
+    schedulers = [each for worker in workers for each in worker.schedulers]
+    if sum(len(each.pairs) for each in schedulers) <= MOST_LISTED_PAIRS:
+        return workers
+    share, kept = max(2, MOST_LISTED_PAIRS // len(schedulers)), {}
+    # Most schedulers share one list of pairs, which is looked through only once.
+    for key, pairs in {id(each.pairs): each.pairs for each in schedulers}.items():
+        up, down = [p for p in pairs if p.healthy], [p for p in pairs if not p.healthy]
+        kept[key] = [*up[:1], *down, *up[1:]][:share]
+
+    def shorten(status: WorkerStatus) -> WorkerStatus:
+        ranks = [*map(shorten, status.ranks)]
+        pairs = _all_pairs(ranks) if ranks else kept[id(status.pairs)]
+        unlisted = len(status.pairs) - len(pairs)
+        return replace(status, ranks=ranks, pairs=pairs, unlisted_pairs=unlisted)
+
+    return [*map(shorten, workers)]
 
 
 def _all_pairs(schedulers: Sequence[WorkerStatus]) -> list[PairStatus]:

@@ -146,6 +146,7 @@ class WorkerStatus(WorkerCounters, frozen=True):  # type: ignore[misc]
     transport: str | None = None  # This joins the transports of its healthy pairs with commas.
     # A decode worker's entries decide where traffic may go. Pairs that only fetch are left out.
     pairs: list[PairStatus] = []
+    unlisted_pairs: int = 0  # In a large cluster, /v1/cluster leaves this many out of `pairs`.
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
     kv_cache_tokens: int = 0

@@ -26,7 +26,7 @@ from deploy.logs import log_to_stderr
 from protocol.admin import Accepted, AdminAction, Scale, parse_command
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError, KvferryError
-from protocol.group import unproven
+from protocol.group import abridge, unproven
 from protocol.status import ClusterState, Membership, WorkerStatus
 from router.version import version
 
@@ -135,7 +135,7 @@ class Controller:
             versions={"kvferry": version(), "ray": ray.__version__, "python": python},
             settings=public_settings(self._config),
             cordoned=[nodes[node][0] for node in self._pool_state.cordoned if node in nodes],
-            workers=self._state().membership.workers,
+            workers=abridge(self._state().membership.workers),
             ranks=dict(zip(groups, ranks, strict=True)),
             incidents=self._incidents,
         )

@@ -56,6 +56,8 @@ def status(
         for pair in worker.pairs:
             if not pair.healthy:
                 print(f"{worker.id}: no verified path to {pair.peer}: {pair.detail}")
+    if unlisted := sum(worker.unlisted_pairs for worker in membership.workers):
+        print(f"{unlisted:,} pairs are not listed. Each scheduler lists its broken ones first.")
 
 
 def _export(remote: AdminClient, file: Path | None) -> None:

@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import replace
 
+from protocol.group import abridge
 from protocol.status import ModelInfo
 from router.api.answer import Answer
 from router.api.capacity import BODY_BYTES, PROMPT_TOKEN_BYTES, QueuePlaces, parsed_size
-from router.api.cluster_view import cluster_response
 from router.api.context import REQUEST_CONTEXT
 from router.api.dialects.base import Dialect
 from router.api.dialects.chat import ChatDialect
@@ -164,7 +165,8 @@ class InferenceRoutes:
         return json_response(self._model_card(request))
 
     async def cluster(self, request: web.Request) -> web.Response:
-        return cluster_response(self._registry.membership)
+        membership = self._registry.membership
+        return json_response(replace(membership, workers=abridge(membership.workers)))
 
     async def _translate(self, request: web.Request, kind: type[Dialect]) -> tuple[Dialect, int]:
         """Return the request as its dialect has read it, and the body's size in bytes."""

@@ -7,7 +7,7 @@ from deploy.controller.pool_state import PoolState
 from deploy.runtime.messages import DesiredState, RankStatus
 from deploy.runtime.reports import read_reports, write_report
 from deploy.state_updates import StateUpdate, UpdateReader, UpdateWriter
-from protocol.group import combine, unproven
+from protocol.group import MOST_LISTED_PAIRS, abridge, combine, unproven
 from protocol.status import ClusterState, Membership, PairStatus, WorkerStatus
 from tests.released.interface import RELEASES, read
 from tests.released.takeover import unpack
@@ -106,3 +106,19 @@ def test_the_stored_state_grows_linearly():
         return len(msgspec.msgpack.encode(state.for_storing()))
 
     assert stored(64) < 2.1 * stored(32)
+
+
+def test_users_get_every_pair_of_a_small_cluster_and_the_broken_ones_of_a_large():
+    assert abridge(cluster(22)) == cluster(22)
+    peers = [pair.peer for pair in pairs_with("prefill", 64)]
+    one_down = worker("decode-64", pairs_with("prefill", 64, down=peers[-1:]))
+    one_up = worker("decode-65", pairs_with("prefill", 64, down=peers[:-1]))
+    single = WorkerStatus(id="one", role="decode", state="ready", pairs=pairs_with("prefill", 64))
+    whole = [*cluster(64), single, one_down, one_up]
+    short = abridge(whole)
+    assert sum(len(each.pairs) for each in short) <= MOST_LISTED_PAIRS
+    for each in (each for status in short for each in status.schedulers):
+        assert len(each.pairs) + each.unlisted_pairs == len(peers)
+        assert any(pair.healthy for pair in each.pairs)
+    assert [len(w.pairs) + w.unlisted_pairs for w in short] == [len(w.pairs) for w in whole]
+    assert [pair.peer for pair in short[-2].pairs if not pair.healthy] == peers[-1:] * DP
