@@ -35,7 +35,9 @@ class UpdateWriter:
         workers, sent = state.membership.workers, self._pair_lists
         changed = [worker for worker in workers if self._workers.get(worker.id) is not worker]
         self._workers = {worker.id: worker for worker in workers}
-        self._pair_lists = {id(s.pairs): s.pairs for w in workers for s in w.schedulers if s.pairs}
+        if changed:
+            schedulers = (each for worker in workers for each in worker.schedulers)
+            self._pair_lists = {id(each.pairs): each.pairs for each in schedulers if each.pairs}
         bare = [with_pairs(worker, lambda _: []) for worker in changed]
         return StateUpdate(
             membership=replace(state.membership, workers=bare),

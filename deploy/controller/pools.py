@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, cast
 
+import msgspec
 from msgspec.structs import replace
 
 from deploy.controller import placement
@@ -55,7 +56,7 @@ class Pools:
         self.builds = {role: build_digest(config, role, secret) for role in ROLES}
         self._stages: dict[Slot, Stage | None] = {}
         self._measured: dict[Slot, list[DeviceInfo]] = {}  # These slots wait for their budgets.
-        self._as_peer: dict[Slot, WorkerStatus] = {}
+        self._as_peer: dict[Slot, tuple[tuple[str, str], msgspec.Raw]] = {}
 
     def follow_settings(self) -> None:
         """Apply the configured sizes. A size set by `scale` holds until the settings change."""
@@ -89,11 +90,12 @@ class Pools:
         return [peer for peer in peers if peer.status.may_speak(slot.status.protocol)]
 
     def as_peer(self, slot: Slot) -> WorkerStatus:
-        """Return what a worker's peers are told of it. That is made once for all of them."""
-        status, known = slot.status, self._as_peer.get(slot)
-        if not known or (known.id, known.state) != (status.id, status.state):
-            self._as_peer[slot] = PeerStatus.of(status)
-        return self._as_peer[slot]
+        """Return what a worker's peers are told of it. That is encoded once for all of them."""
+        key, known = (slot.status.id, slot.status.state), self._as_peer.get(slot)
+        if not known or known[0] != key:
+            encoded = msgspec.msgpack.encode(PeerStatus.of(slot.status))
+            known = self._as_peer[slot] = key, msgspec.Raw(encoded)
+        return cast(WorkerStatus, known[1])
 
     def check_placeable(self, sizes: Sizes) -> None:
         fixed = [role for role in ROLES if not placement.may_grow(self.config, role)]

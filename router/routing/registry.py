@@ -112,12 +112,22 @@ class WorkerRegistry:
         self.updated_at = self.clock()
         if not membership.workers and any(worker.link.up for worker in self.workers.values()):
             return  # The controller is new, and has yet to find the workers.
+        if (recounted := _recounted(self.membership, membership)) is None:
+            self._take_changes(membership)
+        else:
+            self.membership = membership
+            for status, _ in _schedulers(recounted):
+                if worker := self.workers.get(status.id):
+                    worker.update(status)
+        self.owner.place_waiting()
+
+    def _take_changes(self, membership: Membership) -> None:
         if (foreign := _other_protocols(membership)) - _other_protocols(self.membership):
             text = "workers of protocol version %d get no requests, since this router speaks %d"
             logger.warning(text, max(foreign), PROTOCOL_VERSION)
         self.membership = membership
         self._count_restarts()
-        listed = {status.id: (status, group) for status, group in _schedulers(membership)}
+        listed = {status.id: (status, group) for status, group in _schedulers(membership.workers)}
         gone = [self.workers.pop(name) for name in list(self.workers) if name not in listed]
         for status, group in listed.values():
             if status.state == "ready" and status.id not in self.workers:
@@ -130,7 +140,6 @@ class WorkerRegistry:
             worker.link.close()
             worker.commands.abandon()
             self.owner.worker_lost(worker)
-        self.owner.place_waiting()
 
     def refresh(self) -> None:
         """Work out again which workers can be used, after a status or a connection changed."""
@@ -185,9 +194,27 @@ def _other_protocols(membership: Membership) -> set[int]:
     return {w.protocol for w in membership.workers if not w.may_speak(PROTOCOL_VERSION)}
 
 
-def _schedulers(membership: Membership) -> Iterator[tuple[WorkerStatus, str]]:
+def _recounted(old: Membership, new: Membership) -> list[WorkerStatus] | None:
+    """Return the workers with new figures, or None if more has changed, which is rare."""
+    if (old.unified, len(old.workers)) != (new.unified, len(new.workers)):
+        return None
+    changed = [(a, b) for a, b in zip(old.workers, new.workers, strict=True) if a is not b]
+    same = all(_outline(a) == _outline(b) for a, b in changed)
+    return [worker for _, worker in changed] if same else None
+
+
+def _outline(worker: WorkerStatus) -> object:
+    """Return all that the registry's own lists depend on."""
+    schedulers = [
+        (each.id, each.role, each.state, each.pairs, each.min_fetch_tokens, each.same_rail)
+        for each in worker.schedulers
+    ]
+    return worker.id, worker.state, worker.restarts, worker.protocol, worker.model, schedulers
+
+
+def _schedulers(workers: list[WorkerStatus]) -> Iterator[tuple[WorkerStatus, str]]:
     """Yield each scheduler with its worker's id. If the worker is not ready, neither is it."""
-    for worker in membership.workers:
+    for worker in workers:
         usable = worker.state != "failed" and worker.may_speak(PROTOCOL_VERSION)
         for status in worker.schedulers if usable else ():
             if worker.state not in ("ready", status.state):
