@@ -1,6 +1,6 @@
 # kvferry for NVIDIA GPUs and for CPUs. From the repository's root:
 #
-#   docker build -f deploy/Dockerfile -t kvferry:0.1.0 .
+#   docker build -f deploy/Dockerfile -t kvferry:0.2.0 .
 #
 # torch's wheels bring CUDA and Triton with them. For a smaller image without either, set
 # TORCH_INDEX to the index of PyTorch's CPU builds.
