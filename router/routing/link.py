@@ -27,8 +27,9 @@ _OPTIONS = {
     zmq.RCVHWM: 1 << 16,
     # libzmq's own thread answers heartbeats, so they detect a cut cable but spare a busy worker.
     # With PoisonRequestGuard's wait for a verdict, a vanished node's streams move within 5 s.
-    zmq.HEARTBEAT_IVL: 250,
-    zmq.HEARTBEAT_TIMEOUT: 2_500,
+    # They are no more frequent, since one a second to 1,024 schedulers takes about 3% of a core.
+    zmq.HEARTBEAT_IVL: 1_000,
+    zmq.HEARTBEAT_TIMEOUT: 2_000,
 }
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
