@@ -294,6 +294,9 @@ class ModelRunner:
         def prompts(tokens: int) -> list[int]:
             return [min(longest, left) for left in range(tokens, 0, -longest)][:seqs]
 
+        def score(hidden: Tensor) -> None:  # A step with drafts has this many logits too.
+            self.logits(hidden[: seqs * (1 + self.speculative_tokens)])
+
         powers = [1 << bit for bit in range(10)]
         # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
         halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
@@ -309,7 +312,7 @@ class ModelRunner:
             )
             self.launch(plan)
             if len(counts) < sum(counts):  # Prompt logprobs need every token's last hidden state.
-                self.launch(plan, inspect_hidden=lambda hidden: None)
+                self.launch(plan, inspect_hidden=score)
             if counts[0] == 1:
                 plan.decodes = len(entries)
                 self.launch(plan, process_logits=lambda logits: None)

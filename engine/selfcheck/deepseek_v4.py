@@ -57,7 +57,7 @@ class V4Trial(Trial):
 
     def __init__(self, setup: ResolvedConfig, shape: V4Shape) -> None:
         super().__init__(setup, shape)
-        self.v4, self.mla = V4Kernels(setup), MLAKernels(setup)
+        self.setup, self.v4, self.mla = setup, V4Kernels(setup), MLAKernels(setup)
         extents = [(position, 1) for position in shape.decode_positions] + list(shape.chunks)
         offsets = itertools.accumulate((length for _, length in extents), initial=0)
         spans = [Span(row, *extent, next(offsets)) for row, extent in enumerate(extents)]
@@ -233,15 +233,26 @@ def _compressor(trial: V4Trial) -> Iterator[Tensor]:
 
 
 def _indexer(trial: V4Trial) -> Iterator[Tensor]:
+    yield _chosen_scores(trial, trial.batch)
+    # Here each chunk is a token and its drafts. The first sees more than the top k only at its end.
+    edge = 4 * (trial.shape.top_k + 1)
+    shape = replace(
+        trial.shape, decode_positions=(edge + 9,), chunks=((edge - 3, 5), (edge + 70, 2))
+    )
+    drafted = V4Trial(trial.setup, shape)
+    yield _chosen_scores(drafted, replace(drafted.batch, decodes=drafted.tokens, most_drafts=4))
+
+
+def _chosen_scores(trial: V4Trial, batch: Batch) -> Tensor:
     """Compare the sorted scores of the chosen entries, which ties cannot change."""
-    shape, batch, keys = trial.shape, trial.batch, trial.entries(trial.key_format, 4)
+    shape, keys = trial.shape, trial.entries(trial.key_format, 4)
     queries = trial.random(trial.tokens, shape.index_heads, shape.index_dim)
     weights = trial.random(trial.tokens, 2 * shape.index_heads).float()[:, shape.index_heads :]
     chosen = trial.v4.indexer_topk(queries, weights, keys, 4, shape.top_k, batch)
     seen = (batch.positions[:, None] + 1) // 4
     live = (torch.arange(shape.top_k, device=trial.device) < seen) & (chosen >= 0) & (chosen < seen)
     dots = reference.read(keys, batch, slice(None), chosen, live) @ queries.float().mT
-    yield (dots.relu() @ weights[..., None])[..., 0].sort().values
+    return (dots.relu() @ weights[..., None])[..., 0].sort().values
 
 
 def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:

@@ -11,6 +11,34 @@ from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, 
 from engine.kernels.operands import KVCache
 
 
+@triton.jit
+def _run_length(req_indices, positions, token, LONGEST: tl.constexpr):
+    """Count the tokens of the run that begins at `token`, or return 0 if it is a draft in one."""
+    steps = tl.arange(0, 2 * LONGEST) - 1
+    index = tl.program_id(0) + steps
+    inside = (index >= 0) & (index < tl.num_programs(0))
+    same = tl.load(req_indices + token + steps, inside, other=-1) == tl.load(req_indices + token)
+    same &= tl.load(positions + token + steps, inside, other=-1) >= 0  # Padding is in no run.
+    follows = tl.max((same & (steps < 0)).to(tl.int32))
+    return (1 - follows) * tl.sum(same.to(tl.int32))
+
+
+@triton.jit
+def _load_query(queries, weights, token, WIDTH, WEIGHTS_STRIDE, HEADS, BLOCK_H, BLOCK_D):
+    heads, dims = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)[None, :]
+    inside = (heads < HEADS)[:, None] & (dims < WIDTH)
+    query = tl.load(queries + (token * HEADS + heads[:, None]) * WIDTH + dims, inside, other=0)
+    return query, tl.load(weights + token * WEIGHTS_STRIDE + heads, heads < HEADS, other=0.0)
+
+
+@triton.jit
+def _ranks_of(key, query, weight):
+    """Return each key's score as an unsigned integer that sorts like it."""
+    dots = tl.dot(key, tl.trans(query), input_precision="ieee")
+    bits = tl.sum(tl.maximum(dots, 0.0) * weight[None, :], axis=1).to(tl.int32, bitcast=True)
+    return bits ^ (bits >> 31 | -(2**31))
+
+
 @triton.jit(do_not_specialize=["first_token"])
 def _score(
     queries,
@@ -28,28 +56,47 @@ def _score(
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    LONGEST: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Writes each score as an unsigned integer that sorts like it."""
+    """A token and its drafts, up to LONGEST in all, are scored in one pass over their keys."""
+    DTYPE: tl.constexpr = queries.dtype.element_ty
     await_inputs(DEPENDENT)
     token = first_token + tl.program_id(0).to(tl.int64)
-    seen, req_index = (tl.load(positions + token) + 1) // RATIO, tl.load(req_indices + token)
+    length = 1 if LONGEST == 1 else _run_length(req_indices, positions, token, LONGEST)
+    position, req_index = tl.load(positions + token), tl.load(req_indices + token)
+    seen = tl.where(length > 0, position + length, 0) // RATIO
     if seen <= TOP_K:
         return
-    heads, dims = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)[None, :]
-    inside = (heads < HEADS)[:, None] & (dims < keys.WIDTH)
-    query = tl.load(queries + (token * HEADS + heads[:, None]) * keys.WIDTH + dims, inside, other=0)
-    weight = tl.load(weights + token * WEIGHTS_STRIDE + heads, heads < HEADS, other=0.0)
     ranks += tl.program_id(0).to(tl.int64) * width
-    for first in range(tl.program_id(1) * BLOCK_N, seen, tl.num_programs(1) * BLOCK_N):
-        at = first + tl.arange(0, BLOCK_N)
-        key = load_rows(
-            keys, locate(keys, req_index, tl.minimum(at, seen - 1)), query.dtype, BLOCK_D
+    start, stride = tl.program_id(1) * BLOCK_N, tl.num_programs(1) * BLOCK_N
+    if LONGEST == 1 or length == 1:
+        query, weight = _load_query(
+            queries, weights, token, keys.WIDTH, WEIGHTS_STRIDE, HEADS, BLOCK_H, BLOCK_D
         )
-        dots = tl.dot(key, tl.trans(query), input_precision="ieee")
-        score = tl.sum(tl.maximum(dots, 0.0) * weight[None, :], axis=1)
-        bits = score.to(tl.int32, bitcast=True)
-        tl.store(ranks + at, bits ^ (bits >> 31 | -(2**31)), at < seen)
+        for first in range(start, seen, stride):
+            at = first + tl.arange(0, BLOCK_N)
+            key = load_rows(keys, locate(keys, req_index, tl.minimum(at, seen - 1)), DTYPE, BLOCK_D)
+            tl.store(ranks + at, _ranks_of(key, query, weight), at < seen)
+    else:  # An earlier token also scores the few keys that only its drafts see, and ignores them.
+        for first in range(2 * start, seen, 2 * stride):
+            wide = first + tl.arange(0, 2 * BLOCK_N)
+            slots = locate(keys, req_index, tl.minimum(wide, seen - 1))
+            shared = load_rows(keys, slots, DTYPE, BLOCK_D)
+            for step in range(length):
+                own, own_weight = _load_query(
+                    queries,
+                    weights,
+                    token + step,
+                    keys.WIDTH,
+                    WEIGHTS_STRIDE,
+                    HEADS,
+                    BLOCK_H,
+                    BLOCK_D,
+                )
+                tl.store(
+                    ranks + step * width + wide, _ranks_of(shared, own, own_weight), wide < seen
+                )
 
 
 @triton.jit
@@ -170,11 +217,12 @@ def indexer_topk(
         for first in range(start, end, at_once)
     )
     for first, count, cache in slices:
-        splits = min(cdiv(width, block), cdiv(4 * target.platform.cores, count))
+        longest = 1 + batch.most_drafts if first < batch.decodes else 1
+        splits = min(cdiv(width, block), cdiv(4 * target.platform.cores * longest, count))
         _score[(count, splits)](
             *(queries, weights, cache, batch.req_indices, batch.positions),
             *(ranks, first, width, weights.stride(0), heads, ratio, top_k),
-            *(max(16, power_of_2(heads)), block, max(16, power_of_2(dim))),
+            *(max(16, power_of_2(heads)), block, max(16, power_of_2(dim)), power_of_2(longest)),
             **target.options(4, min(3, target.platform.pipeline_stages)),
         )
         _select_topk[(count,)](
