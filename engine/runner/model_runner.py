@@ -324,9 +324,9 @@ class ModelRunner:
             (start, min(length, budget, self.info.max_model_len - start))
             for start, length in self._ops.planned_chunks
         }
-        for start, length in sorted(chunks):
+        for number, (start, length) in enumerate(sorted(chunks), 1):
             if length > 0:
-                progress(f"warming up for {length} tokens after {start}")
+                progress(f"warming up long contexts {number}/{len(chunks)}")
                 self.launch(SchedulerOutput([0], [start], [length], [0] * length, sampled=[0]))
         torch.cuda.synchronize(self.device)
 

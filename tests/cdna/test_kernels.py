@@ -75,6 +75,14 @@ def test_assembly_matches_the_reference(rocm_triton, arch, name):
     assert check.passed, check
 
 
+@pytest.mark.parametrize("name", ["v4-sparse_attention-bf16", "v4-indexer-fp8", "v4-mla-fp8"])
+def test_nothing_is_read_ahead_of_a_context_that_has_no_entry_yet(rocm_triton, name):
+    """The emulator refuses any access outside a kernel's tensors, which a GPU seldom notices."""
+    trial = functools.partial(run_trial, decode_positions=(2,), chunks=((0, 2),))
+    check, _ = rocm_triton(trial, "gfx950", name)
+    assert check.passed, check
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", DISTINCT)

@@ -20,9 +20,10 @@ def load_oracle(folder):
         method = transformers.Mxfp4Config if mxfp4 else transformers.FineGrainedFP8Config
         options["quantization_config"] = method(dequantize=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
-    if model.config.model_type == "gpt_oss":  # transformers 5.17 ignores the config's limit.
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 ignores these two settings.
         for layer in model.model.layers:
             layer.mlp.experts.limit = model.config.swiglu_limit
+            layer.mlp.experts.alpha = getattr(model.config, "swiglu_alpha", 1.702)
     return model
 
 
