@@ -6,6 +6,17 @@ The model is DeepSeek-V4-Flash with the presets' FP8 cache, on one prefill and o
 A first run in an endless pool finds the pool that holds the conversations: the most tokens that
 they ever come to, counting those that ended within the longest pause. The other runs get shares of
 that, divided evenly among the ranks of each worker. So does the host tier, with --host-share.
+
+The load is 64 recorded conversations of coding agents, from kv-cache-tester (its first 64 traces).
+They run in a closed loop, with their subagents and their pauses of up to 300 s. Each starts 25 to
+75% of the way through, so its first turn is a long, cold prompt. The best hit rate is that of a
+cache that never evicts, on the same turns.
+
+The simulator (`benchmarks/simulator`) runs the real dispatcher and workers without tensors. Its
+time is modelled, on Flash with all 43 layers. There is one prefill and one decode worker, of 1 or 8
+DP ranks, and each live conversation sends 30 turns on average, with one seed.
+
+The pool that holds them has come to 175,000 to 270,000 tokens for each live conversation.
 """
 
 import argparse

@@ -1,4 +1,11 @@
-"""Runs a whole cluster: Ray and its actors in other processes, and the router in this one."""
+"""Runs a whole cluster: Ray and its actors in other processes, and the router in this one.
+
+`kvferry serve` replaces a controller that dies or raises an error. It also kills and replaces one
+whose event loop has not turned for 30 s (180 s while it starts), not counting stalls of Ray's head.
+
+Its successor adopts the running workers, and goes on with any drain or switch. It reads the sizes,
+budgets, cordons and incidents from Ray's head, and routers reconnect by themselves.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,9 @@
-"""The control plane's gRPC service. Its messages are msgspec structs, so no code is generated."""
+"""The control plane's gRPC service. Its messages are msgspec structs, so no code is generated.
+
+It has the methods `Watch`, `Nodes`, `Scale`, `Drain` and `Bundle` of `kvferry.v1.Control`. All
+demand the cluster's secret, and take at most 64 KiB. The standard health service beside them is
+open. Without `--control-address`, it is on loopback and the secret is new at each start.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,10 @@
-"""Turns a model's name into a local folder, fetching no more than is needed."""
+"""Turns a model's name into a local folder, fetching no more than is needed.
+
+A worker that is stopped removes the files that it was downloading. Those of a worker that was
+killed are removed by the next one that fetches that model, before it begins. Complete files are
+kept. A file counts as abandoned if nobody holds its lock and it has not changed in 5 s, so workers
+may share a cache.
+"""
 
 import contextlib
 import fcntl

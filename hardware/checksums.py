@@ -3,6 +3,9 @@
 Every 32-bit word is multiplied by two odd keys, one for its layer and part and one for its place
 in the sequence. An odd key cannot turn a flipped bit into a multiple of 2^64. Page ids and head
 numbers play no part, so both ends of a transfer get the same sums wherever they keep the rows.
+
+Each end sums on its pool's own device, into 64 bits for each page and KV head. Moved or missing
+rows change a sum except by rare chance. The sums detect faults, not forgery.
 """
 
 import itertools

@@ -1,4 +1,21 @@
-"""Has other workers take over a draining worker's conversations, the most recently used first."""
+"""Has other workers take over a draining worker's conversations, the most recently used first.
+
+- From the start: The next turn of any of its conversations goes to another worker, which fetches
+  the history.
+- After half of the grace: Answers that are still running, as other decode workers have room. Each
+  goes on from its fetched KV.
+- A second after its last request has gone: Its conversations, from both tiers, the most recently
+  used first. Each brings the resume points after its last prompt and its last answer.
+- At the end of the grace: The remaining answers. The cache that is left is lost.
+
+Workers of the same role adopt the conversations in turn, and those of the other role once they
+refuse or fail four fetches in a row. Each fills its free pages and at most half of its cached ones,
+and its own waiting requests come first. A scheduler remembers up to 16,384 conversations for this,
+with a million blocks between them.
+
+A pool's last worker waits for its successor if there is room for both, so a rolling upgrade does
+not start cold. Nothing can move between workers whose weights, dtype or layout differ.
+"""
 
 import logging
 from collections import defaultdict

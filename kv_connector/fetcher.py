@@ -1,4 +1,21 @@
-"""Brings a prefix from a worker that has it cached. If that fails, a prompt computes it."""
+"""Brings a prefix from a worker that has it cached. If that fails, a prompt computes it.
+
+- A fetch fails if the holder has evicted any of the prefix, has died, or sends damaged pages.
+- A holder refuses while it serves 32 fetches, or if its pool alone has the prefix and would lack a
+  page for each running sequence.
+- A holder is not asked for 30 s after a fetch that outlasts `--fetch-timeout-s`, or after one of 64
+  MiB or more that takes over a second and longer than computing would.
+- While a scheduler has 8 fetches from one holder under way, or 8 reloads, the next prompt that
+  needs the same waits, and others pass it.
+
+On `mori`, a holder that dies in mid-fetch is fenced, since its NIC might still write. That cuts off
+the receiver's handoffs too. Their requests pause and are placed again, and spend none of their
+retries.
+
+A fetch crosses in pieces of 64 MiB, two at a time, so a handoff on the same link waits for two at
+most. The 30 s above are three times `--fetch-timeout-s`. A prompt with `prompt_logprobs` is always
+computed.
+"""
 
 import logging
 import math

@@ -2,6 +2,15 @@
 
 Each value is read from its own text, as the type of its setting. YAML's guesses would turn the
 revision 1e10 into a number, and the kernel `on` into True.
+
+- A flag replaces the key of the same name, and MODEL replaces `model`. `--env` and `--kernels` add
+  to the file's entries. A role's own setting still wins over the one for both.
+- The file wins over `KVFERRY_API_KEY` and `OMP_NUM_THREADS`. Paths start at the working folder.
+- Keys that end in `_bytes` take units (`8GiB` and `8Gi` are powers of 1024, `8GB` of 1000). Those
+  that end in `_s` take `500ms`, `30s`, `5m` or `1h`. An empty value leaves the default.
+- Quotes, CRLF, a byte-order mark, UTF-16 and `-` for `_` in keys make no difference. An unknown or
+  repeated key, a tab or a bad value is an error that names its line, and the nearest known key.
+- `version` is the format's, and 1 if left out. Later releases read every earlier version.
 """
 
 import difflib

@@ -1,4 +1,17 @@
-"""The tokens that authorize admin commands. A client sends them, and the router checks them."""
+"""The tokens that authorize admin commands. A client sends them, and the router checks them.
+
+In a cluster with a `--control-address`, the command needs the cluster's `KVFERRY_SECRET`, and may
+come from anywhere, as through `kubectl port-forward`. What it sends is derived from the secret and
+opens only these routes, but can be replayed: use TLS or a trusted network. Otherwise the command
+must come over loopback from the user that started the router, with the API key if there is one. It
+proves who sent it with `~/.cache/kvferry/admin_token`, which the first command makes, and which is
+sent only to loopback addresses. Anything else is a 403, so a reverse proxy or a web page cannot use
+them.
+
+`--admin-key` (or `KVFERRY_ADMIN_KEY`, or the chart's `secrets.admin`) opens them and `/v1/cluster`
+from anywhere, and takes the place of the user's token. The commands take the same flag and
+variable.
+"""
 
 import contextlib
 import hmac

@@ -17,7 +17,7 @@ from protocol.config import Settings
 
 
 class RouterConfig(Settings, frozen=True, kw_only=True):
-    """A router's settings. docs/api.md explains the limits and time-outs."""
+    """A router's settings. docs/reference.md lists the limits and time-outs."""
 
     folder: str  # This local folder holds the model's files, apart from its weights.
     tokenizer: str | None = None  # This local folder's tokenizer and template replace the model's.

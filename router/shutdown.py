@@ -1,4 +1,9 @@
-"""Lets the requests under way finish before a router stops."""
+"""Lets the requests under way finish before a router stops.
+
+On SIGTERM, a router answers 503 to `/ready`, `/accepting` and requests on new connections. A
+connection that was open gets one more answer, and is then closed. Requests under way have
+`--drain-grace-s` to finish; the rest end with the error "the router is shutting down".
+"""
 
 import asyncio
 import contextlib

@@ -1,6 +1,22 @@
 """Opens a pool to its peers: it picks a back end for each pair, and fences writers.
 
 All calls come from one thread, and only the constructor blocks.
+
+A pair has one connection for messages, and makes a test transfer of 1 KiB every 10 seconds, into 1
+MiB that each pool sets aside. It reserves no pages.
+
+A fetch in any other direction makes a pair of its own when it needs one, and waits until that pair
+has verified a test transfer. A scheduler has up to 256 such pairs, and ends each after 10 minutes
+without a fetch. They are no part of readiness, and are in the log but not in `/v1/cluster`.
+
+For each two ranks that exchange pages, a back end keeps these:
+
+- `ipc`: a mapping of the target's pool.
+- `shm`: a mapping, and up to two threads in the writer.
+- `mori`: `--rdma-queue-pairs` queue pairs, and a thread in the writer. A rank has one engine for
+  all its pairs.
+- `tcp`: two connections, and up to two threads at each end. On a GPU, a transfer borrows up to 32
+  MiB of pinned memory at each end.
 """
 
 import logging

@@ -1,4 +1,16 @@
-"""One rank's KV pages in host memory, and the copies between them and its pool."""
+"""One rank's KV pages in host memory, and the copies between them and its pool.
+
+- Other workers fetch straight from this tier, and verify the same checksums, even with
+  `--no-checksums`.
+- On `mori` it is registered in regions like the pool, at start-up and after each fence. Some NICs
+  hold that much only in transparent huge pages. If one refuses, the worker warns, and copies what
+  it sends into a registered buffer.
+- A worker's ranks share the size evenly. Under TP, each keeps its own heads, or its own copy of
+  DeepSeek-V4's state.
+- The memory is taken at start-up, in chunks of 256 MiB that are pinned if the pool is on a GPU. A
+  size above 90% of what the node or pod has free is refused. So is one too small for a single
+  block.
+"""
 
 import bisect
 from collections.abc import Iterator, Sequence

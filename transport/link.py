@@ -1,4 +1,25 @@
-"""The writer's end of a pair, and what every back end provides."""
+"""The writer's end of a pair, and what every back end provides.
+
+To add a transport, implement `Backend` and `Link`. `ThreadedLink` suits one whose writes block.
+
+- The constructor runs in both workers. Register the whole pool and any host tier, or raise
+  `ConfigError` with the fix.
+- `offer` runs in the decode worker. Return what one writer needs to connect. A port that it opens
+  demands the cluster's secret.
+- `connect` runs in the prefill worker. Return a `Link`.
+- `Link._start` or `ThreadedLink._send` runs in the prefill worker. Finish only once every byte can
+  be read in the target, and fail only once the source is no longer read.
+- `fence` runs in the decode worker. Return true only once no byte of that writer can land any more.
+  Pages are reused on its word.
+
+Then add its name to `BackendName` in `protocol/config.py` and to `open_backends` in
+`transport/backends/selection.py`, and write the chart's schema again with `kvferry schema >
+deploy/helm/kvferry/config.schema.json`. If it crosses a network, list it beside `mori` and `tcp` in
+`transport/endpoint.py`, so that a failed connection counts as an unreachable peer. Describe each
+figure of its `stats` in `worker/metrics.py`.
+
+Import a vendor's package through `hardware/vendor.py` only.
+"""
 
 import time
 from abc import ABC, abstractmethod

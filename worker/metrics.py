@@ -16,9 +16,15 @@ from protocol.status import WorkerCounters, WorkerStatus
 
 PREFIX = "kvferry_worker_"
 NO_RDMA = {"regions": 0, "region_bytes": 0}
+TRANSPORT_FIGURES = {
+    "regions": "Regions registered with the RDMA NIC",
+    "region_bytes": "The size of the largest region",
+    "writers": "Peers that may write into this pool",
+    "tcp_connections": "Those peers' connections on tcp",
+}
 
 
-class _StatusCollector(Collector):
+class StatusCollector(Collector):
     """Turns a worker's status and its transport's statistics into Prometheus metrics."""
 
     def __init__(
@@ -42,16 +48,16 @@ class _StatusCollector(Collector):
             length = 1 + status.accepted_drafts / status.drafted_steps
             yield GaugeMetricFamily(PREFIX + "mean_accepted_length", meaning, length)
         pages = {state: n for state, n in asdict(status.pages).items() if state != "total"}
-        yield _labelled("pages", "KV pages", "state", pages)
+        yield _labelled("pages", "KV pages that are free, cached or held", "state", pages)
         sequences = {"running": status.running, "waiting": status.waiting}
-        yield _labelled("sequences", "Sequences", "state", sequences)
+        yield _labelled("sequences", "Sequences, running or waiting", "state", sequences)
         pairs = Counter(pair.transport or "none" for pair in status.pairs if pair.healthy)
         yield _labelled("healthy_pairs", "Pairs with a verified last transfer", "transport", pairs)
         meaning = "Pairs that carry no traffic, since they are unproven or have failed"
         down = sum(not pair.healthy for pair in status.pairs)
         yield GaugeMetricFamily(PREFIX + "unhealthy_pairs", meaning, down)
         for name, value in (NO_RDMA | self._transport()).items():
-            yield GaugeMetricFamily(f"{PREFIX}transport_{name}", name.replace("_", " "), value)
+            yield GaugeMetricFamily(f"{PREFIX}transport_{name}", TRANSPORT_FIGURES[name], value)
         meaning = "The kernel behind each operation"
         kernels = GaugeMetricFamily(PREFIX + "kernel_info", meaning, labels=["operation", "kernel"])
         for operation, kernel in status.kernels.items():
@@ -74,7 +80,7 @@ def serve_metrics(
 ) -> Iterator[str]:
     """Serve metrics and yield their URL. They hold no request's data, so no secret is asked."""
     registry = CollectorRegistry()
-    registry.register(_StatusCollector(status, transport))
+    registry.register(StatusCollector(status, transport))
     server, _ = start_http_server(0, host, registry)
     try:
         yield f"http://{host}:{server.server_port}/metrics"

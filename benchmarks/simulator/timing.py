@@ -9,7 +9,7 @@ from engine.core.scheduler_output import SchedulerOutput
 class Timing:
     """A linear model. The defaults stand for one of eight DP ranks of DeepSeek-V4-Flash.
 
-    They are the H100 figures for its first 8 layers in docs/performance.md, scaled to all 43.
+    They are H100 figures for its first 8 layers, before tuning, scaled to all 43.
     The network's rate is that of one 400 Gbit/s NIC and the host's that of PCIe 5, and
     neither was measured.
     """

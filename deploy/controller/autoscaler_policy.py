@@ -2,6 +2,25 @@
 
 A pool's *pressure* is 1 where it is about to miss a target, and is taken to rise in proportion to
 each worker's load. A pool grows above 1, and shrinks only if it would stay below SHRINK_TO.
+
+Pressure is 1 at nine tenths of a target or of the capacity. Prefill's is the larger of its busy
+share and TTFT. Decode's is the larger of TPOT and how full its batches or pages are, and TTFT
+counts too when prompts wait for a decode worker with room.
+
+A pool grows after 2 windows in a row above 1, unless a backlog is already clearing: to a pressure
+of 0.85, and by at most 3 times. The other pool's spare workers switch roles first. A pool shrinks
+after 8 windows without a change: half the way, and by at least 5%.
+
+- A worker switches roles only if the pools' settings allow it. Otherwise it leaves, and a new one
+  starts.
+- A missed target adds no workers while those that run have no queue. One request's own prompt or
+  step then takes too long, which more workers would not change.
+- For 240 windows, a pool does not shrink back to a load at which it had to grow.
+- A worker that Ray has no room for stays `starting`. That is what makes Ray's own autoscaler add a
+  node, where it is on. Meanwhile the other pool gives up what it can spare, unless the two have
+  different `--ray-resource`s.
+- If a size is refused, as on one host with no GPU left, it logs why, and takes the switches and as
+  many new workers as are granted.
 """
 
 import math

@@ -1,4 +1,15 @@
-"""Divides the memory of each device and the cores of each host among the ranks on them."""
+"""Divides the memory of each device and the cores of each host among the ranks on them.
+
+The workers that start on a node measure their devices' free memory before any of them loads, and
+the controller then fixes the budgets. A replacement on the same device inherits its predecessor's.
+By default the workers on one GPU split 0.9 of that memory evenly, and those on one host's CPU split
+0.5. Unlike vLLM's, the share is of free memory, not of the total. If the workers on a device all
+ask for one share, and together for more than there is, they split that share.
+
+A worker that is added later gets its share, or as much as the smallest budget on that device, if
+that much is not given away. If the others leave their budgets partly unused, as on a CPU or with
+`--kv-cache-tokens`, one with no share of its own takes from what is then free.
+"""
 
 import logging
 from collections.abc import Sequence

@@ -1,4 +1,22 @@
-"""What `kvferry status --bundle` exports. It holds no prompts, since workers never log tokens."""
+"""What `kvferry status --bundle` exports. It holds no prompts, since workers never log tokens.
+
+- `versions`, `settings`, `cordoned`, `workers`: The controller's versions and settings, the
+  cordoned nodes, and all of `/v1/cluster`.
+- `ranks`: For each running rank: its process's state, its threads' Python stacks, and its last
+  output.
+- `incidents`: The same for failed workers, taken before they were removed, with the reason and the
+  exit signal or status.
+
+Stacks and output are cut to 16 KiB each. The last 16 incidents are kept, and at most three for one
+place, among them its first. A failed rank gives its stacks even if it is stopped, or stuck in C
+with the interpreter's lock, though not from an uninterruptible system call. One that crashes prints
+them in its output. Nothing is left of a rank whose node or Ray actor was lost.
+
+Workers log no prompt and no answer. The bundle leaves out the API key and the values of `--env`. A
+rank's output hides the cluster's secret, and the value of any variable with TOKEN, SECRET, KEY,
+PASSW, CREDENTIAL or PROXY in its name, if it has six or more characters and is not a number. Paths,
+addresses and request ids remain.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,21 @@
-"""Keeps one slot filled: starts its worker, watches it, drains it and replaces it."""
+"""Keeps one slot filled: starts its worker, watches it, drains it and replaces it.
+
+A worker is judged by its own ranks, and never by a peer. If one rank fails, all are replaced.
+
+- A rank that ends or raises an error is noticed at the next poll, five times a second. An error
+  waits up to 10 s for a rank that does not answer, whose end may be the cause.
+- A stopped rank gets 10 s, or `--worker-stall-timeout-s` if that is less.
+- A loop that does not turn gets `--worker-stall-timeout-s`. It turns after every step, and when
+  idle, so load does not count.
+- A starting worker gets `--startup-stall-timeout-s` without progress. Each tensor, CUDA graph and
+  warm-up step counts, so a load may take any time. A rank may load for an hour after another has
+  finished.
+- A lost node is left to Ray's health checks. Routers notice it sooner, by heartbeats.
+
+Time in which the controller or Ray's head stalls does not count against a worker. The replacement
+gets a new id, and its predecessor's memory budget if it lands on the same device. The pause before
+it doubles from 0.5 s to 30 s, and starts again after a minute of health.
+"""
 
 import asyncio
 import logging

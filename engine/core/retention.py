@@ -4,6 +4,33 @@ A prompt can reuse a prefix only where the windows at its end were kept: at a re
 such point takes as much memory as some 1,300 tokens of DeepSeek-V4's other state, so most must go.
 Each gets a value, the tokens of recomputing that it may save, and the cheapest is evicted first.
 A window without a value stays only until its pages are wanted.
+
+Windows are kept where the next prompt is likely to resume:
+
+- The last block of a conversation's latest prompt serves its next turn, and is worth 16 times the
+  prompt's length. The last block of an answer is worth 16 times the answer's.
+- The block before a prompt's last serves a chat template that rewrites the last tokens, and is
+  worth the prompt's length.
+- The block where a prompt parted from an earlier one serves a shared system prompt, a subagent or a
+  rewind, and is worth the distance to the point before it.
+- A block every 32,768 tokens (8,192 for other models than V4) serves any other rewind, and is worth
+  that interval.
+
+Windows with a value follow GreedyDual: the cheapest goes first, and every eviction ages the rest.
+So a busy conversation does not push out one that pauses, nor a flood of short prompts a long one.
+
+A system prompt gets its point from the second conversation that uses it. That one is a hit too,
+unless the pool has needed the first one's window meanwhile.
+
+A pool has room for one resume point in 8,192 tokens, and for up to 256 more, one in 512 tokens,
+while it is small. Windows that running requests leave unused hold further ones. A conversation
+needs one point, or two if it resumes after its answer.
+
+Where the choices of a request part within one block, only the first keeps that block's window.
+
+A handoff brings the window of the prompt's last block along, so the decode worker can resume there
+too. With the MTP module, a block's state depends on the token after it, which its hash therefore
+covers.
 """
 
 from collections.abc import Iterator, Sequence

@@ -3,6 +3,33 @@
 Every Triton kernel has a reference in plain torch, with the same name and arguments. The GEMM
 kernels are the exception: they share `reference.linear`. Activations are
 contiguous, with tokens along their first dimension.
+
+`hardware/platform.py` gives each platform's defaults. These are the choices of `--kernels`:
+
+- `torch` is each kernel's reference in plain torch, and works everywhere. A CUDA graph cannot
+  replay the references of `rope`, `decode_attention`, `sample`, `experts`, `mla`, `compressor`,
+  `indexer` and `sparse_attention`, so choosing one turns graphs off, as `--enforce-eager` does.
+- `linear=triton` takes batches of up to 32 tokens and all FP8, and leaves the rest to the vendor's
+  library. `tma` also fuses the MLP's gate into its GEMM, from 1,024 tokens on. Both do the norm and
+  the activation inside some GEMMs, so to use only the references of `norm` and `activation`, set
+  `linear=torch` too.
+- `cudnn` takes prompt chunks of 2,048 tokens or more, and leaves the rest to `triton`. It needs a
+  head size of 64 or 128. It and `tma` need a 16-bit dtype.
+- `experts` routes tokens and multiplies them with the experts' matrices, and with DeepSeek-V4's
+  other matrices too, but for its LM head. FP8 and FP4 weights stay packed in memory.
+- `native_gemm=on` keeps those weights in the order that the card's own conversions and matrix
+  instructions take. With `off` they are unpacked by shifts and masks, which is fast only on NVIDIA.
+- `fp8_activations=on` rounds the inputs of those GEMMs to FP8 as DeepSeek's reference does: in
+  groups of 128, each with a power of two as its scale, and not for `wo_a`. Unlike the reference, it
+  rounds only where that is faster: on AMD, above 128 tokens a step, or 16 for each expert, and for
+  FP4 weights only on gfx950. So a token's logits depend more on the size of its step. On AMD it
+  needs `native_gemm`. docs/models.md has the rule for Hopper.
+- `sparse_prefill=on` lets up to 64 heads of a prompt's token share each row that they read. `off`
+  tiles prompts like decodes, by 16 heads. Both give the same result, up to rounding.
+- `unpack_kv=on` copies the FP8 rows that a step's prompts read into a 16-bit buffer of at most 256
+  MiB, once for each layer. With `off`, each token unpacks its own rows, always by 16 heads.
+- `split_kv=on` makes decodes attend in two GEMM kernels.
+- `dependent_launch` lets a kernel start while the one before it ends.
 """
 
 import functools

@@ -1,4 +1,20 @@
-"""The kernels in plain torch. They are the CPU path, and the oracle for the Triton kernels."""
+"""The kernels in plain torch. They are the CPU path, and the oracle for the Triton kernels.
+
+What to change for each addition:
+
+- A kernel: Write it in Triton under `engine/kernels`, with a function of the same name in
+  `reference.py`. Bind it in `Kernels`. A new operation also goes in `KERNEL_CHOICES` and `defaults`
+  in `hardware/platform.py`, and in `GRAPH_KERNELS` if a CUDA graph cannot replay its reference.
+- Its tile: Launch it through `target.tiles.launch`, with a key and the choices for each field.
+  `kvferry tune` then finds it.
+- Its test: Add a trial in `engine/selfcheck`. The interpreter tests, the compilation for AMD and
+  `kvferry doctor --kernels` all run the trials.
+- A weight layout, with its GEMM: Subclass `QuantMethod` in `engine/layers/quantization.py`, and
+  select it in `Linear`. Routed experts take only `GroupedMethod`'s layout, which their fused kernel
+  reads.
+- A checkpoint format: Accept its config in `engine/model_loader/formats.py`, its dtypes in
+  `engine/model_loader/sources.py`, and its tensors in `engine/layers/linear.py`.
+"""
 
 import itertools
 from collections.abc import Sequence

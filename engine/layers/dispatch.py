@@ -1,4 +1,15 @@
-"""Carries tokens to the experts of the data-parallel peers, and their results back."""
+"""Carries tokens to the experts of the data-parallel peers, and their results back.
+
+With `routed`, the default, a token goes only to the ranks that hold its experts, in FP8 wherever
+they round to that. The host then waits in each layer for the number of rows, which a third
+all-to-all carries. With `broadcast`, and always in a graph, a token goes to every DP rank in the
+model's dtype, and the host never waits.
+
+For DeepSeek-V4-Flash's top 6 of 256 experts, chosen evenly, `routed` with FP8 sends 2.37 times
+fewer bytes on 8 ranks and 4.05 times fewer on 16, there and back (`pytest -s
+tests/engine/distributed/test_dispatch.py`). A waiting host polls its handoffs only between steps,
+so a busy prefill worker commits them later. Compare both settings with `kvferry bench`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,4 +1,22 @@
-"""The base class of all models, which is also all that the runner knows of them."""
+"""The base class of all models, which is also all that the runner knows of them.
+
+To add a model with a design of its own, subclass `Model` and register it.
+
+1. `parse_config` returns your subclass of `ModelConfig`. Its `expert_count`, `head_groups` and
+   `split_channels` say which parallel sizes divide the model. Its fields go into the fingerprint,
+   so workers that differ in one refuse to pair.
+2. The constructor builds the layers, and sets `vocabulary`, `kv_layout` and `moe_layers`. Give
+   `Linear` a `Shard` for each dimension that TP divides. A new kind of block declares its working
+   memory with `loader.reserve_activations`.
+3. `kv_layout` declares the state as KV groups. Allocation, prefix caching, the handoff and its
+   checksums follow from that. State that is updated in place, such as Mamba's, does not fit them.
+4. `forward(batch, pages)` writes the batch's rows and returns hidden states. A decode step is
+   captured in a CUDA graph, so it may read only the batch's device tensors, and never wait for the
+   host. Under TP, an all-reduce must follow a step's last use of a page. Under DP, it must call
+   every layer of `moe_layers` in order, since an idle rank does the same.
+5. Test a tiny random model against transformers in float32, through the pair.
+   `tests/engine/deepseek_v4/test_pair.py` shows which boundaries to cross.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,4 +1,23 @@
-"""Refuses parallel sizes that do not divide a model, from its config.json alone."""
+"""Refuses parallel sizes that do not divide a model, from its config.json alone.
+
+TP divides the embedding and the LM head by token, attention by head, and plain MLPs and the shared
+expert by channel. With more ranks than KV heads, neighbours hold the same one. Routed experts are
+spread whole over all TP x DP ranks. Every rank holds the norms and gates, and V4's low-rank query,
+KV, compressors, indexer and hyper-connections.
+
+A rank reads only its part of each tensor. DeepSeek-V4 has one KV head, so each TP rank holds the
+whole cache: DP multiplies its room for tokens, and TP does not.
+
+- TP must divide the attention heads and the MLP's channels.
+- TP must divide the KV heads, or be a multiple of them; for DeepSeek-V4, the same with `o_groups`.
+- With FP8 blocks, TP must leave each rank's inputs starting on a block of 128, or inside one block.
+- With MXFP4 or INT4, TP must leave each rank a multiple of 32 inputs.
+- TP x DP must divide the routed experts.
+- DP must be 1 for a model without experts.
+
+Other sizes are refused at start-up, with those that work. Weights quantized at load take their
+scales from a rank's own part, so they round a little differently at each TP size.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

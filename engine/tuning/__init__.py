@@ -1,4 +1,16 @@
-"""Times the tiles of a model's kernels on this card, for `kvferry tune`."""
+"""Times the tiles of a model's kernels on this card, for `kvferry tune`.
+
+- It tunes our GEMMs and attention at each power of two of tokens, with 32,768 tokens of context.
+  From each default it moves to the fastest neighbouring tile, while that gains 3%. A tile whose
+  result differs is skipped.
+- The table is saved after each kernel, so a stopped run goes on where it was. Tuning another model
+  adds to it. To start again, delete it.
+- The table must be at the same path on every worker's node, as on the chart's cache volume. A
+  worker logs how many of its launches the table covers, and the rest keep their defaults. Nothing
+  is tuned while serving.
+- The file is JSON of at most 1 MiB, with `version` 1. A table from another kind of card or another
+  version of Triton is refused, with both names.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,4 +1,18 @@
-"""Writes the response to one request, whole or as a stream of server-sent events."""
+r"""Writes the response to one request, whole or as a stream of server-sent events.
+
+- A stream of Completions or Chat sends one chunk for each step of each choice. Its text never holds
+  half a character or the start of a stop string, so it may be empty.
+- A finished choice has `stop_reason`: the stop string, an id of `stop_token_ids`, or null.
+- `completion_tokens` counts the stop token, or the tokens up to the end of a stop string.
+  `token_ids` and `logprobs` cover the same tokens. Those of reasoning are also counted in
+  `completion_tokens_details.reasoning_tokens`.
+- `prompt_tokens` counts each prompt once, whatever `n` is. `prompt_tokens_details.cached_tokens`
+  counts those that no worker computed for that prompt. A retry never adds to `prompt_tokens`. If a
+  retry goes back to a worker that has already computed part of the prompt, `cached_tokens` leaves
+  that part out.
+- Logprobs are the model's own, before penalties and temperature, and at least -9999. A token that
+  is not whole UTF-8 is written like `bytes:\xe2\x80`.
+"""
 
 import asyncio
 import copy

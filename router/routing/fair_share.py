@@ -3,6 +3,24 @@
 The queue serves the tenant with the least usage first. That alone would leave a quiet tenant
 waiting for a flood's answers to end, and for its prompts to be computed. So the busiest tenants
 also *yield*: they leave some room on each worker free, and come last in its scheduler.
+
+A tenant's usage is its recent uncached prompt tokens, plus twice its answers' tokens, over its
+weight. It halves every 10 s. A tenant yields while it has half of the busiest one's usage or more,
+or half of the places in the decode workers' batches:
+
+- It leaves a sixteenth of each decode worker's batch and pool free, even while the others are idle.
+- On both workers it comes after other tenants, and is preempted first.
+- While others' prompts keep arriving, its steps are cut to half of such a prompt, or 512 tokens.
+
+No tenant may hold more of the router's queue, or of `--max-buffered-bytes`, than is still free. So
+one alone gets half.
+
+`priority` is vLLM's: a lower number is served first, and preempted last. It takes no place from a
+request that is running. Among several tenants it orders only a tenant's own queue, and on workers a
+negative one counts as 0.
+
+A step is never interrupted, so prompts far shorter than 512 tokens can wait more than twice as
+long.
 """
 
 from collections import defaultdict

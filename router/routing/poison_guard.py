@@ -1,6 +1,45 @@
 """Keeps a poison request, one that crashes each worker that it reaches, from emptying a pool.
 
-docs/api.md states the rules, under "Poison requests".
+The retry limit bounds the damage. By default such a request takes down at most 4 workers: the
+first, and one for each retry. If it gains 16 tokens on each of them, it earns its retries back and
+can take down 10.
+
+The router also tries to leave each pool a ready worker. It cannot tell a poison request from the
+others that were on the same worker, so it treats some requests as suspects:
+
+- A request is a suspect if its worker crashed before the request had gained 16 tokens there. It
+  waits at most 60 s (`--suspect-wait-s`), and then goes ahead.
+- A request is a suspect if two workers have failed under it, by a crash or otherwise. It waits at
+  most `--queue-timeout-s`, and then gets 503.
+
+A suspect is not given a pool's last ready worker while the other workers are being replaced. Nor is
+it given the only decode worker to stand in for a missing prefill worker. It waits, and other
+requests pass it. In detail:
+
+- SIGKILL, SIGSTOP and the loss of a node do not count as crashes. Until the controller has said how
+  the worker ended, the request is a suspect: for up to 10 s, or 1.5 s if its answer has begun.
+- A suspect is kept off a pool's last worker only if a worker of that pool has failed under it. Once
+  a prefill worker has computed its prompt, earlier failures of prefill workers no longer count.
+- If no replacement has been loading for 60 s, as after the loss of a node, every suspect goes
+  ahead.
+- Two suspects that are both on their last attempt never share a worker. So an innocent request that
+  has been retried alongside a poison request makes its last attempt apart from it.
+
+Most suspects are innocent, so `--suspect-wait-s` trades their pause against the pool's safety. Set
+it above the time that your model takes to load, and one poison request cannot empty these pools:
+
+- If it brings its workers down by a crash, during its prompt or its first 16 tokens, one stays
+  ready in a pool of two or more.
+- If it brings its workers down later in its answer, or by SIGKILL, as when the host runs out of
+  memory, one stays ready in a pool of three or more.
+
+With a shorter wait, both kinds need a pool of three. The second kind can empty a pool of two until
+a replacement is ready. After the first failure it looks like every other stream from that worker,
+and those streams must continue at once.
+
+These guarantees are for one request. Each prompt of a batch counts as a request of its own, and so
+does each time that a client sends it again. A worker that hangs counts as ready until the hang is
+noticed, and by then its prompts may have timed out and moved to other workers.
 """
 
 from collections import Counter

@@ -1,6 +1,50 @@
 """The routing policies, as pure functions of a request and the workers' loads.
 
 On a prefill worker, the unit of cost is the time that it takes to compute one token.
+
+Requests wait in the router until a healthy pair of workers has room, by tenant, priority and
+arrival within each of three lanes. A prompt is *warm* if most of it is cached. Otherwise it is
+*short* if it takes one step (`--max-num-batched-tokens`) or may overtake the long prompt under way,
+and *long* if not. A request that waits for a prefill worker holds up only its own lane.
+
+- A prefill worker has room in a lane while that holds fewer uncached tokens than two steps plus the
+  request's cache credit on that worker.
+- A decode worker has room while its batch and its KV pool do. A request takes one place in the
+  batch, whatever its `n`.
+- A request counts towards its workers' loads from the moment that they are chosen. It stops
+  counting on the prefill worker once the decode worker has the prompt's KV.
+
+Among the workers that have room, each policy chooses as follows.
+
+- `least-loaded` takes the prefill worker with the fewest tokens queued ahead of the prompt, and the
+  decode worker with the lowest sum of the used shares of its KV pool and its batch.
+- `cache-aware` adds to those tokens a quarter of the worker's recent work and a price for evicting
+  live conversations, and subtracts the cache credit. It favours a decode worker that holds the
+  prompt's prefix, since less KV must then cross.
+- `round-robin` takes the workers that were chosen longest ago.
+
+The cache credit is 16 times the tokens that the worker's cache saves, so a conversation stays on
+the worker that has its history. The more prompts resume from the same prefix, the lower the factor,
+down to 1. A shared system prompt therefore spreads to every worker.
+
+To rank many workers quickly, the router finds each one's cached prefix by binary search. It then
+checks the chosen workers block by block, and chooses again if an evicted block makes a hit shorter.
+
+Where a prompt is computed
+--------------------------
+
+With `--min-remote-tokens N`, a decode worker computes a prompt that has fewer than N uncached
+tokens, and hands off the others. Without it, the router compares two delays, counted in tokens:
+
+- The decode worker: The prompt tokens that wait there, plus (its uncached tokens + 256) x (1 + the
+  answers that run on any of its ranks).
+- The prefill worker: The queue ahead of the prompt, plus its uncached tokens there, plus 512.
+
+A prompt of several steps counts 8 more answers, for those that begin meanwhile. So a turn skips the
+handoff while its decode worker is idle, when only that worker has its history, or when it would
+wait behind a long prompt that no more turns may overtake. A request that is placed again after a
+failure is always handed off. The decode worker also hands a prompt off if it finds at least twice
+as many uncached tokens as the router expected.
 """
 
 import enum

@@ -1,4 +1,21 @@
-"""Decides whether a request that a worker failed is placed again, and in what parts."""
+"""Decides whether a request that a worker failed is placed again, and in what parts.
+
+When a worker goes away, stalls, or reports a failed handoff or an overload, the router places the
+request again, up to 3 times (`--max-retries`). Each choice continues from its last token, and a
+prompt's choices move together, as one request. A drain costs no retry, nor does a fence against
+another worker.
+
+An answer that has gained 16 tokens since its last retry gets its retries back, up to three times
+`--max-retries` in all. When none is left, the request ends with 503, or with 429 if the last
+failure was an overload. The 503 has `X-Should-Retry: false`, so that the official clients do not
+send it again.
+
+If a cluster that was ready has no healthy prefill worker left, decode workers compute prompts
+themselves. They do so at once for retries that are not suspects, and after 2 s
+(`--fallback-grace-s`) for new requests. Each such prompt is logged and counted, and `/ready`
+answers 503 meanwhile. A decode worker that has only just started first gets 30 s to pair with the
+prefill workers that are ready.
+"""
 
 import logging
 from dataclasses import dataclass

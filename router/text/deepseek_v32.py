@@ -1,4 +1,14 @@
-"""DeepSeek-V3.2's chat format, for which its checkpoints ship no template."""
+"""DeepSeek-V3.2's chat format, for which its checkpoints ship no template.
+
+- The model thinks only if the request or `--default-chat-template-kwargs` says so. It has no levels
+  of effort. Answers before the last user's message lose their reasoning.
+- The tool instructions come from `encoding/encoding_dsv32.py` in the model's folder, which is
+  parsed and never run. Without them the router logs a warning, and uses shorter ones of its own.
+- `tool_choice` of `none` leaves the tools out of the prompt, and a named tool leaves the others
+  out.
+- Unlike that encoder, the router puts results in the order of their calls, takes a `developer`
+  message for a system message, and makes a later system message the user's text, where it stands.
+"""
 
 import itertools
 import logging

@@ -1,4 +1,46 @@
-"""DeepSeek-V4's chat format, for which its checkpoints ship no template."""
+"""DeepSeek-V4's chat format, for which its checkpoints ship no template.
+
+The effect of each field of a request:
+
+- No setting: chat mode. For thinking by default, pass `--default-chat-template-kwargs
+  '{"reasoning_effort": "high"}'`.
+- `reasoning_effort`: `none` is chat mode. `minimal` and `low` think at `low`; `medium`, `high` and
+  `xhigh` at `high`; `max` and `ultra` at `max`. Any other is a 400.
+- `thinking: {"type": "enabled"}` or `disabled`: turns thinking on or off, whatever the effort. The
+  default effort is `high`, as in DeepSeek's API.
+- `chat_template_kwargs`: `thinking` or `enable_thinking`: the same, but the default effort is
+  `low`, as in the checkpoint's encoder.
+- `tool_choice`: `none` leaves the tools out of the prompt, and a named tool leaves the others out.
+- `response_format`: adds DeepSeek's instruction to the system prompt, beside the grammar.
+- a message's role `latest_reminder`, its `task` or its `tools`: as in the checkpoint's encoder.
+
+Earlier turns lose their reasoning, unless the request has tools. The tool instructions and the
+texts for efforts come from `encoding/encoding_dsv4.py` in the model's folder, which is parsed and
+never run. Without those texts the router logs a warning, uses shorter instructions of its own, and
+refuses `max`.
+
+DeepSeek has two statements of the format: that encoder, and the library `deepseek-recipe`. The
+tests compare prompts with version 0.2 of the library on over 2,000 generated conversations, and
+send the encoder's four test vectors through the API. Where the two disagree:
+
+- Several system messages, or a later one: All go to the front, with a blank line between them. So a
+  new one costs the cached prefix. This follows the library.
+- A reminder after the question: comes before the assistant's token. This follows the library.
+- A tool's definition: has `name`, `description` and `parameters`, in that order. This follows the
+  library.
+- A past call without arguments: has no empty line. This follows the library.
+- Parallel calls in the history: keep the model's order, and so do their results. The library sorts
+  both by id. This follows the encoder.
+- The schema of a `strict` tool: is printed as sent. The library rewrites it. This follows the
+  encoder.
+- A `developer` message: is a turn if it has `tools`. The library has no such role. This follows the
+  encoder.
+- A `developer` message without `tools`: is a system message, as OpenAI's clients mean it. This
+  follows neither.
+- No thinking setting: chat mode. The library thinks at `high`. This follows neither.
+- A required call: The grammar has the model open the block, also after thinking. The library opens
+  it in the prompt, and refuses to think. This follows neither.
+"""
 
 import itertools
 import logging
@@ -35,7 +77,7 @@ ENCODER = "encoding/encoding_dsv4.py"
 
 
 class DeepseekV4Format:
-    """Stands in for a Jinja chat template. docs/models.md says whose rules it follows."""
+    """Stands in for a Jinja chat template."""
 
     # The tool and reasoning parsers are detected from this, as from a template's source.
     markers = f"{DSML} {END_THINK}"

@@ -1,4 +1,34 @@
-"""Rearranges the histories that agents send, for the templates that would refuse them."""
+"""Rearranges the histories that agents send, for the templates that would refuse them.
+
+What a Jinja template gets for each part of the history:
+
+- Reasoning: `reasoning_content`, and `reasoning` or `thinking` if it reads those.
+- A call's arguments: an object, which turns into its JSON where the template prints it or joins it
+  to a string.
+- Arguments that are no JSON object: `{"arguments": TEXT}`, which prints as the text.
+- A call's id: the id. Mistral's templates get nine characters that are derived from it. Kimi's get
+  `functions.NAME:N`, counted from 0 through the conversation, as the model writes it. Clients keep
+  their own ids.
+- Several calls in one message: the same. Llama 3's templates get a message for each call, followed
+  by its result.
+- Several system messages, or a user's message after another or after a tool's result: the same.
+  Mistral's templates that demand alternating roles get one system message, and the user's text
+  joined to the message before it.
+- A second system message, for a template that refuses or drops it (Qwen3.5, DeepSeek-R1): one
+  system message at the start. A later one becomes the user's text, where it stands.
+- A `developer` message: the same, or a system message if the template does not know the role or
+  drops it.
+- A tool with no description or parameters, or with a nullable type: the same. Hermes's templates
+  get empty ones, and `anyOf`.
+
+Some models' own templates lose part of the history. `--chat-template` replaces them.
+
+- Mistral-Nemo's drops the system prompt in tool loops: it shows it only if the last message is the
+  user's.
+- DeepSeek-R1-Distill-Llama's drops past calls, and shows only their results. So does that of
+  DeepSeek-V3's first release. `auto` finds no format for R1's distilled models, which lack its
+  tokens for calls.
+"""
 
 import itertools
 from collections import defaultdict, deque

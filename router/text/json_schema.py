@@ -1,4 +1,17 @@
-"""Reads clients' JSON schemas, and rewrites them in the terms that llguidance can enforce."""
+r"""Reads clients' JSON schemas, and rewrites them in the terms that llguidance can enforce.
+
+The schemas that pydantic and zod emit are accepted. These parts of them are not enforced:
+
+- `format`: any but `date-time`, `date`, `time`, `duration`, `email`, `hostname`, `ipv4`, `ipv6`,
+  `uuid` and `uri`; `date-time` and `time` beside a `pattern`.
+- `pattern`: look-around and `\b`; all of a pattern that has a back-reference or a UTF-16 surrogate.
+- `propertyNames`: anything but a list of names or one pattern.
+- `oneOf`: that only one choice matches.
+- `allOf`, of objects that all forbid further properties: that one forbids the others'.
+- `unevaluatedProperties`, `unevaluatedItems`: all, beside `$ref`, `allOf`, `anyOf` or `oneOf`.
+- `uniqueItems`; bounds beyond 2^63; `minProperties` and `maxProperties` beside optional properties:
+  all.
+"""
 
 import itertools
 import re

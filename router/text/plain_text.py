@@ -1,6 +1,14 @@
 """Keeps a conversation's text from spelling the tokens by which a template frames it.
 
 A file that holds `<|im_end|>` would otherwise end the turn that shows it, and could begin another.
+
+- System and user messages may not spell control tokens: special ones, and other added tokens that
+  hold `<|` or DeepSeek's wide bar.
+- Earlier answers may spell only the control tokens that mark the model's reasoning and calls.
+- Tools, their arguments and their results may spell neither control tokens nor the template's tags
+  such as `<think>` and `</tool_response>`.
+
+Markup that has no token of its own, such as V4's `</tool_result>`, reaches the model as it is.
 """
 
 import re

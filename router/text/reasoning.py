@@ -1,4 +1,16 @@
-"""Splits the reasoning off the start of an answer, however its text is cut up."""
+"""Splits the reasoning off the start of an answer, however its text is cut up.
+
+Text between `<think>` and `</think>` at the start of an answer is reasoning, also when the template
+or a continued message has opened it. This is on if the template holds `</think>`;
+`--reasoning-parser think` or `none` overrides that.
+
+- Grammars and stop strings apply only after the reasoning. The exception is the stop string
+  `</think>` itself.
+- `reasoning_tokens` counts the reasoning and its tags.
+- A template gets `thinking` and `enable_thinking`, set alike. A request decides them by either name
+  in `chat_template_kwargs`, by `thinking`, or else by whether `reasoning_effort` is `none`. If it
+  does not, `--default-chat-template-kwargs` does.
+"""
 
 from router.text.stop_strings import unfinished_marker
 

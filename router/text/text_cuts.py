@@ -4,6 +4,13 @@ A tokenizer splits a text at its added tokens, normalizes each stretch between t
 into words, and encodes each word alone. A cut is safe where none of these steps looks across it.
 Two kinds of cut can be proven safe from tokenizer.json, and no other is made: before an added token
 (a marker), and between the end of a word and a separator such as a space.
+
+The first kind works in any tokenizer, for tokens that overlap no other and strip no space on their
+left. The second needs one with no normalizer but NFC: a byte-level one that splits words as
+DeepSeek-V4, Llama 3, Qwen, GPT-2 or SmolLM2 do, or a Metaspace one in which no token spans two
+words.
+
+Text with no such place is encoded whole, as is a long plain document with Llama 2's tokenizer.
 """
 
 import itertools

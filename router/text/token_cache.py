@@ -1,4 +1,10 @@
-"""Keeps the tokens of recent prompts, so that a turn encodes only the text that is new."""
+"""Keeps the tokens of recent prompts, so that a turn encodes only the text that is new.
+
+- Each router keeps at most 256 MiB, at about 4.5 bytes a token: some 400 conversations of 135,000
+  tokens. The least recently used segments go first. It keeps hashes and tokens, and no text.
+- A segment is reused only under the same `cache_salt`. `/tokenize` without a `cache_salt` reads the
+  unsalted segments and adds none, since its caller may salt its other requests.
+"""
 
 import threading
 from array import array

@@ -1,4 +1,14 @@
-"""Encodes text as token ids, and gives each token id's bytes (its piece)."""
+"""Encodes text as token ids, and gives each token id's bytes (its piece).
+
+Kimi's checkpoints have `tiktoken.model` in place of `tokenizer.json`. The router and the workers
+convert it as they start, with the added tokens of `tokenizer_config.json`. None of the checkpoint's
+code runs, so Kimi's pattern for words is built in, and a `tiktoken.model` is refused unless
+`auto_map` names Kimi's tokenizer. If a folder has both files, `tokenizer.json` is used.
+
+The tests compare tokens with the tiktoken library's, on a small vocabulary in the same files.
+Kimi's own code cuts a text every 400,000 characters, and inside a run of over 25,000 that are all
+white space or have none. kvferry does not, so tokens may differ at those places.
+"""
 
 import json
 import re

@@ -1,4 +1,9 @@
-"""The emulator runs each family of instructions rightly, and catches faults that are planted."""
+"""The emulator runs each family of instructions rightly, and catches faults that are planted.
+
+The emulator's instructions follow AMD's ISA manuals, and were never compared with a card. The
+evidence for them is that they agree with the kernels' references. An instruction that it does not
+know fails a test, even if it is never reached.
+"""
 
 from contextlib import contextmanager
 from functools import partial

@@ -1,11 +1,11 @@
-"""docs/reliability.md names only tests that exist, and that CI runs."""
+"""The README beside this file names only tests that exist, and that CI runs."""
 
 import ast
 import re
 
 from tests.support.serving import ROOT
 
-PAGE = (ROOT / "docs/reliability.md").read_text()
+PAGE = (ROOT / "tests/chaos/README.md").read_text()
 NAMED = re.compile(r"`([\w/]+/test_\w+\.py)::(\w+)`")
 
 

@@ -1,4 +1,23 @@
-"""The real MORI wheel over software RDMA, in a virtual machine. setup.sh installs the rig."""
+"""The real MORI wheel over software RDMA, in a virtual machine. setup.sh installs the rig.
+
+`tests/softroce` boots Debian's kernel under QEMU with a soft-RoCE device, and runs the unmodified
+MORI wheel in it. Stand-ins replace the ROCm libraries, and a wrapper around `ibv_reg_mr` injects a
+NIC's refusals. It needs Debian 12 on x86-64, and says nothing about speed.
+
+    tests/softroce/setup.sh && pytest tests/softroce
+    tests/softroce/setup.sh --engine && pytest -m slow tests/softroce
+
+The first line is part of CI. It runs the contract suite of the other back ends, with a different
+size limit on each side, and shows that the same pool as one region aborts the process. It covers
+the fence, a killed peer, `auto`, and each cause but `gpu_direct` and `sub_range`, which are tested
+on a simulated NIC.
+
+The second runs the slow tests. One moves a pool of 7,345,537,024 bytes under a 4 GiB region limit,
+and needs 17 GB of disk. Another compares a tiny model's tokens through two workers with
+transformers', for a decode worker of one rank and of two. A third has a prefill worker fetch two
+conversations back from its decode worker. The last cuts one path among three ranks for 20 retries,
+and counts their queue pairs.
+"""
 
 import json
 import os

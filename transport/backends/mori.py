@@ -3,6 +3,30 @@
 MORI can neither cancel a write nor take back one peer's access. Destroying the engine does both,
 at a cost to all of its pairs, so it is rebuilt for nothing else. A connection that has merely
 failed is replaced alone, in mori_paths.py.
+
+A dead path
+-----------
+
+A path that fails costs its own pairs, which try again at least every 30 s. Each try is a trial
+between two throw-away engines, in a child process of each rank, so it leaves no queue pair behind.
+Once a trial passes, the ranks connect anew. If that connection keeps failing, the pause before the
+next doubles, up to an hour.
+
+Limits
+------
+
+- A fence rebuilds the target's engine under a new key, so its other pairs pair anew and their
+  handoffs in progress fail. Under TP, that happens on each of the scheduler's ranks. A holder on
+  another host is fenced in this way if it, or its path, dies during a transfer.
+- A write that neither ends nor fails in 30 s can be cancelled only by rebuilding the writer's
+  engine. Its other pairs pause until the pool is registered again.
+- MORI frees queue pairs only with their engine. So each replaced connection or departed peer leaves
+  `--rdma-queue-pairs` of them on a rank.
+- Transfers and session set-up run beside the engine loop. MORI holds Python's lock while it
+  deregisters a region or tears an engine down, so a rebuild can delay steps.
+- Each engine keeps one CPU core busy, even while idle.
+- The probe cannot reserve anything. Workers that start together on one NIC can each pass it and
+  exceed a total limit between them.
 """
 
 import logging

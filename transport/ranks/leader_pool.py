@@ -2,6 +2,10 @@
 
 That KV then crosses the network once. The followers only read the leader's pool, so they need no
 fence, and each verifies its own copy against the holder's checksums.
+
+A holder on another host, or any under `--transport tcp` or `mori`, writes only to the leader. The
+followers map and test its pool at start-up. If they cannot map it, as when they span hosts, the
+worker logs a warning and every rank gets its own copy.
 """
 
 import logging

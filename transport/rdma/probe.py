@@ -3,6 +3,30 @@
 MORI aborts the process on a refusal, and one errno stands for several causes. So a child process
 picks the rank's NIC, asks it one question at a time, and then tries MORI itself. Last, the rank
 registers the very regions of its pool without MORI, so that a refusal is only an errno.
+
+The questions are a page of host memory, the same page without remote atomics, a page of GPU memory,
+one inside an allocation, the largest single region, and a whole pool's worth. A worker adapts to
+`region_limit`. Any other cause stops it, with the fix in the message.
+
+- `region_limit`: One region cannot be as large as asked. That needs no fix, unless the pool would
+  need over 4,096 regions.
+- `total_limit`: The NIC cannot hold the pool, however it is cut. Lower `--kv-cache-tokens`, or give
+  each worker its own NIC. For host memory, turn on huge pages.
+- `memlock`: The process may not lock that much memory. Use `ulimit -l unlimited`, or `IPC_LOCK` in
+  a container.
+- `access_flags`: The NIC refuses remote atomics, which MORI always asks for. Update its driver and
+  firmware, or choose another NIC.
+- `gpu_direct`: Host memory registers and GPU memory does not. Load the peer-memory driver, or use a
+  kernel and driver with dma-buf.
+- `sub_range`: The NIC refuses a range that starts inside an allocation. Update the kernel and
+  driver, or load the peer-memory driver.
+- `no_device`: No chosen NIC has an active port. Load the driver, bring the port up, check
+  `--rdma-devices`.
+- `provider_mismatch`: The kernel lists NICs that libibverbs cannot open. Install the matching
+  provider. In a container, pass in `/dev/infiniband`.
+- `mori_missing`: `amd-mori` is absent, or older than 1.2.4. Install the extra.
+- `mori_failed`: The NIC is fine, but MORI did not start. Read MORI's last output, which the message
+  quotes.
 """
 
 import errno

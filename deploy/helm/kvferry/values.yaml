@@ -1,4 +1,5 @@
-# The defaults are a demo on CPUs. presets/ has the values for GPUs.
+# The defaults are a demo on CPUs. presets/ has the values for GPUs. An unknown value is refused.
+# So is an empty section, such as a bare `network:`, which tells Helm to drop its defaults.
 
 image:
   repository: kvferry # build it from deploy/Dockerfile, and push it to your registry
@@ -9,7 +10,8 @@ image:
   rayVersion: 2.61.0 # of the Ray in the image
 
 # The cluster, as in a file for `kvferry serve --config`. Each worker gets a pod of its own, or
-# several if it has over 8 ranks, or over its pool's ranks_per_node.
+# several if it has over 8 ranks, or over its pool's ranks_per_node. The chart sets `device`,
+# `ray_resource` and the addresses. Quote text such as `on` and `1.10`, and numbers in `env`.
 config:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   max_workers: 8 # the most workers that `kvferry scale` or the autoscaler may ask for in each pool
@@ -34,7 +36,10 @@ volumeMounts: []
 #   nodeSelector, tolerations, affinity, topologySpreadConstraints
 #   priorityClassName, schedulerName, runtimeClassName
 #   serviceAccountName, automountServiceAccountToken, podSecurityContext, securityContext
-# Each takes an `image` too, with any key of the one above except rayVersion.
+# Each takes an `image` too, with any key of the one above except rayVersion. All but the router
+# need the same versions of Ray and Python. Lists add to those for every pod, and the last of a name
+# wins. A field of a security context replaces the chart's, and null drops it. Make any service
+# account yourself. The head must mount its token, for the autoscaler's rights.
 head:
   minAvailable: 1 # losing the head reloads every model, so by default it cannot be evicted
   resources:
@@ -51,7 +56,7 @@ router:
 
 workers:
   gpuResource: "" # nvidia.com/gpu or amd.com/gpu. A pod gets one for each of its ranks
-  workersPerPod: 1 # more lets small workers fill a node under hostNetwork
+  workersPerPod: 1 # more lets small workers fill a node under hostNetwork. Their host tiers add up
   resources:
     requests: {cpu: 2, memory: 4Gi}
     limits: {memory: 4Gi}
@@ -65,6 +70,8 @@ decode: {}
 
 # Models that are there already, for a cluster with no internet. Nothing is downloaded then.
 # config.model is a folder under /srv/models, or the id of a model if this is a cache of the hub.
+# Workers, the controller and routers mount it, as user 10001. For the `cache` of an earlier install,
+# set subPath to huggingface/hub, and config.revision to the folder's name under `snapshots`.
 models:
   volume: {} # any volume, as in {persistentVolumeClaim: {claimName: models, readOnly: true}}
   subPath: "" # the folder in it to mount at /srv/models
@@ -87,13 +94,16 @@ rdma:
   gidIndex: null
   trafficClass: null
   serviceLevel: null
-  hostFiles: [] # the node's verbs provider, mounted at the same paths
+  # The node's verbs provider, mounted at the same paths: its entry in /etc/libibverbs.d, and its
+  # library in /usr/lib/x86_64-linux-gnu/libibverbs.
+  hostFiles: []
 
 service:
   type: ClusterIP
   port: 8000
   annotations: {}
 
+# It exposes /v1, /tokenize and /detokenize. Turn its buffering off, or streams arrive all at once.
 ingress:
   enabled: false
   className: ""
@@ -104,7 +114,10 @@ ingress:
 networkPolicy:
   enabled: true
   clients: [] # the peers that may reach the API. Empty means all
-  # Workers on the host's network need one of these three.
+  # Workers on the host's network have none of their pods' labels, so they need one of these three.
+  # Cilium matches no node by its address. On an overlay network, nodeCidrs must have each GPU node's
+  # tunnel address. lookupNodes needs the right to list nodes, and `helm upgrade` after you add one.
+  # Other pods on an admitted node's network get in too, and only the secrets keep them out.
   cilium: null # a CiliumNetworkPolicy admits the nodes. By default, if that kind is installed
   nodeCidrs: [] # the workers' addresses, if they are not on the pod network. Keep pods out of these
   lookupNodes: false # without the other two, admits the GPU nodes that Helm finds in the cluster

@@ -1,4 +1,18 @@
-"""Builds a conversation from the items or blocks in which Responses and Messages send it."""
+"""Builds a conversation from the items or blocks in which Responses and Messages send it.
+
+Responses and Messages give the same prompt as the same conversation in Chat. These rules keep each
+turn's prompt an extension of the last, and within what templates accept:
+
+- Neighbouring parts of one role become one message, and tool results go straight after their calls.
+- System and developer messages at the start become one system message. A later one becomes user
+  text where it stands, since moving it to the front would change the cached prefix.
+- A line `x-anthropic-billing-header: ...` at the start of system text is dropped, in Chat too.
+  Claude Code sends it with a new hash in every request.
+
+A call in the history may have any arguments, broken ones included, and its result may be null. A
+lone surrogate in a conversation or its tools, as from an emoji that was cut in two, becomes U+FFFD.
+Elsewhere it is a 400.
+"""
 
 import re
 from typing import Any

@@ -1,4 +1,46 @@
-"""How each family of models writes a tool call."""
+"""How each family of models writes a tool call.
+
+- `deepseek_v32`: DSML `invoke` and `parameter` elements, inside `function_calls`. `auto` picks it
+  if the template holds the DSML token and `function_calls`, or the model is V3.2 and has no
+  template.
+- `deepseek_v4`: The same, inside `tool_calls`. `auto` picks it if the template holds the DSML
+  token, or the model is V4 and has no template.
+- `deepseek_v3` (V3, R1): `function`, the token `tool▁sep`, the name and fenced JSON, between tokens
+  for a call. `auto` picks it if the template holds `tool▁sep` and a fence, if the tokenizer has
+  that token.
+- `deepseek_v31`: The name, `tool▁sep` and JSON, between the same tokens. `auto` picks it if the
+  template holds `tool▁sep`, likewise.
+- `kimi_k2`:
+  `<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>{...}<|tool_call_end|>`. `auto`
+  picks it if the template holds `<|tool_call_begin|>`.
+- `glm47` (GLM-5.x):
+  `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`. `auto` picks it
+  if the template holds `<tool_call>` and `<arg_key>`.
+- `qwen3_coder`:
+  `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`. `auto` picks
+  it if the template holds `<tool_call>` and `<function=`.
+- `hermes` (Hermes, Qwen): `<tool_call>{"name": ..., "arguments": ...}</tool_call>`. `auto` picks it
+  if the template holds `<tool_call>`.
+- `mistral`: `[TOOL_CALLS][{"name": ..., "arguments": ...}]`, or `[TOOL_CALLS]NAME[ARGS]{...}`.
+  `auto` picks it if the template holds `[TOOL_CALLS]` or `[AVAILABLE_TOOLS]`.
+- `llama3_json`: `{"name": ..., "parameters": ...}` at the start of its answer, or after
+  `<|python_tag|>`. `auto` picks it if the template holds `ipython`.
+
+DSML, `glm47` and `qwen3_coder` write arguments as elements. There a value takes its type from the
+tool's schema: `3` is a string for a parameter of type `string`, and a number for an `integer`.
+DSML's `string` attribute decides only where the schema allows both. A value that fits none of its
+types is passed on as it is.
+
+The templates of DeepSeek-V3, R1 and V3.1 do not show tools. If a template for these formats shows
+none, the router adds them to the system prompt, under the headings of V3.1's model card and with
+instructions of its own.
+
+Kimi-K2.5's own code describes tools in TypeScript. That code is not run, so its template shows them
+as JSON.
+
+In elements, the grammar puts parameters in the schema's order, and does not enforce `format` on a
+parameter that is a string. With `parallel_tool_calls` false, only the first call is kept.
+"""
 
 from collections.abc import Container
 from typing import Protocol

@@ -14,13 +14,12 @@ from deploy import control_plane, download
 from deploy.actor import reserved_gpus
 from deploy.controller.budgets import DeviceInfo, fix_budgets, warn_of_sharing
 from kvferry.cli.flags import cluster_config
-from protocol.cluster import ClusterConfig, PoolConfig, RoleSettings
+from protocol.cluster import ClusterConfig, PoolConfig
 from protocol.config import EngineConfig, HandoffConfig, ReuseConfig, TransportConfig
 from protocol.errors import ConfigError, WireError
 from protocol.status import ClusterState, Membership, WorkerStatus
 from router.config import RouterConfig
 from tests.conftest import SMOLLM2
-from tests.support.serving import ROOT, kvferry
 
 
 def site(gpu=None, free=1000, host="a", cores=8):
@@ -64,18 +63,6 @@ def test_no_setting_is_lost_for_want_of_a_field_of_its_name():
     used_here |= {"autoscale", "ttft_target_s", "tpot_target_s", "autoscale_window_s"}
     assert set(ClusterConfig.__struct_fields__) - passed_on == used_here
     assert set(RouterConfig.__struct_fields__) - set(ClusterConfig.__struct_fields__) == {"folder"}
-
-
-def test_the_reference_lists_every_flag():
-    flags = set(re.findall(r"^  (--[\w-]+)", kvferry("serve", "--help").stdout, re.MULTILINE))
-    by_role = {
-        f"--{role}-{name.replace('_', '-')}"
-        for role in ("prefill", "decode")
-        for name in RoleSettings.__struct_fields__
-    }
-    documented = set(re.findall(r"--[\w-]+", (ROOT / "docs/configuration.md").read_text()))
-    assert by_role < flags
-    assert not {f for f in flags - by_role if not {f, f"--no-{f[2:]}"} & documented}
 
 
 def test_workers_split_a_devices_memory_and_a_hosts_cores(caplog):

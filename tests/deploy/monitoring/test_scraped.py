@@ -177,7 +177,7 @@ def test_the_alerts_read_series_that_exist(watched):
 
 
 def test_promtool_passes_every_page_and_the_manual_has_every_series(watched, promtool):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference.md").read_text()
     targets = watched.prometheus.ask("targets")["activeTargets"]
     assert len(targets) == 3
     for target in targets:

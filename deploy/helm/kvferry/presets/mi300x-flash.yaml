@@ -1,5 +1,5 @@
 # DeepSeek-V4-Flash on two nodes of 8 MI300X, one for each pool, joined by MORI.
-# This has never run: see docs/deployment.md. The lines marked "site" depend on your cluster.
+# This has never run: see docs/testing.md. The lines marked "site" depend on your cluster.
 image:
   repository: kvferry-rocm # site: built from deploy/Dockerfile.rocm
 config:
