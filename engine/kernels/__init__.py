@@ -28,7 +28,7 @@ contiguous, with tokens along their first dimension.
   tiles prompts like decodes, by 16 heads. Both give the same result, up to rounding.
 - `unpack_kv=on` copies the FP8 rows that a step's prompts read into a 16-bit buffer of at most 256
   MiB, once for each layer. With `off`, each token unpacks its own rows, always by 16 heads.
-- `split_kv=on` makes decodes attend in two GEMM kernels.
+- `split_kv=on` makes DeepSeek-V4's decodes attend in two GEMM kernels.
 - `dependent_launch` lets a kernel start while the one before it ends.
 """
 

@@ -234,10 +234,8 @@ def grouped_gemm(
         splits, out_rows = math.gcd(tile.splits, cdiv(inputs, block)), count * groups
         results, activation = out, (limit, alpha)
         if splits > 1:
-            results, activation = (
-                x.new_empty(splits, out_rows, outputs, dtype=torch.float32),
-                (None, None),
-            )
+            results = x.new_empty(splits, out_rows, outputs, dtype=torch.float32)
+            activation = None, None
         _grouped_gemm[(programs(tile, count), splits)](
             *(x, x_scales, weight.values, weight.scales, weight.bias, results, rows, counts, count),
             *(*activation, groups, outputs, inputs, fan_out, bits, code, product == "scaled"),
