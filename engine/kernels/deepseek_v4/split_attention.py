@@ -149,7 +149,7 @@ def _sum_rows(scores, slots, acc, m_i, l_i, cache, count, dtype, SCALE, BLOCK_N)
     # Slots are loaded one turn ahead, or they would take up stages of the pipeline. The last one is
     # repeated, since a masked NaN would still spoil the sum.
     lanes, last = tl.arange(0, BLOCK_N), count - 1
-    next_slots = tl.load(slots + tl.minimum(lanes, last), count > 0, other=0)
+    next_slots = tl.load(slots + tl.minimum(lanes, last), tl.minimum(lanes, last) >= 0, other=0)
     for start in range(0, count, BLOCK_N):
         steps, own = start + lanes, next_slots
         next_slots = tl.load(slots + tl.minimum(steps + BLOCK_N, last))
