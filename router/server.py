@@ -74,10 +74,8 @@ async def serve(
         cleanup.callback(dispatcher.registry.close)
 
         tenants = TenantDirectory(config, dispatcher.fair_share, metrics)
-        budget, log = (
-            MemoryBudget(config.max_buffered_bytes),
-            _request_log(config, metrics, cleanup),
-        )
+        budget = MemoryBudget(config.max_buffered_bytes)
+        log = _request_log(config, metrics, cleanup)
         metrics.buffered_bytes.set_function(lambda: budget.total)
         shutdown, silent = Shutdown(), SilentConnections(config.client_timeout_s)
         middleware = RequestMiddleware(config, tenants, budget, log, silent, shutdown)

@@ -24,7 +24,7 @@ def bucket_sizes(largest: int) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-def _round_up(count: int, sizes: list[int]) -> int:
+def round_up(count: int, sizes: list[int]) -> int:
     return sizes[bisect.bisect_left(sizes, count)]
 
 
@@ -129,7 +129,7 @@ class DecodeGraphs:
         """Fill a bucket's inputs. Its results last only until another bucket is replayed."""
         # Data-parallel ranks exchange buffers of one shape, so all take the fullest one's bucket.
         tokens = max((load.tokens for load in plan.loads), default=plan.decodes)
-        size = _round_up(tokens, self._sizes)
+        size = round_up(tokens, self._sizes)
         bucket = self._buckets[size]
         bucket.inputs.copy_(self._padded(plan, size), non_blocking=True)
         return bucket
@@ -147,7 +147,7 @@ class DecodeGraphs:
         if not (most and self._draft_graphs):
             return None
         # A step has no more sequences than tokens, so it reads only anchors that were just written.
-        graph, drafts = self._draft_graphs[_round_up(most, self._run_counts)]
+        graph, drafts = self._draft_graphs[round_up(most, self._run_counts)]
         graph.replay()
         return drafts if plan.run_drafter else None
 

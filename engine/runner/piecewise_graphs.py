@@ -5,7 +5,6 @@ treats each token alike, and is captured in pieces. What depends on the step's s
 attention, runs eagerly between the pieces. The rule of `cuda_graphs` holds for every piece.
 """
 
-import bisect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from engine.batch import PADDING, Batch, Span, pack_tokens, upload
+from engine.runner.cuda_graphs import round_up
 from engine.runner.request_state import RequestState
 from hardware.distributed.collectives import ProcessGroup
 
@@ -138,5 +138,5 @@ class PiecewiseGraphs:
         torch.cuda.empty_cache()  # No other stream could reuse what the rehearsals left.
 
     def forward(self, batch: Batch) -> Tensor:
-        size = self._sizes[bisect.bisect_left(self._sizes, len(batch.token_ids))]
+        size = round_up(len(batch.token_ids), self._sizes)
         return self._buckets[size].forward(batch)

@@ -6,7 +6,13 @@ import msgspec
 
 from router.errors import ApiError, invalid
 from router.text.conversation import JsonObject
-from router.text.large_json import TooManyKeys, cleaned, is_quick_to_read, read_slowly
+from router.text.large_json import (
+    TooManyKeys,
+    cleaned,
+    container_levels,
+    is_quick_to_read,
+    read_slowly,
+)
 
 MAX_NESTING = 64
 MAX_BRACKETS = 1 << 18
@@ -35,14 +41,9 @@ def decode_object(raw: bytes) -> JsonObject:
 
 
 def check_nesting(value: Any, field: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        containers = [item for item in level if isinstance(item, (dict, list))]
-        if not containers:
-            return
-        members = (item.values() if isinstance(item, dict) else item for item in containers)
-        level = [child for children in members for child in children]
-    raise invalid(field, f"is nested deeper than {MAX_NESTING} levels")
+    for depth, _ in enumerate(container_levels(value), 1):
+        if depth == MAX_NESTING:
+            raise invalid(field, f"is nested deeper than {MAX_NESTING} levels")
 
 
 def _decode_quickly(raw: bytes) -> Any:

@@ -19,9 +19,8 @@ from router.routing.request_metrics import RequestMetrics
 
 logger = logging.getLogger(__name__)
 
-PAIRING_S = (
-    30.0  # A new decode worker has this long to pair, before it is given prompts to compute.
-)
+# A new decode worker has this long to pair, before it is given prompts to compute.
+PAIRING_S = 30.0
 
 
 @dataclass

@@ -9,6 +9,7 @@ import json
 import json.scanner
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -70,6 +71,15 @@ def dumps(value: Any, **options: Any) -> str:
     return written.getvalue()
 
 
+def container_levels(value: Any) -> Iterator[list[Any]]:
+    """Yield the objects and arrays at each depth. Their members are read only for the next one."""
+    level = [value]
+    while containers := [item for item in level if isinstance(item, (dict, list))]:
+        yield containers
+        members = (item.values() if isinstance(item, dict) else item for item in containers)
+        level = [child for children in members for child in children]
+
+
 def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(pairs) > MAX_KEYS:
         raise TooManyKeys(f"an object has over {MAX_KEYS} keys")
@@ -77,10 +87,8 @@ def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _is_quick_to_write(value: Any) -> bool:
-    level, room = [value], QUICK_VALUES
-    while containers := [item for item in level if isinstance(item, (dict, list))]:
+    room = QUICK_VALUES
+    for containers in container_levels(value):
         if (room := room - sum(map(len, containers))) < 0:
             return False
-        members = (item.values() if isinstance(item, dict) else item for item in containers)
-        level = [child for children in members for child in children]
     return True

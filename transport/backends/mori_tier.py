@@ -1,6 +1,5 @@
 """How a rank's host tier reaches its RDMA NIC."""
 
-import itertools
 import logging
 import os
 import threading
@@ -10,7 +9,7 @@ import numpy as np
 
 from hardware.copies import copy_on_host
 from hardware.memory import HostPool
-from transport.rdma.regions import region_edges
+from transport.rdma.regions import first_refusal
 from transport.rdma.verbs import Nic
 from transport.spans import SOURCE, TARGET, batches, packed_offsets
 
@@ -32,18 +31,13 @@ class MoriTier:
 
     def registrable(self, region_bytes: int) -> HostPool:
         """Return what MORI may register. It would abort on a refusal, so the NIC is asked first."""
-        memory, nic = self._memory, self._nic
-        edges = region_edges(memory.address, memory.nbytes, region_bytes).tolist()
-        regions = itertools.pairwise(edges)
-        errors = (nic.register(memory, end - start, offset=start) for start, end in regions)
-        error = next(filter(None, errors), 0)
-        nic.release()
-        if not error:
-            return memory
+        if not (refusal := first_refusal(self._nic, self._memory, region_bytes)):
+            return self._memory
+        *_, error = refusal
         logger.warning(
             "%s cannot hold the host tier beside the pool (%s), so fetches from the tier are "
             "copied once more. Check `ulimit -l`, and turn on transparent huge pages",
-            nic.name,
+            self._nic.name,
             os.strerror(error),
         )
         self._buffer = self._buffer or HostPool(min(BUFFER_BYTES, region_bytes))

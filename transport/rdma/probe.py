@@ -30,7 +30,6 @@ one inside an allocation, the largest single region, and a whole pool's worth. A
 """
 
 import errno
-import itertools
 import mmap
 import os
 import resource
@@ -50,7 +49,7 @@ from protocol.errors import ConfigError, KvferryError
 from transport.backends.mori_engine import MoriEngine
 from transport.child import Child, serve
 from transport.rdma.affinity import assign_nics
-from transport.rdma.regions import HUGE_PAGE_BYTES, MAX_REGIONS, region_edges
+from transport.rdma.regions import HUGE_PAGE_BYTES, MAX_REGIONS, first_refusal
 from transport.rdma.verbs import READ_WRITE, Nic, open_nics, sysfs_devices
 
 TIMEOUT_S = 900.0  # The child may have to pin as much memory as the pool holds.
@@ -225,19 +224,17 @@ def diagnose(nic: Nic, host_page: Pool, sample: Pool, pool_bytes: int) -> Findin
 
 
 def rehearse(nic: Nic, pool: Pool, region_bytes: int) -> Finding | None:
-    """Register the regions that MORI will, and release them. Return the refusal, if any."""
-    edges = region_edges(pool.address, pool.nbytes, region_bytes).tolist()
+    """Return why the NIC refuses one of the pool's own regions, if it does."""
+    if not (refusal := first_refusal(nic, pool, region_bytes)):
+        return None
+    start, end, error = refusal
     try:
-        for start, end in itertools.pairwise(edges):
-            if error := nic.register(pool, end - start, offset=start):
-                nic.release()
-                alone = nic.register(pool, end - start, offset=start)
-                detail = f"{nic.name} refuses bytes {start:,} to {end:,} of the pool"
-                cause: Cause = "sub_range" if alone else "total_limit"
-                return Finding(cause, f"{detail} ({os.strerror(error)})", nic=nic.name)
+        alone = nic.register(pool, end - start, offset=start)
     finally:
         nic.release()
-    return None
+    detail = f"{nic.name} refuses bytes {start:,} to {end:,} of the pool"
+    cause: Cause = "sub_range" if alone else "total_limit"
+    return Finding(cause, f"{detail} ({os.strerror(error)})", nic=nic.name)
 
 
 def _largest_region(nic: Nic, sample: Pool) -> int:

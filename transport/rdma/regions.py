@@ -1,9 +1,12 @@
 """A pool as the NIC sees it: regions small enough to register, which no write may cross."""
 
+import itertools
 import mmap
 
 import numpy as np
 
+from hardware.memory import Pool
+from transport.rdma.verbs import Nic
 from transport.spans import SOURCE, TARGET, cut
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -23,6 +26,18 @@ def region_edges(address: int, nbytes: int, region_bytes: int) -> np.ndarray:
     if nbytes <= region_bytes:
         return np.array([0, nbytes])
     return np.r_[0, np.arange(step - address % alignment, nbytes, step), nbytes]
+
+
+def first_refusal(nic: Nic, pool: Pool, region_bytes: int) -> tuple[int, int, int] | None:
+    """Register the regions that MORI will, and release them. A refusal is (start, end, errno)."""
+    edges = region_edges(pool.address, pool.nbytes, region_bytes).tolist()
+    try:
+        for start, end in itertools.pairwise(edges):
+            if error := nic.register(pool, end - start, offset=start):
+                return start, end, error
+    finally:
+        nic.release()
+    return None
 
 
 def split_by_region(

@@ -51,7 +51,7 @@ def test_long_chunks_are_expanded_beside_short_ones_and_decodes(tmp_path):
     assert any(len(batch.spans) > batch.decodes + len(spans) for batch, spans in steps)
 
 
-def test_a_conversation_is_handed_off_cached_and_fetched(folder):
+def assert_handed_off_cached_and_fetched(folder):
     with Rig(folder, max_num_batched_tokens=100, kv_cache_tokens=1024) as rig:
         prompt = random_prompt(280)
         turn = prompt + rig.ask(prompt, 3, request={"prefill": None}).tokens + random_prompt(9)
@@ -61,6 +61,10 @@ def test_a_conversation_is_handed_off_cached_and_fetched(folder):
             assert answer.prefilled.cached_tokens == cached
             turn = turn + answer.tokens + random_prompt(20)
         assert rig.prefill.status.fetched_tokens == 272 and rig.decode.status.handoffs == 2
+
+
+def test_a_conversation_is_handed_off_cached_and_fetched(folder):
+    assert_handed_off_cached_and_fetched(folder)
 
 
 @pytest.mark.parametrize(("family", "tp", "dp"), [("v3", 3, 1), ("kimi", 2, 1), ("glm", 2, 2)])

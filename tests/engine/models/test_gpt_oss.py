@@ -13,20 +13,21 @@ from benchmarks.shapes import MODELS
 from engine.models.registry import read_config
 from hardware.platform import GRAPH_KERNELS
 from protocol.errors import ConfigError
-from tests.engine.deepseek_v3.test_models import logits_on_triton
+from tests.engine.deepseek_v3.test_models import (
+    assert_handed_off_cached_and_fetched,
+    logits_on_triton,
+)
 from tests.engine.deepseek_v4.test_checkpoints import load, our_logits
 from tests.engine.distributed.recorded_graphs import recorded_graphs
 from tests.engine.distributed.test_graphs import load_with_graphs
 from tests.engine.distributed.test_tokens import GREEDY, assert_answers
 from tests.engine.models.test_loading import edit_config
+from tests.engine.models.test_mixtral import assert_pair_equals_transformers
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.ranks import Group
-from tests.support.serving import wait_for
 from tests.support.shared_data import published
 from tests.support.tiny_models import EOS, VOCAB_SIZE, save_tiny_model
-from tests.worker.ranks import ranks
 from tests.worker.rig import Rig
-from tests.worker.test_fetch import held_by
 
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 SHAPES = {
@@ -79,25 +80,11 @@ def test_mxfp4_equals_transformers_dequantized_load(mxfp4, shape, native):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_conversation_is_handed_off_cached_and_fetched(mxfp4, shape):
-    with Rig(folder := mxfp4[shape], max_num_batched_tokens=100, kv_cache_tokens=1024) as rig:
-        prompt = random_prompt(280)
-        turn = prompt + rig.ask(prompt, 3, request={"prefill": None}).tokens + random_prompt(9)
-        for request, cached in ((held_by(rig.decode, 272), 272), ({}, 288)):
-            answer = rig.ask(turn, 5, request=request)
-            assert_greedy(folder, turn, answer.tokens)
-            assert answer.prefilled.cached_tokens == cached
-            turn = turn + answer.tokens + random_prompt(20)
-        assert rig.prefill.status.fetched_tokens == 272 and rig.decode.status.handoffs == 2
+    assert_handed_off_cached_and_fetched(mxfp4[shape])
 
 
 def test_workers_of_different_sizes_pair_and_equal_transformers(mxfp4):
-    folder, prompts = mxfp4["ragged"], [random_prompt(length) for length in (17, 90)]
-    with ranks(folder, (2, 1), (1, 2)) as (rig, _, decode):
-        answers = [rig.submit(prompt) for prompt in prompts]
-        rig.finish(*answers)
-        wait_for(lambda: decode.status().kv_bytes_received > 0, "KV to cross the pair")
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert_greedy(folder, prompt, answer.tokens)
+    assert_pair_equals_transformers(mxfp4["ragged"], (2, 1), (1, 2))
 
 
 @pytest.mark.parametrize(("tp", "dp"), [(6, 1), (2, 3)])

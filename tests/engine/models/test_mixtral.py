@@ -9,14 +9,18 @@ from tests.support.tiny_models import save_tiny_model
 from tests.worker.ranks import ranks
 
 
-def test_a_pair_with_two_ranks_each_equals_transformers(tiny_model):
-    folder, prompts = tiny_model("mixtral"), [random_prompt(length) for length in (17, 90)]
-    with ranks(folder, (2, 1), (2, 1)) as (rig, _, decode):
+def assert_pair_equals_transformers(folder, prefill_size, decode_size):
+    prompts = [random_prompt(length) for length in (17, 90)]
+    with ranks(folder, prefill_size, decode_size) as (rig, _, decode):
         answers = [rig.submit(prompt) for prompt in prompts]
         rig.finish(*answers)
         wait_for(lambda: decode.status().kv_bytes_received > 0, "KV to cross the pair")
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(folder, prompt, answer.tokens)
+
+
+def test_a_pair_with_two_ranks_each_equals_transformers(tiny_model):
+    assert_pair_equals_transformers(tiny_model("mixtral"), (2, 1), (2, 1))
 
 
 def test_a_sliding_window_equals_transformers(tmp_path):

@@ -174,3 +174,12 @@ DIALECTS = Chat, Responses, Messages
 
 def connect(kind, router, tools=None):
     return kind(router.anthropic if kind is Messages else router.client, tools)
+
+
+def with_schema(kind, schema):
+    described = {"name": "answer", "schema": schema}
+    return {
+        Chat: {"response_format": {"type": "json_schema", "json_schema": described}},
+        Responses: {"text": {"format": {"type": "json_schema", **described}}},
+        Messages: {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
+    }[kind]

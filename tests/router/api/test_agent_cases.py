@@ -13,7 +13,15 @@ import shutil
 
 import pytest
 
-from tests.router.api.dialects import DIALECTS, Chat, Messages, Responses, connect, hermes
+from tests.router.api.dialects import (
+    DIALECTS,
+    Chat,
+    Messages,
+    Responses,
+    connect,
+    hermes,
+    with_schema,
+)
 from tests.router.simulated import SimulatedCluster
 
 # ruff: noqa: RUF001
@@ -205,15 +213,6 @@ def test_arguments_stream_while_the_model_writes_them(family, kind, name):
         finally:
             cluster.hold_after = None
     assert len(deltas) == 30 and all(re.search(b"arguments|partial_json", d) for d in deltas)
-
-
-def with_schema(kind, schema):
-    described = {"name": "answer", "schema": schema}
-    return {
-        Chat: {"response_format": {"type": "json_schema", "json_schema": described}},
-        Responses: {"text": {"format": {"type": "json_schema", **described}}},
-        Messages: {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
-    }[kind]
 
 
 @every_dialect

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from router.text import grammar
 from router.text.tokenizer import Tokenizer
-from tests.router.api.dialects import DIALECTS, Chat, Messages, Responses, connect
+from tests.router.api.dialects import DIALECTS, Chat, Messages, Responses, connect, with_schema
 from tests.router.harmony.test_parser import FINAL, NEXT, OSLO, THOUGHT, TIDE
 from tests.router.simulated import HELLO
 from tests.router.test_real_workers import SCHEMA, real_cluster, total
@@ -30,15 +30,6 @@ each_dialect = pytest.mark.parametrize("kind", DIALECTS)
 def no_trial(monkeypatch):
     """The trial in a child process is slow and has its own tests. This checks the same."""
     monkeypatch.setattr(grammar, "_problem_with", LLMatcher.validate_grammar)
-
-
-def in_format(kind, schema):
-    described = {"name": "answer", "schema": schema}
-    return {
-        Chat: {"response_format": {"type": "json_schema", "json_schema": described}},
-        Responses: {"text": {"format": {"type": "json_schema", **described}}},
-        Messages: {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
-    }[kind]
 
 
 @each_dialect
@@ -77,7 +68,7 @@ def test_grammars_force_calls_and_formats_after_free_reasoning(cluster, router, 
     for options, allowed in [
         ({"tool_choice": REQUIRED[kind]}, answers[:2]),
         ({"tool_choice": NAMED[kind]}, answers[:1]),
-        (in_format(kind, PORT), answers[:5]),
+        (with_schema(kind, PORT), answers[:5]),
     ]:
         client.ask(HELLO, **options)
         for thought in "", THOUGHT:
@@ -116,7 +107,7 @@ def test_a_real_pair_follows_the_grammars_and_stops_at_a_call(folder):
     tools = [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]
     with real_cluster(folder) as router:
         (forced,) = router.chat(tools=tools, tool_choice="required", extra_body=extra).choices
-        (shaped,) = router.chat(**in_format(Chat, SCHEMA), extra_body=extra).choices
+        (shaped,) = router.chat(**with_schema(Chat, SCHEMA), extra_body=extra).choices
         assert total(router, "kv_bytes_received")
     assert (forced.finish_reason, forced.token_ids[-1]) == ("tool_calls", token_id("<|call|>"))
     for text in forced.message.tool_calls[0].function.arguments, shaped.message.content:
