@@ -78,7 +78,12 @@ def family(folder, tmp_path_factory):
         cluster.add_worker("decode")
         return cluster, cluster.add_router()
 
-    yield start
+    def borrow(name):
+        cluster, router = start(name)
+        cluster.say("Hello, world!")  # An earlier test may have scripted an unfinished call.
+        return cluster, router
+
+    yield borrow
     for cluster in clusters:
         cluster.close()
 
