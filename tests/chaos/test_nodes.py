@@ -1,7 +1,12 @@
-"""Three Ray nodes, with the pools on different ones, and KV pages that cross by tcp."""
+"""Three Ray nodes, with the pools on different ones, and KV pages that cross by tcp.
+
+With `pytest -s`, it prints how long a stream paused when its node vanished.
+"""
 
 import contextlib
 import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -32,18 +37,31 @@ def is_paired(server, address):
 
 @contextlib.contextmanager
 def streams_under_way(server, folder, length):
-    """Two, which take a decode worker each. They have begun before the block, and end after it."""
+    """Two, which take a decode worker each. They have begun before the block, and end after it.
+
+    Gives a list, which fills with the pauses between their chunks.
+    """
+
+    def read(stream):
+        answer, heard_at = [], time.monotonic()
+        for chunk in stream:
+            answer += chunk.choices[0].token_ids
+            before, heard_at = heard_at, time.monotonic()
+            pauses.append(heard_at - before)
+        return answer
+
+    pauses = []
     prompts = [random_prompt(100, next(SEEDS)) for _ in range(2)]
     extras = {"ignore_eos": True, "return_token_ids": True}
     options = {"max_tokens": length, "temperature": 0, "stream": True, "extra_body": extras}
-    with server.client() as client:
+    with ThreadPoolExecutor() as threads, server.client() as client:
         streams = [
             client.completions.create(model=server.model, prompt=prompt, **options)
             for prompt in prompts
         ]
-        yield
-        for prompt, stream in zip(prompts, streams, strict=True):
-            answer = [token for chunk in stream for token in chunk.choices[0].token_ids]
+        answers = threads.map(read, streams)
+        yield pauses
+        for prompt, answer in zip(prompts, answers, strict=True):
             assert len(answer) == length
             assert_greedy(folder, prompt, answer)
 
@@ -76,8 +94,9 @@ def test_a_cut_between_one_pair_and_the_loss_of_a_node_are_survived(tiny_model, 
             assert_pages_reach(DECODE_NODE)
             assert {w["id"] for w in server.workers()} == {w["id"] for w in placed}
 
-            with streams_under_way(server, tiny_model(), length=900):
+            with streams_under_way(server, tiny_model(), length=900) as pauses:
                 decode_node.power_off()
+            print(f"The vanished node's stream paused for {max(pauses):.1f} s.")
             server.wait_for_log(f"is placed again: {placed[2]['id']} went away")
             assert_pages_reach(HEAD)
             if not every_node:  # Ray takes a minute to give a node up

@@ -42,15 +42,19 @@ def config_from(folder, values):
 
 @contextlib.contextmanager
 def traffic(router, folder):
-    """Gives the times of the answers. Only a port that is closed may fail a request."""
+    """Gives the times of the answers. Only a router that is stopping or gone may fail one."""
     done, times, answers, seeds = threading.Event(), [], [], itertools.count()
 
     def send():
         while not done.wait(0.1):
             prompt = random_prompt(40, next(seeds))
-            with contextlib.suppress(openai.APIConnectionError):
+            try:
                 answers.append((prompt, router.complete(prompt, ANSWER_TOKENS)))
                 times.append(time.monotonic())
+            except openai.APIConnectionError:
+                pass
+            except openai.InternalServerError as error:
+                assert "the router is shutting down" in error.message
 
     def await_answers():
         wanted = len(times) + 2 * CLIENTS
