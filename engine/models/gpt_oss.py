@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
 from engine.kernels.operands import FP4_GROUP
+from engine.layers.mlp import PROJ_NAMES
 from engine.layers.moe import MoE, stack_experts
 from engine.layers.quantization import GemmOptions, GroupedMethod
 from engine.model_loader import WeightLoader, Writer, sources
@@ -23,7 +24,12 @@ class GptOssConfig(DecoderConfig, frozen=True, kw_only=True):
 
     swiglu_alpha: Positive = 1.702
     swiglu_limit: Positive = 7.0
-    mxfp4: bool  # The experts are stored as published, and all else is floats.
+    quant_method: str | None  # Each tool stores the experts in another way.
+
+    @property
+    def mxfp4(self) -> bool:
+        """Whether the experts are stored as published. All else is then floats."""
+        return self.quant_method == "mxfp4"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,14 +66,17 @@ class GptOss(Decoder):
     def features(raw: RawConfig) -> RawConfig:
         layers, bias = range(raw["num_hidden_layers"]), raw["attention_bias"]
         method = (raw.get("quantization_config") or {}).get("quant_method")
-        if method not in (None, "mxfp4", "quark"):  # Each tool stores its experts in another way.
-            raise ValueError(f"gpt-oss is read as mxfp4, quark or unquantized, and not as {method}")
+        if method == "fp8":
+            raise ValueError(
+                "gpt-oss is read as mxfp4, quark, compressed-tensors or floats, and not as fp8. "
+                "Use --quantization fp8 on its floats"
+            )
         alternating = [None if layer % 2 else raw["sliding_window"] for layer in layers]
         return {
             "windows": sliding_windows(raw) if raw.get("layer_types") else alternating,
             "qkv_bias": bias,
             "o_bias": bias,
-            "mxfp4": method == "mxfp4",
+            "quant_method": method,
             "moe": {
                 "count": raw["num_local_experts"],
                 "top_k": raw["num_experts_per_tok"],
@@ -87,10 +96,13 @@ class GptOss(Decoder):
         config, moe, mlp = self.config, self.config.moe, f"{prefix}.mlp"
         assert moe is not None
         hidden, held = config.hidden_size, local_experts(loader.parallel, moe.count)
-        if config.quantization_rules:  # Quark makes two linear layers of each expert.
+        if config.quant_method == "quark":  # Quark makes two linear layers of each expert.
             gate_up = stack_experts(loader, mlp, ["gate_up_proj"], 2 * moe.width, hidden, bias=True)
             down = stack_experts(loader, mlp, ["down_proj"], hidden, moe.width, bias=True)
             loader.after_load.append(lambda: _put_gates_first(gate_up))
+        elif config.quantization_rules:  # llm-compressor makes three of each.
+            gate_up = stack_experts(loader, mlp, PROJ_NAMES[:2], moe.width, hidden, bias=True)
+            down = stack_experts(loader, mlp, PROJ_NAMES[2:], hidden, moe.width, bias=True)
         else:
             gate_up = self._stack(loader, f"{mlp}.experts.gate_up_proj", held, moe.width, hidden, 2)
             down = self._stack(loader, f"{mlp}.experts.down_proj", held, hidden, moe.width, 1)

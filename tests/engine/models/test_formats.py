@@ -94,41 +94,47 @@ def test_quarks_deepseek_v4_whose_shared_expert_is_fp4_and_divided(tmp_path):
         assert_answers(floats, group, [[PROMPT[:9]]])
 
 
-def linear_experts(tensors):
-    """Quark's form of gpt-oss, in which the rows of gate and up still alternate."""
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        experts, part = name.rsplit(".", 1)
-        for index, own in enumerate(
-            zip(tensors.pop(name), tensors.pop(f"{name}_bias"), strict=True)
+def linear_experts(tool, stacked):
+    """Yield each linear layer that a tool makes of gpt-oss's experts, with views of its tensors."""
+    for name in [name for name in stacked if name.endswith("_proj")]:
+        experts, whole = name.rsplit(".", 1)
+        parts = ["gate_proj", "up_proj"] if (tool, whole) == (CT, "gate_up_proj") else [whole]
+        for index, (weight, bias) in enumerate(
+            zip(stacked[name], stacked[f"{name}_bias"], strict=True)
         ):
-            tensors[f"{experts}.{index}.{part}.weight"] = own[0].T.contiguous()
-            tensors[f"{experts}.{index}.{part}.bias"] = own[1].clone()
-    return {
-        name.replace("0.mlp.router.", "0.mlp.router.linear."): tensors[name] for name in tensors
-    }
+            for first, part in enumerate(parts):
+                rows = slice(first, None, len(parts))  # The rows of gate and up alternate.
+                yield f"{experts}.{index}.{part}", weight.T[rows], bias[rows]
 
 
 @pytest.mark.parametrize(
-    "forms",
+    ("tool", "forms"),
     [
-        {".*self_attn": "fp8-tensor", PROJECTIONS: "mxfp4"},
-        {PROJECTIONS: "fp8-channel"},
-        {".*self_attn": "mxfp4"},
+        ("quark", {".*self_attn": "fp8-tensor", PROJECTIONS: "mxfp4"}),
+        ("quark", {PROJECTIONS: "fp8-channel"}),
+        ("quark", {".*self_attn": "mxfp4"}),
+        (CT, {".*self_attn": "fp8-channel", PROJECTIONS: "int4"}),
+        (CT, {PROJECTIONS: "fp8-tensor"}),
     ],
 )
-def test_quarks_gpt_oss(tmp_path, forms):
+def test_gpt_oss_with_linear_experts(tmp_path, tool, forms):
     sizes = {"hidden_size": 192, "intermediate_size": 160, "num_hidden_layers": 2}
     folder = save_tiny_model(tmp_path / "gpt-oss", "gpt-oss", **sizes, head_dim=32)
     stacked = read_tensors(folder)
-    linear = save_copy(folder, tmp_path / "linear", linear_experts(dict(stacked)))
-    packed, floats = quantize(linear, tmp_path, "quark", forms)
+    router = "0.mlp.router.linear." if tool == "quark" else "0.mlp.router."
+    tensors = {
+        name.replace("0.mlp.router.", router): tensor
+        for name, tensor in stacked.items()
+        if ".experts." not in name
+    }
+    for name, weight, bias in linear_experts(tool, stacked):
+        tensors |= {f"{name}.weight": weight.contiguous(), f"{name}.bias": bias.clone()}
+    linear = save_copy(folder, tmp_path / "linear", tensors)
+    packed, floats = quantize(linear, tmp_path, tool, forms)
     rounded = read_tensors(floats)
-    for name, tensor in stacked.items():
-        stacked[name] = rounded.get(name, tensor)
-        if name.endswith("_proj"):
-            experts, part = name.rsplit(".", 1)
-            each = [rounded[f"{experts}.{index}.{part}.weight"].T for index in range(len(tensor))]
-            stacked[name] = torch.stack(each)
+    for name, weight, _ in linear_experts(tool, stacked):
+        weight.copy_(rounded[f"{name}.weight"])
+    stacked = {name: rounded.get(name, tensor) for name, tensor in stacked.items()}
     floats = save_copy(folder, tmp_path / "stacked", stacked)
     for layout in ("off", "on"):
         assert_equal_logits(packed, floats, kernels={"native_gemm": layout})
