@@ -1,9 +1,12 @@
 """The decode role: the only owner of a request, from its prompt to its last token."""
 
 import logging
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from decode_worker.validation import validate_request
 from engine.core.scheduler import EngineOutput
@@ -16,6 +19,8 @@ from transport.channel import Address
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 8192
+# A turn forks choices with this many tokens in all, so that the other streams go on meanwhile.
+FORKED_TOKENS_PER_TURN = 1 << 20
 RETIRING = "the decode worker is changing its role"
 
 
@@ -24,7 +29,8 @@ class DecodeRequest:
     """A router's request, and the sequences that are computing its choices."""
 
     caller: Address
-    message: Generate
+    message: Generate  # Its prompt has been taken out.
+    prompt: "array[int]"
     choices: set[int]  # These choices have not ended yet.
     arrived_at: float
     sequences: list[Sequence] = field(default_factory=list)
@@ -47,7 +53,9 @@ class DecodeRole:
         self._requests: dict[tuple[Address, int], DecodeRequest] = {}
         self._request_of: dict[Sequence, DecodeRequest] = {}
         self._granted_at: dict[Sequence, float] = {}  # These wait for their handoffs.
+        self._forking: dict[Sequence, list[int]] = {}  # These prompts have choices left to fork.
         self._events: dict[Address, list[Prefilled | Delta | Failed]] = defaultdict(list)
+        self._engine.grammars.load_tokenizer()
 
     def retire(self) -> None:
         self._retiring = True
@@ -97,6 +105,8 @@ class DecodeRole:
         for sequence in output.reserved:
             if sequence in self._request_of:
                 self._grant(sequence, now)
+        for sequence in list(self._forking):
+            self._fork_next(sequence)
         for sequence in output.prefilled:
             self._fork(sequence)
         self._flush()
@@ -124,9 +134,10 @@ class DecodeRole:
         key = (caller, message.request_id)
         if key in self._requests:
             return
-        request = DecodeRequest(caller, message, set(message.choices), self._context.clock())
+        rest, prompt = replace(message, prompt=()), array("I", message.prompt)
+        request = DecodeRequest(caller, rest, prompt, set(message.choices), self._context.clock())
         self._requests[key] = request
-        if fault := validate_request(message, self._engine.runner.info):
+        if fault := validate_request(rest, prompt, self._engine.runner.info):
             self._fail(request, "invalid", fault)
         elif self._retiring:
             self._fail(request, "overloaded", RETIRING)
@@ -147,15 +158,17 @@ class DecodeRole:
     ) -> Sequence:
         message, configured = request.message, self._context.config.min_remote_tokens
         threshold = message.min_remote_tokens if configured is None else configured
+        grammar = message.sampling.grammar
         sequence = Sequence(
-            tokens=[*message.prompt, *message.emitted_by(choice)],
-            prompt_length=len(message.prompt),
+            token_ids=request.prompt + array("I", message.emitted_by(choice)),
+            prompt_length=len(request.prompt),
             sampling=None if choice is None else message.sampling,
             choice=choice or 0,
             cache_salt=message.cache_salt,
             priority=message.priority,
             min_remote_tokens=threshold if message.prefill else None,
             top_prompt_logprobs=top_prompt_logprobs,
+            grammar=self._engine.grammars.compile(grammar) if grammar else None,
         )
         request.sequences.append(sequence)
         self._request_of[sequence] = request
@@ -169,7 +182,7 @@ class DecodeRole:
             self.transfer_failed(sequence, reason)
             return
         request = TransferRequest(
-            tokens=sequence.tokens[:],
+            tokens=sequence.tokens.tolist(),
             targets=[],
             cache_salt=sequence.cache_salt,
             top_prompt_logprobs=sequence.top_prompt_logprobs,
@@ -192,9 +205,17 @@ class DecodeRole:
             )
             self._end(request)
             return
-        for choice in sorted(request.choices):
+        self._forking[parent] = sorted(request.choices)
+        self._fork_next(parent)
+
+    def _fork_next(self, parent: Sequence) -> None:
+        request, left = self._request_of[parent], self._forking[parent]
+        count = max(1, FORKED_TOKENS_PER_TURN // len(parent.tokens))
+        for choice in filter(request.choices.__contains__, left[:count]):
             self._engine.scheduler.fork(parent, self._new_sequence(request, choice))
-        self._drop(request, parent)
+        del left[:count]
+        if not left:
+            self._drop(request, parent)
 
     def _begin_answer(self, request: DecodeRequest, sequence: Sequence) -> None:
         request.answered = True
@@ -250,6 +271,7 @@ class DecodeRole:
     def _drop(self, request: DecodeRequest, sequence: Sequence) -> None:
         request.sequences.remove(sequence)
         del self._request_of[sequence]
+        self._forking.pop(sequence, None)
         session = self._sessions.get(request.message.prefill or "")
         if self._granted_at.pop(sequence, None) is not None and session:
             session.kv_receiver.abort(sequence)

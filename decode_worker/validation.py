@@ -1,5 +1,9 @@
 """The router checks requests too, but nothing that a peer sends may crash a worker."""
 
+from array import array
+
+import numpy as np
+
 from protocol.requests import Generate
 from protocol.status import ModelInfo
 from protocol.wire import MAX_FRAME_BYTES
@@ -11,9 +15,9 @@ ALTERNATIVE_BYTES = 14
 MAX_LABEL_CHARACTERS = 4096
 
 
-def validate_request(request: Generate, model: ModelInfo) -> str | None:
+def validate_request(request: Generate, prompt: "array[int]", model: ModelInfo) -> str | None:
     """Return why this worker cannot serve the request, or None if it can."""
-    sampling, length = request.sampling, len(request.prompt)
+    sampling, length = request.sampling, len(prompt)
     if not length:
         return "the prompt is empty"
     for label in ("cache_salt", "trace_id", "prefill"):
@@ -31,7 +35,7 @@ def validate_request(request: Generate, model: ModelInfo) -> str | None:
     if shared or any(len(answer) >= sampling.max_tokens for answer in answers if answer):
         return "only one unfinished choice can be continued from each answer"
     named = sampling.stop_token_ids, sampling.logit_bias, sampling.allowed_token_ids
-    token_lists = (request.prompt, *answers, *named)
+    token_lists = ([np.asarray(prompt).max()], *answers, *named)
     if (highest := max(max(ids, default=0) for ids in token_lists)) >= model.vocab_size:
         return f"token id {highest} is outside the vocabulary of {model.vocab_size}"
     if sampling.allowed_token_ids and sampling.grammar:

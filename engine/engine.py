@@ -46,7 +46,8 @@ class Engine:
             self.drafts = DraftManager(
                 runner.speculative_tokens, runner.max_num_seqs, runner.has_drafter
             )
-        self._logits_processor = LogitsProcessor(runner, Grammars(tokenizer_file, runner.info))
+        self.grammars = Grammars(tokenizer_file, runner.info)
+        self._logits_processor = LogitsProcessor(runner, self.grammars)
         self._in_flight: deque[InFlightStep] = deque()
         self._relay = relay
         mesh = runner.ranks.mesh
@@ -75,7 +76,7 @@ class Engine:
 
     def generate(self, prompts: Iterable[list[int]], sampling: SamplingParams) -> list[list[int]]:
         """Answer a batch on this engine alone, for tests and benchmarks."""
-        sequences = [Sequence(list(prompt), len(prompt), sampling) for prompt in prompts]
+        sequences = [Sequence(prompt, len(prompt), sampling) for prompt in prompts]
         for sequence in sequences:
             self.scheduler.add(sequence)
         while self.scheduler.waiting or self.scheduler.running or self._in_flight:

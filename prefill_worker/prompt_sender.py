@@ -32,7 +32,7 @@ class PromptSender(KVSender):
         self._granted_at = self._context.clock()
         self._prefill_s: float | None = None
         self._sequence = Sequence(
-            tokens=request.tokens,
+            token_ids=request.tokens,
             prompt_length=length,
             sampling=None,
             cache_salt=request.cache_salt,

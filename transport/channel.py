@@ -13,7 +13,8 @@ from protocol.wire import MAX_FRAME_BYTES, Codec
 log = logging.getLogger(__name__)
 
 QUEUED_FRAMES = 10_000  # This bound applies to each peer and direction.
-FRAMES_PER_RECEIVE = 256  # It bounds each socket's share, so a flood cannot starve the engine.
+# These bound each socket's share, so a flood cannot starve the engine.
+FRAMES_PER_RECEIVE, BYTES_PER_RECEIVE = 256, 1 << 20
 
 
 class Address(NamedTuple):
@@ -76,6 +77,7 @@ class ZmqChannel:
     def receive(self, timeout_s: float) -> list[tuple[Address, Any]]:
         messages = []
         for socket, _ in self._poller.poll(round(timeout_s * 1000)):
+            nbytes = 0
             for _ in range(0 if isinstance(socket, int) else FRAMES_PER_RECEIVE):
                 try:
                     frames = socket.recv_multipart(zmq.DONTWAIT)
@@ -88,6 +90,8 @@ class ZmqChannel:
                     self.refused_frames += 1
                     if self.refused_frames.bit_count() == 1:  # Only powers of two are logged.
                         log.warning("refused frame %d: %s", self.refused_frames, error)
+                if (nbytes := nbytes + len(frames[-1])) >= BYTES_PER_RECEIVE:
+                    break
         return messages
 
     def close(self) -> None:

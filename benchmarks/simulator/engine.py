@@ -12,6 +12,7 @@ from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.scheduler import EngineOutput, Scheduler
 from engine.core.scheduler_output import ModelRunnerOutput
 from engine.core.step_builder import ScheduledStep
+from engine.sample.grammar import Grammars
 from protocol.layout import PoolLayout
 from protocol.status import ModelInfo
 
@@ -100,6 +101,7 @@ class Engine:
     ) -> None:
         self.runner, self.scheduler, self.memory, self.wake = runner, scheduler, memory, wake
         self.cache: KVCacheManager = scheduler.cache
+        self.grammars = Grammars(None, runner.info)
         self.fingerprint = {"weights": "simulated"}
         self._device = device
         self._in_flight: deque[Step] = deque()
@@ -117,7 +119,7 @@ class Engine:
             output.stepped = True
         if self._device.has_room(self) and may_launch():
             if scheduled := self.scheduler.schedule(output):
-                admitted = [(each.cache_salt, each.tokens[:]) for each in scheduled.admitted]
+                admitted = [(each.cache_salt, [*each.tokens]) for each in scheduled.admitted]
                 self._in_flight.append(step := Step(self, scheduled, admitted))
                 self._device.launch(step)
                 output.stepped = output.launched = True

@@ -6,6 +6,7 @@ launched before it has ended.
 """
 
 import math
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, takewhile
@@ -23,7 +24,7 @@ from protocol.prefix import Match, PrefixHashes
 from protocol.status import PageCounts
 
 NOT_HELD = -1
-UNKNOWN_TOKEN = -2
+UNKNOWN_TOKEN = array("I", [0xFFFFFFFF])
 
 
 class KVCacheManager:
@@ -167,7 +168,7 @@ class KVCacheManager:
         ends in `adopt` or `release`.
         """
         tokens = len(hashes) * self.block
-        sequence = Sequence([UNKNOWN_TOKEN] * (tokens + 1), tokens + 1, None, computed=tokens)
+        sequence = Sequence(UNKNOWN_TOKEN * (tokens + 1), tokens + 1, None, computed=tokens)
         sequence.kv.hashes = PrefixHashes.of(self.block, hashes)
         allocated = self.allocate(sequence, self.prefixes.match(hashes), tokens, spare)
         return sequence if allocated else None

@@ -54,11 +54,12 @@ class PagePool:
 
     def release(self, pages: list[int]) -> None:
         # A prefix is useless without its start, so its last page joins the eviction queue first.
+        counts = self._ref_counts
         for page in reversed(pages):
-            if not self._ref_counts[page]:
+            if not (held := counts[page]):
                 raise RuntimeError(f"page {page} was released more often than it was held")
-            self._ref_counts[page] -= 1
-            if self._ref_counts[page]:
+            counts[page] = held - 1
+            if held > 1:
                 continue
             if page in self._hash_of:
                 self._evictable.add(page, self._value_of.get(page, 0))

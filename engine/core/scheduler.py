@@ -434,6 +434,8 @@ class Scheduler:
             return True
         if sequence.req_index is None and (sequence.steps_in_flight or not self._free_indices):
             return True  # A paused choice's last token was sampled at the index that it gave up.
+        if sequence.req_index is None and sequence.grammar and not sequence.grammar.done():
+            return True
         if drafts is None or sequence.req_index is None:  # Drafts are lost with the index.
             drafts = _NO_DRAFTS
         decoding = sequence.sampling is not None and sequence.computed + 1 >= len(sequence.tokens)

@@ -2,8 +2,12 @@
 
 import enum
 import itertools
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import InitVar, dataclass, field
 from hashlib import blake2b
+from typing import Any
 
 from protocol.overtaking import PromptWork
 from protocol.prefix import PrefixHashes
@@ -58,7 +62,7 @@ class SequenceKV:
 class Sequence:
     """One choice of a request, or a prompt alone. Once added, only `engine.core` writes it."""
 
-    tokens: list[int]
+    token_ids: InitVar[Iterable[int]]
     prompt_length: int
     # With None, all tokens but the last are computed and nothing is sampled. That serves a prefill
     # worker, and a prompt from which several choices will fork.
@@ -74,7 +78,11 @@ class Sequence:
     min_fetch_tokens: int = 1
     # This many alternatives are reported for each prompt token. It needs `sampling` to be None.
     top_prompt_logprobs: int | None = None
+    # It joins no step until its grammar has been compiled. A handoff or a fetch need not wait.
+    grammar: Future[Any] | None = None
 
+    # Unlike a list, an array is quick to copy and hash, and the garbage collector skips its items.
+    tokens: "array[int]" = field(init=False)
     kv: SequenceKV = field(default_factory=SequenceKV)
     arrival: int = field(default_factory=lambda: next(_arrivals))
     status: SequenceStatus = SequenceStatus.WAITING
@@ -99,6 +107,9 @@ class Sequence:
     extra: bool = False
     siblings: "list[Sequence]" = field(default_factory=list)  # These choices have not finished.
 
+    def __post_init__(self, token_ids: Iterable[int]) -> None:
+        self.tokens = array("I", token_ids)
+
     @property
     def target_length(self) -> int:
         """How many tokens can be computed, counting those that steps in flight will sample."""
@@ -122,7 +133,7 @@ class Sequence:
 
     @property
     def answer(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
+        return self.tokens[self.prompt_length :].tolist()
 
     def append_output_token(self, token: int) -> None:
         """Every sampled token passes through here once, so the first obeys the same stop rules."""

@@ -32,7 +32,7 @@ def _prompt_slices(step: ScheduledStep, longest: int) -> list[_PromptSlice]:
     for entry in range(plan.decodes, len(plan.req_indices)):
         sequence, start, count = step.sequences[entry], plan.starts[entry], plan.counts[entry]
         if (top := sequence.top_prompt_logprobs) is not None:
-            following = sequence.tokens[start + 1 : start + count + 1]
+            following = sequence.tokens[start + 1 : start + count + 1].tolist()
             for at in range(0, count, longest):
                 slices.append(_PromptSlice(entry, top, offset + at, following[at : at + longest]))
         offset += count

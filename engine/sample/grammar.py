@@ -1,7 +1,9 @@
 """Which tokens a request's grammar allows next."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,8 +20,9 @@ from engine.tokenizer_files import read_tokenizer_text
 from protocol.errors import ConfigError
 from protocol.status import ModelInfo
 
-# Compiling stalls every stream, so the choices of a request and its repeats share the result.
+# Compiling can take seconds, so the choices of a request and its repeats share the result.
 COMPILED_GRAMMARS = 16
+COMPILER_THREADS = 4
 # A step's masks must be ready before its model ends, so several threads build them.
 MASK_THREADS = 8
 
@@ -64,7 +67,17 @@ class Grammars:
         self._model = model
         self._only_eos = bitmask(model.eos_token_ids, model.vocab_size)
         self._matchers: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
-        self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
+        self._compilers = ThreadPoolExecutor(COMPILER_THREADS, "grammar")
+        self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._start_compiling)
+
+    def load_tokenizer(self) -> None:
+        """Do this before serving, since it holds the GIL for a second with a large vocabulary."""
+        with contextlib.suppress(GrammarError):  # Each request with a grammar gets that error.
+            self._tokenizer  # noqa: B018
+
+    def compile(self, grammar: str) -> Future[_Progress]:
+        """Compile a grammar on another thread, so that the other requests' steps go on."""
+        return self._compiled(grammar)
 
     def fill(
         self, masks: np.ndarray, drafted: list[tuple[Sequence, list[int]]]
@@ -107,7 +120,7 @@ class Grammars:
         """Return a sequence's matcher, once it has consumed all of the answer so far."""
         if sequence not in self._matchers:
             assert sequence.sampling and sequence.sampling.grammar
-            start = self._compiled(sequence.sampling.grammar)
+            start = (sequence.grammar or self.compile(sequence.sampling.grammar)).result()
             self._matchers[sequence] = start._replace(matcher=start.matcher.deep_copy())
         matcher, rolls_back, consumed = self._matchers[sequence]
         news = sequence.tokens[sequence.prompt_length + consumed :]
@@ -121,6 +134,9 @@ class Grammars:
     @functools.cached_property
     def _executor(self) -> LLExecutor:
         return LLExecutor(MASK_THREADS)
+
+    def _start_compiling(self, grammar: str) -> Future[_Progress]:
+        return self._compilers.submit(self._compile, grammar)
 
     def _compile(self, grammar: str) -> _Progress:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)

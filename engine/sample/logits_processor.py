@@ -1,11 +1,13 @@
 """What a request changes before sampling: biases, penalties, and which tokens are allowed."""
 
 import functools
+from array import array
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from engine.batch import upload
@@ -111,8 +113,7 @@ class LogitsProcessor:
         return torch.zeros(self._shape, dtype=torch.int32, device=self._device)
 
     def _bias(self, logits: Tensor, runs: list[SampledRun]) -> None:
-        cells: list[tuple[int, int]] = []
-        amounts: list[float] = []
+        rows, token_ids, amounts = array("i"), array("i"), array("f")
         for run in runs:
             sampling, answered = run.sampling, len(run.sequence.tokens) - run.sequence.prompt_length
             if not (sampling.logit_bias or answered < sampling.min_tokens):
@@ -121,10 +122,11 @@ class LogitsProcessor:
                 biases = sampling.logit_bias
                 if before < sampling.min_tokens:
                     biases = biases | dict.fromkeys(sampling.stop_token_ids, TOO_EARLY)
-                cells += [(row, token) for token in biases]
-                amounts += biases.values()
-        if cells:
-            indexes, tokens = upload(cells, self._device).T
+                rows += array("i", [row]) * len(biases)
+                token_ids.fromlist([*biases])
+                amounts.fromlist([*biases.values()])
+        if rows:
+            indexes, tokens = upload(np.stack([rows, token_ids]), self._device)
             logits[indexes, tokens] += self._floats(amounts)
 
     def _penalise(self, logits: Tensor, positions: list[_Position]) -> None:
@@ -156,11 +158,10 @@ class LogitsProcessor:
         for run in runs:
             if not run.sampling.allowed_token_ids:
                 continue
-            if run.sequence not in self._allowed:
-                self._allowed[run.sequence] = bitmask(
-                    run.sampling.allowed_token_ids, self._shape[1]
-                )
-            masks += [self._allowed[run.sequence]] * len(run.rows)
+            owner = next(iter(run.sequence.siblings), run.sequence)  # Choices share one mask.
+            if owner not in self._allowed:
+                self._allowed[owner] = bitmask(run.sampling.allowed_token_ids, self._shape[1])
+            masks += [self._allowed[owner]] * len(run.rows)
             rows += run.rows
         if rows:
             self._mask(logits, rows, upload(np.stack(masks), self._device))
@@ -190,5 +191,5 @@ class LogitsProcessor:
         flags = np.unpackbits(~np.arange(256, dtype=np.uint8), bitorder="little")
         return upload(flags.view(np.int32), self._device).view(torch.int64)
 
-    def _floats(self, values: list[float] | list[tuple[float, float, float]]) -> Tensor:
+    def _floats(self, values: ArrayLike) -> Tensor:
         return upload(np.array(values, np.float32).view(np.int32), self._device).view(torch.float32)

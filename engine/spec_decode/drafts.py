@@ -13,7 +13,7 @@ from engine.core.sequence import Sequence
 from engine.core.step_builder import PlannedDrafts, ScheduledStep
 from engine.spec_decode.acceptance import Acceptance
 from engine.spec_decode.draft_budget import LEAST_CHANCE, DraftBudget
-from engine.spec_decode.ngram import NGrams
+from engine.spec_decode.ngram import guess_by_ngrams
 
 
 class DraftManager:
@@ -21,7 +21,7 @@ class DraftManager:
 
     def __init__(self, count: int, max_num_seqs: int, has_drafter: bool) -> None:
         self._count, self._has_drafter = count, has_drafter
-        self.guess = None if has_drafter else NGrams().guess
+        self.guess = None if has_drafter else guess_by_ngrams
         self.acceptance, self.budget = Acceptance(max_num_seqs, count), DraftBudget()
         self.run_drafter = has_drafter  # The step that was planned last should end with drafting.
         # The device knows the length of these request indices, and has the drafter's drafts.

@@ -1,6 +1,7 @@
 """What a request asks beyond greedy tokens is the same split and unified, and is right."""
 
 import json
+import threading
 from collections import Counter
 from unittest.mock import Mock
 
@@ -186,6 +187,39 @@ def test_choices_share_one_compiled_grammar_but_not_its_state(folder, alone, mon
         assert rig.ask(PROMPT, 100, request={"choices": choices}, **asked).choices == expected
     assert len({tuple(tokens) for tokens in expected.values()}) > 1
     assert compiler.call_count == 1
+
+
+def test_other_answers_go_on_while_a_grammar_compiles(folder, alone, monkeypatch):
+    def compile_later(*arguments, **options):
+        assert may_compile.wait(60)
+        return LLMatcher(*arguments, **options)
+
+    may_compile, asked = threading.Event(), {"grammar": GRAMMAR, "stop_token_ids": (EOS,)}
+    expected = alone.ask(PROMPT, 100, **asked).tokens
+    monkeypatch.setattr("engine.sample.grammar.LLMatcher", compile_later)
+    with Rig(folder) as rig:
+        monkeypatch.setattr("engine.sample.grammar.LLTokenizer", None)  # It was built at start-up.
+        constrained = rig.submit(PROMPT, 100, **asked)
+        rig.run_until(lambda: constrained.prefilled)
+        assert len(rig.ask(random_prompt(30), 8).tokens) == 8 and not constrained.tokens
+        may_compile.set()
+        rig.finish(constrained)
+    assert constrained.tokens == expected
+
+
+def test_choices_that_fork_over_several_turns_are_the_same(rig, monkeypatch):
+    asked = {"request": {"choices": tuple(range(6))}, "allowed_token_ids": (7, 8, 9), **HOT}
+    expected = rig.ask(PROMPT, 3, **asked).choices
+    monkeypatch.setattr("decode_worker.role.FORKED_TOKENS_PER_TURN", 1)
+    whole, cancelled = rig.submit(PROMPT, 3, **asked), rig.submit(PROMPT, 3, **asked)
+    rig.cancel(whole, choice=4)
+    whole.open_choices.remove(4)
+    rig.run_until(lambda: cancelled.choices)
+    assert len(cancelled.choices) < 6
+    rig.cancel(cancelled)
+    rig.finish(whole)
+    rig.settle()
+    assert whole.choices == {choice: expected[choice] for choice in (0, 1, 2, 3, 5)}
 
 
 def test_a_finished_grammar_outranks_min_tokens_and_survives_an_ignored_eos(rig):

@@ -85,7 +85,9 @@ class Device:
             if is_draft := fed[0] < PENDING_TOKEN:
                 known = [*known, guesses[row][len(known)]]
             else:
-                known = self.known[row] if fed == [PENDING_TOKEN] else sequence.tokens[:start] + fed
+                known = (
+                    self.known[row] if fed == [PENDING_TOKEN] else [*sequence.tokens[:start], *fed]
+                )
             assert len(known) <= start + len(fed) <= sequence.final_length
             self.compute(row, known, len(known) - len(fed))
             if entry in plan.sampled:
@@ -116,7 +118,7 @@ class Device:
             size, end = kind.rows_per_page, kind.live_rows(tokens).stop
             for entry in granted_entries(kind, table.found * size, tokens, block):
                 for at in range(entry * size, min((entry + 1) * size, end)):
-                    self.write(index, table.pages[entry], at, sequence.tokens)
+                    self.write(index, table.pages[entry], at, sequence.tokens.tolist())
 
 
 def wipe_on_allocation(cache, device):
@@ -174,7 +176,7 @@ def simulate(layout, depth, seed, most_drafts=0):
         planned = {}
         for sequence in scheduler.running:
             if most_drafts and (sequence.req_index, sequence) in sampled_at:
-                tokens = sequence.tokens[:]
+                tokens = sequence.tokens.tolist()
                 for _ in range(sequence.num_output_placeholders + most_drafts):
                     tokens.append(next_token(tokens, sequence.choice) + (draws.random() < 0.2))
                 length = draws.randint(0, most_drafts)
@@ -216,7 +218,7 @@ def simulate(layout, depth, seed, most_drafts=0):
 
     assert cache.counts().held == 0
     for sequence in choices:
-        prompt = sequence.tokens[: sequence.prompt_length]
+        prompt = sequence.tokens[: sequence.prompt_length].tolist()
         expected = expected_answer(prompt, sequence.sampling.max_tokens, sequence.choice)
         assert (
             sequence.answer == expected[: None if sequence.finish_reason else len(sequence.answer)]

@@ -31,7 +31,7 @@ def note_drafts(engine):
 
     def note(sequence, drafts, _):
         if had_room(sequence, drafts):
-            noted.append((sequence.tokens[:], drafts))
+            noted.append((sequence.tokens.tolist(), drafts))
 
     watch_drafts(engine, note)
     return noted

@@ -39,7 +39,7 @@ def inject_drafts(node, folder, correct_counts):
     """Greedy drafts from the oracle."""
 
     def right_after(sequence, count):
-        tokens = sequence.tokens[:]
+        tokens = sequence.tokens.tolist()
         for _ in range(count):
             tokens.append(int(oracle_logits(folder, tokens)[-1].argmax()))
         return tokens[len(sequence.tokens) :]

@@ -39,7 +39,7 @@ def watch(engine):
 
     def note(sequence, drafts, confidences):
         own = torch.cat(logits[-len(drafts) :])
-        seen.append((sequence.tokens[:], drafts, own, torch.tensor(confidences)))
+        seen.append((sequence.tokens.tolist(), drafts, own, torch.tensor(confidences)))
 
     watch_drafts(engine, note)
     return seen

@@ -32,7 +32,7 @@ def watch_head(node):
 
     def note_drafts(sequence, drafts, _):
         if had_room(sequence, drafts):
-            seen.append((sequence.tokens[:], drafts, torch.cat(logits[-DRAFTS:])))
+            seen.append((sequence.tokens.tolist(), drafts, torch.cat(logits[-DRAFTS:])))
 
     drafting._sample = note_logits
     watch_drafts(node.engine, note_drafts)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from engine.core.sequence import Sequence
-from engine.spec_decode.ngram import NGrams
+from engine.spec_decode.ngram import guess_by_ngrams
 from tests.engine.spec_decode.injection import inject_answers, verify_all
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.tiny_models import EOS
@@ -163,4 +163,4 @@ def test_ngram_drafts_speed_up_a_text_that_repeats_itself(tiny_model):
     ],
 )
 def test_ngram_drafts(tokens, drafts):
-    assert NGrams().guess(Sequence(tokens, 1, None), DRAFTS) == drafts
+    assert guess_by_ngrams(Sequence(tokens, 1, None), DRAFTS) == drafts

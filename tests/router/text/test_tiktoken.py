@@ -75,6 +75,7 @@ class Answering:
 
     prompt_length = 0
     tokens = ()
+    grammar = None
 
 
 def test_a_worker_follows_the_grammar_of_a_forced_call(kimi):
