@@ -10,7 +10,11 @@ from kvferry.from_vllm.translation import Translation, find_flag
 from protocol.errors import ConfigError
 
 _VLLM_NAMES = {f"--{name}" for name in (*FLAGS, *SHARED.split())}
-_ONE_OF_SEVERAL = ("--served-model-name", "--api-key")  # vLLM takes a list for each.
+# vLLM takes a list for each of these flags.
+_INSTEAD_OF_LIST = {
+    "--served-model-name": "keep the name that your clients send",
+    "--api-key": "list several keys in a --tenants-file",
+}
 
 
 def split_arguments(
@@ -33,8 +37,8 @@ def split_arguments(
     while rest and rest[0] != "--":
         argument = rest.popleft()
         if not argument.startswith("-"):
-            if has_model and previous in _ONE_OF_SEVERAL:
-                raise ConfigError(f"{previous} takes one value here, and not a list")
+            if (has_model or "model" in theirs) and previous in _INSTEAD_OF_LIST:
+                raise ConfigError(f"{previous} takes one value here: {_INSTEAD_OF_LIST[previous]}")
             ours.append(argument)
             has_model = True
             continue

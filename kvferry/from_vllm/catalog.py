@@ -155,7 +155,9 @@ VALUES: dict[str, dict[str, str | None]] = {
         "auto",
     ),
     "max-model-len": {"auto": None, "-1": None},
-    "quantization": {"deepseek_v4_fp8": None, "mxfp4": None, "none": None},
+    "quantization": dict.fromkeys(
+        ["compressed-tensors", "deepseek_v4_fp8", "mxfp4", "none", "quark"]
+    ),
     "reasoning-parser": dict.fromkeys(
         ["qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2"], "think"
     )

@@ -40,6 +40,7 @@ class Translation:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self._sizes = {"tp": 1, "dp": 1}
+        self._drafts = 0  # --speculative-config asked for this many.
 
     def respell(self, name: str, value: str) -> str | None:
         """Return kvferry's word for the value of a flag that both have, or None for its default."""
@@ -70,6 +71,11 @@ class Translation:
         return {}
 
     def fit(self, config: ClusterConfig, folder: Path) -> ClusterConfig:
+        """Finish the translations that depend on the model in `folder`."""
+        model = read_json(folder / "config.json")
+        return self._fit_drafts(self._fit_sizes(config, model), model)
+
+    def _fit_sizes(self, config: ClusterConfig, model: dict[str, Any]) -> ClusterConfig:
         """As in vLLM, data parallelism over a model with no experts means that many copies."""
         if config.prefill.workers and max(self._sizes.values()) > 1:
             self.notes.append(
@@ -77,15 +83,21 @@ class Translation:
                 "load the model. With GPUs for only one pool, add --prefill 0"
             )
         size = self._sizes["dp"]
-        if size == 1:
-            return config
-        model = read_json(folder / "config.json")
-        if (model.get("text_config") or model).get("num_experts_per_tok"):
+        if size == 1 or (model.get("text_config") or model).get("num_experts_per_tok"):
             return config
         self.notes.append(f"the model has no experts, so DP {size} means {size} times the workers")
         pools = {role: getattr(config, role) for role in ROLES if getattr(config, role).dp == size}
         copies = {role: replace(p, dp=1, workers=p.workers * size) for role, p in pools.items()}
         return replace(config, **copies)
+
+    def _fit_drafts(self, config: ClusterConfig, model: dict[str, Any]) -> ClusterConfig:
+        """vLLM's recipes ask for more drafts than DSpark's block has. Fewer give the same text."""
+        block = model.get("dspark_block_size")
+        uses_dspark = isinstance(block, int) and config.speculative_method in (None, "dspark")
+        if not (uses_dspark and 0 < block < self._drafts == config.speculative_tokens):
+            return config
+        self.notes.append(f"the checkpoint's DSpark drafts {block} tokens, and not {self._drafts}")
+        return replace(config, speculative_tokens=block)
 
     def _translate(self, name: str, value: str) -> dict[str, Any]:
         match name:
@@ -105,6 +117,7 @@ class Translation:
 
     def _speculation(self, asked: _SpeculativeConfig) -> dict[str, Any]:
         named, count = asked.method or asked.model, asked.num_speculative_tokens
+        self._drafts = count
         if named is None:
             return {"speculative_tokens": count}
         method = "mtp" if named.endswith("mtp") else _SPECULATIVE_METHODS.get(named.strip("[]"))

@@ -61,6 +61,8 @@ def parse(line, command=SERVE):
         ("--reasoning-parser qwen3", "--reasoning-parser think"),
         ("--reasoning-parser glm45", "--reasoning-parser think"),
         ("--tool-call-parser openai --reasoning-parser openai_gptoss -q mxfp4", ""),
+        ("--quantization compressed-tensors", ""),
+        ("--quantization quark", ""),
         ("--tool-call-parser glm45", "--tool-call-parser glm47"),
         (
             "--enable-auto-tool-choice --tool-call-parser qwen3_xml",
@@ -105,6 +107,11 @@ def test_the_model_is_found_wherever_it_stands(line):
     assert parse(line)[0] == ClusterConfig(model="m")
 
 
+def test_a_second_name_is_not_taken_for_the_model():
+    with pytest.raises(ConfigError, match="--served-model-name takes one value"):
+        parse("--model m --served-model-name a b")
+
+
 def test_the_values_of_our_flags_are_never_read_as_flags():
     config, translation = parse("--api-key --trust_remote_code --served-model-name -tp m")
     assert (config.api_key, config.served_model_name) == ("--trust_remote_code", "-tp")
@@ -137,6 +144,7 @@ def test_each_difference_has_a_note():
         ("--seed --port 1", "--seed needs a value"),
         ("--trust-remote-code=1", "takes no value"),
         ("--served-model-name a b", "--served-model-name takes one value"),
+        ("--api-key a b", "--api-key takes one value here: list several keys in a --tenants-file"),
         ("--allowed-origins chat.example", "chat.example is not . or an origin such as"),
         ("--allowed-origins [*]", "takes a,b or the JSON list"),
         ("--allowed-origins * --allow-credentials", "to name each"),
@@ -199,6 +207,23 @@ def test_data_parallelism_over_a_dense_model_is_more_workers(tmp_path, model, po
     config, translation = parse("m -tp 2 -dp 4")
     assert translation.fit(config, tmp_path) == ClusterConfig(model="m", prefill=pool, decode=pool)
     assert "With GPUs for only one pool, add --prefill 0" in translation.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "tokens"),
+    [
+        ("""-sc '{"method":"dspark","num_speculative_tokens":7,"draft_sample_method":"x"}'""", 5),
+        ("--spec-tokens 7", 5),
+        ("--spec-method dspark --spec-tokens 3", 3),
+        ("--spec-method ngram --spec-tokens 7", 7),
+        ("--speculative-tokens 7", 7),  # Our own flag is never overruled, but refused by workers.
+    ],
+)
+def test_vllms_drafts_are_cut_to_the_block_of_dspark(tmp_path, line, tokens):
+    (tmp_path / "config.json").write_text(json.dumps({"dspark_block_size": 5}))
+    config, translation = parse(f"m {line}")
+    assert translation.fit(config, tmp_path).speculative_tokens == tokens
+    assert ("drafts 5 tokens, and not 7" in "".join(translation.notes)) == (tokens == 5)
 
 
 def test_the_catalog_agrees_with_our_own_flags():
