@@ -61,9 +61,10 @@ def completion_cases() -> Iterator[Case]:
         how = {"stream": stream}
         way = "streamed" if stream else "whole"
         yield case(f"echo of 1M tokens, n=128, {way}", 1_000_000, **most, **how, echo=True)
-        yield case(f"echo of 99k tokens, 20 logprobs, {way}", 99_000, **how, echo=True, logprobs=20)
+        scored = how | {"echo": True, "logprobs": 20}
+        yield case(f"echo of 116k tokens, 20 logprobs, {way}", 116_000, **scored)
     yield case("echo of 8k tokens, n=64, 5 logprobs", 8000, n=64, echo=True, logprobs=5)
-    yield case("prompt_logprobs of 590k tokens", 590_000, prompt_logprobs=0)
+    yield case("prompt_logprobs of 699k tokens", 699_000, prompt_logprobs=0)
     yield case("ids of 1M tokens, n=16", 1_000_000, n=16, return_token_ids=True, stream=True)
 
 

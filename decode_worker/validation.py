@@ -11,6 +11,7 @@ from protocol.wire import MAX_FRAME_BYTES
 # Prompt logprobs travel in one frame. These bound their encoded size.
 POSITION_BYTES = 56
 ALTERNATIVE_BYTES = 14
+MAX_PROMPT_LOGPROB_BYTES = MAX_FRAME_BYTES * 7 // 12  # This holds 699,050 positions.
 # Labels such as the trace id are repeated in grants and failures, which must fit in a frame.
 MAX_LABEL_CHARACTERS = 4096
 
@@ -43,7 +44,7 @@ def validate_request(request: Generate, prompt: "array[int]", model: ModelInfo) 
     top = sampling.prompt_logprobs
     if (
         top is not None
-        and length * (POSITION_BYTES + top * ALTERNATIVE_BYTES) > MAX_FRAME_BYTES // 2
+        and length * (POSITION_BYTES + top * ALTERNATIVE_BYTES) > MAX_PROMPT_LOGPROB_BYTES
     ):
         return f"{length} prompt tokens are too many for logprobs with {top} alternatives"
     return None

@@ -1,8 +1,14 @@
 """What routers ask of a worker beyond a plain request: priorities, begun choices and resets."""
 
-import pytest
+from array import array
 
-from protocol.requests import YIELDING_PRIORITY, BroughtTokens
+import pytest
+from msgspec import msgpack
+
+from decode_worker.validation import MAX_PROMPT_LOGPROB_BYTES, validate_request
+from protocol.requests import YIELDING_PRIORITY, BroughtTokens, Generate, Logprobs, SamplingParams
+from protocol.status import ModelInfo
+from protocol.wire import MAX_FRAME_BYTES
 from tests.engine.core.bare import Bare, text
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.worker.rig import Rig
@@ -94,3 +100,18 @@ def test_a_first_token_leaves_out_the_floods_answers_but_never_twice():
         bare.add(text(100, seed), 1, min_remote_tokens=0)
         sizes.append(len(set(bare.step()).intersection(flood)))
     assert sizes == [4, 0, 4, 0]
+
+
+@pytest.mark.parametrize(("top", "length"), [(0, 699_050), (5, 284_359), (20, 102_300)])
+def test_prompt_logprobs_of_the_longest_prompts_are_taken_and_fit_in_a_frame(top, length):
+    """These lengths are the most that the first release took."""
+
+    def problem(tokens):
+        sampling = SamplingParams(max_tokens=1, seed=0, prompt_logprobs=top)
+        request = Generate(request_id=0, prompt=[5] * tokens, sampling=sampling)
+        return validate_request(request, array("I", request.prompt), model)
+
+    model = ModelInfo(max_model_len=1 << 21, vocab_size=1 << 18, eos_token_ids=(), prefix_block=16)
+    assert problem(length) is None and "too many for logprobs" in problem(2 * length)
+    widest = Logprobs(-0.1, [1 << 17] * top, [-0.1] * top, rank=1 << 17)
+    assert length * len(msgpack.encode(widest)) <= MAX_PROMPT_LOGPROB_BYTES < MAX_FRAME_BYTES
