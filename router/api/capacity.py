@@ -43,8 +43,13 @@ class MemoryHold:
         self._take(more, self._budget.by_tenant[self.tenant] if self.tenant else self._bytes)
 
     def grow(self, more: int) -> None:
-        """Take memory for a reply. Only its own counts, so that a small one is not cut short."""
-        self._take(more, self._bytes)
+        """Take memory for a reply.
+
+        Its own counts in full, so that large replies are cut short before small ones. A quarter of
+        its tenant's counts too, so that many small ones still leave a fifth to the other tenants.
+        """
+        tenants_part = self._budget.by_tenant[self.tenant] // 4 if self.tenant else 0
+        self._take(more, self._bytes + tenants_part)
 
     def release(self, less: int | None = None) -> None:
         """Give some memory back, or by default all."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import itertools
 import json
 import random
 import socket
@@ -74,6 +75,19 @@ def test_one_tenant_cannot_take_the_memory_of_all():
     with pytest.raises(ApiError, match="is full"):
         admit("loud")
     admit("third")
+
+
+def test_one_tenants_growing_replies_leave_room_for_the_others():
+    budget = MemoryBudget(10_000)
+    *replies, quiet = (MemoryHold(budget) for _ in range(101))
+    for reply in replies:
+        reply.tenant = "loud"
+    with pytest.raises(ApiError, match="is full"):
+        for reply in itertools.cycle(replies):
+            reply.grow(1)
+    quiet.tenant = "quiet"
+    quiet.admit(1000)
+    assert 7500 < budget.by_tenant["loud"] <= 8000
 
 
 def test_a_connection_without_a_request_is_closed_and_a_used_one_is_kept(simulate):
