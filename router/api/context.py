@@ -15,6 +15,7 @@ class Outcome:
 
     stages: list[Stage]
     tokens: dict[str, int]  # The keys are the names that the log line and the trace use.
+    first_token_s: float | None  # This runs from the request's arrival. With None, no token came.
 
 
 @dataclass

@@ -61,6 +61,8 @@ def _times_and_workers(outcome: Outcome) -> Fields:
         )
         for name in ("queue", "prefill", "handoff", "decode")
     }
+    if outcome.first_token_s is not None:
+        fields["first_token_s"] = round(outcome.first_token_s, 4)
     for name in "prefill", "decode":
         if workers := dict.fromkeys(stage.worker for stage in stages if stage.name == name):
             fields[f"{name}_worker"] = ",".join(workers)

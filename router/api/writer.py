@@ -116,8 +116,7 @@ class ResponseWriter:
         metrics.prompt_tokens.inc(answer.prompt_tokens)
         metrics.cached_tokens.inc(answer.cached_tokens)
         metrics.generation_tokens.inc(answer.completion_tokens)
-        if self._first_token_at:
-            waited_s = self._first_token_at - context.arrived_at
+        if (waited_s := context.outcome.first_token_s) is not None:
             metrics.time_to_first_token.observe(waited_s)
             metrics.tenant_time_to_first_token.labels(tenant).observe(waited_s)
         if not self._unfinished:
@@ -138,7 +137,9 @@ class ResponseWriter:
             "cached_on_peer": peer,
             "generation_tokens": answer.completion_tokens,
         }
-        return Outcome(slowest.stages(self._context.arrived_at, now), tokens)
+        arrived_at = self._context.arrived_at
+        first_token_s = self._first_token_at - arrived_at if self._first_token_at else None
+        return Outcome(slowest.stages(arrived_at, now), tokens, first_token_s)
 
     def _end(self) -> None:
         self.ready.set()

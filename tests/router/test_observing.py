@@ -87,6 +87,7 @@ def test_a_log_line_has_the_times_the_workers_and_the_sources(router, caplog):
     )
     times = [fields[f"{stage}_s"] for stage in ("queue", "prefill", "handoff", "decode")]
     assert min(times) > 0 and sum(times) <= float(line.split(" in ")[1].split()[0]) + 0.001
+    assert sum(times[:3]) - 0.001 <= fields["first_token_s"] <= sum(times) + 0.001
     assert "cached_in_pool=96 cached_on_host=0" in logged(caplog, router, PATH, body)[0]
     evict(router)
     assert "cached_in_pool=0 cached_on_host=96" in logged(caplog, router, PATH, body)[0]
