@@ -132,8 +132,8 @@ def _fetch_weights(config: ClusterConfig, folder: Path) -> None:
     if (folder / _SINGLE_FILE).exists() or not index.exists():
         return
     try:
-        shards = msgspec.json.decode(index.read_bytes(), type=_ShardIndex).weight_map.values()
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        shards = msgspec.convert(read_json(index), _ShardIndex).weight_map.values()
+    except msgspec.ValidationError as error:
         raise ConfigError(f"{index} does not map tensors to files: {error}") from None
     _download(config, sorted(set(shards)))
 

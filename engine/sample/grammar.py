@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +24,9 @@ from protocol.status import ModelInfo
 # Compiling can take seconds, so the choices of a request and its repeats share the result.
 COMPILED_GRAMMARS = 16
 COMPILER_THREADS = 4
+# The compiler recurses, and needs more stack than the router's trial had. Under `ulimit -s
+# unlimited`, a thread would get no more by default.
+COMPILER_STACK_BYTES = 8 << 20
 # A step's masks must be ready before its model ends, so several threads build them.
 MASK_THREADS = 8
 
@@ -67,6 +71,7 @@ class Grammars:
         self._model = model
         self._only_eos = bitmask(model.eos_token_ids, model.vocab_size)
         self._matchers: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
+        threading.stack_size(COMPILER_STACK_BYTES)
         self._compilers = ThreadPoolExecutor(COMPILER_THREADS, "grammar")
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._start_compiling)
 
