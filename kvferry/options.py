@@ -21,7 +21,7 @@ ResultFile = Annotated[Path | None, typer.Option(help="Save the result here, as 
 
 
 def key_header(api_key: str | None) -> dict[str, str]:
-    if not api_key:
+    if not (api_key := (api_key or "").rstrip()):  # A key from a file ends with a line break.
         return {}
     if not (api_key.isascii() and api_key.isprintable()):
         raise ConfigError("--api-key must be printable ASCII, with no line break")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, field
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, force_setattr, replace
 
 from protocol.addresses import check_control_address
 from protocol.config import (
@@ -305,6 +305,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
             raise ConfigError("--decode must be at least 1: decode workers own the requests")
         if self.control_address:
             check_control_address(self.control_address)
+        self._trim_keys()
         self._check_origins()
         endpoint = self.otlp_traces_endpoint
         if endpoint and not re.fullmatch(r"((grpc|https?)://)?[\w.:\[\]-]+(/\S*)?", endpoint):
@@ -331,6 +332,12 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
                     f"set {name} for kvferry serve or for Ray, not through --env: "
                     "workers are given their GPUs, and must see each other's"
                 )
+
+    def _trim_keys(self) -> None:
+        """A Secret that was made from a file ends with a line break, which no client can send."""
+        for name in "api_key", "admin_key":
+            if key := (getattr(self, name) or "").rstrip():
+                force_setattr(self, name, key)
 
     def _check_origins(self) -> None:
         for origin in self.allowed_origins:

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from protocol.admin import API_KEY_VARIABLE, SECRET_VARIABLE
+from protocol.admin import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, SECRET_VARIABLE
 from protocol.cluster import ClusterConfig
 from protocol.errors import KvferryError
 
@@ -131,8 +131,8 @@ def _members(session: int) -> list[psutil.Process]:
 
 
 def _environment() -> dict[str, str]:
-    """Return the environment for Ray and the workers, without the API key and the secret."""
-    withheld = API_KEY_VARIABLE, SECRET_VARIABLE
+    """Return the environment for Ray and the workers, without the keys and the secret."""
+    withheld = ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, SECRET_VARIABLE
     kept = {name: value for name, value in os.environ.items() if name not in withheld}
     return kept | {"PYTHONPATH": python_path()}
 

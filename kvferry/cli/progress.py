@@ -89,7 +89,8 @@ class StartupProgress(logging.Handler):
         name = self._config.served_model_name
         limit = min(worker.model.max_model_len for worker in workers if worker.model)
         body = {"model": name, "prompt": "The capital of France is", "max_tokens": 16}
-        key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._config.api_key else ""
+        needs_key = self._config.api_key or self._config.tenants_file
+        key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if needs_key else ""
         return (
             f"\nReady in {time.monotonic() - self._began:.0f} s: {name} at {self.url}, "
             f"up to {limit:,} tokens a request. Try:\n\n"

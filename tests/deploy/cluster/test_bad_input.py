@@ -119,8 +119,8 @@ def test_status_without_a_server():
         silent.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert f"nothing answers at {url}" in the_one_error(kvferry("status", "--url", url))
-        from_a_file = ("--url", url, "--api-key", "key\r")
-        assert "--api-key must be printable" in the_one_error(kvferry("status", *from_a_file))
+        two_lines = ("--url", url, "--api-key", "two\rlines")
+        assert "--api-key must be printable" in the_one_error(kvferry("status", *two_lines))
     assert "--url must look like" in the_one_error(kvferry("status", "--url", "ftp://"))
 
 

@@ -40,7 +40,7 @@ def shared_memory_of(process):
 
 
 def test_ctrl_c_ends_a_pair_in_mid_stream(tiny_model):
-    env = environment(KVFERRY_API_KEY=KEY)
+    env = environment(KVFERRY_API_KEY=KEY, KVFERRY_ADMIN_KEY=f"{KEY}-of-admin")
     with Server(tiny_model(), "--device", "cpu", "--api-key", KEY, env=env) as server:
         server.wait_until_ready()
         stream = server.client(api_key=KEY).completions.create(

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from protocol.group import stable_name
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.serving import alive, kvferry, serve, the_one_error, wait_for
 from tests.support.streams import under_load
@@ -60,7 +61,7 @@ def test_pools_shrink_and_the_last_worker_drains_only_once_it_has_a_successor(se
     with under_load(server, tiny_model()):
         command(server, "scale", "--prefill", 0, "--decode", 1)
         [last] = server.workers()
-        assert "serves until its successor" in command(server, "drain", last["id"])
+        assert "serves until its successor" in command(server, "drain", stable_name(last["id"]))
         [successor] = server.workers()
         assert successor["state"] == "ready" and successor["pid"] != last["pid"]
     assert not [p for p in alive(server.descendants()) if p.pid == last["pid"]]

@@ -14,6 +14,7 @@ from deploy import control_plane, download
 from deploy.actor import reserved_gpus
 from deploy.controller.budgets import DeviceInfo, fix_budgets, warn_of_sharing
 from kvferry.cli.flags import cluster_config
+from kvferry.options import key_header
 from protocol.cluster import ClusterConfig, PoolConfig
 from protocol.config import EngineConfig, HandoffConfig, ReuseConfig, TransportConfig
 from protocol.errors import ConfigError, WireError
@@ -31,6 +32,13 @@ def budgets(*workers):
     fixed = fix_budgets(pools)
     warn_of_sharing(fixed)
     return [(budget.memory_bytes, budget.cpu_threads) for budget in fixed]
+
+
+def test_a_key_from_a_file_loses_its_line_break_and_a_blank_one_opens_nothing():
+    config = ClusterConfig(model="m", api_key="key\n", admin_key="root \r\n")
+    assert (config.api_key, config.admin_key) == ("key", "root")
+    assert key_header("key\r\n") == {"Authorization": "Bearer key"}
+    assert ClusterConfig(model="m", api_key="\n").api_key
 
 
 def test_flags_reach_the_worker_of_their_role():
@@ -131,14 +139,14 @@ def fetched_weights(monkeypatch, folder, index, on_the_hub):
 def test_the_weights_fetched_are_those_that_the_loader_reads(
     monkeypatch, tmp_path, extra, expected
 ):
-    index = '{"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}'
+    index = '\ufeff{"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}'
     on_the_hub = [f"{name}.safetensors" for name in ("a", "b", extra)]
     assert fetched_weights(monkeypatch, tmp_path, index, on_the_hub) == expected
 
 
 @pytest.mark.parametrize("index", ["{", "{}", '{"weight_map": ["a"]}'])
 def test_a_malformed_index_on_the_hub_is_named(monkeypatch, tmp_path, index):
-    with pytest.raises(ConfigError, match=r"index\.json does not map tensors to files"):
+    with pytest.raises(ConfigError, match=r"index\.json(: it is not JSON| does not map tensors)"):
         fetched_weights(monkeypatch, tmp_path, index, [])
 
 

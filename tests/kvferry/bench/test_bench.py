@@ -138,7 +138,7 @@ def test_a_file_of_prompts_is_sent_as_it_is(scripted, bench, tmp_path):
         (["--max-concurrency", "1,0"], "--max-concurrency takes whole numbers above 0"),
         (["--goodput", "speed:1"], "--goodput limits ttft, tpot, e2el"),
         (["--timeout", "inf"], "--timeout"),
-        (["--api-key", "key\r"], "--api-key must be printable"),
+        (["--api-key", "two\rlines"], "--api-key must be printable"),
         (["--result-filename", "/no/such/folder.json"], "cannot write"),
         ([], "the warm-up request failed: HTTP 400: as scripted"),
     ],

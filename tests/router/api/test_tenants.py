@@ -6,7 +6,10 @@ import os
 import openai
 import pytest
 
+from kvferry.cli.progress import StartupProgress
+from protocol.cluster import ClusterConfig
 from protocol.errors import ConfigError
+from protocol.status import ClusterState, Membership, ModelInfo, WorkerStatus
 from router.admin_auth import admin_headers
 from router.config import RouterConfig
 from router.metrics import Metrics
@@ -14,9 +17,11 @@ from router.routing.fair_share import FairShare
 from router.tenants.directory import TenantDirectory
 from router.tenants.file import TenantSettings, parse_tenants
 from router.tenants.tenant import Meter
+from tests.router.api.dialects import DIALECTS
 from tests.router.api.test_admin import echo, token_file  # noqa: F401
 from tests.router.routing.test_failures import PATH
 from tests.router.simulated import HELLO, finish, wait_until
+from tests.router.text.test_token_cache import encoded, prose  # noqa: F401
 
 TWO = "loud: {keys: [sk-loud]}\nquiet: {keys: [sk-quiet]}\n"
 LOUD, QUIET = ({"Authorization": f"Bearer sk-{name}"} for name in ("loud", "quiet"))
@@ -145,6 +150,45 @@ def test_no_tenant_can_reach_the_cache_of_another(shared):
     assert router.metric("tenant_requests_total", tenant="default", status="200") == 3
 
 
+@pytest.mark.parametrize("kind", DIALECTS)
+def test_every_dialect_takes_its_tenants_salt(shared, kind):
+    cluster, router = shared()
+    for key, salt in (LOUD, ""), (QUIET, ""), (QUIET, "loud/"):
+        body = {kind.history_field: HELLO, "cache_salt": salt}
+        assert router.request(kind.path, body, key).status == 200
+    assert [each.cache_salt for each in cluster.generates] == ["loud/", "quiet/", "quiet/loud/"]
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        ("/tokenize", "messages"),
+        ("/v1/chat/completions", "messages"),
+        ("/v1/messages/count_tokens", "messages"),
+        ("/v1/responses/input_tokens", "input"),
+    ],
+)
+def test_no_tenant_is_spared_tokenizing_by_another(shared, encoded, path, field):  # noqa: F811
+    def is_encoded_whole(key):
+        body = {field: [{"role": "user", "content": text}], "cache_salt": "same"}
+        assert router.request(path, body, key).status == 200
+        return encoded() >= len(text)
+
+    _, router = shared(max_model_len=1 << 16)
+    text = prose(0)
+    assert [is_encoded_whole(key) for key in (LOUD, LOUD, QUIET)] == [True, False, True]
+
+
+def test_the_line_to_try_has_a_place_for_a_tenants_key(capsys):
+    config = ClusterConfig(model="m", served_model_name="m", tenants_file="tenants.yaml")
+    model = ModelInfo(max_model_len=64, vocab_size=8, eos_token_ids=(), prefix_block=16)
+    worker = WorkerStatus(id="decode-0", role="decode", state="ready", model=model)
+    progress = StartupProgress(config)
+    progress.starting(config, ("127.0.0.1", 8000))
+    progress.update(ClusterState(phase="ready", membership=Membership(workers=[worker])))
+    assert '-H "Authorization: Bearer $KVFERRY_API_KEY"' in capsys.readouterr().out
+
+
 def test_the_api_key_alone_adds_no_salt(simulate):
     cluster, router = simulate(api_key="key")
     router.complete(extra_body={"cache_salt": "pepper"})
@@ -228,6 +272,13 @@ def test_a_lower_priority_leaves_the_queue_first(simulate):
     assert [finish(connection).status for connection in connections] == [200] * 6
     served = [(request.prompt[0], request.priority) for request in cluster.generates]
     assert served == [(10, 0), (15, -(1 << 31)), (13, -1), (12, 0), (11, 5), (14, 5)]
+
+
+@pytest.mark.parametrize("priority", [0, 0.0, None])
+def test_the_priorities_that_the_first_release_took_mean_the_usual_one(cluster, router, priority):
+    for path, body in (PATH, SHORT), ("/tokenize", SHORT), ("/detokenize", {"tokens": [9]}):
+        assert router.request(path, body | {"priority": priority}).status == 200
+    assert [request.priority for request in cluster.generates] == [0]
 
 
 def test_the_admin_key_opens_the_admin_routes_and_nothing_else_does(shared, caplog):
