@@ -93,8 +93,9 @@ class Translation:
     def _fit_drafts(self, config: ClusterConfig, model: dict[str, Any]) -> ClusterConfig:
         """vLLM's recipes ask for more drafts than DSpark's block has. Fewer give the same text."""
         block = model.get("dspark_block_size")
-        uses_dspark = isinstance(block, int) and config.speculative_method in (None, "dspark")
-        if not (uses_dspark and 0 < block < self._drafts == config.speculative_tokens):
+        if not isinstance(block, int) or config.speculative_method not in (None, "dspark"):
+            return config
+        if not 0 < block < self._drafts == config.speculative_tokens:
             return config
         self.notes.append(f"the checkpoint's DSpark drafts {block} tokens, and not {self._drafts}")
         return replace(config, speculative_tokens=block)
