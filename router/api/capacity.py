@@ -46,10 +46,10 @@ class MemoryHold:
         """Take memory for a reply.
 
         Its own counts in full, so that large replies are cut short before small ones. A quarter of
-        its tenant's counts too, so that many small ones still leave a fifth to the other tenants.
+        the rest of its tenant's counts too, so that many small ones leave a fifth to other tenants.
         """
-        tenants_part = self._budget.by_tenant[self.tenant] // 4 if self.tenant else 0
-        self._take(more, self._bytes + tenants_part)
+        rest = self._budget.by_tenant[self.tenant] - self._bytes if self.tenant else 0
+        self._take(more, self._bytes + rest // 4)
 
     def release(self, less: int | None = None) -> None:
         """Give some memory back, or by default all."""

@@ -90,6 +90,16 @@ def test_one_tenants_growing_replies_leave_room_for_the_others():
     assert 7500 < budget.by_tenant["loud"] <= 8000
 
 
+@pytest.mark.parametrize("tenant", ["", "search"])
+def test_a_lone_reply_may_grow_to_half_of_the_memory(tenant):
+    reply = MemoryHold(MemoryBudget(100))
+    reply.tenant = tenant
+    for _ in range(50):
+        reply.grow(1)
+    with pytest.raises(ApiError, match="over half"):
+        reply.grow(1)
+
+
 def test_a_connection_without_a_request_is_closed_and_a_used_one_is_kept(simulate):
     _, router = simulate(client_timeout_s=0.3)
     used = router.start("/health")
