@@ -69,10 +69,10 @@ class RequestPreprocessor:
         _check_options(request, model)
         if request.conversation:
             text = self._chat.render(request.conversation)
-            output = self._chat.output_format(request.conversation, text)
+            output = self._chat.output_format(request.conversation, text, request.tenant_salt)
             prompts = [self._prompt(text, request, output, model)]
         else:
-            output = completion_format(request.constraint)
+            output = completion_format(request.constraint, request.tenant_salt)
             prompts = [self._prompt(given, request, output, model) for given in request.prompts]
         _check_logprobs_fit(request, prompts)
         pieces = self.tokenizer.pieces

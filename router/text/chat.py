@@ -55,14 +55,16 @@ class ChatFormat:
             conversation = with_tools_described(conversation, self._layout_to_describe)
         return self._template.render(conversation)
 
-    def output_format(self, conversation: Conversation, prompt: str) -> OutputFormat:
+    def output_format(
+        self, conversation: Conversation, prompt: str, tenant_salt: str = ""
+    ) -> OutputFormat:
         """This can take seconds if the conversation needs a grammar."""
         output = OutputFormat(parallel_tool_calls=conversation.parallel_tool_calls)
         if self._is_harmony:
             output.is_harmony, output.open_header = True, harmony.open_header(prompt)
             output.tools = _callable_tools(conversation)
             if conversation.needs_grammar:
-                self._constrain(output, conversation, may_reason=True)
+                self._constrain(output, conversation, tenant_salt, may_reason=True)
             return output
         if self._has_reasoning:
             output.inside_reasoning = self._ends_in_reasoning(conversation, prompt)
@@ -78,7 +80,7 @@ class ChatFormat:
                 raise invalid("tools", problem)
         if conversation.needs_grammar:
             may_reason = output.reasoning and not prompt.rstrip().endswith(END_THINK)
-            self._constrain(output, conversation, may_reason)
+            self._constrain(output, conversation, tenant_salt, may_reason)
         return output
 
     def _ends_in_reasoning(self, conversation: Conversation, prompt: str) -> bool:
@@ -97,7 +99,7 @@ class ChatFormat:
         return len(prompt) - len(thought) > len(before_turn)
 
     def _constrain(
-        self, output: OutputFormat, conversation: Conversation, may_reason: bool
+        self, output: OutputFormat, conversation: Conversation, tenant_salt: str, may_reason: bool
     ) -> None:
         ids = {marker: self._tokenizer.token_id(marker) for marker in output.markers}
         rules = Rules({marker: i for marker, i in ids.items() if i is not None})
@@ -119,17 +121,17 @@ class ChatFormat:
         else:
             thought = grammar.reasoning_rule(rules, output.inside_reasoning) if may_reason else ""
             start = f"{thought} {rules.one_of(filter(None, (text, calls)))}"
-        output.grammar = grammar.build_grammar(rules.source(start), field)
+        output.grammar = grammar.build_grammar(rules.source(start), field, tenant_salt)
         output.grammar_field = field
 
 
-def completion_format(constraint: Constraint | None) -> OutputFormat:
+def completion_format(constraint: Constraint | None, tenant_salt: str = "") -> OutputFormat:
     """A completion's text is not parsed, but may have a grammar."""
     if constraint is None:
         return OutputFormat()
     rules = Rules({})
     source = rules.source(grammar.text_rule(rules, constraint))
-    lark = grammar.build_grammar(source, constraint.field)
+    lark = grammar.build_grammar(source, constraint.field, tenant_salt)
     return OutputFormat(grammar=lark, grammar_field=constraint.field)
 
 

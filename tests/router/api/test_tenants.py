@@ -179,6 +179,17 @@ def test_no_tenant_is_spared_tokenizing_by_another(shared, encoded, path, field)
     assert [is_encoded_whole(key) for key in (LOUD, LOUD, QUIET)] == [True, False, True]
 
 
+@pytest.mark.parametrize(
+    ("path", "body"), [(PATH, SHORT), ("/v1/chat/completions", {"messages": HELLO})]
+)
+def test_no_tenant_is_spared_compiling_a_grammar_by_another(shared, path, body):
+    cluster, router = shared()
+    for key in LOUD, LOUD, QUIET:
+        assert router.request(path, body | {"guided_choice": ["yes", "no"]}, key).status == 200
+    first, again, other = (request.sampling.grammar for request in cluster.generates)
+    assert first == again != other
+
+
 def test_the_line_to_try_has_a_place_for_a_tenants_key(capsys):
     config = ClusterConfig(model="m", served_model_name="m", tenants_file="tenants.yaml")
     model = ModelInfo(max_model_len=64, vocab_size=8, eos_token_ids=(), prefix_block=16)
