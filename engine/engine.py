@@ -90,7 +90,8 @@ class Engine:
         if not (forced or may_launch()):
             return None
         drafts = self.drafts.plan(self.scheduler.running) if self.drafts else None
-        step = self.scheduler.schedule(output, forced, drafts)
+        skipped = self.grammars.budget.skipped(self.scheduler.running)
+        step = self.scheduler.schedule(output, forced, drafts, skipped)
         if step and self.drafts:
             step.plan.run_drafter = self.drafts.run_drafter
         if step and self._dp_coordinator:

@@ -1,7 +1,7 @@
 """Decides, in integers, which tokens the next step computes."""
 
 import bisect
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter, countOf, sub
 
@@ -134,8 +134,12 @@ class Scheduler:
         output: EngineOutput,
         even_if_empty: bool = False,
         drafts: Mapping[Sequence, PlannedDrafts] | None = None,
+        skipped: Container[Sequence] = (),
     ) -> ScheduledStep | None:
-        """Plan a step. Steps must reach `update_from_output` in the order of their planning."""
+        """Plan a step, without the `skipped` sequences.
+
+        Steps must reach `update_from_output` in the order of their planning.
+        """
         output.prefilled += (s for s in self._fetched_whole if s.status is SequenceStatus.PREFILLED)
         self._fetched_whole.clear()
         self.cache.begin_step()
@@ -148,6 +152,8 @@ class Scheduler:
         starved = None  # This is the first sequence that lacked pages.
         for sequence in self.running:
             builder.budget += reserved.get(sequence, 0)
+            if sequence in skipped:
+                continue
             if not self._schedule_sequence(
                 sequence, builder, drafts.get(sequence) if drafts else None
             ):

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +19,7 @@ from llguidance.numpy import (
 )
 
 from engine.core.sequence import Sequence
+from engine.sample.mask_budget import MASK_THREADS, MaskBudget, budgeted_grammar
 from engine.tokenizer_files import read_tokenizer_text
 from protocol.errors import ConfigError
 from protocol.status import ModelInfo
@@ -27,8 +30,6 @@ COMPILER_THREADS = 4
 # The compiler recurses, and needs more stack than the router's trial had. Under `ulimit -s
 # unlimited`, a thread would get no more by default.
 COMPILER_STACK_BYTES = 8 << 20
-# A step's masks must be ready before its model ends, so several threads build them.
-MASK_THREADS = 8
 
 
 def mask_words(vocab_size: int) -> int:
@@ -54,6 +55,14 @@ class _Progress(NamedTuple):
     consumed: int = 0  # This counts the tokens of the answer.
 
 
+class _Run(NamedTuple):
+    """A sequence's masks in a step. They begin at `row`, and each draft has one more."""
+
+    sequence: Sequence
+    row: int
+    drafts: list[int]
+
+
 def _copies_after(matcher: LLMatcher, drafts: list[int]) -> Iterator[LLMatcher]:
     """Yield a copy of the matcher after each draft, until one is refused."""
     for token in drafts:
@@ -69,6 +78,7 @@ class Grammars:
     def __init__(self, tokenizer_file: Path | None, model: ModelInfo) -> None:
         self._tokenizer_file = tokenizer_file
         self._model = model
+        self.budget = MaskBudget()
         self._only_eos = bitmask(model.eos_token_ids, model.vocab_size)
         self._matchers: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
         threading.stack_size(COMPILER_STACK_BYTES)
@@ -92,10 +102,27 @@ class Grammars:
         Return the sequences whose grammars failed, and why. A draft that a grammar refuses is never
         accepted, so the masks after it are left as they were.
         """
-        matchers, failures, end = [], {}, 0
-        plain, with_drafts = [], []
+        sharing: dict[str | None, list[_Run]] = defaultdict(list)
+        row = 0
         for sequence, drafts in drafted:
-            row, end = end, end + 1 + len(drafts)
+            sharing[budgeted_grammar(sequence)].append(_Run(sequence, row, drafts))
+            row += 1 + len(drafts)
+        # A grammar is timed by itself only if it has enough masks to keep the threads busy.
+        failures, rest = [], []
+        for grammar, runs in sharing.items():
+            if grammar is None or len(runs) < MASK_THREADS:
+                rest += runs
+                continue
+            began = time.perf_counter()
+            failures += self._fill(masks, runs)
+            self.budget.observe(grammar, len(runs), time.perf_counter() - began)
+        return failures + self._fill(masks, rest)
+
+    def _fill(self, masks: np.ndarray, runs: list[_Run]) -> list[tuple[Sequence, str]]:
+        matchers, failures = [], {}
+        plain, with_drafts = [], []
+        for sequence, row, drafts in runs:
+            end = row + 1 + len(drafts)
             try:
                 matcher, rolls_back, _ = self._caught_up(sequence)
             except GrammarError as error:

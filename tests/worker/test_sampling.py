@@ -10,6 +10,8 @@ import torch
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
+from engine.sample.grammar import Grammars
+from engine.sample.mask_budget import MASK_THREADS
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import EOS
 from tests.worker.rig import Rig
@@ -205,6 +207,44 @@ def test_other_answers_go_on_while_a_grammar_compiles(folder, alone, monkeypatch
         may_compile.set()
         rig.finish(constrained)
     assert constrained.tokens == expected
+
+
+@pytest.mark.parametrize("max_num_seqs", [64, 14])
+def test_choices_with_slow_masks_take_turns_and_nobody_else_waits(
+    folder, alone, monkeypatch, max_num_seqs
+):
+    def recorded(grammars, masks, drafted):
+        steps.append(Counter(s.sampling.grammar for s, _ in drafted if s.answer))
+        return fill(grammars, masks, drafted)
+
+    slow, other = (LLMatcher.grammar_from_regex(pattern) for pattern in ("[a-z]*", "[0-9]*"))
+    asked = {"request": {"choices": tuple(range(40))}, "grammar": slow, "min_tokens": 12, **HOT}
+    expected = alone.ask(PROMPT, 12, **asked).choices
+    steps, fill = [], Grammars.fill
+    monkeypatch.setattr(Grammars, "fill", recorded)
+    monkeypatch.setattr("engine.sample.mask_budget.BUDGET_S", 0)
+    with Rig(folder, max_num_seqs=max_num_seqs) as rig:
+        neighbour = rig.submit(PROMPT, 200, grammar=other)
+        rig.run_until(lambda: neighbour.tokens)
+        answer = rig.submit(PROMPT, 12, **asked)
+        rig.run_until(lambda: answer.finish_reasons)
+        begun = [len(tokens) for tokens in answer.choices.values()]
+        rig.finish(answer)
+        assert not neighbour.done and all(step[other] for step in steps[1:])
+        rig.finish(neighbour)
+    assert answer.choices == expected
+    assert max(step[slow] for step in steps) <= 2 * MASK_THREADS
+    assert sum(length > 6 for length in begun) >= min(40, max_num_seqs - 1)
+
+
+def test_choices_with_quick_masks_soon_share_every_step(folder, monkeypatch):
+    monkeypatch.setattr("engine.sample.mask_budget.BUDGET_S", 1e6)
+    asked = {"request": {"choices": tuple(range(40))}, "grammar": GRAMMAR}
+    with Rig(folder, max_num_seqs=40) as rig:
+        answer = rig.submit(PROMPT, 30, **asked)
+        rig.run_until(lambda: answer.finish_reasons)
+        assert min(len(answer.choices[choice]) for choice in range(40)) >= 25
+        rig.finish(answer)
 
 
 def test_choices_that_fork_over_several_turns_are_the_same(rig, monkeypatch):

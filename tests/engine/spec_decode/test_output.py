@@ -89,6 +89,21 @@ def test_output_is_the_same_at_every_accepted_length(rigs, kind):
             assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
 
 
+def test_answers_that_skip_steps_for_their_masks_keep_their_drafts(rigs, monkeypatch):
+    def skip_in_turn(running):
+        return {sequence for sequence in running if sequence.answering and next(skips)}
+
+    plain, speculating = rigs
+    expected = ask_all(plain, PROMPTS, 38, **REQUESTS["grammar"])
+    skips = itertools.cycle([True, False, True, True, False])
+    monkeypatch.setattr(speculating.decode.engine.grammars.budget, "skipped", skip_in_turn)
+    inject_answers(speculating.decode, by_prompt(PROMPTS, expected), itertools.cycle([3, 0, 2]))
+    before = speculating.decode.status.accepted_drafts
+    answers = ask_all(speculating, PROMPTS, 38, **REQUESTS["grammar"])
+    assert speculating.decode.status.accepted_drafts > before
+    assert by_prompt(PROMPTS, answers) == by_prompt(PROMPTS, expected)
+
+
 @pytest.mark.parametrize("correct", range(DRAFTS + 1))
 def test_each_step_yields_its_right_drafts_and_one_more(rigs, correct, monkeypatch):
     plain, speculating = rigs
