@@ -86,7 +86,7 @@ def test_an_answer_is_the_same_after_two_crashes(tiny_model, crash_when, kind):
 def test_a_poisonous_request_takes_a_bounded_number_of_workers(
     tiny_model, crash_when, choices, fatal_length
 ):
-    crash_when(lambda s: s.tokens[:30] == POISON and len(s.tokens) >= 30 + fatal_length)
+    crash_when(lambda s: [*s.tokens[:30]] == POISON and len(s.tokens) >= 30 + fatal_length)
     with real_cluster(tiny_model(), decode=6) as router:
         with pytest.raises(openai.InternalServerError, match="gave up") as failure:
             ask(router, POISON, n=choices, ignore_eos=True)

@@ -32,7 +32,7 @@ def test_conversations_that_fill_the_pool_all_stay_reusable(role, mtp):
 
 def test_the_end_of_an_answer_and_of_its_prompt_are_kept_and_the_rest_of_it_is_not():
     bare, prompt = Bare(1 << 19), text(3000, 0)
-    tokens = bare.run(prompt, max_tokens=1000).tokens
+    tokens = bare.run(prompt, max_tokens=1000).tokens.tolist()
     flush(bare)
     assert bare.hit(tokens + NEXT) == 3840
     assert bare.hit(prompt + NEXT) == bare.hit(tokens[:3700] + NEXT) == 2816
