@@ -2,7 +2,7 @@
 
 Run `python -m benchmarks.worker_stalls [WORD...]`, where the words choose cases. The model has V4's
 KV layout and computes nothing, so what is left of each turn is the host's work, which a GPU would
-wait for. It is timed in the CPU time of the loop's thread, and exits with 1 if one is over 100 ms.
+wait for. Run it on an idle machine. It exits with 1 if a turn is over 100 ms.
 """
 
 import argparse
@@ -72,9 +72,9 @@ def longest_turn_ms(rig: Rig, case: Case) -> float:
 
     def run_once() -> bool:
         nonlocal longest
-        began = time.thread_time()
+        began = time.perf_counter()
         stepped = type(loop).run_once(loop)
-        longest = max(longest, time.thread_time() - began)
+        longest = max(longest, time.perf_counter() - began)
         return stepped
 
     prompt = random.choices(range(VOCABULARY - 1), k=case.tokens)
