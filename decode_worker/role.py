@@ -182,7 +182,7 @@ class DecodeRole:
             self.transfer_failed(sequence, reason)
             return
         request = TransferRequest(
-            tokens=sequence.tokens.tolist(),
+            tokens=sequence.tokens.tobytes(),
             targets=[],
             cache_salt=sequence.cache_salt,
             top_prompt_logprobs=sequence.top_prompt_logprobs,

@@ -144,7 +144,7 @@ class Fetcher:
         elif session.pairing.status.healthy:
             cache = self._context.engine.cache
             hashes = cache.block_hashes(sequence, sequence.computed // cache.block)
-            request = TransferRequest(tokens=[], targets=[], block_hashes=hashes)
+            request = TransferRequest(targets=[], block_hashes=hashes)
             fetch.session = session
             session.kv_receiver.grant(sequence, request, self, self._context.clock())
         elif not session.is_new:

@@ -1,8 +1,10 @@
 """Computes one granted prompt, and writes each step's rows as soon as that step is launched."""
 
+from array import array
 from bisect import bisect_right
 from operator import attrgetter
 
+import numpy as np
 from msgspec.structs import replace
 
 from engine.core.sequence import Sequence, SequenceStatus
@@ -21,18 +23,19 @@ class PromptSender(KVSender):
         self, connector: KVConnector, pairing: HolderPairing, request: TransferRequest
     ) -> None:
         self._engine, self._fetcher = connector.context.engine, connector.fetcher
-        length, model = len(request.tokens), self._engine.runner.info
+        length, model = request.prompt_length, self._engine.runner.info
         if not 2 <= length <= model.max_model_len:
             raise GrantRefused(
                 f"{length} tokens are outside this worker's range of 2 to {model.max_model_len}"
             )
-        if max(request.tokens) >= model.vocab_size:
-            raise GrantRefused(f"token id {max(request.tokens)} is outside the vocabulary")
+        prompt = array("I", request.tokens)
+        if (highest := np.asarray(prompt).max()) >= model.vocab_size:
+            raise GrantRefused(f"token id {highest} is outside the vocabulary")
         super().__init__(connector.context, pairing, request, length - 1)
         self._granted_at = self._context.clock()
         self._prefill_s: float | None = None
         self._sequence = Sequence(
-            token_ids=request.tokens,
+            token_ids=prompt,
             prompt_length=length,
             sampling=None,
             cache_salt=request.cache_salt,
@@ -65,7 +68,7 @@ class PromptSender(KVSender):
         if not self.computed or self._writes or self.error:
             return None
         self.stop()
-        counters.prompt_tokens += len(request.tokens)
+        counters.prompt_tokens += request.prompt_length
         counters.cached_tokens += sequence.cached_tokens
         wants_logprobs = request.top_prompt_logprobs is not None
         return replace(

@@ -149,8 +149,8 @@ class KVCacheManager:
         for group, pages, (behind, live, found) in zip(
             self.kv_groups, self.pages, plans, strict=True
         ):
-            owned = found + pages.allocate(len(behind) + len(live) - len(found))
-            entries = [NOT_HELD] * live.start + owned[len(behind) :]
+            owned = array("i", found + pages.allocate(len(behind) + len(live) - len(found)))
+            entries = array("i", [NOT_HELD]) * live.start + owned[len(behind) :]
             entries[behind.start : behind.start + len(behind)] = owned[: len(behind)]
             beyond = len(found) - len(behind)
             first_missing = behind[len(found)] if beyond < 0 else live.start + beyond
@@ -193,11 +193,11 @@ class KVCacheManager:
         for index, (group, pages, table) in enumerate(parts):
             if table.forked:
                 shared = table.pages.pop()
-                table.pages += pages.allocate(1)
+                table.pages.extend(pages.allocate(1))
                 table.forked = False
                 copies.append(PageCopy(index, shared, table.pages[-1]))
                 self._release(pages, [shared])
-            table.pages += pages.allocate(max(0, group.pages_for(tokens) - len(table.pages)))
+            table.pages.extend(pages.allocate(max(0, group.pages_for(tokens) - len(table.pages))))
         sequence.kv.capacity = min(
             len(table.pages) * group.page_tokens for group, _, table in parts
         )
@@ -210,7 +210,7 @@ class KVCacheManager:
         for group, pages, table in zip(self.kv_groups, self.pages, sequence.kv.tables, strict=True):
             first = group.first_live_page(tokens)
             if table.pinned and sequence.sampling is not None:
-                self._release(pages, table.pages[table.pinned.start : table.pinned.stop])
+                self._release(pages, table.pages[table.pinned.start : table.pinned.stop].tolist())
                 table.pinned = range(0)
             if first > table.first:
                 passed = [entry for entry in range(table.first, first) if entry not in table.pinned]
@@ -222,7 +222,7 @@ class KVCacheManager:
         for index, table in enumerate(sequence.kv.tables):
             if (first := max(table.first, table.uploaded)) < len(table.pages):
                 table.uploaded = len(table.pages)
-                yield TableWrite(index, req_index, first, table.pages[first:])
+                yield TableWrite(index, req_index, first, table.pages[first:].tolist())
 
     def forget_uploads(self, sequence: Sequence) -> None:
         """Note that the runner no longer has a sequence's page tables."""

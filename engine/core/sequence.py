@@ -30,7 +30,7 @@ class SequenceStatus(enum.Enum):
 class PageTable:
     """A sequence's pages in one KV group. Entry i covers the tokens from i * page_tokens on."""
 
-    pages: list[int]
+    pages: "array[int]"  # Like its tokens, a long sequence's pages would be slow as a list.
     first: int  # The entries before this one have left the sliding window, and were released.
     found: int = 0  # This is the first entry that is needed and was not in the prefix cache.
     uploaded: int = 0  # The runner has the entries before this one.
@@ -40,7 +40,7 @@ class PageTable:
     @property
     def held(self) -> list[int]:
         pinned = self.pages[self.pinned.start : min(self.pinned.stop, self.first)]
-        return pinned + self.pages[self.first :]
+        return (pinned + self.pages[self.first :]).tolist()
 
     def holds(self, entry: int) -> bool:
         return entry >= self.first or entry in self.pinned

@@ -24,6 +24,7 @@ from protocol.layout import KVCacheGroup, PageRows
 from protocol.requests import MAX_LOGPROBS, BroughtTokens, Count, HeldPrefix, Logprobs, Seconds
 
 CHECKSUMS_DIFFER = "the received pages failed their checksums"
+TOKEN_BYTES = 4
 
 
 class TargetRows(Struct, frozen=True):
@@ -40,7 +41,9 @@ class TargetRows(Struct, frozen=True):
 class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a grant asks for. A handoff names `tokens`, and a fetch names `block_hashes`."""
 
-    tokens: list[Count]  # This is the whole prompt. The sender computes all but its last token.
+    # This is the whole prompt, as 32-bit ids, since a list of a million takes 50 ms to build and
+    # read. The sender computes all but its last token.
+    tokens: bytes = b""
     targets: list[TargetRows]  # There is one for each KV group.
     checksums: bool = True
     cache_salt: str = ""
@@ -50,6 +53,14 @@ class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0
     # These name every block up to a resume point. The sender has them cached, or refuses.
     block_hashes: list[bytes] = []
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) % TOKEN_BYTES:
+            raise ValueError(f"{len(self.tokens)} bytes are no whole number of token ids")
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
 
 
 class TransferResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -286,7 +297,7 @@ def _gap(request: TransferRequest, result: TransferResult) -> str | None:
     if result.written != reserved:
         return f"the commit covers rows {result.written}, but {reserved} were reserved"
     if request.top_prompt_logprobs is not None and (
-        len(result.prompt_logprobs or ()) != len(request.tokens) - 1
+        len(result.prompt_logprobs or ()) != request.prompt_length - 1
     ):
         return "the commit lacks the prompt's logprobs"
     return None

@@ -173,7 +173,8 @@ class World:
     def grant(self):
         request, needed = self.unasked.pop(0)
         pages = self._free()[:needed]
-        asked = TransferRequest(tokens=[ord(request)], targets=[TargetRows(0, len(pages), pages)])
+        prompt = ord(request).to_bytes(4, "little")
+        asked = TransferRequest(tokens=prompt, targets=[TargetRows(0, len(pages), pages)])
         grant = self.receiver.grant(asked, now=0)
         self.granted[grant.attempt] = request, tuple(pages)
         self.wanted.add(grant.attempt)

@@ -98,7 +98,7 @@ def no_such_pairing(id):
     return intern(pairing.Closed(pairing=id, reason="", drained=False))
 
 
-REQUEST = intern(handoff.TransferRequest(tokens=[], targets=[handoff.TargetRows(0, 1, [0])]))
+REQUEST = intern(handoff.TransferRequest(targets=[handoff.TargetRows(0, 1, [0])]))
 RESULT = intern(handoff.TransferResult(written=[(0, 1)], checksums=[b"sum"]))
 RIGHT_SUMS, WRONG_SUMS = intern([b"sum"]), intern([b"other"])
 FAILED = intern([RankResult(error="failed")])

@@ -19,7 +19,7 @@ GRANT = Grant(
     pairing="d/1",
     attempt=3,
     oldest_open=2,
-    request=TransferRequest(tokens=[1, 2], targets=[TargetRows(0, 1, [5])]),
+    request=TransferRequest(tokens=bytes(range(8)), targets=[TargetRows(0, 1, [5])]),
 )
 
 
@@ -74,3 +74,9 @@ def test_an_oversized_frame_is_refused_in_both_directions():
 def test_values_out_of_range_never_reach_a_worker(change):
     with pytest.raises(WireError, match="malformed"):
         CODEC.decode(signed(msgspec.msgpack.encode(msgspec.to_builtins(GENERATE) | change)))
+
+
+def test_a_prompt_that_ends_inside_a_token_id_is_refused():
+    encoded = msgspec.msgpack.encode({"tokens": bytes(7), "targets": []})
+    with pytest.raises(msgspec.ValidationError, match="7 bytes are no whole number"):
+        msgspec.msgpack.decode(encoded, type=TransferRequest)

@@ -420,7 +420,7 @@ def test_workers_that_differ_refuse_to_pair(folder, tmp_path, field, model, engi
         ({"targets": [TargetRows(0, 128, [0] * 8)]}, "8 distinct pages"),
         ({"targets": [TargetRows(0, 144, list(range(9)))]}, "not the end of KV group"),
         ({"targets": []}, "0 KV groups"),
-        ({"tokens": [VOCAB_SIZE] * len(PROMPT)}, "outside the vocabulary"),
+        ({"tokens": VOCAB_SIZE.to_bytes(4, "little") * len(PROMPT)}, "outside the vocabulary"),
     ],
 )
 def test_a_grant_out_of_range_is_refused(folder, change, complaint):
