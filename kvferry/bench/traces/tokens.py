@@ -7,9 +7,9 @@ from kvferry.bench.traces.conversation import Turn
 
 
 def prompt_tokens(turn: Turn, scope: int, vocabulary: np.ndarray) -> np.ndarray:
-    """Return tokens from `vocabulary` that depend only on the scope and the block ids.
+    """Return tokens from `vocabulary` that depend only on the scope and the blocks' ids and places.
 
-    Two blocks differ from their first token on, unless their ids are a multiple of the
+    Two blocks in one place differ from their first token on, unless their ids are a multiple of the
     vocabulary's size apart. Then they share that token, and the rest differ as random ones do.
     """
     ids, ends = turn.spans()
@@ -24,5 +24,7 @@ def prompt_tokens(turn: Turn, scope: int, vocabulary: np.ndarray) -> np.ndarray:
     picks >>= np.uint64(32)
     picks *= np.uint64(len(vocabulary))
     picks >>= np.uint64(32)
-    picks[starts] = (ids + int(key) % len(vocabulary)) % len(vocabulary)
+    # With one shift for all blocks, some scopes would get equal prompts from blocks of one token.
+    shifts = scramble(scramble(starts) ^ key) % np.uint64(len(vocabulary))
+    picks[starts] = (ids + shifts.view(np.int64)) % len(vocabulary)
     return vocabulary[picks.view(np.int64)]

@@ -48,6 +48,15 @@ def test_prompts_share_exactly_the_blocks_that_the_trace_names(read):
     assert shared_prefix(first, prompts(conversation, instance=1)[0]) == 0
 
 
+def test_replays_share_no_prefix_when_each_block_is_one_token(read):
+    trace = read(recording(request(800, [*range(100)]))).scaled(input_scale=1 / 8)
+    [turn] = trace.conversations[0].turns
+    scopes = [trace.conversations[0].scope(0, instance) for instance in range(101)]
+    replays = [prompt_tokens(turn, scope, np.arange(100)).tolist() for scope in scopes]
+    assert len(turn.spans()[0]) == turn.prompt_len == 100
+    assert len({tuple(tokens[:5]) for tokens in replays}) == len(replays)
+
+
 def test_blocks_differ_from_their_first_token_even_in_a_small_vocabulary(read):
     [conversation] = read(recording(*(request(8, [i]) for i in range(20)))).conversations
     made = prompts(conversation, vocabulary=np.arange(50, 70))
