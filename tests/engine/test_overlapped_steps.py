@@ -52,6 +52,24 @@ def test_answers_do_not_change(rigs, kind):
             assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
 
 
+def test_answers_that_skip_steps_for_their_masks_do_not_change(rigs, monkeypatch):
+    def skip_some(running):
+        return {sequence for sequence in running if draws.random() < 0.5}
+
+    (prompt, late), draws = rigs, random.Random(0)
+    asked = {"request": {"choices": (0, 1, 2)}, "grammar": GRAMMAR, "presence_penalty": 1, **HOT}
+    expected = ask_all(prompt, PROMPTS, ANSWER, **asked)
+    engine = late.decode.engine
+    if engine.drafts:
+        inject_answers(late.decode, by_prompt(PROMPTS, expected), itertools.cycle([1, 3, 0, 2]))
+    monkeypatch.setattr(engine.grammars.budget, "skipped", skip_some)
+    overlapped, accepted = engine.runner.overlapped, late.decode.status.accepted_drafts
+    answers = ask_all(late, PROMPTS, ANSWER, **asked)
+    assert engine.runner.overlapped > overlapped
+    assert (late.decode.status.accepted_drafts > accepted) == bool(engine.drafts)
+    assert by_prompt(PROMPTS, answers) == by_prompt(PROMPTS, expected)
+
+
 def late_engine(folder, **settings):
     config = EngineConfig(folder=str(folder), speculative_tokens=DRAFTS, **(SMALL | settings))
     return Engine(load_late_runner(config))
