@@ -268,6 +268,14 @@ def test_the_default_image_is_this_version():
     assert images == {f"kvferry:{version}"}
 
 
+def test_the_nvidia_image_looks_where_gke_mounts_the_driver():
+    recipe = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", "")
+    settings = " ".join(re.findall(r"^ENV (.+)", recipe, re.M)).split()
+    env = dict(setting.split("=", 1) for setting in settings)
+    assert env["LD_LIBRARY_PATH"].endswith("/usr/local/nvidia/lib64")
+    assert env["PATH"].endswith(":/usr/local/nvidia/bin")
+
+
 def test_a_pod_advertises_the_interface_that_is_named(monkeypatch):
     monkeypatch.setenv("POD_IP", "10.1.2.3")
     assert address() == "10.1.2.3"
