@@ -103,7 +103,7 @@ class RequestMiddleware:
             except ConnectionError:
                 return web.Response(status=CLIENT_LEFT)
             except Exception as error:
-                context.error = _as_api_error(request, error)
+                context.error = as_api_error(request, error)
                 response = _error_response(request, context.error)
             status = response.status
             await _deliver(request, response, self.config.client_timeout_s)
@@ -151,7 +151,7 @@ def has_key(request: web.Request, key: str | None) -> bool:
     return bool(key) and key_digest(key or "") in map(key_digest, offered_keys(request))
 
 
-def _as_api_error(request: web.Request, error: Exception) -> ApiError:
+def as_api_error(request: web.Request, error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error.with_traceback(None)  # Its frames would keep the body, in a reference cycle.
     if isinstance(error, web.HTTPException):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from router.api.context import REQUEST_CONTEXT
-from router.api.middleware import id_headers, json_response
-from router.errors import ApiError, slow_reader
+from router.api.middleware import as_api_error, id_headers, json_response
+from router.errors import slow_reader
 
 CHUNK_BYTES = 256 << 10
 
@@ -31,8 +31,10 @@ class ChunkSender:
         try:
             await self._write(response, chunk)
             await self.send(response, pieces)
-        except ApiError as error:
-            REQUEST_CONTEXT.get().error = error.with_traceback(None)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            REQUEST_CONTEXT.get().error = as_api_error(request, error)
             if request.transport:  # The status has been sent, so only this can tell the client.
                 request.transport.abort()
         return response

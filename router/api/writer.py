@@ -25,7 +25,7 @@ from protocol.requests import Delta, Prefilled
 from router.api.answer import Answer, Choice
 from router.api.context import Outcome, RequestContext
 from router.api.dialects.base import Dialect
-from router.api.middleware import id_headers
+from router.api.middleware import as_api_error, id_headers
 from router.api.preprocessor import ParsedRequest
 from router.api.sender import ChunkSender
 from router.errors import ApiError, slow_reader
@@ -201,6 +201,11 @@ class StreamingResponseWriter(ResponseWriter):
             self._write(self.reply.failure(self.error) if self.error else self.reply.ending())
         except ApiError as error:  # It came in the middle of an event.
             self._cut_off(error.with_traceback(None))
+        except ConnectionError:
+            raise
+        except Exception as error:  # The status has been sent, so only an event can report it.
+            self.failed(failure := as_api_error(request, error))
+            self._write(b"\n\n" + self.reply.failure(failure))  # An event may be half written.
         finally:
             self._context.error = self.error
         return response

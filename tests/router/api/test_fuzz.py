@@ -1,11 +1,14 @@
 """A broken worker that knows the secret, so that its outputs get as far as a reply."""
 
+import json
 import random
+import socket
 
 import msgspec
 import pytest
 
 from protocol.requests import Logprobs, Outputs
+from router.api.sender import CHUNK_BYTES
 from tests.chaos.test_fuzz import mutate
 from tests.router.routing.test_changes import HELLO
 from tests.router.routing.test_failures import PATH
@@ -18,6 +21,33 @@ def test_a_first_token_that_cannot_be_shown_is_a_status(simulate, monkeypatch, c
     monkeypatch.setattr("tests.router.simulated.logprobs_of", lambda *_: lopsided)
     assert router.request(PATH, {"prompt": "a", "logprobs": 1, "stream": True}).status == 500
     assert "ValueError" in caplog.text
+    caplog.clear()
+
+
+def test_a_step_that_cannot_be_shown_after_the_headers_is_an_event(simulate, monkeypatch, caplog):
+    _, router = simulate()
+    lopsided = Logprobs(-1.0, top_ids=[1], top_logprobs=[])
+    monkeypatch.setattr("tests.router.simulated.logprobs_of", lambda *_: lopsided)
+    reply = router.request(PATH, {"prompt": "a b c", "logprobs": 1, "echo": True, "stream": True})
+    assert reply.status == 200 and reply.text.strip().startswith('data: {"error"')
+    assert "ValueError" in caplog.text
+    caplog.clear()
+
+
+def test_a_whole_reply_that_breaks_midway_is_cut_off(simulate, monkeypatch, caplog):
+    def whole(reply):
+        yield b" " * CHUNK_BYTES
+        raise ValueError("a bug")
+
+    _, router = simulate()
+    monkeypatch.setattr("router.api.dialects.choices.ChoicesReply.whole", whole)
+    with socket.create_connection(("127.0.0.1", router.port), timeout=60) as connection:
+        body = json.dumps({"prompt": "a", "logprobs": 1})
+        head = f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        received = b"".join(iter(lambda: connection.recv(1 << 20), b""))
+    assert received.count(b"HTTP/1.1") == 1 and not received.endswith(b"0\r\n\r\n")
+    assert "a bug" in caplog.text
     caplog.clear()
 
 
