@@ -4,8 +4,9 @@
   the history.
 - After half of the grace: Answers that are still running, as other decode workers have room. Each
   goes on from its fetched KV.
-- A second after its last request has gone: Its conversations, from both tiers, the most recently
-  used first. Each brings the resume points after its last prompt and its last answer.
+- A second after its last request has gone, or else after three quarters of the grace: Its
+  conversations, from both tiers, the most recently used first. Each brings the resume points after
+  its last prompt and its last answer.
 - At the end of the grace: The remaining answers. The cache that is left is lost.
 
 Workers of the same role adopt the conversations in turn, and those of the other role once they
@@ -64,7 +65,7 @@ class Evacuator:
     def __init__(self, context: WorkerContext) -> None:
         self.active = False  # While this is true, the worker should not be stopped.
         self._context, self._cache = context, context.engine.cache
-        self._enabled = False
+        self._enabled = self._urgent = False
         self._pools: list[list[WorkerStatus]] = []
         self._asked: dict[Address, _Asked] = {}
         self._heirs: dict[str, _Heir] = defaultdict(_Heir)
@@ -79,8 +80,12 @@ class Evacuator:
             if asked.heir not in present:
                 self._end(address, "it left the cluster")
 
-    def enable(self, enabled: bool, now: float) -> None:
-        """Begin, or give up what is left. The call may be repeated."""
+    def enable(self, enabled: bool, urgent: bool, now: float) -> None:
+        """Begin, or give up what is left. The call may be repeated.
+
+        Once it is `urgent`, conversations no longer wait for the worker's requests to go.
+        """
+        self._urgent = urgent
         enabled &= self._context.reuse.kv_fetch
         if enabled != self._enabled:
             for address in list(self._asked):
@@ -104,7 +109,8 @@ class Evacuator:
         scheduler = self._context.engine.scheduler
         if scheduler.running or scheduler.waiting or scheduler.receiving:
             self._busy_at = now
-        if quiet := now - self._busy_at > QUIET_S:
+        quiet = now - self._busy_at > QUIET_S
+        if quiet or self._urgent:
             while self._cache.conversations and (heir := self._next_heir(now)):
                 self._ask(heir, self._cache.conversations.pop_latest(), now)
         resting = self._cache.conversations and self._willing()

@@ -69,7 +69,7 @@ class Worker:
             dp_rank=parallel.dp_rank,
         )
         self._draining: str | None = None  # This is the worker id that was told to drain.
-        self._evacuating = False
+        self._evacuating = self._evacuation_is_urgent = False
         self._new_peers: queue.SimpleQueue[list[WorkerStatus]] = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._limits: dict[Role, dict[str, int]] = {}
@@ -89,9 +89,9 @@ class Worker:
         """Tell routers to place nothing new here. What they have sent is still served."""
         self._draining = self._status.id
 
-    def evacuate(self, enabled: bool) -> None:
-        """While it drains, have other workers take over its cache once its requests have gone."""
-        self._evacuating = enabled
+    def evacuate(self, enabled: bool, urgent: bool = False) -> None:
+        """While it drains, have others take over its cache: after its requests, unless `urgent`."""
+        self._evacuating, self._evacuation_is_urgent = enabled, urgent
 
     def switch_role(self, role: Role, new_id: str) -> None:
         """End all requests and pairs, and go on in another role with the same weights and pool.
@@ -215,7 +215,8 @@ class Worker:
             loop.connector.set_peers(peers, self._status.role, self.clock())
         draining = self.status().state == "draining"
         loop.connector.adopter.accepting = not draining
-        loop.connector.evacuator.enable(draining and self._evacuating, self.clock())
+        evacuating, urgent = draining and self._evacuating, self._evacuation_is_urgent
+        loop.connector.evacuator.enable(evacuating, urgent, self.clock())
         scheduler, pairs = loop.engine.scheduler, loop.connector.pairs()
         loop.counters.refused_frames = loop.channel.refused_frames
         transports = {pair.transport for pair in pairs if pair.healthy and pair.transport}

@@ -16,6 +16,7 @@ from benchmarks.simulator.workers import NEVER_S, Process, RankConfig
 from protocol.cluster import PolicyName
 from protocol.config import Role
 from protocol.group import unproven
+from protocol.kv_transfer.adoption import URGENT_AFTER_SHARE
 from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import Delta, Prefilled, SamplingParams
 from protocol.status import Membership, WorkerStatus
@@ -176,7 +177,7 @@ class Cluster:
                 break
             for rank in worker.ranks:
                 rank.drain()
-                rank.evacuate(waited < grace_s + NOTICE_S)
+                rank.evacuate(waited < grace_s + NOTICE_S, waited > URGENT_AFTER_SHARE * grace_s)
             await asyncio.sleep(self.shape.membership_interval_s)
         worker.parting = True
         await asyncio.sleep(PARTING_S)

@@ -37,6 +37,7 @@ from deploy.runtime.reports import read_reports
 from deploy.runtime.worker_group import WorkerGroup
 from protocol.errors import ConfigError, KvferryError
 from protocol.group import combine
+from protocol.kv_transfer.adoption import URGENT_AFTER_SHARE
 from protocol.status import WorkerStatus
 from protocol.wire import PROTOCOL_VERSION
 from router.version import version
@@ -253,6 +254,7 @@ class WorkerSupervisor:
             rendezvous=reports[0].rendezvous if reports else "",
             drain=drain,
             evacuate=drain and self._drained_for() < self._config.drain_grace_s + _NOTICE_S,
+            evacuate_now=self._drained_for() > URGENT_AFTER_SHARE * self._config.drain_grace_s,
             peers=[*map(self._pools.as_peer, peers)] if behind else None,
             peers_digest=digest,
             known_pairs=[*{report.pairs_digest for report in reports}],

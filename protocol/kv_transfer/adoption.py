@@ -13,6 +13,8 @@ from protocol.requests import Message
 
 BlockHash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
 MAX_POINTS = 2  # A next turn resumes after the last answer, or after the last prompt.
+# After this share of a drain's grace, conversations move even if requests are still running.
+URGENT_AFTER_SHARE = 0.75
 
 
 class Adopt(Message, frozen=True, kw_only=True):

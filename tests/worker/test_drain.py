@@ -148,6 +148,25 @@ def test_conversations_wait_for_the_requests_and_stay_once_the_time_is_up(folder
         assert heir.status.fetches <= 2
 
 
+def test_conversations_pass_a_request_that_stays_once_the_time_is_short(folder, monkeypatch):
+    with Rig(folder, prefill=0, decode=2, reuse=REUSE) as rig:
+        leaver, heir = rig.nodes
+        serve(rig, leaver, HISTORIES)
+        stream = rig.submit(prompt := random_prompt(9), 40)
+        rig.run_until(lambda: stream.tokens)
+        monkeypatch.setattr(leaver.loop.role, "may_launch", lambda now: False)
+        begin_drain(leaver)
+        leaver.worker.evacuate(True, urgent=True)
+        assert leaver.status.evacuating
+        rig.run_until(lambda: heir.status.adopted_tokens == 16 * PAGE)
+        assert not stream.done and leaver.status.evacuating
+        monkeypatch.delattr(leaver.loop.role, "may_launch")
+        rig.finish(stream)
+        finish_drain(rig, leaver)
+        assert_greedy(folder, prompt, stream.tokens)
+        assert cached_pages(rig, folder, HISTORIES) == [4] * 4
+
+
 def test_a_worker_that_parts_is_granted_nothing_more(folder):
     """Its peers would otherwise have to fence it, which on mori interrupts their other pairs."""
     with Rig(folder, prefill=0, decode=2, reuse=REUSE) as rig:

@@ -104,6 +104,11 @@ def test_successors_adopt_and_renew_the_workers_and_a_node_is_drained(
         workers = router.workers()
         return [w["state"] for w in workers] == ["ready"] * count and workers
 
+    def cached_tokens():
+        with router.client() as client:
+            reply = client.completions.create(model=router.model, prompt=[7] * 401, max_tokens=1)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
     flags = ("--prefill", 0, "--device", "cpu")
     first = controller(*flags)
     with Program(cluster, "router", tiny_model(), *CONTROL, "--port", 8000) as router:
@@ -123,6 +128,7 @@ def test_successors_adopt_and_renew_the_workers_and_a_node_is_drained(
             assert [w["node"] for w in wait_for(lambda: ready(2), "its successor")] == [HEAD] * 2
             assert second.stop(signal.SIGTERM) == 0
 
+            assert cached_tokens() == 0
             controller(*flags, "--max-num-seqs", 5)
 
             def renewed():
@@ -132,6 +138,7 @@ def test_successors_adopt_and_renew_the_workers_and_a_node_is_drained(
 
             wait_for(renewed, "both to be renewed, one at a time")
         assert [(w["node"], w["restarts"]) for w in router.workers()] == [(HEAD, 0)] * 2
+        assert cached_tokens() == 400
 
 
 def test_each_rank_takes_the_gpu_that_ray_reserved_and_more_are_asked_of_ray(cluster, controller):
