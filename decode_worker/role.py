@@ -29,7 +29,7 @@ class DecodeRequest:
     """A router's request, and the sequences that are computing its choices."""
 
     caller: Address
-    message: Generate  # Its prompt has been taken out.
+    message: Generate  # Its prompt is empty, since the array below holds that in less memory.
     prompt: "array[int]"
     choices: set[int]  # These choices have not ended yet.
     arrived_at: float

@@ -248,13 +248,14 @@ class WorkerSupervisor:
         digest = zlib.crc32(" ".join([worker_id, *(peer.status.id for peer in peers)]).encode())
         behind = settled and any(report.peers_digest != digest for report in reports)
         drain = settled and bool(self._drain_began)
+        drained_s, grace_s = self._drained_for(), self._config.drain_grace_s
         return DesiredState(
             worker_id=worker_id,
             role=role,
             rendezvous=reports[0].rendezvous if reports else "",
             drain=drain,
-            evacuate=drain and self._drained_for() < self._config.drain_grace_s + _NOTICE_S,
-            evacuate_now=self._drained_for() > URGENT_AFTER_SHARE * self._config.drain_grace_s,
+            evacuate=drain and drained_s < grace_s + _NOTICE_S,
+            evacuation_is_urgent=drained_s > URGENT_AFTER_SHARE * grace_s,
             peers=[*map(self._pools.as_peer, peers)] if behind else None,
             peers_digest=digest,
             known_pairs=[*{report.pairs_digest for report in reports}],

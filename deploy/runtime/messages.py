@@ -60,7 +60,7 @@ class DesiredState(Struct, frozen=True, kw_only=True):
     rendezvous: str = ""
     drain: bool = False
     evacuate: bool = False  # The drain still has time to move the cache.
-    evacuate_now: bool = False  # That time is too short to wait for the remaining requests.
+    evacuation_is_urgent: bool = False  # That time is too short to wait for running requests.
     peers: list[WorkerStatus] | None = None  # This is None if the rank's list is up to date.
     peers_digest: int = 0
     # The controller has the lists of pairs with these digests. An earlier release sends None.

@@ -80,7 +80,7 @@ class RankRunner:
                 worker.switch_role(desired.role, desired.worker_id)
             elif desired.drain and worker.status().state == "ready":
                 worker.drain()
-            worker.evacuate(desired.evacuate, desired.evacuate_now)
+            worker.evacuate(desired.evacuate, desired.evacuation_is_urgent)
             if desired.peers is not None:
                 worker.set_peers(desired.peers)
                 self._peers_digest = desired.peers_digest

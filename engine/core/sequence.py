@@ -30,7 +30,8 @@ class SequenceStatus(enum.Enum):
 class PageTable:
     """A sequence's pages in one KV group. Entry i covers the tokens from i * page_tokens on."""
 
-    pages: "array[int]"  # Like its tokens, a long sequence's pages would be slow as a list.
+    # The garbage collector would walk every entry of a list, for each choice of a long prompt.
+    pages: "array[int]"
     first: int  # The entries before this one have left the sliding window, and were released.
     found: int = 0  # This is the first entry that is needed and was not in the prefix cache.
     uploaded: int = 0  # The runner has the entries before this one.

@@ -22,7 +22,10 @@ class _Turns:
 
 
 def budgeted_grammar(sequence: Sequence, tokens_in_flight: int = 0) -> str | None:
-    """An answer's first mask is free, since it was built when the grammar was compiled."""
+    """Return the grammar whose budget pays for a sequence's next mask, if any.
+
+    An answer's first mask is free, since it was built when the grammar was compiled.
+    """
     if sequence.sampling and len(sequence.tokens) + tokens_in_flight > sequence.prompt_length:
         return sequence.sampling.grammar
     return None
