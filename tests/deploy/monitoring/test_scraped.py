@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +115,8 @@ def watched(promtool, tiny_model, tmp_path_factory):
             done.set()
         for each in clients:
             each.result()
-        prometheus.wait_for("max_over_time(kvferry_router_num_requests_running[3s]) == 0")
+        # Short requests fit between two scrapes, so an idle gauge would not show that all is seen.
+        prometheus.wait_for(f"min(timestamp(up)) > {time.time()}")
         yield SimpleNamespace(server=server, prometheus=prometheus)
 
 
@@ -154,15 +156,20 @@ def test_the_reasons_add_up_to_the_tokens_that_no_cache_served(watched):
     assert sum(reasons) == asked - cached
 
 
-def test_status_has_the_hit_rates_that_prometheus_has(watched):
-    table = kvferry("status", "--url", watched.server.url, "--api-key", "key", check=True).stdout
-    for place in "prefill-0", "decode-0":
+@pytest.mark.parametrize("place", ["prefill-0", "decode-0"])
+def test_status_has_the_hit_rates_that_prometheus_has(watched, place):
+    def agree():
+        table = kvferry("status", "--url", watched.server.url, "--api-key", "key", check=True)
         (share,) = watched.prometheus.values(
             f'kvferry_worker_cached_tokens_total{{instance="{place}"}}'
             " / kvferry_worker_prompt_tokens_total"
         )
         assert 0 < share < 1
-        assert re.search(rf"^{place}-\w+ +ready .* {share:.1%} *$", table, re.MULTILINE), table
+        print(share, table.stdout)
+        return re.search(rf"^{place}-\w+ +ready .* {share:.1%} *$", table.stdout, re.MULTILINE)
+
+    # Each of the two hears of a worker's last request after a delay of its own.
+    wait_for(agree, "the two hit rates to agree")
 
 
 def test_the_alerts_read_series_that_exist(watched):
