@@ -16,11 +16,13 @@ Generate = Callable[..., list[list[int]]]
 def build_engine(model: dict[str, Any], **settings: Any) -> Any:
     # vLLM's environment need not have kvferry's dependencies.
     from engine.engine import Engine
+    from engine.models.loader import default_block_size
     from engine.runner.model_runner import load_runner
     from protocol.config import EngineConfig
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model))
+        settings.setdefault("block_size", default_block_size(Path(folder)))
         return Engine(load_runner(EngineConfig(folder=folder, load_format="dummy", **settings)))
 
 

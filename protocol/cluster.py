@@ -199,7 +199,10 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
         Positive | None,
         about("The longest prompt plus answer. By default, what the model and both pools hold."),
     ] = None
-    block_size: Annotated[Positive | None, about("Tokens in a page of the KV pool.")] = None
+    block_size: Annotated[
+        Positive | None,
+        about("Tokens in a page of the KV pool. A model of over 2^18 positions defaults to 64."),
+    ] = None
     enable_prefix_caching: Annotated[bool, about("Reuse the pages of earlier prompts.")] = True
     speculative_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=16)] | None,

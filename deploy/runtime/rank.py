@@ -119,7 +119,7 @@ class RankRunner:
         pool = config.pool(assignment.role)
         folder = download.fetch_small_files(config)
         tokenizer = download.fetch_tokenizer(config) or folder
-        from engine.models.loader import check_model
+        from engine.models.loader import check_model, default_block_size
 
         check_model(folder, tokenizer, config.max_model_len)
         weights = ThreadPoolExecutor(1).submit(download.fetch_weights, config, folder)
@@ -151,6 +151,7 @@ class RankRunner:
             node.host,
             folder=str(folder),
             tokenizer=str(tokenizer),
+            block_size=config.block_size or default_block_size(folder),
             gpu=gpu,
             memory_bytes=desired.budget.memory_bytes,
             cpu_threads=desired.budget.cpu_threads,

@@ -15,7 +15,12 @@ from engine.models import Model
 from engine.models.registry import read_config
 from engine.tokenizer_files import read_tokenizer, tokenizer_file
 from hardware.platform import ResolvedConfig
+from protocol.config import EngineConfig
 from protocol.errors import ConfigError
+
+# A worker's loop spends some 3 us on each page of a prompt that comes or goes, while its other
+# streams wait. This keeps that wait near 50 ms.
+MAX_PAGES_IN_CONTEXT = 1 << 14
 
 
 def check_model(folder: Path, tokenizer_folder: Path, max_model_len: int | None) -> None:
@@ -30,6 +35,13 @@ def check_model(folder: Path, tokenizer_folder: Path, max_model_len: int | None)
                 f"--tokenizer does not fit the model: {path} has {tokens:,} tokens, "
                 f"and the model {config.vocab_size:,}"
             )
+
+
+def default_block_size(folder: Path) -> int:
+    """Return a page's tokens. They depend on the model alone, so that all its workers agree."""
+    _, config = read_config(folder)
+    usual = EngineConfig(folder=str(folder)).block_size
+    return usual if config.max_position_embeddings <= usual * MAX_PAGES_IN_CONTEXT else 4 * usual
 
 
 def _check_method(setup: ResolvedConfig, model: Model) -> None:

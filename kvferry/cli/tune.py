@@ -63,6 +63,9 @@ def tune(
 
 def engines_to_tune(config: ClusterConfig, folder: Path) -> list[EngineConfig]:
     """Return the first rank of each role, with random weights, or one if the roles are alike."""
+    from engine.models.loader import default_block_size
+
+    config = replace(config, block_size=config.block_size or default_block_size(folder))
     engines: list[EngineConfig] = []
     for pool in map(config.pool, ROLES):
         parallel = ParallelConfig(tp=pool.tp, dp=pool.dp)

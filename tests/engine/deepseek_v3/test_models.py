@@ -20,7 +20,7 @@ from tests.engine.spec_decode.injection import inject_drafts
 from tests.engine.spec_decode.test_head import DRAFTS, assert_drafts_match, watch_head
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.ranks import Group
-from tests.support.serving import wait_for
+from tests.support.serving import serve, wait_for
 from tests.worker.ranks import ranks
 from tests.worker.rig import Rig
 from tests.worker.test_fetch import held_by
@@ -118,22 +118,40 @@ def test_the_mtp_module_drafts_like_its_oracle_across_the_pair(tmp_path, family)
     assert hits == [0, 32, 16]  # A row of the module depends on the token after it.
 
 
-def logits_on_triton(folder, prompt):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("positions", "flags", "block_size"),
+    [(1 << 18, (), 16), (1 << 20, (), 64), (1 << 20, ("--block-size", 16), 16)],
+)
+def test_a_very_long_context_has_larger_pages_by_default(tmp_path, positions, flags, block_size):
+    folder = save_tiny(tmp_path, "glm", max_position_embeddings=positions)
+    flags += "--device", "cpu", "--dtype", "float32", "--min-remote-tokens", 0
+    with serve(folder, *flags, "--kv-cache-tokens", 2048) as server, server.client() as client:
+        assert_greedy(folder, random_prompt(150), server.complete(random_prompt(150)))
+        workers = client.get("/cluster", cast_to=object)["workers"]
+    assert [worker["model"]["prefix_block"] for worker in workers] == [block_size] * 2
+
+
+def logits_on_triton(folder, prompt, block_size):
     kernels = dict.fromkeys((*GRAPH_KERNELS, "norm"), "triton")
-    driver = Driver(small_runner(folder, kernels=kernels))
+    driver = Driver(small_runner(folder, kernels=kernels, block_size=block_size))
     return torch.cat([driver.prompt_logits(0, part) for part in (prompt[:-2], prompt[-2:])])
 
 
-def test_a_model_on_triton_kernels_equals_transformers(interpreted, tmp_path):
+@pytest.mark.parametrize(
+    ("block_size", "length"), [(16, 8), pytest.param(64, 70, marks=pytest.mark.slow)]
+)
+def test_a_model_on_triton_kernels_equals_transformers(interpreted, tmp_path, block_size, length):
     layers = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "index_topk": 4}
-    folder, prompt = save_tiny(tmp_path, "glm", **layers), random_prompt(8)
-    logits = interpreted(logits_on_triton, folder, prompt)
+    folder, prompt = save_tiny(tmp_path, "glm", **layers), random_prompt(length)
+    logits = interpreted(logits_on_triton, folder, prompt, block_size)
     torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu
-def test_answers_in_cuda_graphs_equal_transformers(folder):
-    with Rig(folder, device="cuda", dtype="float32", max_num_seqs=4) as rig:
+@pytest.mark.parametrize("block_size", [16, 64])
+def test_answers_in_cuda_graphs_equal_transformers(folder, block_size):
+    with Rig(folder, device="cuda", dtype="float32", max_num_seqs=4, block_size=block_size) as rig:
         assert rig.decode.status.kernels["graphs"] == "on"
         assert_greedy(folder, random_prompt(70), rig.ask(random_prompt(70), 20).tokens)
 
