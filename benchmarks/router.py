@@ -14,6 +14,7 @@ import resource
 import socket
 import statistics
 import time
+from array import array
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -147,8 +148,8 @@ async def agent_streams(folder: str, dialect: Dialect, output: Output) -> list[F
 async def added_ttft(folder: str, repeats: int) -> list[Figure]:
     """Measure a request through the router, less the same one sent straight to the worker."""
     body = json.dumps(chat(TEXT * repeats, 1))
-    prompt = Tokenizer(folder).encode(TEXT * repeats, False)
-    request = Generate(request_id=0, prompt=prompt, sampling=SamplingParams(max_tokens=1))
+    prompt = array("I", Tokenizer(folder).encode(TEXT * repeats, False))
+    request = Generate(request_id=0, prompt=prompt.tobytes(), sampling=SamplingParams(max_tokens=1))
     codec, routed, direct = Codec(SECRET, Outputs), [], []
     async with rig(folder, step_s=1) as (session, _, decode):
         with zmq.asyncio.Context.instance().socket(zmq.DEALER) as dealer:

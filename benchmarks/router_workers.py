@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -60,9 +61,9 @@ class PrefillWorker(Port):
         self._cache: OrderedDict[int, None] = OrderedDict()
         self._busy = asyncio.Lock()
 
-    async def read(self, prompt: list[int]) -> int:
+    async def read(self, request: Generate) -> int:
         """Compute a prompt, and return how many of its tokens were cached."""
-        hashes = PrefixHashes(BLOCK)
+        prompt, hashes = array("I", request.prompt), PrefixHashes(BLOCK)
         hashes.extend(prompt, len(prompt) - 1)
         names = [short_hash(digest) for digest in hashes.digests]
         async with self._busy:
@@ -115,7 +116,7 @@ class DecodeWorker(Port):
         task.add_done_callback(self.tasks.discard)
 
     async def _admit(self, peer: bytes, request: Generate) -> None:
-        cached = await self.prefills[request.prefill].read(request.prompt) if request.prefill else 0
+        cached = await self.prefills[request.prefill].read(request) if request.prefill else 0
         deltas = self._deltas(request)
         prefilled = Prefilled(request_id=request.request_id, cached_tokens=cached)
         self.send(peer, Outputs(events=[prefilled, next(deltas)]))

@@ -8,6 +8,7 @@ from benchmarks.router_dialects import DIALECTS, SCHEMA, Dialect
 from protocol.requests import MAX_CHOICES
 from router.api import schema
 from router.api.dialects.completions import MAX_PROMPTS
+from router.api.dialects.responses.reply import MAX_REPEATED_BYTES
 from router.api.preprocessor import MAX_TOKENIZE_LENGTH
 from router.text.large_json import MAX_KEYS
 
@@ -51,6 +52,8 @@ def completion_cases() -> Iterator[Case]:
     yield case("1M token ids", 1_040_000)
     yield case("2 prompts of 1M token ids", 1_000_000, 2)
     yield case("1,024 prompts of 2,000 token ids", 2000, MAX_PROMPTS)
+    texts = [f"{i} {prose(4000)}" for i in range(MAX_PROMPTS)]
+    yield case("1,024 prompts of text", 0, prompt=texts)
     yield case("1,024 choices, streamed", 10, 8, **most, stream=True, logprobs=20)
     yield case("32 overlapping stops, n=128", 10, **most, stop=stops, max_tokens=300, stream=True)
     yield case("2^18 allowed tokens", 10, allowed_token_ids=[*range(1 << 18)])
@@ -107,7 +110,11 @@ def conversation_cases(dialect: Dialect) -> Iterator[Case]:
     )
     enum = {"enum": [1000.5] * 2_000_000}
     yield case("a tool of 2M values, refused", lambda: tools(enum, 1) | {"stream": False}, 400)
-    yield case("2M values of metadata", lambda: {"metadata": {"a": [1000.5] * 2_000_000}})
+    repeats = "responses" in dialect.path  # Its reply repeats the metadata, up to a limit.
+    values = {"metadata": {"a": [1000.5] * 2_000_000}}
+    yield case("2M values of metadata", lambda: values, 400 if repeats else 200)
+    longest = {"metadata": {"a": prose(MAX_REPEATED_BYTES - 4096)}}
+    yield case("4 MiB of metadata", lambda: longest)
     yield case("2^17 keys of metadata", lambda: {"metadata": dict.fromkeys(range(MAX_KEYS), 0)})
     yield case("1M keys, refused", lambda: {"metadata": dict.fromkeys(range(1_000_000), 0)}, 413)
     yield case("a lone surrogate in 16 MiB", lambda: said("\ud83d") | {"user": prose(BODY)})

@@ -64,7 +64,7 @@ class Worker(DecodeWorker):
             return [Logprobs(-1.2345678, [*range(1000, 1000 + top)], [-2.3456789] * top, 1)] * count
 
         id, sampling = request.request_id, request.sampling
-        of_prompt = scores(sampling.prompt_logprobs, len(request.prompt) - 1)
+        of_prompt = scores(sampling.prompt_logprobs, request.prompt_length - 1)
         prefilled = Prefilled(request_id=id, cached_tokens=0, prompt_logprobs=of_prompt)
         self.send(peer, Outputs(events=[prefilled]))
         left = sampling.max_tokens

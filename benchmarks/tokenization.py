@@ -23,13 +23,10 @@ import aiohttp
 import psutil
 import uvloop
 from huggingface_hub import snapshot_download
-from msgspec import Raw
 from msgspec.structs import replace
 
 from benchmarks.router import TEXT, Figure, Rig, chat, run_router
-from benchmarks.router_workers import MODEL, SECRET, DecodeWorker
-from protocol.requests import Cancel, Generate, WatchCache
-from protocol.wire import Codec
+from benchmarks.router_workers import MODEL, DecodeWorker
 from router.config import RouterConfig
 from router.text.tokenizer import Tokenizer
 
@@ -40,12 +37,6 @@ STEP_S = 0.002
 PAUSE_S = 0.02
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
 Body = dict[str, Any]
-
-
-class UnreadGenerate(Generate, frozen=True, kw_only=True, tag="Generate"):
-    """Leaves the prompt packed, or the simulated worker would itself stall the measured stream."""
-
-    prompt: Raw  # type: ignore[assignment]
 
 
 def source_code(tokenizer: Tokenizer, count: int) -> list[str]:
@@ -78,7 +69,6 @@ def document(pieces: list[str]) -> Body:
 @contextlib.asynccontextmanager
 async def rig(folder: str, answer: list[int], block: int) -> AsyncIterator[Rig]:
     decode = DecodeWorker(answer, STEP_S, [])
-    decode.codec = Codec(SECRET, UnreadGenerate | Cancel | WatchCache)
     model = replace(MODEL, max_model_len=1 << 20, prefix_block=block)
     membership = decode.membership()
     membership = replace(membership, workers=[replace(membership.workers[0], model=model)])

@@ -1,8 +1,8 @@
 """Measures how long the worst legal requests hold up a real decode worker's loop.
 
-Run `python -m benchmarks.worker_stalls [WORD...]`, where the words choose cases. The model has V4's
-KV layout and computes nothing, so what is left of each turn is the host's work, which a GPU would
-wait for. Run it on an idle machine. It exits with 1 if a turn is over 100 ms.
+Run `python -m benchmarks.worker_stalls [WORD...]`, where the words choose cases. Each model has a
+real KV layout and computes nothing, so what is left of each turn is the host's work, which a GPU
+would wait for. Run it on an idle machine. It exits with 1 if a turn is over 100 ms.
 """
 
 import argparse
@@ -18,21 +18,36 @@ from unittest import mock
 import torch
 from llguidance import LLMatcher
 
-from benchmarks.shapes import FLASH_8_LAYERS
+from benchmarks.shapes import FLASH_8_LAYERS, QWEN3
 from benchmarks.stack import save_model
 from benchmarks.stall_cases import CONTEXT
 from benchmarks.stalls import LIMIT_MS
 from engine.batch import Batch
+from engine.models.loader import default_block_size
 from engine.runner.model_runner import ModelRunner
+from protocol.config import ReuseConfig
 from protocol.requests import MAX_CHOICES
 from router.api import schema
 from tests.engine.deepseek_v4.tiny import FLASH_LIKE
 from tests.worker.rig import Rig
 
+HOST_TIER_GIB = 1.0
 VOCABULARY = 2048  # It is small, since a GPU would do the work on the logits.
-SHAPE = FLASH_8_LAYERS | FLASH_LIKE | {"vocab_size": VOCABULARY, "eos_token_id": VOCABULARY - 1}
-SHAPE |= {"sliding_window": 128, "max_position_embeddings": CONTEXT}
-LONGEST_PROMPT = 1_040_000
+COMMON = {"vocab_size": VOCABULARY, "eos_token_id": VOCABULARY - 1, "hidden_size": 64}
+COMMON |= {"max_position_embeddings": CONTEXT}
+NARROW = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
+DENSE = QWEN3 | NARROW | COMMON | {"intermediate_size": 64}
+# The last two have the longest contexts for their sizes of page, as GLM-5 and Kimi-K2 do.
+LAYOUTS = {
+    "V4": FLASH_8_LAYERS | FLASH_LIKE | COMMON | {"sliding_window": 128},
+    "pages of 64": DENSE,
+    "pages of 16": DENSE | {"max_position_embeddings": CONTEXT // 4},
+}
 
 
 class Case(NamedTuple):
@@ -44,7 +59,7 @@ class Case(NamedTuple):
     sampling: dict[str, Any]
 
 
-def cases() -> Iterator[Case]:
+def cases(context: int) -> Iterator[Case]:
     properties = {f"p{i}": {"type": "string"} for i in range(4000)}
     wide = {"type": "object", "properties": properties, "required": [*properties]}
     allowed = [*range(VOCABULARY)] * (schema.MAX_ALLOWED_TOKEN_IDS // VOCABULARY)
@@ -56,14 +71,15 @@ def cases() -> Iterator[Case]:
         "20 logprobs": {"logprobs": 20},
         "a schema of 4,000 properties": {"grammar": LLMatcher.grammar_from_json_schema(wide)},
     }
-    yield Case("1M tokens", LONGEST_PROMPT, 1, {})
-    for size, tokens in ("10", 10), ("100k", 100_000), ("1M", LONGEST_PROMPT):
+    longest = context - 2048
+    yield Case(f"{longest:,} tokens", longest, 1, {})
+    for tokens in 10, 100_000, longest:
         for name, sampling in fields.items():
-            yield Case(f"{size} tokens, n=128, {name}", tokens, MAX_CHOICES, sampling)
+            yield Case(f"{tokens:,} tokens, n=128, {name}", tokens, MAX_CHOICES, sampling)
 
 
 def compute_nothing(runner: ModelRunner, batch: Batch) -> torch.Tensor:
-    return batch.select(torch.zeros(len(batch.token_ids), SHAPE["hidden_size"]))
+    return batch.select(torch.zeros(len(batch.token_ids), COMMON["hidden_size"]))
 
 
 def longest_turn_ms(rig: Rig, case: Case) -> float:
@@ -89,23 +105,33 @@ def longest_turn_ms(rig: Rig, case: Case) -> float:
     return 1000 * longest
 
 
+def measure(layout: str, words: list[str]) -> Iterator[float]:
+    sizes = {"kv_cache_tokens": 2 * CONTEXT, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
+    every = cases(LAYOUTS[layout]["max_position_embeddings"])
+    chosen = [c for c in every if any(word in f"{layout}: {c.name}" for word in words)]
+    if not chosen:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(Path(folder), LAYOUTS[layout])
+        sizes["block_size"] = default_block_size(Path(folder))
+        reuse = ReuseConfig(kv_offloading_size=HOST_TIER_GIB)  # The presets have a host tier too.
+        with Rig(folder, backend="shm", load_format="dummy", reuse=reuse, **sizes) as rig:
+            gc.freeze()  # A serving worker does the same.
+            for case in chosen:
+                yield (turn_ms := longest_turn_ms(rig, case))
+                print(f"{layout + ': ' + case.name:70}{turn_ms:6.0f} ms", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="only the cases whose names hold one of these")
-    words, worst = parser.parse_args().words or [""], 0.0
+    words = parser.parse_args().words or [""]
     torch.set_num_threads(1)
-    sizes = {"kv_cache_tokens": 2 * CONTEXT, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
     with (
-        tempfile.TemporaryDirectory() as folder,
         mock.patch.object(ModelRunner, "_forward", compute_nothing),
         mock.patch("tests.worker.rig.Node._poison_unused_pages"),
     ):
-        save_model(Path(folder), SHAPE)
-        with Rig(folder, backend="shm", load_format="dummy", **sizes) as rig:
-            gc.freeze()  # A serving worker does the same.
-            for case in [c for c in cases() if any(word in c.name for word in words)]:
-                worst = max(worst, turn_ms := longest_turn_ms(rig, case))
-                print(f"{case.name:58}{turn_ms:6.0f} ms", flush=True)
+        worst = max(turn_ms for layout in LAYOUTS for turn_ms in measure(layout, words))
     raise SystemExit(worst > LIMIT_MS)
 
 

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from decode_worker.validation import validate_request
 from engine.core.scheduler import EngineOutput
 from engine.core.sequence import Sequence, SequenceStatus
@@ -20,7 +18,7 @@ log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 8192
 # A turn forks choices with this many tokens in all, so that the other streams go on meanwhile.
-FORKED_TOKENS_PER_TURN = 1 << 20
+FORKED_TOKENS_PER_TURN = 1 << 18
 RETIRING = "the decode worker is changing its role"
 
 
@@ -29,8 +27,7 @@ class DecodeRequest:
     """A router's request, and the sequences that are computing its choices."""
 
     caller: Address
-    message: Generate  # Its prompt is empty, since the array below holds that in less memory.
-    prompt: "array[int]"
+    message: Generate
     choices: set[int]  # These choices have not ended yet.
     arrived_at: float
     sequences: list[Sequence] = field(default_factory=list)
@@ -134,17 +131,16 @@ class DecodeRole:
         key = (caller, message.request_id)
         if key in self._requests:
             return
-        rest, prompt = replace(message, prompt=()), array("I", message.prompt)
-        request = DecodeRequest(caller, rest, prompt, set(message.choices), self._context.clock())
+        request = DecodeRequest(caller, message, set(message.choices), self._context.clock())
         self._requests[key] = request
-        if fault := validate_request(rest, prompt, self._engine.runner.info):
+        if fault := validate_request(message, self._engine.runner.info):
             self._fail(request, "invalid", fault)
         elif self._retiring:
             self._fail(request, "overloaded", RETIRING)
         elif len(self._requests) > MAX_REQUESTS:
             self._fail(request, "overloaded", f"{self._context.id} holds {MAX_REQUESTS} requests")
         else:
-            log.info("request %s has %d prompt tokens", message.trace_id, len(message.prompt))
+            log.info("request %s has %d prompt tokens", message.trace_id, message.prompt_length)
             sampling = message.sampling
             top = None if message.emitted else sampling.prompt_logprobs
             # In these cases the prompt is a sequence of its own, from which the choices fork.
@@ -160,8 +156,8 @@ class DecodeRole:
         threshold = message.min_remote_tokens if configured is None else configured
         grammar = message.sampling.grammar
         sequence = Sequence(
-            token_ids=request.prompt + array("I", message.emitted_by(choice)),
-            prompt_length=len(request.prompt),
+            token_ids=message.prompt + array("I", message.emitted_by(choice)).tobytes(),
+            prompt_length=message.prompt_length,
             sampling=None if choice is None else message.sampling,
             choice=choice or 0,
             cache_salt=message.cache_salt,
@@ -182,7 +178,7 @@ class DecodeRole:
             self.transfer_failed(sequence, reason)
             return
         request = TransferRequest(
-            tokens=sequence.tokens.tobytes(),
+            tokens=message.prompt + sequence.tokens[sequence.prompt_length :].tobytes(),
             targets=[],
             cache_salt=sequence.cache_salt,
             top_prompt_logprobs=sequence.top_prompt_logprobs,

@@ -1,10 +1,8 @@
 """The router checks requests too, but nothing that a peer sends may crash a worker."""
 
-from array import array
-
 import numpy as np
 
-from protocol.requests import Generate
+from protocol.requests import TOKEN_BYTES, Generate
 from protocol.status import ModelInfo
 from protocol.wire import MAX_FRAME_BYTES
 
@@ -16,9 +14,11 @@ MAX_PROMPT_LOGPROB_BYTES = MAX_FRAME_BYTES * 7 // 12  # This holds 699,050 posit
 MAX_LABEL_CHARACTERS = 4096
 
 
-def validate_request(request: Generate, prompt: "array[int]", model: ModelInfo) -> str | None:
+def validate_request(request: Generate, model: ModelInfo) -> str | None:
     """Return why this worker cannot serve the request, or None if it can."""
-    sampling, length = request.sampling, len(prompt)
+    sampling, length = request.sampling, request.prompt_length
+    if len(request.prompt) % TOKEN_BYTES:
+        return f"the prompt's {len(request.prompt)} bytes are no whole number of token ids"
     if not length:
         return "the prompt is empty"
     for label in ("cache_salt", "trace_id", "prefill"):
@@ -36,7 +36,7 @@ def validate_request(request: Generate, prompt: "array[int]", model: ModelInfo) 
     if shared or any(len(answer) >= sampling.max_tokens for answer in answers if answer):
         return "only one unfinished choice can be continued from each answer"
     named = sampling.stop_token_ids, sampling.logit_bias, sampling.allowed_token_ids
-    token_lists = ([np.asarray(prompt).max()], *answers, *named)
+    token_lists = ([np.frombuffer(request.prompt, np.uint32).max()], *answers, *named)
     if (highest := max(max(ids, default=0) for ids in token_lists)) >= model.vocab_size:
         return f"token id {highest} is outside the vocabulary of {model.vocab_size}"
     if sampling.allowed_token_ids and sampling.grammar:

@@ -9,11 +9,13 @@ rows change a sum except by rare chance. The sums detect faults, not forgery.
 """
 
 import itertools
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import astuple
 
 from hardware.copies import upload
 from hardware.memory import GpuPool, HostPool, Pool, SideQueue
@@ -52,7 +54,8 @@ def row_table(layout: PoolLayout, index: int, rows: Sequence[PageRows]) -> np.nd
     """Return (byte offset of the first listed row in plane 0, that row, row count) by page."""
     group = layout.kv_groups[index]
     try:
-        table = np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, 3)
+        fields = itertools.chain.from_iterable(map(astuple, rows))
+        table = np.fromiter(fields, np.int64).reshape(-1, 3)
     except OverflowError as error:
         raise WireError(f"a page or row of KV group {group.name} is out of range") from error
     pages, first_rows, counts = table.T
@@ -123,6 +126,10 @@ def _sum_group(pool: Pool, group: KVCacheGroup, table: np.ndarray) -> bytes:
         word_keys = _mix(np.arange(first_row * row_words, (first_row + rows) * row_words)) | 1
         words = _listed_words(pool, group, offset, rows)
         sums[page] = np.einsum("pw,w->p", words, word_keys).reshape(heads, planes) @ plane_keys
+        # NumPy drops the GIL too briefly for a waiting thread to take it, and yet each drop
+        # restarts that thread's timer. So the worker's loop could wait until the last page.
+        if page % 64 == 63:
+            time.sleep(1e-5)
     return sums.tobytes()
 
 

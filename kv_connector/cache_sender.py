@@ -1,5 +1,7 @@
 """Answers a fetch from the prefix cache, or from its tier in host memory."""
 
+from msgspec.structs import replace
+
 from engine.core.prefix_cache import PrefixCache
 from kv_connector.context import WorkerContext
 from kv_connector.kv_sender import GrantRefused, KVSender
@@ -80,5 +82,5 @@ class CacheSender(KVSender):
         piece = []
         for own, unsent, cut in zip(self._pages, self._unsent, cuts, strict=True):
             first = len(own) - len(unsent)  # Both lists end with the prefix's last page.
-            piece.append([part._replace(page=own[first + i]) for i, part in enumerate(unsent[cut])])
+            piece.append([replace(part, page=own[first + i]) for i, part in enumerate(unsent[cut])])
         return piece

@@ -5,7 +5,6 @@ Allocation, prefix caching, transfer and the fingerprint work from these and kno
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -105,8 +104,11 @@ class KVCacheGroup(Struct, frozen=True, kw_only=True):
         return block // self.page_tokens - self.first_live_page(block)
 
 
-class PageRows(NamedTuple):
-    """Consecutive rows within one page. The page's other rows may be someone else's."""
+class PageRows(Struct, frozen=True, array_like=True, gc=False):
+    """Consecutive rows within one page. The page's other rows may be someone else's.
+
+    A long prompt has thousands. As tuples, they would set off a full garbage collection.
+    """
 
     page: int
     first_row: int  # This counts from the start of the sequence.

@@ -1,6 +1,5 @@
 """Messages between the router and the workers."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -12,6 +11,8 @@ FailureCause = Literal["invalid", "overloaded", "handoff"]
 MAX_LOGPROBS = 20
 LOWEST_LOGPROB = -9999.0  # JSON has neither infinity nor NaN.
 MAX_CHOICES = 128
+# Prompts travel as the bytes of an `array("I")`, since a list of a million takes 50 ms to read.
+TOKEN_BYTES = 4
 # A router adds this to the priorities of a tenant that must yield to the others.
 YIELDING_PRIORITY = 1 << 31
 
@@ -69,7 +70,7 @@ class Generate(Message, frozen=True, kw_only=True):
     """Hands a request to a decode worker, its only owner."""
 
     request_id: int  # It is unique among this sender's requests, and new at each retry.
-    prompt: Sequence[Count]
+    prompt: bytes  # Each id takes TOKEN_BYTES.
     sampling: SamplingParams
     choices: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_CHOICES)] = (0,)
     # A single choice has already emitted these tokens on another worker. They count towards
@@ -88,6 +89,10 @@ class Generate(Message, frozen=True, kw_only=True):
     waited_s: Seconds = 0.0  # This long has passed since the request arrived at the router.
     held_prefix: HeldPrefix | None = None  # Whichever worker computes the prompt may fetch this.
     priority: int = 0  # As in vLLM, a lower value is served first, and preempted last.
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt) // TOKEN_BYTES
 
     def emitted_by(self, choice: int | None) -> list[int]:
         """Return a choice's tokens so far. None stands for the prompt alone."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from array import array
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from functools import partial
@@ -145,7 +146,7 @@ class Cluster:
         hashes = PrefixHashes(self.model.prefix_block, salt, self.model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
         sampling = SamplingParams(max_tokens=max_tokens)
-        prompt = Prompt(tuple(token_ids), sampling, list(map(short_hash, hashes.digests)))
+        prompt = Prompt(array("I", token_ids), sampling, list(map(short_hash, hashes.digests)))
         outcome = Outcome(len(token_ids), now(), choices)
         emitted: list[list[int]] = [[] for _ in range(choices)]
         generation = Generation(outcome, 0, prompt, emitted, salt, "", now(), tenant)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from msgspec.structs import replace
+
 from benchmarks.simulator.engine import Step
 from benchmarks.simulator.faults import Faults, Violation
 from benchmarks.simulator.memory import Contents, Memory, Rows
@@ -180,7 +182,7 @@ class RankOps:
 
 def _in_pages(rows: Rows, pages: list[list[int]]) -> Rows:
     return [
-        [part._replace(page=page) for part, page in zip(parts, own, strict=True)]
+        [replace(part, page=page) for part, page in zip(parts, own, strict=True)]
         for parts, own in zip(rows, pages, strict=True)
     ]
 

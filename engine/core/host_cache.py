@@ -4,9 +4,9 @@ A sequence's blocks are copied there when it ends. So the device can evict them 
 with nothing to wait for. The tier has the same structure and order of eviction as the device's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import repeat
 
 from engine.core.conversations import EndedSequence
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
@@ -21,7 +21,8 @@ class Offload:
     sequence: EndedSequence
     rows: list[list[PageRows]]  # These are on the device.
     host_pages: list[list[int]]
-    blocks: list[tuple[CachedBlocks, bytes, tuple[int, ...]]]  # The host's cache gains these.
+    # The host's cache gains these blocks, each with its pages.
+    blocks: dict[CachedBlocks, dict[bytes, tuple[int, ...]]]
     held: list[list[int]]  # These are the host's pages of the whole prefix, old and new.
 
 
@@ -34,7 +35,7 @@ class HostCache:
         self._device, self._kv_groups = device, layout.kv_groups
         self._block = prefix_block(layout.kv_groups)
         # These are on their way. Each choice of a request would otherwise copy the prompt again.
-        self._copying: set[tuple[CachedBlocks, bytes]] = set()
+        self._copying = {part: set[bytes]() for part in (self.prefixes.full, self.prefixes.windows)}
         self._resume_points: ResumePoints | None = None
         if prefix_rule(layout.kv_groups).window_blocks:
             self._resume_points = ResumePoints(layout.kv_groups, self.prefixes.windows)
@@ -46,27 +47,24 @@ class HostCache:
         """
         host, device, hashes = self.prefixes, self._device, sequence.hashes
         held: list[list[int]] = [[] for _ in host.pools]
-        offload = Offload(sequence, [[] for _ in held], [[] for _ in held], [], held)
-        # The blocks that it has are held first, or the new ones could evict them.
-        had = list(takewhile(host.full.pages_of.__contains__, hashes))
-        for index in host.full.slices:
-            held[index] += host.full.pages(index, had)
-            host.pools[index].add_refs(held[index])
-        blocks = len(had) if host.full.slices else len(hashes)
-        while blocks < len(hashes) and self._add(offload, host.full, device.full, blocks):
-            blocks += 1
-        for block in reversed(range(blocks)):  # If room is short, the latest window matters most.
-            if device.windows.value(hashes[block]):
-                self._add(offload, host.windows, device.windows, block)
+        offload = Offload(sequence, [[] for _ in held], [[] for _ in held], {}, held)
+        blocks = range(len(hashes))
+        if host.full.slices:
+            blocks = self._add(offload, host.full, device.full, blocks)
+        if host.windows.slices:
+            for block in reversed(blocks):  # If room is short, the latest window matters most.
+                if device.windows.value(hashes[block]):
+                    self._add(offload, host.windows, device.windows, range(block, block + 1))
         device.hold_rows(offload.rows)
         self.offloads.append(offload)
         return offload
 
     def end_offload(self, offload: Offload, copied: bool) -> None:
-        for part, block_hash, pages in offload.blocks:
-            if copied and (part, block_hash) in self._copying:
-                part.store(block_hash, pages)
-            self._copying.discard((part, block_hash))
+        for part, blocks in offload.blocks.items():
+            copying = self._copying[part]
+            for block_hash in filter(copying.__contains__, blocks if copied else ()):
+                part.store(block_hash, blocks[block_hash])
+            copying.difference_update(blocks)
         if self._resume_points:
             hashes, matched, prompt_end = offload.sequence
             for point, block_hash in enumerate(hashes, 1):
@@ -78,37 +76,54 @@ class HostCache:
 
     def clear(self) -> None:
         """Forget every block, those that are on their way included."""
-        self._copying.clear()
+        for copying in self._copying.values():
+            copying.clear()
         self.prefixes.clear()
 
     def forget(self, hashes: Iterable[bytes]) -> None:
         for block_hash in hashes:
             self.prefixes.evict(block_hash)
 
-    def _add(self, offload: Offload, host: CachedBlocks, device: CachedBlocks, block: int) -> bool:
-        """Add one part of a block to a copy, if need be. Return whether the host will have it."""
-        block_hash, pools = offload.sequence.hashes[block], self.prefixes.pools
-        if (host, block_hash) in self._copying:
-            return True
-        if block_hash in host.pages_of:
-            for index in host.slices:
-                pools[index].add_refs(had := host.pages(index, [block_hash]))
-                offload.held[index] += had
-            return True
+    def _add(
+        self, offload: Offload, host: CachedBlocks, device: CachedBlocks, blocks: range
+    ) -> range:
+        """Add one part of these blocks to a copy, if need be. Return those that the host will have.
+
+        It stops at the first block that the device lacks, or for which there is no room.
+        """
+        hashes, pools, copying = offload.sequence.hashes, self.prefixes.pools, self._copying[host]
+        # The blocks that it has are held first, or the new ones could evict them.
+        had = list(filter(host.pages_of.__contains__, hashes[blocks.start : blocks.stop]))
+        for index in host.slices:
+            pools[index].add_refs(pages := host.pages(index, had))
+            offload.held[index] += pages
         sizes = {index: place.stop - place.start for index, place in host.slices.items()}
-        if block_hash not in device.pages_of or any(pools[i].available < sizes[i] for i in sizes):
-            return False
-        pages: list[int] = []
+        room = min(pools[index].available // size for index, size in sizes.items())
+        new: dict[bytes, int] = {}
+        for block in blocks:
+            if (block_hash := hashes[block]) in host.pages_of or block_hash in copying:
+                continue
+            if len(new) == room or block_hash not in device.pages_of:
+                blocks = range(blocks.start, block)
+                break
+            new[block_hash] = block
+        columns: list[list[int]] = []  # Each has the page at one place in every new block.
         for index, size in sizes.items():
-            group, new = self._kv_groups[index], pools[index].allocate(size)
-            first = (block + 1) * self._block // group.page_tokens - size
-            offload.rows[index] += (
-                PageRows(page, entry * group.rows_per_page, group.rows_per_page)
-                for entry, page in enumerate(device.pages(index, [block_hash]), first)
-            )
-            offload.host_pages[index] += new
-            offload.held[index] += new
-            pages += new
-        self._copying.add((host, block_hash))
-        offload.blocks.append((host, block_hash, tuple(pages)))
-        return True
+            offload.rows[index] += self._rows(index, size, new.values(), device.pages(index, new))
+            offload.host_pages[index] += (pages := pools[index].allocate(size * len(new)))
+            offload.held[index] += pages
+            columns += (pages[offset::size] for offset in range(size))
+        if new:
+            copying.update(new)
+            gained = offload.blocks.setdefault(host, {})
+            gained.update(zip(new, zip(*columns, strict=True), strict=True))
+        return blocks
+
+    def _rows(
+        self, index: int, size: int, blocks: Iterable[int], pages: list[int]
+    ) -> Iterator[PageRows]:
+        """Name the rows of a KV group's `pages`, which are the last `size` of each block."""
+        group = self._kv_groups[index]
+        rows, stride = group.rows_per_page, self._block // group.page_tokens
+        starts = [((block + 1) * stride - n) * rows for block in blocks for n in range(size, 0, -1)]
+        return map(PageRows, pages, starts, repeat(rows))

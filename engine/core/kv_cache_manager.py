@@ -11,9 +11,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, takewhile
 
+from msgspec.structs import replace
+
 from engine.core.conversations import EndedSequence, RecentConversations
 from engine.core.host_cache import HostCache
-from engine.core.page_pool import PagePool
+from engine.core.page_pool import PagePool, Pages
 from engine.core.prefix_cache import CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
 from engine.core.scheduler_output import PageCopy, TableWrite
@@ -47,7 +49,7 @@ class KVCacheManager:
         if self._rule.window_blocks:
             self._resume_points = ResumePoints(layout.kv_groups, self.prefixes.windows)
         # For each step in flight, these are the pages to release once it has ended.
-        self._deferred: deque[list[tuple[PagePool, list[int]]]] = deque()
+        self._deferred: deque[list[tuple[PagePool, Pages]]] = deque()
 
     @property
     def tiers(self) -> list[PrefixCache]:
@@ -267,7 +269,7 @@ class KVCacheManager:
     def locate_rows(self, sequence: Sequence, group: int, rows: list[PageRows]) -> list[PageRows]:
         """Find rows that a peer has named by its own pages in this sequence's pages."""
         pages, size = sequence.kv.tables[group].pages, self.kv_groups[group].rows_per_page
-        return [PageRows(pages[first // size], first, count) for _, first, count in rows]
+        return [replace(part, page=pages[part.first_row // size]) for part in rows]
 
     def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
         """Keep the pages of a transfer, which may outlive its sequence. `rows` is by KV group."""
@@ -285,7 +287,7 @@ class KVCacheManager:
                 if rows:
                     yield pages, (part.page for part in rows)
 
-    def _release(self, pages: PagePool, released: list[int]) -> None:
+    def _release(self, pages: PagePool, released: Pages) -> None:
         if self._deferred:
             self._deferred[-1].append((pages, released))
         else:
@@ -318,25 +320,28 @@ class KVCacheManager:
         if sequence.kv.matched_blocks >= first:  # Others may have cached more of it meanwhile.
             since = takewhile(full.pages_of.__contains__, hashes[sequence.kv.matched_blocks :])
             sequence.kv.matched_blocks += len(list(since))
-        for block in range(first, blocks):
-            if pages := self._held_pages(full, sequence, block):
-                full.store(hashes[block], pages, replace_unused=True)
-            if pages := self._held_pages(windows, sequence, block):
-                windows.store(hashes[block], pages)
+        for part in full, windows:
+            for block, pages in self._held_blocks(part, sequence, range(first, blocks)):
+                part.store(hashes[block], pages, replace_unused=part is full)
         sequence.kv.cached_blocks = blocks
         self._value_resume_points(sequence, range(first + 1, blocks + 1))
 
-    def _held_pages(self, part: CachedBlocks, sequence: Sequence, block: int) -> tuple[int, ...]:
-        """Return a sequence's pages for one part of a block, or nothing if it lacks any."""
-        pages: list[int] = []
+    def _held_blocks(
+        self, part: CachedBlocks, sequence: Sequence, blocks: range
+    ) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """Yield each of these blocks of which a sequence holds one whole part, with its pages."""
+        held: Iterable[int] = blocks
+        columns: list[Pages] = []  # Each has the page at one place in every block.
         for index, place in part.slices.items():
             table = sequence.kv.tables[index]
-            end = (block + 1) * self.block // self.kv_groups[index].page_tokens
-            start = end - (place.stop - place.start)
-            if not table.holds(start):
-                return ()
-            pages += table.pages[start:end]
-        return tuple(pages)
+            stride = self.block // self.kv_groups[index].page_tokens
+            uncached = stride - (place.stop - place.start)
+            if table.first > blocks.start * stride:
+                held = [block for block in held if table.holds(block * stride + uncached)]
+            entries = table.pages[blocks.start * stride : blocks.stop * stride]
+            columns += (entries[offset::stride] for offset in range(uncached, stride))
+        for block in held if columns else ():
+            yield block, tuple([column[block - blocks.start] for column in columns])
 
     def _prompt_end(self, sequence: Sequence) -> int:
         return (sequence.prompt_length - 1) // self.block

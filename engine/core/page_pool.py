@@ -1,9 +1,15 @@
 """Reference counts for the pages of one KV group."""
 
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
 
 from engine.core.eviction import EvictionQueue
 from protocol.status import PageCounts
+
+Pages = Sequence[int]
+MANY_PAGES = 256  # For more pages than this, a call of NumPy is quicker than a loop.
 
 
 class PagePool:
@@ -18,7 +24,7 @@ class PagePool:
         self.total = total
         self._evict = evict
         self._free = list(reversed(range(total)))
-        self._ref_counts = [0] * total
+        self._ref_counts = array("i", [0]) * total
         self._evictable = EvictionQueue()
         self._hash_of: dict[int, bytes] = {}
         self._value_of: dict[int, int] = {}
@@ -46,13 +52,17 @@ class PagePool:
             self._ref_counts[page] = 1
         return pages
 
-    def add_refs(self, pages: Iterable[int]) -> None:
+    def add_refs(self, pages: Pages) -> None:
+        if len(pages) > MANY_PAGES:
+            pages = self._change_shared(pages, 1)
         for page in pages:
             if not self._ref_counts[page]:
                 self._evictable.remove(page)
             self._ref_counts[page] += 1
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Pages) -> None:
+        if len(pages) > MANY_PAGES:
+            pages = self._change_shared(pages, -1)
         # A prefix is useless without its start, so its last page joins the eviction queue first.
         counts = self._ref_counts
         for page in reversed(pages):
@@ -89,3 +99,16 @@ class PagePool:
         if not self._ref_counts[page]:
             self._evictable.remove(page)
             self._evictable.add(page, value)
+
+    def _change_shared(self, pages: Pages, change: int) -> list[int]:
+        """Add `change` to the counts of the pages that are held before and after. Return the rest.
+
+        The choices of a long prompt have over a million references in all, and can end together.
+        """
+        listed, counts = np.asarray(pages), np.asarray(self._ref_counts)
+        before = counts[listed]
+        step = counts.dtype.type(change)  # With a Python integer, `at` is 25 times slower.
+        np.add.at(counts, listed, step)  # Unlike `+=`, this counts a repeated page twice.
+        rest = listed[np.minimum(before, counts[listed]) <= 0]
+        np.subtract.at(counts, rest, step)
+        return rest.tolist()

@@ -139,7 +139,7 @@ class PrefixCache:
 
     def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
         for pool, listed in zip(self.pools, rows, strict=True):
-            pool.add_refs(part.page for part in listed)
+            pool.add_refs([part.page for part in listed])
 
     def release_rows(self, rows: Iterable[list[PageRows]]) -> None:
         for pool, listed in zip(self.pools, rows, strict=True):

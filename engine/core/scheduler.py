@@ -24,6 +24,12 @@ OVERTAKING_DEPTH = 256
 REFUSALS_PER_LOOKUP = 128
 # A sequence waits while this many others fetch from its holder, or reload. Younger ones pass it.
 MAX_FETCHES = 8
+# Announcing a choice's end walks all its blocks, and a request's choices may end in one turn. So
+# only the last ones are announced, as far as they repeat no more blocks than this.
+MAX_REPEATED_BLOCKS = 1 << 12
+# Extra choices join a step only until it uploads this many entries of page tables. All of a
+# request's choices can be ready at once, such as when their grammar has been compiled.
+MAX_TABLE_ENTRIES = 1 << 14
 HOST_TIER = object()  # This is the source of a reload. That of a fetch is its holder's id.
 
 _NO_DRAFTS = PlannedDrafts(0)
@@ -122,9 +128,12 @@ class Scheduler:
 
     def end(self, sequence: Sequence) -> None:
         """Finish a sequence and release its pages. This is safe in any status, and to repeat."""
-        self.cache.announce_end(sequence)
+        is_choice = sequence in sequence.siblings
+        later = len(sequence.siblings) - 1 if is_choice else 0
+        if later * sequence.kv.cached_blocks <= MAX_REPEATED_BLOCKS:
+            self.cache.announce_end(sequence)
         self._remove(sequence)
-        if sequence in sequence.siblings:
+        if is_choice:
             sequence.siblings.remove(sequence)
             if sequence.siblings and not sequence.extra:
                 self._promote(sequence.siblings[0])
@@ -441,6 +450,8 @@ class Scheduler:
         if sequence.req_index is None and (sequence.steps_in_flight or not self._free_indices):
             return True  # A paused choice's last token was sampled at the index that it gave up.
         if sequence.req_index is None and sequence.grammar and not sequence.grammar.done():
+            return True
+        if builder.table_entries >= MAX_TABLE_ENTRIES and sequence.paused:
             return True
         if drafts is None or sequence.req_index is None:  # Drafts are lost with the index.
             drafts = _NO_DRAFTS

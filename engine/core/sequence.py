@@ -39,9 +39,9 @@ class PageTable:
     pinned: range = range(0)  # These entries stay held for a handoff, even behind the window.
 
     @property
-    def held(self) -> list[int]:
+    def held(self) -> "array[int]":
         pinned = self.pages[self.pinned.start : min(self.pinned.stop, self.first)]
-        return (pinned + self.pages[self.first :]).tolist()
+        return pinned + self.pages[self.first :]
 
     def holds(self, entry: int) -> bool:
         return entry >= self.first or entry in self.pinned
@@ -63,7 +63,7 @@ class SequenceKV:
 class Sequence:
     """One choice of a request, or a prompt alone. Once added, only `engine.core` writes it."""
 
-    token_ids: InitVar[Iterable[int]]
+    token_ids: InitVar[Iterable[int] | bytes]  # Bytes are those of an array like `tokens`.
     prompt_length: int
     # With None, all tokens but the last are computed and nothing is sampled. That serves a prefill
     # worker, and a prompt from which several choices will fork.
@@ -108,7 +108,7 @@ class Sequence:
     extra: bool = False
     siblings: "list[Sequence]" = field(default_factory=list)  # These choices have not finished.
 
-    def __post_init__(self, token_ids: Iterable[int]) -> None:
+    def __post_init__(self, token_ids: Iterable[int] | bytes) -> None:
         self.tokens = array("I", token_ids)
 
     @property

@@ -36,10 +36,12 @@ class StepBuilder:
         self.decodes: list[Sequence] = []  # A sequence is repeated for each of its drafts.
         self.chunks: list[tuple[Sequence, int]] = []
         self.prompt_tokens = 0
+        self.table_entries = 0  # The sequences that join the batch bring this many.
         self._admitted: list[Sequence] = []
 
     def assign_index(self, sequence: Sequence, req_index: int) -> None:
         sequence.req_index = req_index
+        self.table_entries += sum(len(table.pages) - table.first for table in sequence.kv.tables)
         sampling = sequence.sampling or _NO_SAMPLING
         key = sampling_key(sampling.seed, sequence.choice)
         self.plan.new_requests.append(NewRequest(req_index, sampling, key))

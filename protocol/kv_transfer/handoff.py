@@ -21,10 +21,17 @@ from msgspec import Meta, Struct
 from protocol.kv_transfer.pairing import PairMessage
 from protocol.kv_transfer.rank_ops import RankOp
 from protocol.layout import KVCacheGroup, PageRows
-from protocol.requests import MAX_LOGPROBS, BroughtTokens, Count, HeldPrefix, Logprobs, Seconds
+from protocol.requests import (
+    MAX_LOGPROBS,
+    TOKEN_BYTES,
+    BroughtTokens,
+    Count,
+    HeldPrefix,
+    Logprobs,
+    Seconds,
+)
 
 CHECKSUMS_DIFFER = "the received pages failed their checksums"
-TOKEN_BYTES = 4
 
 
 class TargetRows(Struct, frozen=True):
@@ -41,8 +48,7 @@ class TargetRows(Struct, frozen=True):
 class TransferRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a grant asks for. A handoff names `tokens`, and a fetch names `block_hashes`."""
 
-    # This is the whole prompt, as 32-bit ids, since a list of a million takes 50 ms to build and
-    # read. The sender computes all but its last token.
+    # This is the whole prompt, in TOKEN_BYTES for each id. The sender computes all but the last.
     tokens: bytes = b""
     targets: list[TargetRows]  # There is one for each KV group.
     checksums: bool = True

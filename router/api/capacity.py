@@ -13,7 +13,7 @@ from router.routing.request_queue import RequestQueue
 
 # These estimate the bytes that Python keeps for each byte, value and container of a JSON body.
 BODY_BYTES, VALUE_BYTES, CONTAINER_BYTES = 2, 48, 128
-PROMPT_TOKEN_BYTES = 12
+PROMPT_TOKEN_BYTES = 12  # This covers a token, its copy in a frame, and a share of a block hash.
 
 
 def parsed_size(raw: bytes) -> int:

@@ -1,8 +1,8 @@
 """Validates a request against the model, and turns it into tokens and sampling parameters."""
 
-import secrets
+import random
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,7 @@ _SAMPLING_DEFAULTS = {
 class Prompt:
     """One tokenized prompt, ready to be placed."""
 
-    # The garbage collector visits a tuple of integers once, and a list in every full collection.
-    token_ids: tuple[int, ...]
+    token_ids: "array[int]"
     sampling: SamplingParams
     hashes: list[int]  # These block hashes guide placement.
     echo: str = ""  # This text goes before the answer.
@@ -109,27 +108,23 @@ class RequestPreprocessor:
     ) -> Prompt:
         if not given:
             raise invalid(request.prompt_field, "is empty")
-        kept = _kept_tokens(request, model)
-        token_ids: Sequence[int]  # An array is quicker to hash than a list.
         if isinstance(given, list):
             check_vocabulary(given, model.vocab_size, request.prompt_field)
-            length, token_ids = len(given), given[kept]
-            listed = list(token_ids)
+            whole = array("I", given)
         else:
-            packed = self._encode(given, request, model)
-            length, token_ids = len(packed), packed[kept]
-            listed = self.tokenizer.as_list(token_ids)
+            whole = self._encode(given, request, model)
+        token_ids = whole[_kept_tokens(request, model)]
         max_tokens = _max_tokens(request, len(token_ids), model)
         sampling = _sampling(request, model, max_tokens, output.grammar)
         salt = request.cache_salt
         hashes = PrefixHashes(model.prefix_block, salt, model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
-        prompt = Prompt(tuple(listed), sampling, [short_hash(digest) for digest in hashes.digests])
+        prompt = Prompt(token_ids, sampling, [short_hash(digest) for digest in hashes.digests])
         prompt.grammar_field = output.grammar_field
-        if request.echo and isinstance(given, str) and length == len(listed):
+        if request.echo and isinstance(given, str) and len(token_ids) == len(whole):
             prompt.echo = given
         elif request.echo:
-            prompt.echo = self.tokenizer.decode(listed)
+            prompt.echo = self.tokenizer.decode(token_ids.tolist())
         return prompt
 
     def _encode(self, text: str, request: InferenceRequest, model: ModelInfo) -> "array[int]":
@@ -233,7 +228,8 @@ def _sampling(
     return SamplingParams(
         max_tokens=max_tokens,
         min_tokens=options.min_tokens,
-        seed=secrets.randbits(63) if options.seed is None else options.seed,
+        # `secrets` drops and retakes the GIL, which over a batch keeps the event loop from it.
+        seed=random.getrandbits(63) if options.seed is None else options.seed,
         stop_token_ids=tuple(sorted({*options.stop_token_ids, *eos})),
         logit_bias=options.logit_bias,
         allowed_token_ids=options.allowed_token_ids or (),

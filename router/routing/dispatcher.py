@@ -171,7 +171,7 @@ class Dispatcher:
         several = attempt.choices if emitted and len(attempt.choices) > 1 else ()
         request = Generate(
             request_id=dispatch.request_id,
-            prompt=generation.prompt.token_ids,
+            prompt=generation.prompt.token_ids.tobytes(),
             sampling=replace(sampling, prompt_logprobs=None) if generation.prefilled else sampling,
             choices=tuple(sorted(attempt.choices)),
             emitted=emitted,

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from array import array
 from dataclasses import dataclass
 
 from protocol.prefix import PrefixHashes, short_hash
@@ -101,7 +102,7 @@ class Placer:
 def _hash_with_answer(attempt: Attempt, model: ModelInfo) -> list[int]:
     generation = attempt.generation
     hashes = PrefixHashes(model.prefix_block, generation.cache_salt, model.prefix_rule.lookahead)
-    tokens = [*generation.prompt.token_ids, *attempt.emitted]
+    tokens = generation.prompt.token_ids + array("I", attempt.emitted)
     hashes.extend(tokens, len(tokens) - 1)
     return list(map(short_hash, hashes.digests))
 

@@ -6,6 +6,7 @@ left to the standard library's Python code, which is far slower but lets other t
 
 import io
 import json
+import json.decoder
 import json.scanner
 import math
 import re
@@ -15,9 +16,13 @@ from typing import Any
 import msgspec
 
 MAX_KEYS = 1 << 17  # This is for one object, which is built in one call in any case.
-# msgspec reads this many commas, or this many quotation marks, in about 40 ms.
-QUICK_COMMAS, QUICK_QUOTES = (1 << 20) + 1024, 2 * MAX_KEYS
+# msgspec reads this many commas, or this many quotation marks, in about 15 ms.
+QUICK_MARKS = 2 * MAX_KEYS
 QUICK_VALUES = 1 << 14  # The standard library writes this many in 10 ms at most.
+# This matches a run of token ids in an array, if another number follows it.
+_TOKEN_IDS = re.compile(
+    r"(?:[ \t\r\n]{0,64}(?:0|[1-9][0-9]{0,9}),){16,8192}(?=[ \t\r\n]{0,64}[0-9])"
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -26,9 +31,7 @@ class TooManyKeys(ValueError):
 
 
 def is_quick_to_read(text: bytes) -> bool:
-    return len(text) <= QUICK_QUOTES or (
-        text.count(b",") <= QUICK_COMMAS and text.count(b'"') <= QUICK_QUOTES
-    )
+    return len(text) <= QUICK_MARKS or max(text.count(b","), text.count(b'"')) <= QUICK_MARKS
 
 
 def read_object(text: str) -> dict[str, Any]:
@@ -43,6 +46,7 @@ def read_object(text: str) -> dict[str, Any]:
 def read_slowly(text: str) -> Any:
     """Unlike msgspec, this takes NaN and lone surrogates. So its result must be `cleaned`."""
     decoder = json.JSONDecoder(object_pairs_hook=_as_object)
+    decoder.parse_array = _read_array  # type: ignore[attr-defined]
     decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     return decoder.decode(text)
 
@@ -50,7 +54,7 @@ def read_slowly(text: str) -> Any:
 def cleaned(value: Any, may_replace: bool) -> Any:
     """Return a value that JSON can hold, or raise ValueError. Lone surrogates may be replaced."""
     if isinstance(value, list):
-        return [cleaned(item, may_replace) for item in value]
+        return [item if type(item) is int else cleaned(item, may_replace) for item in value]
     if isinstance(value, dict):
         return {cleaned(k, may_replace): cleaned(v, may_replace) for k, v in value.items()}
     if isinstance(value, str) and not value.isascii():
@@ -78,6 +82,17 @@ def container_levels(value: Any) -> Iterator[list[Any]]:
         yield containers
         members = (item.values() if isinstance(item, dict) else item for item in containers)
         level = [child for children in members for child in children]
+
+
+def _read_array(place: tuple[str, int], scan_once: Any) -> tuple[list[Any], int]:
+    """Give a long prompt's ids to msgspec in runs, since Python code would take seconds."""
+    (text, start), items = place, []
+    while run := _TOKEN_IDS.match(text, start):
+        items += msgspec.json.decode(f"[{run[0][:-1]}]")
+        start = run.end()
+    rest, end = json.decoder.JSONArray((text, start), scan_once)  # type: ignore[attr-defined]
+    items += rest
+    return items, end
 
 
 def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -13,11 +13,9 @@ white space or have none. kvferry does not, so tokens may differ at those places
 import json
 import re
 import secrets
-from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import numpy as np
 import tokenizers
 from tokenizers import pre_tokenizers
 
@@ -84,7 +82,6 @@ class Tokenizer:
         self.pieces = TokenPieces(self._piece)
         self.cuts = TextCuts(self._backend)
         self.affixes = self._affixes()
-        self._integers = np.arange(self.size).astype(object)
         # Added tokens are matched before this step, which TextCuts need not know of.
         steps = pre_tokenizers.Split(BREAK, "removed"), self._backend.pre_tokenizer
         self._backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
@@ -93,13 +90,6 @@ class Tokenizer:
         # Unlike encode(), the batch call releases the GIL.
         batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return batch[0].ids
-
-    def as_list(self, packed: "array[int]") -> list[int]:
-        """Unpack ids into int objects that all prompts share, saving 32 of 40 bytes a token."""
-        try:
-            return self._integers.take(packed).tolist()
-        except IndexError:  # The vocabulary's ids have gaps.
-            return packed.tolist()
 
     def surely_longer(self, text: str, tokens: int) -> bool:
         """Whether `text` certainly has over `tokens` tokens.

@@ -12,7 +12,7 @@ WORKERS_ACCEPT = DecodeRole.ACCEPTS | KVConnector.ACCEPTS
 CODEC = Codec("secret", WORKERS_ACCEPT)
 GENERATE = Generate(
     request_id=1,
-    prompt=[1, 2, 300],
+    prompt=bytes(range(12)),
     sampling=SamplingParams(max_tokens=4, temperature=0.5, logit_bias={7: 1.0}, grammar="é"),
 )
 GRANT = Grant(
@@ -61,8 +61,9 @@ def test_an_oversized_frame_is_refused_in_both_directions():
 @pytest.mark.parametrize(
     "change",
     [
-        {"prompt": [-1]},
-        {"prompt": [1 << 31]},
+        {"prompt": [1]},
+        {"emitted": [-1]},
+        {"emitted": [1 << 31]},
         {"choices": []},
         {"choices": list(range(129))},
         {"sampling": {"max_tokens": 1, "temperature": float("nan")}},
@@ -72,8 +73,10 @@ def test_an_oversized_frame_is_refused_in_both_directions():
     ],
 )
 def test_values_out_of_range_never_reach_a_worker(change):
+    fields = msgspec.to_builtins(GENERATE, builtin_types=[bytes])
+    assert CODEC.decode(signed(msgspec.msgpack.encode(fields))) == GENERATE
     with pytest.raises(WireError, match="malformed"):
-        CODEC.decode(signed(msgspec.msgpack.encode(msgspec.to_builtins(GENERATE) | change)))
+        CODEC.decode(signed(msgspec.msgpack.encode(fields | change)))
 
 
 def test_a_prompt_that_ends_inside_a_token_id_is_refused():

@@ -9,6 +9,7 @@ import json
 import socket
 import threading
 import time
+from array import array
 
 import openai
 import uvloop
@@ -132,6 +133,7 @@ class SimulatedWorker:
                 events = CacheEvents(reset=True, stored=list(self.cached))
                 self.send_frame(router, self._codec.encode(events))
             elif isinstance(message, Generate):
+                message = replace(message, prompt=array("I", message.prompt).tolist())
                 self.generates.append(message)
                 self.active[router, message.request_id] = set(message.choices)
                 self._tasks.append(asyncio.create_task(self._generate(router, message)))

@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from hardware.checksums import start_checksums
 from hardware.memory import allocate_pool
@@ -59,8 +60,8 @@ def test_swapped_words_a_zeroed_layer_and_flipped_signs_change_the_sum(pages):
 
 def test_sums_follow_the_position_and_not_the_page_or_head(pages):
     pages.bytes[2] = pages.bytes[1, ::-1]
-    assert pages.sums(LISTED._replace(page=2)) == pages.sums(LISTED)[::-1]
-    assert not set(pages.sums(LISTED._replace(first_row=9))) & set(pages.sums(LISTED))
+    assert pages.sums(replace(LISTED, page=2)) == pages.sums(LISTED)[::-1]
+    assert not set(pages.sums(replace(LISTED, first_row=9))) & set(pages.sums(LISTED))
 
 
 def test_the_sums_of_several_calls_concatenate(pages):

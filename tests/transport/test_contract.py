@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from protocol.config import TransportConfig
 from protocol.errors import TransportError, WireError
@@ -94,7 +95,7 @@ class Contract:
 
     def test_pages_have_the_same_checksums_where_they_land(self):
         rows, pages = [PageRows(9, 5, 11), PageRows(63, 16, 16), PageRows(0, 32, 3)], [30, 1, 62]
-        landed = [listed._replace(page=page) for listed, page in zip(rows, pages, strict=True)]
+        landed = [replace(listed, page=page) for listed, page in zip(rows, pages, strict=True)]
         sent = self.writer.checksums(LAYOUT, [rows])
         assert self.target.checksums(LAYOUT, [landed]) != sent
         self.writer.write(page_spans(LAYOUT, LAYOUT, 0, rows, pages).tolist())

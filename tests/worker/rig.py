@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from array import array
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -182,7 +183,7 @@ class Rig:
     def submit(self, prompt, max_tokens=8, decode=None, request=None, **sampling):
         message = Generate(
             request_id=next(self._ids),
-            prompt=prompt,
+            prompt=array("I", prompt).tobytes(),
             sampling=SamplingParams(max_tokens=max_tokens, **sampling),
             prefill=self.prefill and self.prefill.id,
         )

@@ -439,6 +439,8 @@ def test_a_grant_out_of_range_is_refused(folder, change, complaint):
     [
         ([], {}, "empty"),
         ([5, VOCAB_SIZE], {}, "outside the vocabulary"),
+        ([5, (1 << 32) - 1], {}, "outside the vocabulary"),
+        ([], {"request": {"prompt": bytes(7)}}, "7 bytes are no whole number of token ids"),
         ([5], {"logit_bias": {VOCAB_SIZE: 1.0}}, "outside the vocabulary"),
         ([5], {"max_tokens": 1024}, "limit of 1024 tokens"),
         ([5], {"request": {"emitted": [5] * 8}}, "unfinished"),

@@ -108,8 +108,10 @@ def test_prompt_logprobs_of_the_longest_prompts_are_taken_and_fit_in_a_frame(top
 
     def problem(tokens):
         sampling = SamplingParams(max_tokens=1, seed=0, prompt_logprobs=top)
-        request = Generate(request_id=0, prompt=[5] * tokens, sampling=sampling)
-        return validate_request(request, array("I", request.prompt), model)
+        request = Generate(
+            request_id=0, prompt=array("I", [5] * tokens).tobytes(), sampling=sampling
+        )
+        return validate_request(request, model)
 
     model = ModelInfo(max_model_len=1 << 21, vocab_size=1 << 18, eos_token_ids=(), prefix_block=16)
     assert problem(length) is None and "too many for logprobs" in problem(2 * length)

@@ -170,7 +170,7 @@ class ChatReply(ChoicesReply):
         fields: JsonObject = {}
         choice, count = self._answer.choices[0], self._body.prompt_logprobs
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = choice.prompt.token_ids
+            fields["prompt_token_ids"] = iter(choice.prompt.token_ids)
         if count is not None:
             fields["prompt_logprobs"] = ranked_prompt_logprobs(choice, count)
         return fields

@@ -81,7 +81,7 @@ class CompletionsReply(ChoicesReply):
             "finish_reason": choice.finish_reason,
         }
         if choice.is_first and body.return_token_ids:
-            fields["prompt_token_ids"] = choice.prompt.token_ids
+            fields["prompt_token_ids"] = iter(choice.prompt.token_ids)
         if choice.is_first and body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = ranked_prompt_logprobs(choice, body.prompt_logprobs)
         return fields

@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.core.scheduler import MAX_TABLE_ENTRIES
 from engine.core.sequence import Sequence, SequenceStatus
 from protocol.overtaking import PromptWork
 from protocol.requests import SamplingParams
@@ -70,11 +71,12 @@ def test_a_handoff_does_not_wait_for_prompts_that_are_computed_here():
     assert remote in bare.step()
 
 
-def fork(bare, n, max_tokens):
-    parent = bare.add(text(300, "parent"))
-    bare.step()
+def fork(bare, n, max_tokens, length=300):
+    parent = bare.add(text(length, "parent"))
+    while parent.status is not SequenceStatus.PREFILLED:
+        bare.step()
     sampling = SamplingParams(max_tokens=max_tokens)
-    choices = [Sequence(parent.tokens[:], 300, sampling, choice=i) for i in range(n)]
+    choices = [Sequence(parent.tokens[:], length, sampling, choice=i) for i in range(n)]
     for choice in choices:
         bare.scheduler.fork(parent, choice)
     bare.scheduler.end(parent)
@@ -92,6 +94,29 @@ def test_64_choices_take_the_whole_batch_only_while_nobody_else_wants_it(max_num
     bare.finish(*others, *choices)
     assert {len(choice.answer) for choice in choices} == {20}
     assert not bare.scheduler.counters.preemptions and not bare.cache.counts().held
+
+
+def test_the_choices_of_a_long_prompt_bring_their_page_tables_over_several_steps():
+    bare = Bare(1 << 20, max_num_seqs=64)
+    choices = fork(bare, 64, max_tokens=20, length=200_000)
+    other = bare.add(text(100, "other"), max_tokens=5)
+    entries = sum(len(table.held) for table in choices[0].kv.tables)
+    first = bare.step()
+    assert other in first and len(first) - 1 == -(-MAX_TABLE_ENTRIES // entries) < 16
+    bare.finish(other, *choices)
+    assert {len(choice.answer) for choice in choices} == {20}
+
+
+@pytest.mark.parametrize(("length", "announced"), [(1000, 16), (300_000, 4)])
+def test_of_a_long_prompts_choices_only_the_last_are_announced(length, announced):
+    bare, ended = Bare(1 << 20, max_num_seqs=16), []
+    choices = fork(bare, 16, max_tokens=20, length=length)
+    assert len(bare.cache.conversations) == 1  # The prompt itself has been announced.
+    bare.cache.end_watchers.append(ended.append)
+    for choice in choices:
+        bare.scheduler.end(choice)
+    assert [len(each.hashes) for each in ended] == [length // bare.cache.block] * announced
+    assert not bare.cache.counts().held
 
 
 @pytest.mark.parametrize("steps_before", [300, 700])

@@ -148,7 +148,7 @@ def test_pieces_add_up_to_the_json_and_stay_small():
 def test_a_body_of_very_many_values_is_read_and_written_like_any_other(monkeypatch, ending):
     raw = b'{"a": {"b": [1, "\\n", true]}, "prompt": %b}' % ending
     quickly = body_json.decode_object(raw)
-    for name in "QUICK_QUOTES", "QUICK_VALUES":
+    for name in "QUICK_MARKS", "QUICK_VALUES":
         monkeypatch.setattr(large_json, name, -1)
     assert body_json.decode_object(raw) == large_json.read_object(raw.decode()) == quickly
     assert large_json.dumps(quickly, ensure_ascii=False) == json.dumps(quickly, ensure_ascii=False)
@@ -163,6 +163,20 @@ def test_a_body_of_very_many_values_is_read_and_written_like_any_other(monkeypat
     ):
         with pytest.raises(ApiError, match=problem):
             body_json.decode_object(broken)
+
+
+@pytest.mark.parametrize("separator", [",", ", ", ",\r\n\t", " ," + " " * 70])
+@pytest.mark.parametrize("count", [16, 17, 8193, 20_000])
+def test_runs_of_token_ids_are_read_as_the_standard_library_reads_them(separator, count):
+    ids = separator.join(map(str, range(count)))
+    for rest in "", ".5", "e2", ",-1", ',"1,2"', f",[{ids}],{ids}", "0" * 30:
+        assert large_json.read_slowly(text := f"[{ids}{rest}]") == json.loads(text)
+    for broken in f"[{ids},]", f"[,{ids}]", f"[{ids},01,{ids}]", f"[{ids},,1]", f"[{ids}":
+        with pytest.raises(json.JSONDecodeError) as expected:
+            json.loads(broken)
+        with pytest.raises(json.JSONDecodeError) as found:
+            large_json.read_slowly(broken)
+        assert found.value.pos == pytest.approx(expected.value.pos, abs=1)
 
 
 def test_a_long_answer_keeps_every_logprob_in_order(cluster, router):

@@ -7,6 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from router.api.dialects.responses.reply import MAX_REPEATED_BYTES
 from router.api.dialects.responses.tools import CustomInput
 from tests.router.api.dialects import SCHEMA, hermes, server_events
 from tests.router.simulated import MODEL
@@ -50,6 +51,20 @@ def test_a_plain_question(cluster, router):
     assert prompt.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<")
     count = router.client.responses.input_tokens.count(input="Hi", instructions="Be brief.")
     assert count.input_tokens == reply.usage.input_tokens == len(cluster.generates[0].prompt)
+
+
+@pytest.mark.parametrize("field", ["metadata", "text"])
+def test_what_a_response_repeats_has_a_limit(cluster, router, field):
+    def fields(size):
+        if field == "metadata":
+            return {field: {"note": "é" * (size // 2)}}
+        return {field: {"format": {"type": "text", "description": "é" * (size // 2)}}}
+
+    largest = fields(MAX_REPEATED_BYTES - 200)
+    assert checked_stream(router, **largest)[-1]["response"][field] == largest[field]
+    with pytest.raises(openai.BadRequestError, match="too large for the response") as refusal:
+        router.client.responses.create(model=MODEL, input="Hi", **fields(MAX_REPEATED_BYTES))
+    assert refusal.value.param == field and len(cluster.generates) == 1
 
 
 def test_the_order_of_events(mirrored):

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import asdict
 
 from router.api.answer import Answer
 from router.api.dialects.blocks import BlockReply, named_event
@@ -15,13 +16,16 @@ from router.api.dialects.responses.output import (
     ReasoningItem,
     call_item,
 )
-from router.api.dialects.responses.request import ResponsesBody
+from router.api.dialects.responses.request import ResponsesBody, TextFormat
 from router.api.dialects.responses.tools import ToolSet
 from router.api.pieces import encode
-from router.errors import CONTEXT_EXCEEDED, ApiError
+from router.errors import CONTEXT_EXCEEDED, ApiError, invalid
 from router.text.conversation import JsonObject
 from router.text.events import CallArguments, CallStart, Event, Reasoning, Text
 from router.text.large_json import dumps
+
+# A stream's first and last events are written at once, while every other stream waits.
+MAX_REPEATED_BYTES = 4 << 20
 
 
 class ResponsesReply(BlockReply):
@@ -123,15 +127,25 @@ class ResponsesReply(BlockReply):
 
 
 def repeated_fields(body: ResponsesBody) -> JsonObject:
-    """Encode, once, the fields of any size that a stream repeats three times."""
-    fields = {"instructions": body.instructions, "tools": body.tools, "metadata": body.metadata}
-    return {name: Raw(dumps(value, separators=(",", ":"))) for name, value in fields.items()}
+    """Encode, once, the large fields that a stream repeats three times."""
+    fields = {name: getattr(body, name) for name in ("instructions", "tools", "tool_choice")}
+    text_format = (body.text and body.text.format) or TextFormat("text")
+    given = {name: value for name, value in asdict(text_format).items() if value is not None}
+    fields |= {"metadata": body.metadata, "text": {"format": given}}
+    encoded = {
+        name: dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+        for name, value in fields.items()
+    }
+    if sum(map(len, encoded.values())) > MAX_REPEATED_BYTES:
+        problem = f"{', '.join(encoded)} together are over {MAX_REPEATED_BYTES} bytes"
+        largest = max(encoded, key=lambda name: len(encoded[name]))
+        raise invalid(largest, f"is too large for the response to repeat: {problem}")
+    return {name: Raw(value) for name, value in encoded.items()}
 
 
 def _constant_fields(answer: Answer, body: ResponsesBody) -> JsonObject:
     """A response repeats the settings that it was made with."""
     sampling = answer.choices[0].prompt.sampling if answer.choices else body
-    text_format = body.text.format if body.text else None
     return {
         "id": f"resp_{answer.trace_id}",
         "object": "response",
@@ -140,10 +154,8 @@ def _constant_fields(answer: Answer, body: ResponsesBody) -> JsonObject:
         "max_output_tokens": body.max_output_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
         "reasoning": {"effort": body.reasoning.effort if body.reasoning else None, "summary": None},
-        "text": {"format": text_format or {"type": "text"}},
         "truncation": "disabled",
         "previous_response_id": None,
         "background": False,
