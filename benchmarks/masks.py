@@ -18,18 +18,22 @@ from engine.sample.grammar import Grammars, mask_words
 from protocol.requests import MAX_CHOICES, SamplingParams
 from protocol.status import ModelInfo
 
-STEPS = 40
+STEPS = 160
 GRAMMARS = {
     "any JSON object": LLMatcher.grammar_from_json_schema({"type": "object"}),
     "a rule for each character": LLMatcher.grammar_from_lark("start: c*\nc: /./"),
     "a regex with many states": LLMatcher.grammar_from_regex("(.*[aeiou].{8}){3}"),
+    "the same after 24 digits": LLMatcher.grammar_from_regex("[0-9]{24}(.*[aeiou].{8}){3}"),
+    "digits, then characters": LLMatcher.grammar_from_lark("start: /[0-9]{24}/ c*\nc: /./"),
 }
 
 
 def time_steps(grammars: Grammars, grammar: str, model: ModelInfo) -> list[tuple[float, int]]:
     """Return each step's milliseconds, and how many choices it held."""
     sampling, rng = SamplingParams(max_tokens=STEPS, grammar=grammar), np.random.default_rng(0)
-    choices = [Sequence([0], 1, sampling, req_index=index) for index in range(MAX_CHOICES)]
+    choices: list[Sequence] = []
+    for index in range(MAX_CHOICES):
+        choices.append(Sequence([0], 1, sampling, req_index=index, siblings=choices))
     grammars.compile(grammar).result()
     steps = []
     for _ in range(STEPS):
@@ -51,7 +55,7 @@ def main() -> None:
     parser.add_argument("tokenizer", type=Path, help="a model's tokenizer.json")
     file = parser.parse_args().tokenizer
     vocab_size = Tokenizer.from_file(str(file)).get_vocab_size()
-    model = ModelInfo(max_model_len=64, vocab_size=vocab_size, eos_token_ids=(1,), prefix_block=16)
+    model = ModelInfo(max_model_len=256, vocab_size=vocab_size, eos_token_ids=(1,), prefix_block=16)
     grammars = Grammars(file, model)
     print(f"{'':28}{'median ms':>10}{'longest ms':>12}{'choices a step':>16}")
     for name, grammar in GRAMMARS.items():

@@ -46,7 +46,7 @@ class Engine:
             self.drafts = DraftManager(
                 runner.speculative_tokens, runner.max_num_seqs, runner.has_drafter
             )
-        self.grammars = Grammars(tokenizer_file, runner.info)
+        self.grammars = Grammars(tokenizer_file, runner.info, runner.speculative_tokens)
         self._logits_processor = LogitsProcessor(runner, self.grammars)
         self._in_flight: deque[InFlightStep] = deque()
         self._relay = relay

@@ -175,6 +175,8 @@ class Scheduler:
             oldest = self.waiting[passed]
             if starved and starved.extra <= oldest.extra:
                 break  # A newcomer would only take the pages that a running sequence lacks.
+            if oldest.extra and builder.table_entries >= MAX_TABLE_ENTRIES:
+                break
             if not self._admit(oldest, output, may_compute=builder.budget > 0):
                 if not self._source_is_busy(oldest):
                     break

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import (
     fill_next_token_bitmask_par,
@@ -75,10 +76,11 @@ def _copies_after(matcher: LLMatcher, drafts: list[int]) -> Iterator[LLMatcher]:
 class Grammars:
     """Keeps a matcher for each sequence with structured output, in step with its tokens."""
 
-    def __init__(self, tokenizer_file: Path | None, model: ModelInfo) -> None:
+    def __init__(self, tokenizer_file: Path | None, model: ModelInfo, drafts: int = 0) -> None:
+        """A step verifies up to `drafts` for each sequence, and each needs a mask."""
         self._tokenizer_file = tokenizer_file
         self._model = model
-        self.budget = MaskBudget()
+        self.budget = MaskBudget(torch.get_num_threads(), drafts)
         self._only_eos = bitmask(model.eos_token_ids, model.vocab_size)
         self._matchers: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
         threading.stack_size(COMPILER_STACK_BYTES)

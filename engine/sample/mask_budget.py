@@ -1,7 +1,8 @@
 """Limits how many of one grammar's masks a step builds.
 
 A mask usually takes microseconds, but some grammars need milliseconds for each. Every answer in the
-step waits for them, so the sequences that share such a grammar take turns.
+step waits for them, so the sequences that share such a grammar take turns. A grammar can also turn
+slow with no warning, so a request with very many choices always takes turns.
 """
 
 from collections import defaultdict
@@ -13,6 +14,7 @@ from engine.core.sequence import Sequence
 # A step's masks must be ready before its model ends, so several threads build them.
 MASK_THREADS = 8
 BUDGET_S = 0.02  # One grammar's masks should take at most this long in a step.
+MASKS_PER_CORE = 8  # A core builds this many of the slowest masks that we know in some 70 ms.
 
 
 @dataclass(slots=True)
@@ -34,7 +36,9 @@ def budgeted_grammar(sequence: Sequence, tokens_in_flight: int = 0) -> str | Non
 class MaskBudget:
     """Learns what each grammar's masks cost, and names the sequences that must skip a step."""
 
-    def __init__(self) -> None:
+    def __init__(self, cores: int, drafts: int) -> None:
+        masks = MASKS_PER_CORE * min(cores, MASK_THREADS)
+        self._choices_per_request = max(MASK_THREADS, masks // (1 + drafts))
         self._turns: dict[str, _Turns] = {}
 
     def skipped(self, running: Iterable[Sequence]) -> set[Sequence]:
@@ -46,6 +50,8 @@ class MaskBudget:
         skipped: set[Sequence] = set()
         for grammar, sequences in sharing.items():
             turns = self._turns[grammar]
+            requests = len({id(sequence.siblings) for sequence in sequences})
+            turns.limit = min(turns.limit, requests * self._choices_per_request)
             # One without a request index may find none free, and would waste a turn.
             skipped.update([s for s in sequences if s.req_index is None][turns.limit :])
             in_batch = [s for s in sequences if s.req_index is not None]

@@ -10,8 +10,10 @@ import torch
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
+from engine.core.sequence import Sequence
 from engine.sample.grammar import Grammars
-from engine.sample.mask_budget import MASK_THREADS
+from engine.sample.mask_budget import MASK_THREADS, MaskBudget
+from protocol.requests import SamplingParams
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import EOS
 from tests.worker.rig import Rig
@@ -239,12 +241,31 @@ def test_choices_with_slow_masks_take_turns_and_nobody_else_waits(
 
 def test_choices_with_quick_masks_soon_share_every_step(folder, monkeypatch):
     monkeypatch.setattr("engine.sample.mask_budget.BUDGET_S", 1e6)
+    monkeypatch.setattr("engine.sample.mask_budget.MASKS_PER_CORE", 40)
     asked = {"request": {"choices": tuple(range(40))}, "grammar": GRAMMAR}
     with Rig(folder, max_num_seqs=40) as rig:
         answer = rig.submit(PROMPT, 30, **asked)
         rig.run_until(lambda: answer.finish_reasons)
         assert min(len(answer.choices[choice]) for choice in range(40)) >= 25
         rig.finish(answer)
+
+
+@pytest.mark.parametrize(
+    ("cores", "drafts", "requests", "in_step"),
+    [(2, 0, 1, 16), (64, 0, 1, 64), (8, 3, 1, 16), (1, 5, 1, 8), (2, 0, 4, 64), (1, 5, 128, 128)],
+)
+def test_quick_masks_never_let_one_request_fill_a_step(cores, drafts, requests, in_step):
+    """They may be slow in the next step, and nothing would tell beforehand."""
+    sampling, siblings = SamplingParams(max_tokens=9, grammar="g"), [[] for _ in range(requests)]
+    running = [
+        Sequence([1, 2], 1, sampling, req_index=index, siblings=siblings[index % requests])
+        for index in range(128)
+    ]
+    budget, served = MaskBudget(cores, drafts), set()
+    for _ in range(20):
+        served.update(step := set(running) - budget.skipped(running))
+        budget.observe("g", len(step), 1e-6)
+    assert len(step) == in_step and served == set(running)
 
 
 def test_choices_that_fork_over_several_turns_are_the_same(rig, monkeypatch):
