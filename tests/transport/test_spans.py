@@ -90,10 +90,11 @@ def row_bytes(layout, page, first_row, rows):
 
 
 def test_page_spans_hold_the_listed_rows_and_no_others():
-    rows, pages = [PageRows(5, 9, 3), PageRows(0, 12, 4), PageRows(2, 16, 1)], [8, 3, 0]
+    parts, pages = [(5, 9, 3), (0, 12, 4), (2, 16, 1)], [8, 3, 0]
+    rows = [PageRows(*listed) for listed in parts]
     expected = [
         pair
-        for listed, page in zip(rows, pages, strict=True)
+        for listed, page in zip(parts, pages, strict=True)
         for pair in zip(
             row_bytes(SOURCE, *listed), row_bytes(TARGET, page, *listed[1:]), strict=True
         )

@@ -252,8 +252,9 @@ def test_a_vocabulary_may_have_gaps(folder, tmp_path):
 @pytest.mark.parametrize("prompt", ["text", [1, 2, 3]])
 def test_the_cycle_collector_does_not_walk_prompts(folder, prompt):
     (prepared,) = job_of(builder(folder), prompt=prompt).prompts
-    gc.collect(0)
-    assert not gc.is_tracked(prepared.token_ids)
+    assert len(prepared.token_ids) > 1 and int not in map(
+        type, gc.get_referents(prepared.token_ids)
+    )
 
 
 def test_the_cycle_collector_does_not_walk_what_a_router_started_with(simulate):
