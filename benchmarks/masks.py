@@ -47,6 +47,7 @@ def time_steps(grammars: Grammars, grammar: str, model: ModelInfo) -> list[tuple
         for choice, mask in zip(batch, masks, strict=True):
             allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0]
             choice.tokens.append(rng.choice(allowed))
+            choice.computed += 1
     return steps
 
 

@@ -115,6 +115,8 @@ def conversation_cases(dialect: Dialect) -> Iterator[Case]:
     yield case("2M values of metadata", lambda: values, 400 if repeats else 200)
     longest = {"metadata": {"a": prose(MAX_REPEATED_BYTES - 4096)}}
     yield case("4 MiB of metadata", lambda: longest)
+    numbers = {"metadata": {"a": [10**4298] * (900 if repeats else 3800)}}
+    yield case("integers of 4,299 digits", lambda: numbers)
     yield case("2^17 keys of metadata", lambda: {"metadata": dict.fromkeys(range(MAX_KEYS), 0)})
     yield case("1M keys, refused", lambda: {"metadata": dict.fromkeys(range(1_000_000), 0)}, 413)
     yield case("a lone surrogate in 16 MiB", lambda: said("\ud83d") | {"user": prose(BODY)})

@@ -28,6 +28,7 @@ from engine.runner.model_runner import ModelRunner
 from protocol.config import ReuseConfig
 from protocol.requests import MAX_CHOICES
 from router.api import schema
+from router.routing.generation import BATCH_CHOICES_PER_WORKER, BATCH_TOKENS_PER_WORKER
 from tests.engine.deepseek_v4.tiny import FLASH_LIKE
 from tests.worker.rig import Rig
 
@@ -51,12 +52,13 @@ LAYOUTS = {
 
 
 class Case(NamedTuple):
-    """One request, with the fields of its SamplingParams."""
+    """One request, with the fields of its SamplingParams, as a router gives it to one worker."""
 
     name: str
     tokens: int
     choices: int
     sampling: dict[str, Any]
+    prompts: int = 1
 
 
 def cases(context: int) -> Iterator[Case]:
@@ -73,6 +75,13 @@ def cases(context: int) -> Iterator[Case]:
     }
     longest = context - 2048
     yield Case(f"{longest:,} tokens", longest, 1, {})
+    for prompts in 2, 16, BATCH_CHOICES_PER_WORKER:
+        tokens = BATCH_TOKENS_PER_WORKER // prompts
+        choices = BATCH_CHOICES_PER_WORKER // prompts
+        name = f"{prompts} prompts of {tokens:,} tokens, n={choices}"
+        yield Case(name, tokens, choices, {}, prompts)
+    for top, tokens in (0, min(longest, 699_000)), (20, 116_000):
+        yield Case(f"{tokens:,} tokens, prompt_logprobs={top}", tokens, 1, {"prompt_logprobs": top})
     for tokens in 10, 100_000, longest:
         for name, sampling in fields.items():
             yield Case(f"{tokens:,} tokens, n=128, {name}", tokens, MAX_CHOICES, sampling)
@@ -93,14 +102,17 @@ def longest_turn_ms(rig: Rig, case: Case) -> float:
         longest = max(longest, time.perf_counter() - began)
         return stepped
 
-    prompt = random.choices(range(VOCABULARY - 1), k=case.tokens)
+    prompts = [random.choices(range(VOCABULARY - 1), k=case.tokens) for _ in range(case.prompts)]
     settings = case.sampling | {"request": {"choices": tuple(range(case.choices))}}
     with mock.patch.object(loop, "run_once", run_once):
-        if failed := rig.ask(prompt, 4, **settings).failed:
-            raise RuntimeError(f"{case.name} failed: {failed.message}")
-        answer = rig.submit(prompt, 1000, **settings)
-        rig.run_until(lambda: len(answer.choices) == case.choices)
-        rig.cancel(answer)
+        answers = [rig.submit(prompt, 4, **settings) for prompt in prompts]
+        rig.finish(*answers)
+        if failures := [answer.failed for answer in answers if answer.failed]:
+            raise RuntimeError(f"{case.name} failed: {failures[0].message}")
+        answers = [rig.submit(prompt, 1000, **settings) for prompt in prompts]
+        rig.run_until(lambda: all(len(answer.choices) == case.choices for answer in answers))
+        for answer in answers:
+            rig.cancel(answer)
         rig.settle()
     return 1000 * longest
 

@@ -115,7 +115,7 @@ class DecodeRole:
         self._counters.handoffs += 1
         self._counters.transfer_s += seconds
         scheduler = self._engine.scheduler
-        scheduler.received(sequence, result.cached_tokens, result.prompt_logprobs or ())
+        scheduler.received(sequence, result.cached_tokens, result.prompt_logprobs)
         self._announce(self._request_of[sequence], sequence, result, seconds)
         if sequence.status is SequenceStatus.PREFILLED:
             self._fork(sequence)
@@ -231,11 +231,10 @@ class DecodeRole:
         if request.announced:
             return
         request.announced = True
-        wants_logprobs = sequence.top_prompt_logprobs is not None
         prefilled = Prefilled(
             request_id=request.message.request_id,
             cached_tokens=min(sequence.cached_tokens, sequence.prompt_length - 1),
-            prompt_logprobs=sequence.prompt_logprobs if wants_logprobs else None,
+            prompt_logprobs=sequence.prompt_logprobs,
             prefill_s=handoff.prefill_s if handoff else None,
             transfer_s=transfer_s,
             brought=(handoff or sequence).brought,

@@ -70,13 +70,12 @@ class PromptSender(KVSender):
         self.stop()
         counters.prompt_tokens += request.prompt_length
         counters.cached_tokens += sequence.cached_tokens
-        wants_logprobs = request.top_prompt_logprobs is not None
         return replace(
             self._result(),
             cached_tokens=sequence.cached_tokens,
             brought=sequence.brought,
             prefill_s=self._prefill_s or 0.0,
-            prompt_logprobs=sequence.prompt_logprobs if wants_logprobs else None,
+            prompt_logprobs=sequence.prompt_logprobs,
         )
 
     def _write_ready_rows(self) -> None:

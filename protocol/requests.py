@@ -1,8 +1,10 @@
 """Messages between the router and the workers."""
 
+import struct
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -50,6 +52,37 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     top_ids: list[Count] = []
     top_logprobs: list[float] = []
     rank: Count = 0  # A prompt's tokens have one: 1 for the likeliest in the vocabulary.
+
+
+class PromptLogprobs(Struct):
+    """The Logprobs of every token of a prompt but the first, packed as 32-bit numbers.
+
+    As objects, those of a long prompt would take a second to decode, while every stream waits.
+    """
+
+    alternatives: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0  # Each token has this many.
+    packed: bytearray = field(default_factory=bytearray)
+
+    def __post_init__(self) -> None:
+        if len(self.packed) % self._layout().size:
+            raise ValueError("the logprobs end in the middle of a token's")
+
+    def __len__(self) -> int:
+        return len(self.packed) // self._layout().size
+
+    def __iter__(self) -> Iterator[Logprobs]:
+        for logprob, rank, *top in self._layout().iter_unpack(self.packed):
+            yield Logprobs(logprob, top[: self.alternatives], top[self.alternatives :], rank)
+
+    def extend(self, entries: list[Logprobs]) -> None:
+        if entries and not self.packed:
+            self.alternatives = len(entries[0].top_ids)
+        pack = self._layout().pack
+        for entry in entries:
+            self.packed += pack(entry.logprob, entry.rank, *entry.top_ids, *entry.top_logprobs)
+
+    def _layout(self) -> struct.Struct:
+        return struct.Struct(f"<fI{self.alternatives}I{self.alternatives}f")
 
 
 class HeldPrefix(Struct, frozen=True):
@@ -113,7 +146,7 @@ class Prefilled(Message, frozen=True, kw_only=True):
 
     request_id: int
     cached_tokens: Count  # A prefix cache supplied this many of the prompt's tokens.
-    prompt_logprobs: list[Logprobs] | None = None  # The first prompt token has no entry.
+    prompt_logprobs: PromptLogprobs | None = None
     # After a handoff, these are the times from the grant to the prefill worker's last step, and
     # from then until now.
     prefill_s: float | None = None

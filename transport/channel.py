@@ -80,12 +80,12 @@ class ZmqChannel:
             nbytes = 0
             for _ in range(0 if isinstance(socket, int) else FRAMES_PER_RECEIVE):
                 try:
-                    frames = socket.recv_multipart(zmq.DONTWAIT)
+                    frames = socket.recv_multipart(zmq.DONTWAIT, copy=False)
                 except zmq.Again:
                     break
-                sender = Address(socket, frames[0] if socket is self._port else None)
+                sender = Address(socket, frames[0].bytes if socket is self._port else None)
                 try:
-                    messages.append((sender, self._codec.decode(frames[-1])))
+                    messages.append((sender, self._codec.decode(frames[-1].buffer)))
                 except WireError as error:
                     self.refused_frames += 1
                     if self.refused_frames.bit_count() == 1:  # Only powers of two are logged.

@@ -1,7 +1,7 @@
 """Decides, in integers, which tokens the next step computes."""
 
 import bisect
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter, countOf, sub
 
@@ -12,7 +12,13 @@ from engine.core.step_builder import PlannedDrafts, ScheduledStep, StepBuilder
 from engine.core.step_limit import StepLimit
 from protocol.overtaking import PromptWork
 from protocol.prefix import Match
-from protocol.requests import YIELDING_PRIORITY, BroughtTokens, FinishReason, Logprobs
+from protocol.requests import (
+    YIELDING_PRIORITY,
+    BroughtTokens,
+    FinishReason,
+    Logprobs,
+    PromptLogprobs,
+)
 from protocol.status import WorkerCounters
 
 Sampled = tuple[Sequence, int, Logprobs | None, FinishReason | None]
@@ -24,8 +30,9 @@ OVERTAKING_DEPTH = 256
 REFUSALS_PER_LOOKUP = 128
 # A sequence waits while this many others fetch from its holder, or reload. Younger ones pass it.
 MAX_FETCHES = 8
-# Announcing a choice's end walks all its blocks, and a request's choices may end in one turn. So
-# only the last ones are announced, as far as they repeat no more blocks than this.
+# Announcing a choice's end walks all its blocks, and a request's choices may end in one turn. So a
+# choice ends silently if its unfinished siblings have more blocks than this together. Its answer
+# then stays cached on the device, but is not offloaded.
 MAX_REPEATED_BLOCKS = 1 << 12
 # Extra choices join a step only until it uploads this many entries of page tables. All of a
 # request's choices can be ready at once, such as when their grammar has been compiled.
@@ -90,10 +97,15 @@ class Scheduler:
         bisect.insort(self.waiting, sequence, key=_by_priority)
 
     def received(
-        self, sequence: Sequence, cached_tokens: int = 0, prompt_logprobs: Iterable[Logprobs] = ()
+        self,
+        sequence: Sequence,
+        cached_tokens: int = 0,
+        prompt_logprobs: PromptLogprobs | None = None,
     ) -> None:
         """Start a sequence whose handoff has been verified, with what its peer reported."""
-        sequence.cached_tokens, sequence.prompt_logprobs = cached_tokens, list(prompt_logprobs)
+        sequence.cached_tokens = cached_tokens
+        if sequence.top_prompt_logprobs is not None:
+            sequence.prompt_logprobs = prompt_logprobs
         self._use_received_pages(sequence)
 
     def fetched(self, sequence: Sequence) -> int:
@@ -200,7 +212,9 @@ class Scheduler:
         plan, page_edge, logprobs = step.plan, self.cache.page_edge, result.logprobs
         tokens = dict(zip(plan.sampled, result.tokens, strict=True))
         for entry, scores in result.prompt_logprobs.items():
-            step.sequences[entry].prompt_logprobs += scores
+            gathered = step.sequences[entry].prompt_logprobs
+            assert gathered is not None
+            gathered.extend(scores)
         previous, nth_draft, run = None, 0, -1
         for entry, sequence in enumerate(step.sequences):
             start, count, token = plan.starts[entry], plan.counts[entry], tokens.get(entry)
@@ -331,7 +345,8 @@ class Scheduler:
             self.counters.device_hit_tokens += 0 if remote else hit
         sequence.computed = resume_at
         sequence.admitted_length = known
-        sequence.prompt_logprobs = []
+        if sequence.top_prompt_logprobs is not None:
+            sequence.prompt_logprobs = PromptLogprobs()
         if remote or sequence.source is not None:
             sequence.status = SequenceStatus.RECEIVING
             self.receiving.add(sequence)

@@ -11,7 +11,13 @@ from typing import Any
 
 from protocol.overtaking import PromptWork
 from protocol.prefix import PrefixHashes
-from protocol.requests import BroughtTokens, FinishReason, HeldPrefix, Logprobs, SamplingParams
+from protocol.requests import (
+    BroughtTokens,
+    FinishReason,
+    HeldPrefix,
+    PromptLogprobs,
+    SamplingParams,
+)
 
 _arrivals = itertools.count()
 
@@ -96,7 +102,7 @@ class Sequence:
     # This is the smallest of its prefix hits, since after a preemption it may hit its own work.
     cached_tokens: int = 0
     brought: BroughtTokens = field(default_factory=BroughtTokens)
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: PromptLogprobs | None = None  # It is set if `top_prompt_logprobs` is.
 
     work: PromptWork | None = None  # Its last lookup left this to compute.
     source: object = None  # That lookup chose to get a prefix from this holder or tier.

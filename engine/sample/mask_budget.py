@@ -6,7 +6,7 @@ slow with no warning, so a request with very many choices always takes turns.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from engine.core.sequence import Sequence
@@ -50,8 +50,9 @@ class MaskBudget:
         skipped: set[Sequence] = set()
         for grammar, sequences in sharing.items():
             turns = self._turns[grammar]
-            requests = len({id(sequence.siblings) for sequence in sequences})
-            turns.limit = min(turns.limit, requests * self._choices_per_request)
+            if len(sequences) > self._choices_per_request:
+                skipped.update(self._surplus_choices(sequences))
+                sequences = [s for s in sequences if s not in skipped]
             # One without a request index may find none free, and would waste a turn.
             skipped.update([s for s in sequences if s.req_index is None][turns.limit :])
             in_batch = [s for s in sequences if s.req_index is not None]
@@ -66,3 +67,13 @@ class MaskBudget:
         if turns := self._turns.get(grammar):
             affordable = int(sequences * BUDGET_S / seconds)
             turns.limit = max(MASK_THREADS, min(affordable, 2 * turns.limit))
+
+    def _surplus_choices(self, sequences: list[Sequence]) -> Iterator[Sequence]:
+        """Yield the choices beyond each request's limit. Those with the fewest tokens go first."""
+        by_request: dict[int, list[Sequence]] = defaultdict(list)
+        for sequence in sequences:
+            if sequence.siblings:
+                by_request[id(sequence.siblings)].append(sequence)
+        for choices in by_request.values():
+            choices.sort(key=lambda choice: (choice.paused, choice.computed))
+            yield from choices[self._choices_per_request :]

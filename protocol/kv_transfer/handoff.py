@@ -27,7 +27,7 @@ from protocol.requests import (
     BroughtTokens,
     Count,
     HeldPrefix,
-    Logprobs,
+    PromptLogprobs,
     Seconds,
 )
 
@@ -77,7 +77,7 @@ class TransferResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cached_tokens: Count = 0
     brought: BroughtTokens = BroughtTokens()
     prefill_s: Seconds = 0.0  # It runs from the grant's arrival to the end of the last step.
-    prompt_logprobs: list[Logprobs] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class AttemptMessage(PairMessage, frozen=True, kw_only=True):

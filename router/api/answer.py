@@ -1,9 +1,9 @@
 """What the router's core has generated for a request, before any dialect spells it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from msgspec import Raw, msgpack
+from msgspec import msgpack
 
 from protocol.requests import Delta, FinishReason, Logprobs
 from router.api.preprocessor import ParsedRequest, Prompt
@@ -13,7 +13,6 @@ from router.text.output import OutputParser
 
 # Logprobs that wait are packed in runs of this many. Freeing millions would pause the streams.
 PACK_LOGPROBS = 256
-_unpack_logprobs = msgpack.Decoder(Logprobs).decode
 
 
 class Choice:
@@ -23,7 +22,7 @@ class Choice:
         self.index = index
         self.parsed = parsed
         self.prompt = prompt
-        self.packed_prompt_logprobs = Raw()  # This is a list of Logprobs, in msgpack.
+        self.prompt_logprobs: Iterable[Logprobs] = ()  # The first token has no entry.
         self.tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # This stop string or stop token ended it.
@@ -68,12 +67,6 @@ class Choice:
         for packed in self._packed_logprobs:
             yield from msgpack.decode(packed, type=list[Logprobs])
         yield from self._logprobs
-
-    def prompt_logprobs(self) -> Iterator[Logprobs]:
-        """Yield an entry for each of the prompt's tokens but the first."""
-        if self.packed_prompt_logprobs:
-            entries = msgpack.decode(self.packed_prompt_logprobs, type=list[Raw])
-            yield from map(_unpack_logprobs, entries)
 
     def clear(self) -> None:
         self.is_first, self.events, self.token_ids = False, [], []

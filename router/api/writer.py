@@ -30,8 +30,7 @@ from router.api.preprocessor import ParsedRequest
 from router.api.sender import ChunkSender
 from router.errors import ApiError, slow_reader
 from router.metrics import Metrics
-from router.routing.generation import Generation
-from router.routing.link import PackedPrefilled
+from router.routing.generation import Generation, PromptBatch
 
 MAX_UNREAD_BYTES = 4 << 20
 # Until it is sent, a token takes about this much memory, and each of its logprobs this much more.
@@ -65,6 +64,10 @@ class ResponseWriter:
                 )
             )
             answer.choices += (Choice(i * n + c, parsed, prompt) for c in range(n))
+        if len(self.generations) > 1:
+            batch = PromptBatch(self.generations)
+            for generation in self.generations:
+                generation.batch = batch
         self._timelines = [generation.timeline for generation in self.generations]
         self.repeats_prompt = _repeats_much_of_prompt(parsed)
         logprobs = 0 if request.logprobs is None else 2 + request.logprobs
@@ -82,10 +85,10 @@ class ResponseWriter:
         answer, first = self._answer, generation.index * self._n
         answer.prompt_tokens += len(generation.prompt.token_ids)
         answer.cached_tokens += event.cached_tokens
-        if isinstance(event, PackedPrefilled) and event.prompt_logprobs:
-            self._use_memory(len(event.prompt_logprobs))
+        if event.prompt_logprobs:
+            self._use_memory(len(event.prompt_logprobs.packed))
             for choice in answer.choices[first : first + self._n]:
-                choice.packed_prompt_logprobs = event.prompt_logprobs
+                choice.prompt_logprobs = event.prompt_logprobs
 
     def advanced(self, generation: Generation, delta: Delta) -> bool:
         if not self._first_token_at:

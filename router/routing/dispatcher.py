@@ -26,13 +26,12 @@ from router.metrics import Metrics
 from router.routing.fair_share import ANSWER_TOKEN_COST, FairShare
 from router.routing.generation import Attempt, Dispatch, Generation
 from router.routing.link import Connect
-from router.routing.load import Lane
 from router.routing.placer import Placer
 from router.routing.poison_guard import PoisonRequestGuard
-from router.routing.policy import Closed, Wait
+from router.routing.policy import Closed
 from router.routing.registry import Clock, WorkerHandle, WorkerRegistry
 from router.routing.request_metrics import RequestMetrics
-from router.routing.request_queue import RequestQueue
+from router.routing.request_queue import Reason, RequestQueue
 from router.routing.retries import RetryPolicy
 
 logger = logging.getLogger(__name__)
@@ -158,7 +157,7 @@ class Dispatcher:
             worker = stalled.decode
             self._retry(stalled, "stalled", f"{worker.id} was silent for {limit:g} s", worker)
 
-    def _try_start(self, attempt: Attempt, closed: Closed, yields: bool) -> Wait | Lane | None:
+    def _try_start(self, attempt: Attempt, closed: Closed, yields: bool) -> Reason | None:
         """Place an attempt and send it to its decode worker, or return why it must wait."""
         generation, now = attempt.generation, self._clock()
         dispatch = self._placer.place(attempt, closed, yields, now)

@@ -5,6 +5,7 @@ a failure, and each Attempt gets a Dispatch when it is placed. Only the Dispatch
 records, except for the fields that name another writer.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -22,6 +23,11 @@ from router.routing.timeline import Timeline
 # gets its retries back. Even so, it has only RETRY_ROUNDS times --max-retries in all.
 PROGRESS_TOKENS = 16
 RETRY_ROUNDS = 3
+# The prompts of a batch can begin, end or turn slow in one step, while a worker's other streams
+# wait. So a decode worker gets only this much of one at a time. A larger prompt goes alone.
+BATCH_TOKENS_PER_WORKER = 1 << 18
+BATCH_CHOICES_PER_WORKER = 256
+BATCH_CHOICES_WITH_GRAMMAR = 16
 
 
 class Listener(Protocol):
@@ -57,6 +63,7 @@ class Generation:
     arrived_at: float
     tenant: str = DEFAULT_TENANT
     priority: int = 0
+    batch: "PromptBatch | None" = None  # It is set if the HTTP request has other prompts too.
     prefilled: bool = False
     prefilled_at: float = 0.0  # This goes back to 0 when the first token arrives.
     advanced_at: float = 0.0
@@ -65,6 +72,29 @@ class Generation:
     timeline: Timeline = field(default_factory=Timeline)  # RequestMetrics writes to this.
     # RequestMetrics notes here how many tokens each worker had cached when it first got the prompt.
     cached_before: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False, frozen=True, slots=True)
+class PromptBatch:
+    """The prompts of one HTTP request. In the queue, it is the reason why some of them wait."""
+
+    generations: list[Generation]
+
+    def full_workers(self, newcomer: "Attempt") -> set[str]:
+        """Name the decode workers that have too much of this batch to take another prompt."""
+        shares: defaultdict[str, float] = defaultdict(float)
+        for generation in self.generations:
+            for attempt in generation.attempts:
+                if attempt.dispatch:
+                    shares[attempt.dispatch.decode.id] += _share_of_worker(attempt)
+        room = 1 - _share_of_worker(newcomer)
+        return {worker for worker, share in shares.items() if share > room}
+
+
+def _share_of_worker(attempt: "Attempt") -> float:
+    prompt = attempt.generation.prompt
+    choices = BATCH_CHOICES_WITH_GRAMMAR if prompt.sampling.grammar else BATCH_CHOICES_PER_WORKER
+    return max(len(prompt.token_ids) / BATCH_TOKENS_PER_WORKER, len(attempt.choices) / choices)
 
 
 @dataclass(eq=False, slots=True)

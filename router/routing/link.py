@@ -8,11 +8,10 @@ from functools import partial
 from typing import Protocol
 
 import zmq
-from msgspec import Raw
 from zmq.utils.monitor import recv_monitor_message
 
 from protocol.errors import WireError
-from protocol.requests import CacheEvents, CommandDone, Delta, Failed, Message, Outputs, Prefilled
+from protocol.requests import CacheEvents, CommandDone, Message, Outputs
 from protocol.wire import MAX_FRAME_BYTES, Codec
 
 logger = logging.getLogger(__name__)
@@ -32,18 +31,6 @@ _OPTIONS = {
     zmq.HEARTBEAT_TIMEOUT: 2_000,
 }
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
-
-
-class PackedPrefilled(Prefilled, frozen=True, kw_only=True, tag="Prefilled"):
-    """Leaves a prompt's logprobs in msgpack. Unpacking millions at once would pause the streams."""
-
-    prompt_logprobs: Raw = Raw()  # type: ignore[assignment]
-
-
-class _PackedOutputs(Outputs, frozen=True, kw_only=True, tag="Outputs"):
-    """Outputs, as a router decodes them."""
-
-    events: list[PackedPrefilled | Delta | Failed]  # type: ignore[assignment]
 
 
 class LinkOwner(Protocol):
@@ -72,7 +59,7 @@ def open_links(secret: str) -> Iterator[Connect]:
     context: zmq.Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 1 << 14)
     try:
-        yield partial(ZmqLink, context, Codec(secret, _PackedOutputs | CacheEvents | CommandDone))
+        yield partial(ZmqLink, context, Codec(secret, Outputs | CacheEvents | CommandDone))
     finally:
         context.destroy(linger=0)
 

@@ -11,12 +11,13 @@ from protocol.status import ModelInfo
 from router.config import RouterConfig
 from router.routing.fair_share import FairShare
 from router.routing.generation import Attempt, Dispatch
-from router.routing.load import Demand, Lane, WorkerLoad
+from router.routing.load import Demand, WorkerLoad
 from router.routing.load_tracker import Charge, LoadTracker
 from router.routing.poison_guard import PoisonRequestGuard
 from router.routing.policy import POLICIES, Closed, Placement, Wait, place
 from router.routing.registry import WorkerRegistry
 from router.routing.request_metrics import RequestMetrics
+from router.routing.request_queue import Reason
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +50,20 @@ class Placer:
 
     def place(
         self, attempt: Attempt, closed: Closed, yields: bool, now: float
-    ) -> Dispatch | Wait | Lane:
+    ) -> Dispatch | Reason:
         registry, prompt, model = self.registry, attempt.generation.prompt, self.registry.model
         if not model or not (registry.ready or self._may_fall_back(attempt, now)):
             return Wait.FULL
         with_prefill = registry.ready and not registry.membership.unified
         if not (candidates := self.guard.candidates(attempt, with_prefill, now)):
             return Wait.SUSPECT
+        decodes, prefills = candidates
+        batch = None if attempt.is_retry else attempt.generation.batch
+        if batch and batch in closed:
+            return batch
+        full = batch.full_workers(attempt) if batch else None
+        if batch and full and not (decodes := [load for load in decodes if load.id not in full]):
+            return batch
         tokens = len(prompt.token_ids) + len(attempt.emitted)
         # The logprobs of a prompt need every token of it computed, so no cache helps then.
         hashes = prompt.hashes if prompt.sampling.prompt_logprobs is None else ()
@@ -71,9 +79,10 @@ class Placer:
         # The other policies ignore the caches, but fetches and metrics still need the hashes.
         aware = self.config.policy == "cache-aware"
         weighed = demand if aware else Demand(tokens, avoid=attempt.avoid, yields=yields)
-        placement = place(POLICIES[self.config.policy], weighed, *candidates, closed)
+        placement = place(POLICIES[self.config.policy], weighed, decodes, prefills, closed)
         if not isinstance(placement, Placement):
-            return placement
+            # Other requests may still have room on the workers that were left out.
+            return batch if batch and full else placement
         decode = registry.workers[placement.decode.worker]
         prefill = registry.workers[placement.prefill.worker] if placement.prefill else None
         if not registry.ready:

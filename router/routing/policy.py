@@ -102,7 +102,7 @@ class Wait(enum.Enum):
 
 
 Loads = Sequence[WorkerLoad]
-Closed = Container[Lane | Wait]  # Older requests are waiting for these reasons.
+Closed = Container[object]  # Older requests are waiting for these reasons.
 Cost = Callable[[WorkerLoad, Demand], float]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from router.config import RouterConfig
 from router.errors import ApiError, no_worker_ready
 from router.routing.fair_share import FairShare
-from router.routing.generation import Attempt
+from router.routing.generation import Attempt, PromptBatch
 from router.routing.load import Lane
 from router.routing.poison_guard import PoisonRequestGuard
 from router.routing.policy import Closed, Wait
@@ -20,6 +20,7 @@ from router.routing.registry import WorkerRegistry
 PLACEMENT_TOKENS = 2048
 # After this many, the event loop gets a turn, so that the streams go on.
 TOKENS_PER_TURN = 1 << 17
+Reason = Wait | Lane | PromptBatch  # A request waits for one of these.
 
 
 @dataclass
@@ -28,7 +29,7 @@ class RequestQueue:
 
     The tenant with the least usage is served first. Its line has retries first, and then goes by
     priority and arrival. A request that waits for room in one Lane of the prefill workers holds up
-    only that lane.
+    only that lane, and a prompt that waits for the others of its batch holds up only that batch.
     """
 
     config: RouterConfig
@@ -37,11 +38,11 @@ class RequestQueue:
     fair_share: FairShare
     # This starts an attempt without using the closed lanes, or says why it cannot. Its last
     # argument says whether the attempt yields to other tenants.
-    try_start: Callable[[Attempt, Closed, bool], Wait | Lane | None]
+    try_start: Callable[[Attempt, Closed, bool], Reason | None]
 
     def __post_init__(self) -> None:
         # Each attempt maps to the reason for which it last had to wait.
-        self.waiting: dict[Attempt, Wait | Lane | None] = {}
+        self.waiting: dict[Attempt, Reason | None] = {}
         self._lines: defaultdict[str, list[Attempt]] = defaultdict(list)
         self._ranks: dict[Attempt, tuple[int, ...]] = {}  # Each line is sorted by these.
         self._arrivals = itertools.count()
@@ -49,7 +50,7 @@ class RequestQueue:
         self._deferred: dict[Attempt, float] = {}
         # Earlier attempts wait for these reasons, so later ones may not take that room. Those that
         # yield have less room than the others, and so a set of their own.
-        self._closed: dict[bool, set[Wait | Lane]] = {False: set(), True: set()}
+        self._closed: dict[bool, set[Reason]] = {False: set(), True: set()}
         self._could_serve_at = self.registry.clock()
 
     def __iter__(self) -> Iterator[Attempt]:
@@ -119,6 +120,8 @@ class RequestQueue:
         for attempt in [a for a in self if now - a.since > limit]:
             if unavailable:
                 yield attempt, no_worker_ready(limit)
+            elif isinstance(self.waiting.get(attempt), PromptBatch):
+                attempt.since = now  # Its request is being served, under the stall deadline.
             elif now - attempt.since <= limit + self.guard.wait_s(attempt):
                 continue  # The time for which a suspect is held does not count against it.
             elif attempt in self._deferred:
@@ -163,7 +166,7 @@ class RequestQueue:
             self._close(reason, yields)
         return reason is None
 
-    def _close(self, reason: Wait | Lane, yields: bool) -> None:
+    def _close(self, reason: Reason, yields: bool) -> None:
         self._closed[True].add(reason)
         self._closed[yields].add(reason)
 

@@ -11,6 +11,7 @@ import json.scanner
 import math
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -23,6 +24,8 @@ QUICK_VALUES = 1 << 14  # The standard library writes this many in 10 ms at most
 _TOKEN_IDS = re.compile(
     r"(?:[ \t\r\n]{0,64}(?:0|[1-9][0-9]{0,9}),){16,8192}(?=[ \t\r\n]{0,64}[0-9])"
 )
+# Reading or writing an integer takes time in the square of its digits.
+_LONG_NUMBER, _DIGITS_TO_ZEROS = b"0" * 100, bytes.maketrans(b"123456789", b"0" * 9)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -31,7 +34,10 @@ class TooManyKeys(ValueError):
 
 
 def is_quick_to_read(text: bytes) -> bool:
-    return len(text) <= QUICK_MARKS or max(text.count(b","), text.count(b'"')) <= QUICK_MARKS
+    if len(text) <= QUICK_MARKS:
+        return True
+    marks = max(text.count(b","), text.count(b'"'))
+    return marks <= QUICK_MARKS and _LONG_NUMBER not in text.translate(_DIGITS_TO_ZEROS)
 
 
 def read_object(text: str) -> dict[str, Any]:
@@ -105,5 +111,8 @@ def _is_quick_to_write(value: Any) -> bool:
     room = QUICK_VALUES
     for containers in container_levels(value):
         if (room := room - sum(map(len, containers))) < 0:
+            return False
+        members = (item.values() if isinstance(item, dict) else item for item in containers)
+        if any(type(each) is int and each.bit_length() > 64 for each in chain(*members)):
             return False
     return True

@@ -5,7 +5,14 @@ from decode_worker.role import DecodeRole
 from kv_connector.connector import KVConnector
 from protocol.errors import WireError
 from protocol.kv_transfer.handoff import Grant, TargetRows, TransferRequest
-from protocol.requests import Cancel, Generate, SamplingParams
+from protocol.requests import (
+    LOWEST_LOGPROB,
+    Cancel,
+    Generate,
+    Logprobs,
+    PromptLogprobs,
+    SamplingParams,
+)
 from protocol.wire import MAX_FRAME_BYTES, PROTOCOL_VERSION, Codec
 
 WORKERS_ACCEPT = DecodeRole.ACCEPTS | KVConnector.ACCEPTS
@@ -77,6 +84,18 @@ def test_values_out_of_range_never_reach_a_worker(change):
     assert CODEC.decode(signed(msgspec.msgpack.encode(fields))) == GENERATE
     with pytest.raises(WireError, match="malformed"):
         CODEC.decode(signed(msgspec.msgpack.encode(fields | change)))
+
+
+def test_prompt_logprobs_cross_whole_or_are_refused():
+    entries = [Logprobs(-i / 8, [i, 1 << 20], [-0.5, LOWEST_LOGPROB], i + 1) for i in range(5)]
+    sent = PromptLogprobs()
+    sent.extend(entries[:2])
+    sent.extend(entries[2:])
+    received = msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=PromptLogprobs)
+    assert len(received) == 5 and list(received) == entries
+    sent.packed.pop()
+    with pytest.raises(msgspec.ValidationError, match="end in the middle"):
+        msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=PromptLogprobs)
 
 
 def test_a_prompt_that_ends_inside_a_token_id_is_refused():

@@ -29,6 +29,7 @@ from protocol.requests import (
     Logprobs,
     Outputs,
     Prefilled,
+    PromptLogprobs,
     WatchCache,
 )
 from protocol.status import Membership, ModelInfo, PairStatus, WorkerStatus
@@ -155,11 +156,14 @@ class SimulatedWorker:
             self._emit(router, Failed(request_id=request.request_id, cause=cause, message="ouch"))
         elif choices:
             cached = max(source.remember(request), 0 if source is self else self.remember(request))
-            scores = [logprobs_of(t, sampling.prompt_logprobs) for t in request.prompt[1:]]
+            scores = None
+            if (top := sampling.prompt_logprobs) is not None:
+                scores = PromptLogprobs()
+                scores.extend([logprobs_of(token, top) for token in request.prompt[1:]])
             prefilled = Prefilled(
                 request_id=request.request_id,
                 cached_tokens=cached,
-                prompt_logprobs=None if sampling.prompt_logprobs is None else scores,
+                prompt_logprobs=scores,
             )
             self._emit(router, prefilled)
             await asyncio.gather(*(self._decode(router, request, c, choices) for c in choices))

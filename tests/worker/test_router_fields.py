@@ -3,10 +3,16 @@
 from array import array
 
 import pytest
-from msgspec import msgpack
 
 from decode_worker.validation import MAX_PROMPT_LOGPROB_BYTES, validate_request
-from protocol.requests import YIELDING_PRIORITY, BroughtTokens, Generate, Logprobs, SamplingParams
+from protocol.requests import (
+    YIELDING_PRIORITY,
+    BroughtTokens,
+    Generate,
+    Logprobs,
+    PromptLogprobs,
+    SamplingParams,
+)
 from protocol.status import ModelInfo
 from protocol.wire import MAX_FRAME_BYTES
 from tests.engine.core.bare import Bare, text
@@ -115,5 +121,6 @@ def test_prompt_logprobs_of_the_longest_prompts_are_taken_and_fit_in_a_frame(top
 
     model = ModelInfo(max_model_len=1 << 21, vocab_size=1 << 18, eos_token_ids=(), prefix_block=16)
     assert problem(length) is None and "too many for logprobs" in problem(2 * length)
-    widest = Logprobs(-0.1, [1 << 17] * top, [-0.1] * top, rank=1 << 17)
-    assert length * len(msgpack.encode(widest)) <= MAX_PROMPT_LOGPROB_BYTES < MAX_FRAME_BYTES
+    one = PromptLogprobs()
+    one.extend([Logprobs(-0.1, [1 << 17] * top, [-0.1] * top, rank=1 << 17)])
+    assert length * len(one.packed) <= MAX_PROMPT_LOGPROB_BYTES < MAX_FRAME_BYTES

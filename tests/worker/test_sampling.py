@@ -251,21 +251,23 @@ def test_choices_with_quick_masks_soon_share_every_step(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cores", "drafts", "requests", "in_step"),
-    [(2, 0, 1, 16), (64, 0, 1, 64), (8, 3, 1, 16), (1, 5, 1, 8), (2, 0, 4, 64), (1, 5, 128, 128)],
+    ("cores", "drafts", "singles", "in_step"),
+    [(2, 0, 0, 16), (64, 0, 0, 64), (8, 3, 0, 16), (1, 5, 0, 8), (2, 0, 100, 16)],
 )
-def test_quick_masks_never_let_one_request_fill_a_step(cores, drafts, requests, in_step):
+def test_quick_masks_never_let_one_request_fill_a_step(cores, drafts, singles, in_step):
     """They may be slow in the next step, and nothing would tell beforehand."""
-    sampling, siblings = SamplingParams(max_tokens=9, grammar="g"), [[] for _ in range(requests)]
-    running = [
-        Sequence([1, 2], 1, sampling, req_index=index, siblings=siblings[index % requests])
-        for index in range(128)
-    ]
-    budget, served = MaskBudget(cores, drafts), set()
-    for _ in range(20):
-        served.update(step := set(running) - budget.skipped(running))
+    sampling, choices = SamplingParams(max_tokens=99, grammar="g"), []
+    choices += (Sequence([1, 2], 1, sampling, req_index=i, siblings=choices) for i in range(128))
+    others = [Sequence([1, 2], 1, sampling, req_index=128 + i) for i in range(singles)]
+    budget = MaskBudget(cores, drafts)
+    for _ in range(40):
+        step = {*choices, *others} - budget.skipped(choices + others)
         budget.observe("g", len(step), 1e-6)
-    assert len(step) == in_step and served == set(running)
+        for sequence in step:
+            sequence.computed += 1
+    assert step.issuperset(others) and len(step) - singles == in_step
+    lengths = [choice.computed for choice in choices]
+    assert min(lengths) >= max(1, max(lengths) - 1)
 
 
 def test_choices_that_fork_over_several_turns_are_the_same(rig, monkeypatch):

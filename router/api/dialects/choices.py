@@ -146,7 +146,7 @@ def ranked_prompt_logprobs(choice: Choice, count: int) -> Iterator[dict[int, Jso
         return {"logprob": max(logprob, LOWEST_LOGPROB), "rank": rank, "decoded_token": text}
 
     yield None
-    scored = zip(choice.prompt.token_ids[1:], choice.prompt_logprobs(), strict=True)
+    scored = zip(choice.prompt.token_ids[1:], choice.prompt_logprobs, strict=True)
     for token_id, entry in scored:
         tokens = {token_id: spell(token_id, entry.logprob, entry.rank)}
         for rank, (other, logprob) in enumerate(alternatives(entry, count), 1):

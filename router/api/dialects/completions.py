@@ -93,7 +93,7 @@ class CompletionsReply(ChoicesReply):
             return chain(choice.prompt.token_ids if echo else (), choice.token_ids)
 
         def entries() -> Iterator[Logprobs | None]:
-            return chain([None] * echo, choice.prompt_logprobs() if echo else (), choice.logprobs())
+            return chain([None] * echo, choice.prompt_logprobs if echo else (), choice.logprobs())
 
         pairs = zip(token_ids(), entries(), strict=True)
         return {

@@ -27,7 +27,7 @@ def submit(rig, prompt, max_tokens=6, **settings):
 def assert_exact(folder, prompt, answer, choice=0):
     assert answer.failed is None, answer.failed
     tokens = answer.choices[choice]
-    reported = (answer.prefilled.prompt_logprobs or []) + answer.logprobs[choice]
+    reported = [*(answer.prefilled.prompt_logprobs or ()), *answer.logprobs[choice]]
     assert len(reported) >= len(tokens) > 0
     logits = oracle_logits(folder, prompt + tokens[:-1])[-len(reported) :]
     assert_logprobs(reported, logits, (prompt + tokens)[-len(reported) :], ALTERNATIVES)

@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 import socket
+from unittest import mock
 
 import pytest
 
@@ -177,6 +178,15 @@ def test_runs_of_token_ids_are_read_as_the_standard_library_reads_them(separator
         with pytest.raises(json.JSONDecodeError) as found:
             large_json.read_slowly(broken)
         assert found.value.pos == pytest.approx(expected.value.pos, abs=1)
+
+
+def test_very_long_integers_are_left_to_the_slow_codecs_and_keep_their_value():
+    value = {"a": [10**4000 + 1] * 100}
+    raw = json.dumps(value).encode()
+    assert not large_json.is_quick_to_read(raw)
+    assert large_json.is_quick_to_read(json.dumps({"a": [10**18] * 20_000}).encode())
+    with mock.patch("json.dumps", side_effect=AssertionError("it would hold the GIL")):
+        assert large_json.dumps(body_json.decode_object(raw)).encode() == raw
 
 
 def test_a_long_answer_keeps_every_logprob_in_order(cluster, router):
