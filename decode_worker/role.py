@@ -202,16 +202,18 @@ class DecodeRole:
             self._end(request)
             return
         self._forking[parent] = sorted(request.choices)
-        self._fork_next(parent)
+        # Caching a long prompt's blocks has already taken this turn's time.
+        if 2 * len(parent.tokens) <= FORKED_TOKENS_PER_TURN:
+            self._fork_next(parent)
 
     def _fork_next(self, parent: Sequence) -> None:
         request, left = self._request_of[parent], self._forking[parent]
         count = max(1, FORKED_TOKENS_PER_TURN // len(parent.tokens))
         for choice in filter(request.choices.__contains__, left[:count]):
             self._engine.scheduler.fork(parent, self._new_sequence(request, choice))
-        del left[:count]
-        if not left:
+        if len(left) < count:  # Ending the parent takes as long as a fork.
             self._drop(request, parent)
+        del left[:count]
 
     def _begin_answer(self, request: DecodeRequest, sequence: Sequence) -> None:
         request.answered = True

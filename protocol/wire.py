@@ -24,15 +24,17 @@ class Codec:
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(accepts)
 
-    def encode(self, message: Message) -> bytes:
-        body = self._encoder.encode(message)
-        if _HEADER_BYTES + len(body) > MAX_FRAME_BYTES:
-            raise WireError(
-                f"a message of {len(body)} bytes is over the limit of {MAX_FRAME_BYTES}"
-            )
-        return bytes([PROTOCOL_VERSION]) + self._tag(body) + body
+    def encode(self, message: Message) -> bytearray:
+        frame = bytearray(_HEADER_BYTES)  # The body is written behind it, and so is never copied.
+        self._encoder.encode_into(message, frame, _HEADER_BYTES)
+        if len(frame) > MAX_FRAME_BYTES:
+            size = len(frame) - _HEADER_BYTES
+            raise WireError(f"a message of {size} bytes is over the limit of {MAX_FRAME_BYTES}")
+        frame[0] = PROTOCOL_VERSION
+        frame[1:_HEADER_BYTES] = self._tag(memoryview(frame)[_HEADER_BYTES:])
+        return frame
 
-    def decode(self, frame: bytes | memoryview) -> Any:
+    def decode(self, frame: bytes | bytearray | memoryview) -> Any:
         if not _HEADER_BYTES < len(frame) <= MAX_FRAME_BYTES:
             raise WireError(f"a frame of {len(frame)} bytes is truncated or oversized")
         if frame[0] != PROTOCOL_VERSION:

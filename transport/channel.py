@@ -67,7 +67,7 @@ class ZmqChannel:
         try:
             if to.identity is not None:
                 to.socket.send(to.identity, zmq.SNDMORE | zmq.DONTWAIT)
-            to.socket.send(frame, zmq.DONTWAIT)
+            to.socket.send(frame, zmq.DONTWAIT, copy=False)  # A frame can have megabytes.
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                 raise

@@ -33,7 +33,7 @@ MAX_FETCHES = 8
 # Announcing a choice's end walks all its blocks, and a request's choices may end in one turn. So a
 # choice ends silently if its unfinished siblings have more blocks than this together. Its answer
 # then stays cached on the device, but is not offloaded.
-MAX_REPEATED_BLOCKS = 1 << 12
+MAX_REPEATED_BLOCKS = 1 << 10
 # Extra choices join a step only until it uploads this many entries of page tables. All of a
 # request's choices can be ready at once, such as when their grammar has been compiled.
 MAX_TABLE_ENTRIES = 1 << 14

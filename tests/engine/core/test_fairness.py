@@ -107,7 +107,7 @@ def test_the_choices_of_a_long_prompt_bring_their_page_tables_over_several_steps
     assert {len(choice.answer) for choice in choices} == {20}
 
 
-@pytest.mark.parametrize(("length", "announced"), [(1000, 16), (300_000, 4)])
+@pytest.mark.parametrize(("length", "announced"), [(1000, 16), (100_000, 3)])
 def test_of_a_long_prompts_choices_only_the_last_are_announced(length, announced):
     bare, ended = Bare(1 << 20, max_num_seqs=16), []
     choices = fork(bare, 16, max_tokens=20, length=length)
