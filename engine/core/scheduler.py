@@ -37,6 +37,9 @@ MAX_REPEATED_BLOCKS = 1 << 10
 # Extra choices join a step only until it uploads this many entries of page tables. All of a
 # request's choices can be ready at once, such as when their grammar has been compiled.
 MAX_TABLE_ENTRIES = 1 << 14
+# A newcomer with more blocks than this is hashed in one step's planning, and admitted in a later
+# one's. Together with the eviction that makes room for it, that would take some 100 ms.
+MANY_BLOCKS = 1 << 13
 HOST_TIER = object()  # This is the source of a reload. That of a fetch is its holder's id.
 
 _NO_DRAFTS = PlannedDrafts(0)
@@ -76,6 +79,7 @@ class Scheduler:
         """The drafter writes `draft_rows_ahead` KV rows beyond those that a step computes."""
         self.cache = cache
         self.waiting: list[Sequence] = []
+        self._unhashed: list[Sequence] = []  # These newcomers have over MANY_BLOCKS.
         self.receiving: set[Sequence] = set()
         self._fetching: dict[Sequence, object] = {}  # These receive from the sources named.
         self._fetched_whole: list[Sequence] = []  # These have yet to be reported as PREFILLED.
@@ -95,6 +99,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._step_limit.in_use |= sequence.priority >= YIELDING_PRIORITY
         bisect.insort(self.waiting, sequence, key=_by_priority)
+        if sequence.kv.hashes is None and len(sequence.tokens) > MANY_BLOCKS * self.cache.block:
+            self._unhashed.append(sequence)
 
     def received(
         self,
@@ -164,7 +170,10 @@ class Scheduler:
         output.prefilled += (s for s in self._fetched_whole if s.status is SequenceStatus.PREFILLED)
         self._fetched_whole.clear()
         self.cache.begin_step()
-        self._admit_overtakers(output)
+        if admitting := not self._unhashed:
+            self._admit_overtakers(output)
+        else:
+            self._look_up(self._unhashed.pop())
         self._pause_extra_choices()
         self._preempt_extra_choices()
         step_tokens = self._step_tokens(drafts or {})
@@ -183,7 +192,7 @@ class Scheduler:
                 if not self.cache.releasing and self.running[-1] is not sequence:
                     self._preempt(self.running[-1])
         passed = 0
-        while passed < min(len(self.waiting), OVERTAKING_DEPTH):
+        while admitting and passed < min(len(self.waiting), OVERTAKING_DEPTH):
             oldest = self.waiting[passed]
             if starved and starved.extra <= oldest.extra:
                 break  # A newcomer would only take the pages that a running sequence lacks.

@@ -3,7 +3,7 @@
 import pytest
 
 from engine.core.host_cache import HostCache
-from engine.core.scheduler import MAX_FETCHES
+from engine.core.scheduler import MANY_BLOCKS, MAX_FETCHES
 from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import KVCacheGroup, layout_for_tokens
 from protocol.requests import HeldPrefix, SamplingParams
@@ -20,6 +20,17 @@ def with_host_tier(pages, **limits):
     bare.cache.host = host = HostCache(layout_for_tokens(FULL, 4096, 0, 0), bare.cache.prefixes)
     bare.cache.end_watchers.append(host.begin_offload)
     return bare, host
+
+
+def test_a_very_long_prompt_is_hashed_a_step_before_it_takes_pages():
+    bare = Bare(2 * MANY_BLOCKS * PAGE, kv_groups=FULL)
+    answer = bare.add(text(20, "answer"), 8)
+    bare.step()
+    long = bare.add(text((MANY_BLOCKS + 1) * PAGE, "long"), 2)
+    assert bare.step() == [answer]
+    assert long.status is SequenceStatus.WAITING and len(long.kv.hashes.digests) == MANY_BLOCKS
+    assert bare.step() == [answer, long]
+    bare.finish(answer, long)
 
 
 def test_only_prompts_for_a_stalled_holder_wait_for_it():
