@@ -38,12 +38,14 @@ def tune(
 
     from deploy.download import pin_model
     from engine import tuning
+    from engine.models.loader import default_block_size
     from hardware.platform import gpu_count, resolve
     from hardware.vendor import has_triton
 
     if not (gpu_count(config.device) and has_triton()):
         raise ConfigError("tuning times Triton kernels: run it on a worker's GPU, with Triton")
     config, folder = pin_model(config)
+    config = replace(config, block_size=config.block_size or default_block_size(folder))
     added: dict[str, TunedTile] = {}
     with Progress() as bar:
         task = bar.add_task("starting", total=None)
@@ -63,9 +65,6 @@ def tune(
 
 def engines_to_tune(config: ClusterConfig, folder: Path) -> list[EngineConfig]:
     """Return the first rank of each role, with random weights, or one if the roles are alike."""
-    from engine.models.loader import default_block_size
-
-    config = replace(config, block_size=config.block_size or default_block_size(folder))
     engines: list[EngineConfig] = []
     for pool in map(config.pool, ROLES):
         parallel = ParallelConfig(tp=pool.tp, dp=pool.dp)

@@ -38,6 +38,7 @@ PLAIN = {
     inspect.BoolType: True,
     inspect.StrType: "é",
     inspect.BytesType: bytes(16),
+    inspect.ByteArrayType: bytes(16),
     inspect.NoneType: None,
 }
 

@@ -132,7 +132,7 @@ def test_a_very_long_context_has_larger_pages_by_default(tmp_path, positions, fl
     assert [worker["model"]["prefix_block"] for worker in workers] == [block_size] * 2
 
 
-def logits_on_triton(folder, prompt, block_size):
+def logits_on_triton(folder, prompt, block_size=16):
     kernels = dict.fromkeys((*GRAPH_KERNELS, "norm"), "triton")
     driver = Driver(small_runner(folder, kernels=kernels, block_size=block_size))
     return torch.cat([driver.prompt_logits(0, part) for part in (prompt[:-2], prompt[-2:])])

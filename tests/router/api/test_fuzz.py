@@ -28,7 +28,7 @@ def test_a_step_that_cannot_be_shown_after_the_headers_is_an_event(simulate, mon
     _, router = simulate()
     lopsided = Logprobs(-1.0, top_ids=[1], top_logprobs=[])
     monkeypatch.setattr("tests.router.simulated.logprobs_of", lambda *_: lopsided)
-    reply = router.request(PATH, {"prompt": "a b c", "logprobs": 1, "echo": True, "stream": True})
+    reply = router.request(PATH, {"prompt": [70], "logprobs": 1, "echo": True, "stream": True})
     assert reply.status == 200 and reply.text.strip().startswith('data: {"error"')
     assert "ValueError" in caplog.text
     caplog.clear()
