@@ -65,7 +65,7 @@ class PromptLogprobs(Struct):
 
     def __post_init__(self) -> None:
         if len(self.packed) % self._layout().size:
-            raise ValueError("the logprobs end in the middle of a token's")
+            raise ValueError("the logprobs end in the middle of a token's entry")
 
     def __len__(self) -> int:
         return len(self.packed) // self._layout().size

@@ -39,7 +39,7 @@ MAX_REPEATED_BLOCKS = 1 << 10
 MAX_TABLE_ENTRIES = 1 << 14
 # A newcomer with more blocks than this is hashed in one step's planning, and admitted in a later
 # one's. Together with the eviction that makes room for it, that would take some 100 ms.
-MANY_BLOCKS = 1 << 13
+HASH_AHEAD_BLOCKS = 1 << 13
 HOST_TIER = object()  # This is the source of a reload. That of a fetch is its holder's id.
 
 _NO_DRAFTS = PlannedDrafts(0)
@@ -79,7 +79,7 @@ class Scheduler:
         """The drafter writes `draft_rows_ahead` KV rows beyond those that a step computes."""
         self.cache = cache
         self.waiting: list[Sequence] = []
-        self._unhashed: list[Sequence] = []  # These newcomers have over MANY_BLOCKS.
+        self._unhashed: list[Sequence] = []  # These newcomers have over HASH_AHEAD_BLOCKS.
         self.receiving: set[Sequence] = set()
         self._fetching: dict[Sequence, object] = {}  # These receive from the sources named.
         self._fetched_whole: list[Sequence] = []  # These have yet to be reported as PREFILLED.
@@ -99,7 +99,10 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._step_limit.in_use |= sequence.priority >= YIELDING_PRIORITY
         bisect.insort(self.waiting, sequence, key=_by_priority)
-        if sequence.kv.hashes is None and len(sequence.tokens) > MANY_BLOCKS * self.cache.block:
+        if (
+            sequence.kv.hashes is None
+            and len(sequence.tokens) > HASH_AHEAD_BLOCKS * self.cache.block
+        ):
             self._unhashed.append(sequence)
 
     def received(

@@ -18,8 +18,8 @@ from hardware.platform import ResolvedConfig
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 
-# A worker's loop spends some 3 us on each page of a prompt that comes or goes, while its other
-# streams wait. This keeps that wait near 50 ms.
+# A worker's loop spends microseconds on each page of a prompt that comes or goes, while its other
+# streams wait. With more pages than this, that wait would be over 100 ms.
 MAX_PAGES_IN_CONTEXT = 1 << 14
 
 

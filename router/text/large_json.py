@@ -10,7 +10,7 @@ import json.decoder
 import json.scanner
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -86,8 +86,11 @@ def container_levels(value: Any) -> Iterator[list[Any]]:
     level = [value]
     while containers := [item for item in level if isinstance(item, (dict, list))]:
         yield containers
-        members = (item.values() if isinstance(item, dict) else item for item in containers)
-        level = [child for children in members for child in children]
+        level = [child for container in containers for child in _members(container)]
+
+
+def _members(container: dict[str, Any] | list[Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
 def _read_array(place: tuple[str, int], scan_once: Any) -> tuple[list[Any], int]:
@@ -112,7 +115,7 @@ def _is_quick_to_write(value: Any) -> bool:
     for containers in container_levels(value):
         if (room := room - sum(map(len, containers))) < 0:
             return False
-        members = (item.values() if isinstance(item, dict) else item for item in containers)
-        if any(type(each) is int and each.bit_length() > 64 for each in chain(*members)):
+        members = chain.from_iterable(map(_members, containers))
+        if any(type(each) is int and each.bit_length() > 64 for each in members):
             return False
     return True

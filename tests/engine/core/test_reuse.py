@@ -3,7 +3,7 @@
 import pytest
 
 from engine.core.host_cache import HostCache
-from engine.core.scheduler import MANY_BLOCKS, MAX_FETCHES
+from engine.core.scheduler import HASH_AHEAD_BLOCKS, MAX_FETCHES
 from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import KVCacheGroup, layout_for_tokens
 from protocol.requests import HeldPrefix, SamplingParams
@@ -23,12 +23,14 @@ def with_host_tier(pages, **limits):
 
 
 def test_a_very_long_prompt_is_hashed_a_step_before_it_takes_pages():
-    bare = Bare(2 * MANY_BLOCKS * PAGE, kv_groups=FULL)
+    bare = Bare(2 * HASH_AHEAD_BLOCKS * PAGE, kv_groups=FULL)
     answer = bare.add(text(20, "answer"), 8)
     bare.step()
-    long = bare.add(text((MANY_BLOCKS + 1) * PAGE, "long"), 2)
+    long = bare.add(text((HASH_AHEAD_BLOCKS + 1) * PAGE, "long"), 2)
     assert bare.step() == [answer]
-    assert long.status is SequenceStatus.WAITING and len(long.kv.hashes.digests) == MANY_BLOCKS
+    assert (
+        long.status is SequenceStatus.WAITING and len(long.kv.hashes.digests) == HASH_AHEAD_BLOCKS
+    )
     assert bare.step() == [answer, long]
     bare.finish(answer, long)
 
