@@ -230,6 +230,14 @@ def random_tokens(length, seed):
     return random.Random(seed).choices(range(10, 250), k=length)
 
 
+def start_held(cluster, router, prompts):
+    """No prompt ends before the router has seen the last, so placement cannot depend on timing."""
+    cluster.hold_prefill, total = True, len(cluster.generates) + len(prompts)
+    connection = router.start(PATH, {"prompt": prompts, "max_tokens": 1})
+    wait_until(lambda: router.metric("num_requests_waiting") + len(cluster.generates) == total)
+    return connection
+
+
 def test_round_robin_takes_turns(simulate):
     cluster, router = simulate(3, 2, policy="round-robin")
     for _ in range(6):
@@ -241,12 +249,8 @@ def test_round_robin_takes_turns(simulate):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_burst_waits_in_the_router_and_spreads_evenly(simulate, policy):
     cluster, router = simulate(prefill=4, policy=policy)
-    cluster.hold_prefill = True
-    prompts = [random_tokens(1024, seed) for seed in range(64)]
-    connection = router.start(PATH, {"prompt": prompts, "max_tokens": 1})
-    wait_until(lambda: len(cluster.generates) == 16)
+    connection = start_held(cluster, router, [random_tokens(1024, seed) for seed in range(64)])
     assert shares(cluster) == [4] * 4  # two steps of 2,048 tokens
-    wait_until(lambda: router.metric("num_requests_waiting") == 48)
     cluster.hold_prefill = False
     assert finish(connection).status == 200
     assert 12 <= shares(cluster)[0] <= shares(cluster)[-1] <= 20
@@ -255,7 +259,9 @@ def test_a_burst_waits_in_the_router_and_spreads_evenly(simulate, policy):
 def test_mixed_lengths_spread_by_tokens(simulate):
     cluster, router = simulate(prefill=4, status={"max_num_batched_tokens": 1 << 20})
     prompts = [random_tokens(2000 if i % 4 == 0 else 50, i) for i in range(64)]
-    router.complete(prompts, max_tokens=1)
+    connection = start_held(cluster, router, prompts)
+    cluster.hold_prefill = False
+    assert finish(connection).status == 200
     tokens = Counter()
     for request in cluster.generates:
         tokens[request.prefill] += len(request.prompt)
@@ -268,11 +274,13 @@ def test_a_hot_prefix_is_reused_but_does_not_pile_up(simulate):
     for i in range(8):
         router.complete(hot + random_tokens(128, i), max_tokens=1)
     assert shares(cluster) == [8]
-    reply = router.complete([hot + random_tokens(128, i) for i in range(8, 72)], max_tokens=1)
-    # Each cold worker takes its two steps before the warm one has room again.
-    assert len(shares(cluster, 8)) == 4
-    assert shares(cluster, 8)[0] >= 4
-    assert 0.8 < reply.usage.prompt_tokens_details.cached_tokens / reply.usage.prompt_tokens < 0.9
+    prompts = [hot + random_tokens(128, i) for i in range(8, 72)]
+    connection = start_held(cluster, router, prompts)
+    *cold, warm = shares(cluster, 8)
+    assert cold == [4] * 3 and warm > 32  # Each cold worker takes two steps of 2,048 tokens.
+    cluster.hold_prefill = False
+    usage = finish(connection).json["usage"]
+    assert 0.8 < usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"] < 0.9
 
 
 def test_a_salt_keeps_affinity_apart(simulate):
