@@ -28,11 +28,12 @@ from msgspec.structs import replace
 
 from benchmarks.router_workers import MODEL, SECRET, DecodeWorker, Port
 from benchmarks.stall_cases import CONTEXT, Case, cases
-from protocol.requests import Delta, Generate, Logprobs, Outputs, Prefilled, PromptLogprobs
+from protocol.requests import Delta, Generate, Logprobs, Outputs, Prefilled
 from protocol.status import Membership
 from router.config import RouterConfig
 from router.server import serve
 from router.text.tokenizer import Tokenizer
+from tests.support.logprobs import packed
 
 LIMIT_MS = 100
 # The tokenizer's own template would leave tools and calls out.
@@ -64,8 +65,7 @@ class Worker(DecodeWorker):
             return [Logprobs(-1.2345678, [*range(1000, 1000 + top)], [-2.3456789] * top, 1)] * count
 
         id, sampling = request.request_id, request.sampling
-        of_prompt = PromptLogprobs()
-        of_prompt.extend(scores(sampling.prompt_logprobs, request.prompt_length - 1) or [])
+        of_prompt = packed(scores(sampling.prompt_logprobs, request.prompt_length - 1) or [])
         prefilled = Prefilled(request_id=id, cached_tokens=0, prompt_logprobs=of_prompt)
         self.send(peer, Outputs(events=[prefilled]))
         left = sampling.max_tokens

@@ -59,6 +59,7 @@ class Case(NamedTuple):
     choices: int
     sampling: dict[str, Any]
     prompts: int = 1
+    handoff: bool = True
 
 
 def cases(context: int) -> Iterator[Case]:
@@ -82,6 +83,9 @@ def cases(context: int) -> Iterator[Case]:
         yield Case(name, tokens, choices, {}, prompts)
     for top, tokens in (0, min(longest, 699_000)), (20, 116_000):
         yield Case(f"{tokens:,} tokens, prompt_logprobs={top}", tokens, 1, {"prompt_logprobs": top})
+        name = f"{tokens:,} tokens, prompt_logprobs={top}, no handoff"
+        yield Case(name, tokens, 1, {"prompt_logprobs": top}, handoff=False)
+    yield Case(f"{longest:,} tokens, no handoff", longest, 1, {}, handoff=False)
     for tokens in 10, 100_000, longest:
         for name, sampling in fields.items():
             yield Case(f"{tokens:,} tokens, n=128, {name}", tokens, MAX_CHOICES, sampling)
@@ -103,7 +107,8 @@ def longest_turn_ms(rig: Rig, case: Case) -> float:
         return stepped
 
     prompts = [random.choices(range(VOCABULARY - 1), k=case.tokens) for _ in range(case.prompts)]
-    settings = case.sampling | {"request": {"choices": tuple(range(case.choices))}}
+    request = {"choices": tuple(range(case.choices))} | ({} if case.handoff else {"prefill": None})
+    settings = case.sampling | {"request": request}
     with mock.patch.object(loop, "run_once", run_once):
         answers = [rig.submit(prompt, 4, **settings) for prompt in prompts]
         rig.finish(*answers)

@@ -74,12 +74,9 @@ class PromptLogprobs(Struct):
         for logprob, rank, *top in self._layout().iter_unpack(self.packed):
             yield Logprobs(logprob, top[: self.alternatives], top[self.alternatives :], rank)
 
-    def extend(self, entries: list[Logprobs]) -> None:
-        if entries and not self.packed:
-            self.alternatives = len(entries[0].top_ids)
-        pack = self._layout().pack
-        for entry in entries:
-            self.packed += pack(entry.logprob, entry.rank, *entry.top_ids, *entry.top_logprobs)
+    def extend(self, following: "PromptLogprobs") -> None:
+        self.alternatives = following.alternatives
+        self.packed += following.packed
 
     def _layout(self) -> struct.Struct:
         return struct.Struct(f"<fI{self.alternatives}I{self.alternatives}f")

@@ -223,7 +223,7 @@ class Scheduler:
         self.cache.end_step()
         plan, page_edge, logprobs = step.plan, self.cache.page_edge, result.logprobs
         tokens = dict(zip(plan.sampled, result.tokens, strict=True))
-        for entry, scores in result.prompt_logprobs.items():
+        for entry, scores in result.prompt_logprobs:
             gathered = step.sequences[entry].prompt_logprobs
             assert gathered is not None
             gathered.extend(scores)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from protocol.requests import Logprobs, SamplingParams
+from protocol.requests import Logprobs, PromptLogprobs, SamplingParams
 
 # This stands for the token that a request sampled last, which the host has not read yet. The
 # n-th draft after that token is `PENDING_TOKEN - n`.
@@ -109,6 +109,6 @@ class ModelRunnerOutput:
     # With speculation, the device took this long up to the drafting, and for that.
     model_s: float = 0.0
     drafter_s: float = 0.0
-    # These two are keyed by entry, and hold only what requests have asked for.
+    # These two go by entry, and hold only what requests have asked for. A prompt's come in parts.
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
-    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    prompt_logprobs: list[tuple[int, PromptLogprobs]] = field(default_factory=list)

@@ -13,7 +13,8 @@ from engine.core.step_builder import ScheduledStep
 from engine.runner.model_runner import ModelRunner
 from engine.runner.tp_follower import encode_step
 from engine.sample.logits_processor import LogitsProcessor, SampledRun, needs_processing
-from engine.sample.logprobs import LogprobsTensors
+from engine.sample.logprobs import LogprobsTensors, pack_prompt_logprobs
+from protocol.requests import PromptLogprobs
 
 
 class _PromptSlice(NamedTuple):
@@ -57,7 +58,7 @@ class InFlightStep:
         self._alternatives: dict[int, int] = {}  # These rows of the logits report logprobs.
         self._logprobs: LogprobsTensors | None = None
         self._prompt_slices = _prompt_slices(step, runner.max_num_seqs)
-        self._prompt_logprobs: list[LogprobsTensors] = []
+        self._prompt_logprobs: list[Tensor] = []
         for index, entry in enumerate(step.plan.sampled):
             sampling = step.sequences[entry].sampling
             assert sampling is not None
@@ -104,8 +105,9 @@ class InFlightStep:
     def read(self) -> ModelRunnerOutput:
         """Call this once the step is done."""
         output = self.launched.result()
-        for part, tensors in zip(self._prompt_slices, self._prompt_logprobs, strict=True):
-            output.prompt_logprobs.setdefault(part.entry, []).extend(tensors.to_lists())
+        for part, words in zip(self._prompt_slices, self._prompt_logprobs, strict=True):
+            scores = PromptLogprobs(words.shape[1] // 2 - 1, bytearray(words.numpy()))
+            output.prompt_logprobs.append((part.entry, scores))
         if self._logprobs:
             entries = (self.step.plan.sampled[index] for index in self._alternatives)
             output.logprobs.update(zip(entries, self._logprobs.to_lists(), strict=True))
@@ -131,5 +133,4 @@ class InFlightStep:
         for _, top, first, following in self._prompt_slices:
             logprobs = self._runner.logits(hidden[first : first + len(following)]).log_softmax(1)
             tokens = upload(following, hidden.device)
-            scores = LogprobsTensors(logprobs, tokens, [top] * len(following), ranked=True)
-            self._prompt_logprobs.append(scores)
+            self._prompt_logprobs.append(pack_prompt_logprobs(logprobs, tokens, top))

@@ -14,6 +14,7 @@ from protocol.requests import (
     SamplingParams,
 )
 from protocol.wire import MAX_FRAME_BYTES, PROTOCOL_VERSION, Codec
+from tests.support.logprobs import packed
 
 WORKERS_ACCEPT = DecodeRole.ACCEPTS | KVConnector.ACCEPTS
 CODEC = Codec("secret", WORKERS_ACCEPT)
@@ -89,8 +90,8 @@ def test_values_out_of_range_never_reach_a_worker(change):
 def test_prompt_logprobs_cross_whole_or_are_refused():
     entries = [Logprobs(-i / 8, [i, 1 << 20], [-0.5, LOWEST_LOGPROB], i + 1) for i in range(5)]
     sent = PromptLogprobs()
-    sent.extend(entries[:2])
-    sent.extend(entries[2:])
+    sent.extend(packed(entries[:2]))
+    sent.extend(packed(entries[2:]))
     received = msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=PromptLogprobs)
     assert len(received) == 5 and list(received) == entries
     sent.packed.pop()

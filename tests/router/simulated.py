@@ -29,7 +29,6 @@ from protocol.requests import (
     Logprobs,
     Outputs,
     Prefilled,
-    PromptLogprobs,
     WatchCache,
 )
 from protocol.status import Membership, ModelInfo, PairStatus, WorkerStatus
@@ -37,6 +36,7 @@ from protocol.wire import Codec
 from router.config import RouterConfig
 from router.server import serve
 from router.text.tokenizer import Tokenizer
+from tests.support.logprobs import packed
 
 SECRET = "the cluster's secret"
 MODEL = "model"
@@ -158,8 +158,7 @@ class SimulatedWorker:
             cached = max(source.remember(request), 0 if source is self else self.remember(request))
             scores = None
             if (top := sampling.prompt_logprobs) is not None:
-                scores = PromptLogprobs()
-                scores.extend([logprobs_of(token, top) for token in request.prompt[1:]])
+                scores = packed([logprobs_of(token, top) for token in request.prompt[1:]])
             prefilled = Prefilled(
                 request_id=request.request_id,
                 cached_tokens=cached,

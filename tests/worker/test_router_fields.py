@@ -10,12 +10,12 @@ from protocol.requests import (
     BroughtTokens,
     Generate,
     Logprobs,
-    PromptLogprobs,
     SamplingParams,
 )
 from protocol.status import ModelInfo
 from protocol.wire import MAX_FRAME_BYTES
 from tests.engine.core.bare import Bare, text
+from tests.support.logprobs import packed
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.worker.rig import Rig
 from tests.worker.test_fetch import HELD, HERE, held_by
@@ -121,6 +121,5 @@ def test_prompt_logprobs_of_the_longest_prompts_are_taken_and_fit_in_a_frame(top
 
     model = ModelInfo(max_model_len=1 << 21, vocab_size=1 << 18, eos_token_ids=(), prefix_block=16)
     assert problem(length) is None and "too many for logprobs" in problem(2 * length)
-    one = PromptLogprobs()
-    one.extend([Logprobs(-0.1, [1 << 17] * top, [-0.1] * top, rank=1 << 17)])
+    one = packed([Logprobs(-0.1, [1 << 17] * top, [-0.1] * top, rank=1 << 17)])
     assert length * len(one.packed) <= MAX_PROMPT_LOGPROB_BYTES < MAX_FRAME_BYTES
