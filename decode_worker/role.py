@@ -4,14 +4,25 @@ import logging
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from decode_worker.validation import validate_request
 from engine.core.scheduler import EngineOutput
 from engine.core.sequence import Sequence, SequenceStatus
+from engine.sample.grammar_compiler import CompiledGrammar
 from kv_connector.connector import KVConnector
 from protocol.kv_transfer.handoff import TransferRequest, TransferResult
-from protocol.requests import Cancel, Delta, Failed, FailureCause, Generate, Outputs, Prefilled
+from protocol.requests import (
+    YIELDING_PRIORITY,
+    Cancel,
+    Delta,
+    Failed,
+    FailureCause,
+    Generate,
+    Outputs,
+    Prefilled,
+)
 from transport.channel import Address
 
 log = logging.getLogger(__name__)
@@ -52,7 +63,7 @@ class DecodeRole:
         self._granted_at: dict[Sequence, float] = {}  # These wait for their handoffs.
         self._forking: dict[Sequence, list[int]] = {}  # These prompts have choices left to fork.
         self._events: dict[Address, list[Prefilled | Delta | Failed]] = defaultdict(list)
-        self._engine.grammars.load_tokenizer()
+        self._engine.grammars.compiler.load_tokenizer()
 
     def retire(self) -> None:
         self._retiring = True
@@ -154,7 +165,6 @@ class DecodeRole:
     ) -> Sequence:
         message, configured = request.message, self._context.config.min_remote_tokens
         threshold = message.min_remote_tokens if configured is None else configured
-        grammar = message.sampling.grammar
         sequence = Sequence(
             token_ids=message.prompt + array("I", message.emitted_by(choice)).tobytes(),
             prompt_length=message.prompt_length,
@@ -164,11 +174,20 @@ class DecodeRole:
             priority=message.priority,
             min_remote_tokens=threshold if message.prefill else None,
             top_prompt_logprobs=top_prompt_logprobs,
-            grammar=self._engine.grammars.compile(grammar) if grammar else None,
+            grammar=self._grammar_of(request),
         )
         request.sequences.append(sequence)
         self._request_of[sequence] = request
         return sequence
+
+    def _grammar_of(self, request: DecodeRequest) -> Future[CompiledGrammar] | None:
+        message = request.message
+        if not (grammar := message.sampling.grammar):
+            return None
+        # The prompts of one HTTP request arrive apart, with the same trace id.
+        owner = request.caller, message.trace_id or message.request_id
+        yields = message.priority >= YIELDING_PRIORITY
+        return self._engine.grammars.compiler.compile(grammar, owner, yields)
 
     def _grant(self, sequence: Sequence, now: float) -> None:
         message = self._request_of[sequence].message

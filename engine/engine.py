@@ -46,7 +46,7 @@ class Engine:
             self.drafts = DraftManager(
                 runner.speculative_tokens, runner.max_num_seqs, runner.has_drafter
             )
-        self.grammars = Grammars(tokenizer_file, runner.info, runner.speculative_tokens)
+        self.grammars = Grammars(tokenizer_file, runner.info)
         self._logits_processor = LogitsProcessor(runner, self.grammars)
         self._in_flight: deque[InFlightStep] = deque()
         self._relay = relay
@@ -89,8 +89,10 @@ class Engine:
         forced = self._dp_coordinator is not None and self._dp_coordinator.peer_is_waiting()
         if not (forced or may_launch()):
             return None
-        drafts = self.drafts.plan(self.scheduler.running) if self.drafts else None
-        skipped = self.grammars.budget.skipped(self.scheduler.running)
+        running = self.scheduler.running
+        skipped = self.grammars.skipped(running, self.scheduler.waiting)
+        if drafts := self.drafts.plan(running) if self.drafts else None:
+            self.grammars.shorten_drafts(drafts, (s for s in running if s not in skipped))
         step = self.scheduler.schedule(output, forced, drafts, skipped)
         if step and self.drafts:
             step.plan.run_drafter = self.drafts.run_drafter

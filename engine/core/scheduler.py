@@ -205,7 +205,7 @@ class Scheduler:
                 if not self._source_is_busy(oldest):
                     break
                 passed += 1
-            running = oldest.status is SequenceStatus.RUNNING
+            running = oldest.status is SequenceStatus.RUNNING and oldest not in skipped
             if running and not self._schedule_sequence(oldest, builder):
                 starved = oldest
 

@@ -1,193 +1,160 @@
-"""Which tokens a request's grammar allows next."""
+"""Builds the masks that say which tokens each request's grammar allows next.
 
-import contextlib
-import functools
-import threading
+A mask usually takes microseconds, and is built while its step's model runs. Every answer in the
+step waits for it. But some grammars need milliseconds, and an ambiguous one needs more with every
+token. So each request's masks are timed, and a slow request has its masks built in the background
+from then on. Its answers join a step only once they have one.
+"""
+
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import (
-    fill_next_token_bitmask_par,
-    fill_next_token_bitmask_par_with_draft_tokens,
-)
 
-from engine.core.sequence import Sequence
-from engine.sample.mask_budget import MASK_THREADS, MaskBudget, budgeted_grammar
-from engine.tokenizer_files import read_tokenizer_text
-from protocol.errors import ConfigError
+from engine.core.sequence import Sequence, SequenceStatus
+from engine.core.step_builder import PlannedDrafts
+from engine.sample import mask_limits
+from engine.sample.grammar_compiler import CompiledGrammar, GrammarCompiler, GrammarError
+from engine.sample.grammar_matcher import GrammarMatcher, mask_words
 from protocol.status import ModelInfo
 
-# Compiling can take seconds, so the choices of a request and its repeats share the result.
-COMPILED_GRAMMARS = 16
-COMPILER_THREADS = 4
-# The compiler recurses, and needs more stack than the router's trial had. Under `ulimit -s
-# unlimited`, a thread would get no more by default.
-COMPILER_STACK_BYTES = 8 << 20
+BUDGET_S = 0.025  # Once a step's masks take longer, its costliest request counts as slow.
+MASK_THREADS = 8
+# Threads compete for the GIL, so a step uses one more only for this much work.
+WORK_PER_THREAD_S = 0.003
 
-
-def mask_words(vocab_size: int) -> int:
-    return -(-vocab_size // 32)
-
-
-def bitmask(token_ids: Iterable[int], vocab_size: int) -> np.ndarray:
-    """Return a mask that allows just these tokens, as one bit for each in 32-bit words."""
-    flags = np.zeros(32 * mask_words(vocab_size), bool)
-    flags[list(token_ids)] = True
-    return np.packbits(flags, bitorder="little").view(np.int32)
-
-
-class GrammarError(Exception):
-    """A request's grammar could not be compiled or followed. Only that request ends."""
-
-
-class _Progress(NamedTuple):
-    """A matcher, and how far it has come."""
-
-    matcher: LLMatcher
-    rolls_back: bool  # It cannot if a rule of its grammar has `stop` or `max_tokens`.
-    consumed: int = 0  # This counts the tokens of the answer.
+Failures = list[tuple[Sequence, str]]
+# The choices of all a request's prompts, and no others, share this. So it stands for the request.
+Request = Future[CompiledGrammar]
 
 
 class _Run(NamedTuple):
-    """A sequence's masks in a step. They begin at `row`, and each draft has one more."""
+    """A sequence's part of a step's masks: one row, and one more for each draft."""
 
     sequence: Sequence
-    row: int
+    masks: np.ndarray
     drafts: list[int]
 
 
-def _copies_after(matcher: LLMatcher, drafts: list[int]) -> Iterator[LLMatcher]:
-    """Yield a copy of the matcher after each draft, until one is refused."""
-    for token in drafts:
-        matcher = matcher.deep_copy()
-        if matcher.is_stopped() or not matcher.try_consume_tokens([token]):
-            return
-        yield matcher
+class _Background(NamedTuple):
+    """A mask for a slow request, which follows the first `tokens` tokens of a sequence."""
+
+    tokens: int
+    mask: Future[np.ndarray]
 
 
 class Grammars:
     """Keeps a matcher for each sequence with structured output, in step with its tokens."""
 
-    def __init__(self, tokenizer_file: Path | None, model: ModelInfo, drafts: int = 0) -> None:
-        """A step verifies up to `drafts` for each sequence, and each needs a mask."""
-        self._tokenizer_file = tokenizer_file
+    def __init__(self, tokenizer_file: Path | None, model: ModelInfo) -> None:
+        self.compiler = GrammarCompiler(tokenizer_file, model)
         self._model = model
-        self.budget = MaskBudget(torch.get_num_threads(), drafts)
-        self._only_eos = bitmask(model.eos_token_ids, model.vocab_size)
-        self._matchers: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
-        threading.stack_size(COMPILER_STACK_BYTES)
-        self._compilers = ThreadPoolExecutor(COMPILER_THREADS, "grammar")
-        self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._start_compiling)
+        self._matchers = WeakKeyDictionary[Sequence, GrammarMatcher]()
+        self._cores = min(torch.get_num_threads(), MASK_THREADS)
+        self._threads = ThreadPoolExecutor(MASK_THREADS, "masks")
+        self._last_fill_s = 0.0  # This is the CPU time of all threads together.
+        self._slow = WeakSet[Request]()
+        self._background: dict[Sequence, _Background] = {}
+        self._background_thread = ThreadPoolExecutor(1, "slow-masks")
 
-    def load_tokenizer(self) -> None:
-        """Do this before serving, since it holds the GIL for a second with a large vocabulary."""
-        with contextlib.suppress(GrammarError):  # Each request with a grammar gets that error.
-            self._tokenizer  # noqa: B018
+    def skipped(self, running: list[Sequence], waiting: list[Sequence]) -> set[Sequence]:
+        """Name the sequences that must stay out of the next step, and start their slow masks."""
+        unready: set[Sequence] = set()
+        if self._slow:
+            slow = [s for s in (*running, *waiting) if s.sampling and self._is_slow(s)]
+            # A mask cannot be started while the token before it is in flight.
+            known = (sequence for sequence in slow if not sequence.num_output_placeholders)
+            self._background = {sequence: self._next_mask(sequence) for sequence in known}
+            unready = {*slow} - {s for s, each in self._background.items() if each.mask.done()}
+        return unready | mask_limits.surplus_choices(s for s in running if s not in unready)
 
-    def compile(self, grammar: str) -> Future[_Progress]:
-        """Compile a grammar on another thread, so that the other requests' steps go on."""
-        return self._compiled(grammar)
+    def shorten_drafts(
+        self, drafts: dict[Sequence, PlannedDrafts], in_step: Iterable[Sequence]
+    ) -> None:
+        """Each draft needs a mask. A slow request gets no drafts, and the others what they can."""
+        for sequence, most in mask_limits.most_drafts(in_step):
+            if self._is_slow(sequence) or not most:
+                drafts.pop(sequence, None)
+            elif sequence in drafts and drafts[sequence].length > most:
+                drafts[sequence] = drafts[sequence]._replace(length=most)
 
-    def fill(
-        self, masks: np.ndarray, drafted: list[tuple[Sequence, list[int]]]
-    ) -> list[tuple[Sequence, str]]:
+    def fill(self, masks: np.ndarray, drafted: list[tuple[Sequence, list[int]]]) -> Failures:
         """Write each sequence's bitmasks in turn: after its tokens, and after each of its drafts.
 
-        Return the sequences whose grammars failed, and why. A draft that a grammar refuses is never
-        accepted, so the masks after it are left as they were.
+        Return the sequences whose grammars failed, and why.
         """
-        sharing: dict[str | None, list[_Run]] = defaultdict(list)
+        requests: dict[Request, list[_Run]] = defaultdict(list)
         row = 0
         for sequence, drafts in drafted:
-            sharing[budgeted_grammar(sequence)].append(_Run(sequence, row, drafts))
-            row += 1 + len(drafts)
-        # A grammar is timed by itself only if it has enough masks to keep the threads busy.
-        failures, rest = [], []
-        for grammar, runs in sharing.items():
-            if grammar is None or len(runs) < MASK_THREADS:
-                rest += runs
-                continue
-            began = time.perf_counter()
-            failures += self._fill(masks, runs)
-            self.budget.observe(grammar, len(runs), time.perf_counter() - began)
-        return failures + self._fill(masks, rest)
+            first, row = row, row + 1 + len(drafts)
+            requests[self._request_of(sequence)].append(_Run(sequence, masks[first:row], drafts))
+        # A request's matchers share a lock, so each request stays on one thread.
+        threads = min(self._cores, len(requests), 1 + int(self._last_fill_s / WORK_PER_THREAD_S))
+        listed = list(requests.items())
+        seconds: dict[Request, float] = {}
+        others = [
+            self._threads.submit(self._fill_requests, listed[thread::threads], seconds)
+            for thread in range(1, threads)
+        ]
+        failures = self._fill_requests(listed[::threads], seconds)
+        for other in others:
+            failures += other.result()
+        self._last_fill_s, costliest = sum(seconds.values()), max(seconds, key=seconds.__getitem__)
+        if max(seconds[costliest], self._last_fill_s / self._cores) > BUDGET_S:
+            self._slow.add(costliest)
+        return failures
 
-    def _fill(self, masks: np.ndarray, runs: list[_Run]) -> list[tuple[Sequence, str]]:
-        matchers, failures = [], {}
-        plain, with_drafts = [], []
-        for sequence, row, drafts in runs:
-            end = row + 1 + len(drafts)
-            try:
-                matcher, rolls_back, _ = self._caught_up(sequence)
-            except GrammarError as error:
-                failures[sequence] = str(error)
-                continue
-            # A matcher cannot be rolled back over an EOS token. Only more of them can follow one.
-            ends = [i for i, token in enumerate(drafts) if token in self._model.eos_token_ids]
-            if ends:
-                masks[row + ends[0] + 1 : end], drafts = self._only_eos, drafts[: ends[0]]
-            if drafts and rolls_back:
-                matchers.append((sequence, matcher))
-                with_drafts.append((matcher, row, drafts))
-                continue
-            for at, each in enumerate([matcher, *_copies_after(matcher, drafts)], row):
-                matchers.append((sequence, each))
-                plain.append((each, at))
-        if plain:
-            fill_next_token_bitmask_par(self._executor, plain, masks)
-        if with_drafts:
-            fill_next_token_bitmask_par_with_draft_tokens(self._executor, with_drafts, masks)
-        for sequence, matcher in matchers:
-            if matcher.is_error():
-                failures[sequence] = f"the grammar failed: {matcher.get_error().splitlines()[0]}"
-        return list(failures.items())
+    def _fill_requests(
+        self, requests: list[tuple[Request, list[_Run]]], seconds: dict[Request, float]
+    ) -> Failures:
+        """Note each request's CPU time in `seconds`, since a busy machine is no grammar's fault."""
+        failures = []
+        for request, runs in requests:
+            is_slow, began = request in self._slow, time.thread_time()
+            for sequence, masks, drafts in runs:
+                try:
+                    if is_slow:
+                        masks[0] = self._background[sequence].mask.result()
+                    else:
+                        self._caught_up(sequence).fill(masks, drafts)
+                except GrammarError as error:
+                    failures.append((sequence, str(error)))
+            seconds[request] = time.thread_time() - began
+        return failures
 
-    def _caught_up(self, sequence: Sequence) -> _Progress:
-        """Return a sequence's matcher, once it has consumed all of the answer so far."""
-        if sequence not in self._matchers:
+    def _request_of(self, sequence: Sequence) -> Request:
+        """A sequence that came through no role, as in `Engine.generate`, is a request by itself."""
+        if sequence.grammar is None:
             assert sequence.sampling and sequence.sampling.grammar
-            start = (sequence.grammar or self.compile(sequence.sampling.grammar)).result()
-            self._matchers[sequence] = start._replace(matcher=start.matcher.deep_copy())
-        matcher, rolls_back, consumed = self._matchers[sequence]
-        news = sequence.tokens[sequence.prompt_length + consumed :]
-        for token in news:
-            # With ignore_eos, EOS tokens follow the grammar's end.
-            if not matcher.is_stopped():
-                matcher.consume_token(token)
-        self._matchers[sequence] = progress = _Progress(matcher, rolls_back, consumed + len(news))
-        return progress
+            sequence.grammar = self.compiler.compile(sequence.sampling.grammar, object())
+        return sequence.grammar
 
-    @functools.cached_property
-    def _executor(self) -> LLExecutor:
-        return LLExecutor(MASK_THREADS)
+    def _is_slow(self, sequence: Sequence) -> bool:
+        return sequence.grammar is not None and sequence.grammar in self._slow
 
-    def _start_compiling(self, grammar: str) -> Future[_Progress]:
-        return self._compilers.submit(self._compile, grammar)
+    def _next_mask(self, sequence: Sequence) -> _Background:
+        started = self._background.get(sequence)
+        if started and started.tokens == len(sequence.tokens):
+            return started
+        mask = self._background_thread.submit(self._build_in_background, sequence)
+        return _Background(len(sequence.tokens), mask)
 
-    def _compile(self, grammar: str) -> _Progress:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        # llguidance tells whether a grammar can be rolled back only by failing to.
-        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
-        trial = matcher.deep_copy()
-        return _Progress(matcher, trial.consume_token(int(allowed.argmax())) and trial.rollback(1))
+    def _build_in_background(self, sequence: Sequence) -> np.ndarray:
+        masks = np.empty((1, mask_words(self._model.vocab_size)), np.int32)
+        if sequence.status is not SequenceStatus.FINISHED:
+            self._caught_up(sequence, release_gil=True).fill(masks, [])
+        return masks
 
-    @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        if self._tokenizer_file is None or not self._model.eos_token_ids:
-            raise GrammarError("structured output needs a tokenizer and an EOS token")
-        try:
-            return LLTokenizer(
-                read_tokenizer_text(self._tokenizer_file),
-                n_vocab=self._model.vocab_size,
-                eos_token=list(self._model.eos_token_ids),
-            )
-        except (ConfigError, ValueError) as error:
-            raise GrammarError(f"structured output cannot use this tokenizer: {error}") from error
+    def _caught_up(self, sequence: Sequence, release_gil: bool = False) -> GrammarMatcher:
+        """Return a sequence's matcher, once it has consumed all of the answer so far."""
+        if (matcher := self._matchers.get(sequence)) is None:
+            compiled = self._request_of(sequence).result()
+            matcher = self._matchers[sequence] = GrammarMatcher(compiled, self._model.eos_token_ids)
+        matcher.consume(sequence.tokens[sequence.prompt_length + matcher.consumed :], release_gil)
+        return matcher

@@ -13,7 +13,8 @@ from torch import Tensor
 from engine.batch import upload
 from engine.core.sequence import Sequence
 from engine.runner.model_runner import ModelRunner
-from engine.sample.grammar import Grammars, bitmask, mask_words
+from engine.sample.grammar import Grammars
+from engine.sample.grammar_matcher import bitmask, mask_words
 from protocol.requests import SamplingParams
 
 # This bias bans stop tokens before `min_tokens`. It is finite, so that a stop token still wins

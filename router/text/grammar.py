@@ -51,8 +51,8 @@ def build_grammar(source: str, field: str, tenant_salt: str) -> str:
     """Build and validate a grammar. This can take seconds, so call it off the event loop."""
     if len(source) > MAX_GRAMMAR_BYTES:
         raise invalid(field, f"the schema is over the limit of {MAX_GRAMMAR_BYTES} bytes")
-    # Routers and workers cache grammars by their text. The salt goes in as a Lark comment, so that
-    # one tenant cannot time those caches to learn of another's schemas and tools.
+    # The trial's verdict is cached by the grammar's text. The salt goes in as a Lark comment, so
+    # that one tenant cannot time that cache to learn of another's schemas and tools.
     grammar = LLMatcher.grammar_from_lark(f"{source}// {tenant_salt}\n" if tenant_salt else source)
     if problem := _problem_with(grammar):
         raise invalid(field, f"the schema cannot be enforced: {problem}")

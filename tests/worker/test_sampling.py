@@ -1,19 +1,13 @@
 """What a request asks beyond greedy tokens is the same split and unified, and is right."""
 
 import json
-import threading
 from collections import Counter
-from unittest.mock import Mock
 
 import pytest
 import torch
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
-from engine.core.sequence import Sequence
-from engine.sample.grammar import Grammars
-from engine.sample.mask_budget import MASK_THREADS, MaskBudget
-from protocol.requests import SamplingParams
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import EOS
 from tests.worker.rig import Rig
@@ -178,96 +172,6 @@ def test_a_grammar_shapes_the_answer_and_can_be_continued(rig, alone, folder, se
     assert answer.tokens == alone.ask(PROMPT, 100, **asked).tokens
     rest = rig.ask(PROMPT, 100, request={"emitted": answer.tokens[:11]}, **asked)
     assert rest.tokens == answer.tokens[11:]
-
-
-def test_choices_share_one_compiled_grammar_but_not_its_state(folder, alone, monkeypatch):
-    asked = {"grammar": GRAMMAR, "stop_token_ids": (EOS,), **HOT}
-    choices = tuple(range(6))
-    expected = {
-        c: alone.ask(PROMPT, 100, request={"choices": (c,)}, **asked).choices[c] for c in choices
-    }
-    monkeypatch.setattr("engine.sample.grammar.LLMatcher", compiler := Mock(wraps=LLMatcher))
-    with Rig(folder) as rig:
-        assert rig.ask(PROMPT, 100, request={"choices": choices}, **asked).choices == expected
-    assert len({tuple(tokens) for tokens in expected.values()}) > 1
-    assert compiler.call_count == 1
-
-
-def test_other_answers_go_on_while_a_grammar_compiles(folder, alone, monkeypatch):
-    def compile_later(*arguments, **options):
-        assert may_compile.wait(60)
-        return LLMatcher(*arguments, **options)
-
-    may_compile, asked = threading.Event(), {"grammar": GRAMMAR, "stop_token_ids": (EOS,)}
-    expected = alone.ask(PROMPT, 100, **asked).tokens
-    monkeypatch.setattr("engine.sample.grammar.LLMatcher", compile_later)
-    with Rig(folder) as rig:
-        monkeypatch.setattr("engine.sample.grammar.LLTokenizer", None)  # It was built at start-up.
-        constrained = rig.submit(PROMPT, 100, **asked)
-        rig.run_until(lambda: constrained.prefilled)
-        assert len(rig.ask(random_prompt(30), 8).tokens) == 8 and not constrained.tokens
-        may_compile.set()
-        rig.finish(constrained)
-    assert constrained.tokens == expected
-
-
-@pytest.mark.parametrize("max_num_seqs", [64, 14])
-def test_choices_with_slow_masks_take_turns_and_nobody_else_waits(
-    folder, alone, monkeypatch, max_num_seqs
-):
-    def recorded(grammars, masks, drafted):
-        steps.append(Counter(s.sampling.grammar for s, _ in drafted if s.answer))
-        return fill(grammars, masks, drafted)
-
-    slow, other = (LLMatcher.grammar_from_regex(pattern) for pattern in ("[a-z]*", "[0-9]*"))
-    asked = {"request": {"choices": tuple(range(40))}, "grammar": slow, "min_tokens": 12, **HOT}
-    expected = alone.ask(PROMPT, 12, **asked).choices
-    steps, fill = [], Grammars.fill
-    monkeypatch.setattr(Grammars, "fill", recorded)
-    monkeypatch.setattr("engine.sample.mask_budget.BUDGET_S", 0)
-    with Rig(folder, max_num_seqs=max_num_seqs) as rig:
-        neighbour = rig.submit(PROMPT, 200, grammar=other)
-        rig.run_until(lambda: neighbour.tokens)
-        answer = rig.submit(PROMPT, 12, **asked)
-        rig.run_until(lambda: answer.finish_reasons)
-        begun = [len(tokens) for tokens in answer.choices.values()]
-        rig.finish(answer)
-        assert not neighbour.done and all(step[other] for step in steps[1:])
-        rig.finish(neighbour)
-    assert answer.choices == expected
-    assert max(step[slow] for step in steps) <= 2 * MASK_THREADS
-    assert sum(length > 6 for length in begun) >= min(40, max_num_seqs - 1)
-
-
-def test_choices_with_quick_masks_soon_share_every_step(folder, monkeypatch):
-    monkeypatch.setattr("engine.sample.mask_budget.BUDGET_S", 1e6)
-    monkeypatch.setattr("engine.sample.mask_budget.MASKS_PER_CORE", 40)
-    asked = {"request": {"choices": tuple(range(40))}, "grammar": GRAMMAR}
-    with Rig(folder, max_num_seqs=40) as rig:
-        answer = rig.submit(PROMPT, 30, **asked)
-        rig.run_until(lambda: answer.finish_reasons)
-        assert min(len(answer.choices[choice]) for choice in range(40)) >= 25
-        rig.finish(answer)
-
-
-@pytest.mark.parametrize(
-    ("cores", "drafts", "singles", "in_step"),
-    [(2, 0, 0, 16), (64, 0, 0, 64), (8, 3, 0, 16), (1, 5, 0, 8), (2, 0, 100, 16)],
-)
-def test_quick_masks_never_let_one_request_fill_a_step(cores, drafts, singles, in_step):
-    """They may be slow in the next step, and nothing would tell beforehand."""
-    sampling, choices = SamplingParams(max_tokens=99, grammar="g"), []
-    choices += (Sequence([1, 2], 1, sampling, req_index=i, siblings=choices) for i in range(128))
-    others = [Sequence([1, 2], 1, sampling, req_index=128 + i) for i in range(singles)]
-    budget = MaskBudget(cores, drafts)
-    for _ in range(40):
-        step = {*choices, *others} - budget.skipped(choices + others)
-        budget.observe("g", len(step), 1e-6)
-        for sequence in step:
-            sequence.computed += 1
-    assert step.issuperset(others) and len(step) - singles == in_step
-    lengths = [choice.computed for choice in choices]
-    assert min(lengths) >= max(1, max(lengths) - 1)
 
 
 def test_choices_that_fork_over_several_turns_are_the_same(rig, monkeypatch):

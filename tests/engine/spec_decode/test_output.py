@@ -90,13 +90,13 @@ def test_output_is_the_same_at_every_accepted_length(rigs, kind):
 
 
 def test_answers_that_skip_steps_for_their_masks_keep_their_drafts(rigs, monkeypatch):
-    def skip_in_turn(running):
+    def skip_in_turn(running, waiting):
         return {sequence for sequence in running if sequence.answering and next(skips)}
 
     plain, speculating = rigs
     expected = ask_all(plain, PROMPTS, 38, **REQUESTS["grammar"])
     skips = itertools.cycle([True, False, True, True, False])
-    monkeypatch.setattr(speculating.decode.engine.grammars.budget, "skipped", skip_in_turn)
+    monkeypatch.setattr(speculating.decode.engine.grammars, "skipped", skip_in_turn)
     inject_answers(speculating.decode, by_prompt(PROMPTS, expected), itertools.cycle([3, 0, 2]))
     before = speculating.decode.status.accepted_drafts
     answers = ask_all(speculating, PROMPTS, 38, **REQUESTS["grammar"])

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import tiktoken
 
-from engine.sample.grammar import Grammars, mask_words
+from engine.sample.grammar import Grammars
+from engine.sample.grammar_matcher import mask_words
 from engine.tokenizer_files import BYTE_SPELLINGS, KIMI_WORDS, tokenizer_file
 from protocol.errors import ConfigError
 from router.config import RouterConfig
