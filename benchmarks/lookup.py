@@ -39,8 +39,7 @@ def measure(length: int) -> tuple[float, float]:
     compute(scheduler, first := prompt(document))
     scheduler.end(first)
     # The worst case is a match of every block with no window, so that all of them are searched.
-    for block_hash in list(cache.prefixes.windows.pages_of):
-        cache.prefixes.windows.evict(block_hash)
+    cache.prefixes.windows.evict(cache.prefixes.windows.pages_of)
     lookups = []
     for _ in range(5):
         question, started = prompt(document), time.perf_counter()

@@ -134,8 +134,7 @@ class Subject:
 
     def resume_s(self, prompt: list[int], hashes: list[bytes]) -> float:
         """Return the time to a first token, when only the host has the prompt."""
-        for block_hash in hashes:
-            self.cache.prefixes.evict(block_hash)
+        self.cache.prefixes.evict(hashes)
         expected = self.counters.reloaded_tokens + len(hashes) * self.cache.block
         seconds, _ = self.first_token(prompt)
         if self.counters.reloaded_tokens != expected:

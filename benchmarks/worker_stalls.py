@@ -10,6 +10,7 @@ import gc
 import random
 import tempfile
 import time
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from benchmarks.stall_cases import CONTEXT
 from benchmarks.stalls import LIMIT_MS
 from engine.batch import Batch
 from engine.models.loader import default_block_size
+from engine.runner.in_flight_step import InFlightStep
 from engine.runner.model_runner import ModelRunner
 from protocol.config import ReuseConfig
 from protocol.requests import MAX_CHOICES
@@ -95,6 +97,12 @@ def compute_nothing(runner: ModelRunner, batch: Batch) -> torch.Tensor:
     return batch.select(torch.zeros(len(batch.token_ids), COMMON["hidden_size"]))
 
 
+def score_nothing(step: InFlightStep, hidden: torch.Tensor) -> None:
+    for part in step._prompt_slices:
+        shape = len(part.following), 2 + 2 * part.alternatives
+        step._prompt_logprobs.append(torch.zeros(shape, dtype=torch.int32))
+
+
 def longest_turn_ms(rig: Rig, case: Case) -> float:
     """Run a request to its end, and then cancel it halfway, with its prompt cached."""
     loop, longest = rig.decode.loop, 0.0
@@ -106,7 +114,9 @@ def longest_turn_ms(rig: Rig, case: Case) -> float:
         longest = max(longest, time.perf_counter() - began)
         return stepped
 
-    prompts = [random.choices(range(VOCABULARY - 1), k=case.tokens) for _ in range(case.prompts)]
+    # The garbage collector would walk through lists, which a real worker never has.
+    draws = (random.choices(range(VOCABULARY - 1), k=case.tokens) for _ in range(case.prompts))
+    prompts = [array("I", tokens) for tokens in draws]
     request = {"choices": tuple(range(case.choices))} | ({} if case.handoff else {"prefill": None})
     settings = case.sampling | {"request": request}
     with mock.patch.object(loop, "run_once", run_once):
@@ -146,6 +156,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with (
         mock.patch.object(ModelRunner, "_forward", compute_nothing),
+        mock.patch.object(InFlightStep, "_score_prompts", score_nothing),
         mock.patch("tests.worker.rig.Node._poison_unused_pages"),
     ):
         worst = max(turn_ms for layout in LAYOUTS for turn_ms in measure(layout, words))

@@ -278,13 +278,14 @@ class DecodeRole:
     def _end(self, request: DecodeRequest, choice: int | None = None) -> None:
         """End one choice, or all of them if `choice` is None."""
         request.choices = set() if choice is None else request.choices - {choice}
-        for sequence in list(request.sequences):
+        for sequence in request.sequences[::-1]:  # So no extra choice is promoted on the way.
             if not request.choices or (sequence.sampling and sequence.choice == choice):
-                self._drop(request, sequence)
+                # Nobody continues the extra choices of a request that was cancelled or has failed.
+                self._drop(request, sequence, announce=choice is not None or not sequence.extra)
         if not request.choices:
             del self._requests[request.caller, request.message.request_id]
 
-    def _drop(self, request: DecodeRequest, sequence: Sequence) -> None:
+    def _drop(self, request: DecodeRequest, sequence: Sequence, announce: bool = True) -> None:
         request.sequences.remove(sequence)
         del self._request_of[sequence]
         self._forking.pop(sequence, None)
@@ -292,7 +293,7 @@ class DecodeRole:
         if self._granted_at.pop(sequence, None) is not None and session:
             session.kv_receiver.abort(sequence)
         self._fetcher.cancel(sequence)
-        self._engine.scheduler.end(sequence)
+        self._engine.scheduler.end(sequence, announce)
 
     def _flush(self) -> None:
         while self._events:

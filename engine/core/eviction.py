@@ -35,11 +35,11 @@ class EvictionQueue:
         if self._entries.pop(page, None) is None:
             del self._lru[page]
 
-    def next_victim(self) -> int:
-        """Choose the page to evict now. The caller removes it."""
+    def next_victims(self, most: int) -> list[int]:
+        """Choose at least one page to evict now, and at most `most`. The caller removes them."""
         if self._lru:
-            return next(iter(self._lru))
+            return list(itertools.islice(self._lru, most))
         while self._entries.get(self._heap[0][-1]) is not self._heap[0]:
             heapq.heappop(self._heap)
         self._floor, _, page = self._heap[0]
-        return page
+        return [page]

@@ -4,12 +4,12 @@ A sequence's blocks are copied there when it ends. So the device can evict them 
 with nothing to wait for. The tier has the same structure and order of eviction as the device's.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
 from engine.core.conversations import EndedSequence
-from engine.core.prefix_cache import CachedBlocks, PrefixCache
+from engine.core.prefix_cache import Blocks, CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
 from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
 
@@ -22,7 +22,7 @@ class Offload:
     rows: list[list[PageRows]]  # These are on the device.
     host_pages: list[list[int]]
     # The host's cache gains these blocks, each with its pages.
-    blocks: dict[CachedBlocks, dict[bytes, tuple[int, ...]]]
+    blocks: dict[CachedBlocks, Blocks]
     held: list[list[int]]  # These are the host's pages of the whole prefix, old and new.
 
 
@@ -62,8 +62,8 @@ class HostCache:
     def end_offload(self, offload: Offload, copied: bool) -> None:
         for part, blocks in offload.blocks.items():
             copying = self._copying[part]
-            for block_hash in filter(copying.__contains__, blocks if copied else ()):
-                part.store(block_hash, blocks[block_hash])
+            if copied:
+                part.store({name: pages for name, pages in blocks.items() if name in copying})
             copying.difference_update(blocks)
         if self._resume_points:
             hashes, matched, prompt_end = offload.sequence
@@ -80,9 +80,8 @@ class HostCache:
             copying.clear()
         self.prefixes.clear()
 
-    def forget(self, hashes: Iterable[bytes]) -> None:
-        for block_hash in hashes:
-            self.prefixes.evict(block_hash)
+    def forget(self, hashes: Collection[bytes]) -> None:
+        self.prefixes.evict(hashes)
 
     def _add(
         self, offload: Offload, host: CachedBlocks, device: CachedBlocks, blocks: range

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from engine.core.conversations import EndedSequence, RecentConversations
 from engine.core.host_cache import HostCache
 from engine.core.page_pool import PagePool, Pages
-from engine.core.prefix_cache import CachedBlocks, PrefixCache
+from engine.core.prefix_cache import Blocks, CachedBlocks, PrefixCache
 from engine.core.retention import ResumePoints
 from engine.core.scheduler_output import PageCopy, TableWrite
 from engine.core.sequence import PageTable, Sequence
@@ -321,15 +321,15 @@ class KVCacheManager:
             since = takewhile(full.pages_of.__contains__, hashes[sequence.kv.matched_blocks :])
             sequence.kv.matched_blocks += len(list(since))
         for part in full, windows:
-            for block, pages in self._held_blocks(part, sequence, range(first, blocks)):
-                part.store(hashes[block], pages, replace_unused=part is full)
+            if held := self._held_blocks(part, sequence, hashes, range(first, blocks)):
+                part.store(held, replace_unused=part is full)
         sequence.kv.cached_blocks = blocks
         self._value_resume_points(sequence, range(first + 1, blocks + 1))
 
     def _held_blocks(
-        self, part: CachedBlocks, sequence: Sequence, blocks: range
-    ) -> Iterator[tuple[int, tuple[int, ...]]]:
-        """Yield each of these blocks of which a sequence holds one whole part, with its pages."""
+        self, part: CachedBlocks, sequence: Sequence, hashes: list[bytes], blocks: range
+    ) -> Blocks:
+        """Return those of these blocks of which a sequence holds one whole part."""
         held: Iterable[int] = blocks
         columns: list[Pages] = []  # Each has the page at one place in every block.
         for index, place in part.slices.items():
@@ -340,8 +340,8 @@ class KVCacheManager:
                 held = [block for block in held if table.holds(block * stride + uncached)]
             entries = table.pages[blocks.start * stride : blocks.stop * stride]
             columns += (entries[offset::stride] for offset in range(uncached, stride))
-        for block in held if columns else ():
-            yield block, tuple([column[block - blocks.start] for column in columns])
+        pages = list(zip(*columns, strict=True))
+        return {hashes[block]: pages[block - blocks.start] for block in held} if columns else {}
 
     def _prompt_end(self, sequence: Sequence) -> int:
         return (sequence.prompt_length - 1) // self.block

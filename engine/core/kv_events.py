@@ -1,5 +1,8 @@
 """Tells routers which blocks are cached here, so that they can send like prompts after them."""
 
+from collections.abc import Iterable
+from functools import partial
+
 from msgspec.structs import replace
 
 from engine.core.kv_cache_manager import KVCacheManager
@@ -30,8 +33,8 @@ class _TierEvents:
         self._cache = cache
         self._blocks: dict[bytes, bool] = {}
         self._windows: dict[bytes, bool] = {}
-        cache.full.watchers.append(self._blocks.__setitem__)
-        cache.windows.watchers.append(self._windows.__setitem__)
+        cache.full.watchers.append(partial(_note, self._blocks))
+        cache.windows.watchers.append(partial(_note, self._windows))
 
     def everything(self) -> CacheEvents:
         return CacheEvents(
@@ -52,6 +55,10 @@ class _TierEvents:
         self._blocks.clear()
         self._windows.clear()
         return news
+
+
+def _note(changes: dict[bytes, bool], hashes: Iterable[bytes], stored: bool) -> None:
+    changes.update(dict.fromkeys(hashes, stored))
 
 
 def _changed(changes: dict[bytes, bool], to: bool) -> list[int]:

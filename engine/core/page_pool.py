@@ -19,10 +19,12 @@ class PagePool:
     its contents for the prefix cache until its room is needed.
     """
 
-    def __init__(self, total: int, evict: Callable[[bytes], None]) -> None:
-        """`evict` must `uncache` every page of the block with that hash."""
+    def __init__(
+        self, total: int, evict: Callable[[list[bytes]], None], pages_per_block: int
+    ) -> None:
+        """`evict` must `uncache` every page of the blocks with those hashes."""
         self.total = total
-        self._evict = evict
+        self._evict, self._pages_per_block = evict, pages_per_block
         self._free = list(reversed(range(total)))
         self._ref_counts = array("i", [0]) * total
         self._evictable = EvictionQueue()
@@ -45,8 +47,10 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         """The caller has checked that `count` pages are available."""
-        while len(self._free) < count:
-            self._evict(self._hash_of[self._evictable.next_victim()])
+        while (lacking := count - len(self._free)) > 0:
+            # Each victim takes its whole block along, so more than these could be too many.
+            victims = self._evictable.next_victims(max(1, lacking // self._pages_per_block))
+            self._evict([self._hash_of[page] for page in victims])
         pages = [self._free.pop() for _ in range(count)]
         for page in pages:
             self._ref_counts[page] = 1
@@ -76,19 +80,20 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def is_cached(self, page: int) -> bool:
-        return page in self._hash_of
+    def cached_among(self, pages: Pages) -> set[int]:
+        return set(filter(self._hash_of.__contains__, pages))
 
-    def cache(self, page: int, block_hash: bytes) -> None:
-        """Keep a full, held page after its release, as part of a cached block."""
-        self._hash_of[page] = block_hash
+    def cache(self, pages: Pages, hashes: Iterable[bytes]) -> None:
+        """Keep full, held pages after their release, each as part of the block with its hash."""
+        self._hash_of.update(zip(pages, hashes, strict=True))
 
-    def uncache(self, page: int) -> None:
-        del self._hash_of[page]
-        self._value_of.pop(page, None)
-        if not self._ref_counts[page]:
-            self._evictable.remove(page)
-            self._free.append(page)
+    def uncache(self, pages: Pages) -> None:
+        for page in pages:
+            del self._hash_of[page]
+            self._value_of.pop(page, None)
+            if not self._ref_counts[page]:
+                self._evictable.remove(page)
+                self._free.append(page)
 
     def value(self, page: int) -> int:
         return self._value_of.get(page, 0)

@@ -4,11 +4,14 @@ A cached block has two parts, which are kept and evicted apart: its pages in the
 groups, and its pages in the sliding windows. Each part is cached in all of its groups or in none.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, filterfalse
 
-from engine.core.page_pool import PagePool
+from engine.core.page_pool import PagePool, Pages
 from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
 from protocol.prefix import Match
+
+Blocks = dict[bytes, tuple[int, ...]]  # This maps block hashes to pages.
 
 
 class CachedBlocks:
@@ -16,10 +19,10 @@ class CachedBlocks:
 
     def __init__(self) -> None:
         # Each block's pages are in one flat tuple, which the garbage collector does not visit.
-        self.pages_of: dict[bytes, tuple[int, ...]] = {}
+        self.pages_of: Blocks = {}
         self.slices: dict[int, slice] = {}  # This is each KV group's place in that tuple.
-        # These are told of each block that is stored (True) or evicted (False).
-        self.watchers: list[Callable[[bytes, bool], None]] = []
+        # These are told of the blocks that are stored (True) or evicted (False).
+        self.watchers: list[Callable[[Collection[bytes], bool], None]] = []
         self._pools: list[PagePool] = []  # This is the pool of each page in the tuple.
 
     def add_group(self, kv_group: int, pool: PagePool, pages_per_block: int) -> None:
@@ -32,31 +35,33 @@ class CachedBlocks:
         own, pages_of = self.slices.get(kv_group, slice(0)), self.pages_of
         return [page for block_hash in hashes for page in pages_of[block_hash][own]]
 
-    def store(
-        self, block_hash: bytes, pages: tuple[int, ...], replace_unused: bool = False
-    ) -> None:
-        """Cache a block from full pages that the caller holds.
+    def store(self, blocks: Blocks, replace_unused: bool = False) -> None:
+        """Cache blocks from full pages that the caller holds.
 
         With `replace_unused`, they take the place of an older copy that nobody holds. That copy
         would be evicted before the blocks that follow it, and make them useless.
         """
         # Choices that part within a block share its first pages. A page can belong to one block
         # only, or evicting one would free it under the other.
-        if any(map(PagePool.is_cached, self._pools, pages)):
-            return
-        if (older := self.pages_of.get(block_hash)) is None:
-            self._link(block_hash, pages)
-            for watcher in self.watchers:
-                watcher(block_hash, True)
-        elif replace_unused and not any(map(PagePool.ref_count, self._pools, older)):
-            self._unlink(block_hash)
-            self._link(block_hash, pages)
+        for place, (pool, pages) in enumerate(self._by_place(blocks.values())):
+            if taken := pool.cached_among(pages):
+                blocks = {name: own for name, own in blocks.items() if own[place] not in taken}
+        known = self.pages_of.__contains__
+        new = {name: blocks[name] for name in filterfalse(known, blocks)}
+        if replace_unused and len(new) < len(blocks):
+            unused = [name for name in filter(known, blocks) if not self._is_held(name)]
+            self._unlink(unused)
+            self._link({name: blocks[name] for name in unused})
+        self._link(new)
+        for watcher in self.watchers:
+            watcher(new, True)
 
-    def evict(self, block_hash: bytes) -> None:
-        if block_hash in self.pages_of:
-            self._unlink(block_hash)
+    def evict(self, hashes: Iterable[bytes]) -> None:
+        """Evict those of these blocks that are cached. A block may be named more than once."""
+        if cached := dict.fromkeys(filter(self.pages_of.__contains__, hashes)):
+            self._unlink(cached)
             for watcher in self.watchers:
-                watcher(block_hash, False)
+                watcher(cached, False)
 
     def value(self, block_hash: bytes) -> int:
         """Return what a block is worth to the eviction queue, which is 0 if it is not cached."""
@@ -67,14 +72,25 @@ class CachedBlocks:
         for pool, page in zip(self._pools, self.pages_of[block_hash], strict=True):
             pool.set_value(page, value)
 
-    def _link(self, block_hash: bytes, pages: tuple[int, ...]) -> None:
-        self.pages_of[block_hash] = pages
-        for pool, page in zip(self._pools, pages, strict=True):
-            pool.cache(page, block_hash)
+    def _is_held(self, block_hash: bytes) -> bool:
+        return any(map(PagePool.ref_count, self._pools, self.pages_of[block_hash]))
 
-    def _unlink(self, block_hash: bytes) -> None:
-        for pool, page in zip(self._pools, self.pages_of.pop(block_hash), strict=True):
-            pool.uncache(page)
+    def _by_place(self, blocks: Iterable[tuple[int, ...]]) -> Iterator[tuple[PagePool, Pages]]:
+        """Yield the blocks' first pages with their pool, then their second pages, and so on.
+
+        A prompt can have 16,000 blocks, and every stream would wait for a call for each page.
+        """
+        pages, size = list(chain.from_iterable(blocks)), len(self._pools)
+        return ((pool, pages[place::size]) for place, pool in enumerate(self._pools))
+
+    def _link(self, blocks: Blocks) -> None:
+        self.pages_of.update(blocks)
+        for pool, pages in self._by_place(blocks.values()):
+            pool.cache(pages, blocks)
+
+    def _unlink(self, hashes: Iterable[bytes]) -> None:
+        for pool, pages in self._by_place(map(self.pages_of.pop, hashes)):
+            pool.uncache(pages)
 
 
 class PrefixCache:
@@ -92,8 +108,10 @@ class PrefixCache:
         block = prefix_block(layout.kv_groups)
         for index, (kv_group, total) in enumerate(zip(layout.kv_groups, layout.pages, strict=True)):
             part = self.full if kv_group.keep_tokens is None else self.windows
-            self.pools.append(PagePool(total, self.evict if part is self.full else part.evict))
-            part.add_group(index, self.pools[-1], kv_group.cached_pages_per_block(block))
+            evict = self.evict if part is self.full else part.evict
+            pages_per_block = kv_group.cached_pages_per_block(block)
+            self.pools.append(PagePool(total, evict, pages_per_block))
+            part.add_group(index, self.pools[-1], pages_per_block)
 
     def match(self, hashes: Sequence[bytes]) -> Match:
         return self._rule.match(hashes, self.full.pages_of, self.windows.pages_of)
@@ -134,8 +152,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Evict every block. Pages that are held stay with their holders."""
-        for block_hash in [*self.full.pages_of, *self.windows.pages_of]:
-            self.evict(block_hash)
+        self.evict([*self.full.pages_of, *self.windows.pages_of])
 
     def hold_rows(self, rows: Iterable[list[PageRows]]) -> None:
         for pool, listed in zip(self.pools, rows, strict=True):
@@ -145,7 +162,7 @@ class PrefixCache:
         for pool, listed in zip(self.pools, rows, strict=True):
             pool.release([part.page for part in listed])
 
-    def evict(self, block_hash: bytes) -> None:
+    def evict(self, hashes: Collection[bytes]) -> None:
         """Nothing can resume from a window once the block under it is gone."""
-        self.full.evict(block_hash)
-        self.windows.evict(block_hash)
+        self.full.evict(hashes)
+        self.windows.evict(hashes)

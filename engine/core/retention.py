@@ -33,7 +33,7 @@ too. With the MTP module, a block's state depends on the token after it, which i
 covers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from engine.core.prefix_cache import CachedBlocks
 from protocol.layout import KVCacheGroup, prefix_block, prefix_rule
@@ -115,6 +115,7 @@ class ResumePoints:
         value = max(self._lasting.get(block_hash, 0), self._ends.get(block_hash, 0))
         self._windows.set_value(block_hash, value)
 
-    def _forget(self, block_hash: bytes, stored: bool) -> None:
-        self._lasting.pop(block_hash, None)
-        self._ends.pop(block_hash, None)
+    def _forget(self, hashes: Iterable[bytes], stored: bool) -> None:
+        for block_hash in hashes:
+            self._lasting.pop(block_hash, None)
+            self._ends.pop(block_hash, None)

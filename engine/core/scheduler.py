@@ -40,6 +40,8 @@ MAX_TABLE_ENTRIES = 1 << 14
 # A newcomer with more blocks than this is hashed in one step's planning, and admitted in a later
 # one's. Together with the eviction that makes room for it, that would take some 100 ms.
 HASH_AHEAD_BLOCKS = 1 << 13
+# A step's planning reserves pages for at most this many handoffs, at some 0.3 ms each.
+MAX_GRANTS = 64
 HOST_TIER = object()  # This is the source of a reload. That of a fetch is its holder's id.
 
 _NO_DRAFTS = PlannedDrafts(0)
@@ -147,11 +149,11 @@ class Scheduler:
         child.status = SequenceStatus.RUNNING
         bisect.insort(self.running, child, key=_by_priority)
 
-    def end(self, sequence: Sequence) -> None:
+    def end(self, sequence: Sequence, announce: bool = True) -> None:
         """Finish a sequence and release its pages. This is safe in any status, and to repeat."""
         is_choice = sequence in sequence.siblings
         later = len(sequence.siblings) - 1 if is_choice else 0
-        if later * sequence.kv.cached_blocks <= MAX_REPEATED_BLOCKS:
+        if announce and later * sequence.kv.cached_blocks <= MAX_REPEATED_BLOCKS:
             self.cache.announce_end(sequence)
         self._remove(sequence)
         if is_choice:
@@ -328,6 +330,8 @@ class Scheduler:
         if sequence.steps_in_flight:
             return False  # It was just preempted, and its last token is not known yet.
         if not (may_compute or self._is_remote(sequence)) or self._source_is_busy(sequence):
+            return False
+        if len(output.reserved) >= MAX_GRANTS:
             return False
         requests, spare = self._count_admitted(sequence)
         if requests >= self._max_num_seqs:

@@ -19,8 +19,7 @@ REUSE = ReuseConfig(kv_offloading_size=0.02, min_fetch_tokens=16, fetch_timeout_
 def empty_pool(rig, node):
     rig.settle()
     prefixes = node.engine.cache.prefixes
-    for block_hash in list(prefixes.full.pages_of):
-        prefixes.evict(block_hash)
+    prefixes.evict(list(prefixes.full.pages_of))
 
 
 @pytest.mark.parametrize("drafter", ["with_head", "with_dspark", "latent"])

@@ -97,6 +97,16 @@ def test_choices_fork_from_one_prefill(rig, alone, length):
     assert len({tuple(tokens) for tokens in answer.choices.values()}) == len(choices)
 
 
+def test_a_cancelled_request_leaves_one_conversation_whatever_its_choices(rig, monkeypatch):
+    monkeypatch.setattr(rig.decode.engine.cache, "end_watchers", [(ended := []).append])
+    answer = rig.submit(PROMPT, 200, request={"choices": (0, 1, 2, 3)}, **HOT)
+    rig.run_until(lambda: len(answer.choices) == 4)
+    ended.clear()  # The prompt that they forked from has ended.
+    rig.cancel(answer)
+    rig.settle()
+    assert len(ended) == 1
+
+
 def test_one_choice_can_be_cancelled(rig, folder):
     answer = rig.submit(PROMPT, 200, request={"choices": (0, 1)})
     rig.run_until(lambda: answer.choices)

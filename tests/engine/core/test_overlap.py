@@ -246,7 +246,7 @@ def test_reusing_a_page_under_a_step_in_flight_would_be_caught(monkeypatch):
 
 
 def test_caching_a_page_under_the_blocks_of_two_choices_would_be_caught(monkeypatch):
-    monkeypatch.setattr(PagePool, "is_cached", lambda pool, page: False)
+    monkeypatch.setattr(PagePool, "cached_among", lambda pool, pages: set())
     with pytest.raises((AssertionError, KeyError)):
         for seed in range(40):
             simulate(LAYOUTS["sparse"], 1, seed)

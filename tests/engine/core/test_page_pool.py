@@ -10,10 +10,10 @@ TOTAL = 4 * MANY_PAGES
 
 
 def pool_with_cached_pages():
-    pool = PagePool(TOTAL, evict=lambda block_hash: pool.uncache(int(block_hash)))
+    pool = PagePool(TOTAL, lambda hashes: pool.uncache(list(map(int, hashes))), pages_per_block=1)
     pages = pool.allocate(TOTAL)
     for page in pages:
-        pool.cache(page, b"%d" % page)
+        pool.cache([page], [b"%d" % page])
     pool.release(pages)
     return pool
 
@@ -43,3 +43,19 @@ def test_a_page_that_a_long_list_releases_once_too_often_is_named():
     pool.add_refs([*range(TOTAL)] * 2)
     with pytest.raises(RuntimeError, match="page 7 was released more often"):
         pool.release([*range(TOTAL), 7, 7])
+
+
+@pytest.mark.parametrize(("count", "evicted"), [(1, 1), (4, 1), (5, 2), (17, 5), (32, 8)])
+def test_no_more_blocks_are_evicted_than_needed(count, evicted):
+    def evict(hashes):
+        for name in dict.fromkeys(hashes):
+            pool.uncache(blocks.pop(name))
+
+    pool = PagePool(32, evict, pages_per_block=4)
+    pages = pool.allocate(32)
+    blocks = {b"%d" % block: pages[block::8] for block in range(8)}  # Their pages alternate.
+    for name, own in blocks.items():
+        pool.cache(own, [name] * 4)
+    pool.release(pages)
+    assert len(pool.allocate(count)) == count
+    assert list(blocks) == [b"%d" % block for block in range(8 - evicted)]

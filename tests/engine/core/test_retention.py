@@ -99,12 +99,12 @@ def test_a_valuable_page_outlasts_cheap_ones_but_not_forever():
     queue.add(100, value=0)
     for page in range(1, 6):
         queue.add(page, value=10)
-        victims.append(queue.next_victim())
+        victims += queue.next_victims(1)
         queue.remove(victims[-1])
     assert victims == [100, 1, 2, 3, 4]
     for page in range(6, 9):
         queue.add(page, value=10)
-        victims.append(queue.next_victim())
+        victims += queue.next_victims(1)
         queue.remove(victims[-1])
     assert 0 in victims
 

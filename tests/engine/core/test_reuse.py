@@ -3,7 +3,7 @@
 import pytest
 
 from engine.core.host_cache import HostCache
-from engine.core.scheduler import HASH_AHEAD_BLOCKS, MAX_FETCHES
+from engine.core.scheduler import HASH_AHEAD_BLOCKS, MAX_FETCHES, MAX_GRANTS
 from engine.core.sequence import Sequence, SequenceStatus
 from protocol.layout import KVCacheGroup, layout_for_tokens
 from protocol.requests import HeldPrefix, SamplingParams
@@ -35,11 +35,20 @@ def test_a_very_long_prompt_is_hashed_a_step_before_it_takes_pages():
     bare.finish(answer, long)
 
 
+def test_a_burst_of_handoffs_takes_its_pages_over_several_steps():
+    bare = Bare(1024 * PAGE, kv_groups=FULL, max_num_seqs=256)
+    answer = bare.add(text(20, "answer"), 8)
+    bare.step()
+    burst = [bare.add(text(20, seed), 2, min_remote_tokens=0) for seed in range(MAX_GRANTS + 5)]
+    assert bare.step() == [answer] and bare.scheduler.waiting == burst[MAX_GRANTS:]
+    assert bare.step() == [answer, *burst[:MAX_GRANTS]] and not bare.scheduler.waiting
+
+
 def test_only_prompts_for_a_stalled_holder_wait_for_it():
     bare, host = with_host_tier(1024, max_num_seqs=32)
     bare.run(offloaded := text(1000, "offloaded"))
     host.end_offload(offload := host.offloads[0], copied=True)
-    bare.cache.prefixes.evict(offload.sequence.hashes[0])
+    bare.cache.prefixes.evict(offload.sequence.hashes[:1])
 
     def fetching(holder, seed):
         return bare.add(text(500, seed), 2, held_prefix=HeldPrefix(holder, PAGE))
