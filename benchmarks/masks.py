@@ -6,6 +6,7 @@ needs a mask and is accepted. It exits with 1 if a step waits over 100 ms.
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from benchmarks.stalls import LIMIT_MS
-from engine.core.sequence import Sequence, SequenceStatus
+from engine.core.sequence import Sequence
 from engine.core.step_builder import PlannedDrafts
 from engine.sample.grammar import Grammars
 from engine.sample.grammar_matcher import mask_words
@@ -58,14 +59,14 @@ def time_steps(
     compiled = grammars.compiler.compile(grammar, object())
     choices = [Sequence([0], 1, sampling, req_index=i, grammar=compiled) for i in range(count)]
     # The answers come from a lexer of their own, so that they do not warm the one that is timed.
-    start = grammars.compiler.compile(grammar, object()).result().matcher
+    start = LLMatcher(grammars.compiler._tokenizer, grammar, log_level=0)
     answers = {choice: random_answer(start.deep_copy(), rng) for choice in choices}
     compiled.result()
     deadline, failures = time.monotonic() + SECONDS, []
     while time.monotonic() < deadline and not failures:
         began = time.perf_counter()
         time.sleep(STEP_S)  # This is timed, since a thread that keeps the GIL would prolong it.
-        skipped = grammars.skipped(choices, [])
+        skipped = grammars.plan(choices, [])
         batch = [choice for choice in choices if choice not in skipped]
         planned = {choice: PlannedDrafts(drafts) for choice in batch if len(choice.tokens) > 1}
         grammars.shorten_drafts(planned, batch)
@@ -80,8 +81,6 @@ def time_steps(
         for choice, accepted in drafted:
             choice.tokens.extend([*accepted, next(answers[choice])])
             choice.computed += 1 + len(accepted)
-    for choice in choices:
-        choice.status = SequenceStatus.FINISHED
 
 
 def main() -> None:
@@ -91,6 +90,7 @@ def main() -> None:
     size = Tokenizer.from_file(str(file)).get_vocab_size()
     model = ModelInfo(max_model_len=1 << 20, vocab_size=size, eos_token_ids=(EOS,), prefix_block=16)
     grammars, worst = Grammars(file, model), 0.0
+    gc.freeze()  # A serving worker does the same.
     print(f"{'':52}{'median ms':>10}{'longest ms':>12}")
     for (name, grammar), (count, drafts) in product(GRAMMARS.items(), CHOICES_AND_DRAFTS):
         times = list(time_steps(grammars, grammar, model, count, drafts))

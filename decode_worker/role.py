@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from decode_worker.validation import validate_request
 from engine.core.scheduler import EngineOutput
 from engine.core.sequence import Sequence, SequenceStatus
-from engine.sample.grammar_compiler import CompiledGrammar
+from engine.sample.grammar_matcher import GrammarMatcher
 from kv_connector.connector import KVConnector
 from protocol.kv_transfer.handoff import TransferRequest, TransferResult
 from protocol.requests import (
@@ -174,20 +174,22 @@ class DecodeRole:
             priority=message.priority,
             min_remote_tokens=threshold if message.prefill else None,
             top_prompt_logprobs=top_prompt_logprobs,
-            grammar=self._grammar_of(request),
+            grammar=self._grammar_of(request, choice),
         )
         request.sequences.append(sequence)
         self._request_of[sequence] = request
         return sequence
 
-    def _grammar_of(self, request: DecodeRequest) -> Future[CompiledGrammar] | None:
+    def _grammar_of(
+        self, request: DecodeRequest, choice: int | None
+    ) -> Future[GrammarMatcher] | None:
         message = request.message
         if not (grammar := message.sampling.grammar):
             return None
-        # The prompts of one HTTP request arrive apart, with the same trace id.
-        owner = request.caller, message.trace_id or message.request_id
+        owner = request.caller, message.batch_id or message.request_id
         yields = message.priority >= YIELDING_PRIORITY
-        return self._engine.grammars.compiler.compile(grammar, owner, yields)
+        compiler = self._engine.grammars.compiler
+        return compiler.compile(grammar, owner, tuple(message.emitted_by(choice)), yields)
 
     def _grant(self, sequence: Sequence, now: float) -> None:
         message = self._request_of[sequence].message
@@ -281,7 +283,8 @@ class DecodeRole:
         for sequence in request.sequences[::-1]:  # So no extra choice is promoted on the way.
             if not request.choices or (sequence.sampling and sequence.choice == choice):
                 # Nobody continues the extra choices of a request that was cancelled or has failed.
-                self._drop(request, sequence, announce=choice is not None or not sequence.extra)
+                abandoned = choice is None and sequence.extra
+                self._drop(request, sequence, announce=not abandoned)
         if not request.choices:
             del self._requests[request.caller, request.message.request_id]
 

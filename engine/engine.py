@@ -90,8 +90,9 @@ class Engine:
         if not (forced or may_launch()):
             return None
         running = self.scheduler.running
-        skipped = self.grammars.skipped(running, self.scheduler.waiting)
-        if drafts := self.drafts.plan(running) if self.drafts else None:
+        skipped = self.grammars.plan(running, self.scheduler.waiting)
+        drafts = self.drafts.plan(running) if self.drafts else None
+        if drafts:
             self.grammars.shorten_drafts(drafts, (s for s in running if s not in skipped))
         step = self.scheduler.schedule(output, forced, drafts, skipped)
         if step and self.drafts:

@@ -116,6 +116,7 @@ class Generate(Message, frozen=True, kw_only=True):
     min_remote_tokens: Count = 0
     cache_salt: str = ""
     trace_id: str = ""  # It appears in logs.
+    batch_id: str = ""  # The prompts of one HTTP request share this, if there are several.
     waited_s: Seconds = 0.0  # This long has passed since the request arrived at the router.
     held_prefix: HeldPrefix | None = None  # Whichever worker computes the prompt may fetch this.
     priority: int = 0  # As in vLLM, a lower value is served first, and preempted last.

@@ -6,6 +6,7 @@ groups, and its pages in the sliding windows. Each part is cached in all of its 
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, filterfalse
+from operator import contains
 
 from engine.core.page_pool import PagePool, Pages
 from protocol.layout import PageRows, PoolLayout, prefix_block, prefix_rule
@@ -43,9 +44,11 @@ class CachedBlocks:
         """
         # Choices that part within a block share its first pages. A page can belong to one block
         # only, or evicting one would free it under the other.
-        for place, (pool, pages) in enumerate(self._by_place(blocks.values())):
-            if taken := pool.cached_among(pages):
-                blocks = {name: own for name, own in blocks.items() if own[place] not in taken}
+        taken = [pool.cached_among(pages) for pool, pages in self._by_place(blocks.values())]
+        if any(taken):
+            blocks = {
+                name: own for name, own in blocks.items() if not any(map(contains, taken, own))
+            }
         known = self.pages_of.__contains__
         new = {name: blocks[name] for name in filterfalse(known, blocks)}
         if replace_unused and len(new) < len(blocks):

@@ -6,6 +6,7 @@ token. So each request's masks are timed, and a slow request has its masks built
 from then on. Its answers join a step only once they have one.
 """
 
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,21 +18,22 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 import torch
 
-from engine.core.sequence import Sequence, SequenceStatus
+from engine.core.sequence import Sequence
 from engine.core.step_builder import PlannedDrafts
 from engine.sample import mask_limits
-from engine.sample.grammar_compiler import CompiledGrammar, GrammarCompiler, GrammarError
-from engine.sample.grammar_matcher import GrammarMatcher, mask_words
+from engine.sample.grammar_compiler import GrammarCompiler
+from engine.sample.grammar_matcher import GrammarError, GrammarMatcher, mask_words
 from protocol.status import ModelInfo
 
-BUDGET_S = 0.025  # Once a step's masks take longer, its costliest request counts as slow.
+BUDGET_S = 0.025  # Once a step's masks take longer, its costliest requests count as slow.
 MASK_THREADS = 8
 # Threads compete for the GIL, so a step uses one more only for this much work.
 WORK_PER_THREAD_S = 0.003
 
 Failures = list[tuple[Sequence, str]]
-# The choices of all a request's prompts, and no others, share this. So it stands for the request.
-Request = Future[CompiledGrammar]
+# A request is known by its `Sequence.grammar`, which all its choices share and no others. A choice
+# that began on another worker has its own.
+Request = Future[GrammarMatcher]
 
 
 class _Run(NamedTuple):
@@ -49,6 +51,10 @@ class _Background(NamedTuple):
     mask: Future[np.ndarray]
 
 
+def _full_collections() -> int:
+    return gc.get_stats()[-1]["collections"]
+
+
 class Grammars:
     """Keeps a matcher for each sequence with structured output, in step with its tokens."""
 
@@ -59,20 +65,20 @@ class Grammars:
         self._cores = min(torch.get_num_threads(), MASK_THREADS)
         self._threads = ThreadPoolExecutor(MASK_THREADS, "masks")
         self._last_fill_s = 0.0  # This is the CPU time of all threads together.
+        self._steps = 0
+        self._last_steps = WeakKeyDictionary[Sequence, int]()  # Each had its last mask then.
         self._slow = WeakSet[Request]()
         self._background: dict[Sequence, _Background] = {}
         self._background_thread = ThreadPoolExecutor(1, "slow-masks")
 
-    def skipped(self, running: list[Sequence], waiting: list[Sequence]) -> set[Sequence]:
-        """Name the sequences that must stay out of the next step, and start their slow masks."""
-        unready: set[Sequence] = set()
-        if self._slow:
-            slow = [s for s in (*running, *waiting) if s.sampling and self._is_slow(s)]
-            # A mask cannot be started while the token before it is in flight.
-            known = (sequence for sequence in slow if not sequence.num_output_placeholders)
-            self._background = {sequence: self._next_mask(sequence) for sequence in known}
-            unready = {*slow} - {s for s, each in self._background.items() if each.mask.done()}
-        return unready | mask_limits.surplus_choices(s for s in running if s not in unready)
+    def plan(self, running: list[Sequence], waiting: list[Sequence]) -> set[Sequence]:
+        """Start the slow requests' masks, and name the sequences that must skip the next step.
+
+        The step before must have been filled, since it uses the masks that were ready for it.
+        """
+        unready = self._start_slow_masks([*running, *waiting]) if self._slow else set()
+        ready = (sequence for sequence in running if sequence not in unready)
+        return unready | mask_limits.surplus_choices(ready, self._last_steps)
 
     def shorten_drafts(
         self, drafts: dict[Sequence, PlannedDrafts], in_step: Iterable[Sequence]
@@ -90,14 +96,16 @@ class Grammars:
         Return the sequences whose grammars failed, and why.
         """
         requests: dict[Request, list[_Run]] = defaultdict(list)
-        row = 0
+        row, self._steps = 0, self._steps + 1
         for sequence, drafts in drafted:
+            self._last_steps[sequence] = self._steps
             first, row = row, row + 1 + len(drafts)
             requests[self._request_of(sequence)].append(_Run(sequence, masks[first:row], drafts))
         # A request's matchers share a lock, so each request stays on one thread.
         threads = min(self._cores, len(requests), 1 + int(self._last_fill_s / WORK_PER_THREAD_S))
         listed = list(requests.items())
         seconds: dict[Request, float] = {}
+        collections = _full_collections()
         others = [
             self._threads.submit(self._fill_requests, listed[thread::threads], seconds)
             for thread in range(1, threads)
@@ -105,10 +113,19 @@ class Grammars:
         failures = self._fill_requests(listed[::threads], seconds)
         for other in others:
             failures += other.result()
-        self._last_fill_s, costliest = sum(seconds.values()), max(seconds, key=seconds.__getitem__)
-        if max(seconds[costliest], self._last_fill_s / self._cores) > BUDGET_S:
-            self._slow.add(costliest)
+        if collections == _full_collections():  # One would be charged to whoever triggered it.
+            self._note_times(seconds)
         return failures
+
+    def _note_times(self, seconds: dict[Request, float]) -> None:
+        """Mark the costliest requests as slow, until the others would have kept to the budget."""
+        self._last_fill_s = left_s = sum(seconds.values())
+        for request in sorted(seconds, key=seconds.__getitem__, reverse=True):
+            # The cores share the work, but one request's masks take just one of them.
+            if max(left_s / self._cores, seconds[request]) <= BUDGET_S:
+                break
+            self._slow.add(request)
+            left_s -= seconds[request]
 
     def _fill_requests(
         self, requests: list[tuple[Request, list[_Run]]], seconds: dict[Request, float]
@@ -138,6 +155,16 @@ class Grammars:
     def _is_slow(self, sequence: Sequence) -> bool:
         return sequence.grammar is not None and sequence.grammar in self._slow
 
+    def _start_slow_masks(self, sequences: list[Sequence]) -> set[Sequence]:
+        """Return those of slow requests that do not have their next mask yet."""
+        slow = [sequence for sequence in sequences if sequence.sampling and self._is_slow(sequence)]
+        # A mask cannot be started while the token before it is in flight.
+        wanted = {s: self._next_mask(s) for s in slow if not s.num_output_placeholders}
+        for sequence in self._background.keys() - wanted.keys():
+            self._background[sequence].mask.cancel()
+        self._background = wanted
+        return {s for s in slow if not (s in wanted and wanted[s].mask.done())}
+
     def _next_mask(self, sequence: Sequence) -> _Background:
         started = self._background.get(sequence)
         if started and started.tokens == len(sequence.tokens):
@@ -147,14 +174,15 @@ class Grammars:
 
     def _build_in_background(self, sequence: Sequence) -> np.ndarray:
         masks = np.empty((1, mask_words(self._model.vocab_size)), np.int32)
-        if sequence.status is not SequenceStatus.FINISHED:
-            self._caught_up(sequence, release_gil=True).fill(masks, [])
+        self._caught_up(sequence, release_gil=True).fill(masks, [])
         return masks
 
     def _caught_up(self, sequence: Sequence, release_gil: bool = False) -> GrammarMatcher:
         """Return a sequence's matcher, once it has consumed all of the answer so far."""
         if (matcher := self._matchers.get(sequence)) is None:
-            compiled = self._request_of(sequence).result()
-            matcher = self._matchers[sequence] = GrammarMatcher(compiled, self._model.eos_token_ids)
+            request = self._request_of(sequence)
+            matcher = self._matchers[sequence] = request.result().fork()
+            if matcher.is_slow:
+                self._slow.add(request)
         matcher.consume(sequence.tokens[sequence.prompt_length + matcher.consumed :], release_gil)
         return matcher

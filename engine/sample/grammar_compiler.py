@@ -12,11 +12,10 @@ import weakref
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
+from engine.sample.grammar_matcher import GrammarError, GrammarMatcher
 from engine.tokenizer_files import read_tokenizer_text
 from protocol.errors import ConfigError
 from protocol.status import ModelInfo
@@ -25,18 +24,6 @@ COMPILER_THREADS = 4
 # The compiler recurses, and needs more stack than the router's trial had. Under `ulimit -s
 # unlimited`, a thread would get no more by default.
 COMPILER_STACK_BYTES = 8 << 20
-
-
-class GrammarError(Exception):
-    """A request's grammar could not be compiled or followed. Only that request ends."""
-
-
-class CompiledGrammar(NamedTuple):
-    """A matcher at the start of an answer, which each choice copies."""
-
-    matcher: LLMatcher
-    rolls_back: bool  # It cannot if a rule of its grammar has `stop` or `max_tokens`.
-    idle: LLMatcher  # This one has no grammar, and refuses every token at once.
 
 
 class GrammarCompiler:
@@ -49,7 +36,7 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(COMPILER_THREADS, "grammar")
         # Compiling can take seconds, so a tenant that yields must not fill the others' threads.
         self._yielding_thread = ThreadPoolExecutor(1, "grammar")
-        self._in_use = weakref.WeakValueDictionary[Hashable, Future[CompiledGrammar]]()
+        self._in_use = weakref.WeakValueDictionary[Hashable, Future[GrammarMatcher]]()
 
     def load_tokenizer(self) -> None:
         """Do this before serving, since it holds the GIL for a second with a large vocabulary."""
@@ -57,31 +44,32 @@ class GrammarCompiler:
             self._tokenizer  # noqa: B018
 
     def compile(
-        self, grammar: str, request: Hashable, yields: bool = False
-    ) -> Future[CompiledGrammar]:
-        """Calls that name the same request share the result, for as long as one holds it."""
-        if (compiled := self._in_use.get((request, grammar))) is None:
-            compiled = self._in_use[request, grammar] = Future()
+        self, grammar: str, request: Hashable, answer: tuple[int, ...] = (), yields: bool = False
+    ) -> Future[GrammarMatcher]:
+        """Return a matcher that stands after `answer`, for sequences to fork.
+
+        Calls with the same request and answer share the result, for as long as one holds it.
+        """
+        if (compiled := self._in_use.get(key := (request, grammar, answer))) is None:
+            compiled = self._in_use[key] = Future()
             threads = self._yielding_thread if yields else self._threads
-            threads.submit(self._compile_if_wanted, grammar, weakref.ref(compiled))
+            threads.submit(self._compile_if_wanted, grammar, answer, weakref.ref(compiled))
         return compiled
 
     def _compile_if_wanted(
-        self, grammar: str, wanted: weakref.ref[Future[CompiledGrammar]]
+        self, grammar: str, answer: tuple[int, ...], wanted: weakref.ref[Future[GrammarMatcher]]
     ) -> None:
         if compiled := wanted():
             try:
-                compiled.set_result(self._compile(grammar))
+                compiled.set_result(self._compile(grammar, answer))
             except BaseException as error:  # A panic in the library is no Exception.
                 compiled.set_exception(error)
 
-    def _compile(self, grammar: str) -> CompiledGrammar:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        # llguidance tells whether a grammar can be rolled back only by failing to.
-        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
-        trial = matcher.deep_copy()
-        rolls_back = trial.consume_token(int(allowed.argmax())) and trial.rollback(1)
-        return CompiledGrammar(matcher, rolls_back, LLMatcher(self._tokenizer, "", log_level=0))
+    def _compile(self, grammar: str, answer: tuple[int, ...]) -> GrammarMatcher:
+        matcher = GrammarMatcher(self._tokenizer, grammar, self._model.eos_token_ids)
+        if answer:
+            matcher.replay(answer)
+        return matcher
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:

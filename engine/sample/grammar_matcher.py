@@ -1,12 +1,19 @@
 """Follows one answer through its grammar, and writes the masks of the tokens that may come next."""
 
 import functools
+import time
 from collections.abc import Collection, Iterable
+from copy import copy
 
 import numpy as np
-from llguidance import LLExecutor
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-from engine.sample.grammar_compiler import CompiledGrammar, GrammarError
+SLOW_TOKEN_S = 0.005  # A mask that tries every token of a large vocabulary takes less than this.
+EXECUTOR_THREADS = 8  # There is one for each thread that may consume tokens without the GIL.
+
+
+class GrammarError(Exception):
+    """A request's grammar could not be compiled or followed. Only that request ends."""
 
 
 def mask_words(vocab_size: int) -> int:
@@ -22,16 +29,40 @@ def bitmask(token_ids: Iterable[int], vocab_size: int) -> np.ndarray:
 
 @functools.cache
 def _executor() -> LLExecutor:
-    return LLExecutor(1)
+    return LLExecutor(EXECUTOR_THREADS)
 
 
 class GrammarMatcher:
     """Any thread may use it, but only one at a time."""
 
-    def __init__(self, compiled: CompiledGrammar, eos_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: LLTokenizer, grammar: str, eos_token_ids: Collection[int]
+    ) -> None:
+        """Compile a grammar, which can take seconds."""
         self.consumed = 0  # This counts the tokens of the answer.
-        self._compiled, self._eos_token_ids = compiled, eos_token_ids
-        self._matcher = compiled.matcher.deep_copy()
+        self.is_slow = False  # Only `replay` finds that out.
+        self._eos_token_ids = eos_token_ids
+        self._matcher = matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        self._idle = LLMatcher(tokenizer, "", log_level=0)  # It refuses every token at once.
+        # A grammar whose rules have `stop` or `max_tokens` cannot be rolled back, and llguidance
+        # tells that only by failing to. Forks keep the mask that is built here.
+        allowed, trial = np.frombuffer(matcher.compute_logit_bias(), np.uint8), matcher.deep_copy()
+        self._rolls_back = trial.consume_token(int(allowed.argmax())) and trial.rollback(1)
+
+    def fork(self) -> "GrammarMatcher":
+        forked = copy(self)
+        forked._matcher, forked._idle = self._matcher.deep_copy(), self._idle.deep_copy()
+        return forked
+
+    def replay(self, answer: Iterable[int]) -> None:
+        """Consume what another worker has answered, and build the next mask."""
+        for token in answer:
+            began = time.thread_time()
+            self.consume([token], release_gil=self.is_slow)
+            self.is_slow |= time.thread_time() - began > SLOW_TOKEN_S
+        began = time.thread_time()
+        self._matcher.compute_bitmask()
+        self.is_slow |= time.thread_time() - began > SLOW_TOKEN_S
 
     def consume(self, tokens: Iterable[int], release_gil: bool = False) -> None:
         for token in tokens:
@@ -40,8 +71,7 @@ class GrammarMatcher:
                 continue  # With ignore_eos, EOS tokens follow the grammar's end.
             if release_gil:
                 # llguidance does that only for several matchers, so an idle one goes along.
-                pair = self._matcher, self._compiled.idle
-                _executor().consume_token_par([(matcher, token) for matcher in pair])
+                _executor().consume_token_par([(self._matcher, token), (self._idle, token)])
             else:
                 self._matcher.consume_token(token)
 
@@ -56,7 +86,7 @@ class GrammarMatcher:
             drafts = drafts[: ends[0]]
             masks[ends[0] + 1 :] = bitmask(self._eos_token_ids, 32 * masks.shape[1])
         matcher, address, size = self._matcher, masks.ctypes.data, masks[0].nbytes
-        if drafts and self._compiled.rolls_back:
+        if drafts and self._rolls_back:
             # With a single matcher, the executor does the work on the calling thread.
             one = [(matcher, 0, drafts)]
             _executor().unsafe_compute_mask_ptr_with_draft_token(one, address, size, len(masks))

@@ -1,7 +1,7 @@
 """Limits how many masks one request needs in a step, since a grammar can turn slow at any token."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from engine.core.sequence import Sequence
 
@@ -10,8 +10,10 @@ from engine.core.sequence import Sequence
 MASKS_PER_REQUEST = 8
 
 
-def surplus_choices(sequences: Iterable[Sequence]) -> set[Sequence]:
-    """Return the choices beyond each request's limit. Those with the fewest tokens go first."""
+def surplus_choices(
+    sequences: Iterable[Sequence], last_steps: Mapping[Sequence, int]
+) -> set[Sequence]:
+    """Return the choices beyond each request's limit. Those that have waited longest go first."""
     surplus: set[Sequence] = set()
     for choices in _by_request(sequences):
         if len(choices) > MASKS_PER_REQUEST:
@@ -19,7 +21,7 @@ def surplus_choices(sequences: Iterable[Sequence]) -> set[Sequence]:
             begun = [
                 s for s in choices if s.num_output_placeholders or len(s.tokens) > s.prompt_length
             ]
-            begun.sort(key=lambda choice: (choice.paused, choice.computed - choice.prompt_length))
+            begun.sort(key=lambda choice: (choice.paused, last_steps.get(choice, 0)))
             surplus.update(begun[MASKS_PER_REQUEST:])
     return surplus
 

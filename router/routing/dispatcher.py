@@ -181,6 +181,7 @@ class Dispatcher:
             min_remote_tokens=2 * dispatch.charge.local_tokens,
             cache_salt=generation.cache_salt,
             trace_id=generation.trace_id,
+            batch_id=generation.batch.id if generation.batch else "",
             waited_s=now - generation.arrived_at,
             held_prefix=dispatch.held_prefix,
             priority=self.fair_share.worker_priority(generation.priority, yields),

@@ -5,6 +5,7 @@ a failure, and each Attempt gets a Dispatch when it is placed. Only the Dispatch
 records, except for the fields that name another writer.
 """
 
+import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -79,6 +80,7 @@ class PromptBatch:
     """The prompts of one HTTP request. In the queue, it is the reason why some of them wait."""
 
     generations: list[Generation]
+    id: str = field(default_factory=lambda: secrets.token_hex(8))  # A client picks its trace id.
 
     def full_workers(self, newcomer: "Attempt") -> set[str]:
         """Name the decode workers that have too much of this batch to take another prompt."""

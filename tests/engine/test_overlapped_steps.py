@@ -62,7 +62,7 @@ def test_answers_that_skip_steps_for_their_masks_do_not_change(rigs, monkeypatch
     engine = late.decode.engine
     if engine.drafts:
         inject_answers(late.decode, by_prompt(PROMPTS, expected), itertools.cycle([1, 3, 0, 2]))
-    monkeypatch.setattr(engine.grammars, "skipped", skip_some)
+    monkeypatch.setattr(engine.grammars, "plan", skip_some)
     overlapped, accepted = engine.runner.overlapped, late.decode.status.accepted_drafts
     answers = ask_all(late, PROMPTS, ANSWER, **asked)
     assert engine.runner.overlapped > overlapped

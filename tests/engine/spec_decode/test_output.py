@@ -96,7 +96,7 @@ def test_answers_that_skip_steps_for_their_masks_keep_their_drafts(rigs, monkeyp
     plain, speculating = rigs
     expected = ask_all(plain, PROMPTS, 38, **REQUESTS["grammar"])
     skips = itertools.cycle([True, False, True, True, False])
-    monkeypatch.setattr(speculating.decode.engine.grammars, "skipped", skip_in_turn)
+    monkeypatch.setattr(speculating.decode.engine.grammars, "plan", skip_in_turn)
     inject_answers(speculating.decode, by_prompt(PROMPTS, expected), itertools.cycle([3, 0, 2]))
     before = speculating.decode.status.accepted_drafts
     answers = ask_all(speculating, PROMPTS, 38, **REQUESTS["grammar"])

@@ -65,3 +65,10 @@ def test_a_batch_does_not_time_out_behind_itself(simulate):
     time.sleep(0.8)
     cluster.hold_after = None
     assert finish(batch).status == 200
+
+
+def test_only_the_prompts_of_one_request_share_a_batch_id(cluster, router):
+    for prompt in ["a", "b"], ["a", "b"], "a":
+        router.complete(prompt, extra_headers={"X-Request-Id": "the-same"})
+    first, second, third, fourth, single = (request.batch_id for request in cluster.generates)
+    assert first == second != third == fourth != single == ""
