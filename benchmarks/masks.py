@@ -25,7 +25,7 @@ from engine.sample.grammar_matcher import mask_words
 from protocol.requests import MAX_CHOICES, SamplingParams
 from protocol.status import ModelInfo
 
-SECONDS = 4  # Each case runs this long.
+SECONDS = 8  # Each case runs this long.
 STEP_S = 0.001  # The model takes this long, during which a background thread can work.
 EOS = 1
 CHOICES_AND_DRAFTS = (MAX_CHOICES, 0), (2, 3), (1, 5), (1, 16)

@@ -25,7 +25,10 @@ from engine.sample.grammar_compiler import GrammarCompiler
 from engine.sample.grammar_matcher import GrammarError, GrammarMatcher, mask_words
 from protocol.status import ModelInfo
 
-BUDGET_S = 0.025  # Once a step's masks take longer, its costliest requests count as slow.
+# A request counts as slow once its masks take longer than this in one step. A forced tool call
+# needs under 4 ms. Each pause of a growing lexer is twice the last, so an early one must count.
+REQUEST_BUDGET_S = 0.012
+BUDGET_S = 0.025  # Once a whole step's masks take longer, its costliest requests count as slow too.
 MASK_THREADS = 8
 # Threads compete for the GIL, so a step uses one more only for this much work.
 WORK_PER_THREAD_S = 0.003
@@ -121,8 +124,7 @@ class Grammars:
         """Mark the costliest requests as slow, until the others would have kept to the budget."""
         self._last_fill_s = left_s = sum(seconds.values())
         for request in sorted(seconds, key=seconds.__getitem__, reverse=True):
-            # The cores share the work, but one request's masks take just one of them.
-            if max(left_s / self._cores, seconds[request]) <= BUDGET_S:
+            if seconds[request] <= REQUEST_BUDGET_S and left_s / self._cores <= BUDGET_S:
                 break
             self._slow.add(request)
             left_s -= seconds[request]

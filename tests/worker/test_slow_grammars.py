@@ -238,6 +238,15 @@ def test_one_step_finds_all_the_slow_requests(grammars, monkeypatch, spend, core
     assert len(running) - len(grammars.plan(running, [])) == left
 
 
+@pytest.mark.parametrize(("seconds", "slow"), [(0.011, False), (0.013, True)])
+def test_one_request_has_a_budget_of_its_own(grammars, monkeypatch, spend, seconds, slow):
+    monkeypatch.setattr(GrammarMatcher, "fill", lambda *_: spend(seconds))
+    monkeypatch.setattr("engine.sample.grammar._full_collections", lambda: 0)
+    fill(grammars, running := sequences_of(grammars, "request", 1))
+    running[0].num_output_placeholders = 1
+    assert bool(grammars.plan(running, [])) == slow
+
+
 def test_a_request_s_choices_take_turns_however_long_they_are(grammars, spend):
     """Their masks may be slow in the next step, and nothing would tell beforehand."""
     many, turns = sequences_of(grammars, "many", 32), Counter()
