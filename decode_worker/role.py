@@ -280,7 +280,8 @@ class DecodeRole:
     def _end(self, request: DecodeRequest, choice: int | None = None) -> None:
         """End one choice, or all of them if `choice` is None."""
         request.choices = set() if choice is None else request.choices - {choice}
-        for sequence in request.sequences[::-1]:  # So no extra choice is promoted on the way.
+        # Extra choices end first, since the end of the first choice would promote one of them.
+        for sequence in request.sequences[::-1]:
             if not request.choices or (sequence.sampling and sequence.choice == choice):
                 # Nobody continues the extra choices of a request that was cancelled or has failed.
                 abandoned = choice is None and sequence.extra

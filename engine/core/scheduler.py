@@ -38,7 +38,7 @@ MAX_REPEATED_BLOCKS = 1 << 10
 # request's choices can be ready at once, such as when their grammar has been compiled.
 MAX_TABLE_ENTRIES = 1 << 14
 # A newcomer with more blocks than this is hashed in one step's planning, and admitted in a later
-# one's. Together with the eviction that makes room for it, that would take some 100 ms.
+# one's. Together with the eviction that makes room for it, that would hold up the streams.
 HASH_AHEAD_BLOCKS = 1 << 13
 # A step's planning reserves pages for at most this many handoffs, at some 0.3 ms each.
 MAX_GRANTS = 64
@@ -150,7 +150,10 @@ class Scheduler:
         bisect.insort(self.running, child, key=_by_priority)
 
     def end(self, sequence: Sequence, announce: bool = True) -> None:
-        """Finish a sequence and release its pages. This is safe in any status, and to repeat."""
+        """Finish a sequence and release its pages. This is safe in any status, and to repeat.
+
+        Without `announce`, its blocks are not offloaded, and do not count as a conversation.
+        """
         is_choice = sequence in sequence.siblings
         later = len(sequence.siblings) - 1 if is_choice else 0
         if announce and later * sequence.kv.cached_blocks <= MAX_REPEATED_BLOCKS:

@@ -109,6 +109,7 @@ class ModelRunnerOutput:
     # With speculation, the device took this long up to the drafting, and for that.
     model_s: float = 0.0
     drafter_s: float = 0.0
-    # These two go by entry, and hold only what requests have asked for. A prompt's come in parts.
+    # These two go by entry, and hold only what requests have asked for. One entry may have several
+    # consecutive parts of its prompt's logprobs.
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
     prompt_logprobs: list[tuple[int, PromptLogprobs]] = field(default_factory=list)

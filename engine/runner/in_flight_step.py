@@ -13,8 +13,7 @@ from engine.core.step_builder import ScheduledStep
 from engine.runner.model_runner import ModelRunner
 from engine.runner.tp_follower import encode_step
 from engine.sample.logits_processor import LogitsProcessor, SampledRun, needs_processing
-from engine.sample.logprobs import LogprobsTensors, pack_prompt_logprobs
-from protocol.requests import PromptLogprobs
+from engine.sample.logprobs import LogprobsTensors, pack_prompt_logprobs, read_prompt_logprobs
 
 
 class _PromptSlice(NamedTuple):
@@ -106,8 +105,7 @@ class InFlightStep:
         """Call this once the step is done."""
         output = self.launched.result()
         for part, words in zip(self._prompt_slices, self._prompt_logprobs, strict=True):
-            scores = PromptLogprobs(words.shape[1] // 2 - 1, bytearray(words.numpy()))
-            output.prompt_logprobs.append((part.entry, scores))
+            output.prompt_logprobs.append((part.entry, read_prompt_logprobs(words)))
         if self._logprobs:
             entries = (self.step.plan.sampled[index] for index in self._alternatives)
             output.logprobs.update(zip(entries, self._logprobs.to_lists(), strict=True))

@@ -8,8 +8,8 @@ from copy import copy
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-SLOW_TOKEN_S = 0.005  # A mask that tries every token of a large vocabulary takes less than this.
-EXECUTOR_THREADS = 8  # There is one for each thread that may consume tokens without the GIL.
+SLOW_TOKEN_S = 0.005  # A resumed answer counts as slow if one token or mask takes longer.
+EXECUTOR_THREADS = 8  # With this many, no replay waits for another, or for the background thread.
 
 
 class GrammarError(Exception):
@@ -40,7 +40,7 @@ class GrammarMatcher:
     ) -> None:
         """Compile a grammar, which can take seconds."""
         self.consumed = 0  # This counts the tokens of the answer.
-        self.is_slow = False  # Only `replay` finds that out.
+        self.is_slow = False  # `replay` sets this, so that no step has to find it out.
         self._eos_token_ids = eos_token_ids
         self._matcher = matcher = LLMatcher(tokenizer, grammar, log_level=0)
         self._idle = LLMatcher(tokenizer, "", log_level=0)  # It refuses every token at once.
@@ -70,7 +70,7 @@ class GrammarMatcher:
             if self._matcher.is_stopped():
                 continue  # With ignore_eos, EOS tokens follow the grammar's end.
             if release_gil:
-                # llguidance does that only for several matchers, so an idle one goes along.
+                # llguidance releases the GIL only for several matchers, so an idle one goes along.
                 _executor().consume_token_par([(self._matcher, token), (self._idle, token)])
             else:
                 self._matcher.consume_token(token)

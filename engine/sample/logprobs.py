@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from protocol.requests import LOWEST_LOGPROB, Logprobs
+from protocol.requests import LOWEST_LOGPROB, Logprobs, PromptLogprobs
 
 
 class LogprobsTensors:
@@ -35,6 +35,12 @@ def pack_prompt_logprobs(logprobs: Tensor, tokens: Tensor, alternatives: int) ->
     top, ids = logprobs.topk(min(alternatives, logprobs.shape[1]), dim=1)
     words = _finite(chosen).view(torch.int32), ranks, ids.int(), _finite(top).view(torch.int32)
     return torch.cat(words, dim=1).to("cpu", non_blocking=True)
+
+
+def read_prompt_logprobs(words: Tensor) -> PromptLogprobs:
+    """Take a result of `pack_prompt_logprobs`, once its step is done."""
+    # A row has the token's logprob and rank, and then an id and a logprob for each alternative.
+    return PromptLogprobs((words.shape[1] - 2) // 2, bytearray(words.numpy()))
 
 
 def _finite(logprobs: Tensor) -> Tensor:

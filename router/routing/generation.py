@@ -80,7 +80,8 @@ class PromptBatch:
     """The prompts of one HTTP request. In the queue, it is the reason why some of them wait."""
 
     generations: list[Generation]
-    id: str = field(default_factory=lambda: secrets.token_hex(8))  # A client picks its trace id.
+    # The trace id cannot name the batch, since a client may give many requests the same one.
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def full_workers(self, newcomer: "Attempt") -> set[str]:
         """Name the decode workers that have too much of this batch to take another prompt."""
