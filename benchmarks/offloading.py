@@ -49,6 +49,8 @@ class Load(NamedTuple):
     tokens: int = 100_000
     batch: int = 32
     steps: int = 48  # The conversation is offloaded once in this many steps.
+    # A step's time wanders by more than an offload costs, so many runs are compared in pairs.
+    pairs: int = 30
     host_gib: float = 1.0
     gpu: int | None = 0
 
@@ -161,7 +163,7 @@ class Subject:
 
 
 def measure_worker(load: Load) -> Iterator[Row]:
-    answer = (2 * REPEATS + 2) * (load.steps + 4) + load.batch
+    answer = (2 * load.pairs + 2) * (load.steps + 4) + load.batch
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         subject = start_worker(stack, folder, load, answer)
         subject.first_token(subject.text(load.tokens // 10))
@@ -174,14 +176,16 @@ def measure_worker(load: Load) -> Iterator[Row]:
         subject.run_until(lambda: len(last.answer) >= load.steps)
         alone: list[float] = []
         beside: list[float] = []
-        for repeat in range(REPEATS):  # The order alternates, as steps slow down with the context.
+        # The order alternates, as steps slow down with the context.
+        for repeat in range(load.pairs):
             for times, offloaded in [(alone, []), (beside, hashes)][:: (-1) ** repeat]:
                 times.append(subject.step_s(last, load.steps, offloaded))
-        costs = sorted(b / a - 1 for a, b in zip(alone, beside, strict=True))
-        cost, step_ms = statistics.median(costs), 1e3 * statistics.median(alone)
+        costs = [b / a - 1 for a, b in zip(alone, beside, strict=True)]
+        cost, step_ms = statistics.mean(costs), 1e3 * statistics.median(alone)
+        error = statistics.stdev(costs) / len(costs) ** 0.5
         text = (
             f"Step at batch {load.batch}: {step_ms:.2f} ms, and {cost:+.1%} with an offload every "
-            f"{load.steps} steps ({costs[0]:+.1%} to {costs[-1]:+.1%})"
+            f"{load.steps} steps (standard error {error:.1%})"
         )
         yield text, cost <= MOST_STEP_COST
 
@@ -222,7 +226,7 @@ def main() -> None:
         from tests.engine.deepseek_v4.tiny import FLASH_LIKE
 
         config = FLASH | FLASH_LIKE | {"compress_ratios": FLASH["compress_ratios"]}
-        load = Load(config, tokens=1000, batch=2, steps=4, host_gib=0.1, gpu=None)
+        load = Load(config, tokens=1000, batch=2, steps=4, pairs=4, host_gib=0.1, gpu=None)
     elif not torch.cuda.is_available():
         parser.error("the real widths need a GPU; try --tiny")
     for part in options.parts or parts:

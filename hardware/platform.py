@@ -39,6 +39,7 @@ KERNEL_CHOICES = {
     "experts": ("triton", "torch"),
     "native_gemm": ("on", "off"),  # With off, FP8 and FP4 weights are unpacked by shifts and masks.
     "fp8_activations": ("on", "off"),  # With off, the grouped GEMM never rounds its inputs.
+    "cublas_gemm": ("on", "off"),  # With off, the grouped GEMM takes long prompts too.
     "dispatch": ("routed", "broadcast"),  # Graphs always broadcast tokens to DP's experts.
     "hyper_connections": ("triton", "torch"),
     "compressor": ("triton", "torch"),
@@ -78,6 +79,7 @@ class Platform:
     cores: int = 8  # This counts NVIDIA's multiprocessors or AMD's compute units.
     shared_memory: int = 64 << 10  # One Triton program may use this many bytes.
     onednn: bool = False  # oneDNN needs an x86 CPU, and a torch that was built with it.
+    cuda_version: int = 0  # This is the major version that torch was built for.
 
     @property
     def device(self) -> str:
@@ -102,6 +104,11 @@ class Platform:
     def scaled_mfma(self) -> bool:
         """Say whether its matrix instructions apply E8M0 block scales, and take FP4."""
         return self.arch == "gfx950"
+
+    @property
+    def block_scaled_cublas(self) -> bool:
+        """Say whether torch can have cuBLAS multiply FP8 with a scale for each block."""
+        return self.capability == 90 and self.cuda_version >= 13
 
     @property
     def fp8(self) -> str:
@@ -167,6 +174,9 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
         if dtype in BFLOAT16_ON_GPU:
             table["native_gemm"] = Default("on", "the card's own instructions convert FP8 and FP4")
             table["fp8_activations"] = Default("on", "doubles the matrix units' rate on prompts")
+    table["cublas_gemm"] = Default("off", "needs bfloat16, a Hopper GPU and CUDA 13")
+    if kernel.value == "triton" and platform.block_scaled_cublas and dtype in BFLOAT16_ON_GPU:
+        table["cublas_gemm"] = Default("on", "faster than Triton on long prompts")
     table["dependent_launch"] = Default("off", "needs Triton on CUDA compute capability 9.0")
     if kernel.value == "triton" and platform.capability >= 90:
         table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")
@@ -297,6 +307,8 @@ def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> N
         switch_needs["native_gemm"] = native, "bfloat16, and a GPU with FP8 arithmetic"
         rounds = kernels["native_gemm"] == "on" or (native and platform.capability == 90)
         switch_needs["fp8_activations"] = rounds, "native_gemm = on, or bfloat16 on Hopper"
+        cublas = native and platform.block_scaled_cublas
+        switch_needs["cublas_gemm"] = cublas, "bfloat16, a Hopper GPU and CUDA 13"
     for operation, choice in kernels.items():
         need = switch_needs.get(operation) if choice == "on" else needs.get(choice)
         if need and not need[0]:
@@ -325,7 +337,10 @@ def detect(device: str, gpu: int = 0) -> Platform:
         return Platform("rocm", card.name, gpu, arch, cores=cores, shared_memory=lds)
     capability = 10 * card.major + card.minor
     shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Platform("cuda", card.name, gpu, f"sm_{capability}", capability, cores, shared_memory)
+    arch, version = f"sm_{capability}", int(str(torch.version.cuda).split(".")[0])
+    return Platform(
+        "cuda", card.name, gpu, arch, capability, cores, shared_memory, cuda_version=version
+    )
 
 
 def gpu_count(device: str) -> int:

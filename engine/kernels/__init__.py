@@ -24,6 +24,8 @@ contiguous, with tokens along their first dimension.
   rounds only where that is faster: on AMD, above 128 tokens a step, or 16 for each expert, and for
   FP4 weights only on gfx950. So a token's logits depend more on the size of its step. On AMD it
   needs `native_gemm`. docs/models.md has the rule for Hopper.
+- `cublas_gemm=on` gives those of the GEMMs that are not routed to cuBLAS, above 2,048 tokens a
+  step. It needs bfloat16, a Hopper GPU and a torch for CUDA 13. FP4 and INT4 stay with Triton.
 - `sparse_prefill=on` lets up to 64 heads of a prompt's token share each row that they read. `off`
   tiles prompts like decodes, by 16 heads. Both give the same result, up to rounding.
 - `unpack_kv=on` copies the FP8 rows that a step's prompts read into a 16-bit buffer of at most 256
@@ -98,7 +100,10 @@ class Kernels:
         self.warm_shapes: set[torch.Size] = set()
 
         bind = functools.partial(bind_kernel, setup, experts_reference, "experts")
-        self.grouped_gemm = bind("experts.grouped_gemm", "grouped_gemm")
+        self._uses_cublas = choices["experts"] == "triton" and choices["cublas_gemm"] == "on"
+        self.grouped_gemm = bind(
+            "experts.cublas" if self._uses_cublas else "experts.grouped_gemm", "grouped_gemm"
+        )
         self.route = bind("experts.routing", "route")
         self.fused_experts = bind("experts.routing", "fused_experts")
         self._native_weights = choices["native_gemm"] == "on"
@@ -122,3 +127,7 @@ class Kernels:
         if self._fp8_activations and takes_fp8 and not weight_only:
             weight.input_dtype = self.fp8
         return weight
+
+    def copied_bytes(self, weight: GroupedWeight) -> int:
+        """Bound the memory that `grouped_gemm` takes for a copy of this weight."""
+        return 2 * weight.values.nbytes if self._uses_cublas and weight.bits == 8 else 0

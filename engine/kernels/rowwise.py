@@ -104,16 +104,16 @@ def quantize(
     exponent_scales: bool = False,
     interleaved: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return FP8 values, and float32 scales [groups, tokens rounded up to 16].
+    """Return FP8 values, and float32 scales [groups, tokens]. Both have tokens rounded up to 16.
 
     Its reference is `round_to_fp8` with `exponent_scales`, and otherwise `quantize_groups`.
     `interleaved` alternates the two halves of each group, which must all be whole.
     """
     tokens, width = x.shape
-    groups = cdiv(width, group)
+    groups, padded = cdiv(width, group), cdiv(tokens, 16) * 16
     block = 16 if groups > 1 else 1
-    out = torch.empty_like(x, dtype=fp8)
-    scales = x.new_empty(groups, cdiv(tokens, 16) * 16, dtype=torch.float32)
+    out = x.new_empty(padded, width, dtype=fp8)
+    scales = x.new_empty(groups, padded, dtype=torch.float32)
     if exponent_scales:
         largest, least_amax = FP8_MAX / fp8_divisor(fp8), LEAST_AMAX
     else:

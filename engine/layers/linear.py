@@ -75,6 +75,9 @@ class Linear:
             self.method = GroupedMethod(kernels, options, weight)
             if weight.input_dtype:
                 loader.reserve_activations("rounded inputs", 0, weight.rounded_row_bytes)
+            if not grouped_gemm:  # Experts are never copied.
+                copied = kernels.copied_bytes(weight) // loader.setup.max_num_batched_tokens
+                loader.reserve_activations("copied weights", 0, copied)
         elif bits:
             require_fp8(loader.setup.platform)
             values = torch.empty(total, columns.size, dtype=kernels.fp8, device=loader.device)

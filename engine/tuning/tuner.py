@@ -3,8 +3,11 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from engine.kernels.launch import triton
@@ -31,6 +34,18 @@ def neighbours(tile: Any, choices: TileChoices) -> Iterator[Any]:
         below, above = [v for v in values if v < own], [v for v in values if v > own]
         for value in below[-1:] + above[:1]:
             yield tile._replace(**{name: value})
+
+
+def compile_together(run: Callable[[Any], None], tiles: list[Any], device: torch.device) -> None:
+    """Launch each tile once, on a thread of its own. Compiling takes far longer than timing."""
+
+    def launch(tile: Any) -> None:
+        # A tile that fails here is launched again for its timing, which deals with the error.
+        with torch.cuda.device(device), suppress(Exception):
+            run(tile)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(launch, tiles))
 
 
 class Tuner(TileTable):
@@ -86,9 +101,10 @@ class Tuner(TileTable):
 
         best, times = default, {default: microseconds(lambda: run(default))}
         while True:
-            times |= {
-                tile: time_of(tile) for tile in neighbours(best, choices) if tile not in times
-            }
+            untimed = [tile for tile in neighbours(best, choices) if tile not in times]
+            if out.is_cuda:  # Triton's interpreter compiles nothing, and is not thread-safe.
+                compile_together(run, untimed, out.device)
+            times |= {tile: time_of(tile) for tile in untimed}
             fastest = min(times, key=times.__getitem__)
             if times[fastest] * LEAST_GAIN >= times[best]:
                 break

@@ -175,16 +175,25 @@ def _add_splits(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Add up the splits' `partials` [splits, rows, OUTPUTS], and apply any activation."""
     WIDTH: tl.constexpr = OUTPUTS if limit is None else OUTPUTS // 2
     await_inputs(DEPENDENT)
-    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     partials += (tl.arange(0, SPLITS)[:, None] * rows + row) * OUTPUTS + columns[None, :]
-    result = tl.sum(tl.load(partials, (columns < WIDTH)[None, :]), axis=0)
+    result = tl.sum(tl.load(partials, (columns < WIDTH)[None, :]).to(tl.float32), axis=0)
     if limit is not None:
-        up = tl.sum(tl.load(partials + WIDTH, (columns < WIDTH)[None, :]), axis=0)
+        up = tl.sum(tl.load(partials + WIDTH, (columns < WIDTH)[None, :]).to(tl.float32), axis=0)
         result = _activate(result, up, limit, alpha)
     tl.store(out + row * WIDTH + columns, result, columns < WIDTH)
+
+
+def add_splits(
+    target: LaunchTarget, partials: Tensor, out: Tensor, limit: float | None, alpha: float | None
+) -> None:
+    """Add up `partials` [splits, rows, outputs], and apply any activation."""
+    (splits, rows, outputs), block = partials.shape, 512
+    _add_splits[(rows, cdiv(out.numel() // rows, block))](
+        partials, out, rows, limit, alpha, splits, outputs, block, **target.options(4)
+    )
 
 
 def grouped_gemm(
@@ -245,9 +254,7 @@ def grouped_gemm(
             **target.options(tile.warps, stages),
         )
         if splits > 1:
-            _add_splits[(out_rows, cdiv(outputs // (1 + gated), 512))](
-                results, out, out_rows, limit, alpha, splits, outputs, 512, **target.options(4)
-            )
+            add_splits(target, results, out, limit, alpha)
 
     form = "interleaved " if weight.interleaved else "scaled " if product == "scaled" else ""
     form = "integer " if weight.int4_scales else form

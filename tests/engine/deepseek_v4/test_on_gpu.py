@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from engine.kernels.experts import reference
 from engine.models.loader import load_model
 from engine.runner.model_runner import ModelRunner
-from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, check_v4_kernel
+from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, V4Trial, check_v4_kernel
 from engine.selfcheck.kernels import relative_error
 from hardware.platform import resolve
 from hardware.vendor import triton_modules
@@ -84,6 +85,28 @@ def test_kernel_matches_its_reference(case):
     result = check_v4_kernel(operation, setup_for(), shape)
     torch.cuda.empty_cache()
     assert result.passed, result
+
+
+@pytest.mark.parametrize(
+    ("shape", "bits", "weight_only", "options"),
+    [
+        ((1, 1536, 4096), 8, False, {}),
+        ((1, 512, 1024), 8, False, {"limit": 1.5}),
+        ((1, 2112, 1024), 8, False, {}),  # Its outputs end within a block, as R1's first do.
+        ((1, 512, 384), 8, False, {}),
+        ((3, 200, 512), 8, True, {}),
+        ((1, 300, 1000), None, False, {"dtype": torch.float32}),
+    ],
+)
+@pytest.mark.parametrize("tokens", [2049, 3008])
+def test_a_long_prompts_gemm_matches_its_reference(shape, bits, weight_only, options, tokens):
+    trial = V4Trial(setup_for(), V4Shape())
+    weight, x = trial.matrices(*shape, bits), trial.random(tokens, shape[0] * shape[2])
+    weight.input_dtype = None if weight_only else weight.input_dtype
+    actual = trial.kernels.grouped_gemm(x, weight, **options)
+    expected = reference.grouped_gemm(x, weight, **options)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.is_contiguous() and relative_error(actual, expected) < 1e-2
 
 
 def test_attention_without_sparse_prefill_matches_its_reference():
