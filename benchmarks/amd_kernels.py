@@ -49,11 +49,17 @@ QUANTIZED_GEMM_TARGET = 25
 # V4's three layers have a window only, compressed sparse and heavily compressed attention.
 V4_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 0}
 MLA_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+V4_RANK = V4_LAYERS | {"num_attention_heads": 8, "o_groups": 1}
+MLA_RANK = MLA_LAYERS | {"num_attention_heads": 16, "num_key_value_heads": 16}
+WITH_DRAFTS = {"kv_cache_dtype": "fp8", "speculative_method": "ngram"}
 GPT_OSS_LAYERS = {"num_hidden_layers": 3, "layer_types": None}
 DENSE = MODELS["8B"] | {"num_hidden_layers": 2}
 SUBJECTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "flash": (FLASH | FP4 | V4_LAYERS, {"kv_cache_dtype": "fp8"}),
     "r1": (R1 | FP8 | MLA_LAYERS, {"kv_cache_dtype": "fp8"}),
+    # With the heads of one rank in eight, a token's drafts share its tile.
+    "flash-drafts": (FLASH | FP4 | V4_RANK, WITH_DRAFTS | {"speculative_tokens": 5}),
+    "r1-drafts": (R1 | FP8 | MLA_RANK, WITH_DRAFTS | {"speculative_tokens": 1}),
     "v3.2": (V32 | FP8 | MLA_LAYERS, {}),
     "gpt-oss": (MODELS["gpt-oss"] | GPT_OSS_LAYERS, {"kv_cache_dtype": "fp8"}),
     "8b": (DENSE, {}),
@@ -106,7 +112,7 @@ def run_step(model: Model, setup: ResolvedConfig, step: str) -> None:
     decodes = tokens if step == "decode" else 0
     spans = [Span(index, CONTEXT - 1, 1, index) for index in range(decodes)]
     spans = spans or [Span(0, CONTEXT - tokens, tokens, 0)]
-    state = RequestState(groups, setup.max_num_seqs, CONTEXT, META)
+    state = RequestState(groups, setup.max_num_seqs, CONTEXT, META, setup.speculative_tokens)
     batch = state.batch(state.last_tokens.new_empty(3, tokens), tokens, decodes, spans)
     pages = [
         torch.empty(POOL_BYTES // size, size, dtype=torch.uint8, device=META)

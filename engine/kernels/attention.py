@@ -21,10 +21,11 @@ from engine.kernels.launch import (
     triton,
 )
 from engine.kernels.operands import KVCache
+from engine.kernels.runs import MOST_QUERIES, find_runs
 
 MOST_SPLITS = 32
-# A decode program's registers hold this many query heads, and this many of their channels.
-MOST_QUERIES, MOST_CHANNELS = 64, 8192
+# A decode program's registers hold this many channels of its query heads.
+MOST_CHANNELS = 8192
 # A prompt's keys are split only into parts of at least this many.
 LEAST_PROMPT_SPLIT = 1024
 # The warm-up must run a chunk of this start and length, whose keys are split.
@@ -390,20 +391,6 @@ def _options(target: LaunchTarget, tile: AttentionTile, qkv: Tensor) -> dict[str
     return target.options(tile.warps, stages)
 
 
-def _find_runs(batch: Batch, longest: int) -> tuple[Tensor, Tensor]:
-    """Cut the decodes into runs: up to `longest` consecutive positions of one request.
-
-    Return each run's length at its first token, with 0 at the others, and for every token the
-    position at which its run starts.
-    """
-    req_indices, positions = batch.req_indices[: batch.decodes], batch.positions[: batch.decodes]
-    index = torch.arange(batch.decodes, dtype=torch.int32, device=positions.device)
-    goes_on = (req_indices == req_indices.roll(1)) & (positions == positions.roll(1) + 1)
-    steps = (index - index.masked_fill(goes_on, 0).cummax(dim=0).values) % longest
-    lengths = torch.zeros_like(index).index_add_(0, index - steps, torch.ones_like(index))
-    return lengths, positions - steps
-
-
 def decode_attention(
     target: LaunchTarget,
     qkv: Tensor,
@@ -415,10 +402,7 @@ def decode_attention(
     (_, heads, dim), tokens = out.shape, batch.decodes
     size, group = cache.pages.itemsize, heads // cache.kv_heads
     fitting = min(MOST_QUERIES, MOST_CHANNELS // power_of_2(dim)) // group
-    longest = max(1, min(1 + batch.most_drafts, fitting))
-    run_lengths, starts = None, batch.positions
-    if longest > 1:
-        run_lengths, starts = batch.derive(("runs", longest), lambda: _find_runs(batch, longest))
+    longest, run_lengths, starts = runs = find_runs(batch, fitting)
 
     def run(tile: AttentionTile) -> None:
         warps = cdiv(tokens, longest) * cache.kv_heads * tile.warps
@@ -431,8 +415,7 @@ def decode_attention(
         )
         _merge(target, partials, lse, out, (starts, least, cache.window, tile.keys))
 
-    key = f"decode attention, {_describe(cache, out)}, {size_class(tokens)} tokens"
-    key += f" in runs of {longest}" if longest > 1 else ""
+    key = f"decode attention, {_describe(cache, out)}, {size_class(tokens)} tokens{runs.label}"
     tile = decode_tile(longest * group, dim * size, fp8=size == 1)
     target.tiles.launch(key, tile, DECODE_CHOICES, run, out[:tokens])
 

@@ -27,6 +27,8 @@ from engine.selfcheck.kernels import (
 )
 from hardware.platform import ResolvedConfig
 
+RANK_HEADS = 8  # Each of 8 tensor-parallel ranks has this many of Flash's heads.
+
 
 @dataclass(frozen=True)
 class V4Shape(TrialShape):
@@ -72,6 +74,14 @@ class V4Trial(Trial):
         self.kv_format = RowFormat(shape.head_dim, cached, shape.rotated, scaled=True)
         self.latent_format = self.kv_format._replace(width=shape.head_dim + shape.rotated)
         self.key_format = RowFormat(shape.index_dim, cached, scaled=True)
+
+    def drafted(self, *runs: tuple[int, int], heads: int = 0) -> "V4Trial":
+        """Return a trial of decodes alone. Each run is a token's position, and 1 + its drafts."""
+        shape = replace(self.shape, decode_positions=(), chunks=runs)
+        trial = V4Trial(self.setup, replace(shape, heads=heads or shape.heads))
+        most_drafts = max(length for _, length in runs) - 1
+        trial.batch = replace(trial.batch, decodes=trial.tokens, most_drafts=most_drafts)
+        return trial
 
     def integers(self, end: int, *size: int) -> Tensor:
         return torch.randint(end, size, generator=self._generator, device=self.device)
@@ -233,19 +243,15 @@ def _compressor(trial: V4Trial) -> Iterator[Tensor]:
 
 
 def _indexer(trial: V4Trial) -> Iterator[Tensor]:
-    yield _chosen_scores(trial, trial.batch)
-    # Here each chunk is a token and its drafts. The first sees more than the top k only at its end.
+    yield _chosen_scores(trial)
+    # The first run sees more than the top k only at its end.
     edge = 4 * (trial.shape.top_k + 1)
-    shape = replace(
-        trial.shape, decode_positions=(edge + 9,), chunks=((edge - 3, 5), (edge + 70, 2))
-    )
-    drafted = V4Trial(trial.setup, shape)
-    yield _chosen_scores(drafted, replace(drafted.batch, decodes=drafted.tokens, most_drafts=4))
+    yield _chosen_scores(trial.drafted((edge - 3, 5), (edge + 9, 1), (edge + 70, 2)))
 
 
-def _chosen_scores(trial: V4Trial, batch: Batch) -> Tensor:
+def _chosen_scores(trial: V4Trial) -> Tensor:
     """Compare the sorted scores of the chosen entries, which ties cannot change."""
-    shape, keys = trial.shape, trial.entries(trial.key_format, 4)
+    shape, batch, keys = trial.shape, trial.batch, trial.entries(trial.key_format, 4)
     queries = trial.random(trial.tokens, shape.index_heads, shape.index_dim)
     weights = trial.random(trial.tokens, 2 * shape.index_heads).float()[:, shape.index_heads :]
     chosen = trial.v4.indexer_topk(queries, weights, keys, 4, shape.top_k, batch)
@@ -272,16 +278,28 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
     kv = AttentionKV(window, trial.cache(form, 5, lambda *span: range(5)), 0, chosen[:, :5] % 5)
     decodes = replace(trial.batch, decodes=trial.tokens, spans=())
     yield trial.v4.sparse_attention(queries, sinks, trial.rotation(), kv, decodes)
+    # With a TP rank's few heads, drafts share a tile. These fill a window, and complete an entry.
+    trial = trial.drafted((shape.window - 3, 6), (0, 2), (200, 1), (253, 5), heads=RANK_HEADS)
+    queries = 2 * trial.random(trial.tokens, RANK_HEADS, shape.head_dim)
+    sinks = 2 * trial.random(RANK_HEADS).float()
+    kv = AttentionKV(trial.window(form, shape.window), trial.entries(form, 128), 128)
+    yield trial.v4.sparse_attention(queries, sinks, trial.rotation(), kv, trial.batch)
+
+
+def _absorbed_mla(trial: V4Trial, chosen: Tensor | None = None) -> Tensor:
+    shape, cache = trial.shape, trial.cache(trial.latent_format, 16, lambda start, end: range(end))
+    latent = trial.random(trial.tokens, shape.heads, shape.head_dim)
+    rope = trial.random(trial.tokens, shape.heads, 3 * shape.rotated)[..., -shape.rotated :]
+    return trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, trial.batch)
 
 
 def _mla(trial: V4Trial) -> Iterator[Tensor]:
     shape, batch = trial.shape, trial.batch
-    cache = trial.cache(trial.latent_format, 16, lambda start, end: range(end))
-    latent = trial.random(trial.tokens, shape.heads, shape.head_dim)
-    rope = trial.random(trial.tokens, shape.heads, 3 * shape.rotated)[..., -shape.rotated :]
     top = trial.integers(1 << 20, trial.tokens, shape.top_k) % (batch.positions[:, None] + 1)
-    for chosen in (None, top.int()):
-        yield trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, batch)
+    yield from (_absorbed_mla(trial), _absorbed_mla(trial, top.int()))
+    # The last run's drafts begin a tile of rows, of which its first token sees none.
+    yield _absorbed_mla(trial.drafted((0, 3), (40, 1), (255, 4), heads=RANK_HEADS))
+    cache = trial.cache(trial.latent_format, 16, lambda start, end: range(end))
     width = shape.head_dim // 4
     queries = trial.random(trial.tokens, shape.heads, width + shape.rotated)
     kv_b = trial.random(shape.heads, 2 * width, shape.head_dim) * shape.head_dim**-0.5

@@ -15,7 +15,11 @@ from tests.cdna.trials import NAMES, run_trial
 from tests.transport import test_kernels as pool_kernels
 
 ROOT = Path(__file__).parents[2]
-NVIDIA_ONLY = {"engine.kernels.tma._gated_gemm", "engine.kernels.cudnn._merge_piece"}
+NVIDIA_ONLY = {
+    "engine.kernels.tma._gated_gemm",
+    "engine.kernels.cudnn._merge_piece",
+    "engine.kernels.experts.cublas._widen",
+}
 # These trials read no cache, and so do the same at both precisions.
 REPEATS = ("norm-fp8", "activation-fp8", "sample-fp8", "experts-fp8", "hyper_connections-fp8")
 DISTINCT = [name for name in NAMES if not name.endswith(REPEATS)]

@@ -108,7 +108,7 @@ def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr, first=0):
 def rotated(values, cos, sin, width, PAIRS: tl.constexpr, INVERSE: tl.constexpr):
     """Rotate the last PAIRS pairs among the first `width` channels of `values` [heads, channels].
 
-    `cos` and `sin` point at the token's own.
+    `cos` and `sin` point at the token's own, or as [heads, 1] at each head's.
     """
     HALF: tl.constexpr = values.shape[1] // 2
     pairs = tl.arange(0, HALF)[None, :] - (width // 2 - PAIRS)

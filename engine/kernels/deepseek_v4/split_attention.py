@@ -3,6 +3,7 @@
 A single kernel must hold whole rows of 512 channels, which leaves it room for few heads and few
 rows. Here the first kernel is split over rows and the second over channels. So both have the tiles
 of an ordinary GEMM, all heads share the unpacking of a row, and even one token fills many cores.
+Where a rank has few heads, a token's drafts join its tile, unless an indexer chooses their rows.
 """
 
 import functools
@@ -25,6 +26,7 @@ from engine.kernels.launch import (
     triton,
 )
 from engine.kernels.operands import Rotation
+from engine.kernels.runs import MOST_QUERIES, find_runs
 
 
 class SplitTile(NamedTuple):
@@ -56,11 +58,17 @@ def choose_tiles(heads: int, tokens: int) -> tuple[SplitTile, SplitTile]:
 
 
 @triton.jit
-def _own_part(first_token, HEADS: tl.constexpr, BLOCK_H: tl.constexpr):
-    """Return the program's token, its heads, and their rows in the buffer of scores."""
-    index = tl.program_id(1).to(tl.int64) // tl.cdiv(HEADS, BLOCK_H)
-    heads = tl.program_id(1) % tl.cdiv(HEADS, BLOCK_H) * BLOCK_H + tl.arange(0, BLOCK_H)
-    return first_token + index, heads, index * HEADS + tl.minimum(heads, HEADS - 1)
+def _own_part(
+    first_token, run_lengths, HEADS: tl.constexpr, LONGEST: tl.constexpr, BLOCK_H: tl.constexpr
+):
+    """Return the first token and the length of the program's run, and its first head.
+
+    A run's heads count on through its tokens. Without `run_lengths`, each token is a run.
+    """
+    PARTS: tl.constexpr = (LONGEST * HEADS + BLOCK_H - 1) // BLOCK_H
+    token = first_token + tl.program_id(1).to(tl.int64) // PARTS
+    length = 1 if run_lengths is None else tl.load(run_lengths + token)
+    return token, length, tl.program_id(1) % PARTS * BLOCK_H
 
 
 @triton.jit
@@ -96,11 +104,13 @@ def _attention_scores(
     chosen,
     req_indices,
     positions,
+    run_lengths,
     scores,
     slots,
     first_token,
     width,
     HEADS: tl.constexpr,
+    LONGEST: tl.constexpr,
     WINDOW: tl.constexpr,
     WINDOW_WIDTH: tl.constexpr,
     RATIO: tl.constexpr,
@@ -111,12 +121,16 @@ def _attention_scores(
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
-    token, heads, own = _own_part(first_token, HEADS, BLOCK_H)
+    token, length, first_head = _own_part(first_token, run_lengths, HEADS, LONGEST, BLOCK_H)
+    if run_lengths is not None and first_head >= length * HEADS:
+        return
+    heads = first_head + tl.arange(0, BLOCK_H)[:, None]
+    real, heads = heads < length * HEADS, tl.minimum(heads, length * HEADS - 1)
     end, req_index = tl.load(positions + token) + 1, tl.load(req_indices + token)
-    queries += (first_token * HEADS + own[:, None]) * window.WIDTH
-    scores, real = scores + own[:, None] * width, (heads < HEADS)[:, None]
+    queries += (token * HEADS + heads) * window.WIDTH
+    scores += ((token - first_token) * HEADS + heads) * width
     slots += (token - first_token) * width
-    first, turn = tl.maximum(0, end - WINDOW), tl.program_id(0)
+    first, end, turn = tl.maximum(0, end - WINDOW), end + length - 1, tl.program_id(0)
     _score_rows(
         queries, scores, slots, real, window, req_index, None, first, end, turn, BLOCK_N, BLOCK_D
     )
@@ -143,8 +157,11 @@ def _attention_scores(
 
 
 @triton.jit
-def _sum_rows(scores, slots, acc, m_i, l_i, cache, count, dtype, SCALE, BLOCK_N):
-    """Fold some channels of the `count` rows at `slots` into a base-2 softmax."""
+def _sum_rows(scores, slots, acc, m_i, l_i, cache, count, seen, dtype, SCALE, BLOCK_N):
+    """Fold some channels of the `count` rows at `slots` into a base-2 softmax.
+
+    `seen` has each head's first row, or None for 0, and the end of its rows.
+    """
     BLOCK_D: tl.constexpr = acc.shape[1]
     # Slots are loaded one turn ahead, or they would take up stages of the pipeline. The last one is
     # repeated, since a masked NaN would still spoil the sum.
@@ -155,7 +172,10 @@ def _sum_rows(scores, slots, acc, m_i, l_i, cache, count, dtype, SCALE, BLOCK_N)
         next_slots = tl.load(slots + tl.minimum(steps + BLOCK_N, last))
         rows = load_rows(cache, own, dtype, BLOCK_D, tl.program_id(0) * BLOCK_D)
         logits = tl.load(scores + steps[None, :]) * SCALE
-        logits = tl.where((steps < count)[None, :], logits, float("-inf"))
+        visible = steps[None, :] < seen[1]
+        if seen[0] is not None:
+            visible &= steps[None, :] >= seen[0]
+        logits = tl.where(visible, logits, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(logits, axis=1))
         weights, alpha = tl.exp2(logits - m_new[:, None]), tl.exp2(m_i - m_new)
         l_i = l_i * alpha + tl.sum(weights, axis=1)
@@ -173,11 +193,13 @@ def _attention_sums(
     window,
     entries,
     positions,
+    run_lengths,
     scores,
     slots,
     first_token,
     width,
     HEADS: tl.constexpr,
+    LONGEST: tl.constexpr,
     WINDOW: tl.constexpr,
     WINDOW_WIDTH: tl.constexpr,
     RATIO: tl.constexpr,
@@ -191,26 +213,36 @@ def _attention_sums(
 ):
     DTYPE: tl.constexpr = out.dtype.element_ty
     await_inputs(DEPENDENT)
-    token, heads, own = _own_part(first_token, HEADS, BLOCK_H)
+    token, length, first_head = _own_part(first_token, run_lengths, HEADS, LONGEST, BLOCK_H)
+    if run_lengths is not None and first_head >= length * HEADS:
+        return
+    heads = first_head + tl.arange(0, BLOCK_H)[:, None]
+    real, heads = heads < length * HEADS, tl.minimum(heads, length * HEADS - 1)
     end = tl.load(positions + token) + 1
-    scores, slots = scores + own[:, None] * width, slots + (token - first_token) * width
+    scores += ((token - first_token) * HEADS + heads) * width
+    slots += (token - first_token) * width
+    drafts = 0 if run_lengths is None else heads // HEADS  # Each head's token follows this many.
     # The sink is a logit with no value.
-    m_i = tl.load(sinks + heads, heads < HEADS, other=0.0) * 1.4426950408889634
+    m_i = tl.load(sinks + (first_head + tl.arange(0, BLOCK_H)) % HEADS) * 1.4426950408889634
     l_i, acc = tl.full((BLOCK_H,), 1.0, tl.float32), tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-    seen = tl.minimum(end, WINDOW)
-    acc, m_i, l_i = _sum_rows(scores, slots, acc, m_i, l_i, window, seen, DTYPE, SCALE, BLOCK_N)
+    count = tl.minimum(end, WINDOW)
+    seen = None if run_lengths is None else count + drafts - WINDOW, count + drafts
+    acc, m_i, l_i = _sum_rows(
+        scores, slots, acc, m_i, l_i, window, count + length - 1, seen, DTYPE, SCALE, BLOCK_N
+    )
     if entries is not None:
         scores, slots = scores + WINDOW_WIDTH, slots + WINDOW_WIDTH
-        seen = entries_seen(end, RATIO, TOP_K)
+        count = entries_seen(end + length - 1, RATIO, TOP_K)
+        seen = None, entries_seen(end + drafts, RATIO, TOP_K)
         acc, m_i, l_i = _sum_rows(
-            scores, slots, acc, m_i, l_i, entries, seen, DTYPE, SCALE, BLOCK_N
+            scores, slots, acc, m_i, l_i, entries, count, seen, DTYPE, SCALE, BLOCK_N
         )
     channel = tl.program_id(0) * BLOCK_D
-    cos, sin = cos + token * PAIRS, sin + token * PAIRS
+    cos, sin = cos + (token + drafts) * PAIRS, sin + (token + drafts) * PAIRS
     attended = rotated(acc * (1 / l_i)[:, None], cos, sin, window.WIDTH - channel, PAIRS, True)
     dims = channel + tl.arange(0, BLOCK_D)[None, :]
-    out += (token * HEADS + heads[:, None]) * window.WIDTH + dims
-    tl.store(out, attended, (heads < HEADS)[:, None] & (dims < window.WIDTH))
+    out += (token * HEADS + heads) * window.WIDTH + dims
+    tl.store(out, attended, real & (dims < window.WIDTH))
 
 
 def split_attention(
@@ -230,24 +262,27 @@ def split_attention(
     top_k = most = 0 if chosen is None else chosen.shape[1]
     if entries and not top_k:
         most = most_entries(batch, entries, ratio)
-    window_width, entries_width = (MOST_ROWS * cdiv(n, MOST_ROWS) for n in (window.window, most))
+    fitting = max(1, MOST_QUERIES // heads) if chosen is None else 1
+    window_rows = window.window + min(batch.most_drafts, fitting - 1)
+    window_width, entries_width = (MOST_ROWS * cdiv(n, MOST_ROWS) for n in (window_rows, most))
     width = window_width + entries_width
     at_once = min(batch.decodes, max(1, SCORES_BYTES // 2 // (4 * heads * width)))
+    runs = find_runs(batch, fitting, at_once)
     scores = queries.new_empty(at_once, heads, width, dtype=torch.float32)
     sources = caches[0], entries and caches[1]
     # The first kernel leaves each row's slot for the second, which then has nothing to look up.
-    buffers = batch.positions, scores, batch.positions.new_empty(at_once, width)
-    sizes = width, heads, window.window, window_width, ratio, top_k
+    buffers = batch.positions, runs.lengths, scores, batch.positions.new_empty(at_once, width)
+    sizes = width, heads, runs.longest, window.window, window_width, ratio, top_k
     packed = bool(caches[0].COARSE.value)
 
     def launch(kernel: str, first: int, count: int, tile: SplitTile) -> None:
-        channels, programs = min(tile.channels, max(16, power_of_2(dim))), cdiv(heads, tile.heads)
-        programs *= count
+        channels = min(tile.channels, max(16, power_of_2(dim)))
+        programs = count * cdiv(runs.longest * heads, tile.heads)
         stage_bytes = (tile.heads + tile.rows) * channels * queries.itemsize
         blocks = tile.heads, tile.rows, channels
         options = target.options(tile.warps, target.stages(tile.stages, stage_bytes, 16384))
         if kernel == "scores":
-            splits = min(cdiv(width, tile.rows), cdiv(8 * platform.cores, programs))
+            splits = min(cdiv(width, tile.rows), cdiv(8 * platform.cores * runs.longest, programs))
             _attention_scores[(splits, programs)](
                 *(queries, *sources, chosen, batch.req_indices, *buffers, first, *sizes, *blocks),
                 **options,
@@ -261,11 +296,12 @@ def split_attention(
 
     bits = f"{8 * queries.itemsize} bits{' on 8' if packed else ''}"
     subject = f"{bits}, {heads} heads x {dim}, ratio {ratio}, {size_class(batch.decodes)} tokens"
+    subject += runs.label
     for first in range(0, batch.decodes, at_once):
         count = min(at_once, batch.decodes - first)
         results = {"scores": scores[:count, :, : window.window], "sums": out[first : first + count]}
         for (kernel, result), tile in zip(
-            results.items(), choose_tiles(heads, batch.decodes), strict=True
+            results.items(), choose_tiles(runs.longest * heads, batch.decodes), strict=True
         ):
             run = functools.partial(launch, kernel, first, count)
             target.tiles.launch(f"attention {kernel}, {subject}", tile, TILE_CHOICES, run, result)

@@ -1,4 +1,4 @@
-"""MLA in its absorbed form, where all heads read the same rows. A program takes one token."""
+"""MLA in its absorbed form, where all heads read the same rows. A program takes one run."""
 
 import functools
 import math
@@ -21,6 +21,7 @@ from engine.kernels.launch import (
     triton,
 )
 from engine.kernels.operands import KVCache
+from engine.kernels.runs import MOST_QUERIES, Runs, find_runs
 from hardware.platform import Platform
 
 MOST_SPLITS = 128
@@ -95,12 +96,14 @@ def _mla(
     chosen,
     req_indices,
     positions,
+    run_lengths,
     out,
     partials,
     lse,
     shares,
     first_token,
     HEADS: tl.constexpr,
+    LONGEST: tl.constexpr,
     LATENT: tl.constexpr,
     ROPE_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -114,22 +117,34 @@ def _mla(
     BLOCK_T: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """The programs along the grid's second axis take turns at the tiles of a token's rows."""
-    PARTS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
+    """The programs along the grid's second axis take turns at the tiles of a run's rows.
+
+    A run's heads count on through its tokens. Without `run_lengths`, each token is a run.
+    """
+    PARTS: tl.constexpr = (LONGEST * HEADS + BLOCK_H - 1) // BLOCK_H
     await_inputs(DEPENDENT)
     index, split = tl.program_id(0) // PARTS, tl.program_id(1)
     token = first_token + index.to(tl.int64)
     end, req_index = _rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
-    splits = 1
+    first_head, length, splits = tl.program_id(0) % PARTS * BLOCK_H, 1, 1
+    if run_lengths is not None:
+        length = tl.load(run_lengths + token)
+        if first_head >= length * HEADS:
+            return
+    heads = first_head + tl.arange(0, BLOCK_H)
+    own, real = token * HEADS + heads, heads < length * HEADS
+    # Each head sees the rows before its own end, and all see those before the first token's.
+    first_end, ends = end, end if run_lengths is None else (end + heads // HEADS)[:, None]
+    end += length - 1
     if tl.num_programs(1) > 1:
         others, tokens = tl.arange(0, BLOCK_T), tl.num_programs(0) // PARTS
         all_seen = _rows_seen(tl.load(positions + first_token + others, others < tokens, -1), TOP_K)
-        splits = _share(end, all_seen, max(1, CORES // PARTS), BLOCK_N)
-        tl.store(shares + index, splits, (split == 0) & (tl.program_id(0) % PARTS == 0))
+        if run_lengths is not None:
+            all_seen *= tl.load(run_lengths + first_token + others, others < tokens, 0) > 0
+        splits = _share(first_end, all_seen, max(1, CORES // PARTS), BLOCK_N)
+        tl.store(shares + index + heads // HEADS, splits, real & (heads % HEADS + split == 0))
     if split >= splits:
         return
-    heads = tl.program_id(0) % PARTS * BLOCK_H + tl.arange(0, BLOCK_H)
-    own, real = token * HEADS + heads, heads < HEADS
     dims, turned = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_R)[None, :]
     inside = real[:, None] & (dims < LATENT)
     query = tl.load(latent_queries + own[:, None] * LATENT + dims, inside, other=0.0)
@@ -156,8 +171,8 @@ def _mla(
         # the first. Scaling these two apart, and the branch, hide that. AMD's layouts gain from it.
         scores = tl.dot(query, tl.trans(rows), input_precision="ieee") * SCALE
         scores += tl.dot(rope_query, tl.trans(rope_keys), input_precision="ieee") * SCALE
-        if CHAINED or start + BLOCK_N > end:
-            scores = tl.where((start + lanes < end)[None, :], scores, float("-inf"))
+        if CHAINED or start + BLOCK_N > first_end:
+            scores = tl.where((start + lanes)[None, :] < ends, scores, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, axis=1))
         weights, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)
         l_i = l_i * alpha + tl.sum(weights, axis=1)
@@ -217,18 +232,18 @@ def attention(
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
     most_programs = MOST_TURNS.value * platform.cores
 
-    def run(first: int, end: int, rows: CacheArgs, tile: SparseTile) -> None:
-        tokens = end - first
-        programs = tokens * cdiv(heads, tile.heads)
-        most = max(1, min(MOST_SPLITS, most_programs // programs))
+    def run(first: int, end: int, rows: CacheArgs, runs: Runs, tile: SparseTile) -> None:
+        tokens, parts = end - first, cdiv(runs.longest * heads, tile.heads)
+        most = max(1, min(MOST_SPLITS, most_programs // (cdiv(tokens, runs.longest) * parts)))
         lse = out.new_empty(tokens * heads * most if most > 1 else 1, dtype=torch.float32)
         buffers = lse.new_empty(len(lse), latent), lse, batch.positions.new_empty(tokens)
-        _mla[(programs, most)](
+        _mla[(tokens * parts, most)](
             *(latent_queries, rope_queries, rows, chosen, batch.req_indices, batch.positions),
-            *(out, *buffers, first, heads, latent, rope_queries.stride(1), top_k),
+            *(runs.lengths, out, *buffers, first, heads, runs.longest, latent),
+            *(rope_queries.stride(1), top_k),
             *(scale * math.log2(math.e), platform.cores, platform.kind == "rocm"),
             *(tile.heads, tile.rows, *blocks),
-            power_of_2(most_programs // 2),  # More tokens than this are never split.
+            power_of_2(most_programs // 2 * runs.longest),  # More tokens are never split.
             **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
         )
         if most > 1:
@@ -239,11 +254,18 @@ def attention(
     ranges = token_ranges(target, batch, [Source(cache)], out.dtype, SCORES_BYTES if unpack else 0)
     for first, end, (rows,) in ranges:
         packed = bool(rows.COARSE.value)
-        tile = choose_tile(packed, heads, max(1024, blocks[0] * out.itemsize), platform)
+        # Tokens whose rows an indexer chooses have no pass to share.
+        shared = first < batch.decodes and chosen is None
+        runs = find_runs(batch, MOST_QUERIES // heads if shared else 1)
+        queries = heads if runs.longest == 1 else power_of_2(runs.longest * heads)
+        tile = choose_tile(packed, queries, max(1024, blocks[0] * out.itemsize), platform)
+        if runs.longest > 1 and queries == 32 and blocks[0] * out.itemsize <= 1024:
+            tile = tile._replace(heads=queries)
         key = (
             f"mla, {8 * out.itemsize} bits{' on 8' if packed else ''}, {heads} heads x {latent}, "
             f"top {top_k}, {'prompt' if first >= batch.decodes else size_class(end)} tokens"
+            f"{runs.label}"
         )
-        launch = functools.partial(run, first, end, rows)
+        launch = functools.partial(run, first, end, rows, runs)
         target.tiles.launch(key, tile, TILE_CHOICES, launch, out[first:end])
     return out
