@@ -11,6 +11,8 @@ What a Jinja template gets for each part of the history:
   their own ids.
 - Several calls in one message: the same. Llama 3's templates get a message for each call, followed
   by its result.
+- Text beside calls: the same. The first templates of DeepSeek-V3 and R1 show calls only where the
+  content is null, so they get that, and the text as a message before it.
 - Several system messages, or a user's message after another or after a tool's result: the same.
   Mistral's templates that demand alternating roles get one system message, and the user's text
   joined to the message before it.
@@ -25,9 +27,8 @@ Some models' own templates lose part of the history. `--chat-template` replaces 
 
 - Mistral-Nemo's drops the system prompt in tool loops: it shows it only if the last message is the
   user's.
-- DeepSeek-R1-Distill-Llama's drops past calls, and shows only their results. So does that of
-  DeepSeek-V3's first release. `auto` finds no format for R1's distilled models, which lack its
-  tokens for calls.
+
+`auto` finds no format for R1's distilled models, which lack its tokens for calls.
 """
 
 import itertools
@@ -75,6 +76,16 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
             waiting += (Message("assistant", tool_calls=[call]) for call in calls[1:])
             split += [] if calls else [message]
     return split + waiting
+
+
+def with_text_before_calls(messages: list[Message]) -> list[Message]:
+    split: list[Message] = []
+    for message in messages:
+        if message.tool_calls and message.text("\n"):
+            split.append(replace(message, tool_calls=[]))
+            message = Message("assistant", tool_calls=message.tool_calls)
+        split.append(message)
+    return split
 
 
 def with_numbered_calls(messages: list[Message]) -> list[Message]:

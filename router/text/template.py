@@ -33,6 +33,7 @@ from router.text.history import (
     with_alternating_roles,
     with_numbered_calls,
     with_single_calls,
+    with_text_before_calls,
 )
 from router.text.large_json import dumps
 from router.text.tools.formats import is_mistral
@@ -154,6 +155,10 @@ class ChatTemplate:
         self._reasoning_keys += set(re.findall(r"""[.'"](reasoning|thinking)\b""", self.source))
         self._special_tokens = special_tokens(settings)
         self._repairs: list[Repair] = []
+        self._calls_need_null = False
+        if not self._shows_calls():
+            self._calls_need_null = True  # The second probe renders with it.
+            self._calls_need_null = self._shows_calls()
         for repair, samples in REPAIRS.items():
             if any(not self._shows(sample) and self._shows(repair(sample)) for sample in samples):
                 self._repairs.append(repair)
@@ -180,6 +185,17 @@ class ChatTemplate:
         tools: list[JsonObject] = [{"type": "function", "function": function}]
         try:
             return "sample_tool" in self.render(Conversation([Message("user", "hello")], tools))
+        except ApiError:
+            return False
+
+    def _shows_calls(self) -> bool:
+        messages = [
+            Message("user", "hello"),
+            Message("assistant", tool_calls=[PastCall("sample_tool", "{}", "call")]),
+            Message("tool", "result", tool_call_id="call"),
+        ]
+        try:
+            return "sample_tool" in self.render(Conversation(messages))
         except ApiError:
             return False
 
@@ -215,9 +231,11 @@ class ChatTemplate:
             history = with_single_calls(history)
         if self._numbered_calls:
             history = with_numbered_calls(history)
+        if self._calls_need_null:
+            history = with_text_before_calls(history)
         messages = [self._message(message) for message in history]
         if continued := conversation.continue_final_message:
-            messages[-1]["content"] += _END_OF_FINAL_MESSAGE
+            messages[-1]["content"] = history[-1].text("\n") + _END_OF_FINAL_MESSAGE
         text = template.render(
             variables,
             messages=messages,
@@ -244,7 +262,10 @@ class ChatTemplate:
             "tools": message.tools,
             "task": message.task,
         }
-        return {name: value for name, value in fields.items() if value not in (None, [])}
+        fields = {name: value for name, value in fields.items() if value not in (None, [])}
+        return (
+            fields | {"content": None} if self._calls_need_null and message.tool_calls else fields
+        )
 
     def _past_call(self, call: PastCall) -> JsonObject:
         function = {"name": call.name, "arguments": _Arguments(call)}

@@ -161,6 +161,20 @@ def test_no_instruction_is_refused_or_lost(chat_with, source, expected):
     assert chat_with(source).render(conversation_of(messages)).replace("\n\n", "+") == expected
 
 
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [("m.content is none", "[Wait.][tide][6]"), ("m.tool_calls", "[Wait.tide][6]")],
+)
+def test_past_calls_reach_a_template_that_shows_them_only_without_content(
+    chat_with, condition, expected
+):
+    calls = f"{{% if {condition} %}}{{{{ m.tool_calls[0].function.name }}}}{{% endif %}}"
+    source = "{% for m in messages %}[{{ m.content or '' }}" + calls + "]{% endfor %}"
+    conversation = tool_loop("{}")
+    conversation.messages[0].content = "Wait."
+    assert chat_with(source).render(conversation) == expected
+
+
 def test_tools_are_completed_only_for_a_template_that_needs_it(chat_with):
     nullable = {"properties": {"a": {"type": ["string", "null"]}}}
     functions = [{"name": "f"}, {"name": "g", "description": "G.", "parameters": nullable}]
