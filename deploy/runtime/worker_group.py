@@ -137,6 +137,8 @@ class WorkerGroup:
             stops = (actor.stop.remote() for actor in self._actors)
             with contextlib.suppress(asyncio.TimeoutError):
                 ended = asyncio.gather(*stops, return_exceptions=True)
+                # If the caller is cancelled, asyncio would log that nobody read the outcome.
+                ended.add_done_callback(lambda future: future.cancelled() or future.exception())
                 await asyncio.wait_for(ended, STOP_TIMEOUT_S + EXIT_TIMEOUT_S + 1)
         for actor in self._actors:
             ray.kill(actor)
