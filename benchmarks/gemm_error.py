@@ -20,16 +20,19 @@ from tests.cdna.emulator.cards import CARDS, worker_setup
 from tests.cdna.emulator.dispatch import emulating
 
 ROWS, OUTPUTS, INPUTS = 288, 128, 4096
+LONG_PROMPT = 4096  # It reaches cuBLAS, but the emulator would take too long over it.
 FORMS = {
     "native_gemm=off": {"native_gemm": "off"},
     "fp8_activations=off": {"fp8_activations": "off"},
+    "cublas_gemm=off": {"cublas_gemm": "off"},
+    "both of those off": {"fp8_activations": "off", "cublas_gemm": "off"},
     "the default": {},
 }
 
 
-def inputs(trial: V4Trial, outliers: bool) -> Tensor:
+def inputs(trial: V4Trial, rows: int, outliers: bool) -> Tensor:
     """A real model's activations have a few channels that are far larger than the rest."""
-    x = trial.random(ROWS, INPUTS)
+    x = trial.random(rows, INPUTS)
     x[:, ::500] *= 100 if outliers else 1
     return x
 
@@ -37,7 +40,8 @@ def inputs(trial: V4Trial, outliers: bool) -> Tensor:
 def error(arch: str, kernels: dict[str, str], bits: int, outliers: bool) -> float:
     config = EngineConfig(folder="", kernels=kernels)
     trial = V4Trial(resolve(config) if arch == "gpu" else worker_setup(arch, config), V4Shape())
-    weight, x = trial.matrices(1, OUTPUTS, INPUTS, bits), inputs(trial, outliers)
+    rows = LONG_PROMPT if arch == "gpu" else ROWS
+    weight, x = trial.matrices(1, OUTPUTS, INPUTS, bits), inputs(trial, rows, outliers)
     with contextlib.nullcontext() if arch == "gpu" else emulating(arch):
         actual = trial.kernels.grouped_gemm(x, weight)
     exact = x.float() @ weight.read(0).T

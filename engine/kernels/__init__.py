@@ -44,7 +44,7 @@ import torch
 
 from engine.kernels import reference
 from engine.kernels.experts import reference as experts_reference
-from engine.kernels.experts.operands import GroupedWeight
+from engine.kernels.experts.operands import MOST_TRITON_ROWS, GroupedWeight
 from engine.kernels.operands import FP8_GROUP
 from hardware.platform import ResolvedConfig
 
@@ -100,9 +100,11 @@ class Kernels:
         self.warm_shapes: set[torch.Size] = set()
 
         bind = functools.partial(bind_kernel, setup, experts_reference, "experts")
-        self._uses_cublas = choices["experts"] == "triton" and choices["cublas_gemm"] == "on"
+        long_steps = setup.max_num_batched_tokens > MOST_TRITON_ROWS
+        self.uses_cublas = long_steps and choices["cublas_gemm"] == "on"
+        self.uses_cublas &= choices["experts"] == "triton"
         self.grouped_gemm = bind(
-            "experts.cublas" if self._uses_cublas else "experts.grouped_gemm", "grouped_gemm"
+            "experts.cublas" if self.uses_cublas else "experts.grouped_gemm", "grouped_gemm"
         )
         self.route = bind("experts.routing", "route")
         self.fused_experts = bind("experts.routing", "fused_experts")
@@ -130,4 +132,4 @@ class Kernels:
 
     def copied_bytes(self, weight: GroupedWeight) -> int:
         """Bound the memory that `grouped_gemm` takes for a copy of this weight."""
-        return 2 * weight.values.nbytes if self._uses_cublas and weight.bits == 8 else 0
+        return 2 * weight.values.nbytes if self.uses_cublas and weight.bits == 8 else 0

@@ -34,8 +34,9 @@ class GatedMLP:
             loader, {gate: inner, up: inner}, hidden, bias=bias, swiglu_limit=limit
         )
         self.down = Linear(loader, {down: hidden}, inner, bias=bias)
-        # The grouped GEMM always fuses the activation, so gate and up are never written out.
-        loader.reserve_activations("mlp", hidden + width if config.grouped_gemm else 4 * inner.size)
+        # The grouped GEMM's own kernel fuses the activation, and never writes out gate and up.
+        fused = config.grouped_gemm and not loader.kernels.uses_cublas
+        loader.reserve_activations("mlp", hidden + width if fused else 4 * inner.size)
 
     def __call__(
         self, x: Tensor, batch: Batch, norm: Norm | None = None, add_to: Tensor | None = None

@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 import logging
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -301,16 +302,21 @@ class ModelRunner:
         # On AMD, a kernel has a variant for each set of its tensors that are over 2 GiB.
         halves = [budget >> bit for bit in range(max(1, budget.bit_length() - 9))]
         shapes = [prompts(size) for size in (*halves, *powers)]
-        shapes += [[1] * min(count, seqs, budget) for count in (*powers, seqs)]
+        # Drafts make a step decode more tokens than it has sequences.
+        most = min(seqs * (1 + self.speculative_tokens), budget)
+        decodes = {min(1 << bit, most) for bit in range(most.bit_length() + 1)}
+        shapes += [[1] * count for count in sorted({*decodes, min(seqs, budget)})]
         for number, counts in enumerate(shapes, 1):
             progress(f"warming up {number}/{len(shapes)}")  # Each may compile for a long time.
             if sum(counts) > budget:
                 continue
             entries = list(range(len(counts)))
+            req_indices = [entry // math.ceil(len(entries) / seqs) for entry in entries]
             plan = SchedulerOutput(
-                entries, [0] * len(counts), counts, [0] * sum(counts), sampled=entries
+                req_indices, [0] * len(counts), counts, [0] * sum(counts), sampled=entries
             )
-            self.launch(plan)
+            if len(counts) <= seqs:
+                self.launch(plan)
             if len(counts) < sum(counts):  # Prompt logprobs need every token's last hidden state.
                 self.launch(plan, inspect_hidden=score)
             if counts[0] == 1:

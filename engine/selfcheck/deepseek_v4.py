@@ -16,7 +16,12 @@ from engine.kernels.deepseek_v4.operands import (
     Compressor,
     HyperConnection,
 )
-from engine.kernels.experts.operands import ExpertWeights, GroupedWeight, Routing
+from engine.kernels.experts.operands import (
+    MOST_TRITON_ROWS,
+    ExpertWeights,
+    GroupedWeight,
+    Routing,
+)
 from engine.kernels.mla import MLAKernels
 from engine.kernels.operands import FP4_GROUP, FP8_GROUP, KVCache, Rotation, RowFormat
 from engine.selfcheck.kernels import (
@@ -183,6 +188,10 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
             choices = torch.where(chosen == 0, -1, 2 * chosen - 1)
             kernels.fused_experts(x, among, choices, weights, out)
             yield out
+    if trial.setup.kernels["cublas_gemm"] == "on":
+        x = trial.random(MOST_TRITON_ROWS + 1, hidden)
+        for bits in (None, 8):
+            yield kernels.grouped_gemm(x, trial.matrices(1, 2 * inner, hidden, bits), limit=1.5)
     if 4 in shape.weight_bits:
         int4 = trial.int4_matrices(2, inner, hidden)
         for tokens in shape.token_counts:

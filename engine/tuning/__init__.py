@@ -63,8 +63,11 @@ class SyntheticSteps:
         context, budget = self._context, self._setup.max_num_batched_tokens
         for tokens in _powers_from(min(budget, context), least=16):
             self._step([Span(0, context - tokens, tokens, 0)], decodes=0)
-        for count in _powers_from(min(budget, self._setup.max_num_seqs), least=1):
-            self._step([Span(index, context - 1, 1, index) for index in range(count)], count)
+        # Each request's token is followed by all the drafts that it may have.
+        run = min(1 + self._setup.speculative_tokens, context)
+        for count in _powers_from(min(budget, run * self._setup.max_num_seqs), least=1):
+            spans = [Span(i // run, context - run + i % run, 1, i) for i in range(count)]
+            self._step(spans, count)
 
     def _step(self, spans: list[Span], decodes: int) -> None:
         model, tp = self._model, self._setup.ranks.parallel.tp

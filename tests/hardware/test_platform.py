@@ -13,7 +13,7 @@ from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 
 CPU = Platform("cpu", onednn=True)
-H100 = Platform("cuda", "H100", 0, "sm_90", 90)
+H100 = Platform("cuda", "H100", 0, "sm_90", 90, cuda_version=13)
 A100 = Platform("cuda", "A100", 0, "sm_80", 80)
 MI300 = Platform("rocm", "MI300X", 0, "gfx942")
 
@@ -72,7 +72,10 @@ def test_a_budget_from_the_controller_is_not_logged_as_the_users_setting(caplog)
 def test_rocm_gets_no_kernel_that_is_written_for_nvidia():
     kernels = setup_on(MI300).kernels
     assert set(kernels.values()) == {"triton", "on", "off", "routed"}
-    assert [name for name in kernels if kernels[name] == "off"] == ["dependent_launch"]
+    assert [name for name in kernels if kernels[name] == "off"] == [
+        "cublas_gemm",
+        "dependent_launch",
+    ]
 
 
 @pytest.mark.parametrize("settings", [{"kernels": {"native_gemm": "off"}}, {"dtype": "float16"}])

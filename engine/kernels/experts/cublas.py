@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from engine.kernels.experts import grouped_gemm as in_triton
-from engine.kernels.experts.operands import GroupedWeight
+from engine.kernels.experts.operands import MOST_TRITON_ROWS, GroupedWeight
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, tl, triton
 from engine.kernels.operands import FP8_GROUP
 from engine.kernels.rowwise import quantize
 
-# This ends a class of tile sizes, so the warm-up still compiles each class that Triton keeps.
-MOST_TRITON_ROWS = 2048
-# cuBLAS reads a row of block scales in fours.
-SCALED_INPUTS = 4 * FP8_GROUP
+# With block scales, cuBLAS takes multiples of these. It reads a row of scales in fours.
+SCALED_OUTPUTS, SCALED_INPUTS = 16, 4 * FP8_GROUP
 WIDENED_ROWS = 64
 
 
@@ -90,7 +88,7 @@ def grouped_gemm(
     rounds = weight.rounds_inputs(len(x), routed=False)
     declined = len(x) <= MOST_TRITON_ROWS or not suits(weight)
     declined |= len(weight.values) > 1 and (rounds or limit is not None or dtype is not None)
-    if declined or (rounds and weight.inputs % SCALED_INPUTS):
+    if declined or (rounds and (weight.outputs % SCALED_OUTPUTS or weight.inputs % SCALED_INPUTS)):
         return in_triton.grouped_gemm(target, x, weight, limit=limit, dtype=dtype)
     if rounds:
         y = _block_scaled(target, x, weight, dtype or x.dtype)

@@ -13,6 +13,9 @@ FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # A GEMM with up to this many rows for each matrix is bound by reading its weights, so rounding its
 # inputs to FP8 would only cost a launch. Experts are many, and reach the other bound sooner.
 FEW_ROWS, FEW_ROUTED_ROWS = 128, 16
+# With `cublas_gemm`, more rows than this go to cuBLAS. It ends a class of tile sizes, so the
+# warm-up still compiles each class that Triton keeps.
+MOST_TRITON_ROWS = 2048
 
 
 @dataclass
@@ -127,7 +130,9 @@ class GroupedWeight:
             self.exponent_scales &= not (scales.view(torch.int32) & ~0x7F800000).any()
             if self.input_dtype and self.interleaved:
                 leaders = scales[::FP8_GROUP].repeat_interleave(FP8_GROUP, dim=0)[: len(scales)]
-                aligned = first % FP8_GROUP == self.outputs % FP8_GROUP == 0
+                # Only a lone matrix may end within a block.
+                whole = self.outputs % FP8_GROUP == 0 or len(self.values) == 1
+                aligned = whole and first % FP8_GROUP == 0
                 self.block_scales &= aligned and scales.equal(leaders)
         self._place(self.scales, first, scales)
 

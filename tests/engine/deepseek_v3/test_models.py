@@ -175,8 +175,10 @@ def test_a_config_that_would_be_another_model_is_refused(tmp_path, change, messa
 
 
 @pytest.mark.slow
-def test_recorded_graphs_with_padding_and_drafts_equal_eager_steps(interpreted, tmp_path):
-    one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "indexer_types": ["full"]}
-    folder = ModelWithMTP(tmp_path, "glm", **one_layer).folder
+@pytest.mark.parametrize("family", ["v3", "glm"])
+def test_recorded_graphs_with_padding_and_drafts_equal_eager_steps(interpreted, tmp_path, family):
+    one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    one_layer |= {"indexer_types": ["full"]} if family == "glm" else {}
+    folder = ModelWithMTP(tmp_path, family, **one_layer).folder
     replayed, eager = (interpreted(drafts_of_three_requests, folder, on) for on in (True, False))
     assert replayed == eager and len(eager) > 6

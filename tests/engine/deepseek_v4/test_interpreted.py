@@ -158,6 +158,26 @@ def test_padding_touches_no_page(interpreted, split):
     assert not attended.any()
 
 
+def attention_of_runs(most_drafts, at_once):
+    """Also gives the launches' keys. The step ends in two tokens of padding."""
+    setup = setup_for(cores=10, split_kv="on")
+    trial = V4Trial(setup, EVEN).drafted((37, 6), (0, 1), (253, 5), (9, 2), heads=6)
+    kv = AttentionKV(trial.window(trial.kv_format, 40), trial.entries(trial.kv_format, 128), 128)
+    batch = replace(trial.batch, most_drafts=most_drafts)
+    batch.positions[-2:] = PADDING
+    inputs = trial.random(trial.tokens, 6, 128), trial.random(6), trial.rotation(), kv, batch
+    scores_bytes = 2 * at_once * 4 * 6 * 256
+    with mock.patch("engine.kernels.deepseek_v4.split_attention.SCORES_BYTES", scores_bytes):
+        return trial.v4.sparse_attention(*inputs), list(setup.tiles._launched)
+
+
+@pytest.mark.parametrize("at_once", [4, 99])
+def test_drafts_that_share_a_pass_attend_as_they_would_alone(interpreted, at_once):
+    (alone, _), (shared, keys) = (interpreted(attention_of_runs, n, at_once) for n in (0, 5))
+    assert keys and all(key.endswith("in runs of 6") for key in keys)
+    torch.testing.assert_close(shared, alone, atol=1e-5, rtol=0)
+
+
 def logits_in_chunks(folder, prompt):
     driver = Driver(small_runner(folder, kernels=TRITON))
     return torch.cat([driver.prompt_logits(0, part) for part in (prompt[:-4], prompt[-4:])])

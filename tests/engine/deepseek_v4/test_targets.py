@@ -29,5 +29,7 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
     packages = "engine.kernels.deepseek_v4", "engine.kernels.experts", "engine.kernels.mla"
     launched = {name for package in packages for name in compiling(launched_kernels, package)}
     shared = {"_quantize"} if platform.kind == "rocm" else set()
-    assert {name for name, _ in built} == launched - {"_widen"} | shared  # It runs only beside cuBLAS.
+    assert {name for name, _ in built} == launched - {
+        "_widen"
+    } | shared  # It runs only beside cuBLAS.
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
