@@ -32,6 +32,8 @@ BUDGET_S = 0.025  # Once a whole step's masks take longer, its costliest request
 MASK_THREADS = 8
 # Threads compete for the GIL, so a step uses one more only for this much work.
 WORK_PER_THREAD_S = 0.003
+# A quicker request's time goes mostly to Python, which threads only slow down. So it is not counted.
+LEAST_SHARED_S = 0.0002
 
 Failures = list[tuple[Sequence, str]]
 # A request is known by its `Sequence.grammar`, which all its choices share and no others. A choice
@@ -67,7 +69,7 @@ class Grammars:
         self._matchers = WeakKeyDictionary[Sequence, GrammarMatcher]()
         self._cores = min(torch.get_num_threads(), MASK_THREADS)
         self._threads = ThreadPoolExecutor(MASK_THREADS, "masks")
-        self._last_fill_s = 0.0  # This is the CPU time of all threads together.
+        self._shared_s = 0.0  # The last step had this much CPU time that threads can share.
         self._steps = 0
         self._last_steps = WeakKeyDictionary[Sequence, int]()  # Each had its last mask then.
         self._slow = WeakSet[Request]()
@@ -105,7 +107,7 @@ class Grammars:
             first, row = row, row + 1 + len(drafts)
             requests[self._request_of(sequence)].append(_Run(sequence, masks[first:row], drafts))
         # A request's matchers share a lock, so each request stays on one thread.
-        threads = min(self._cores, len(requests), 1 + int(self._last_fill_s / WORK_PER_THREAD_S))
+        threads = min(self._cores, len(requests), 1 + int(self._shared_s / WORK_PER_THREAD_S))
         listed = list(requests.items())
         seconds: dict[Request, float] = {}
         collections = _full_collections()
@@ -122,7 +124,8 @@ class Grammars:
 
     def _note_times(self, seconds: dict[Request, float]) -> None:
         """Mark the costliest requests as slow, until the others would have kept to the budget."""
-        self._last_fill_s = left_s = sum(seconds.values())
+        self._shared_s = sum(each for each in seconds.values() if each > LEAST_SHARED_S)
+        left_s = sum(seconds.values())
         for request in sorted(seconds, key=seconds.__getitem__, reverse=True):
             if seconds[request] <= REQUEST_BUDGET_S and left_s / self._cores <= BUDGET_S:
                 break
