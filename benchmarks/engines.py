@@ -117,7 +117,8 @@ def _randomize(model: torch.nn.Module) -> None:
             if "experts" in name and values.is_contiguous():
                 values.view(torch.uint8).random_(256)
         elif values.itemsize == 1:
-            values.copy_(torch.randn(values.shape, device=values.device).to(values.dtype))
+            for part in values if values.dim() == 3 else [values]:  # All experts would not fit.
+                part.copy_(torch.randn(part.shape, device=part.device))
         else:
             is_v4_embedding = "embed" in name and "Deepseek" in type(model).__name__
             values.normal_(0, 1 if is_v4_embedding else 0.02)

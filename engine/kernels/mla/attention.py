@@ -32,10 +32,10 @@ LONG_SPLIT, MOST_TURNS = tl.constexpr(4096), tl.constexpr(4)
 
 def choose_tile(packed: bool, heads: int, row_bytes: int, platform: Platform) -> SparseTile:
     """The more heads share each row that is read the better, as far as the registers go."""
-    rows_held, wide = platform.shared_memory // row_bytes, heads >= 64 and row_bytes == 1024
+    rows_held, wide = platform.shared_memory // row_bytes, heads > 16 and row_bytes == 1024
     if platform.kind == "rocm":
-        if not wide:
-            return SparseTile(16, 16, 4, 1)
+        if not wide or heads <= 32:
+            return SparseTile(32 if wide else 16, 16, 4, 1)
         return SparseTile(64, 16, 8, 2) if rows_held >= 160 else SparseTile(64, 16, 4, 1)
     if rows_held < 200:
         return SparseTile(16, 16, 4, 1)
@@ -231,6 +231,7 @@ def attention(
     out, top_k = torch.empty_like(latent_queries), 0 if chosen is None else chosen.shape[1]
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
     most_programs = MOST_TURNS.value * platform.cores
+    row_bytes = max(1024, blocks[0] * out.itemsize)
 
     def run(first: int, end: int, rows: CacheArgs, runs: Runs, tile: SparseTile) -> None:
         tokens, parts = end - first, cdiv(runs.longest * heads, tile.heads)
@@ -257,10 +258,7 @@ def attention(
         # Tokens whose rows an indexer chooses have no pass to share.
         shared = first < batch.decodes and chosen is None
         runs = find_runs(batch, MOST_QUERIES // heads if shared else 1)
-        queries = heads if runs.longest == 1 else power_of_2(runs.longest * heads)
-        tile = choose_tile(packed, queries, max(1024, blocks[0] * out.itemsize), platform)
-        if runs.longest > 1 and queries == 32 and blocks[0] * out.itemsize <= 1024:
-            tile = tile._replace(heads=queries)
+        tile = choose_tile(packed, runs.longest * heads, row_bytes, platform)
         key = (
             f"mla, {8 * out.itemsize} bits{' on 8' if packed else ''}, {heads} heads x {latent}, "
             f"top {top_k}, {'prompt' if first >= batch.decodes else size_class(end)} tokens"

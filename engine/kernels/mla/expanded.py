@@ -37,7 +37,7 @@ def choose_tile(row_bytes: int, platform: Platform) -> AttentionTile:
     if row_bytes > 640:
         return AttentionTile(32, 32, 4, 1)
     if platform.capability >= 90 and platform.shared_memory >= 200 << 10:
-        return AttentionTile(128, 64, 8, 3)
+        return AttentionTile(128, 64, 8, 4)
     return AttentionTile(128, 32, 4, 2) if platform.kind == "rocm" else AttentionTile(64, 32, 4, 2)
 
 
