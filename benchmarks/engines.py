@@ -48,6 +48,7 @@ def start_vllm(model: dict[str, Any], **settings: Any) -> Generate:
         HF_HUB_OFFLINE="1",
         VLLM_HOST_IP="127.0.0.1",
         VLLM_USE_FLASHINFER_SAMPLER="0",
+        VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER="0",  # It takes minutes to compile.
         VLLM_DEEP_GEMM_WARMUP="skip",
     )
     from vllm import LLM, SamplingParams

@@ -102,6 +102,20 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 
 
+def gpt_oss_step_bytes(model: dict[str, Any], batch: int, context: int, fp8_cache: bool) -> float:
+    """Return the least that a step reads, if tokens choose experts evenly."""
+    c = SimpleNamespace(**model)
+    unchosen = (1 - c.num_experts_per_tok / c.num_local_experts) ** batch
+    expert = 3 * c.hidden_size * c.intermediate_size * (1 / 2 + 1 / 32)  # MXFP4, with its scales.
+    heads = 2 * (c.num_attention_heads + c.num_key_value_heads)
+    dense = 2 * c.hidden_size * (heads * c.head_dim + c.num_local_experts)
+    layer = c.num_local_experts * (1 - unchosen) * expert + dense
+    windowed = min(context, c.sliding_window)
+    rows = sum(context if kind == "full_attention" else windowed for kind in c.layer_types)
+    cached = batch * rows * 2 * c.num_key_value_heads * c.head_dim * (1 if fp8_cache else 2)
+    return c.num_hidden_layers * layer + cached + 2 * c.hidden_size * c.vocab_size
+
+
 def mla_step_bytes(model: dict[str, Any], batch: int, context: int, fp8_cache: bool) -> float:
     """Return the least that a step of "v3" or "glm" reads, if tokens choose experts evenly."""
     c = SimpleNamespace(**model)

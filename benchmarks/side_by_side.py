@@ -3,7 +3,7 @@
     python -m benchmarks.side_by_side kvferry|vllm MODEL [PATTERN ...] [--profile]
 
 MODEL names a shape in shapes.py. A PATTERN keeps only the rows whose names contain it. Each figure
-is printed beside any that vLLM 0.26.0 gave on an H100. On any other card, run both engines.
+is printed beside what vLLM 0.26.0 gave on an H100. On any other card, run both engines.
 """
 
 import argparse
@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.engines import start_kvferry, start_vllm
-from benchmarks.shapes import MODELS, mla_step_bytes
+from benchmarks.shapes import MODELS, gpt_oss_step_bytes, mla_step_bytes
 from benchmarks.timer import Timer
 
 ENGINES = {"kvferry": start_kvferry, "vllm": start_vllm}
 K = 1024
 H100_BYTES_PER_MS = 3.1e9
+STEP_BYTES = {"v3": mla_step_bytes, "glm": mla_step_bytes, "gpt-oss": gpt_oss_step_bytes}
 
 
 class Row(NamedTuple):
@@ -29,17 +30,15 @@ class Row(NamedTuple):
 
     name: str
     measure: Callable[[Timer], float]
-    vllm: float | None
+    vllm: float
     decodes: tuple[int, int] | None = None  # A timed step has this batch, and this mean context.
 
     def report(self, figure: float) -> str:
-        if self.vllm is None:
-            return f"{self.name:<42} {figure:>10,.2f}"
         speedup = figure / self.vllm if self.name.endswith("tokens/s") else self.vllm / figure
         return f"{self.name:<42} {figure:>10,.2f}   {speedup:.2f} x vLLM's {self.vllm:,} on an H100"
 
 
-def first_token(prompt: int, vllm: float | None = None, cached: int = 0, runs: int = 3) -> Row:
+def first_token(prompt: int, vllm: float, cached: int = 0, runs: int = 3) -> Row:
     name = f"first token of {prompt}{f' after {cached} cached' if cached else ''}, ms"
     return Row(name, lambda timer: timer.first_token_ms(prompt, cached, runs), vllm)
 
@@ -47,7 +46,7 @@ def first_token(prompt: int, vllm: float | None = None, cached: int = 0, runs: i
 def step(
     batch: int,
     prompt: int,
-    vllm: float | None = None,
+    vllm: float,
     runs: int = 1,
     kind: str = "",
     **sampling: Any,
@@ -57,7 +56,7 @@ def step(
     return Row(name, lambda timer: timer.step_ms(batch, prompt, runs, **sampling), vllm, decodes)
 
 
-def throughput(batch: int, prompt: int, answer: int, vllm: float | None = None) -> Row:
+def throughput(batch: int, prompt: int, answer: int, vllm: float) -> Row:
     name = f"{batch} x ({prompt} / {answer}), tokens/s"
     return Row(name, lambda timer: timer.tokens_per_second(batch, prompt, answer), vllm)
 
@@ -92,24 +91,28 @@ ROWS = {
     ],
     "moe": [step(1, 128, 2.05, runs=3), step(128, K, 10.59), first_token(8 * K, 58.3)],
     "gpt-oss": [
-        step(1, 128, runs=3),
-        step(32, 8 * K),
-        step(256, K),
-        first_token(128, runs=7),
-        first_token(8 * K),
-        first_token(512, cached=32 * K),
-        throughput(32, 8 * K, K),
+        step(1, 128, 1.95, runs=3),
+        step(32, 8 * K, 7.74),
+        step(256, K, 12.25),
+        first_token(128, 12.3, runs=7),
+        first_token(8 * K, 78.1),
+        first_token(512, 37.5, cached=32 * K),
+        throughput(32, 8 * K, K, 28813),
     ],
-    **{
-        model: [
-            first_token(8 * K),
-            first_token(K, cached=32 * K),
-            step(32, K),
-            step(32, 8 * K),
-            step(1, 8 * K),
-        ]
-        for model in ("v3", "glm")
-    },
+    "v3": [
+        first_token(8 * K, 91.7),
+        first_token(K, 62.9, cached=32 * K),
+        step(32, K, 11.2),
+        step(32, 8 * K, 11.63),
+        step(1, 8 * K, 2.07),
+    ],
+    "glm": [
+        first_token(8 * K, 82.2),
+        first_token(K, 34.7, cached=32 * K),
+        step(32, K, 9.82),
+        step(32, 8 * K, 9.79),
+        step(1, 8 * K, 2.42),
+    ],
 }
 
 
@@ -140,9 +143,9 @@ def measure(
     gc.freeze()  # A worker does the same.
     for row in rows:
         print(row.report(figure := row.measure(timer)), flush=True)
-        if row.decodes and "kv_lora_rank" in MODELS[model]:
+        if row.decodes and model in STEP_BYTES:
             fp8_cache = settings.get("kv_cache_dtype") == "fp8"
-            floor = mla_step_bytes(MODELS[model], *row.decodes, fp8_cache) / H100_BYTES_PER_MS
+            floor = STEP_BYTES[model](MODELS[model], *row.decodes, fp8_cache) / H100_BYTES_PER_MS
             print(
                 f"    {figure / floor:.2f} x the H100's memory floor of {floor:.2f} ms", flush=True
             )

@@ -4,7 +4,7 @@ import itertools
 import time
 from array import array
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -112,12 +112,22 @@ class Rig:
         self.channel = ZmqChannel("127.0.0.1", SECRET, Outputs | CacheEvents)
         self._stack.callback(self.channel.close)
         self.nodes = []
-        for role in ["prefill"] * prefill + ["decode"] * decode:
-            self.add(role)
+        with self._closing_on_failure():
+            for role in ["prefill"] * prefill + ["decode"] * decode:
+                self.add(role)
 
     def __enter__(self):
-        self.pair_up()
+        with self._closing_on_failure():
+            self.pair_up()
         return self
+
+    @contextmanager
+    def _closing_on_failure(self):
+        """A ZMQ context that is left to the garbage collector hangs some later test."""
+        with ExitStack() as on_failure:
+            on_failure.push(self._stack)
+            yield
+            on_failure.pop_all()
 
     def __exit__(self, kind, *_):
         with self._stack:

@@ -193,15 +193,19 @@ def test_a_resumed_answer_catches_up_outside_the_steps(folder, alone, monkeypatc
     assert +threads == {"grammar": 40, "slow-masks" if seconds else "MainThread": 18}
 
 
-def test_several_threads_build_the_same_masks(folder, alone, monkeypatch):
+@pytest.mark.parametrize(("least_shared_s", "threads"), [(0, True), (1, False)])
+def test_costly_masks_go_to_several_threads_and_stay_the_same(
+    folder, alone, monkeypatch, least_shared_s, threads
+):
     asked = [JSON | {"seed": seed} for seed in range(5)]
     expected = [alone.ask(PROMPT, 100, **fields).tokens for fields in asked]
     monkeypatch.setattr("engine.sample.grammar.WORK_PER_THREAD_S", 1e-12)
+    monkeypatch.setattr("engine.sample.grammar.LEAST_SHARED_S", least_shared_s)
     with Rig(folder, prefill=0) as rig:
         rig.decode.engine.grammars._cores = 3
         answers = [rig.submit(PROMPT, 100, **fields) for fields in asked]
         rig.finish(*answers)
-        assert rig.decode.engine.grammars._threads._threads
+        assert bool(rig.decode.engine.grammars._threads._threads) == threads
     assert [answer.tokens for answer in answers] == expected
 
 

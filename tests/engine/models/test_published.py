@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.shapes import MLA_4_LAYERS, MODELS, mla_step_bytes
+from benchmarks.shapes import MLA_4_LAYERS, MODELS, gpt_oss_step_bytes, mla_step_bytes
 from engine.models.registry import read_config
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v4.test_checkpoints import load
@@ -82,3 +82,13 @@ def test_a_benchmarks_shape_has_the_published_widths_and_its_floor_their_bytes(s
     embedding = BF16 * model["vocab_size"] * model["hidden_size"]
     expected = bytes_by_transformers(model, 1, 1) - embedding
     assert mla_step_bytes(model, 10**6, 0, False) == pytest.approx(expected, rel=2e-3)
+
+
+def test_the_floor_of_gpt_oss_counts_its_weights_and_the_rows_that_each_layer_sees():
+    model = MODELS["gpt-oss"]
+    expected = bytes_by_transformers(model, MXFP4, BF16)
+    embedding = BF16 * model["vocab_size"] * model["hidden_size"]
+    weights = gpt_oss_step_bytes(model, 10**6, 0, False)
+    assert weights == pytest.approx(expected - embedding, rel=2e-3)
+    cached = gpt_oss_step_bytes(model, 1, 1000, False) - gpt_oss_step_bytes(model, 1, 0, False)
+    assert cached == pytest.approx(6 * (1000 + 128) * 2 * 8 * 64 * BF16)
