@@ -4,7 +4,6 @@ It holds nothing that its successor cannot read back from Ray.
 """
 
 import asyncio
-import contextlib
 import logging
 import platform
 import time
@@ -23,6 +22,7 @@ from deploy.controller.pools import Nodes, Pools, why_no_switch
 from deploy.controller.state_store import StateStore, SupersededError
 from deploy.controller.supervisor import POLL_S, WorkerSupervisor
 from deploy.logs import log_to_stderr
+from deploy.runtime.waiting import wait_for_all
 from protocol.admin import Accepted, AdminAction, Scale, parse_command
 from protocol.cluster import ROLES, ClusterConfig
 from protocol.errors import ConfigError, KvferryError
@@ -68,9 +68,8 @@ class Controller:
         if self._config.expects_switches and (why_not := why_no_switch(self._config)):
             log.warning(why_not)
         self._changed()
-        adopted = [each.heard.wait() for slot, each in self._supervisors.items() if slot.group]
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*adopted), _ADOPTION_S)
+        adopted = (each.heard.wait() for slot, each in self._supervisors.items() if slot.group)
+        await wait_for_all(adopted, _ADOPTION_S)
         self._server, port = await control_plane.start_server(
             address, self._secret, self._state, self._command
         )

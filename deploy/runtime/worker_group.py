@@ -20,6 +20,7 @@ from deploy.controller.placement import GroupSpec
 from deploy.runtime.actor_calls import ActorCalls, describe_loss, has_vanished
 from deploy.runtime.messages import Assignment, CrashReport, DesiredState, ProcessStatus
 from deploy.runtime.rank_process import EXIT_TIMEOUT_S, STOP_TIMEOUT_S
+from deploy.runtime.waiting import wait_for_all
 
 _PATIENCE_S = 1.0
 _INSPECT_TIMEOUT_S = 8.0
@@ -135,11 +136,7 @@ class WorkerGroup:
         self._calls.cancel()
         if gently:
             stops = (actor.stop.remote() for actor in self._actors)
-            with contextlib.suppress(asyncio.TimeoutError):
-                ended = asyncio.gather(*stops, return_exceptions=True)
-                # If the caller is cancelled, asyncio would log that nobody read the outcome.
-                ended.add_done_callback(lambda future: future.cancelled() or future.exception())
-                await asyncio.wait_for(ended, STOP_TIMEOUT_S + EXIT_TIMEOUT_S + 1)
+            await wait_for_all(stops, STOP_TIMEOUT_S + EXIT_TIMEOUT_S + 1)
         for actor in self._actors:
             ray.kill(actor)
         self._actors = []

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,3 +83,12 @@ def test_mixed_layers_declare_two_streams(tiny_model):
         (1, None),
         (2, 19),
     ]
+
+
+def test_the_warm_up_decodes_as_many_tokens_as_drafts_can_make(with_dspark, monkeypatch):
+    """Tiles follow the number of decodes, and without graphs nothing else compiles them."""
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    runner = small_runner(with_dspark.folder, speculative_tokens=4, max_num_batched_tokens=64)
+    with mock.patch.object(runner, "_forward", wraps=runner._forward) as forward:
+        runner._warm_up(lambda stage: None)
+    assert {call.args[0].decodes for call in forward.call_args_list} == {0, 1, 2, 4, 8, 16, 32, 40}
