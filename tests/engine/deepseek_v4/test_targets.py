@@ -28,8 +28,7 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
         built += compiling(compile_kernels, platform, shape, *trials)
     packages = "engine.kernels.deepseek_v4", "engine.kernels.experts", "engine.kernels.mla"
     launched = {name for package in packages for name in compiling(launched_kernels, package)}
-    shared = {"_quantize"} if platform.kind == "rocm" else set()
-    assert {name for name, _ in built} == launched - {
-        "_widen"
-    } | shared  # It runs only beside cuBLAS.
+    # _widen runs only beside cuBLAS, which cannot run here.
+    # cuBLAS cannot run here, and _widen runs only beside it.
+    assert {name for name, _ in built} == (launched | {"_quantize"}) - {"_widen"}
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
