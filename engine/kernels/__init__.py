@@ -24,8 +24,8 @@ contiguous, with tokens along their first dimension.
   rounds only where that is faster: on AMD, above 128 tokens a step, or 16 for each expert, and for
   FP4 weights only on gfx950. So a token's logits depend more on the size of its step. On AMD it
   needs `native_gemm`. docs/models.md has the rule for Hopper.
-- `cublas_gemm=on` gives those of the GEMMs that are not routed to cuBLAS, above 2,048 tokens a
-  step. It needs bfloat16, a Hopper GPU and a torch for CUDA 13. FP4 and INT4 stay with Triton.
+- `cublas_gemm=on` has cuBLAS do those GEMMs, except the routed experts', in steps of over 2,048
+  tokens. It needs bfloat16, a Hopper GPU and a torch for CUDA 13. FP4 and INT4 stay in Triton.
 - `sparse_prefill=on` lets up to 64 heads of a prompt's token share each row that they read. `off`
   tiles prompts like decodes, by 16 heads. Both give the same result, up to rounding.
 - `unpack_kv=on` copies the FP8 rows that a step's prompts read into a 16-bit buffer of at most 256

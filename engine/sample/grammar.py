@@ -32,7 +32,8 @@ BUDGET_S = 0.025  # Once a whole step's masks take longer, its costliest request
 MASK_THREADS = 8
 # Threads compete for the GIL, so a step uses one more only for this much work.
 WORK_PER_THREAD_S = 0.003
-# A request that takes less is not counted, since it runs mostly Python, which threads slow down.
+# Only requests whose masks take longer than this count as such work. Quicker ones spend their time
+# in Python, where more threads would only wait for the GIL.
 LEAST_SHARED_S = 0.0002
 
 Failures = list[tuple[Sequence, str]]

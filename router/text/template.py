@@ -183,10 +183,7 @@ class ChatTemplate:
     def shows_tools(self) -> bool:
         function = {"name": "sample_tool", "description": "", "parameters": {"properties": {}}}
         tools: list[JsonObject] = [{"type": "function", "function": function}]
-        try:
-            return "sample_tool" in self.render(Conversation([Message("user", "hello")], tools))
-        except ApiError:
-            return False
+        return self._renders(Conversation([Message("user", "hello")], tools), ["sample_tool"])
 
     def _shows_calls(self) -> bool:
         messages = [
@@ -194,18 +191,19 @@ class ChatTemplate:
             Message("assistant", tool_calls=[PastCall("sample_tool", "{}", "call")]),
             Message("tool", "result", tool_call_id="call"),
         ]
-        try:
-            return "sample_tool" in self.render(Conversation(messages))
-        except ApiError:
-            return False
+        return self._renders(Conversation(messages), ["sample_tool"])
 
     def _shows(self, conversation: Conversation) -> bool:
         """Whether the template takes the conversation, and leaves out none of its messages."""
+        return self._renders(conversation, [each.text("\n") for each in conversation.messages])
+
+    def _renders(self, conversation: Conversation, texts: list[str]) -> bool:
+        """Whether the template takes the conversation, and its prompt has all of these texts."""
         try:
             prompt = self.render(conversation)
         except ApiError:
             return False
-        return all(message.text("\n") in prompt for message in conversation.messages)
+        return all(text in prompt for text in texts)
 
     def _variables(self, conversation: Conversation) -> JsonObject:
         if taken := _FIXED_VARIABLES & conversation.chat_template_kwargs.keys():

@@ -51,7 +51,8 @@ def choose_tile(
         tall = rows_per_group > 1024 and not (routed or gated)
         return GroupedTile(256 if tall else 128, 256, 8, 2)
     if product == "block-scaled" and routed and gated and rows_per_group > 128:
-        return GroupedTile(128, 128, 8, 6)  # Its many inputs repay a deep pipeline.
+        # Gate and up have the hidden size as their K, which is long enough for a deep pipeline.
+        return GroupedTile(128, 128, 8, 6)
     if product == "block-scaled":  # A core holds two, so one scales while the other multiplies.
         return GroupedTile(64, 128, 4, 4)
     rows = max(16, min(64, power_of_2(rows_per_group)))

@@ -28,7 +28,6 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
         built += compiling(compile_kernels, platform, shape, *trials)
     packages = "engine.kernels.deepseek_v4", "engine.kernels.experts", "engine.kernels.mla"
     launched = {name for package in packages for name in compiling(launched_kernels, package)}
-    # _widen runs only beside cuBLAS, which cannot run here.
     # cuBLAS cannot run here, and _widen runs only beside it.
     assert {name for name, _ in built} == (launched | {"_quantize"}) - {"_widen"}
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
