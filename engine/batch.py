@@ -54,6 +54,7 @@ class Batch:
 
         The inputs and the result have a row for each token. A piecewise graph calls the function
         again in later steps, so it must take all else that it knows of a step from its batch.
+        If the result is the last input, filled in place, that graph need not copy it.
         """
         return self.split_graph(function, inputs) if self.split_graph else function(self, *inputs)
 

@@ -111,6 +111,7 @@ class Kernels:
         self._native_weights = choices["native_gemm"] == "on"
         self._fp8_activations = choices["fp8_activations"] == "on"
         self._scaled_mfma = setup.platform.scaled_mfma
+        self._hopper = setup.platform.capability == 90
 
     def grouped_weight(
         self,
@@ -123,11 +124,16 @@ class Kernels:
         """Allocate [groups, outputs, inputs] in the form that this card's grouped GEMM takes."""
         native_fp8 = self.fp8 if self._native_weights else None
         weight = GroupedWeight.empty(shape, bits, self.dtype, device, native_fp8, int4_scales)
-        # Without scaled matrix instructions FP4 is widened to 16 bits, so FP8 inputs gain nothing.
-        takes_fp8 = bits == 8 or (bits == 4 and self._scaled_mfma and not int4_scales)
-        takes_fp8 &= not (weight.interleaved and (bits == 4 or weight.inputs % FP8_GROUP))
-        if self._fp8_activations and takes_fp8 and not weight_only:
+        # Other cards widen FP4 to 16 bits, so FP8 inputs would gain nothing there.
+        fp4_takes_fp8 = self._hopper if weight.interleaved else self._scaled_mfma
+        takes_fp8 = bits == 8 or (bits == 4 and fp4_takes_fp8)
+        takes_fp8 &= not (weight.interleaved and weight.inputs % FP8_GROUP)
+        if self._fp8_activations and takes_fp8 and not (weight_only or int4_scales):
             weight.input_dtype = self.fp8
+            if weight.interleaved and bits == 4:
+                weight.least_exponents = weight.values.new_empty(
+                    shape[0] * shape[1], dtype=torch.uint8
+                )
         return weight
 
     def copied_bytes(self, weight: GroupedWeight) -> int:

@@ -73,9 +73,10 @@ def _prologue(
 
 
 @triton.jit
-def _load_inputs(pointers, left, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr):
-    """`left` counts the inputs from each pointer on."""
-    return tl.load(pointers) if INPUTS % BLOCK_K == 0 else tl.load(pointers, left > 0, other=0.0)
+def _load_inputs(starts, inputs, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Triton loads whole vectors only if the mask compares consecutive indices with their end."""
+    pointers = starts + inputs
+    return tl.load(pointers) if INPUTS % BLOCK_K == 0 else tl.load(pointers, inputs < INPUTS, 0.0)
 
 
 @triton.jit
@@ -127,16 +128,13 @@ def _gemv(
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for first in range(0, INPUTS, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)[None, :]
-        left = INPUTS - inputs
-        values = _load_inputs(x + inputs, left, INPUTS, BLOCK_K).to(tl.float32)
+        values = _load_inputs(x, inputs, INPUTS, BLOCK_K).to(tl.float32)
         if gain is not None:
             squares += values * values
-            values *= _load_inputs(gain + inputs, left, INPUTS, BLOCK_K).to(tl.float32)
-        acc += _load_inputs(rows + inputs, left, INPUTS, BLOCK_K).to(tl.float32) * values
+            values *= _load_inputs(gain, inputs, INPUTS, BLOCK_K).to(tl.float32)
+        acc += _load_inputs(rows, inputs, INPUTS, BLOCK_K).to(tl.float32) * values
         if GATED:
-            up_acc += (
-                _load_inputs(rows + UP + inputs, left, INPUTS, BLOCK_K).to(tl.float32) * values
-            )
+            up_acc += _load_inputs(rows + UP, inputs, INPUTS, BLOCK_K).to(tl.float32) * values
     # The norm's divisor is one number, so it can wait until after the dot products.
     scale = 1.0 if gain is None else tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     if bias is not None:
@@ -182,11 +180,10 @@ def _gemm(
     up_acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for group in tl.range(0, tl.cdiv(INPUTS, BLOCK_K), num_stages=STAGES):
         inputs = group * BLOCK_K + tl.arange(0, BLOCK_K)
-        left = INPUTS - inputs
-        values = _load_inputs(columns + inputs[:, None], left[:, None], INPUTS, BLOCK_K)
-        weights = _load_inputs(rows + inputs[None, :], left[None, :], INPUTS, BLOCK_K)
+        values = _load_inputs(columns, inputs[:, None], INPUTS, BLOCK_K)
+        weights = _load_inputs(rows, inputs[None, :], INPUTS, BLOCK_K)
         if GATED:
-            ups = _load_inputs(rows + UP + inputs[None, :], left[None, :], INPUTS, BLOCK_K)
+            ups = _load_inputs(rows + UP, inputs[None, :], INPUTS, BLOCK_K)
         if not GROUPED:
             acc = tl.dot(weights, values, acc, input_precision="ieee")
             if GATED:

@@ -72,7 +72,7 @@ def _quantize(
     LARGEST: tl.constexpr,
     LEAST_AMAX: tl.constexpr,
     EXPONENT_SCALES: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    ORDER: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     await_inputs(DEPENDENT)
@@ -89,8 +89,9 @@ def _quantize(
         scale = amax / LARGEST
         scaled = tl.clamp(values * (1 / scale)[:, None], -LARGEST, LARGEST)
     codes = scaled.to(out.dtype.element_ty)
-    if INTERLEAVED:
-        codes = codes.reshape(BLOCK, 2, GROUP // 2).permute(0, 2, 1).reshape(BLOCK, GROUP)
+    if ORDER is not None:
+        codes = codes.reshape(BLOCK * GROUP // 128, ORDER[0], ORDER[1], ORDER[2])
+        codes = codes.permute(0, 3, 2, 1).reshape(BLOCK, GROUP)
     tl.store(out + token * WIDTH + columns, codes, columns < WIDTH)
     padded_tokens = tl.cdiv(tl.num_programs(0), 16) * 16
     tl.store(scales + groups * padded_tokens + token, scale, groups * GROUP < WIDTH)
@@ -102,12 +103,12 @@ def quantize(
     fp8: torch.dtype,
     group: int,
     exponent_scales: bool = False,
-    interleaved: bool = False,
+    order: tuple[int, int, int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return FP8 values, and float32 scales [groups, tokens]. Both have tokens rounded up to 16.
 
     Its reference is `round_to_fp8` with `exponent_scales`, and otherwise `quantize_groups`.
-    `interleaved` alternates the two halves of each group, which must all be whole.
+    With an `order`, each 128 values are viewed in that shape, and stored with its axes reversed.
     """
     tokens, width = x.shape
     groups, padded = cdiv(width, group), cdiv(tokens, 16) * 16
@@ -120,7 +121,7 @@ def quantize(
         largest, least_amax = torch.finfo(fp8).max, 1e-12
     _quantize[(tokens, cdiv(groups, block))](
         *(x, out, scales, width, power_of_2(group), block, largest, least_amax, exponent_scales),
-        interleaved,
+        order,
         **target.options(8 if group > 4096 else 4),
     )
     return out, scales

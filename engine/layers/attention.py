@@ -53,13 +53,13 @@ class PagedAttention:
 
     def __call__(self, qkv: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """Attend with the query heads. The step's keys and values must be in the cache already."""
-        return batch.outside_graphs(partial(self._attend, cache), qkv)
-
-    def _attend(self, cache: KVCache, batch: Batch, qkv: Tensor) -> Tensor:
         tokens, heads, dim = qkv.shape
         out = qkv.new_empty(tokens, heads - 2 * cache.kv_heads, dim)
+        return batch.outside_graphs(partial(self._attend, cache), qkv, out)
+
+    def _attend(self, cache: KVCache, batch: Batch, qkv: Tensor, out: Tensor) -> Tensor:
         if batch.decodes:
             self._kernels.decode_attention(qkv, cache, batch, out, self._sinks)
-        if batch.decodes < tokens:
+        if batch.decodes < len(qkv):
             self._kernels.prefill_attention(qkv, cache, batch, out, self._sinks)
         return out

@@ -152,5 +152,4 @@ class GroupedMethod(QuantMethod):
         kernels, (_, limit, dtype) = self._kernels, self._options
         if norm is not None:
             x = kernels.rms_norm(x, norm)
-        y = kernels.grouped_gemm(x, self.weight, limit=limit, dtype=dtype)
-        return y if add_to is None else add_to.add_(y)
+        return kernels.grouped_gemm(x, self.weight, limit=limit, dtype=dtype, add_to=add_to)

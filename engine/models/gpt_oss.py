@@ -164,4 +164,4 @@ def _put_gates_first(weight: GroupedWeight) -> None:
     for stack in stacks:
         for rows in stack:
             rows.copy_(rows[order])
-    weight.block_scales = False  # Rows that shared a scale are now apart.
+    weight.suits_fp8_inputs = False  # That was worked out for the rows in their old order.

@@ -47,7 +47,7 @@ class Piece(NamedTuple):
     graph: torch.cuda.CUDAGraph
     function: Callable[..., Tensor]
     inputs: list[Tensor]
-    output: Tensor
+    output: Tensor | None  # It is None if the function fills its last input.
 
 
 class PiecewiseBucket:
@@ -65,11 +65,11 @@ class PiecewiseBucket:
         self._blank = upload(pack_tokens([0] * size, state.padding_index, PADDING), device)
         self._inputs = self._blank.clone()
         self._pieces: list[Piece] = []
-        outputs: list[Tensor] = []
+        outputs: list[Tensor | None] = []
 
         def rehearse(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
             output = function(prompt, *inputs)
-            outputs.append(output.to("meta"))
+            outputs.append(None if output is inputs[-1] else output.to("meta"))
             return output
 
         # Compiling and library set-up cannot be captured. All page tables still point at page 0.
@@ -85,11 +85,11 @@ class PiecewiseBucket:
             capturing.callback(self._last.capture_end)
 
         def split(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-            output = torch.empty_like(outputs[len(self._pieces)], device=device)
+            like = outputs[len(self._pieces)]
+            output = inputs[-1] if like is None else torch.empty_like(like, device=device)
             capturing.close()
-            self._pieces.append(
-                Piece(self._last, function, [*map(weak_ref, inputs)], weak_ref(output))
-            )
+            copy_to = None if like is None else weak_ref(output)
+            self._pieces.append(Piece(self._last, function, [*map(weak_ref, inputs)], copy_to))
             begin()
             return output
 
@@ -108,7 +108,9 @@ class PiecewiseBucket:
         self._inputs[:, :count] = torch.stack([batch.token_ids, batch.req_indices, batch.positions])
         for graph, function, inputs, output in self._pieces:
             graph.replay()
-            output[:count] = function(batch, *(each[:count] for each in inputs))
+            result = function(batch, *[each[:count] for each in inputs])
+            if output is not None:
+                output[:count] = result
         self._last.replay()
         batch.aux_hidden_states += (states[:count] for states in self._aux_hidden_states)
         return batch.select(self._hidden[:count])

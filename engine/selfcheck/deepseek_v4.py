@@ -175,6 +175,9 @@ def _experts(trial: V4Trial) -> Iterator[Tensor]:
             yield kernels.grouped_gemm(
                 trial.random(tokens, groups * inner), unrouted, dtype=torch.float32
             )
+            sums = trial.random(tokens, groups * 48)
+            kernels.grouped_gemm(trial.random(tokens, groups * 1024), narrow, add_to=sums)
+            yield sums
             # The logits are distinct, since nothing says which of two equal scores wins.
             logits = trial.random(tokens, count).argsort(dim=1) * (16 / count) - 8
             chosen, weights = kernels.route(logits, routing, trial.integers(9, tokens).int())

@@ -1,5 +1,6 @@
 """Triton helpers that find, read, rotate and write KV rows, whether plain or packed."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,9 @@ import torch
 from engine.batch import Batch
 from engine.kernels.launch import tl, triton
 from engine.kernels.operands import SCALE_GROUP, KVCache
+
+# Triton compares each launch's constants with earlier ones, which is quick for the same objects.
+constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 class CacheArgs(NamedTuple):
@@ -33,7 +37,7 @@ def cache_args(cache: KVCache, batch: Batch) -> CacheArgs:
     page_stride = pages.stride(0) // pages.shape[4]
     constants = table.shape[1], page_stride, *pages.shape[3:], form.width, form.coarse
     largest = torch.finfo(form.dtype).max
-    return CacheArgs(pages, table, *map(tl.constexpr, (*constants, SCALE_GROUP, largest)))
+    return CacheArgs(pages, table, *map(constant, (*constants, SCALE_GROUP, largest)))
 
 
 @triton.jit

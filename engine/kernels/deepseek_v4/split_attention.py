@@ -27,6 +27,7 @@ from engine.kernels.launch import (
 )
 from engine.kernels.operands import Rotation
 from engine.kernels.runs import MOST_QUERIES, find_runs
+from hardware.platform import Platform
 
 
 class SplitTile(NamedTuple):
@@ -50,11 +51,15 @@ TILE_CHOICES = {
 }
 
 
-def choose_tiles(heads: int, tokens: int) -> tuple[SplitTile, SplitTile]:
+def choose_tiles(heads: int, tokens: int, platform: Platform) -> tuple[SplitTile, SplitTile]:
     """Return the tile for the scores, and the one for the sums."""
     heads = max(16, min(64, power_of_2(heads)))
     scores = SplitTile(heads, 64 if tokens > 64 else 32, 128, 4, 3)
-    return scores, SplitTile(heads, 64, 128, 4, 2) if tokens > 4 else SplitTile(16, 128, 64, 4, 3)
+    if tokens <= 4:
+        return scores, SplitTile(16, 128, 64, 4, 3)
+    if tokens > 16 and heads == 64 and platform.capability == 90:
+        return scores, SplitTile(heads, 64, 256, 8, 2)
+    return scores, SplitTile(heads, 64, 128, 4, 2)
 
 
 @triton.jit
@@ -300,8 +305,7 @@ def split_attention(
     for first in range(0, batch.decodes, at_once):
         count = min(at_once, batch.decodes - first)
         results = {"scores": scores[:count, :, : window.window], "sums": out[first : first + count]}
-        for (kernel, result), tile in zip(
-            results.items(), choose_tiles(runs.longest * heads, batch.decodes), strict=True
-        ):
+        tiles = choose_tiles(runs.longest * heads, batch.decodes, platform)
+        for (kernel, result), tile in zip(results.items(), tiles, strict=True):
             run = functools.partial(launch, kernel, first, count)
             target.tiles.launch(f"attention {kernel}, {subject}", tile, TILE_CHOICES, run, result)

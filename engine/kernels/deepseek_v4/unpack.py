@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch, Span, upload
-from engine.kernels.deepseek_v4.rows import CacheArgs, cache_args, load_rows, locate
+from engine.kernels.deepseek_v4.rows import CacheArgs, cache_args, constant, load_rows, locate
 from engine.kernels.launch import LaunchTarget, await_inputs, power_of_2, tl, triton
 from engine.kernels.operands import KVCache
 
@@ -110,7 +110,7 @@ def _plan_copy(source: Source, spans: list[Span], device: torch.device) -> _Copy
 def _copy(target: LaunchTarget, packed: CacheArgs, copy: _Copy, dtype: torch.dtype) -> CacheArgs:
     width = packed.WIDTH.value
     rows = copy.offsets.new_empty(max(1, copy.rows), width, dtype=dtype)
-    plain = CacheArgs(rows, copy.offsets, *map(tl.constexpr, (0, 0, 0, width, width, 0, 0, 0)))
+    plain = CacheArgs(rows, copy.offsets, *map(constant, (0, 0, 0, width, width, 0, 0, 0)))
     if copy.rows:
         block = max(16, power_of_2(width))
         _unpack[(len(copy.tiles),)](

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.experts import grouped_gemm as in_triton
-from engine.kernels.experts.operands import MOST_TRITON_ROWS, GroupedWeight
+from engine.kernels.experts.operands import INTERLEAVED_ORDER, MOST_TRITON_ROWS, GroupedWeight
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, tl, triton
 from engine.kernels.operands import FP8_GROUP
 from engine.kernels.rowwise import quantize
@@ -60,7 +60,7 @@ def _block_scaled(
 ) -> Tensor:
     """Both operands have each block's inputs interleaved, which changes no sum."""
     assert weight.input_dtype and weight.scales is not None
-    codes, scales = quantize(target, x, weight.input_dtype, FP8_GROUP, True, interleaved=True)
+    codes, scales = quantize(target, x, weight.input_dtype, FP8_GROUP, True, INTERLEAVED_ORDER)
     # Whole words are copied faster than single values.
     words = weight.values[0].view(torch.int64).transpose(0, 1).contiguous()
     matrix = words.flatten(1).view(codes.dtype)
@@ -84,18 +84,18 @@ def grouped_gemm(
     *,
     limit: float | None = None,
     dtype: torch.dtype | None = None,
+    add_to: Tensor | None = None,
 ) -> Tensor:
     rounds = weight.rounds_inputs(len(x), routed=False)
     declined = len(x) <= MOST_TRITON_ROWS or not suits(weight)
     declined |= len(weight.values) > 1 and (rounds or limit is not None or dtype is not None)
     if declined or (rounds and (weight.outputs % SCALED_OUTPUTS or weight.inputs % SCALED_INPUTS)):
-        return in_triton.grouped_gemm(target, x, weight, limit=limit, dtype=dtype)
+        return in_triton.grouped_gemm(target, x, weight, limit=limit, dtype=dtype, add_to=add_to)
     if rounds:
         y = _block_scaled(target, x, weight, dtype or x.dtype)
     else:
         y = _in_16_bits(x, _widened(target, weight, x.dtype), dtype or x.dtype)
-    if limit is None:
-        return y
-    out = y.new_empty(len(y), weight.outputs // 2)
-    in_triton.add_splits(target, y[None], out, limit, None)
-    return out
+    if limit is not None:
+        gate_up, y = y, y.new_empty(len(y), weight.outputs // 2)
+        in_triton.add_splits(target, gate_up[None], y, limit, None)
+    return y if add_to is None else add_to.add_(y)

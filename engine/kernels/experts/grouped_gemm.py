@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from engine.kernels.experts import tiles
-from engine.kernels.experts.int4 import INT4_CODE, int4_product
-from engine.kernels.experts.operands import GroupedWeight
-from engine.kernels.experts.products import (
-    block_scaled_product,
-    interleaved_product,
-    load_columns,
-    native_product,
-    unpacking_code,
-)
+from engine.kernels.experts.int4 import INT4_CODE
+from engine.kernels.experts.operands import INTERLEAVED_ORDER, GroupedWeight
+from engine.kernels.experts.products import unpacking_code
+from engine.kernels.experts.program import activate, multiply_tile, store_result
+from engine.kernels.experts.widened import WIDENED_ORDER, WIDENING_CODE
 from engine.kernels.launch import (
     LaunchTarget,
     await_inputs,
@@ -26,7 +22,7 @@ from engine.kernels.launch import (
     triton,
 )
 from engine.kernels.operands import FP8_GROUP
-from engine.kernels.rowwise import quantize, swiglu
+from engine.kernels.rowwise import quantize
 
 
 class SortedRows(NamedTuple):
@@ -42,18 +38,13 @@ class SortedRows(NamedTuple):
     spread: int
 
 
-@triton.jit
-def _activate(gate, up, limit, alpha):
-    gate, up = tl.minimum(gate, limit), tl.clamp(up, -limit, limit)
-    return swiglu(gate, up) if alpha is None else gate * tl.sigmoid(alpha * gate) * (up + 1)
-
-
 @triton.jit(do_not_specialize=["count"])
 def _grouped_gemm(
     x,
     x_scales,
     values,
     scales,
+    least_exponents,
     bias,
     out,
     sorted_rows,
@@ -66,30 +57,32 @@ def _grouped_gemm(
     INPUTS: tl.constexpr,
     FAN_OUT: tl.constexpr,
     BITS: tl.constexpr,
+    PRODUCT: tl.constexpr,
     CODE: tl.constexpr,
-    SCALED_MFMA: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_G: tl.constexpr,
+    HALVES: tl.constexpr,
     SPLIT: tl.constexpr,
+    ADD: tl.constexpr,
     STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Computes weights times rows, since only the left operand can stay in registers.
+    """With `SPLIT`, each program along the grid's second axis has some inputs, and its own `out`.
 
-    With `SPLIT`, each program along the grid's second axis has some inputs, and its own `out`.
+    With `HALVES`, a group's last rows take a tile of half the size if they fit in one.
     """
-    BLOCK_SCALED: tl.constexpr = x_scales is not None and values.dtype.element_ty == tl.int16
-    WIDTH: tl.constexpr = OUTPUTS if limit is None else OUTPUTS // 2
-    STEP: tl.constexpr = BLOCK_N if limit is None else BLOCK_N // 2
     await_inputs(DEPENDENT)
-    tile, across = tl.program_id(0) // tl.cdiv(WIDTH, STEP), tl.program_id(0) % tl.cdiv(WIDTH, STEP)
+    tile = tl.program_id(0) // tl.cdiv(OUTPUTS, BLOCK_N)
+    first_block, blocks = 0, tl.cdiv(INPUTS, BLOCK_K)
+    if SPLIT:
+        blocks //= tl.num_programs(1)
+        first_block = tl.program_id(1) * blocks
+        out += tl.program_id(1) * count * GROUPS * OUTPUTS
     if counts is None:
-        group = tile // tl.cdiv(count, BLOCK_M)
-        members = tile % tl.cdiv(count, BLOCK_M) * BLOCK_M + tl.arange(0, BLOCK_M)
-        present = members < count
-        rows = tl.minimum(members, count - 1) * GROUPS + group
+        tiles = tl.cdiv(count, BLOCK_M)
+        group, first, end = tile // tiles, tile % tiles * BLOCK_M, count
     else:
         groups = tl.arange(0, BLOCK_G)
         sizes = tl.load(counts + groups, groups < GROUPS, other=0)
@@ -98,69 +91,16 @@ def _grouped_gemm(
         group = tl.sum(earlier.to(tl.int32))
         if group >= GROUPS:
             return
-        members = tl.sum(tl.where(earlier, sizes - tile_counts * BLOCK_M, 0)) + tile * BLOCK_M
-        members += tl.arange(0, BLOCK_M)
+        first = tl.sum(tl.where(earlier, sizes - tile_counts * BLOCK_M, 0)) + tile * BLOCK_M
         end = tl.sum(tl.where(groups <= group, sizes, 0))
-        present = members < end
-        rows = tl.load(sorted_rows + tl.minimum(members, end - 1))
-    group, rows = group.to(tl.int64), rows.to(tl.int64)
-
-    lanes = tl.arange(0, BLOCK_N)
-    if limit is None:
-        outputs = tl.minimum(across * STEP + lanes, WIDTH - 1)
-    else:  # Each gate output lies beside its up output.
-        outputs = tl.minimum(across * STEP + lanes // 2, WIDTH - 1) + lanes % 2 * WIDTH
-    x_indices = rows // FAN_OUT
-    x_rows = x + x_indices * INPUTS, present
-    x_scales_stride = tl.cdiv(count * GROUPS if counts is None else count // FAN_OUT, 16) * 16
-    if counts is None and GROUPS == 1:  # Scales that are consecutive can be loaded as vectors.
-        x_indices = tl.minimum(members // 16 * 16, x_scales_stride - 16) + members % 16
-    first_block, blocks = 0, tl.cdiv(INPUTS, BLOCK_K)
-    if SPLIT:
-        blocks //= tl.num_programs(1)
-        first_block = tl.program_id(1) * blocks
-        out += tl.program_id(1) * count * GROUPS * OUTPUTS
-    acc = tl.zeros((BLOCK_M, BLOCK_N) if BLOCK_SCALED else (BLOCK_N, BLOCK_M), tl.float32)
-    for block in tl.range(first_block, first_block + blocks, num_stages=STAGES):
-        first = block * BLOCK_K
-        if BITS is None:
-            matrix_rows = values + (group * OUTPUTS + outputs) * INPUTS
-            weights = load_columns((matrix_rows, None), first, BLOCK_K, INPUTS)
-            inputs = load_columns(x_rows, first, BLOCK_K, INPUTS)
-            acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
-        else:
-            slab = (group * tl.cdiv(INPUTS, BLOCK_K) + block) * OUTPUTS
-            codes = values + slab * (128 * BITS // values.dtype.element_ty.primitive_bitwidth)
-            if BITS == 4 and scales.dtype.element_ty.is_floating():
-                acc = int4_product(
-                    acc, x_rows, first, codes, scales + 4 * slab, outputs, INPUTS, CODE
-                )
-            elif BLOCK_SCALED:
-                inputs = load_columns(x_rows, first, BLOCK_K, INPUTS)
-                own = x_scales + block * x_scales_stride + x_indices
-                shared = scales + slab + across * STEP
-                acc = block_scaled_product(
-                    acc, inputs, own, codes, shared, outputs, OUTPUTS - WIDTH
-                )
-            elif values.dtype.element_ty == tl.int16:
-                acc = interleaved_product(
-                    acc, x_rows, first, codes, scales + slab, outputs, INPUTS, BITS, CODE
-                )
-            else:
-                inputs = tl.trans(load_columns(x_rows, first, BLOCK_K, INPUTS))
-                own = None if x_scales is None else x_scales + block * x_scales_stride + x_indices
-                acc = native_product(
-                    acc, inputs, own, codes, scales + slab, outputs, BITS, SCALED_MFMA
-                )
-    result = acc if BLOCK_SCALED else tl.trans(acc if CODE is None else acc * 65536.0)
-    if bias is not None:
-        biases = tl.load(bias + group * OUTPUTS + outputs).to(tl.float32)
-        result += tl.where(first_block == 0, biases, 0.0)[None, :]
-    if limit is not None:
-        gate, up = tl.split(tl.reshape(result, (BLOCK_M, STEP, 2)))
-        result = _activate(gate, up, limit, alpha)
-    columns = across * STEP + tl.arange(0, STEP)[None, :]
-    tl.store(out + rows[:, None] * WIDTH + columns, result, present[:, None] & (columns < WIDTH))
+    for halved in tl.static_range(1 + HALVES):
+        if not HALVES or (end - first <= BLOCK_M // 2) == halved:
+            members = first + tl.arange(0, BLOCK_M >> halved)
+            multiply_tile(
+                x, x_scales, values, scales, least_exponents, bias, out, sorted_rows, count,
+                limit, alpha, group, members, end, first_block, blocks, GROUPS, OUTPUTS, INPUTS,
+                FAN_OUT, BITS, PRODUCT, CODE, BLOCK_N, BLOCK_K, ADD, STAGES,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -172,6 +112,7 @@ def _add_splits(
     alpha,
     SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    ADD: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
@@ -182,18 +123,52 @@ def _add_splits(
     result = tl.sum(tl.load(partials, (columns < WIDTH)[None, :]).to(tl.float32), axis=0)
     if limit is not None:
         up = tl.sum(tl.load(partials + WIDTH, (columns < WIDTH)[None, :]).to(tl.float32), axis=0)
-        result = _activate(result, up, limit, alpha)
-    tl.store(out + row * WIDTH + columns, result, columns < WIDTH)
+        result = activate(result, up, limit, alpha)
+    store_result(out + row * WIDTH + columns, result, columns < WIDTH, ADD)
 
 
 def add_splits(
-    target: LaunchTarget, partials: Tensor, out: Tensor, limit: float | None, alpha: float | None
+    target: LaunchTarget,
+    partials: Tensor,
+    out: Tensor,
+    limit: float | None,
+    alpha: float | None,
+    add: bool = False,
 ) -> None:
-    """Add up `partials` [splits, rows, outputs], and apply any activation."""
+    """Sum `partials` [splits, rows, outputs], apply any activation, and set or `add` to `out`."""
     (splits, rows, outputs), block = partials.shape, 512
     _add_splits[(rows, cdiv(out.numel() // rows, block))](
-        partials, out, rows, limit, alpha, splits, outputs, block, **target.options(4)
+        partials, out, rows, limit, alpha, splits, outputs, add, block, **target.options(4)
     )
+
+
+def _rounded(
+    target: LaunchTarget, x: Tensor, weight: GroupedWeight
+) -> tuple[Tensor, Tensor, tiles.Product]:
+    """Return the inputs in FP8, their scales, and the product that takes them.
+
+    Hopper's matrix units apply no scales, so there a whole row has one. It is a power of two, and
+    so rounds as one for each 128 inputs would, but for values 2**14 times below the row's largest.
+    """
+    assert weight.input_dtype
+    if not weight.interleaved:
+        scaled = target.platform.scaled_mfma and weight.exponent_scales
+        rounded = quantize(target, x, weight.input_dtype, FP8_GROUP, True)
+        return *rounded, "scaled" if scaled else "other"
+    order = WIDENED_ORDER if weight.bits == 4 else INTERLEAVED_ORDER
+    rounded = quantize(target, x, weight.input_dtype, weight.inputs, True, order)
+    return *rounded, "widened" if weight.bits == 4 else "rescaled"
+
+
+def _unpacking_ptx(weight: GroupedWeight, inputs: torch.dtype) -> str | tuple[str, ...] | None:
+    """Return the PTX that turns this weight's codes into the dtype of the inputs, if any does."""
+    if not (weight.bits and weight.interleaved):
+        return None
+    if inputs.itemsize == 1:
+        return WIDENING_CODE if weight.bits == 4 else None
+    if weight.int4_scales:
+        return INT4_CODE if inputs == weight.int4_scales == torch.bfloat16 else None
+    return unpacking_code(weight.bits) if inputs == torch.bfloat16 else None
 
 
 def grouped_gemm(
@@ -204,6 +179,7 @@ def grouped_gemm(
     limit: float | None = None,
     alpha: float | None = None,
     dtype: torch.dtype | None = None,
+    add_to: Tensor | None = None,
     order: SortedRows | None = None,
 ) -> Tensor:
     """Do as the reference does, or with `order`, multiply each row by the matrix of its group."""
@@ -211,21 +187,13 @@ def grouped_gemm(
     groups, gated, routed = len(weight.values), limit is not None, order is not None
     rows, counts, fan_out, spread = order or (None, None, 1, 1)
     count = len(x) * fan_out
-    out = x.new_empty(count, (1 if routed else groups) * outputs // (1 + gated), dtype=dtype)
+    width, add = (1 if routed else groups) * outputs // (1 + gated), add_to is not None
+    out = x.new_empty(count, width, dtype=dtype) if add_to is None else add_to
     rows_per_group, x_scales = cdiv(count, spread), None
     product: tiles.Product = "other"
-    if weight.input_dtype and weight.rounds_inputs(rows_per_group, routed):
-        x, x_scales = quantize(
-            target, x.view(-1, inputs), weight.input_dtype, FP8_GROUP, True, weight.interleaved
-        )
-        if weight.interleaved:
-            product = "block-scaled"
-        elif platform.scaled_mfma and weight.exponent_scales:
-            product = "scaled"
-    in_ptx = weight.interleaved and x.dtype == torch.bfloat16 and platform.kind == "cuda"
-    code = unpacking_code(bits) if bits and in_ptx else None
-    if weight.int4_scales:
-        code = INT4_CODE if in_ptx and weight.int4_scales == torch.bfloat16 else None
+    if weight.rounds_inputs(rows_per_group, routed):
+        x, x_scales, product = _rounded(target, x.view(-1, inputs), weight)
+    code = _unpacking_ptx(weight, x.dtype) if platform.kind == "cuda" else None
     weight_bits, input_bits = bits or 8 * x.itemsize, 8 * x.itemsize
 
     def programs(tile: tiles.GroupedTile, count: int) -> int:
@@ -245,16 +213,19 @@ def grouped_gemm(
         if splits > 1:
             results = x.new_empty(splits, out_rows, outputs, dtype=torch.float32)
             activation = None, None
+        halves = routed and product in tiles.HOPPER_PRODUCTS and tile.rows > 16
         _grouped_gemm[(programs(tile, count), splits)](
-            *(x, x_scales, weight.values, weight.scales, weight.bias, results, rows, counts, count),
-            *(*activation, groups, outputs, inputs, fan_out, bits, code, product == "scaled"),
-            *(tile.rows, tile.outputs, block, power_of_2(groups), splits > 1),
+            *(x, x_scales, weight.values, weight.scales, weight.least_exponents, weight.bias),
+            *(results, rows, counts, count, *activation),
+            *(groups, outputs, inputs, fan_out, bits, product, code),
+            *(tile.rows, tile.outputs, block, power_of_2(groups), halves),
+            *(splits > 1, add and splits == 1),
             # Scales that do not feed a dot are loaded ahead only if the loop itself asks for it.
-            stages if product == "block-scaled" else None,
+            stages if product == "rescaled" else None,
             **target.options(tile.warps, stages),
         )
         if splits > 1:
-            add_splits(target, results, out, limit, alpha)
+            add_splits(target, results, out, limit, alpha, add)
 
     form = "interleaved " if weight.interleaved else "scaled " if product == "scaled" else ""
     form = "integer " if weight.int4_scales else form
@@ -265,7 +236,7 @@ def grouped_gemm(
     )
     tile = tiles.choose_tile(rows_per_group, groups * outputs, routed, gated, product, platform)
     tile = tile._replace(outputs=min(tile.outputs, max(32, power_of_2(outputs))))
-    choices = tiles.BLOCK_SCALED_CHOICES if product == "block-scaled" else tiles.TILE_CHOICES
+    choices = tiles.TILE_CHOICES
     if routed and count <= tiles.FEW_IN_ALL and x_scales is None:
         tile, key = tile._replace(outputs=min(tile.outputs, 64), stages=6), f"{key} in all"
         # Launched early, these few programs would crowd onto the cores that happen to be free.

@@ -16,6 +16,12 @@ FEW_ROWS, FEW_ROUTED_ROWS = 128, 16
 # With `cublas_gemm`, more rows than this go to cuBLAS. It ends a class of tile sizes, so the
 # warm-up still compiles each class that Triton keeps.
 MOST_TRITON_ROWS = 2048
+# This `order` of `quantize` interleaves a block's inputs as FP8 weights are.
+INTERLEAVED_ORDER = (2, 1, 64)
+# FP8 holds every FP4 value exactly under this many more exponents than the first.
+WIDENED_EXPONENTS = 11
+# Hopper's FP8 product divides by the weights' scales, which must not overflow its sums.
+LEAST_SCALE = 2.0**-60
 
 
 @dataclass
@@ -44,8 +50,11 @@ class GroupedWeight:
     input_dtype: torch.dtype | None = None
     # Every scale written so far is a power of two, as scaled matrix instructions require.
     exponent_scales: bool = True
-    # Each 128 outputs written so far share their scales, as interleaved FP8 inputs require.
-    block_scales: bool = True
+    # The scales written so far let interleaved codes take FP8 inputs. For FP8, each 128 outputs
+    # share theirs, as cuBLAS requires, and none is below LEAST_SCALE. For FP4, an output's
+    # exponents are within WIDENED_EXPONENTS of its least.
+    suits_fp8_inputs: bool = True
+    least_exponents: Tensor | None = None  # Such FP4 has this byte for each output of each group.
     bias: Tensor | None = None  # It has one value for each output, counted through all groups.
 
     @classmethod
@@ -97,8 +106,11 @@ class GroupedWeight:
 
     def rounds_inputs(self, rows_per_group: int, routed: bool) -> bool:
         few = FEW_ROUTED_ROWS if routed else FEW_ROWS
-        few *= 2 if self.interleaved else 1  # Hopper gains less from FP8, and so gains later.
-        suits = self.block_scales or not self.interleaved
+        if self.interleaved and not routed:  # Hopper gains less from FP8, and so gains later.
+            few *= 2
+        elif self.interleaved and self.bits == 4:  # FP4 widens to FP8 faster than to bfloat16.
+            few //= 2
+        suits = self.suits_fp8_inputs or not self.interleaved
         return self.input_dtype is not None and suits and rows_per_group > few
 
     def write(self, first: int, rows: Tensor) -> None:
@@ -123,7 +135,12 @@ class GroupedWeight:
         if self.int4_scales:
             scales = F.pad(scales, (0, -scales.shape[1] % 4)).unflatten(1, (-1, 4))
         elif self.bits == 4:
-            scales = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4)).view(torch.int32)
+            scales = scales.view(torch.uint8)
+            if self.least_exponents is not None:
+                least, most = scales.aminmax(dim=1)
+                self.least_exponents[first : first + len(least)] = least
+                self.suits_fp8_inputs &= bool((most - least).max() <= WIDENED_EXPONENTS)
+            scales = F.pad(scales, (0, -scales.shape[1] % 4)).view(torch.int32)
         else:
             scales = scales.float() * fp8_divisor(self.values.dtype)
             # Only a positive power of two has no bit set outside its exponent.
@@ -133,7 +150,8 @@ class GroupedWeight:
                 # Only a lone matrix may end within a block.
                 whole = self.outputs % FP8_GROUP == 0 or len(self.values) == 1
                 aligned = whole and first % FP8_GROUP == 0
-                self.block_scales &= aligned and scales.equal(leaders)
+                self.suits_fp8_inputs &= aligned and scales.equal(leaders)
+                self.suits_fp8_inputs &= bool(scales.min() >= LEAST_SCALE)
         self._place(self.scales, first, scales)
 
     def _place(self, blocked: Tensor, first: int, rows: Tensor) -> None:

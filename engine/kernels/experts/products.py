@@ -3,9 +3,12 @@
 Each function adds to `acc` [outputs, rows]. `values` and `scales` point at the block's start.
 """
 
+import functools
+
 from engine.kernels.launch import tl, triton
 
 
+@functools.cache
 def unpacking_code(bits: int) -> tuple[str, ...]:
     """Return PTX for each run that does what `_unpack` does, to two bfloat16 values at a time.
 
@@ -106,19 +109,16 @@ def interleaved_product(
 
 
 @triton.jit
-def block_scaled_product(acc, inputs, x_scales, values, scales, outputs, UP: tl.constexpr):
-    """Multiplies FP8 by FP8 on Hopper, and adds to `acc` [rows, outputs], unlike the others.
+def rescaled_product(acc, units, inputs, values, scales, outputs):
+    """Multiplies FP8 by FP8 on Hopper. `inputs` [rows, 128] are interleaved as the weights are.
 
-    `inputs` [rows, 128] are interleaved as the weights are. All outputs have the scale at `scales`,
-    so a row's products share one factor. With `UP`, every other output has the scale that far on.
+    Each output of `acc` counts in multiples of its `units`. Those become this block's scales, so no
+    partial sum needs registers of its own, and a tile can be twice as large. It returns both.
     """
     codes = values.to(tl.pointer_type(inputs.dtype))
     codes = tl.load(codes + (outputs[:, None] * 128 + tl.arange(0, 128)[None, :]))
-    factors = tl.load(scales)
-    if UP > 0:
-        is_up = tl.arange(0, outputs.shape[0])[None, :] % 2 == 1
-        factors = tl.where(is_up, tl.load(scales + UP), factors)
-    return acc + tl.dot(inputs, tl.trans(codes)) * (tl.load(x_scales)[:, None] * factors)
+    own = tl.load(scales + outputs)
+    return tl.dot(codes, tl.trans(inputs), acc * (units / own)[:, None]), own
 
 
 @triton.jit

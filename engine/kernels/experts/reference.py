@@ -25,17 +25,20 @@ def grouped_gemm(
     *,
     limit: float | None = None,
     dtype: torch.dtype | None = None,
+    add_to: Tensor | None = None,
 ) -> Tensor:
     """Multiply each group's matrix by its own columns of `x`, and put the results side by side.
 
-    With a `limit`, take SiLU of each result's first half times its second, both clamped.
+    With a `limit`, take SiLU of each result's first half times its second, both clamped. With
+    `add_to`, add to that in place, and return it.
     """
     dtype, rounds = dtype or x.dtype, weight.rounds_inputs(len(x), routed=False)
     parts = [
         _linear(part.to(dtype), weight, group, rounds)
         for group, part in enumerate(x.split(weight.inputs, dim=1))
     ]
-    return torch.cat([part if limit is None else _activation(part, limit) for part in parts], dim=1)
+    y = torch.cat([part if limit is None else _activation(part, limit) for part in parts], dim=1)
+    return y if add_to is None else add_to.add_(y)
 
 
 def route(logits: Tensor, routing: Routing, token_ids: Tensor) -> tuple[Tensor, Tensor]:

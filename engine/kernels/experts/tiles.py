@@ -7,8 +7,9 @@ from engine.kernels.operands import FP8_GROUP
 from hardware.platform import Platform
 
 # These are the ways to multiply FP8 inputs that need tiles of their own: with scaled matrix
-# instructions, and with Hopper's, which leave the scaling to the vector units.
-Product = Literal["scaled", "block-scaled", "other"]
+# instructions, and on Hopper by FP4 weights and by FP8 ones.
+Product = Literal["scaled", "widened", "rescaled", "other"]
+HOPPER_PRODUCTS = ("widened", "rescaled")
 # With more rows, or with routed ones, K is never split.
 MOST_SPLIT_ROWS = 512
 # So few routed rows use only a few experts, whose tiles must be narrow to fill the card.
@@ -32,8 +33,6 @@ TILE_CHOICES = {
     "stages": (1, 2, 3, 4, 6),
 }
 SPLIT_CHOICES = TILE_CHOICES | {"splits": (1, 2, 4, 8, 16)}
-# A program's outputs must share their scale.
-BLOCK_SCALED_CHOICES = TILE_CHOICES | {"outputs": (64, FP8_GROUP)}
 
 
 def choose_tile(
@@ -50,11 +49,11 @@ def choose_tile(
         # With 256 rows, pairing each gate with its up output would spill registers.
         tall = rows_per_group > 1024 and not (routed or gated)
         return GroupedTile(256 if tall else 128, 256, 8, 2)
-    if product == "block-scaled" and routed and gated and rows_per_group > 128:
-        # Gate and up have the hidden size as their K, which is long enough for a deep pipeline.
-        return GroupedTile(128, 128, 8, 6)
-    if product == "block-scaled":  # A core holds two, so one scales while the other multiplies.
-        return GroupedTile(64, 128, 4, 4)
+    if product in HOPPER_PRODUCTS:  # A core holds two, so one loads while the other multiplies.
+        # The L2 cache limits small tiles, but one matrix has too few large ones to fill the card.
+        if rows_per_group > (64 if routed else MOST_SPLIT_ROWS) and outputs >= 4096:
+            return GroupedTile(128, 128, 4, 3)
+        return GroupedTile(64 if rows_per_group > 16 else 32, 128, 4, 4)
     rows = max(16, min(64, power_of_2(rows_per_group)))
     if routed:
         return GroupedTile(rows, 128, 4, 3)

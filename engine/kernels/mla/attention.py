@@ -9,13 +9,14 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.deepseek_v4.attention import TILE_CHOICES, SparseTile
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES
-from engine.kernels.deepseek_v4.rows import CacheArgs, address, load_rows
+from engine.kernels.deepseek_v4.rows import CacheArgs, address, load_rows, locate_listed
 from engine.kernels.deepseek_v4.unpack import Source, token_ranges
 from engine.kernels.launch import (
     LaunchTarget,
     await_inputs,
     cdiv,
     power_of_2,
+    prefetch,
     size_class,
     tl,
     triton,
@@ -25,6 +26,8 @@ from engine.kernels.runs import MOST_QUERIES, Runs, find_runs
 from hardware.platform import Platform
 
 MOST_SPLITS = 128
+# The wide tiles are made for the published rows, of 512 + 64 channels in 16 bits.
+ROW_BYTES = 1152
 # Beside a split of this many rows, its partial result is small. The card takes at most this many
 # turns at a step's splits.
 LONG_SPLIT, MOST_TURNS = tl.constexpr(4096), tl.constexpr(4)
@@ -32,14 +35,14 @@ LONG_SPLIT, MOST_TURNS = tl.constexpr(4096), tl.constexpr(4)
 
 def choose_tile(packed: bool, heads: int, row_bytes: int, platform: Platform) -> SparseTile:
     """The more heads share each row that is read the better, as far as the registers go."""
-    rows_held, wide = platform.shared_memory // row_bytes, heads > 16 and row_bytes == 1024
+    rows_held, wide = platform.shared_memory // row_bytes, heads > 16 and row_bytes == ROW_BYTES
     if platform.kind == "rocm":
         if not wide or heads <= 32:
             return SparseTile(32 if wide else 16, 16, 4, 1)
-        return SparseTile(64, 16, 8, 2) if rows_held >= 160 else SparseTile(64, 16, 4, 1)
+        return SparseTile(64, 16, 8, 2) if rows_held >= 140 else SparseTile(64, 16, 4, 1)
     if rows_held < 200:
         return SparseTile(16, 16, 4, 1)
-    return SparseTile(64, 32, 8, 3) if wide else SparseTile(16, 32 if packed else 64, 8, 3)
+    return SparseTile(64, 64, 8, 2) if wide else SparseTile(16, 32 if packed else 64, 8, 3)
 
 
 @triton.jit
@@ -69,23 +72,68 @@ def _share(own, all_seen, SLOTS: tl.constexpr, BLOCK_N: tl.constexpr):
     return tl.maximum(1, tl.minimum(share, most))
 
 
-@triton.jit
-def _rows_at(chosen, steps, end):
-    """Steps past the end read row 0, since a masked NaN would still spoil the sum."""
-    live = steps < end
-    return tl.where(live, steps, 0) if chosen is None else tl.load(chosen + steps, live, other=0)
+@triton.jit(do_not_specialize=["first_token"])
+def _locate_chosen(
+    cache,
+    chosen,
+    req_indices,
+    positions,
+    slots,
+    first_token,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """Turn a token's chosen rows into slots. In `_mla`, that would take too many registers."""
+    await_inputs(DEPENDENT)
+    token, steps = first_token + tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    end, req_index = _rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
+    found = locate_listed(cache, req_index, chosen + token * TOP_K, steps, end)
+    tl.store(slots + token * TOP_K + steps, found, steps < TOP_K)
 
 
 @triton.jit
-def _look_up(cache, req_index, at):
-    """Do the first half of `locate`, which ends before the loaded page is needed."""
-    if cache.PAGE_ROWS == 0:  # In an unpaged copy, each row counts as a page.
-        page, within = tl.load(cache.table + req_index) + at, tl.zeros_like(at)
+def _steps(start, end, BLOCK_N: tl.constexpr):
+    """Steps from `end` on repeat the last row, since a masked NaN would still spoil the sum."""
+    return tl.minimum(start + tl.arange(0, BLOCK_N), tl.maximum(0, end - 1))
+
+
+@triton.jit
+def _look_up(cache, req_index, chosen_slots, start, end, BLOCK_N: tl.constexpr):
+    """Load what `_slots` needs for a tile of rows. Nothing here waits for the result."""
+    if chosen_slots is not None:
+        found = tl.load(chosen_slots + _steps(start, end, BLOCK_N))
+    elif cache.PAGE_ROWS == 0:
+        found = tl.load(cache.table + req_index)
     else:
-        table, at = cache.table + req_index.to(tl.int64) * cache.TABLE_WIDTH, at.to(tl.uint32)
-        page = tl.load(table + at // cache.PAGE_ROWS)
-        within = (at % cache.PAGE_ROWS).to(tl.int32)
-    return page, within
+        if cache.PAGE_ROWS % BLOCK_N == 0:  # The whole tile lies in one page.
+            at = tl.minimum(start, tl.maximum(0, end - 1))
+        else:
+            at = _steps(start, end, BLOCK_N)
+        table = cache.table + req_index.to(tl.int64) * cache.TABLE_WIDTH
+        found = tl.load(table + at.to(tl.uint32) // cache.PAGE_ROWS)
+    return found
+
+
+@triton.jit
+def _slots(cache, found, start, end, CHOSEN: tl.constexpr, BLOCK_N: tl.constexpr):
+    if CHOSEN:
+        slots = found
+    elif cache.PAGE_ROWS == 0:
+        slots = found + _steps(start, end, BLOCK_N)
+    else:
+        within = _steps(start, end, BLOCK_N).to(tl.uint32) % cache.PAGE_ROWS
+        slots = found * cache.PAGE_STRIDE + within.to(tl.int32)
+    return slots
+
+
+@triton.jit
+def _prefetch_rows(cache, slots):
+    """Start fetching rows into the L2 cache, which takes 64 bytes at a time."""
+    STEP: tl.constexpr = 512 // cache.pages.dtype.element_ty.primitive_bitwidth
+    starts = address(cache, slots)[:, None]
+    for first in tl.static_range(0, cache.ROW_STRIDE, 4 * STEP):
+        prefetch(starts + tl.minimum(first + STEP * tl.arange(0, 4), cache.ROW_STRIDE - 1)[None, :])
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -93,7 +141,7 @@ def _mla(
     latent_queries,
     rope_queries,
     cache,
-    chosen,
+    chosen_slots,
     req_indices,
     positions,
     run_lengths,
@@ -110,6 +158,7 @@ def _mla(
     SCALE: tl.constexpr,
     CORES: tl.constexpr,
     CHAINED: tl.constexpr,
+    PREFETCH: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -150,21 +199,23 @@ def _mla(
     query = tl.load(latent_queries + own[:, None] * LATENT + dims, inside, other=0.0)
     rope_query = rope_queries + own[:, None] * ROPE_STRIDE + turned
     rope_query = tl.load(rope_query, real[:, None] & (turned < cache.WIDTH - LATENT), other=0.0)
-    if chosen is not None:
-        chosen += token * TOP_K
+    if chosen_slots is not None:
+        chosen_slots += token * TOP_K
 
-    # Pages are looked up one turn ahead and chosen rows two, or they would take up the pipeline.
+    # Rows are looked up one turn ahead, or that would take up stages of the pipeline.
     lanes, stride = tl.arange(0, BLOCK_N), splits * BLOCK_N
-    at = _rows_at(chosen, split * BLOCK_N + lanes, end)
-    page, within = _look_up(cache, req_index, at)
-    at = _rows_at(chosen, split * BLOCK_N + stride + lanes, end)
+    found = _look_up(cache, req_index, chosen_slots, split * BLOCK_N, end, BLOCK_N)
+    if PREFETCH:  # With two stages, a tile is loaded only just before its turn.
+        coming = _look_up(cache, req_index, chosen_slots, (split + splits) * BLOCK_N, end, BLOCK_N)
     # A padding token ends with these values, and so gives zeros.
     m_i, l_i = tl.full((BLOCK_H,), -1e30, tl.float32), tl.full((BLOCK_H,), 1.0, tl.float32)
     acc = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
     for start in range(split * BLOCK_N, end, stride):
-        slots = page * max(1, cache.PAGE_STRIDE) + within
-        page, within = _look_up(cache, req_index, at)
-        at = _rows_at(chosen, start + 2 * stride + lanes, end)
+        if PREFETCH:
+            _prefetch_rows(cache, _slots(cache, coming, start + stride, end, TOP_K > 0, BLOCK_N))
+            coming = _look_up(cache, req_index, chosen_slots, start + 2 * stride, end, BLOCK_N)
+        slots = _slots(cache, found, start, end, TOP_K > 0, BLOCK_N)
+        found = _look_up(cache, req_index, chosen_slots, start + stride, end, BLOCK_N)
         rows = load_rows(cache, slots, query.dtype, BLOCK_D)
         rope_keys = load_rope(cache, slots, query.dtype, LATENT, BLOCK_R)
         # Where Triton sees one product feed another, each of Hopper's warp groups computes all of
@@ -231,7 +282,8 @@ def attention(
     out, top_k = torch.empty_like(latent_queries), 0 if chosen is None else chosen.shape[1]
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
     most_programs = MOST_TURNS.value * platform.cores
-    row_bytes = max(1024, blocks[0] * out.itemsize)
+    row_bytes = max(ROW_BYTES, sum(blocks) * out.itemsize)
+    slots = None if chosen is None else torch.empty_like(chosen)
 
     def run(first: int, end: int, rows: CacheArgs, runs: Runs, tile: SparseTile) -> None:
         tokens, parts = end - first, cdiv(runs.longest * heads, tile.heads)
@@ -239,11 +291,11 @@ def attention(
         lse = out.new_empty(tokens * heads * most if most > 1 else 1, dtype=torch.float32)
         buffers = lse.new_empty(len(lse), latent), lse, batch.positions.new_empty(tokens)
         _mla[(tokens * parts, most)](
-            *(latent_queries, rope_queries, rows, chosen, batch.req_indices, batch.positions),
+            *(latent_queries, rope_queries, rows, slots, batch.req_indices, batch.positions),
             *(runs.lengths, out, *buffers, first, heads, runs.longest, latent),
             *(rope_queries.stride(1), top_k),
             *(scale * math.log2(math.e), platform.cores, platform.kind == "rocm"),
-            *(tile.heads, tile.rows, *blocks),
+            *(platform.kind == "cuda" and tile.stages == 2, tile.heads, tile.rows, *blocks),
             power_of_2(most_programs // 2 * runs.longest),  # More tokens are never split.
             **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
         )
@@ -255,6 +307,12 @@ def attention(
     ranges = token_ranges(target, batch, [Source(cache)], out.dtype, SCORES_BYTES if unpack else 0)
     for first, end, (rows,) in ranges:
         packed = bool(rows.COARSE.value)
+        if chosen is not None:
+            _locate_chosen[(end - first,)](
+                *(rows, chosen, batch.req_indices, batch.positions, slots, first),
+                *(top_k, power_of_2(top_k)),
+                **target.options(4),
+            )
         # Tokens whose rows an indexer chooses have no pass to share.
         shared = first < batch.decodes and chosen is None
         runs = find_runs(batch, MOST_QUERIES // heads if shared else 1)

@@ -182,7 +182,7 @@ class Indexer:
         turned = torch.arange(rope)
         turned = turned if config.indexer.interleaved else turned.view(2, -1).T.flatten()
         self._order = torch.cat([torch.arange(rope, dim), turned]).to(loader.device)
-        loader.reserve_activations("indexer", 2 * heads * dim, 8 * self._top_k)
+        loader.reserve_activations("indexer", 2 * heads * dim, 12 * self._top_k)
 
     def __call__(
         self, x: Tensor, low_rank: Tensor, rotation: Rotation, cache: KVCache, batch: Batch

@@ -13,6 +13,7 @@ from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, V4Trial, check_v4_k
 from engine.selfcheck.kernels import relative_error
 from hardware.platform import Platform, resolve
 from protocol.config import EngineConfig
+from tests.engine.deepseek_v4.spread_scales import SPREADS, read_back
 from tests.engine.deepseek_v4.tiny import VARIANTS, save_tiny_v4
 from tests.engine.driver import Driver, small_runner
 from tests.engine.kernels.test_interpreted import round_to_fp8_like_hardware
@@ -190,16 +191,36 @@ def test_a_model_on_triton_kernels_equals_transformers(interpreted, tmp_path):
     torch.testing.assert_close(logits, oracle_logits(folder, prompt), atol=1e-4, rtol=0)
 
 
-def error_of_hoppers_fp8_product():
-    """Also gives the forms that ran. The down matrices' scales do not suit this product."""
+def hopper_setup():
     setup = setup_for()
-    setup = replace(setup, kernels=setup.kernels | {"fp8_activations": "on"})
-    shape = replace(EVEN, hidden=256, experts=2, weight_bits=(8,), token_counts=(260,))
+    hopper = replace(setup.platform, capability=90)
+    return replace(setup, platform=hopper, kernels=setup.kernels | {"fp8_activations": "on"})
+
+
+def error_of_hoppers_product(bits):
+    """Also gives the forms that ran. The scales of FP8 down matrices do not suit FP8 inputs."""
+    setup = hopper_setup()
+    shape = replace(EVEN, hidden=256, experts=3, weight_bits=(bits,), token_counts=(40, 110))
     check = check_v4_kernel("experts", setup, shape)
-    return check, {key.partition(", 2 x")[0] for key in setup.tiles._launched}
+    return check, {key.partition(", 3 x")[0] for key in setup.tiles._launched}
 
 
-def test_fp8_inputs_multiply_interleaved_weights_with_block_scales(interpreted):
-    check, forms = interpreted(error_of_hoppers_fp8_product)
+@pytest.mark.parametrize(("bits", "down"), [(8, "W8A32"), (4, "W4A8")])
+def test_fp8_inputs_multiply_interleaved_weights(interpreted, bits, down):
+    check, forms = interpreted(error_of_hoppers_product, bits)
     assert check.passed, check
-    assert {"routed gated gemm, interleaved W8A8", "routed gemm, interleaved W8A32"} <= forms
+    assert {
+        f"routed gated gemm, interleaved W{bits}A8",
+        f"routed gemm, interleaved {down}",
+    } <= forms
+
+
+def weights_read_back(bits, spread):
+    return read_back(V4Trial(hopper_setup(), EVEN), bits, spread)
+
+
+@pytest.mark.parametrize(("bits", "spread", "rounds"), SPREADS)
+def test_hoppers_products_keep_every_weight(interpreted, bits, spread, rounds):
+    actual, expected, rounded = interpreted(weights_read_back, bits, spread)
+    assert rounded == rounds
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)

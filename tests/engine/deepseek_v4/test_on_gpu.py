@@ -14,6 +14,7 @@ from hardware.platform import resolve
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
 from tests.engine.deepseek_v4.published import FLASH, FP4
+from tests.engine.deepseek_v4.spread_scales import SPREADS, read_back
 from tests.engine.driver import Driver
 
 pytestmark = pytest.mark.gpu
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.gpu
 PRO = V4Shape(hidden=7168, inner=3072, heads=128, top_k=1024, weight_bits=(4,))
 CASES = {
     **{operation: (operation, V4Shape(weight_bits=(4,))) for operation in V4_TRIALS},
+    "few-rows-experts": ("experts", V4Shape(weight_bits=(8, 4), token_counts=(24, 40))),
     "fp8-experts": ("experts", V4Shape(weight_bits=(8,))),
     "gpt-oss-experts": ("experts", V4Shape(2880, 2880, biases=True, weight_bits=(4,))),
     "plain-experts": ("experts", V4Shape(weight_bits=(None,))),
@@ -94,6 +96,7 @@ def test_kernel_matches_its_reference(case):
         ((1, 512, 1024), 8, False, {"limit": 1.5}),
         ((1, 2112, 1024), 8, False, {}),  # Its outputs end within a block, as R1's first do.
         ((1, 512, 384), 8, False, {}),
+        ((1, 4096, 1024), 4, False, {}),
         ((3, 200, 512), 8, True, {}),
         ((1, 300, 1000), None, False, {"dtype": torch.float32}),
     ],
@@ -107,6 +110,12 @@ def test_a_long_prompts_gemm_matches_its_reference(shape, bits, weight_only, opt
     expected = reference.grouped_gemm(x, weight, **options)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert actual.is_contiguous() and relative_error(actual, expected) < 1e-2
+
+
+@pytest.mark.parametrize(("bits", "spread"), [each[:2] for each in SPREADS])
+def test_a_quantized_gemm_keeps_every_weight(bits, spread):
+    actual, expected, _ = read_back(V4Trial(setup_for(), V4Shape()), bits, spread)
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
 
 
 def test_attention_without_sparse_prefill_matches_its_reference():
