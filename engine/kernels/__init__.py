@@ -23,7 +23,8 @@ contiguous, with tokens along their first dimension.
   groups of 128, each with a power of two as its scale, and not for `wo_a`. Unlike the reference, it
   rounds only where that is faster: on AMD, above 128 tokens a step, or 16 for each expert, and for
   FP4 weights only on gfx950. So a token's logits depend more on the size of its step. On AMD it
-  needs `native_gemm`. docs/models.md has the rule for Hopper.
+  needs `native_gemm`. Hopper's kernels give a token one scale, and keep their sums in the matrix
+  units, which hold fewer bits than float32. docs/models.md says when they round.
 - `cublas_gemm=on` has cuBLAS do those GEMMs, except the routed experts', in steps of over 2,048
   tokens. It needs bfloat16, a Hopper GPU and a torch for CUDA 13. FP4 and INT4 stay in Triton.
 - `sparse_prefill=on` lets up to 64 heads of a prompt's token share each row that they read. `off`
@@ -111,6 +112,7 @@ class Kernels:
         self._native_weights = choices["native_gemm"] == "on"
         self._fp8_activations = choices["fp8_activations"] == "on"
         self._scaled_mfma = setup.platform.scaled_mfma
+        self.met_unsuited_scales = False  # The log names that once, and not for each layer.
         self._hopper = setup.platform.capability == 90
 
     def grouped_weight(

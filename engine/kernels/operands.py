@@ -26,6 +26,11 @@ class LinearWeight(NamedTuple):
     scales: Tensor | None = None
 
     @property
+    def nbytes(self) -> int:
+        """Count all but the bias."""
+        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    @property
     def group(self) -> int:
         """The number of inputs that share a scale, in the weight and in the activations."""
         grouped = self.scales is not None and len(self.scales) > 1

@@ -74,7 +74,7 @@ class RoutedDispatcher(Dispatcher):
 
     The host waits for the routing, since the sizes of an all-to-all must be known there. `held` is
     each peer's range of experts, as [peer, start and stop]. Set `in_fp8` only if the experts round
-    their inputs anyway: then it changes no result.
+    their inputs anyway: then it changes no value but those far below their token's largest.
     """
 
     def __init__(

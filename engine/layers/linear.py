@@ -87,8 +87,7 @@ class Linear:
         else:
             values = torch.empty(total, columns.size, dtype=loader.dtype, device=loader.device)
             self.method = UnquantizedMethod(kernels, options, values)
-        held = self.method.weight.values, self.method.weight.scales
-        loader.weight_bytes += sum(tensor.nbytes for tensor in held if tensor is not None)
+        loader.weight_bytes += self.method.weight.nbytes
         loader.after_load.append(self.method.after_load)
 
         first = 0

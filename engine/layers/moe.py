@@ -89,6 +89,13 @@ class MoE:
         self._routed = loader.setup.kernels["dispatch"] == "routed"
         ranges = [(each.start, each.stop) for each in experts_of_peers(loader.parallel, count)]
         self._held_by_peers = torch.tensor(ranges, device=gate_up.values.device)
+
+        def agree_on_rounding() -> None:
+            """Each rank saw only its own experts' scales, but all must send tokens in one form."""
+            gate_up.suits_fp8_inputs = bool(loader.setup.ranks.least(gate_up.suits_fp8_inputs))
+
+        if self._peers and gate_up.input_dtype:
+            loader.after_load.append(agree_on_rounding)
         # Each data-parallel peer may send as many tokens as this rank has.
         in_transit = 5 * hidden if dp > 1 else 0
         values = routing.top_k * (hidden + width) + in_transit

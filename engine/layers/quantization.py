@@ -1,5 +1,6 @@
 """Quantization methods. Each owns the layout of a weight in memory, and picks its GEMM kernel."""
 
+import logging
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from engine.kernels import Kernels, onednn, reference
 from engine.kernels.experts.operands import GroupedWeight
 from engine.kernels.operands import LinearWeight, Norm, fp8_divisor
+
+log = logging.getLogger(__name__)
 
 
 class GemmOptions(NamedTuple):
@@ -147,6 +150,12 @@ class GroupedMethod(QuantMethod):
 
     def write_scales(self, first: int, scales: Tensor) -> None:
         self.weight.write_scales(first, scales.to(self.weight.values.device))
+
+    def after_load(self) -> None:
+        weight, kernels = self.weight, self._kernels
+        if weight.input_dtype and not (weight.suits_fp8_inputs or kernels.met_unsuited_scales):
+            kernels.met_unsuited_scales = True
+            log.info("some weights keep 16-bit inputs: their scales do not suit fp8_activations")
 
     def apply(self, x: Tensor, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         kernels, (_, limit, dtype) = self._kernels, self._options

@@ -120,8 +120,7 @@ class GptOss(Decoder):
         outputs, mxfp4 = parts * width, self.config.mxfp4
         bits = 4 if mxfp4 else 8 if loader.quantize else None
         weight = loader.kernels.grouped_weight((len(held), outputs, inputs), bits, loader.device)
-        stored = weight.values, weight.scales
-        loader.weight_bytes += sum(tensor.nbytes for tensor in stored if tensor is not None)
+        loader.weight_bytes += weight.nbytes
         bias = loader.zeros(len(held) * outputs)
         method = GroupedMethod(loader.kernels, GemmOptions(bias), weight)
 

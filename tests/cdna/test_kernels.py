@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 NVIDIA_ONLY = {
     "engine.kernels.tma._gated_gemm",
     "engine.kernels.cudnn._merge_piece",
-    "engine.kernels.experts.cublas._widen",
+    "engine.kernels.experts.cublas._dequantize",
 }
 # These trials read no cache, and so do the same at both precisions.
 REPEATS = ("norm-fp8", "activation-fp8", "sample-fp8", "experts-fp8", "hyper_connections-fp8")

@@ -15,7 +15,7 @@ from engine.kernels.rowwise import quantize
 
 # With block scales, cuBLAS takes multiples of these. It reads a row of scales in fours.
 SCALED_OUTPUTS, SCALED_INPUTS = 16, 4 * FP8_GROUP
-WIDENED_ROWS = 64
+DEQUANTIZED_ROWS = 64
 
 
 def suits(weight: GroupedWeight) -> bool:
@@ -24,7 +24,7 @@ def suits(weight: GroupedWeight) -> bool:
 
 
 @triton.jit
-def _widen(
+def _dequantize(
     words,
     scales,
     out,
@@ -44,13 +44,13 @@ def _widen(
         tl.store(out + 64 * run, codes.to(tl.float32) * scale)
 
 
-def _widened(target: LaunchTarget, weight: GroupedWeight, dtype: torch.dtype) -> Tensor:
+def _dequantized(target: LaunchTarget, weight: GroupedWeight, dtype: torch.dtype) -> Tensor:
     if weight.bits is None:
         return weight.values
     groups, blocks, outputs, _ = weight.values.shape
     out = weight.values.new_empty(groups, outputs, weight.inputs, dtype=dtype)
-    _widen[(blocks, cdiv(outputs, WIDENED_ROWS), groups)](
-        weight.values, weight.scales, out, outputs, WIDENED_ROWS, **target.options(4)
+    _dequantize[(blocks, cdiv(outputs, DEQUANTIZED_ROWS), groups)](
+        weight.values, weight.scales, out, outputs, DEQUANTIZED_ROWS, **target.options(4)
     )
     return out
 
@@ -94,7 +94,7 @@ def grouped_gemm(
     if rounds:
         y = _block_scaled(target, x, weight, dtype or x.dtype)
     else:
-        y = _in_16_bits(x, _widened(target, weight, x.dtype), dtype or x.dtype)
+        y = _in_16_bits(x, _dequantized(target, weight, x.dtype), dtype or x.dtype)
     if limit is not None:
         gate_up, y = y, y.new_empty(len(y), weight.outputs // 2)
         in_triton.add_splits(target, gate_up[None], y, limit, None)

@@ -10,7 +10,7 @@ from engine.kernels.experts import tiles
 from engine.kernels.experts.int4 import INT4_CODE
 from engine.kernels.experts.operands import INTERLEAVED_ORDER, GroupedWeight
 from engine.kernels.experts.products import unpacking_code
-from engine.kernels.experts.program import activate, multiply_tile, store_result
+from engine.kernels.experts.program import activate, multiply_tile
 from engine.kernels.experts.widened import WIDENED_ORDER, WIDENING_CODE
 from engine.kernels.launch import (
     LaunchTarget,
@@ -65,7 +65,6 @@ def _grouped_gemm(
     BLOCK_G: tl.constexpr,
     HALVES: tl.constexpr,
     SPLIT: tl.constexpr,
-    ADD: tl.constexpr,
     STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
@@ -99,7 +98,7 @@ def _grouped_gemm(
             multiply_tile(
                 x, x_scales, values, scales, least_exponents, bias, out, sorted_rows, count,
                 limit, alpha, group, members, end, first_block, blocks, GROUPS, OUTPUTS, INPUTS,
-                FAN_OUT, BITS, PRODUCT, CODE, BLOCK_N, BLOCK_K, ADD, STAGES,
+                FAN_OUT, BITS, PRODUCT, CODE, BLOCK_N, BLOCK_K, STAGES,
             )  # fmt: skip
 
 
@@ -124,7 +123,10 @@ def _add_splits(
     if limit is not None:
         up = tl.sum(tl.load(partials + WIDTH, (columns < WIDTH)[None, :]).to(tl.float32), axis=0)
         result = activate(result, up, limit, alpha)
-    store_result(out + row * WIDTH + columns, result, columns < WIDTH, ADD)
+    out += row * WIDTH + columns
+    if ADD:
+        result += tl.load(out, columns < WIDTH).to(tl.float32)
+    tl.store(out, result, columns < WIDTH)
 
 
 def add_splits(
@@ -213,19 +215,22 @@ def grouped_gemm(
         if splits > 1:
             results = x.new_empty(splits, out_rows, outputs, dtype=torch.float32)
             activation = None, None
+        elif add:  # Adding within the GEMM would make its largest tiles spill.
+            results = torch.empty_like(out)
         halves = routed and product in tiles.HOPPER_PRODUCTS and tile.rows > 16
         _grouped_gemm[(programs(tile, count), splits)](
             *(x, x_scales, weight.values, weight.scales, weight.least_exponents, weight.bias),
             *(results, rows, counts, count, *activation),
             *(groups, outputs, inputs, fan_out, bits, product, code),
-            *(tile.rows, tile.outputs, block, power_of_2(groups), halves),
-            *(splits > 1, add and splits == 1),
+            *(tile.rows, tile.outputs, block, power_of_2(groups), halves, splits > 1),
             # Scales that do not feed a dot are loaded ahead only if the loop itself asks for it.
             stages if product == "rescaled" else None,
             **target.options(tile.warps, stages),
         )
         if splits > 1:
             add_splits(target, results, out, limit, alpha, add)
+        elif add:
+            out.add_(results)
 
     form = "interleaved " if weight.interleaved else "scaled " if product == "scaled" else ""
     form = "integer " if weight.int4_scales else form

@@ -18,7 +18,7 @@ FEW_ROWS, FEW_ROUTED_ROWS = 128, 16
 MOST_TRITON_ROWS = 2048
 # This `order` of `quantize` interleaves a block's inputs as FP8 weights are.
 INTERLEAVED_ORDER = (2, 1, 64)
-# FP8 holds every FP4 value exactly under this many more exponents than the first.
+# An output's FP4 exponents may exceed its least by this much, and still fit FP8 exactly.
 WIDENED_EXPONENTS = 11
 # Hopper's FP8 product divides by the weights' scales, which must not overflow its sums.
 LEAST_SCALE = 2.0**-60
@@ -54,7 +54,8 @@ class GroupedWeight:
     # share theirs, as cuBLAS requires, and none is below LEAST_SCALE. For FP4, an output's
     # exponents are within WIDENED_EXPONENTS of its least.
     suits_fp8_inputs: bool = True
-    least_exponents: Tensor | None = None  # Such FP4 has this byte for each output of each group.
+    # If interleaved FP4 may take FP8 inputs, this has each output's least exponent, as a byte.
+    least_exponents: Tensor | None = None
     bias: Tensor | None = None  # It has one value for each output, counted through all groups.
 
     @classmethod
@@ -83,6 +84,12 @@ class GroupedWeight:
         scales = codes.new_empty(blocked, dtype=torch.int32 if bits == 4 else torch.float32)
         stored = torch.int16 if native_fp8 is None else torch.uint8 if bits == 4 else native_fp8
         return cls(codes.view(stored), scales, outputs, inputs)
+
+    @property
+    def nbytes(self) -> int:
+        """Count all but the bias."""
+        held = self.values, self.scales, self.least_exponents
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
 
     @property
     def bits(self) -> int | None:

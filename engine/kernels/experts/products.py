@@ -1,6 +1,6 @@
 """The grouped GEMM's inner step: one block of 128 inputs times quantized weights, in each layout.
 
-Each function adds to `acc` [outputs, rows]. `values` and `scales` point at the block's start.
+Each returns the new `acc` [outputs, rows]. `values` and `scales` point at the block's start.
 """
 
 import functools

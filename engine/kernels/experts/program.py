@@ -19,15 +19,10 @@ def activate(gate, up, limit, alpha):
 
 
 @triton.jit
-def store_result(out, result, inside, ADD: tl.constexpr):
-    tl.store(out, result + tl.load(out, inside).to(tl.float32) if ADD else result, inside)
-
-
-@triton.jit
 def multiply_tile(
     x, x_scales, values, scales, least_exponents, bias, out, sorted_rows, count, limit, alpha,
     group, members, end, first_block, blocks,
-    GROUPS, OUTPUTS, INPUTS, FAN_OUT, BITS, PRODUCT, CODE, BLOCK_N, BLOCK_K, ADD, STAGES,
+    GROUPS, OUTPUTS, INPUTS, FAN_OUT, BITS, PRODUCT, CODE, BLOCK_N, BLOCK_K, STAGES,
 ):  # fmt: skip
     """Multiply a group's `members` that come before `end`, over some blocks of their inputs.
 
@@ -101,5 +96,4 @@ def multiply_tile(
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, STEP, 2)))
         result = activate(gate, up, limit, alpha)
     columns = column + tl.arange(0, STEP)[None, :]
-    inside = present[:, None] & (columns < WIDTH)
-    store_result(out + rows[:, None] * WIDTH + columns, result, inside, ADD)
+    tl.store(out + rows[:, None] * WIDTH + columns, result, present[:, None] & (columns < WIDTH))

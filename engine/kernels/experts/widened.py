@@ -36,7 +36,10 @@ def _widen(words, steps):
 
 @triton.jit
 def widened_scales(least):
-    """Return the factor that `widened_product` leaves out, from each output's least exponent."""
+    """Return the factor that `widened_product` leaves out, from each output's least exponent.
+
+    That exponent gains 5, because the table's codes are divided by 32.
+    """
     return ((least + 5) << 23).to(tl.float32, bitcast=True)
 
 

@@ -42,7 +42,9 @@ def choose_tile(packed: bool, heads: int, row_bytes: int, platform: Platform) ->
         return SparseTile(64, 16, 8, 2) if rows_held >= 140 else SparseTile(64, 16, 4, 1)
     if rows_held < 200:
         return SparseTile(16, 16, 4, 1)
-    return SparseTile(64, 64, 8, 2) if wide else SparseTile(16, 32 if packed else 64, 8, 3)
+    if wide and platform.capability == 90:  # On later cards, this tile overflows shared memory.
+        return SparseTile(64, 64, 8, 2)
+    return SparseTile(64, 32, 8, 3) if wide else SparseTile(16, 32 if packed else 64, 8, 3)
 
 
 @triton.jit

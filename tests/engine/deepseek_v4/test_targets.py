@@ -28,6 +28,13 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
         built += compiling(compile_kernels, platform, shape, *trials)
     packages = "engine.kernels.deepseek_v4", "engine.kernels.experts", "engine.kernels.mla"
     launched = {name for package in packages for name in compiling(launched_kernels, package)}
-    # cuBLAS cannot run here, and _widen runs only beside it.
-    assert {name for name, _ in built} == (launched | {"_quantize"}) - {"_widen"}
+    # cuBLAS cannot run here, and _dequantize runs only beside it.
+    assert {name for name, _ in built} == (launched | {"_quantize"}) - {"_dequantize"}
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
+
+
+@pytest.mark.slow
+def test_mla_fits_a_card_after_hopper(compiling):
+    b200 = replace(PLATFORMS["sm_90"], arch="sm_100", capability=100)
+    built = compiling(compile_kernels, b200, FLASH, ("mla",), "bfloat16", V4_TRIALS, V4Trial)
+    assert max(shared for _, shared in built) <= b200.shared_memory

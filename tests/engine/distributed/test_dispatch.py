@@ -6,12 +6,19 @@ from unittest import mock
 import pytest
 import torch
 
+from engine.kernels import Kernels
 from engine.kernels.reference import round_to_fp8
 from engine.layers import moe
 from engine.layers.dispatch import NO_EXPERT, BroadcastDispatcher, RoutedDispatcher, RoutedTokens
 from hardware.distributed.bootstrap import join_ranks
 from hardware.platform import Platform
-from tests.engine.deepseek_v4.official import FORMATS, SMALL, save_official
+from tests.engine.deepseek_v4.official import (
+    FORMATS,
+    SMALL,
+    official_tensors,
+    random_tensor,
+    save_official,
+)
 from tests.engine.deepseek_v4.published import FLASH
 from tests.engine.distributed.test_tokens import prompt_logprobs
 from tests.support.oracle import random_prompt
@@ -114,6 +121,35 @@ def test_a_model_sends_fp8_only_where_its_experts_round_and_gives_the_same(tmp_p
     assert not in_fp8
     assert torch.equal(logprobs("routed"), expected)
     assert (in_fp8[0], in_fp8[-1]) == (True, False)
+
+
+@pytest.mark.parametrize("suited", [True, False])
+def test_one_ranks_scales_decide_the_form_for_all(tmp_path, monkeypatch, caplog, suited):
+    """On Hopper, FP4 takes FP8 inputs only if each row's scales lie close together."""
+    config, name = (
+        SMALL | FORMATS["fp4"] | {"num_hidden_layers": 1},
+        "layers.0.ffn.experts.0.w1.scale",
+    )
+    scales = random_tensor(name, *official_tensors(config)[name])
+    scales.view(torch.uint8)[0, 0] -= 0 if suited else 20
+    folder, in_fp8, build = save_official(tmp_path, config, {name: scales}), [], Kernels.__init__
+
+    def as_on_hopper(kernels, setup):
+        build(kernels, setup)
+        kernels._hopper = True
+
+    def noted(*arguments):
+        in_fp8.append(arguments[-1])
+        return RoutedDispatcher(*arguments)
+
+    monkeypatch.setattr(Kernels, "__init__", as_on_hopper)
+    monkeypatch.setattr(moe, "RoutedDispatcher", noted)
+    caplog.set_level("INFO")
+    kernels = {"fp8_activations": "on", "dispatch": "routed"}
+    with Group(folder, 1, 2, kernels=kernels, max_num_batched_tokens=128) as group:
+        assert prompt_logprobs(group, random_prompt(100)).isfinite().all()
+    assert in_fp8 == [suited, suited]
+    assert caplog.text.count("keep 16-bit inputs") == (not suited)
 
 
 def test_the_warm_up_gives_every_ranks_experts_a_lone_token(tiny_model, monkeypatch):
