@@ -50,8 +50,11 @@ def choose_tile(
         tall = rows_per_group > 1024 and not (routed or gated)
         return GroupedTile(256 if tall else 128, 256, 8, 2)
     if product in HOPPER_PRODUCTS:  # A core holds two, so one loads while the other multiplies.
-        # The L2 cache limits small tiles, but one matrix has too few large ones to fill the card.
-        if rows_per_group > (64 if routed else MOST_SPLIT_ROWS) and outputs >= 4096:
+        # The L2 cache limits small tiles, so large ones are better once they fill the card.
+        if (
+            rows_per_group > 64
+            and power_of_2(rows_per_group) * outputs > 128 * 128 * platform.cores
+        ):
             return GroupedTile(128, 128, 4, 3)
         return GroupedTile(64 if rows_per_group > 16 else 32, 128, 4, 4)
     rows = max(16, min(64, power_of_2(rows_per_group)))
