@@ -98,7 +98,7 @@ def compile_rank(folder, platform, tp, dp):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("arch", PLATFORMS)
 @pytest.mark.parametrize(("tp", "dp"), [(RANKS, 1), (1, RANKS)])
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_ranks_kernels_compile_and_fit_and_none_is_late(
