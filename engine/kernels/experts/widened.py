@@ -9,12 +9,13 @@ from engine.kernels.launch import tl, triton
 # This `order` of `quantize` puts a block's inputs where `widened_product` puts their weights.
 WIDENED_ORDER = (4, 4, 8)
 # These are the FP8 codes of FP4's eight magnitudes, divided by 32. The first is in the lowest byte.
-LOW_CODES, HIGH_CODES = tl.constexpr(0x14100800), tl.constexpr(0x24201C18)
+CODE_TABLE = 0x14100800, 0x24201C18
+LOW_CODES, HIGH_CODES = map(tl.constexpr, CODE_TABLE)
 # It does what `_widen` does, for both words of a pair. `prmt` looks up four bytes at once.
 WIDENING_CODE = (
     "{ .reg .b32 m, s, c, n, t; and.b32 m, $2, 0x77777777; shl.b32 s, $2, 4; "
     + "shr.u32 m, m, 16; ".join(
-        f"prmt.b32 c, {LOW_CODES.value}, {HIGH_CODES.value}, m; add.u32 c, c, $3; "
+        f"prmt.b32 c, {CODE_TABLE[0]}, {CODE_TABLE[1]}, m; add.u32 c, c, $3; "
         f"prmt.b32 n, 0x7F7F7F00, 0x7F7F7F7F, m; prmt.b32 t, s, $2, {signs}; "
         f"and.b32 t, t, 0x80808080; lop3.b32 {out}, c, n, t, 0xEA; "
         for out, signs in (("$0", "0x5140"), ("$1", "0x7362"))
