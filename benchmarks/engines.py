@@ -17,7 +17,7 @@ def build_engine(model: dict[str, Any], **settings: Any) -> Any:
     # vLLM's environment need not have kvferry's dependencies.
     from engine.engine import Engine
     from engine.models.loader import default_block_size
-    from engine.runner.model_runner import load_runner
+    from engine.runner.startup import load_runner
     from protocol.config import EngineConfig
 
     with tempfile.TemporaryDirectory() as folder:

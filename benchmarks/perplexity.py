@@ -13,7 +13,8 @@ import torch
 from tokenizers import Tokenizer
 
 from engine.core.scheduler_output import SchedulerOutput, TableWrite
-from engine.runner.model_runner import ModelRunner, load_runner
+from engine.runner.model_runner import ModelRunner
+from engine.runner.startup import load_runner
 from protocol.config import EngineConfig
 
 WINDOW = 512

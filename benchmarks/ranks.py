@@ -17,7 +17,7 @@ from torch import Tensor
 
 from benchmarks.deepseek_v4 import BATCH, Load, Subject, release_memory
 from benchmarks.stack import save_model
-from engine.tuning.absent_peers import AbsentPeers
+from engine.runner.absent_peers import AbsentPeers
 from hardware.distributed.collectives import ProcessGroup, prove
 from hardware.distributed.mesh import Mesh, open_rendezvous
 from hardware.distributed.parallel_state import ParallelState

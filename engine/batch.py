@@ -103,7 +103,7 @@ def staged(values: ArrayLike, device: torch.device) -> Tensor:
     torch's pinned allocator reuses a block only after every copy from it has finished.
     """
     host = torch.from_numpy(np.ascontiguousarray(values, dtype=np.int32))
-    if device.type == "cpu":
+    if device.type != "cuda":
         return host
     return torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host)
 

@@ -147,6 +147,19 @@ class GpuPool(Pool):
         self._access_stream.synchronize()
 
 
+class MetaPool(Pool):
+    """A pool with a size and no memory, for a runner that only compiles."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+    @property
+    def tensor(self) -> "torch.Tensor":
+        import torch
+
+        return torch.empty(self.nbytes, dtype=torch.uint8, device="meta")
+
+
 class SideQueue:
     """Runs copies and checksums apart from those of handoffs, so that neither waits for the other.
 

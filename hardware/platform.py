@@ -80,9 +80,12 @@ class Platform:
     shared_memory: int = 64 << 10  # One Triton program may use this many bytes.
     onednn: bool = False  # oneDNN needs an x86 CPU, and a torch that was built with it.
     cuda_version: int = 0  # This is the major version that torch was built for.
+    on_meta: bool = False  # Kernels are chosen for the card, but tensors have shapes and no memory.
 
     @property
     def device(self) -> str:
+        if self.on_meta:
+            return "meta"
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
     @property

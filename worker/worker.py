@@ -15,7 +15,8 @@ from msgspec.structs import asdict, replace
 
 from engine.core.host_cache import HostCache
 from engine.engine import Engine
-from engine.runner.model_runner import ModelRunner, load_runner
+from engine.runner.model_runner import ModelRunner
+from engine.runner.startup import load_runner
 from engine.tokenizer_files import tokenizer_file
 from hardware.platform import defaults, detect, free_memory
 from protocol.config import EngineConfig, Role, WorkerConfig

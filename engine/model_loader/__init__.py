@@ -98,6 +98,8 @@ class WeightLoader:
         return sum(self._activation_bytes.values())
 
     def load(self, progress: Callable[[str], None]) -> None:
+        if self.device.type == "meta":
+            return
         # Each writer is dropped after use, or it would keep alive a weight that is then repacked.
         for name, tensor in self.source.read(self._shards, progress):
             for write in self._writers.pop(name):

@@ -202,7 +202,6 @@ class DummyWeights(WeightSource):
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.digest = WeightsDigest()
         self._config, self._dtype, self._device = config, dtype, device
-        self._generator = torch.Generator(device)
         self._expected: dict[str, tuple[tuple[str, ...], tuple[int, ...]]] = {}
         self._scales: dict[str, float] = {}
 
@@ -226,6 +225,7 @@ class DummyWeights(WeightSource):
         pass
 
     def read(self, shards: ShardsByName, progress: Callable[[str], None]) -> NamedTensors:
+        self._generator = torch.Generator(self._device)
         for number, name in enumerate(shards, 1):
             progress(f"loading weights (tensor {number}/{len(shards)})")
             self._generator.manual_seed(xxhash.xxh3_64_intdigest(name.encode()))

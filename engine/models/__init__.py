@@ -14,7 +14,8 @@ To add a model with a design of its own, subclass `Model` and register it.
    captured in a CUDA graph, so it may read only the batch's device tensors, and never wait for the
    host. Under TP, an all-reduce must follow a step's last use of a page. Under DP, it must call
    every layer of `moe_layers` in order, since an idle rank does the same. Short prompts are
-   captured too, so work that depends on their spans goes through `batch.outside_graphs`.
+   captured too, so work that depends on their spans goes through `batch.outside_graphs`. At
+   start-up it also runs on the meta device, without `after_load`, to find its kernels.
 5. Test a tiny random model against transformers in float32, through the pair.
    `tests/engine/deepseek_v4/test_pair.py` shows which boundaries to cross.
 """

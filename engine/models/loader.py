@@ -70,13 +70,16 @@ def load_model(setup: ResolvedConfig, progress: Callable[[str], None]) -> Model:
             return name and common_name(name, config.scale_suffix)
 
         source = Checkpoint(folder, rename)
-    dry_run = WeightLoader(setup, config, source, torch.device("meta"))
-    _check_method(setup, model_class(dry_run))
-    source.check_complete()
-    activation_bytes = dry_run.activation_bytes_per_token * setup.max_num_batched_tokens
-    spare_memory(setup, dry_run.weight_bytes, activation_bytes)
-
-    loader = WeightLoader(setup, config, source, device)
+    # A dry run on the meta device checks the checkpoint and the memory before any is taken.
+    loader = WeightLoader(setup, config, source, torch.device("meta"))
     model = model_class(loader)
+    _check_method(setup, model)
+    source.check_complete()
+    activation_bytes = loader.activation_bytes_per_token * setup.max_num_batched_tokens
+    spare_memory(setup, loader.weight_bytes, activation_bytes)
+
+    if not setup.platform.on_meta:
+        loader = WeightLoader(setup, config, source, device)
+        model = model_class(loader)
     model.load_weights(loader, progress)
     return model

@@ -14,7 +14,7 @@ from engine.models.drafter import Drafts
 
 def _start_copy(tensor: Tensor) -> Tensor:
     """Queue a copy into pinned memory, which is valid once the device has come this far."""
-    return tensor.to("cpu", non_blocking=True, copy=True)
+    return tensor if tensor.is_meta else tensor.to("cpu", non_blocking=True, copy=True)
 
 
 class LaunchedStep:

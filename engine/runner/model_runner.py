@@ -2,14 +2,11 @@
 
 import gc
 import itertools
-import json
 import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,19 +16,14 @@ from engine.batch import Batch, Span, pack_tokens, upload
 from engine.core.scheduler_output import SchedulerOutput
 from engine.kernels import Kernels
 from engine.models import Model
-from engine.models.loader import load_model
-from engine.models.sizes import check_sizes
 from engine.runner.cuda_graphs import Bucket, DecodeGraphs
 from engine.runner.launched_step import LaunchedStep
 from engine.runner.memory import plan_pool
 from engine.runner.piecewise_graphs import MOST_TOKENS, PiecewiseGraphs
 from engine.runner.request_state import RequestState
 from engine.spec_decode.proposer import Proposer, following_tokens, pack_runs
-from hardware.distributed.bootstrap import join_ranks
-from hardware.memory import allocate_pool
-from hardware.platform import ResolvedConfig, resolve
-from protocol.config import EngineConfig
-from protocol.errors import ConfigError
+from hardware.memory import MetaPool, Pool, allocate_pool
+from hardware.platform import ResolvedConfig
 from protocol.layout import prefix_block, prefix_rule
 from protocol.status import STORES_ONLY, ModelInfo
 
@@ -41,7 +33,7 @@ ReportStage = Callable[[str], None]
 TensorHook = Callable[[Tensor], None]
 
 
-def _silent(stage: str) -> None:
+def silent(stage: str) -> None:
     pass
 
 
@@ -61,9 +53,7 @@ class ModelRunner:
     plans for each thread.
     """
 
-    def __init__(
-        self, model: Model, setup: ResolvedConfig, progress: ReportStage = _silent
-    ) -> None:
+    def __init__(self, model: Model, setup: ResolvedConfig, progress: ReportStage = silent) -> None:
         gpu = setup.platform.gpu
         self.device = torch.device(setup.platform.device)
         self.device_name = setup.platform.name
@@ -92,7 +82,11 @@ class ModelRunner:
         )
         progress("allocating the KV cache")
         in_torch = [operation for operation, choice in setup.kernels.items() if choice == "torch"]
-        self.pool = allocate_pool(self.layout.nbytes, gpu, in_torch)
+        self.pool: Pool
+        if setup.platform.on_meta:
+            self.pool = MetaPool(self.layout.nbytes)
+        else:
+            self.pool = allocate_pool(self.layout.nbytes, gpu, in_torch)
         self._pages = [self._group_pages(index) for index in range(len(model.kv_groups))]
         self._model = model
         self._ops = Kernels(setup)
@@ -334,54 +328,5 @@ class ModelRunner:
             if length > 0:
                 progress(f"warming up long contexts {number}/{len(chunks)}")
                 self.launch(SchedulerOutput([0], [start], [length], [0] * length, sampled=[0]))
-        torch.cuda.synchronize(self.device)
-
-
-def load_runner(
-    config: EngineConfig, progress: ReportStage = _silent, host: str = "127.0.0.1", secret: str = ""
-) -> ModelRunner:
-    """Load the model and warm it up, so that nothing compiles afterwards.
-
-    All the ranks of a worker must call it at once. They meet on `host`, and need the `secret`.
-    """
-    setup = resolve(config)
-    if setup.platform.gpu is not None:
-        torch.cuda.set_device(setup.platform.gpu)
-    if config.cpu_threads is not None:
-        torch.set_num_threads(config.cpu_threads)
-    with ExitStack() as on_failure:
-        if config.parallel.size > 1:
-            progress("joining the other ranks")
-            setup = _joined(setup, host, secret)
-            on_failure.callback(setup.ranks.close)
-            _check_alike(setup)
-        try:
-            runner = ModelRunner(load_model(setup, progress), setup, progress)
-        except torch.OutOfMemoryError as error:
-            cause = ". ".join(str(error).split(". ")[:3])
-            raise ConfigError(f"too little memory on {setup.platform.name}: {cause}") from error
-        on_failure.pop_all()
-    return runner
-
-
-def _joined(setup: ResolvedConfig, host: str, secret: str) -> ResolvedConfig:
-    parallel = setup.config.parallel
-    check_sizes(Path(setup.config.folder), parallel.tp, parallel.dp)
-    ranks = join_ranks(parallel, setup.platform, host, secret)
-    if setup.graphs and ranks.groups[0].backend == "gloo":
-        log.warning("graphs are off: ranks that share a GPU use gloo, which they cannot replay")
-        setup = replace(setup, graphs=False)
-    return replace(setup, ranks=ranks)
-
-
-def _check_alike(setup: ResolvedConfig) -> None:
-    """Refuse ranks whose machines gave them different defaults: their collectives would differ."""
-    own = setup.kernels | {"dtype": setup.dtype, "fp8": setup.platform.fp8, "graphs": setup.graphs}
-    first, *others = map(json.loads, setup.ranks.exchange(json.dumps(own).encode()))
-    for rank, settings in enumerate(others, 1):
-        for name, value in settings.items():
-            if value != first[name]:
-                raise ConfigError(
-                    f"a worker's ranks must be alike, but {name} is {first[name]} on rank 0 and "
-                    f"{value} on rank {rank}: give them one kind of GPU, and the same packages"
-                )
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -25,9 +25,9 @@ from engine.model_loader.limits import context_limit
 from engine.models import Model
 from engine.models.loader import load_model
 from engine.models.sizes import check_sizes
+from engine.runner.absent_peers import first_rank_alone
 from engine.runner.request_state import RequestState
 from engine.selfcheck.kernels import TOLERANCES
-from engine.tuning.absent_peers import first_rank_alone
 from engine.tuning.tuner import Tuner
 from hardware.platform import ResolvedConfig
 from hardware.tiles import TunedTile, read_tiles, write_tiles

@@ -5,7 +5,7 @@ import random
 import torch
 
 from engine.core.scheduler_output import PENDING_TOKEN, NewRequest, SchedulerOutput, TableWrite
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 

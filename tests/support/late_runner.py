@@ -6,7 +6,7 @@ it is done, and sees its tokens, only later.
 
 from collections import Counter
 
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 
 # A step is asked this often before it is done. The engine launches the next one meanwhile.
 POLLS = 3

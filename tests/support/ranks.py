@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from engine.engine import Engine
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from engine.runner.tp_follower import TPFollower
 from hardware.distributed.mesh import open_rendezvous
 from protocol.config import EngineConfig, ParallelConfig

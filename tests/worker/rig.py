@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from protocol.config import HandoffConfig
 from protocol.requests import (
     CacheEvents,

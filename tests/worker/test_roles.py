@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from protocol.config import BatchLimits
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.workers import worker_config

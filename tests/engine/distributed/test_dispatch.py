@@ -152,9 +152,8 @@ def test_one_ranks_scales_decide_the_form_for_all(tmp_path, monkeypatch, caplog,
     assert caplog.text.count("keep 16-bit inputs") == (not suited)
 
 
-def test_the_warm_up_gives_every_ranks_experts_a_lone_token(tiny_model, monkeypatch):
+def test_the_warm_up_gives_every_ranks_experts_a_lone_token(tiny_model):
     """So few rows take another tile, which would otherwise compile in the middle of serving."""
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
 
     def fewest_rows(runner):
         kernels = runner._model.kernels

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from engine.engine import Engine
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from engine.runner.tp_follower import TPFollower
 from protocol.config import EngineConfig, ParallelConfig
 from protocol.errors import RankError

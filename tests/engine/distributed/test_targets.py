@@ -6,18 +6,15 @@ variant of each kernel for tensors over 2 GiB, which no tiny model meets.
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
-import torch
 
 from engine.core.scheduler_output import SchedulerOutput, StepLoad
-from engine.model_loader import WeightLoader
 from engine.models.loader import load_model
-from engine.runner.model_runner import ModelRunner
+from engine.runner.model_runner import ModelRunner, silent
+from engine.runner.precompile import on_meta
 from hardware.distributed.parallel_state import ParallelState
-from hardware.platform import Platform, resolve
+from hardware.platform import resolve
 from protocol.config import EngineConfig, ParallelConfig
 from tests.engine.deepseek_v4.published import FLASH, FP4, FP8, HEAD, PRO, add_dspark
 from tests.engine.kernels.test_targets import PLATFORMS, compiling_for
@@ -45,10 +42,6 @@ class Shapes:
         return x.new_empty(sum(received), *x.shape[1:])
 
 
-def empty_pool(nbytes, *_):
-    return SimpleNamespace(tensor=torch.empty(nbytes, dtype=torch.uint8, device="meta"))
-
-
 def steps(dp):
     """Many short prompts. Then long ones, beside idle peers and full ones, and then none."""
     idle, full = StepLoad(0, 0, True), StepLoad(8192, 1, False)
@@ -72,25 +65,13 @@ def compile_rank(folder, platform, tp, dp):
         load_format="dummy",
         memory_bytes=250 << 30,
         speculative_tokens=2,
-        kernels={"dispatch": "broadcast"},  # The experts get the same shapes, with no values read.
     )
     ranks = ParallelState(
         ParallelConfig(tp=tp, dp=dp), **{"tensor" if tp > 1 else "data": Shapes()}
     )
-    setup = resolve(config, replace(platform, gpu=0))
-    setup = replace(setup, platform=platform, graphs=False, ranks=ranks)
-    with (
-        compiling_for(platform) as built,
-        mock.patch.object(Platform, "device", "meta"),
-        mock.patch.object(WeightLoader, "load"),
-        mock.patch("torch.Generator"),
-        mock.patch("torch.cuda.synchronize"),
-        mock.patch("engine.batch.staged", lambda values, device: torch.tensor(values).int()),
-        mock.patch("engine.runner.model_runner.allocate_pool", empty_pool),
-        mock.patch("engine.runner.model_runner.LaunchedStep"),
-    ):
-        runner = ModelRunner(load_model(setup, lambda stage: None), setup)
-        runner._warm_up(lambda stage: None)
+    setup = replace(on_meta(resolve(config, replace(platform, gpu=0))), ranks=ranks)
+    with compiling_for(platform) as built:
+        runner = ModelRunner(load_model(setup, silent), setup)
         warm = len(built)
         for plan in steps(dp):
             runner.launch(plan)

@@ -21,23 +21,29 @@ PLATFORMS = {
 }
 
 
-@contextmanager
-def launches_only_compile(platform, note):
-    """Calls `note` with each kernel's name, its options and its binary."""
+def pretend_card(platform):
+    """Gives Triton a driver that names this card, and that can launch nothing."""
     triton, _ = triton_modules()
     cuda = platform.kind == "cuda"
     card = ("cuda", platform.capability, 32) if cuda else ("hip", platform.arch, 64)
     driver = SimpleNamespace(
-        get_current_device=lambda: platform.arch,
+        get_current_device=lambda: platform.card,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: triton.backends.compiler.GPUTarget(*card),
     )
     triton.runtime.driver.set_active(driver)
+
+
+@contextmanager
+def launches_only_compile(platform, note):
+    """Calls `note` with each kernel's name, its options and its binary."""
+    triton, _ = triton_modules()
+    pretend_card(platform)
     launch = triton.JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):
         binary = launch(kernel, *arguments, warmup=True, **options)
-        assert binary.asm["cubin" if cuda else "hsaco"]
+        assert binary.asm["cubin" if platform.kind == "cuda" else "hsaco"]
         note(kernel.__name__, options, binary)
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):

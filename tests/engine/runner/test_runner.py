@@ -85,9 +85,8 @@ def test_mixed_layers_declare_two_streams(tiny_model):
     ]
 
 
-def test_the_warm_up_decodes_as_many_tokens_as_drafts_can_make(with_dspark, monkeypatch):
+def test_the_warm_up_decodes_as_many_tokens_as_drafts_can_make(with_dspark):
     """Tiles follow the number of decodes, and without graphs nothing else compiles them."""
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     runner = small_runner(with_dspark.folder, speculative_tokens=4, max_num_batched_tokens=64)
     with mock.patch.object(runner, "_forward", wraps=runner._forward) as forward:
         runner._warm_up(lambda stage: None)

@@ -5,10 +5,12 @@ import torch
 
 from engine.engine import Engine
 from engine.kernels import cudnn
+from engine.runner.startup import load_runner
 from engine.selfcheck.kernels import TRIALS, relative_error
 from hardware.vendor import triton_modules
+from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
-from tests.engine.driver import Driver, small_runner
+from tests.engine.driver import SMALL, Driver, small_runner
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import VARIANTS, save_tiny_model
 
@@ -25,6 +27,14 @@ def test_graphs_and_mixed_batches_equal_transformers(tiny_model, variant):
     assert runner.kernels["graphs"] == "on"
     for prompt, answer in zip(PROMPTS, Driver(runner).generate(PROMPTS, 30, 20), strict=True):
         assert_greedy(folder, prompt, answer)
+
+
+def test_a_start_compiles_its_kernels_on_threads(tmp_path, monkeypatch, caplog):
+    folder, stages, in_stage = save_tiny_model(tmp_path, intermediate_size=208), [], []
+    hooks = triton_modules()[0].knobs.runtime  # No other test has compiled GEMMs of this width.
+    monkeypatch.setattr(hooks, "jit_cache_hook", lambda **_: in_stage.append(stages[-1]))
+    load_runner(EngineConfig(folder=str(folder), **SMALL | ON_GPU), stages.append)
+    assert set(in_stage) == {"compiling kernels"} and "one by one" not in caplog.text
 
 
 def test_twins_run_on_the_gpu_without_graphs(tiny_model):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v4.official import FORMATS, SMALL, dequantized, save_official

@@ -9,7 +9,7 @@ import torch
 
 from engine.core.sequence import Sequence
 from engine.engine import Engine
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from protocol.config import EngineConfig
 from protocol.requests import SamplingParams
 from tests.engine.spec_decode.injection import had_room, inject, watch_drafts

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from engine import tuning
-from engine.runner.model_runner import load_runner
+from engine.runner.startup import load_runner
 from engine.selfcheck.deepseek_v4 import V4_TRIALS
 from hardware.platform import resolve
 from hardware.vendor import triton_modules
