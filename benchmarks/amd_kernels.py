@@ -17,13 +17,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from benchmarks.shapes import MODELS
-from engine.batch import Span, staged
+from engine.batch import Span
 from engine.model_loader import WeightLoader
 from engine.model_loader.sources import DummyWeights
 from engine.models import Model
@@ -37,7 +36,7 @@ from tests.cdna.emulator.launches import Launch, in_new_process, intercepting, t
 from tests.engine.deepseek_v3.published import R1, V32
 from tests.engine.deepseek_v4.published import FLASH, FP4, FP8
 
-CPU, META = torch.device("cpu"), torch.device("meta")
+META = torch.device("meta")
 CONTEXT = 32768
 POOL_BYTES = 16 << 30  # Triton addresses a tensor of over 2 GiB with other instructions.
 STEPS = {"decode": 32, "prefill": 8192}  # A step has this many tokens.
@@ -98,7 +97,7 @@ def build(arch: str, subject: str) -> tuple[Model, ResolvedConfig]:
         Path(folder, "config.json").write_text(json.dumps(raw))
         setup = worker_setup(arch, EngineConfig(folder=folder, load_format="dummy", **settings))
         model_class, config = read_config(Path(folder))
-        source = DummyWeights(config, getattr(torch, setup.dtype), CPU)
+        source = DummyWeights(config, getattr(torch, setup.dtype), META)
         loader = WeightLoader(setup, config, source, META)
         model = model_class(loader)
     for prepare in loader.after_load:
@@ -118,9 +117,7 @@ def run_step(model: Model, setup: ResolvedConfig, step: str) -> None:
         torch.empty(POOL_BYTES // size, size, dtype=torch.uint8, device=META)
         for size in (group.page_bytes for group in groups)
     ]
-    # Pinned memory needs a GPU's driver.
-    with mock.patch("engine.batch.staged", lambda values, _: staged(values, CPU)):
-        model.forward(batch, pages)
+    model.forward(batch, pages)
 
 
 def parts_of(part: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -119,7 +119,7 @@ class ModelRunner:
                 )
         if gpu is not None:
             self._warm_up(progress)
-        if setup.tiles.tuned:
+        if setup.tiles.tuned and not setup.platform.on_meta:
             self.kernels["tiles"] = "tuned"
             message = "%s has tuned tiles for %d of this worker's %d kinds of launch"
             log.info(message, setup.config.tuned_tiles, *setup.tiles.coverage())

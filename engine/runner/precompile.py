@@ -78,13 +78,16 @@ def _compile(setup: ResolvedConfig, progress: ReportStage) -> None:
     triton, _ = triton_modules()
     with (
         ThreadPoolExecutor(THREADS, "compiling") as threads,
-        # A kernel that fails here fails again in the warm-up, which says where it was launched.
+        # Triton 3.6 would stay in this mode for good if it raised an error on leaving it.
         triton.AsyncCompileMode(threads, ignore_errors=True) as compiling,
     ):
         with _launches_only_compile():
             ModelRunner(load_model(setup, silent), setup)
-        for done, _ in enumerate(as_completed(compiling.raw_futures), 1):
-            progress(f"compiling kernels {done}/{len(compiling.raw_futures)}")
+        kernels = list(compiling.raw_futures)
+        for done, _ in enumerate(as_completed(kernels), 1):
+            progress(f"compiling kernels {done}/{len(kernels)}")
+    for kernel in kernels:
+        kernel.result()  # This raises the error of one that failed.
 
 
 def precompile(setup: ResolvedConfig, progress: ReportStage) -> None:
@@ -97,5 +100,5 @@ def precompile(setup: ResolvedConfig, progress: ReportStage) -> None:
         _compile(on_meta(setup), progress)
     except ConfigError:
         pass  # The real runner refuses the same config, and its message counts the other ranks.
-    except Exception as error:  # Each version of torch lacks some operations on the meta device.
+    except Exception as error:  # Torch may lack an operation on the meta device, for example.
         log.warning("some kernels will compile one by one, which is slower: %r", error)

@@ -126,6 +126,34 @@ def test_a_dry_run_holds_back_only_its_own_launches_and_may_fail(compiling, tiny
     assert only_compiled == [True, False, False]
 
 
+def warnings_without_a_compiler(folder):
+    with (
+        mock.patch.object(triton_modules()[0].compiler, "compile", side_effect=OSError("no ptxas")),
+        TestCase().assertLogs(level=logging.WARNING) as logs,
+    ):
+        precompile(card_setup("sm_90", "no compiler", folder, **SMALL), silent)
+    return logs.output
+
+
+def test_kernels_that_fail_on_their_threads_give_one_warning(compiling, tiny_model):
+    [warning] = compiling(warnings_without_a_compiler, tiny_model())
+    assert "one by one" in warning and "no ptxas" in warning
+
+
+def compiles_with_settings(folder, settings):
+    setup = card_setup("sm_90", str(settings), folder, **SMALL | settings)
+    with noting_compiles() as threads:
+        precompile(setup, silent)
+    return threads
+
+
+@pytest.mark.parametrize(
+    "settings", [{"kernels": {"sample": "torch"}}, {"kv_cache_tokens": 1 << 40}], ids=str
+)
+def test_no_dry_run_for_references_or_a_config_that_is_refused(compiling, tiny_model, settings):
+    assert compiling(compiles_with_settings, tiny_model(), settings) == []
+
+
 def binaries_of_a_start(arch, folder, on_threads):
     name, binaries = f"threads {on_threads}", {}
     setup = published_setup(arch, name, folder, "v4", max_num_batched_tokens=2048)

@@ -100,7 +100,8 @@ def test_a_ready_runner_neither_compiles_nor_plans_nor_waits(long_model, monkeyp
     attend, planned, compiled = cudnn._with_lse, set(), []
 
     def note_plan(*tensors, causal):
-        planned.add((causal, *((each.shape, each.stride()) for each in tensors)))
+        if not tensors[0].is_meta:  # cuDNN plans nothing in the dry run.
+            planned.add((causal, *((each.shape, each.stride()) for each in tensors)))
         return attend(*tensors, causal)
 
     monkeypatch.setattr(cudnn, "_with_lse", note_plan)
