@@ -1,9 +1,9 @@
-# DeepSeek-V4-Flash on two nodes of 8 MI300X, one for each pool, joined by MORI.
+# DeepSeek-V4-Flash-0731 on two nodes of 8 MI300X, one for each pool, joined by MORI.
 # This has never run: see docs/testing.md. The lines marked "site" depend on your cluster.
 image:
   repository: kvferry-rocm # site: built from deploy/Dockerfile.rocm
 config:
-  model: deepseek-ai/DeepSeek-V4-Flash
+  model: deepseek-ai/DeepSeek-V4-Flash-0731
   transport: mori
   kv_cache_dtype: fp8
   kv_offloading_size: 1344 # site: GiB of each pod's memory. This suits a node of 2 TiB
