@@ -72,14 +72,18 @@ def prefill_tile(row_bytes: int, fp8: bool, capability: int) -> AttentionTile:
     )
 
 
-def decode_splits(warps: int, cores: int) -> tuple[int, int]:
+def decode_splits(programs: int, warps: int, cores: int) -> tuple[int, int]:
     """Return the most splits of a sequence's KV, and the fewest tokens in a split.
 
-    A small batch is split finely, to fill the card. In a large one only long sequences are split,
-    so that the step does not wait for them.
+    A small batch is split finely, to fill the card. One that nearly fills it gets short splits, so
+    that its last programs end together. In a large one only long sequences are split, so that the
+    step does not wait for them.
     """
-    filling = 12 * cores // warps
-    return (min(MOST_SPLITS, max(4, filling // 4 * 4)), 1) if filling > 1 else (4, 2048)
+    filling = 12 * cores // (programs * warps)
+    if filling > 1:
+        return min(MOST_SPLITS, max(4, filling // 4 * 4)), 1
+    # Smaller programs are more numerous, and their partial results would take too much memory.
+    return (16, 512) if filling and warps >= 4 else (4, 2048)
 
 
 @triton.jit
@@ -405,8 +409,8 @@ def decode_attention(
     longest, run_lengths, starts = runs = find_runs(batch, fitting)
 
     def run(tile: AttentionTile) -> None:
-        warps = cdiv(tokens, longest) * cache.kv_heads * tile.warps
-        splits, least = decode_splits(warps, target.platform.cores)
+        programs = cdiv(tokens, longest) * cache.kv_heads
+        splits, least = decode_splits(programs, tile.warps, target.platform.cores)
         partials = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
         lse = partials.new_empty(tokens, heads, splits)
         _decode[(cache.kv_heads, tokens, splits)](
