@@ -12,7 +12,8 @@ from engine.kernels.operands import Norm
 # fill the card. Each part has this many slots for its logits. The last holds its sum of squares.
 SLOTS = 32
 # One program of `_hc_pre` works out the mixing of this many tokens, each in a warp of its own.
-MIXED_TOKENS = 8
+# With few tokens, each has a program to itself.
+MIXED_TOKENS, FEW_TOKENS = 8, 64
 
 
 class LogitsTile(NamedTuple):
@@ -25,7 +26,7 @@ class LogitsTile(NamedTuple):
 
 
 def logits_tile(tokens: int) -> LogitsTile:
-    if tokens <= 64:
+    if tokens <= FEW_TOKENS:
         return LogitsTile(16, 32, 4, 128) if tokens <= 16 else LogitsTile(16, 64, 4, 64)
     return LogitsTile(32, 32, 4, 64) if tokens <= 512 else LogitsTile(64, 32, 4, 32)
 
@@ -135,10 +136,14 @@ def _store_mixing(
     """
     rows = tl.arange(0, SLOTS // STREAMS)[None, :, None]
     slots = rows * STREAMS + tl.arange(0, STREAMS)[None, None, :]
-    partials += tl.minimum(tokens, count - 1) * PARTS * SLOTS + slots
-    logits = tl.load(partials)
-    for part in tl.static_range(1, PARTS):
-        logits += tl.load(partials + part * SLOTS)
+    partials += tl.minimum(tokens, count - 1) * PARTS * SLOTS
+    if tokens.shape[0] == 1:  # A lone token's parts are loaded at once, by all warps.
+        every = tl.arange(0, PARTS)[None, :, None] * SLOTS + tl.arange(0, SLOTS)[None, None, :]
+        logits = tl.sum(tl.load(partials + every), axis=1).reshape(slots.shape)
+    else:
+        logits = tl.load(partials + slots)
+        for part in tl.static_range(1, PARTS):
+            logits += tl.load(partials + slots + part * SLOTS)
     squares = tl.sum(tl.where(slots == SLOTS - 1, logits, 0.0), axis=2, keep_dims=True)
     logits *= tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / (STREAMS * HIDDEN) + norm_eps)
     used, exchanged = (rows > 0) & (rows < 2 + STREAMS), (rows > 1) & (rows < 2 + STREAMS)
@@ -215,9 +220,10 @@ def hc_pre(
     (tokens, streams, hidden), parts = residual.shape, partials.shape[1]
     out, mixing = residual.new_empty(tokens, hidden), matrix.new_empty(tokens, 1 + streams, streams)
     gain, rounds = norm.weight if normalize else None, rounds if len(scale) > 1 else 0
-    _hc_pre[(tokens + (cdiv(tokens, MIXED_TOKENS) if rounds else 0),)](
+    mixed = 1 if tokens <= FEW_TOKENS else MIXED_TOKENS
+    _hc_pre[(tokens + (cdiv(tokens, mixed) if rounds else 0),)](
         *(residual, partials, base, scale, gain, out, mixing, tokens, eps, norm.eps),
-        *(streams, hidden, rounds, parts, SLOTS, MIXED_TOKENS, power_of_2(hidden)),
+        *(streams, hidden, rounds, parts, SLOTS, mixed, power_of_2(hidden)),
         **target.options(warps=8),
     )
     return out, mixing
