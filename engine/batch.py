@@ -1,6 +1,7 @@
 """One step as a model sees it: tensors on the device, and the same facts in integers."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,7 +48,10 @@ class Batch:
     aux_hidden_states: list[Tensor] = field(default_factory=list)
     # While piecewise graphs are captured, this stands in for the calls of `outside_graphs`.
     split_graph: Callable[[Callable[..., Tensor], Sequence[Tensor]], Tensor] | None = None
+    # Only a decode graph has this second stream, since its few tokens leave much of the card idle.
+    aux_stream: torch.cuda.Stream | None = None
     _derived: dict[Hashable, Any] = field(default_factory=dict)
+    _derived_on_aux: dict[Hashable, Any] | None = None  # It is None while that stream has no work.
 
     def outside_graphs(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return `function(self, *inputs)`, for work whose launches depend on a prompt's spans.
@@ -57,6 +61,30 @@ class Batch:
         If the result is the last input, filled in place, that graph need not copy it.
         """
         return self.split_graph(function, inputs) if self.split_graph else function(self, *inputs)
+
+    @contextmanager
+    def on_aux_stream(self) -> Iterator[None]:
+        """Let the block's kernels run beside those that follow it, until `join_aux_stream`.
+
+        Until then, the caller must keep the block's inputs alive and unchanged, and must not read
+        its results. The same goes for what the block derives, so that is kept apart.
+        """
+        if self.aux_stream is None:
+            yield
+            return
+        self.aux_stream.wait_stream(torch.cuda.current_stream())
+        on_main = self._derived
+        self._derived = self._derived_on_aux = (self._derived_on_aux or {}) | on_main
+        with torch.cuda.stream(self.aux_stream):
+            yield
+        self._derived = on_main
+
+    def join_aux_stream(self) -> None:
+        """Make later kernels wait for all that `on_aux_stream` has started."""
+        if self.aux_stream is not None and self._derived_on_aux is not None:
+            torch.cuda.current_stream().wait_stream(self.aux_stream)
+            self._derived |= self._derived_on_aux
+            self._derived_on_aux = None
 
     def with_logits_for(self, spans: Sequence[Span]) -> "Batch":
         """Return a view of this step that needs logits only for these spans' last tokens."""

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from hardware.distributed.parallel_state import ParallelState
 from hardware.tiles import TileTable, read_tiles
-from hardware.vendor import has_triton, triton_modules
+from hardware.vendor import GLUON_VERSIONS, has_gluon, has_triton, triton_modules
 from protocol.config import GPU_MEMORY_SHARE, HOST_MEMORY_SHARE, EngineConfig
 from protocol.errors import ConfigError
 
@@ -45,13 +45,14 @@ KERNEL_CHOICES = {
     "compressor": ("triton", "torch"),
     "indexer": ("triton", "torch"),
     "sparse_attention": ("triton", "torch"),
-    "mla": ("triton", "torch"),
+    "mla": ("gluon", "triton", "torch"),
     "sparse_prefill": ("on", "off"),  # With off, prompts use the same tiling as decode steps.
     "unpack_kv": ("on", "off"),  # With off, each token of a prompt unpacks FP8 rows for itself.
     "split_kv": ("on", "off"),  # With off, one program reads all the rows that a decode sees.
     "copy": ("triton", "torch"),
     "checksum": ("triton", "torch"),
     "dependent_launch": ("on", "off"),
+    "aux_stream": ("on", "off"),  # With off, a decode graph runs one kernel at a time.
 }
 # The references of these operations read lengths or settings on the host, so a CUDA graph cannot
 # replay them.
@@ -180,9 +181,11 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
     table["cublas_gemm"] = Default("off", "needs bfloat16, a Hopper GPU and CUDA 13")
     if kernel.value == "triton" and platform.block_scaled_cublas and dtype in BFLOAT16_ON_GPU:
         table["cublas_gemm"] = Default("on", "faster than Triton on long prompts")
+    table["aux_stream"] = Default("off", "has not been timed on this kind of device")
     table["dependent_launch"] = Default("off", "needs Triton on CUDA compute capability 9.0")
     if kernel.value == "triton" and platform.capability >= 90:
         table["dependent_launch"] = Default("on", "overlaps a kernel's start with the one before")
+        table["aux_stream"] = Default("on", "a decode step's small kernels run side by side")
         table["sparse_prefill"] = Default("on", "more of a prompt's heads share each row read")
         table["split_kv"] = Default("on", "a few decodes cannot fill the card otherwise")
         if dtype != "float32":
@@ -191,6 +194,11 @@ def defaults(platform: Platform, dtype: str = "auto") -> dict[str, Default]:
                 table["linear"] = Default("tma", "Triton, with the gate fused for long prompts too")
         if platform.capability == 90 and dtype in BFLOAT16_ON_GPU:
             table["fp8_activations"] = Default("on", "doubles the matrix units' rate on prompts")
+            table["mla"] = (
+                Default("gluon", "some warps multiply while others load")
+                if has_gluon()
+                else Default("triton", f"the faster gluon needs {GLUON_VERSIONS}")
+            )
     if platform.onednn and dtype in ("auto", "float32"):
         table["linear"] = Default("onednn", "packed weights are faster from two tokens on")
     if platform.kind == "cuda" and platform.capability < 80:
@@ -298,10 +306,12 @@ def _check_settings(config: EngineConfig) -> None:
 def _check_kernels(kernels: dict[str, str], platform: Platform, dtype: str) -> None:
     triton = (platform.gpu is not None or os.getenv("TRITON_INTERPRET") == "1") and has_triton()
     cudnn = triton and platform.capability >= 80 and dtype != "float32"
+    gluon = triton and platform.capability == 90 and dtype in BFLOAT16_ON_GPU and has_gluon()
     needs = {
         "triton": (triton, "a GPU and Triton"),
         "cudnn": (cudnn, "CUDA, Triton and a 16-bit dtype"),
         "tma": (cudnn and platform.capability == 90, "a Hopper GPU, Triton and a 16-bit dtype"),
+        "gluon": (gluon, f"a Hopper GPU, bfloat16 and {GLUON_VERSIONS}"),
         "onednn": (platform.onednn and dtype in ("auto", "float32"), "an x86 CPU and float32"),
     }
     switch_needs = {"dependent_launch": (platform.capability >= 90, "CUDA compute capability 9.0")}

@@ -10,6 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+OLDEST_GLUON, NEWEST_GLUON = (3, 6), (3, 9)
+GLUON_VERSIONS = "Triton {}.{} to {}.{}".format(*OLDEST_GLUON, *NEWEST_GLUON)
+
 
 @functools.cache
 def has_triton() -> bool:
@@ -28,7 +31,26 @@ def triton_modules() -> tuple[Any, Any]:
     """
     if has_triton():
         return importlib.import_module("triton"), importlib.import_module("triton.language")
+    return _stubs()
 
+
+def has_gluon() -> bool:
+    """Say whether our Gluon kernels are tested with this Triton. Gluon still changes its API."""
+    if not has_triton():
+        return False
+    version = tuple(map(int, triton_modules()[0].__version__.split(".")[:2]))
+    return OLDEST_GLUON <= version <= NEWEST_GLUON
+
+
+def gluon_modules() -> tuple[Any, Any]:
+    """Return Gluon, Triton's lower-level language, in the way of `triton_modules`."""
+    if has_gluon():
+        name = "triton.experimental.gluon"
+        return importlib.import_module(name), importlib.import_module(f"{name}.language")
+    return _stubs()
+
+
+def _stubs() -> tuple[Any, Any]:
     def jit(kernel: Any = None, **_: Any) -> Any:
         return kernel or jit
 

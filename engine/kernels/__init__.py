@@ -32,7 +32,11 @@ contiguous, with tokens along their first dimension.
 - `unpack_kv=on` copies the FP8 rows that a step's prompts read into a 16-bit buffer of at most 256
   MiB, once for each layer. With `off`, each token unpacks its own rows, always by 16 heads.
 - `split_kv=on` makes DeepSeek-V4's decodes attend in two GEMM kernels.
+- `mla=gluon` gives loading, scoring and summing to separate warps, on Hopper in bfloat16. It takes
+  DeepSeek's widths, and leaves others to `triton`. Its tiles are fixed, so `kvferry tune` skips it.
 - `dependent_launch` lets a kernel start while the one before it ends.
+- `aux_stream=on` lets a decode graph run a shared expert, and DeepSeek-V4's compressors and
+  indexer, beside the rest of their layer. The results are the same.
 """
 
 import functools

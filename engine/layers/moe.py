@@ -17,7 +17,7 @@ from engine.layers.dispatch import (
     RoutedTokens,
 )
 from engine.layers.linear import Linear
-from engine.layers.mlp import PROJ_NAMES
+from engine.layers.mlp import PROJ_NAMES, GatedMLP
 from engine.model_loader import WeightLoader
 from engine.model_loader.sharding import experts_of_peers, local_experts
 
@@ -65,6 +65,7 @@ class MoE:
         router: str = "gate",
         router_bias: bool = False,
         experts: ExpertWeights | None = None,
+        shared_expert: GatedMLP | None = None,
     ) -> None:
         """A model whose checkpoints store them in another way brings its own `experts`."""
         hidden, count = loader.config.hidden_size, loader.config.expert_count
@@ -85,6 +86,7 @@ class MoE:
             down = stack_experts(loader, prefix, names[2:], hidden, width, usual_bits)
             experts = ExpertWeights(gate_up, down, limit, held, count)
         self.routing, self.experts, gate_up, down = routing, experts, experts.gate_up, experts.down
+        self.shared_expert = shared_expert
         self._kernels, self._peers = loader.kernels, loader.setup.ranks.data
         self._routed = loader.setup.kernels["dispatch"] == "routed"
         ranges = [(each.start, each.stop) for each in experts_of_peers(loader.parallel, count)]
@@ -109,10 +111,16 @@ class MoE:
         kernels = self._kernels
         if norm is not None:
             x = kernels.rms_norm(x, norm)
-        out = torch.zeros_like(x) if add_to is None else add_to
+        if self.shared_expert is None:
+            out = torch.zeros_like(x) if add_to is None else add_to
+        else:
+            with batch.on_aux_stream():
+                out = self.shared_expert(x, batch, add_to=add_to)
         topk_ids, topk_weights = kernels.route(self.gate(x), self.routing, batch.token_ids)
         if self._peers is None:
-            kernels.fused_experts(x, self.experts, topk_ids, topk_weights, out)
+            kernels.fused_experts(
+                x, self.experts, topk_ids, topk_weights, out, batch.join_aux_stream
+            )
             return out
         padding = batch.derive("padding", lambda: (batch.positions == PADDING)[:, None])
         topk_ids.masked_fill_(padding, NO_EXPERT)
@@ -120,7 +128,9 @@ class MoE:
         def exchange(batch: Batch, *parts: Tensor) -> Tensor:
             return self._exchange(RoutedTokens(*parts), batch.peer_tokens)
 
-        return out.add_(batch.outside_graphs(exchange, x, topk_ids, topk_weights))
+        routed = batch.outside_graphs(exchange, x, topk_ids, topk_weights)
+        batch.join_aux_stream()
+        return out.add_(routed)
 
     def dummy_forward(self, peer_tokens: Sequence[int]) -> None:
         """Serve the peers' tokens on a data-parallel rank that has none of its own."""

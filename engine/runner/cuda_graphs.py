@@ -6,6 +6,7 @@ so one from a temporary host buffer would read whatever has taken that memory si
 
 import bisect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -69,6 +70,7 @@ class DecodeGraphs:
         proposer: Proposer | None,
         groups: list[ProcessGroup],
         progress: Callable[[str], None],
+        aux_stream: torch.cuda.Stream | None,
     ) -> None:
         self._state = state
         self._sizes = bucket_sizes(most_tokens)
@@ -88,7 +90,7 @@ class DecodeGraphs:
             )
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # Compiling and library set-up cannot be captured.
-                batch = state.batch(inputs, size, size, ())
+                batch = replace(state.batch(inputs, size, size, ()), aux_stream=aux_stream)
                 tokens = sample(forward(batch), batch)
                 if proposer:
                     proposer.verify(batch, tokens, tokens, runs)
@@ -96,7 +98,7 @@ class DecodeGraphs:
                 group.wait_for_pending()
             model_graph, sampler_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
             with capture(model_graph):
-                batch = state.batch(inputs, size, size, ())
+                batch = replace(state.batch(inputs, size, size, ()), aux_stream=aux_stream)
                 hidden = forward(batch)
             with capture(sampler_graph):
                 tokens = sample(hidden, batch)

@@ -112,6 +112,7 @@ class ModelRunner:
                     self._proposer,
                     self.ranks.groups,
                     progress,
+                    torch.cuda.Stream(priority=-1) if setup.kernels["aux_stream"] == "on" else None,
                 )
                 most = min(MOST_TOKENS, self.max_num_batched_tokens, max_model_len)
                 self._piecewise = PiecewiseGraphs(

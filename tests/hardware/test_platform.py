@@ -75,7 +75,20 @@ def test_rocm_gets_no_kernel_that_is_written_for_nvidia():
     assert [name for name in kernels if kernels[name] == "off"] == [
         "cublas_gemm",
         "dependent_launch",
+        "aux_stream",
     ]
+
+
+@pytest.mark.parametrize(
+    ("version", "choice"), [("3.5.1", "triton"), ("3.6.0", "gluon"), ("3.10.0", "triton")]
+)
+def test_gluon_is_chosen_only_with_a_triton_that_it_is_tested_with(
+    monkeypatch, caplog, version, choice
+):
+    monkeypatch.setattr("triton.__version__", version)
+    with caplog.at_level(logging.INFO):
+        assert setup_on(H100).kernels["mla"] == choice
+    assert ("gluon needs Triton 3.6 to 3.9" in caplog.text) == (choice == "triton")
 
 
 @pytest.mark.parametrize("settings", [{"kernels": {"native_gemm": "off"}}, {"dtype": "float16"}])
@@ -120,6 +133,8 @@ def test_graphs_need_a_gpu_and_yield_to_enforce_eager():
         (MI300, {"kernels": {"prefill_attention": "cudnn"}}, "needs CUDA"),
         (H100, {"kernels": {"prefill_attention": "cudnn"}, "dtype": "float32"}, "16-bit"),
         (A100, {"kernels": {"dependent_launch": "on"}}, "capability 9.0"),
+        (MI300, {"kernels": {"mla": "gluon"}}, "a Hopper GPU"),
+        (H100, {"kernels": {"mla": "gluon"}, "dtype": "float16"}, "bfloat16 and Triton 3.6 to"),
         (A100, {"kv_cache_dtype": "fp8"}, "no FP8"),
     ],
 )

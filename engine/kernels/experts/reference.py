@@ -1,5 +1,7 @@
 """The experts' kernels in plain torch."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -64,9 +66,18 @@ def route(logits: Tensor, routing: Routing, token_ids: Tensor) -> tuple[Tensor, 
 
 
 def fused_experts(
-    x: Tensor, experts: ExpertWeights, chosen: Tensor, weights: Tensor, add_to: Tensor
+    x: Tensor,
+    experts: ExpertWeights,
+    chosen: Tensor,
+    weights: Tensor,
+    add_to: Tensor,
+    before_adding: Callable[[], None] = lambda: None,
 ) -> None:
-    """Add to `add_to` the weighted outputs of the chosen experts that this rank holds."""
+    """Add to `add_to` the weighted outputs of the chosen experts that this rank holds.
+
+    `before_adding` may wait for another stream to fill `add_to`.
+    """
+    before_adding()
     total = add_to.float()
     rows_per_expert = -(-chosen.numel() // experts.total)
     rounds = [each.rounds_inputs(rows_per_expert, True) for each in (experts.gate_up, experts.down)]

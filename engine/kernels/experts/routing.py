@@ -1,5 +1,7 @@
 """Chooses each token's experts, sorts the tokens by expert, and adds up what comes back."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -145,6 +147,7 @@ def fused_experts(
     chosen: Tensor,
     weights: Tensor,
     add_to: Tensor,
+    before_adding: Callable[[], None] = lambda: None,
 ) -> None:
     (tokens, width), top_k, block = x.shape, chosen.shape[1], 1024
     held, spread = experts.held, experts.total
@@ -155,6 +158,7 @@ def fused_experts(
         target, x, experts.gate_up, limit=experts.limit, alpha=experts.alpha, order=order
     )
     parts = grouped_gemm(target, activated, experts.down, order=order._replace(fan_out=1))
+    before_adding()
     _add_weighted[(tokens, cdiv(width, block))](
         *(parts, weights, chosen if len(held) < spread else None, add_to, held.start, held.stop),
         *(width, top_k, block),

@@ -21,16 +21,14 @@ from engine.kernels.launch import (
     tl,
     triton,
 )
+from engine.kernels.mla.hopper import absorbed as hopper
+from engine.kernels.mla.splits import MOST_SPLITS, MOST_TURNS, count_splits, merge_splits, rows_seen
 from engine.kernels.operands import KVCache
 from engine.kernels.runs import MOST_QUERIES, Runs, find_runs
 from hardware.platform import Platform
 
-MOST_SPLITS = 128
 # The wide tiles are made for the published rows, of 512 + 64 channels in 16 bits.
 ROW_BYTES = 1152
-# Beside a split of this many rows, its partial result is small. The card takes at most this many
-# turns at a step's splits.
-LONG_SPLIT, MOST_TURNS = tl.constexpr(4096), tl.constexpr(4)
 
 
 def choose_tile(packed: bool, heads: int, row_bytes: int, platform: Platform) -> SparseTile:
@@ -56,24 +54,6 @@ def load_rope(cache, slots, dtype: tl.constexpr, LATENT: tl.constexpr, BLOCK: tl
     return tl.load(starts + channels, channels < cache.WIDTH - LATENT, other=0.0).to(dtype)
 
 
-@triton.jit
-def _rows_seen(positions, TOP_K: tl.constexpr):
-    return tl.minimum(positions + 1, TOP_K) if TOP_K else positions + 1
-
-
-@triton.jit
-def _share(own, all_seen, SLOTS: tl.constexpr, BLOCK_N: tl.constexpr):
-    """Return the splits of a token with `own` rows, so that all programs get about as many rows.
-
-    The card runs SLOTS splits at once. Long contexts take it several turns, which evens them out.
-    """
-    total = tl.maximum(1, tl.sum(all_seen))
-    turns = tl.minimum(tl.maximum(1, total // (SLOTS * LONG_SPLIT)), MOST_TURNS)
-    share = (own.to(tl.int64) * SLOTS * turns // total).to(tl.int32)
-    most = tl.minimum(tl.cdiv(own, 2 * BLOCK_N), tl.num_programs(1))
-    return tl.maximum(1, tl.minimum(share, most))
-
-
 @triton.jit(do_not_specialize=["first_token"])
 def _locate_chosen(
     cache,
@@ -89,7 +69,7 @@ def _locate_chosen(
     """Turn a token's chosen rows into slots. In `_mla`, that would take too many registers."""
     await_inputs(DEPENDENT)
     token, steps = first_token + tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    end, req_index = _rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
+    end, req_index = rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
     found = locate_listed(cache, req_index, chosen + token * TOP_K, steps, end)
     tl.store(slots + token * TOP_K + steps, found, steps < TOP_K)
 
@@ -154,18 +134,18 @@ def _mla(
     first_token,
     HEADS: tl.constexpr,
     LONGEST: tl.constexpr,
-    LATENT: tl.constexpr,
     ROPE_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
     SCALE: tl.constexpr,
     CORES: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    LATENT: tl.constexpr,
     CHAINED: tl.constexpr,
     PREFETCH: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_R: tl.constexpr,
-    BLOCK_T: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     """The programs along the grid's second axis take turns at the tiles of a run's rows.
@@ -176,8 +156,8 @@ def _mla(
     await_inputs(DEPENDENT)
     index, split = tl.program_id(0) // PARTS, tl.program_id(1)
     token = first_token + index.to(tl.int64)
-    end, req_index = _rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
-    first_head, length, splits = tl.program_id(0) % PARTS * BLOCK_H, 1, 1
+    end, req_index = rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
+    first_head, length = tl.program_id(0) % PARTS * BLOCK_H, 1
     if run_lengths is not None:
         length = tl.load(run_lengths + token)
         if first_head >= length * HEADS:
@@ -187,13 +167,10 @@ def _mla(
     # Each head sees the rows before its own end, and all see those before the first token's.
     first_end, ends = end, end if run_lengths is None else (end + heads // HEADS)[:, None]
     end += length - 1
-    if tl.num_programs(1) > 1:
-        others, tokens = tl.arange(0, BLOCK_T), tl.num_programs(0) // PARTS
-        all_seen = _rows_seen(tl.load(positions + first_token + others, others < tokens, -1), TOP_K)
-        if run_lengths is not None:
-            all_seen *= tl.load(run_lengths + first_token + others, others < tokens, 0) > 0
-        splits = _share(first_end, all_seen, max(1, CORES // PARTS), BLOCK_N)
-        tl.store(shares + index + heads // HEADS, splits, real & (heads % HEADS + split == 0))
+    splits = count_splits(
+        positions, run_lengths, shares, first_token, first_end, length, heads,
+        tl.arange(0, BLOCK_T), HEADS, PARTS, TOP_K, CORES, BLOCK_N,
+    )  # fmt: skip
     if split >= splits:
         return
     dims, turned = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_R)[None, :]
@@ -240,36 +217,6 @@ def _mla(
         tl.store(lse + parts, m_i + tl.log2(l_i), real)
 
 
-@triton.jit(do_not_specialize=["first_token", "most"])
-def _merge(
-    partials,
-    lse,
-    shares,
-    out,
-    first_token,
-    most,
-    LATENT: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-):
-    """Combine one head's partial results, weighted by their log-sum-exp."""
-    await_inputs(DEPENDENT)
-    splits = tl.load(shares + tl.program_id(1))
-    if splits == 1:
-        return
-    head = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    lanes, dims = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    logs = tl.load(lse + head * most + lanes, lanes < splits, other=float("-inf"))
-    highest = tl.max(logs)
-    total, acc = tl.sum(tl.exp2(logs - highest)), tl.zeros((BLOCK_D,), tl.float32)
-    for part in tl.range(head * most, head * most + splits, loop_unroll_factor=4):
-        values = tl.load(partials + part * LATENT + dims, dims < LATENT, other=0.0)
-        acc += values * tl.exp2(tl.load(lse + part) - highest)
-    head += first_token.to(tl.int64) * tl.num_programs(0)
-    tl.store(out + head * LATENT + dims, acc / total, dims < LATENT)
-
-
 def attention(
     target: LaunchTarget,
     latent_queries: Tensor,
@@ -279,6 +226,7 @@ def attention(
     chosen: Tensor | None,
     batch: Batch,
     unpack: bool,
+    gluon: bool = False,
 ) -> Tensor:
     (_, heads, latent), platform = latent_queries.shape, target.platform
     out, top_k = torch.empty_like(latent_queries), 0 if chosen is None else chosen.shape[1]
@@ -287,37 +235,55 @@ def attention(
     row_bytes = max(ROW_BYTES, sum(blocks) * out.itemsize)
     slots = None if chosen is None else torch.empty_like(chosen)
 
-    def run(first: int, end: int, rows: CacheArgs, runs: Runs, tile: SparseTile) -> None:
-        tokens, parts = end - first, cdiv(runs.longest * heads, tile.heads)
+    def run(first: int, end: int, rows: CacheArgs, runs: Runs, tile: SparseTile | None) -> None:
+        """Without a `tile`, it launches Hopper's own kernel."""
+        parts = cdiv(runs.longest * heads, tile.heads if tile else hopper.BLOCK.value)
+        tokens = end - first
         most = max(1, min(MOST_SPLITS, most_programs // (cdiv(tokens, runs.longest) * parts)))
         lse = out.new_empty(tokens * heads * most if most > 1 else 1, dtype=torch.float32)
         buffers = lse.new_empty(len(lse), latent), lse, batch.positions.new_empty(tokens)
-        _mla[(tokens * parts, most)](
-            *(latent_queries, rope_queries, rows, slots, batch.req_indices, batch.positions),
-            *(runs.lengths, out, *buffers, first, heads, runs.longest, latent),
-            *(rope_queries.stride(1), top_k),
-            *(scale * math.log2(math.e), platform.cores, platform.kind == "rocm"),
-            *(platform.kind == "cuda" and tile.stages == 2, tile.heads, tile.rows, *blocks),
+        arguments = (
+            *(batch.req_indices, batch.positions, runs.lengths, out, *buffers, first, heads),
+            *(runs.longest, rope_queries.stride(1), top_k, scale * math.log2(math.e)),
+            platform.cores,
             power_of_2(most_programs // 2 * runs.longest),  # More tokens are never split.
-            **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
         )
+        if tile is None:
+            hopper.hopper_mla[(tokens * parts, most)](
+                latent_queries,
+                rope_queries,
+                rows,
+                chosen,
+                *arguments,
+                **target.options(hopper.WARPS),
+            )
+        else:
+            _mla[(tokens * parts, most)](
+                *(latent_queries, rope_queries, rows, slots, *arguments, latent),
+                *(platform.kind == "rocm", platform.kind == "cuda" and tile.stages == 2),
+                *(tile.heads, tile.rows, *blocks),
+                **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
+            )
         if most > 1:
-            _merge[(heads, tokens)](
+            merge_splits[(heads, tokens)](
                 *buffers, out, first, most, latent, MOST_SPLITS, blocks[0], **target.options(2)
             )
 
     ranges = token_ranges(target, batch, [Source(cache)], out.dtype, SCORES_BYTES if unpack else 0)
     for first, end, (rows,) in ranges:
         packed = bool(rows.COARSE.value)
+        # Tokens whose rows an indexer chooses have no pass to share.
+        shared = first < batch.decodes and chosen is None
+        runs = find_runs(batch, MOST_QUERIES // heads if shared else 1)
+        if gluon and hopper.suits(latent_queries, rope_queries):
+            run(first, end, rows, runs, None)
+            continue
         if chosen is not None:
             _locate_chosen[(end - first,)](
                 *(rows, chosen, batch.req_indices, batch.positions, slots, first),
                 *(top_k, power_of_2(top_k)),
                 **target.options(4),
             )
-        # Tokens whose rows an indexer chooses have no pass to share.
-        shared = first < batch.decodes and chosen is None
-        runs = find_runs(batch, MOST_QUERIES // heads if shared else 1)
         tile = choose_tile(packed, runs.longest * heads, row_bytes, platform)
         key = (
             f"mla, {8 * out.itemsize} bits{' on 8' if packed else ''}, {heads} heads x {latent}, "

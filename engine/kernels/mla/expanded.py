@@ -17,6 +17,7 @@ from engine.kernels.attention import PREFILL_CHOICES, AttentionTile
 from engine.kernels.deepseek_v4.rows import cache_args, load_rows, locate
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.mla.attention import load_rope
+from engine.kernels.mla.hopper import expanded as hopper
 from engine.kernels.operands import KVCache
 from hardware.platform import Platform
 
@@ -138,15 +139,16 @@ def _expanded_mla(
         tl.store(lse + own, m_i + tl.log2(l_i), steps < count)
 
 
-def _pieces(spans: Sequence[Span], most_rows: int) -> Iterator[list[tuple[Span, range]]]:
-    """Cut the rows that the spans see into passes of `most_rows`."""
+def _pieces(spans: Sequence[Span], most_rows: int, unit: int) -> Iterator[list[tuple[Span, range]]]:
+    """Cut the rows that the spans see into passes of `most_rows`, counted in whole units."""
+    most_rows = cdiv(most_rows, unit) * unit
     pieces, room = [], most_rows
     for span in spans:
         left = range(span.start + span.length)
         while left:
             piece, left = left[:room], left[room:]
             pieces.append((span, piece))
-            room -= len(piece)
+            room -= cdiv(len(piece), unit) * unit
             if not room:
                 yield pieces
                 pieces, room = [], most_rows
@@ -154,16 +156,17 @@ def _pieces(spans: Sequence[Span], most_rows: int) -> Iterator[list[tuple[Span, 
         yield pieces
 
 
-def _plan(pieces: list[tuple[Span, range]], queries: int, device: torch.device) -> _Pass:
+def _plan(pieces: list[tuple[Span, range]], queries: int, unit: int, device: torch.device) -> _Pass:
+    """A piece fills its last unit with its last row, since a masked NaN would spoil a sum."""
     rows, tiles, base = [], [], 0
     for span, piece in pieces:
-        positions = np.arange(piece.start, piece.stop)
+        positions = np.minimum(piece.start + np.arange(cdiv(len(piece), unit) * unit), piece[-1])
         rows.append(np.stack(np.broadcast_arrays(span.req_index, positions), axis=1))
         for skip in reversed(range(0, span.length, queries)):  # The longest tiles start first.
             count, position = min(queries, span.length - skip), span.start + skip
             if position + count > piece.start:
                 tiles.append((span.offset + skip, count, position, base, piece.start, len(piece)))
-        base += len(piece)
+        base += len(positions)
     return _Pass(upload(np.concatenate(rows), device), upload(tiles, device))
 
 
@@ -177,33 +180,48 @@ def expanded_attention(
     spans: Sequence[Span],
     most_rows: int,
     out: Tensor,
+    gluon: bool = False,
 ) -> None:
     (heads, width, latent), values = kv_b.shape, out.shape[2]
     nope, rope = width - values, cache.format.width - latent
     block_d, *blocks = (max(16, power_of_2(each)) for each in (latent, nope, rope, values))
     carried = torch.empty_like(out, dtype=torch.float32)
     lse, in_pool = carried.new_empty(out.shape[:2]), cache_args(cache, batch)
+    scale *= math.log2(math.e)
 
-    def attend(one: _Pass, tile: AttentionTile) -> None:
+    def passes(queries: int, unit: int) -> list[_Pass]:
+        def plan() -> list[_Pass]:
+            cut = _pieces(spans, most_rows, unit)
+            return [_plan(pieces, queries, unit, out.device) for pieces in cut]
+
+        return batch.derive(("expanded passes", queries, unit), plan)
+
+    def expand(one: _Pass) -> tuple[Tensor, Tensor]:
+        """Return all heads' keys and values, and the rotated keys that they share."""
         count = len(one.rows)
         rows, rope_keys = out.new_empty(count, latent), out.new_empty(count, blocks[1])
         _gather[(cdiv(count, GATHER_ROWS),)](
             *(in_pool, one.rows, rows, rope_keys, count, latent, GATHER_ROWS, block_d, blocks[1]),
             **target.options(4),
         )
-        _expanded_mla[(len(one.tiles), heads)](
-            *(queries, rows @ kv_b.flatten(0, 1).T, rope_keys, one.tiles, carried, lse, out),
-            *(heads, nope, rope, values, scale * math.log2(math.e), tile.queries, tile.keys),
-            *blocks,
-            **target.options(tile.warps, min(tile.stages, target.platform.pipeline_stages)),
-        )
+        return rows @ kv_b.flatten(0, 1).T, rope_keys
+
+    if gluon and hopper.suits(nope, rope, values):
+        for one in passes(hopper.BLOCK.value, unit=hopper.BLOCK.value):
+            hopper.hopper_expanded_mla[(len(one.tiles), heads)](
+                *(queries, *map(hopper.describe, expand(one)), one.tiles, carried, lse, out),
+                *(heads, scale),
+                **target.options(hopper.WARPS),
+            )
+        return
 
     def run(tile: AttentionTile) -> None:
-        def plan() -> list[_Pass]:
-            return [_plan(each, tile.queries, out.device) for each in _pieces(spans, most_rows)]
-
-        for one in batch.derive(("expanded passes", tile.queries), plan):
-            attend(one, tile)
+        for one in passes(tile.queries, unit=1):
+            _expanded_mla[(len(one.tiles), heads)](
+                *(queries, *expand(one), one.tiles, carried, lse, out),
+                *(heads, nope, rope, values, scale, tile.queries, tile.keys, *blocks),
+                **target.options(tile.warps, min(tile.stages, target.platform.pipeline_stages)),
+            )
 
     key = f"expanded mla, {8 * out.itemsize} bits, {heads} heads x {nope + rope} x {values}"
     tile = choose_tile(sum(blocks) * out.itemsize, target.platform)

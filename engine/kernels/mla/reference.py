@@ -67,7 +67,7 @@ def expanded_attention(
     """Fill `out` [tokens, heads, channels] for the tokens of `spans`, which see all earlier rows.
 
     `kv_b` [heads, outputs, latent] turns a row's latent part into each head's key and then value.
-    `most_rows` only bounds how many rows the Triton kernel expands at a time.
+    `most_rows` only bounds how many rows a GPU's kernel expands at a time, up to a whole tile.
     """
     latent, values = kv_b.shape[2], out.shape[2]
     for span in spans:

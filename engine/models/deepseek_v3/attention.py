@@ -152,7 +152,8 @@ def _buffer_bytes(loader: WeightLoader, config: V3Config) -> int:
     """Bound the indexer's scores or the expanded rows, and the unpacked copy of an FP8 cache."""
     context = context_limit(loader.setup.config.max_model_len, config.max_position_embeddings)
     unpacked = context * (config.kv_lora_rank + config.qk_rope_head_dim) * loader.dtype.itemsize
-    return SCORES_BYTES + (unpacked if loader.kv_dtype.itemsize == 1 else 0)
+    # A pass of expanded rows may be rounded up to a whole tile, which adds a few percent.
+    return SCORES_BYTES * 17 // 16 + (unpacked if loader.kv_dtype.itemsize == 1 else 0)
 
 
 def _per_head(x: Tensor, matrices: Tensor) -> Tensor:

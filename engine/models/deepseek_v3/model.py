@@ -46,7 +46,7 @@ class DeepseekV3(Model):
             V3Layer(loader, self, index, kind == "sparse", index in indexing)
             for index, kind in enumerate(config.mlp_layer_types)
         ]
-        self.moe_layers = [layer.moe for layer in self.layers if layer.moe]
+        self.moe_layers = [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoE)]
         self.final_norm = loader.norm("model.norm", config.hidden_size)
 
         count, has_mtp = len(self.layers), _has_mtp(loader, config)
@@ -145,10 +145,11 @@ class V3Layer:
         self.attention = LatentAttention(loader, config, f"{prefix}.self_attn", indexes)
         self.mlp_norm = loader.norm(f"{prefix}.post_attention_layernorm", config.hidden_size)
         mlp, width = f"{prefix}.mlp", config.moe_intermediate_size
-        self.moe: MoE | None = None
+        self.mlp: GatedMLP | MoE
         if sparse:
-            self.moe = MoE(loader, mlp, _routing(loader, config, f"{mlp}.gate"), width)
-            self.mlp = GatedMLP(loader, f"{mlp}.shared_experts", config.n_shared_experts * width)
+            routing = _routing(loader, config, f"{mlp}.gate")
+            shared = GatedMLP(loader, f"{mlp}.shared_experts", config.n_shared_experts * width)
+            self.mlp = MoE(loader, mlp, routing, width, shared_expert=shared)
         else:
             self.mlp = GatedMLP(loader, mlp, config.intermediate_size)
 
@@ -162,12 +163,8 @@ class V3Layer:
         )
         add_block(self._tp_group, hidden, self.attention.o_proj, attended)
         x = self._rms_norm(hidden, self.mlp_norm)
-        add_block(self._tp_group, hidden, self._feed_forward, x, batch)
+        add_block(self._tp_group, hidden, self.mlp, x, batch)
         return chosen
-
-    def _feed_forward(self, x: Tensor, batch: Batch, add_to: Tensor | None = None) -> Tensor:
-        out = self.mlp(x, batch, add_to=add_to)
-        return self.moe(x, batch, add_to=out) if self.moe else out
 
 
 class V3MTP(MTPModule):
@@ -183,9 +180,9 @@ class V3MTP(MTPModule):
         self.eh_proj = Linear(loader, {f"{prefix}.eh_proj": hidden}, 2 * hidden, usual_bits=None)
         self.layer = V3Layer(loader, model, index, sparse=True, indexes=bool(config.indexer))
         self.final_norm = loader.norm(f"{prefix}.shared_head.norm", hidden)
-        assert self.layer.moe
+        assert isinstance(self.layer.mlp, MoE)
         loader.reserve_activations("drafter", 6 * hidden)
-        super().__init__(loader, self.layer.moe, hidden)
+        super().__init__(loader, self.layer.mlp, hidden)
 
     def forward(self, previous: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         embedded = self._rms_norm(self._vocabulary.embed(batch.token_ids), self.enorm)

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.deepseek_v4 import V4Kernels
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES, AttentionKV, Compressor
-from engine.kernels.operands import Rotation
+from engine.kernels.operands import KVCache, Rotation
 from engine.layers.kv_layout import LayerCaches
 from engine.layers.linear import Linear
 from engine.layers.rotary import RotaryEmbedding
@@ -85,13 +85,28 @@ class V4Attention:
         )
 
     def __call__(self, x: Tensor, caches: LayerCaches, batch: Batch) -> Tensor:
-        config = self._config
+        queries, kv, visible = self._project(x, caches, batch)
+        return self.wo_b(self.wo_a(self._attend(queries, kv, visible, batch).flatten(1)))
+
+    def _project(
+        self, x: Tensor, caches: LayerCaches, batch: Batch
+    ) -> tuple[Tensor, Tensor, AttentionKV]:
+        """Return the queries, the tokens' own KV rows, and what the queries attend to."""
+        config, ratio, visible = self._config, self._ratio, AttentionKV(caches["window"])
+        if ratio:
+            with batch.on_aux_stream():
+                index_weights = self._compress(x, caches, batch)
         low_rank, kv = self.wq_a_kv(x).tensor_split([config.q_lora_rank], dim=1)
         low_rank = self._rms_norm(low_rank, self.q_norm)
-        visible = self._compress_and_index(x, low_rank, caches, batch)
-
+        if ratio == HCA:
+            visible = AttentionKV(caches["window"], caches["hca"], ratio)
+        elif ratio == CSA:
+            with batch.on_aux_stream():
+                chosen = self._index(low_rank, index_weights, caches["indexer"], batch)
+            visible = AttentionKV(caches["window"], caches["csa"], ratio, chosen)
         queries = self.wq_b(low_rank).unflatten(1, (-1, config.head_dim))
-        return self.wo_b(self.wo_a(self._attend(queries, kv, visible, batch).flatten(1)))
+        batch.join_aux_stream()
+        return queries, kv, visible
 
     def _attend(self, queries: Tensor, kv: Tensor, visible: AttentionKV, batch: Batch) -> Tensor:
         kernels, rotation = self._kernels, self._rotary.cached(batch)
@@ -106,29 +121,24 @@ class V4Attention:
             attend, queries, *rotation, *([] if chosen is None else [chosen])
         )
 
-    def _compress_and_index(
-        self, x: Tensor, low_rank: Tensor, caches: LayerCaches, batch: Batch
-    ) -> AttentionKV:
-        """Run the layer's compressors and its indexer, and return what the queries attend to."""
-        config, kernels, ratio = self._config, self._kernels, self._ratio
-        if not ratio:
-            return AttentionKV(caches["window"])
+    def _compress(self, x: Tensor, caches: LayerCaches, batch: Batch) -> Tensor:
+        """Run the layer's compressors, and return the weights of its indexer's heads."""
         rest = self.raw_proj(x)
+        # An entry takes the position of its first token.
+        rotation = self._rotary.cached(batch, earlier=self._ratio - 1)
         for name, compressor in self.compressors.items():
             raw = caches[f"{name}_raw"]
             rows, rest = rest.tensor_split([raw.format.width], dim=1)
-            # An entry takes the position of its first token.
-            rotation = self._rotary.cached(batch, earlier=ratio - 1)
-            kernels.compress(rows, compressor, rotation, raw, caches[name], batch)
-        if ratio == HCA:
-            return AttentionKV(caches["window"], caches["hca"], ratio)
+            self._kernels.compress(rows, compressor, rotation, raw, caches[name], batch)
+        return rest
+
+    def _index(self, low_rank: Tensor, weights: Tensor, keys: KVCache, batch: Batch) -> Tensor:
+        """Return the entries that the indexer ranks highest for each token."""
+        config, kernels = self._config, self._kernels
         queries = self.index_wq_b(low_rank).unflatten(1, (config.index_n_heads, -1))
         kernels.rotate(queries, self._rotary.cached(batch))
 
         def choose(batch: Batch, queries: Tensor, weights: Tensor) -> Tensor:
-            keys = caches["indexer"]
-            return kernels.indexer_topk(queries, weights, keys, ratio, config.index_topk, batch)
+            return kernels.indexer_topk(queries, weights, keys, CSA, config.index_topk, batch)
 
-        # What is left of the projection is the weights of the indexer's heads.
-        top = batch.outside_graphs(choose, queries, rest)
-        return AttentionKV(caches["window"], caches["csa"], ratio, top)
+        return batch.outside_graphs(choose, queries, weights)

@@ -34,10 +34,10 @@ class V4Layer:
         self.attention = attention
         self.hc_ffn = hyper_connection(loader, config, f"{prefix}.hc_ffn")
         self.ffn_norm = loader.norm(f"{prefix}.ffn_norm", hidden)
-        self.shared_expert = GatedMLP(loader, f"{ffn}.shared_experts", width, W_NAMES, limit=limit)
+        shared = GatedMLP(loader, f"{ffn}.shared_experts", width, W_NAMES, limit=limit)
         routing = _routing(loader, config, f"{ffn}.gate", hashed)
         bits = 4 if config.expert_dtype == "fp4" else 8
-        self.moe = MoE(loader, ffn, routing, width, W_NAMES, limit, bits)
+        self.moe = MoE(loader, ffn, routing, width, W_NAMES, limit, bits, shared_expert=shared)
         router_bytes = 4 * config.n_routed_experts
         loader.reserve_activations("streams", (config.hc_mult + 2) * hidden, router_bytes)
 
@@ -45,7 +45,7 @@ class V4Layer:
         x = residual.block_input(self.hc_attn, self.attn_norm)
         residual.add(self._all_reduce(self.attention(x, caches, batch)))
         x = residual.block_input(self.hc_ffn, self.ffn_norm)
-        residual.add(self._all_reduce(self.moe(x, batch, add_to=self.shared_expert(x, batch))))
+        residual.add(self._all_reduce(self.moe(x, batch)))
 
     def _all_reduce(self, partial_sum: Tensor) -> Tensor:
         return self._tp_group.all_reduce(partial_sum) if self._tp_group else partial_sum

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, V4Trial
+from tests.cdna.conftest import rocm_triton as triton_3_6  # noqa: F401
 from tests.engine.kernels.test_targets import PLATFORMS, compile_kernels, launched_kernels
 
 FLASH = V4Shape(
@@ -29,8 +30,17 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
     packages = "engine.kernels.deepseek_v4", "engine.kernels.experts", "engine.kernels.mla"
     launched = {name for package in packages for name in compiling(launched_kernels, package)}
     # cuBLAS cannot run here, and _dequantize runs only beside it.
-    assert {name for name, _ in built} == (launched | {"_quantize"}) - {"_dequantize"}
+    expected = (launched | {"_quantize", "merge_splits"}) - {"_dequantize"}
+    assert {name for name, _ in built} == expected
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
+
+
+@pytest.mark.parametrize("fixture", ["compiling", "triton_3_6"])
+def test_hoppers_own_mla_compiles_with_the_oldest_and_the_newest_gluon(request, fixture):
+    hopper, trials = PLATFORMS["sm_90"], (("mla",), "bfloat16", V4_TRIALS, V4Trial, "gluon")
+    built = dict(request.getfixturevalue(fixture)(compile_kernels, hopper, PACKED, *trials))
+    assert {"hopper_mla", "hopper_expanded_mla"} <= set(built) and "_mla" not in built
+    assert max(built.values()) <= hopper.shared_memory
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """No kernel's assembly for Hopper has the race that Triton 3.6 can put into a pipelined loop."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -55,6 +56,8 @@ def test_quantized_gemms_have_no_hazard(triton_3_6, bits):  # noqa: F811
 
 
 def trials(setup, operation, fp8):
+    if operation == "portable mla":
+        operation, setup = "mla", replace(setup, kernels=setup.kernels | {"mla": "triton"})
     if operation in V4_TRIALS:
         shape = V4Shape(1024, 512, experts=8, per_token=2, token_counts=(40, 150, 600), fp8=fp8)
         list(V4_TRIALS[operation](V4Trial(setup, shape)))
@@ -66,7 +69,16 @@ def trials(setup, operation, fp8):
 @pytest.mark.slow
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(
-    "operation", ["experts", "indexer", "sparse_attention", "mla", "linear", "prefill_attention"]
+    "operation",
+    [
+        "experts",
+        "indexer",
+        "sparse_attention",
+        "mla",
+        "portable mla",
+        "linear",
+        "prefill_attention",
+    ],
 )
 def test_no_kernel_has_a_hazard(triton_3_6, operation, fp8):  # noqa: F811
     found = triton_3_6(hazards, "sm_90", trials, operation, fp8)

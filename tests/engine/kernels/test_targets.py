@@ -70,10 +70,16 @@ def gpu_kernels(platform, dtype="bfloat16"):
 
 
 def compile_kernels(
-    platform, shape, operations=tuple(TRIALS), dtype="bfloat16", trials=TRIALS, trial=Trial
+    platform,
+    shape,
+    operations=tuple(TRIALS),
+    dtype="bfloat16",
+    trials=TRIALS,
+    trial=Trial,
+    mla="triton",
 ):
     """What the trials launch."""
-    kernels = gpu_kernels(platform, dtype) | {"prefill_attention": "triton"}
+    kernels = gpu_kernels(platform, dtype) | {"prefill_attention": "triton", "mla": mla}
     setup = ResolvedConfig(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
     with (
         compiling_for(platform) as built,
