@@ -4,17 +4,25 @@ Workers apply the rule to their caches, and the router applies it to what they h
 router expects a hit exactly where a worker finds one.
 """
 
+import struct
 from array import array
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from copy import copy
+from functools import lru_cache
 from hashlib import sha256
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from protocol.requests import TOKEN_BYTES
+
 Hash = TypeVar("Hash", bytes, int)
 HASH_BYTES = sha256().digest_size
+_SHORT_HASH = struct.Struct(f"<Q{HASH_BYTES - 8}x")
+# Each turn repeats its conversation, so a process remembers the hashes of recent runs of tokens.
+# With blocks of 16, these 8 million tokens take about 75 MB.
+RUN_TOKENS, REMEMBERED_RUNS = 2048, 4096
 
 
 class PrefixHashes:
@@ -32,16 +40,14 @@ class PrefixHashes:
 
     def extend(self, token_ids: Sequence[int], upto: int) -> None:
         """Cover every whole block of `token_ids[:upto]`."""
-        done, blocks = len(self.digests), min(upto, len(token_ids) - self._lookahead) // self.block
-        if blocks <= done:
-            return
-        packed = array("I", token_ids[done * self.block : blocks * self.block + self._lookahead])
-        data, stride = packed.tobytes(), self.block * packed.itemsize
-        size = stride + self._lookahead * packed.itemsize
-        digest = self.digests[-1] if done else self._root
-        for start in range(0, (blocks - done) * stride, stride):
-            digest = sha256(digest + data[start : start + size]).digest()
-            self.digests.append(digest)
+        block, lookahead, run = self.block, self._lookahead, max(1, RUN_TOKENS // self.block)
+        blocks = min(upto, len(token_ids) - lookahead) // block
+        while (done := len(self.digests)) < blocks:
+            end = min(blocks, (done // run + 1) * run)
+            packed = array("I", token_ids[done * block : end * block + lookahead]).tobytes()
+            chain = _remembered_chain if end - done == run else _chain
+            before = self.digests[-1] if done else self._root
+            self.digests += chain(before, packed, block, lookahead)
 
     @classmethod
     def of(cls, block: int, digests: list[bytes]) -> "PrefixHashes":
@@ -55,6 +61,20 @@ class PrefixHashes:
         forked = copy(self)
         forked.digests = self.digests[:]
         return forked
+
+
+def _chain(digest: bytes, packed: bytes, block: int, lookahead: int) -> tuple[bytes, ...]:
+    """Hash the blocks of these tokens, which follow the block that `digest` names."""
+    stride, size = block * TOKEN_BYTES, (block + lookahead) * TOKEN_BYTES
+    digests = []
+    for start in range(0, len(packed) - size + 1, stride):
+        digest = sha256(digest + packed[start : start + size]).digest()
+        digests.append(digest)
+    return tuple(digests)
+
+
+# The first digest covers the salt, so a quick answer tells no tenant of another's prompt.
+_remembered_chain = lru_cache(REMEMBERED_RUNS)(_chain)
 
 
 class Match(NamedTuple):
@@ -90,3 +110,8 @@ class PrefixRule(Struct, frozen=True):
 def short_hash(digest: bytes) -> int:
     """Enough of a digest to guide placement. Never use it to look up pages."""
     return int.from_bytes(digest[:8], "little")
+
+
+def short_hashes(digests: Iterable[bytes]) -> list[int]:
+    """Return each digest's `short_hash`, in a third of the time that a call for each takes."""
+    return [short for (short,) in _SHORT_HASH.iter_unpack(b"".join(digests))]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine.core.kv_cache_manager import KVCacheManager
 from engine.core.prefix_cache import PrefixCache
-from protocol.prefix import short_hash
+from protocol.prefix import short_hashes
 from protocol.requests import CacheEvents
 
 
@@ -39,8 +39,8 @@ class _TierEvents:
     def everything(self) -> CacheEvents:
         return CacheEvents(
             reset=True,
-            stored=list(map(short_hash, self._cache.full.pages_of)),
-            stored_windows=list(map(short_hash, self._cache.windows.pages_of)),
+            stored=short_hashes(self._cache.full.pages_of),
+            stored_windows=short_hashes(self._cache.windows.pages_of),
         )
 
     def news(self) -> CacheEvents | None:
@@ -62,4 +62,4 @@ def _note(changes: dict[bytes, bool], hashes: Iterable[bytes], stored: bool) -> 
 
 
 def _changed(changes: dict[bytes, bool], to: bool) -> list[int]:
-    return [short_hash(block_hash) for block_hash, stored in changes.items() if stored is to]
+    return short_hashes(block_hash for block_hash, stored in changes.items() if stored is to)

@@ -5,7 +5,7 @@ import logging
 from array import array
 from dataclasses import dataclass
 
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import HeldPrefix
 from protocol.status import ModelInfo
 from router.config import RouterConfig
@@ -113,7 +113,7 @@ def _hash_with_answer(attempt: Attempt, model: ModelInfo) -> list[int]:
     hashes = PrefixHashes(model.prefix_block, generation.cache_salt, model.prefix_rule.lookahead)
     tokens = generation.prompt.token_ids + array("I", attempt.emitted)
     hashes.extend(tokens, len(tokens) - 1)
-    return list(map(short_hash, hashes.digests))
+    return short_hashes(hashes.digests)
 
 
 def _prefix_to_fetch(demand: Demand, decode: WorkerLoad, prefill: WorkerLoad) -> HeldPrefix | None:
