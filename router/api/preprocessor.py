@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import SamplingParams
 from protocol.status import ModelInfo
 from router.api.request import InferenceRequest
@@ -72,6 +72,7 @@ class RequestPreprocessor:
             prompts = [self._prompt(text, request, output, model)]
         else:
             output = completion_format(request.constraint, request.tenant_salt)
+            _check_given_ids(request, model)
             prompts = [self._prompt(given, request, output, model) for given in request.prompts]
         _check_logprobs_fit(request, prompts)
         pieces = self.tokenizer.pieces
@@ -101,25 +102,21 @@ class RequestPreprocessor:
 
     def _prompt(
         self,
-        given: str | list[int],
+        given: "str | array[int]",
         request: InferenceRequest,
         output: OutputFormat,
         model: ModelInfo,
     ) -> Prompt:
         if not given:
             raise invalid(request.prompt_field, "is empty")
-        if isinstance(given, list):
-            check_vocabulary(given, model.vocab_size, request.prompt_field)
-            whole = array("I", given)
-        else:
-            whole = self._encode(given, request, model)
+        whole = self._encode(given, request, model) if isinstance(given, str) else given
         token_ids = whole[_kept_tokens(request, model)]
         max_tokens = _max_tokens(request, len(token_ids), model)
         sampling = _sampling(request, model, max_tokens, output.grammar)
         salt = request.cache_salt
         hashes = PrefixHashes(model.prefix_block, salt, model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
-        prompt = Prompt(token_ids, sampling, [short_hash(digest) for digest in hashes.digests])
+        prompt = Prompt(token_ids, sampling, short_hashes(hashes.digests))
         prompt.grammar_field = output.grammar_field
         if request.echo and isinstance(given, str) and len(token_ids) == len(whole):
             prompt.echo = given
@@ -143,6 +140,13 @@ class RequestPreprocessor:
 def check_vocabulary(token_ids: Iterable[int], vocab_size: int, name: str) -> None:
     if (highest := max(token_ids, default=0)) >= vocab_size:
         raise invalid(name, f"token id {highest} is outside the vocabulary of {vocab_size}")
+
+
+def _check_given_ids(request: InferenceRequest, model: ModelInfo) -> None:
+    # NumPy drops and retakes the GIL, so a call for each prompt would keep the event loop from it.
+    packed = b"".join(given for given in request.prompts if not isinstance(given, str))
+    highest = int(np.frombuffer(packed, np.uint32).max(initial=0))
+    check_vocabulary([highest], model.vocab_size, request.prompt_field)
 
 
 def _check_length(text: str, name: str) -> None:

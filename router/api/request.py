@@ -1,5 +1,6 @@
 """What the router's core is asked to generate, whichever dialect the request came in."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from router.api.schema import GenerationBody
@@ -12,7 +13,7 @@ class InferenceRequest:
 
     options: GenerationBody  # The core reads only the fields that every dialect has.
     conversation: Conversation | None = None
-    prompts: list[str | list[int]] = field(default_factory=list)
+    prompts: "list[str | array[int]]" = field(default_factory=list)
     constraint: Constraint | None = None  # This is for the prompts. A conversation has its own.
     add_special_tokens: bool = False
     n: int = 1

@@ -203,7 +203,9 @@ class InferenceRoutes:
     async def _read(self, request: web.Request) -> bytes:
         """Return the body, once there is memory for parsing it."""
         raw = await read_body(request, self.config)
-        size = await self._prepare(len(raw), parsed_size, raw)
+        # Below HEAVY_BYTES, counting a body's marks takes no longer than waking a thread.
+        heavy = len(raw) > HEAVY_BYTES
+        size = await self._prepare(len(raw), parsed_size, raw) if heavy else parsed_size(raw)
         REQUEST_CONTEXT.get().memory.admit(size - BODY_BYTES * len(raw))
         return raw
 

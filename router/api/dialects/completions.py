@@ -1,6 +1,8 @@
 """OpenAI's /v1/completions: plain prompts in, and plain text out."""
 
+from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate, chain
 from typing import Any
 
@@ -128,12 +130,14 @@ def _characters(piece: bytes) -> int:
     return sum(byte & 0xC0 != 0x80 for byte in piece)
 
 
-def _prompts(body: CompletionBody) -> list[Any]:
-    kinds = set() if isinstance(body.prompt, str) else set(map(type, body.prompt))
-    if len(kinds) > 1:
-        raise invalid("prompt", "mixes strings, token ids and lists")
-    if kinds <= {int}:
+def _prompts(body: CompletionBody) -> "list[str | array[int]]":
+    if isinstance(body.prompt, str):
         return [body.prompt]
-    if len(body.prompt) * body.n > MAX_PROMPTS:
+    items: list[Any] = body.prompt
+    with suppress(TypeError):  # An item that is no token id makes it a batch.
+        return [array("I", items)]
+    if len(set(map(type, items))) > 1:
+        raise invalid("prompt", "mixes strings, token ids and lists")
+    if len(items) * body.n > MAX_PROMPTS:
         raise invalid("prompt", f"the number of prompts times n is over {MAX_PROMPTS}")
-    return list(body.prompt)
+    return [item if isinstance(item, str) else array("I", item) for item in items]
