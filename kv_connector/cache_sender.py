@@ -67,7 +67,6 @@ class CacheSender(KVSender):
             self._write(self._next_piece())
         if self.stopped or self.error or self.writing:
             return None
-        self.stop()
         return self._result()
 
     @property

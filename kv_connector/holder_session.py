@@ -51,9 +51,10 @@ class HolderSession:
             result = sender.poll()
             if sender.error:
                 self.carry_out(pairing.fail(f"a write failed: {sender.error}"))
-            if sender.stopped and not sender.writing:
+            if result or (sender.stopped and not sender.writing):
                 del self.senders[attempt]
                 self.carry_out(pairing.attempt_ended(attempt, result))
+                sender.stop()  # The commit goes first, as a long prompt takes ms to release.
         self.carry_out(pairing.tick(now, stalled=was_writing and counters.kv_bytes_sent == sent))
 
     def carry_out(self, effects: Effects) -> None:

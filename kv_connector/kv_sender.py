@@ -82,11 +82,14 @@ class KVSender(ABC):
 
     @abstractmethod
     def stop(self) -> None:
-        """Start no more writes, and let go of all but the rows of those in flight."""
+        """Start no more writes, and let go of all but the rows of those in flight.
+
+        The call may be repeated.
+        """
 
     @abstractmethod
     def poll(self) -> TransferResult | None:
-        """Write what is ready. Once everything is written, stop and return the result."""
+        """Write what is ready. Once all is written, return the result. `stop` must follow."""
 
     def _write(self, rows: list[list[PageRows]], after: "Event | None" = None) -> None:
         """Send each KV group's next unsent rows, which `rows` finds in our own pages."""

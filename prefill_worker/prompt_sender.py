@@ -67,7 +67,6 @@ class PromptSender(KVSender):
         self._finish_writes()
         if not self.computed or self._writes or self.error:
             return None
-        self.stop()
         counters.prompt_tokens += request.prompt_length
         counters.cached_tokens += sequence.cached_tokens
         return replace(

@@ -5,6 +5,7 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
+from protocol.kv_transfer.handoff import Commit
 from protocol.prefix import PrefixHashes, short_hash
 from protocol.requests import WatchCache
 from tests.support.oracle import assert_greedy, random_prompt
@@ -148,6 +149,19 @@ def test_tenants_with_different_salts_share_no_prefix(tiny_model):
             for salt in ["a", "b", "", "a"]
         ]
     assert hits == [0, 0, 0, 48]
+
+
+def test_a_commit_is_sent_before_its_prompt_is_released(tiny_model):
+    def note_held(message):
+        if isinstance(message, Commit):
+            held.append(rig.prefill.engine.cache.counts().held)
+        return [message]
+
+    with Rig(tiny_model()) as rig:
+        held, rig.prefill.tamper = [], note_held
+        rig.submit(random_prompt(3 * PAGE + 1), 1)
+        rig.run_until(lambda: held)
+        assert held[0] == 3 and rig.prefill.engine.cache.counts().held == 0
 
 
 def test_watchers_learn_of_stored_and_evicted_prefixes(tiny_model):
