@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from protocol.kv_transfer.pairing import PairMessage
 from protocol.kv_transfer.rank_ops import RankOp
@@ -162,10 +163,11 @@ def granted_entries(kv_group: KVCacheGroup, start: int, tokens: int, block: int)
 def granted_rows(kv_group: KVCacheGroup, target: TargetRows, entries: list[int]) -> list[PageRows]:
     """Return a target's rows in the receiver's pool, cut at the page edges."""
     size = kv_group.rows_per_page
-    return [
-        PageRows(page, entry * size, min(size, target.end - entry * size))
-        for page, entry in zip(target.pages, entries, strict=True)
-    ]
+    pages = zip(target.pages, entries, strict=True)
+    rows = [PageRows(page, entry * size, size) for page, entry in pages]
+    if rows and rows[-1].end_row > target.end:  # Entries ascend, so only the last can be partial.
+        rows[-1] = replace(rows[-1], rows=target.end - rows[-1].first_row)
+    return rows
 
 
 class Receiving(enum.Enum):
