@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, Span, upload
+from engine.batch import Batch, Span, staged, upload
 from engine.core.scheduler_output import PENDING_TOKEN, SchedulerOutput
 from engine.models.drafter import Anchors
 from protocol.layout import KVCacheGroup
@@ -16,6 +16,8 @@ SETTINGS = struct.Struct("<fffiq")
 SETTINGS_WORDS = SETTINGS.size // 4
 # Dividing by a smaller temperature overflows, and would pick the same token.
 GREEDY_BELOW = 1e-5
+# A longer run of a page table gets a copy of its own, which is quicker than indexing each entry.
+MOST_SCATTERED_PAGES = 1024
 
 
 class RequestState:
@@ -60,14 +62,25 @@ class RequestState:
             width = table.shape[1]
             if first + len(pages) > width:
                 raise IndexError(f"a page table has {width} entries, not {first + len(pages)}")
-            words.update(enumerate(pages, int(table.storage_offset()) + req_index * width + first))
+            start = int(table.storage_offset()) + req_index * width + first
+            if len(pages) <= MOST_SCATTERED_PAGES:
+                words.update(enumerate(pages, start))
+                continue
+            self._scatter(words)  # These writes came first, so they must land first.
+            run = self._words[start : start + len(pages)]
+            run.copy_(staged(pages, run.device), non_blocking=True)
         ring, drafts_at = self._ring, int(self._drafts.storage_offset())
         for req_index, first, token_ids in plan.guesses:
             row = drafts_at + req_index * ring
             words.update((row + at % ring, token) for at, token in enumerate(token_ids, first))
+        self._scatter(words)
+
+    def _scatter(self, words: dict[int, int]) -> None:
+        """Write these words on the device, and empty the dictionary."""
         if words:
             indexes, values = upload([list(words), list(words.values())], self._words.device)
             self._words.index_copy_(0, indexes.long(), values)
+            words.clear()
 
     def advance(self, anchors: Anchors) -> None:
         """Let sequences go on from the positions that a step has accepted."""

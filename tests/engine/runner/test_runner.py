@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine.core.scheduler_output import PageCopy, SchedulerOutput
+from engine.core.scheduler_output import PageCopy, SchedulerOutput, TableWrite
 from engine.kernels import reference
+from engine.runner.request_state import MOST_SCATTERED_PAGES, RequestState
 from tests.engine.driver import Driver, small_runner
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
 from tests.support.tiny_models import VARIANTS
@@ -75,6 +76,17 @@ def test_a_step_may_only_copy_pages(tiny_model):
     step = driver.runner.launch(SchedulerOutput(copies=[PageCopy(0, source, target)]))
     assert step.done() and step.result().tokens == []
     assert torch.equal(driver.pages(0)[target], driver.pages(0)[source])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_last_write_to_a_page_table_wins_whatever_its_length(tiny_model, device):
+    kv_groups, long = small_runner(tiny_model()).layout.kv_groups, MOST_SCATTERED_PAGES + 1
+    state = RequestState(kv_groups, 3, (long + 3) * kv_groups[0].page_tokens, torch.device(device))
+    writes = [(0, [7, 7, 7]), (2, [8] * long), (long + 1, [9])]
+    state.update(SchedulerOutput(table_writes=[TableWrite(0, 1, *write) for write in writes]))
+    before, table, *after = state.tables[0].tolist()
+    assert table == [7, 7, *[8] * (long - 1), 9, 0]
+    assert not any(map(any, [before, *after]))
 
 
 def test_mixed_layers_declare_two_streams(tiny_model):
