@@ -13,7 +13,7 @@ from protocol.requests import YIELDING_PRIORITY, SamplingParams
 from tests.engine.driver import SMALL, small_runner
 from tests.engine.spec_decode.injection import inject, inject_answers, verify_all
 from tests.engine.spec_decode.test_output import DRAFTS, HOT, PROMPTS, REQUESTS, ask_all, by_prompt
-from tests.support.late_runner import load_late_runner
+from tests.support.late_runner import finishing_when, load_late_runner
 from tests.support.oracle import random_prompt
 from tests.support.ranks import Group
 from tests.worker.rig import Rig
@@ -68,6 +68,21 @@ def test_answers_that_skip_steps_for_their_masks_do_not_change(rigs, monkeypatch
     assert engine.runner.overlapped > overlapped
     assert (late.decode.status.accepted_drafts > accepted) == bool(engine.drafts)
     assert by_prompt(PROMPTS, answers) == by_prompt(PROMPTS, expected)
+
+
+def test_a_first_token_waits_for_no_launch_while_the_device_has_work(tiny_model):
+    runner, finished = small_runner(tiny_model()), set()
+    runner.launch, runner.max_steps_in_flight = finishing_when(runner, finished.__contains__), 2
+    engine = Engine(runner)
+    engine.scheduler.add(Sequence([5, 6], 2, SamplingParams(max_tokens=8)))
+    first, second = (engine.step().launched and engine.newest_step for _ in range(2))
+    finished.add(first)
+    output = engine.step()
+    assert output.sampled and output.stepped and not output.launched
+    assert engine.step().launched
+    finished.add(second)
+    output = engine.step()
+    assert output.sampled and output.launched
 
 
 def late_engine(folder, **settings):
