@@ -67,7 +67,7 @@ class Batch:
         """Let the block's kernels run beside those that follow it, until `join_aux_stream`.
 
         Until then, the caller must keep the block's inputs alive and unchanged, and must not read
-        its results. The same goes for what the block derives, so that is kept apart.
+        its results. `derive` keeps to that rule by hiding the block's values until the join.
         """
         if self.aux_stream is None:
             yield

@@ -64,7 +64,7 @@ class Engine:
         """Read what has finished, and launch a step if there is room. It never waits for a GPU."""
         output = EngineOutput()
         self._read(output)
-        if output.first_token and self._in_flight:
+        if output.has_first_token and self._in_flight:
             return output  # The device has work, so that token need not wait for a launch.
         if self._has_room() and (step := self._plan(output, may_launch)):
             in_flight = InFlightStep(step, self.runner, self._logits_processor)

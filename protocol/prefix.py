@@ -21,8 +21,8 @@ Hash = TypeVar("Hash", bytes, int)
 HASH_BYTES = sha256().digest_size
 _SHORT_HASH = struct.Struct(f"<Q{HASH_BYTES - 8}x")
 # Each turn repeats its conversation, so a process remembers the hashes of recent runs of tokens.
-# With blocks of 16, these 8 million tokens take about 75 MB.
-RUN_TOKENS, REMEMBERED_RUNS = 2048, 4096
+# A run is limited in tokens and in blocks, so all of them take at most about 75 MB.
+RUN_TOKENS, RUN_BLOCKS, REMEMBERED_RUNS = 2048, 128, 4096
 
 
 class PrefixHashes:
@@ -40,7 +40,8 @@ class PrefixHashes:
 
     def extend(self, token_ids: Sequence[int], upto: int) -> None:
         """Cover every whole block of `token_ids[:upto]`."""
-        block, lookahead, run = self.block, self._lookahead, max(1, RUN_TOKENS // self.block)
+        block, lookahead = self.block, self._lookahead
+        run = max(1, min(RUN_BLOCKS, RUN_TOKENS // block))
         blocks = min(upto, len(token_ids) - lookahead) // block
         while (done := len(self.digests)) < blocks:
             end = min(blocks, (done // run + 1) * run)

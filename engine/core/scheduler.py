@@ -59,7 +59,7 @@ class EngineOutput:
     reloading: list[Sequence] = field(default_factory=list)  # Host memory has those of these.
     prefilled: list[Sequence] = field(default_factory=list)  # These are now PREFILLED.
     sampled: list[Sampled] = field(default_factory=list)
-    first_token: bool = False  # One of those tokens begins an answer.
+    has_first_token: bool = False  # One of those tokens begins an answer.
     failed: list[tuple[Sequence, str]] = field(default_factory=list)  # Their grammars failed.
     launched: bool = False  # A step with some of this scheduler's own work was launched.
     stepped: bool = False  # Any step was launched or read.
@@ -250,7 +250,7 @@ class Scheduler:
                     continue
                 self.counters.count_accepted_draft(nth_draft)
             if token is not None:
-                output.first_token |= len(sequence.tokens) == sequence.prompt_length
+                output.has_first_token |= len(sequence.tokens) == sequence.prompt_length
                 sequence.append_output_token(token)
                 self.counters.tokens_generated += 1
                 output.sampled.append(

@@ -15,11 +15,13 @@ class MLAKernels:
         bind, v4 = functools.partial(bind_kernel, setup, reference), V4Kernels(setup)
         self.rotate, self.indexer_topk = v4.rotate, v4.indexer_topk
         self.store_rows = bind("rope", "mla.store", "store_rows")
-        gluon = {"gluon": True} if setup.kernels["mla"] == "gluon" else {}
-        unpack = setup.kernels["unpack_kv"] == "on"
         self.attention = functools.partial(
-            bind("mla", "mla.attention", "attention"), unpack=unpack, **gluon
+            bind("mla", "mla.attention", "attention"), unpack=setup.kernels["unpack_kv"] == "on"
         )
-        self.expanded_attention = functools.partial(
-            bind("mla", "mla.expanded", "expanded_attention"), **gluon
-        )
+        self.expanded_attention = bind("mla", "mla.expanded", "expanded_attention")
+        if setup.kernels["mla"] == "gluon":
+            # Other cards never import these, which use the part of Gluon that is for NVIDIA.
+            from engine.kernels.mla.hopper import absorbed, expanded
+
+            self.attention = functools.partial(self.attention, hopper=absorbed)
+            self.expanded_attention = functools.partial(self.expanded_attention, hopper=expanded)

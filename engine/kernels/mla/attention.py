@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +22,13 @@ from engine.kernels.launch import (
     tl,
     triton,
 )
-from engine.kernels.mla.hopper import absorbed as hopper
-from engine.kernels.mla.splits import MOST_SPLITS, MOST_TURNS, count_splits, merge_splits, rows_seen
+from engine.kernels.mla.splits import (
+    MOST_ROUNDS,
+    MOST_SPLITS,
+    count_splits,
+    merge_splits,
+    rows_seen,
+)
 from engine.kernels.operands import KVCache
 from engine.kernels.runs import MOST_QUERIES, Runs, find_runs
 from hardware.platform import Platform
@@ -130,7 +136,7 @@ def _mla(
     out,
     partials,
     lse,
-    shares,
+    split_counts,
     first_token,
     HEADS: tl.constexpr,
     LONGEST: tl.constexpr,
@@ -168,7 +174,7 @@ def _mla(
     first_end, ends = end, end if run_lengths is None else (end + heads // HEADS)[:, None]
     end += length - 1
     splits = count_splits(
-        positions, run_lengths, shares, first_token, first_end, length, heads,
+        positions, run_lengths, split_counts, first_token, first_end, length, heads,
         tl.arange(0, BLOCK_T), HEADS, PARTS, TOP_K, CORES, BLOCK_N,
     )  # fmt: skip
     if split >= splits:
@@ -226,14 +232,16 @@ def attention(
     chosen: Tensor | None,
     batch: Batch,
     unpack: bool,
-    gluon: bool = False,
+    hopper: Any = None,
 ) -> Tensor:
+    """`hopper` is the module of Hopper's own kernel, if that was chosen."""
     (_, heads, latent), platform = latent_queries.shape, target.platform
     out, top_k = torch.empty_like(latent_queries), 0 if chosen is None else chosen.shape[1]
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
-    most_programs = MOST_TURNS.value * platform.cores
+    most_programs = MOST_ROUNDS.value * platform.cores
     row_bytes = max(ROW_BYTES, sum(blocks) * out.itemsize)
-    slots = None if chosen is None else torch.empty_like(chosen)
+    specialized = hopper is not None and hopper.suits(latent_queries, rope_queries)
+    slots = None if chosen is None or specialized else torch.empty_like(chosen)
 
     def run(first: int, end: int, rows: CacheArgs, runs: Runs, tile: SparseTile | None) -> None:
         """Without a `tile`, it launches Hopper's own kernel."""
@@ -275,7 +283,7 @@ def attention(
         # Tokens whose rows an indexer chooses have no pass to share.
         shared = first < batch.decodes and chosen is None
         runs = find_runs(batch, MOST_QUERIES // heads if shared else 1)
-        if gluon and hopper.suits(latent_queries, rope_queries):
+        if specialized:
             run(first, end, rows, runs, None)
             continue
         if chosen is not None:

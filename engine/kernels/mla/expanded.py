@@ -6,7 +6,7 @@ its log-sum-exp from one pass to the next.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from engine.kernels.attention import PREFILL_CHOICES, AttentionTile
 from engine.kernels.deepseek_v4.rows import cache_args, load_rows, locate
 from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, tl, triton
 from engine.kernels.mla.attention import load_rope
-from engine.kernels.mla.hopper import expanded as hopper
 from engine.kernels.operands import KVCache
 from hardware.platform import Platform
 
@@ -180,8 +179,9 @@ def expanded_attention(
     spans: Sequence[Span],
     most_rows: int,
     out: Tensor,
-    gluon: bool = False,
+    hopper: Any = None,
 ) -> None:
+    """`hopper` is the module of Hopper's own kernel, if that was chosen."""
     (heads, width, latent), values = kv_b.shape, out.shape[2]
     nope, rope = width - values, cache.format.width - latent
     block_d, *blocks = (max(16, power_of_2(each)) for each in (latent, nope, rope, values))
@@ -206,7 +206,7 @@ def expanded_attention(
         )
         return rows @ kv_b.flatten(0, 1).T, rope_keys
 
-    if gluon and hopper.suits(nope, rope, values):
+    if hopper is not None and hopper.suits(nope, rope, values):
         for one in passes(hopper.BLOCK.value, unit=hopper.BLOCK.value):
             hopper.hopper_expanded_mla[(len(one.tiles), heads)](
                 *(queries, *map(hopper.describe, expand(one)), one.tiles, carried, lse, out),

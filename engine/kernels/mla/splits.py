@@ -3,9 +3,9 @@
 from engine.kernels.launch import await_inputs, tl, triton
 
 MOST_SPLITS = 128
-# Beside a split of this many rows, its partial result is small. The card takes at most this many
-# turns at a step's splits.
-LONG_SPLIT, MOST_TURNS = tl.constexpr(4096), tl.constexpr(4)
+# Beside a split of this many rows, its partial result is small. The card runs a step's splits
+# in at most this many rounds.
+LONG_SPLIT, MOST_ROUNDS = tl.constexpr(4096), tl.constexpr(4)
 
 
 @triton.jit
@@ -15,29 +15,29 @@ def rows_seen(positions, TOP_K: tl.constexpr):
 
 @triton.jit
 def count_splits(
-    positions, run_lengths, shares, first_token, own, length, heads, others,
+    positions, run_lengths, split_counts, first_token, own_rows, length, heads, token_lanes,
     HEADS: tl.constexpr, PARTS: tl.constexpr, TOP_K: tl.constexpr, CORES: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Return the splits of a run with `own` rows, so that all programs get about as many rows.
+    """Return the splits of a run with `own_rows` rows, so that all programs get about as many rows.
 
-    `others` counts through the launch's tokens. The number is also left in `shares`, for the merge.
-    The card runs SLOTS splits at once. Long contexts take it several turns, which evens them out.
+    `token_lanes` counts through the launch's tokens. The merge finds the number in `split_counts`.
+    The card runs AT_ONCE splits in a round. Long contexts take several, which evens them out.
     """
-    SLOTS: tl.constexpr = max(1, CORES // PARTS)
+    AT_ONCE: tl.constexpr = max(1, CORES // PARTS)
     splits = 1
     if tl.num_programs(1) > 1:
-        real = others < tl.num_programs(0) // PARTS
-        all_seen = rows_seen(tl.load(positions + first_token + others, real, -1), TOP_K)
+        real = token_lanes < tl.num_programs(0) // PARTS
+        all_seen = rows_seen(tl.load(positions + first_token + token_lanes, real, -1), TOP_K)
         if run_lengths is not None:
-            all_seen *= tl.load(run_lengths + first_token + others, real, 0) > 0
+            all_seen *= tl.load(run_lengths + first_token + token_lanes, real, 0) > 0
         total = tl.maximum(1, tl.sum(all_seen, axis=0))
-        turns = tl.minimum(tl.maximum(1, total // (SLOTS * LONG_SPLIT)), MOST_TURNS)
-        share = (own.to(tl.int64) * SLOTS * turns // total).to(tl.int32)
-        most = tl.minimum(tl.cdiv(own, 2 * BLOCK_N), tl.num_programs(1))
+        rounds = tl.minimum(tl.maximum(1, total // (AT_ONCE * LONG_SPLIT)), MOST_ROUNDS)
+        share = (own_rows.to(tl.int64) * AT_ONCE * rounds // total).to(tl.int32)
+        most = tl.minimum(tl.cdiv(own_rows, 2 * BLOCK_N), tl.num_programs(1))
         splits = tl.maximum(1, tl.minimum(share, most))
         leads = (heads < length * HEADS) & (heads % HEADS + tl.program_id(1) == 0)
-        tl.store(shares + tl.program_id(0) // PARTS + heads // HEADS, splits, leads)
+        tl.store(split_counts + tl.program_id(0) // PARTS + heads // HEADS, splits, leads)
     return splits
 
 
@@ -45,7 +45,7 @@ def count_splits(
 def merge_splits(
     partials,
     lse,
-    shares,
+    split_counts,
     out,
     first_token,
     most,
@@ -56,7 +56,7 @@ def merge_splits(
 ):
     """Combine one head's partial results, weighted by their log-sum-exp."""
     await_inputs(DEPENDENT)
-    splits = tl.load(shares + tl.program_id(1))
+    splits = tl.load(split_counts + tl.program_id(1))
     if splits == 1:
         return
     head = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)

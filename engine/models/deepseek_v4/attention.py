@@ -78,10 +78,12 @@ class V4Attention:
             self.raw_proj = Linear(loader, raw, hidden, out_dtype=torch.float32, usual_bits=None)
 
         words = 4 * (dim + index_dim) + config.index_topk
+        # The aux stream has memory of its own, so attention's scores cannot reuse the indexer's.
+        scores_bytes = SCORES_BYTES * (3 if loader.setup.kernels["aux_stream"] == "on" else 2) // 2
         loader.reserve_activations(
             "attention",
             2 * queries.size + low_rank.total + index_heads * index_dim,
-            extra_bytes=4 * words + SCORES_BYTES // loader.setup.max_num_batched_tokens,
+            extra_bytes=4 * words + scores_bytes // loader.setup.max_num_batched_tokens,
         )
 
     def __call__(self, x: Tensor, caches: LayerCaches, batch: Batch) -> Tensor:

@@ -28,6 +28,7 @@ V4_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_l
 PUBLISHED = {
     "v4": add_dspark(FLASH | FP4 | V4_LAYERS, targets=2),
     "glm": MODELS["glm"],
+    "r1": MODELS["v3"],
     "qwen3": MODELS["0.6B"] | {"num_hidden_layers": 2},
 }
 
@@ -90,6 +91,7 @@ def compiles_of_a_rank(folder, family, parallel):
     [
         ("v4", ParallelConfig(dp=8, rank=3)),
         ("glm", ParallelConfig(tp=8, rank=3)),
+        ("r1", ParallelConfig(dp=8)),
         ("qwen3", ParallelConfig()),
     ],
 )

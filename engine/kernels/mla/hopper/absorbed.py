@@ -12,6 +12,7 @@ from engine.kernels.launch import await_inputs, tl
 from engine.kernels.mla.hopper.loading import (
     BLOCK,
     LATENT,
+    ROTATED,
     finish_copies,
     load_tiles,
     start_copy,
@@ -56,7 +57,7 @@ class Split(NamedTuple):
 
 def suits(latent_queries: Tensor, rope_queries: Tensor) -> bool:
     """Say whether they have DeepSeek's widths, in rows that can be copied 16 bytes at a time."""
-    published = (latent_queries.shape[2], rope_queries.shape[2]) == (LATENT.value, BLOCK.value)
+    published = (latent_queries.shape[2], rope_queries.shape[2]) == (LATENT.value, ROTATED.value)
     return published and rope_queries.stride(1) % 8 == rope_queries.storage_offset() % 8 == 0
 
 
@@ -116,7 +117,7 @@ def _accumulate(
     finish_copies()
     publish(events.queries_loaded, 0)
 
-    # The assembler refuses a wider instruction, which alone needs over a thread's 128 registers.
+    # The assembler fits each instruction in the 128 registers that a thread has at the launch.
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16])
     by_head: gl.constexpr = gl.SliceLayout(1, layout)
     acc = gl.zeros([BLOCK, LATENT], gl.float32, layout)
@@ -150,7 +151,7 @@ def hopper_mla(
     out,
     partials,
     lse,
-    shares,
+    split_counts,
     first_token,
     HEADS: gl.constexpr,
     LONGEST: gl.constexpr,
@@ -172,7 +173,7 @@ def hopper_mla(
         return
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [8], [0])
     splits = count_splits(
-        positions, run_lengths, shares, first_token, first_end, length,
+        positions, run_lengths, split_counts, first_token, first_end, length,
         first_head + gl.arange(0, BLOCK, layout), gl.arange(0, BLOCK_T, layout),
         HEADS, PARTS, TOP_K, CORES, BLOCK,
     )  # fmt: skip
@@ -193,9 +194,9 @@ def hopper_mla(
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     tiles = Tiles(
         gl.allocate_shared_memory(gl.bfloat16, [BLOCK, LATENT], swizzled),
-        gl.allocate_shared_memory(gl.bfloat16, [BLOCK, BLOCK], swizzled),
+        gl.allocate_shared_memory(gl.bfloat16, [BLOCK, ROTATED], swizzled),
         gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, LATENT], swizzled),
-        gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, BLOCK], swizzled),
+        gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, ROTATED], swizzled),
         gl.allocate_shared_memory(gl.float32, [3, BLOCK], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     events = Events(new_event(1), new_event(1), new_event(1), new_event(1), new_event(1))
@@ -209,5 +210,5 @@ def hopper_mla(
             (load_tiles, (tiles, events, split, cache, req_index, chosen)),
         ],
         worker_num_warps=[4, 4],
-        worker_num_regs=[64, 128],  # That leaves 160 for each thread of `_accumulate`.
+        worker_num_regs=[64, 128],  # The threads of `_accumulate` then grow to 160.
     )

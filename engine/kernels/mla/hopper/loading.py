@@ -3,9 +3,9 @@
 from engine.kernels.deepseek_v4.rows import address, locate_listed
 from engine.kernels.mla.hopper.pipeline import async_load, gl, gluon, signal, wait
 
-# A tile has this many heads, rows and rotated channels. As many FP8 channels share an exponent.
+# A tile has this many heads, and as many rows.
 BLOCK, QUARTER = gl.constexpr(64), gl.constexpr(16)
-LATENT = gl.constexpr(512)
+LATENT, ROTATED = gl.constexpr(512), gl.constexpr(64)
 # This widens the eight FP8 codes in $4, two at a time. A code is extended by its sign, and shifted
 # to where bfloat16 keeps the same bits. That reads as 2**-120 times its value, which the last step
 # undoes. Hopper has no instruction that converts FP8 to bfloat16.
@@ -64,13 +64,13 @@ def _fetch(cache, slots):
     """Load packed rows as words of eight codes or exponents, or each would take a register."""
     rows = address(cache, slots)[:, None].to(gl.pointer_type(gl.int64))
     words = gl.arange(0, LATENT // 8, gl.SliceLayout(0, rows.type.layout))[None, :]
-    return gl.load(rows + words), gl.load(rows + (LATENT + 2 * BLOCK) // 8)
+    return gl.load(rows + words), gl.load(rows + (LATENT + 2 * ROTATED) // 8)
 
 
 @gluon.jit
-def _widen(codes, exponents):
+def _widen(cache, codes, exponents):
     words = gl.arange(0, LATENT // 8, gl.SliceLayout(0, codes.type.layout))[None, :]
-    exponents = (exponents >> words // (BLOCK // 8) * 8 & 255).to(gl.int16)
+    exponents = (exponents >> words // (cache.GROUP // 8) * 8 & 255).to(gl.int16)
     scales = (exponents << 7).to(gl.bfloat16, bitcast=True)[:, :, None]
     # Eight neighbouring channels get the same word, and one call widens them all.
     codes = codes[:, :, None].broadcast_to([QUARTER, LATENT // 8, 8])
@@ -85,6 +85,7 @@ def _load_packed(tiles, events, split, cache, req_index, chosen):
     """The next tile waits in registers. Each quarter is fetched anew as soon as it is widened."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1, 8], [4, 8, 1], [4, 1, 1], [2, 1, 0])
     # Packed rows are aligned to 8 bytes, so a thread copies four rotated channels at a time.
+    # Triton must be told so, since it knows only whether a layer's pages are aligned to 16.
     copying: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
     steps = split.first + gl.arange(0, QUARTER, gl.SliceLayout(1, gl.SliceLayout(2, layout)))
     slots, fetched = _locate_quarters(cache, req_index, chosen, steps, split.end), ()
@@ -97,10 +98,10 @@ def _load_packed(tiles, events, split, cache, req_index, chosen):
         wait(events.free, turn - 2)
         for quarter in gl.static_range(4):
             starts = address(cache, gl.convert_layout(slots[quarter], copying))[:, None] + LATENT
-            rotated = starts.to(gl.pointer_type(gl.bfloat16))
+            rotated = gl.multiple_of(starts.to(gl.pointer_type(gl.bfloat16)), [8, 8])
             start_copy(rope_keys.slice(quarter * QUARTER, QUARTER), rotated)
         for quarter in gl.static_range(4):
-            rows.slice(quarter * QUARTER, QUARTER).store(_widen(*fetched[quarter]))
+            rows.slice(quarter * QUARTER, QUARTER).store(_widen(cache, *fetched[quarter]))
             next_fetched += (_fetch(cache, next_slots[quarter]),)  # type: ignore[assignment]
         finish_copies()
         signal(events.loaded, turn)
