@@ -57,3 +57,9 @@ def test_short_hashes_are_the_first_eight_bytes():
     expected = [int.from_bytes(digest[:8], "little") for digest in digests]
     assert short_hashes(digests) == list(map(short_hash, digests)) == expected
     assert short_hashes([]) == []
+
+
+def test_small_blocks_do_not_make_a_remembered_run_larger():
+    with mock.patch.object(prefix, "_remembered_chain", wraps=prefix._chain) as remembered:
+        hashed(TOKENS, 1)
+    assert {len(prefix._chain(*call.args)) for call in remembered.call_args_list} == {128}
