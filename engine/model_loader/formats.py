@@ -164,7 +164,11 @@ def _compressed_tensors_rules(described: dict[str, Any]) -> list[Rule]:
         packing = group.get("format") or described.get("format")
         if form and form.codes == "INT4" and packing != "pack-quantized":
             raise _Unsupported(f"INT4 stored as {packing}")
+        if form and "Embedding" in group["targets"]:
+            raise _Unsupported("a quantized embedding")
         rules.append(Rule(tuple("*" if t == "Linear" else t for t in group["targets"]), form))
+    if all(format_by_rules(tuple(rules), head) for head in ("lm_head", "head")):  # V4 says `head`.
+        raise _Unsupported("a quantized LM head")
     return rules
 
 

@@ -2,10 +2,12 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from engine.models.registry import read_config
 from engine.models.sizes import check_sizes
@@ -82,6 +84,23 @@ def test_latent_attention_with_mixed_formats_in_both_layouts(tmp_path, tool, for
     packed, floats = quantize(save_tiny(tmp_path / "v3", "v3", **MLA), tmp_path, tool, forms)
     for layout in ("off", "on"):
         assert_equal_logits(packed, floats, kernels={"native_gemm": layout})
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", "v3"])
+def test_fp8_blocks_that_transformers_writes_and_reads(tmp_path, family):
+    sizes = WIDE | {"moe_intermediate_size": 128}
+    if family == "v3":
+        ranks = {"q_lora_rank": 128, "kv_lora_rank": 112, "qk_rope_head_dim": 16}
+        folder = save_tiny(tmp_path / family, family, **MLA | sizes | ranks)
+    else:
+        folder = save_tiny_model(tmp_path / family, family, **sizes, num_experts=4, head_dim=64)
+    config = transformers.FineGrainedFP8Config()
+    tensors = read_tensors(folder)
+    matrices = {name: tensors[name] for name in tensors if "_proj" in name}
+    tensors |= Fp8Quantize(SimpleNamespace(quantization_config=config)).convert(matrices)
+    assert sum(name.endswith("weight_scale_inv") for name in tensors) >= 15
+    packed = save_copy(folder, tmp_path / "fp8", tensors, quantization_config=config.to_dict())
+    assert_equal_logits(packed, packed)
 
 
 def test_quarks_deepseek_v4_whose_shared_expert_is_fp4_and_divided(tmp_path):
@@ -199,8 +218,14 @@ def quark(weight=QUARK_WEIGHTS["mxfp4"], **changes):
     return {"quant_method": "quark", "global_quant_config": {"weight": weight}} | changes
 
 
+def targeting(*targets, ignore=()):
+    config = described(CT, {".*": "int4"}) | {"ignore": list(ignore)}
+    config["config_groups"][".*"]["targets"] = list(targets)
+    return config
+
+
 def int4(**changes):
-    config = described(CT, {".*": "int4"})
+    config = targeting("Linear", ignore=["lm_head"])
     config["config_groups"][".*"]["weights"] |= changes
     return config
 
@@ -220,6 +245,8 @@ def int4(**changes):
         (int4(group_size=16), "group_size 16"),
         (int4(num_bits=8), "num_bits 8"),
         (int4() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        (targeting("Linear"), "a quantized LM head"),
+        (targeting("Linear", "Embedding", ignore=["lm_head"]), "a quantized embedding"),
     ],
 )
 def test_another_format_is_refused_from_the_config(decoder, tmp_path, config, named):
