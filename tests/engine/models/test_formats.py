@@ -87,14 +87,15 @@ def test_latent_attention_with_mixed_formats_in_both_layouts(tmp_path, tool, for
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", "v3"])
-def test_fp8_blocks_that_transformers_writes_and_reads(tmp_path, family):
+@pytest.mark.parametrize("block", [(128, 128), None], ids=["blocks", "tensors"])
+def test_fp8_that_transformers_writes_and_reads(tmp_path, family, block):
     sizes = WIDE | {"moe_intermediate_size": 128}
     if family == "v3":
         ranks = {"q_lora_rank": 128, "kv_lora_rank": 112, "qk_rope_head_dim": 16}
         folder = save_tiny(tmp_path / family, family, **MLA | sizes | ranks)
     else:
         folder = save_tiny_model(tmp_path / family, family, **sizes, num_experts=4, head_dim=64)
-    config = transformers.FineGrainedFP8Config()
+    config = transformers.FineGrainedFP8Config(weight_block_size=block)
     tensors = read_tensors(folder)
     matrices = {name: tensors[name] for name in tensors if "_proj" in name}
     tensors |= Fp8Quantize(SimpleNamespace(quantization_config=config)).convert(matrices)
