@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import zmq
 import zmq.asyncio
 
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import CacheEvents, Cancel, Delta, Generate, Outputs, Prefilled, WatchCache
 from protocol.status import Membership, ModelInfo, PairStatus, WorkerStatus
 from protocol.wire import Codec
@@ -65,7 +65,7 @@ class PrefillWorker(Port):
         """Compute a prompt, and return how many of its tokens were cached."""
         prompt, hashes = array("I", request.prompt), PrefixHashes(BLOCK)
         hashes.extend(prompt, len(prompt) - 1)
-        names = [short_hash(digest) for digest in hashes.digests]
+        names = short_hashes(hashes.digests)
         async with self._busy:
             hits = len(list(itertools.takewhile(self._cache.__contains__, names)))
             self.computed += len(prompt) - hits * BLOCK

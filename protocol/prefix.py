@@ -108,11 +108,6 @@ class PrefixRule(Struct, frozen=True):
         return Match(matched if self.full_attention else hit, hit)
 
 
-def short_hash(digest: bytes) -> int:
-    """Enough of a digest to guide placement. Never use it to look up pages."""
-    return int.from_bytes(digest[:8], "little")
-
-
 def short_hashes(digests: Iterable[bytes]) -> list[int]:
-    """Return each digest's `short_hash`, in a third of the time that a call for each takes."""
+    """Keep enough of each digest to guide placement. Never use these to look up pages."""
     return [short for (short,) in _SHORT_HASH.iter_unpack(b"".join(digests))]

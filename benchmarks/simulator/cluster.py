@@ -18,7 +18,7 @@ from protocol.cluster import PolicyName
 from protocol.config import Role
 from protocol.group import unproven
 from protocol.kv_transfer.adoption import URGENT_AFTER_SHARE
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import Delta, Prefilled, SamplingParams
 from protocol.status import Membership, WorkerStatus
 from router.api.preprocessor import Prompt
@@ -146,7 +146,7 @@ class Cluster:
         hashes = PrefixHashes(self.model.prefix_block, salt, self.model.prefix_rule.lookahead)
         hashes.extend(token_ids, len(token_ids) - 1)
         sampling = SamplingParams(max_tokens=max_tokens)
-        prompt = Prompt(array("I", token_ids), sampling, list(map(short_hash, hashes.digests)))
+        prompt = Prompt(array("I", token_ids), sampling, short_hashes(hashes.digests))
         outcome = Outcome(len(token_ids), now(), choices)
         emitted: list[list[int]] = [[] for _ in range(choices)]
         generation = Generation(outcome, 0, prompt, emitted, salt, "", now(), tenant)

@@ -107,7 +107,7 @@ class MoE:
     def __call__(
         self, x: Tensor, batch: Batch, norm: Norm | None = None, add_to: Tensor | None = None
     ) -> Tensor:
-        """Return what the experts of this rank and of its DP peers give, added to `add_to`."""
+        """Return `add_to` plus the shared expert, and the experts of this rank and its DP peers."""
         kernels = self._kernels
         if norm is not None:
             x = kernels.rms_norm(x, norm)

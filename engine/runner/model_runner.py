@@ -103,6 +103,10 @@ class ModelRunner:
         self._piecewise: PiecewiseGraphs | None = None
         if setup.graphs:
             gc.collect()  # Freeing an earlier runner's pool during a capture would break it.
+            # The priority asks the card to start its small kernels before the routed experts'.
+            aux_stream = (
+                torch.cuda.Stream(priority=-1) if setup.kernels["aux_stream"] == "on" else None
+            )
             with torch.no_grad():
                 self._graphs = DecodeGraphs(
                     self._state,
@@ -112,7 +116,7 @@ class ModelRunner:
                     self._proposer,
                     self.ranks.groups,
                     progress,
-                    torch.cuda.Stream(priority=-1) if setup.kernels["aux_stream"] == "on" else None,
+                    aux_stream,
                 )
                 most = min(MOST_TOKENS, self.max_num_batched_tokens, max_model_len)
                 self._piecewise = PiecewiseGraphs(

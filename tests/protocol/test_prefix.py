@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from protocol import prefix
-from protocol.prefix import RUN_TOKENS, PrefixHashes, short_hash, short_hashes
+from protocol.prefix import RUN_TOKENS, PrefixHashes, short_hashes
 
 TOKENS = random.Random(0).choices(range(1000), k=3 * RUN_TOKENS + 100)
 
@@ -55,7 +55,7 @@ def test_a_turn_hashes_only_what_follows_the_runs_of_its_own_salt():
 def test_short_hashes_are_the_first_eight_bytes():
     digests = hashed(TOKENS[:100], 16)
     expected = [int.from_bytes(digest[:8], "little") for digest in digests]
-    assert short_hashes(digests) == list(map(short_hash, digests)) == expected
+    assert short_hashes(digests) == expected
     assert short_hashes([]) == []
 
 

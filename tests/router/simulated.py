@@ -19,7 +19,7 @@ from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import (
     CacheEvents,
     Cancel,
@@ -115,7 +115,7 @@ class SimulatedWorker:
         """Caches the prompt, and returns how many of its tokens were cached before."""
         hashes = PrefixHashes(BLOCK, request.cache_salt)
         hashes.extend(request.prompt, len(request.prompt) - 1)
-        names = [short_hash(digest) for digest in hashes.digests]
+        names = short_hashes(hashes.digests)
         hits = len(list(itertools.takewhile(self.cached.__contains__, names)))
         self.cached.update(names)
         for router in self.watchers:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from protocol.config import ReuseConfig
 from protocol.errors import ConfigError
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import HeldPrefix, WatchCache
 from router.routing.load import Demand, WorkerLoad
 from router.routing.load_tracker import apply_cache_events
@@ -207,7 +207,7 @@ def test_a_full_tier_drops_the_oldest_conversation_and_routers_hear_of_it(folder
         expected = []
         for prompt in prompts:
             (hashes := PrefixHashes(PAGE)).extend(prompt, len(prompt))
-            demand = Demand(len(prompt), list(map(short_hash, hashes.digests)), PAGE)
+            demand = Demand(len(prompt), short_hashes(hashes.digests), PAGE)
             expected.append(demand.cached(load) // PAGE)
         assert expected == [0, 4, 8, 8]
         assert rig.ask(prompts[1]).prefilled.cached_tokens == 4 * PAGE

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from protocol.kv_transfer.handoff import Commit
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import WatchCache
 from tests.support.oracle import assert_greedy, random_prompt
 from tests.support.tiny_models import VARIANTS
@@ -180,7 +180,7 @@ def test_watchers_learn_of_stored_and_evicted_prefixes(tiny_model):
     for prompt in (second, third):
         hashes = PrefixHashes(PAGE)
         hashes.extend(prompt, len(prompt))
-        expected |= set(map(short_hash, hashes.digests))
+        expected |= set(short_hashes(hashes.digests))
     assert len(rig.cache_events[0].stored) == 3
     assert known == expected
 

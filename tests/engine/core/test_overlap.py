@@ -19,7 +19,7 @@ from engine.core.sequence import Sequence, SequenceStatus
 from engine.core.step_builder import PlannedDrafts
 from protocol.kv_transfer.handoff import granted_entries
 from protocol.layout import KVCacheGroup, PoolLayout, prefix_block, prefix_rule
-from protocol.prefix import short_hash
+from protocol.prefix import short_hashes
 from protocol.requests import SamplingParams
 from router.routing.load import Demand, WorkerLoad
 from router.routing.load_tracker import apply_cache_events
@@ -136,7 +136,7 @@ def assert_router_expects_the_real_hit(told, cache, tokens):
     """The hit is also checked against the pages: those that the next token reads are all cached."""
     probe = Sequence(tokens, len(tokens), None)
     match = cache.find_cached_prefix(probe)
-    hashes = list(map(short_hash, probe.kv.hashes.digests))
+    hashes = short_hashes(probe.kv.hashes.digests)
     assert (
         Demand(len(tokens), hashes, cache.block, prefix_rule(cache.kv_groups)).match(told) == match
     )

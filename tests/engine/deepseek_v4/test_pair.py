@@ -6,7 +6,7 @@ logits by more than the tolerance. These prompts have no such pair.
 
 import pytest
 
-from protocol.prefix import PrefixHashes, short_hash
+from protocol.prefix import PrefixHashes, short_hashes
 from protocol.requests import WatchCache
 from tests.engine.deepseek_v4.tiny import VARIANTS
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
@@ -118,5 +118,5 @@ def test_routers_hear_of_prefixes_under_the_names_that_they_compute(tiny_v4):
         hashes = PrefixHashes(rig.prefill.status.model.prefix_block)
     hashes.extend(prompt, len(prompt))
     (events,) = rig.cache_events
-    assert events.stored == events.stored_windows == list(map(short_hash, hashes.digests))
+    assert events.stored == events.stored_windows == short_hashes(hashes.digests)
     assert len(hashes.digests) == 2

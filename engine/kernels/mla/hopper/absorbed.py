@@ -17,7 +17,15 @@ from engine.kernels.mla.hopper.loading import (
     load_tiles,
     start_copy,
 )
-from engine.kernels.mla.hopper.pipeline import gl, gluon, new_event, publish, signal, wait
+from engine.kernels.mla.hopper.pipeline import (
+    gl,
+    gluon,
+    new_event,
+    publish,
+    signal,
+    start_scores,
+    wait,
+)
 from engine.kernels.mla.splits import count_splits, rows_seen
 
 WARPS = 8  # These add up the values. The kernel starts the others itself.
@@ -81,14 +89,8 @@ def _score(
         wait(events.loaded, turn)
         # In the loading warps, this fence would also wait for the next tile's loads.
         gl.nvidia.hopper.fence_async_shared()
-        scores = gl.zeros([BLOCK, BLOCK], gl.float32, layout)
-        scores = gl.nvidia.hopper.warpgroup_mma(
-            tiles.queries, rows.permute((1, 0)), scores, use_acc=False, is_async=True
-        )
-        scores = gl.nvidia.hopper.warpgroup_mma(
-            tiles.rope_queries, rope_keys.permute((1, 0)), scores, is_async=True
-        )
-        scores = gl.nvidia.hopper.warpgroup_mma_wait(0, [scores])
+        scoring = start_scores(tiles.queries, tiles.rope_queries, rows, rope_keys, layout)
+        scores = gl.nvidia.hopper.warpgroup_mma_wait(0, [scoring])
         start = split.first + turn * split.stride
         if start + BLOCK > first_end:
             scores = gl.where((start + lanes)[None, :] < ends, scores, float("-inf"))

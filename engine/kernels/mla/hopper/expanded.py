@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from engine.kernels.launch import await_inputs, tl
-from engine.kernels.mla.hopper.pipeline import gl, gluon, new_event, signal, tma_load, wait
+from engine.kernels.mla.hopper.pipeline import (
+    gl,
+    gluon,
+    new_event,
+    signal,
+    start_scores,
+    tma_load,
+    wait,
+)
 
 # A tile has this many queries and keys. A head has as many channels, and half as many rotated ones.
 BLOCK, HALF = gl.constexpr(128), gl.constexpr(64)
@@ -86,15 +94,9 @@ def _to_shared(starts, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def _start_scores(query, rope_query, tiles, turn, layout: gl.constexpr):
+def _start_scores_of_turn(query, rope_query, tiles, turn, layout: gl.constexpr):
     keys, rope_keys = tiles.keys.index(turn & 1), tiles.rope_keys.index(turn & 1)
-    scores = gl.zeros([HALF, BLOCK], gl.float32, layout)
-    scores = gl.nvidia.hopper.warpgroup_mma(
-        query, keys.permute((1, 0)), scores, use_acc=False, is_async=True
-    )
-    return gl.nvidia.hopper.warpgroup_mma(
-        rope_query, rope_keys.permute((1, 0)), scores, is_async=True
-    )
+    return start_scores(query, rope_query, keys, rope_keys, layout)
 
 
 @gluon.jit
@@ -131,7 +133,7 @@ def _attend(
 
     last, last_turn = gl.minimum(tile.diagonal + steps, tile.rows - 1), tile.turns - 1
     wait(events.keys_loaded, 0)
-    scoring = _start_scores(query, rope_query, tiles, 0, layout)
+    scoring = _start_scores_of_turn(query, rope_query, tiles, 0, layout)
     scores = gl.nvidia.hopper.warpgroup_mma_wait(0, [scoring])
     signal(events.keys_free, 0)
     weights, alpha, m_i, l_i = _softmax(scores, m_i, l_i, last, SCALE, True)
@@ -140,7 +142,7 @@ def _attend(
     edge = gl.maximum(1, gl.minimum(tile.rows, tile.diagonal + FIRST) // BLOCK)
     for masked in gl.static_range(2):  # Every query sees all rows of the turns before the edge.
         for turn in range(edge if masked else 1, tile.turns if masked else edge):
-            scoring = _start_scores(query, rope_query, tiles, turn, layout)
+            scoring = _start_scores_of_turn(query, rope_query, tiles, turn, layout)
             acc *= alpha[:, None]
             wait(events.values_loaded, turn - 1)
             values = tiles.value_rows.index(turn - 1 & 1)

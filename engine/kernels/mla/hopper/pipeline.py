@@ -1,6 +1,7 @@
-"""Barriers that pass a program's two buffers of keys from one group of warps to the next.
+"""What both kernels are made of: asynchronous copies and products, and the barriers between them.
 
-Turn `t` uses buffer `t % 2`. Each event, such as "loaded", has a barrier for each buffer.
+A program passes two buffers of keys from one group of warps to the next. Turn `t` uses buffer
+`t % 2`. Each event, such as "loaded", has a barrier for each buffer.
 """
 
 from typing import Any
@@ -50,3 +51,16 @@ def publish(event, turn):
     """Signal after stores to shared memory, which the matrix units see only after a fence."""
     gl.nvidia.hopper.fence_async_shared()
     signal(event, turn)
+
+
+@gluon.jit
+def start_scores(queries, rope_queries, keys, rope_keys, layout: gl.constexpr):
+    """Start multiplying tiles in shared memory. `warpgroup_mma_wait` returns the scores."""
+    SHAPE: gl.constexpr = [queries.shape[0], keys.shape[0]]
+    scores = gl.full(SHAPE, 0, gl.float32, layout)
+    scores = gl.nvidia.hopper.warpgroup_mma(
+        queries, keys.permute((1, 0)), scores, use_acc=False, is_async=True
+    )
+    return gl.nvidia.hopper.warpgroup_mma(
+        rope_queries, rope_keys.permute((1, 0)), scores, is_async=True
+    )
