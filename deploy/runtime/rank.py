@@ -121,7 +121,8 @@ class RankRunner:
         tokenizer = download.fetch_tokenizer(config) or folder
         from engine.models.loader import check_model, default_block_size
 
-        check_model(folder, tokenizer, config.max_model_len)
+        folders = {"folder": str(folder), "tokenizer": str(tokenizer)}
+        check_model(config.worker(self._id, assignment.role, node.host, **folders).engine)
         weights = ThreadPoolExecutor(1).submit(download.fetch_weights, config, folder)
         from worker.worker import Worker
 
@@ -149,8 +150,7 @@ class RankRunner:
             self._id,
             assignment.role,
             node.host,
-            folder=str(folder),
-            tokenizer=str(tokenizer),
+            **folders,
             block_size=config.block_size or default_block_size(folder),
             gpu=gpu,
             memory_bytes=desired.budget.memory_bytes,

@@ -99,7 +99,10 @@ class Linear:
                 write = partial(method.write, first) if method else None
                 loader.expect(f"{name}.weight", sources.FLOATS, rows, columns, write=write)
             else:
-                own = own if own and own.format.codes == lead.format.codes else lead
+                if own is None or own.format.codes != lead.format.codes:
+                    if not loader.source.names:
+                        raise _mixed_codes(stored, name)
+                    own = lead  # The checkpoint's tensor will be refused by its name and dtype.
                 _expect_quantized(loader, name, own, rows, columns, method, first)
             if bias:
                 place = slice(first, first + rows.size)
@@ -120,6 +123,16 @@ def _quantized(
         return None
     scales = f"{name}.{config.scale_suffix}"
     return loader.source.quantized(name, scales, (rows.total, columns.total), usual_bits)
+
+
+def _mixed_codes(stored: Mapping[str, Quantized | None], name: str) -> ConfigError:
+    codes = {part: each.format.codes for part, each in stored.items() if each}
+    lead = next(iter(codes))
+    return ConfigError(
+        f"a checkpoint with {lead} in {codes[lead]} and {name} in {codes.get(name, 'floats')} is "
+        "not supported, since they share a GEMM. A layer's experts, its gate and up projections, "
+        "and its attention's first projections must each be all FP8, MXFP4, INT4 or floats"
+    )
 
 
 def _expect_quantized(

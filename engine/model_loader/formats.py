@@ -23,6 +23,8 @@ SUPPORTED = (
 )
 # Older exporters of these formats leave config.json as it was, and describe them in a file.
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# A config may also name layers by their class.
+_CLASS_PATTERNS = {"Linear": "*", "Embedding": "re:(.*embed_tokens|embed)$"}
 # Activations are scaled as they come, and the config has the shapes, so these are not read.
 _UNREAD = re.compile(r"\.((input|output|prob_output|q|k|v|kv)_scale|weight_shape)$")
 
@@ -124,14 +126,15 @@ def _quark_rules(described: dict[str, Any]) -> list[Rule]:
         online = any(map(algorithm.get, ("online_r1_rotation", "r3", "r4")))
         if online or algorithm.get("name") == "svdquant":
             raise _Unsupported(f"{algorithm.get('name')} at run time")
-    by_type = (described.get("layer_type_quant_config") or {}).values()
+    by_type = described.get("layer_type_quant_config") or {}
     schemes = [
         *(described.get("layer_quant_config") or {}).items(),
-        *(("*", scheme) for scheme in (*by_type, described["global_quant_config"])),
+        *((_CLASS_PATTERNS[kind], by_type[kind]) for kind in by_type if kind in _CLASS_PATTERNS),
+        ("*", described["global_quant_config"]),
     ]
     runs = itertools.groupby(schemes, lambda named: _quark_format(named[1]))
     rules = [Rule(tuple(pattern for pattern, _ in run), form) for form, run in runs]
-    return [Rule(tuple(described.get("exclude") or ()), None), *rules]
+    return _with_float_vocabulary([Rule(tuple(described.get("exclude") or ()), None), *rules])
 
 
 def _quark_format(scheme: dict[str, Any]) -> Format | None:
@@ -164,12 +167,8 @@ def _compressed_tensors_rules(described: dict[str, Any]) -> list[Rule]:
         packing = group.get("format") or described.get("format")
         if form and form.codes == "INT4" and packing != "pack-quantized":
             raise _Unsupported(f"INT4 stored as {packing}")
-        if form and "Embedding" in group["targets"]:
-            raise _Unsupported("a quantized embedding")
-        rules.append(Rule(tuple("*" if t == "Linear" else t for t in group["targets"]), form))
-    if all(format_by_rules(tuple(rules), head) for head in ("lm_head", "head")):  # V4 says `head`.
-        raise _Unsupported("a quantized LM head")
-    return rules
+        rules.append(Rule(tuple(_CLASS_PATTERNS.get(t, t) for t in group["targets"]), form))
+    return _with_float_vocabulary(rules)
 
 
 def _compressed_tensors_format(weights: dict[str, Any] | None) -> Format | None:
@@ -193,6 +192,24 @@ def _compressed_tensors_format(weights: dict[str, Any] | None) -> Format | None:
     raise _Unsupported(_listed(weights, keys))
 
 
+def _with_float_vocabulary(rules: list[Rule]) -> list[Rule]:
+    """Return the rules, unless they quantize the embedding or the LM head.
+
+    The first rule lists what is left out. V4's configs may spell either name in two ways.
+    """
+    by_name = tuple(
+        Rule(tuple(p for p in rule.patterns if p != "*"), rule.format) for rule in rules
+    )
+    for what, names, applying in (
+        ("embedding", ("model.embed_tokens", "embed"), by_name),  # `*` means all linear layers.
+        ("LM head", ("lm_head", "head"), tuple(rules)),
+    ):
+        excluded = any(_compiled(rules[0].patterns).match(name) for name in _prefixed(*names))
+        if not excluded and any(format_by_rules(applying, name) for name in names):
+            raise _Unsupported(f"a quantized {what}")
+    return rules
+
+
 def _listed(weights: dict[str, Any], keys: str) -> str:
     given = (f"{key} {weights[key]}" for key in keys.split() if weights.get(key) is not None)
     return f"weights of {', '.join(given)}"
@@ -206,10 +223,14 @@ _READERS = {
 
 
 def format_by_rules(rules: tuple[Rule, ...], layer: str) -> Format | None:
-    # In a model that also has a vision tower, the config may put a prefix before our names.
-    names = layer, f"language_model.{layer}"
+    names = _prefixed(layer)
     matching = (rule for rule in rules if any(map(_compiled(rule.patterns).match, names)))
     return next((rule.format for rule in matching), None)
+
+
+def _prefixed(*layers: str) -> list[str]:
+    """In a model that also has a vision tower, the config may put a prefix before our names."""
+    return [prefix + layer for layer in layers for prefix in ("", "language_model.")]
 
 
 @functools.cache

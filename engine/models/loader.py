@@ -14,7 +14,7 @@ from engine.model_loader.sources import Checkpoint, DummyWeights, WeightSource
 from engine.models import Model
 from engine.models.registry import read_config
 from engine.tokenizer_files import read_tokenizer, tokenizer_file
-from hardware.platform import ResolvedConfig
+from hardware.platform import KERNEL_CHOICES, Platform, ResolvedConfig, defaults
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 
@@ -23,11 +23,16 @@ from protocol.errors import ConfigError
 MAX_PAGES_IN_CONTEXT = 1 << 14
 
 
-def check_model(folder: Path, tokenizer_folder: Path, max_model_len: int | None) -> None:
+def check_model(settings: EngineConfig) -> None:
     """Refuse what the small files show to be unusable, so that no weights are fetched in vain."""
-    _, config = read_config(folder)
-    context_limit(max_model_len, config.max_position_embeddings)
+    folder, tokenizer_folder = Path(settings.folder), Path(settings.tokenizer_folder)
+    model_class, config = read_config(folder)
+    context_limit(settings.max_model_len, config.max_position_embeddings)
     read_generation(folder)
+    # Several rules may mix formats in a GEMM, and only the layers know which matrices share one.
+    if len(config.quantization_rules) > 1:
+        source = DummyWeights(config, torch.float32, meta := torch.device("meta"))
+        model_class(WeightLoader(_on_no_device(settings), config, source, meta))
     if tokenizer_folder != folder:
         path = tokenizer_file(tokenizer_folder)
         if (tokens := len(vocabulary_of(read_tokenizer(path)))) > config.vocab_size:
@@ -35,6 +40,13 @@ def check_model(folder: Path, tokenizer_folder: Path, max_model_len: int | None)
                 f"--tokenizer does not fit the model: {path} has {tokens:,} tokens, "
                 f"and the model {config.vocab_size:,}"
             )
+
+
+def _on_no_device(config: EngineConfig) -> ResolvedConfig:
+    platform = Platform("cpu", on_meta=True)
+    table = defaults(platform, "float32")
+    kernels = {operation: table[operation].value for operation in KERNEL_CHOICES}
+    return ResolvedConfig(config, platform, "float32", 1, 1, 1, kernels, graphs=False)
 
 
 def default_block_size(folder: Path) -> int:

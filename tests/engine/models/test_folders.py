@@ -13,6 +13,7 @@ from deploy.runtime.messages import Assignment, Node
 from deploy.runtime.rank import RankRunner
 from engine.models.loader import check_model
 from protocol.cluster import ClusterConfig
+from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from router.text.conversation import Conversation, Message
 from router.text.template import ChatTemplate
@@ -193,12 +194,12 @@ def test_every_file_that_is_read_is_fetched_from_the_hub(monkeypatch, folder, tm
     with_tools = Conversation(messages=HELLO.messages, tools=[{"function": {"name": "f"}}])
     assert ChatTemplate(str(fetched)).render(with_tools) == "with tools"
     with pytest.raises(ConfigError, match="NVFP4"):
-        check_model(fetched, fetched, None)
+        check_model(EngineConfig(folder=str(fetched)))
 
 
 def test_a_tokenizer_that_cannot_be_the_models(folder, smollm2):
     with pytest.raises(ConfigError, match=r"--tokenizer does not fit the model: .* 49,152 tokens"):
-        check_model(folder, Path(smollm2), None)
+        check_model(EngineConfig(folder=str(folder), tokenizer=str(smollm2)))
     with pytest.raises(ConfigError, match="--tokenizer: the model /missing is not a folder"):
         download.pin_model(ClusterConfig(model=str(folder), tokenizer="/missing"))
 
@@ -220,7 +221,7 @@ def test_kimis_tokenizer_is_fetched_and_read_like_any_other(monkeypatch, folder,
     monkeypatch.setattr(download, "snapshot_download", snapshot_download)
     fetched = download.fetch_small_files(ClusterConfig(model="maker/kimi"))
     with pytest.raises(ConfigError, match=r"tiktoken\.model has 512 tokens"):
-        check_model(folder, fetched, None)
+        check_model(EngineConfig(folder=str(folder), tokenizer=str(fetched)))
 
     for other in (tokens[::-1], ["[BOS]", "[EOS]"]), (tokens, ["[EOS]", "[BOS]"]):
         save_kimi_tokenizer(folder, *other)

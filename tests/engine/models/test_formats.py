@@ -9,8 +9,10 @@ import torch
 import transformers
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
+from engine.models.loader import check_model
 from engine.models.registry import read_config
 from engine.models.sizes import check_sizes
+from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v3.tiny import FAMILIES, SHAPE, random_model, save_tiny
 from tests.engine.deepseek_v4.official import SMALL, save_official
@@ -53,6 +55,7 @@ def decoder(tmp_path_factory):
 
 
 def assert_equal_logits(packed, floats, **settings):
+    check_model(EngineConfig(folder=str(packed)))
     actual, expected = our_logits(packed, PROMPT, **settings), oracle_logits(floats, PROMPT)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
@@ -215,8 +218,12 @@ def test_a_tensor_of_another_format_is_named(decoder, tmp_path, form, part, tens
     assert name in str(refusal.value)
 
 
+FP4, FP8 = ({"weight": QUARK_WEIGHTS[form]} for form in ("mxfp4", "fp8-channel"))
+
+
 def quark(weight=QUARK_WEIGHTS["mxfp4"], **changes):
-    return {"quant_method": "quark", "global_quant_config": {"weight": weight}} | changes
+    config = {"quant_method": "quark", "global_quant_config": {"weight": weight}}
+    return config | {"exclude": ["lm_head"]} | changes
 
 
 def targeting(*targets, ignore=()):
@@ -248,12 +255,55 @@ def int4(**changes):
         (int4() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (targeting("Linear"), "a quantized LM head"),
         (targeting("Linear", "Embedding", ignore=["lm_head"]), "a quantized embedding"),
+        (targeting("lm_head"), "a quantized LM head"),
+        (targeting("re:.*embed_tokens"), "a quantized embedding"),
+        (quark(exclude=[]), "a quantized LM head"),
+        (quark(None, exclude=[], layer_quant_config={"*lm_head": FP4}), "a quantized LM head"),
+        (quark(layer_type_quant_config={"Embedding": FP4}), "a quantized embedding"),
+        (quark(layer_quant_config={"*embed_tokens": FP4}), "a quantized embedding"),
     ],
 )
 def test_another_format_is_refused_from_the_config(decoder, tmp_path, config, named):
     folder = save_copy(decoder, tmp_path / "model", {}, quantization_config=config)
     with pytest.raises(ConfigError, match=f"{named}.* is not supported; only fp8 .* quark"):
         read_config(Path(folder))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        quark(exclude=["head"]),
+        quark(exclude=["language_model.lm_head"]),
+        quark(layer_type_quant_config={"Conv2d": {"weight": {"dtype": "int8"}}}),
+        quark(layer_quant_config={"*self_attn*": FP8, "*down_proj": FP8}),
+        targeting("re:.*_proj"),
+    ],
+)
+def test_a_usable_config_is_not_refused(decoder, tmp_path, config):
+    folder = save_copy(decoder, tmp_path / "model", {}, quantization_config=config)
+    check_model(EngineConfig(folder=folder))
+    assert load(folder, load_format="dummy").weight_bytes < 0.5 * load(decoder).weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (quark(layer_quant_config={"*k_proj": FP8}), "q_proj in MXFP4 and .*k_proj in FP8"),
+        (quark(exclude=["lm_head", "*experts.2.*"]), r"and .*experts\.2\.gate_proj in floats"),
+        (targeting("re:.*up_proj"), "up_proj in INT4 and .*gate_proj in floats"),
+    ],
+)
+def test_mixed_codes_in_a_gemm_are_refused_without_weights(decoder, tmp_path, config, named):
+    folder = save_copy(decoder, tmp_path / "model", {}, quantization_config=config)
+    with pytest.raises(ConfigError, match=f"{named} is not supported, since they share a GEMM"):
+        check_model(EngineConfig(folder=folder))
+
+
+def test_floats_beside_fp8_are_accepted_if_they_will_be_quantized(decoder, tmp_path):
+    packed, _ = quantize(decoder, tmp_path, "quark", {".*q_proj": "fp8-channel"})
+    with pytest.raises(ConfigError, match="k_proj in floats"):
+        check_model(EngineConfig(folder=packed))
+    check_model(EngineConfig(folder=packed, quantization="fp8"))
 
 
 def test_ranks_that_would_cut_a_run_of_32_codes_are_refused(decoder, tmp_path):

@@ -8,7 +8,9 @@ import torch
 import transformers
 
 from benchmarks.shapes import MLA_4_LAYERS, MODELS, gpt_oss_step_bytes, mla_step_bytes
+from engine.models.loader import check_model
 from engine.models.registry import read_config
+from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v4.test_checkpoints import load
 from tests.support.shared_data import published
@@ -58,6 +60,7 @@ def test_a_published_config_has_its_size_or_is_refused(tmp_path, name, outcome):
         with pytest.raises(ConfigError, match=outcome):
             read_config(tmp_path)
         return
+    check_model(EngineConfig(folder=str(tmp_path), speculative_tokens=1))
     with pytest.raises(ConfigError, match="too little memory") as refusal:
         load(tmp_path, load_format="dummy", dtype="bfloat16", memory_bytes=1 << 30)
     needed = float(re.search(r"needs (\S+) GiB for weights", str(refusal.value))[1]) * 2**30
