@@ -1,11 +1,15 @@
 """Kimi's tokenizer, as it is published, against the tiktoken library."""
 
+import hashlib
+import inspect
 import json
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import splintr
 import tiktoken
 
 from engine.sample.grammar import Grammars
@@ -24,8 +28,17 @@ NAMES = ["[BOS]", "[EOS]", "<|im_end|>", None, *KIMI_TOKENS, "<think>", "</think
 FRAGMENTS = [*zoo.FRAGMENTS, "'LL", "ABC", "Ab", "\u3005", "\u01c5", "\u02b0", "\x85", "\U00020000"]
 
 
+# These are the ranks and the digest of tiktoken.model in moonshotai/Kimi-K2.6, as in K2 and K2.5.
+PUBLISHED_RANKS = 163_584
+PUBLISHED_SHA256 = "b6c497a7469b33ced9c38afb1ad6e47f03f5e5dc05f15930799210ec050c5103"
+published_too = pytest.mark.parametrize("tokens", ["trained", "published"], indirect=True)
+
+
 @pytest.fixture(scope="module")
-def tokens():
+def tokens(request):
+    if getattr(request, "param", None) == "published":
+        copy = splintr.Tokenizer.from_pretrained("kimi_k2")
+        return [bytes(copy.decode_token_bytes(rank)) for rank in range(PUBLISHED_RANKS)]
     trained = json.loads(zoo.trained("unsplit", random.Random(0)))["model"]["vocab"]
     to_bytes = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
     learnt = [t.translate(to_bytes).encode("latin-1") for t in sorted(trained, key=trained.get)]
@@ -38,6 +51,7 @@ def kimi(tokens, tmp_path):
     return tmp_path
 
 
+@published_too
 def test_texts_have_tiktokens_tokens_whole_or_cut(kimi, tokens):
     names = dict(enumerate(NAMES, len(tokens)))
     added = range(len(tokens), len(tokens) + 256)
@@ -51,7 +65,6 @@ def test_texts_have_tiktokens_tokens_whole_or_cut(kimi, tokens):
     assert tokenizer.size == oracle.n_vocab
     ids = list(range(tokenizer.size))
     assert [tokenizer.pieces[i] for i in ids] == oracle.decode_tokens_bytes(ids)
-    assert tokenizer.encode("ABCAb", True) == [len(tokens) - 1]
     assert list(tokenizer.cuts.segments("a b", 1)) == ["a", " b"]
     fragments = [*FRAGMENTS, "<|im_end|>", "<think>", f"<|reserved_token_{added[3]}|>"]
     for seed in range(500):
@@ -61,6 +74,25 @@ def test_texts_have_tiktokens_tokens_whole_or_cut(kimi, tokens):
         parts = tokenizer.cuts.segments(text, 1)
         assert [i for part in parts for i in tokenizer.encode(part, False)] == expected, text
         assert tokenizer.decode(expected) == text
+
+
+def test_a_word_that_is_a_token_needs_no_merges(kimi, tokens):
+    assert Tokenizer(str(kimi)).encode("ABCAb", True) == [len(tokens) - 1]
+
+
+@pytest.mark.parametrize("tokens", ["published"], indirect=True)
+def test_the_published_file_gives_another_implementations_tokens(kimi):
+    assert hashlib.sha256((kimi / "tiktoken.model").read_bytes()).hexdigest() == PUBLISHED_SHA256
+    tokenizer, oracle = Tokenizer(str(kimi)), splintr.Tokenizer.from_pretrained("kimi_k2")
+    assert (tokenizer.size, tokenizer.token_id("<|im_end|>")) == (163_840, 163_586)
+    sources = sorted(Path(inspect.getfile(Tokenizer)).parent.rglob("*.py"))
+    texts = [path.read_text(encoding="utf-8") for path in sources]
+    # Text made of the vocabulary's own tokens reaches the merges of every script.
+    draws = random.Random(0)
+    texts += [tokenizer.decode(draws.choices(range(PUBLISHED_RANKS), k=500)) for _ in range(200)]
+    for text in texts:
+        if not any(name in text for name in NAMES if name):
+            assert tokenizer.encode(text, True) == oracle.encode_ordinary(text)
 
 
 def test_words_part_at_han_at_capitals_and_after_three_digits(tmp_path):
@@ -79,6 +111,7 @@ class Answering:
     grammar = None
 
 
+@published_too
 def test_a_worker_follows_the_grammar_of_a_forced_call(kimi):
     (kimi / "chat_template.jinja").write_text("{# <|tool_call_begin|> </think> #}")
     tokenizer = Tokenizer(str(kimi))
