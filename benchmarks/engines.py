@@ -60,6 +60,8 @@ def start_vllm(model: dict[str, Any], **settings: Any) -> Generate:
         settings |= {"gpu_memory_utilization": 0.5}
         # vLLM's dummy loader leaves out a step that its V4 needs after any load.
         _before_repacking(lambda loaded: loaded.model.finalize_mhc_broadcast_weights())
+    elif "kv_lora_rank" in model:
+        graph_sizes = [1, 32]  # No row has another batch, and each size compiles for 24 s.
     elif model["model_type"] == "gpt_oss":
         _before_repacking(_randomize)  # Once they are repacked, its experts are no parameters.
     with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,8 @@ contiguous, with tokens along their first dimension.
   rounds only where that is faster: on AMD, above 128 tokens a step, or 16 for each expert, and for
   FP4 weights only on gfx950. So a token's logits depend more on the size of its step. On AMD it
   needs `native_gemm`. Hopper's kernels give a token one scale, and keep their sums in the matrix
-  units, which hold fewer bits than float32. docs/models.md says when they round.
+  units, which hold fewer bits than float32. docs/models.md says when they round. With
+  `mla=gluon` and an FP8 cache, it also rounds the latent queries of decodes.
 - `cublas_gemm=on` has cuBLAS do those GEMMs, except the routed experts', in steps of over 2,048
   tokens. It needs bfloat16, a Hopper GPU and a torch for CUDA 13. FP4 and INT4 stay in Triton.
 - `sparse_prefill=on` lets up to 64 heads of a prompt's token share each row that they read. `off`

@@ -54,8 +54,8 @@ class Rotation(NamedTuple):
 class RowFormat(NamedTuple):
     """Says how a KV row of `width` channels is stored: simply as `dtype`, or packed.
 
-    A row is packed if it is `scaled` and its dtype is FP8. It then holds the FP8 channels, the last
-    `fine` channels as bfloat16, and the exponent bytes, and is padded to a multiple of 4 bytes.
+    An FP8 row is packed if it has `fine` channels or is `scaled`. It then holds the FP8 channels,
+    the last `fine` channels as bfloat16, and any exponents, padded to a multiple of 4 bytes.
     """
 
     width: int
@@ -66,13 +66,14 @@ class RowFormat(NamedTuple):
     @property
     def coarse(self) -> int:
         """The number of FP8 channels in a packed row, or 0 if the row is not packed."""
-        return self.width - self.fine if self.scaled and self.dtype.itemsize == 1 else 0
+        packed = self.dtype.itemsize == 1 and (self.scaled or self.fine)
+        return self.width - self.fine if packed else 0
 
     @property
     def row_bytes(self) -> int:
         if not self.coarse:
             return self.width * self.dtype.itemsize
-        used = self.width + self.fine + -(-self.coarse // SCALE_GROUP)
+        used = self.width + self.fine + (-(-self.coarse // SCALE_GROUP) if self.scaled else 0)
         return used + -used % 4
 
 

@@ -77,7 +77,7 @@ class V4Trial(Trial):
         self.batch = Batch(ids, inputs[0], inputs[1], self._tables, decodes, spans)
         cached = self.fp8 if shape.fp8 else self.dtype
         self.kv_format = RowFormat(shape.head_dim, cached, shape.rotated, scaled=True)
-        self.latent_format = self.kv_format._replace(width=shape.head_dim + shape.rotated)
+        self.latent_format = RowFormat(shape.head_dim + shape.rotated, cached, shape.rotated)
         self.key_format = RowFormat(shape.index_dim, cached, scaled=True)
 
     def drafted(self, *runs: tuple[int, int], heads: int = 0) -> "V4Trial":
@@ -301,6 +301,8 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
 def _absorbed_mla(trial: V4Trial, chosen: Tensor | None = None) -> Tensor:
     shape, cache = trial.shape, trial.cache(trial.latent_format, 16, lambda start, end: range(end))
     latent = trial.random(trial.tokens, shape.heads, shape.head_dim)
+    if shape.fp8:  # A kernel may round these queries, so they have no bits to lose.
+        latent = latent.to(torch.float8_e4m3fn).to(latent.dtype)
     rope = trial.random(trial.tokens, shape.heads, 3 * shape.rotated)[..., -shape.rotated :]
     return trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, trial.batch)
 

@@ -27,11 +27,13 @@ def encode(values: Tensor, form: RowFormat) -> Tensor:
     if not form.coarse:
         return values.to(form.dtype).contiguous().view(torch.uint8)
     coarse, fine = values.float().split([form.coarse, form.fine], dim=-1)
-    groups = F.pad(coarse, (0, -form.coarse % SCALE_GROUP)).unflatten(-1, (-1, SCALE_GROUP))
-    needed = groups.abs().amax(dim=-1).clamp(min=1e-4) / torch.finfo(form.dtype).max
-    exponents = (needed.view(torch.int32) + 0x7FFFFF) >> 23
-    codes = (groups * torch.exp2(127.0 - exponents)[..., None]).flatten(-2)[..., : form.coarse]
-    parts = codes.to(form.dtype), fine.bfloat16(), exponents.byte()
+    exponents = coarse[..., :0]
+    if form.scaled:
+        groups = F.pad(coarse, (0, -form.coarse % SCALE_GROUP)).unflatten(-1, (-1, SCALE_GROUP))
+        needed = groups.abs().amax(dim=-1).clamp(min=1e-4) / torch.finfo(form.dtype).max
+        exponents = (needed.view(torch.int32) + 0x7FFFFF) >> 23
+        coarse = (groups * torch.exp2(127.0 - exponents)[..., None]).flatten(-2)[..., : form.coarse]
+    parts = coarse.to(form.dtype), fine.bfloat16(), exponents.byte()
     packed = torch.cat([part.view(torch.uint8) for part in parts if part.shape[-1]], dim=-1)
     return F.pad(packed, (0, form.row_bytes - packed.shape[-1]))
 
@@ -40,8 +42,10 @@ def decode(rows: Tensor, form: RowFormat) -> Tensor:
     if not form.coarse:
         return rows.view(form.dtype).float()
     codes, fine, exponents = rows.tensor_split([form.coarse, form.width + form.fine], dim=-1)
-    scales = torch.exp2(exponents - 127.0).repeat_interleave(SCALE_GROUP, dim=-1)
-    coarse = codes.view(form.dtype).float() * scales[..., : form.coarse]
+    coarse = codes.view(form.dtype).float()
+    if form.scaled:
+        scales = torch.exp2(exponents - 127.0).repeat_interleave(SCALE_GROUP, dim=-1)
+        coarse *= scales[..., : form.coarse]
     return torch.cat([coarse, fine.view(torch.bfloat16).float()], dim=-1)
 
 

@@ -27,6 +27,7 @@ class CacheArgs(NamedTuple):
     ROW_STRIDE: Any
     WIDTH: Any
     COARSE: Any
+    SCALED: Any
     GROUP: Any
     LARGEST: Any
 
@@ -37,7 +38,7 @@ def cache_args(cache: KVCache, batch: Batch) -> CacheArgs:
     page_stride = pages.stride(0) // pages.shape[4]
     constants = table.shape[1], page_stride, *pages.shape[3:], form.width, form.coarse
     largest = torch.finfo(form.dtype).max
-    return CacheArgs(pages, table, *map(constant, (*constants, SCALE_GROUP, largest)))
+    return CacheArgs(pages, table, *map(constant, (*constants, form.scaled, SCALE_GROUP, largest)))
 
 
 @triton.jit
@@ -86,12 +87,14 @@ def load_rows(cache, slots, dtype: tl.constexpr, BLOCK: tl.constexpr, first=0):
         rows, lanes = rows[:, :, None], tl.arange(0, GROUP)[None, None, :]
         groups = first // GROUP + tl.arange(0, BLOCK // GROUP)[None, :, None]
         channels = groups * GROUP + lanes
-        # An exponent is loaded with the word around it, since a single byte cannot be prefetched.
-        byte = 2 * WIDTH - COARSE + groups
-        words = rows.to(tl.pointer_type(tl.int32)) + byte // 4
-        exponents = tl.load(words, groups * GROUP < COARSE, other=0) >> byte % 4 * 8 & 255
-        codes = tl.load(rows + channels, channels < COARSE, other=0.0).to(tl.float32)
-        values = codes * (exponents << 23).to(tl.float32, bitcast=True)
+        if cache.SCALED:
+            # An exponent is loaded with the word around it, since one byte cannot be prefetched.
+            byte = 2 * WIDTH - COARSE + groups
+            words = rows.to(tl.pointer_type(tl.int32)) + byte // 4
+            exponents = tl.load(words, groups * GROUP < COARSE, other=0) >> byte % 4 * 8 & 255
+        values = tl.load(rows + channels, channels < COARSE, other=0.0).to(tl.float32)
+        if cache.SCALED:
+            values *= (exponents << 23).to(tl.float32, bitcast=True)
         if cache.pages.dtype.element_ty == tl.float8e4b8 and dtype == tl.bfloat16:
             # gfx942 would round in software, and these products have no bits to round away.
             values = values.to(dtype, fp_downcast_rounding="rtz")
@@ -134,15 +137,16 @@ def store_row(cache, slot, values):
     if COARSE == 0:
         tl.store(row + channels, values, channels < WIDTH)
     else:
-        GROUP: tl.constexpr = min(cache.GROUP, BLOCK)
-        groups = tl.arange(0, BLOCK // GROUP)
-        coarse = tl.reshape(tl.where(channels < COARSE, values, 0.0), (BLOCK // GROUP, GROUP))
-        needed = tl.div_rn(tl.maximum(tl.max(tl.abs(coarse), axis=1), 1e-4), cache.LARGEST)
-        exponents = (needed.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
-        codes = coarse * ((254 - exponents) << 23).to(tl.float32, bitcast=True)[:, None]
-        codes = tl.reshape(codes, (BLOCK,)).to(row.dtype.element_ty)
-        tl.store(row + channels, codes, channels < COARSE)
+        codes = tl.where(channels < COARSE, values, 0.0)
+        if cache.SCALED:
+            GROUP: tl.constexpr = min(cache.GROUP, BLOCK)
+            groups, coarse = tl.arange(0, BLOCK // GROUP), codes.reshape(BLOCK // GROUP, GROUP)
+            needed = tl.div_rn(tl.maximum(tl.max(tl.abs(coarse), axis=1), 1e-4), cache.LARGEST)
+            exponents = (needed.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+            coarse *= ((254 - exponents) << 23).to(tl.float32, bitcast=True)[:, None]
+            codes = coarse.reshape(BLOCK)
+            scales = (row + 2 * WIDTH - COARSE).to(tl.pointer_type(tl.uint8)) + groups
+            tl.store(scales, exponents, groups * GROUP < COARSE)
+        tl.store(row + channels, codes.to(row.dtype.element_ty), channels < COARSE)
         fine = (row - COARSE).to(tl.pointer_type(tl.bfloat16)) + channels
         tl.store(fine, values, (channels >= COARSE) & (channels < WIDTH))
-        scales = (row + 2 * WIDTH - COARSE).to(tl.pointer_type(tl.uint8)) + groups
-        tl.store(scales, exponents, groups * GROUP < COARSE)

@@ -23,5 +23,8 @@ class MLAKernels:
             # Other cards never import these, which use the part of Gluon that is for NVIDIA.
             from engine.kernels.mla.hopper import absorbed, expanded
 
-            self.attention = functools.partial(self.attention, hopper=absorbed)
+            rounds = setup.kernels["fp8_activations"] == "on"
+            self.attention = functools.partial(
+                self.attention, hopper=absorbed, round_queries=rounds
+            )
             self.expanded_attention = functools.partial(self.expanded_attention, hopper=expanded)

@@ -233,8 +233,9 @@ def attention(
     batch: Batch,
     unpack: bool,
     hopper: Any = None,
+    round_queries: bool = False,
 ) -> Tensor:
-    """`hopper` is the module of Hopper's own kernel, if that was chosen."""
+    """`hopper` is the module of Hopper's own kernel, which alone may round queries to FP8."""
     (_, heads, latent), platform = latent_queries.shape, target.platform
     out, top_k = torch.empty_like(latent_queries), 0 if chosen is None else chosen.shape[1]
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
@@ -263,6 +264,7 @@ def attention(
                 rows,
                 chosen,
                 *arguments,
+                round_queries,
                 **target.options(hopper.WARPS),
             )
         else:

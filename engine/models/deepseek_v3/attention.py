@@ -9,6 +9,7 @@ cost more than it saves, so its key half is absorbed into their queries, and its
 applied after attention. Tokens whose rows an indexer chooses share few rows, and always absorb it.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from engine.batch import Batch, Span, upload
 from engine.kernels.deepseek_v4.operands import SCORES_BYTES
 from engine.kernels.experts.operands import GroupedWeight
 from engine.kernels.mla import MLAKernels
-from engine.kernels.operands import KVCache, Rotation
+from engine.kernels.operands import KVCache, Norm, Rotation
 from engine.layers.linear import Linear
 from engine.model_loader import WeightLoader
 from engine.model_loader.limits import context_limit
@@ -31,6 +32,7 @@ from engine.models.deepseek_v3.config import V3Config
 INNER_EPS = 1e-6
 # At V3's widths, expanding a row takes as much arithmetic as 171 tokens then save on it.
 LEAST_EXPANDED = 192
+LARGEST_IN_ANY_FP8 = torch.finfo(torch.float8_e4m3fnuz).max
 
 
 class LatentAttention:
@@ -65,7 +67,10 @@ class LatentAttention:
         def dequantize() -> None:
             weight = stored.method.weight
             assert isinstance(weight, GroupedWeight)
-            self._kv_b.copy_(weight.read(0).view_as(self._kv_b))
+            matrix = weight.read(0)
+            if loader.kv_dtype.itemsize == 1:
+                matrix = matrix * _take_gain(self.kv_norm)
+            self._kv_b.copy_(matrix.view_as(self._kv_b))
 
         loader.after_load.append(dequantize)
         loader.reserve_activations(
@@ -121,6 +126,17 @@ class LatentAttention:
         latent = _per_head(queries[..., :nope], self._kv_b[:, :nope])
         attended = self._kernels.attention(latent, queries[..., nope:], scale, cache, chosen, batch)
         return _per_head(attended, self._kv_b[:, nope:].mT)
+
+
+def _take_gain(norm: Norm) -> Tensor:
+    """Make a norm's results fit FP8 with no scales, and return the factors that restore them.
+
+    Without its gain, no channel of a normalized row is larger than the root of their number.
+    """
+    headroom = 2.0 ** math.floor(math.log2(LARGEST_IN_ANY_FP8 / len(norm.weight) ** 0.5))
+    gain = norm.weight.float() / headroom
+    norm.weight.fill_(headroom)
+    return gain
 
 
 class _Forms(NamedTuple):

@@ -83,7 +83,7 @@ class DeepseekV3(Model):
         self, loader: WeightLoader, prefix: str, layers: Sequence[int], indexing: Sequence[int]
     ) -> None:
         config, dtype, rope = self.config, loader.kv_dtype, self.config.qk_rope_head_dim
-        groups = {"latent": (layers, RowFormat(config.kv_lora_rank + rope, dtype, rope, True))}
+        groups = {"latent": (layers, RowFormat(config.kv_lora_rank + rope, dtype, fine=rope))}
         if config.indexer:
             groups["indexer"] = indexing, RowFormat(config.indexer.index_head_dim, dtype, 0, True)
         for name, (members, form) in groups.items():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from tests.engine.deepseek_v4.test_checkpoints import our_logits
 from tests.engine.distributed.test_graphs import drafts_of_three_requests
 from tests.engine.distributed.test_tokens import GREEDY, assert_answers
 from tests.engine.driver import Driver, small_runner
+from tests.engine.models.test_loading import edit_weights
 from tests.engine.spec_decode.injection import inject_drafts
 from tests.engine.spec_decode.test_head import DRAFTS, assert_drafts_match, watch_head
 from tests.support.oracle import assert_greedy, oracle_logits, random_prompt
@@ -98,8 +100,17 @@ def test_an_fp8_checkpoint_equals_transformers_on_its_dequantized_weights(tmp_pa
     torch.testing.assert_close(our_logits(folder, prompt), expected, atol=1e-4, rtol=0)
 
 
-def test_an_fp8_cache_moves_the_logits_a_little(tmp_path):
+@pytest.mark.parametrize("gain", [1, 1e-5, 1e5])
+def test_an_fp8_cache_moves_the_logits_a_little(tmp_path, gain):
+    """Half of the latent channels get this gain, beyond FP8's range, and kv_b_proj undoes it."""
+
+    def shift_gain(tensors):
+        for name, tensor in tensors.items():
+            if "kv_a_layernorm" in name or "kv_b_proj" in name:
+                tensor[..., ::2] *= gain if "layernorm" in name else 1 / gain
+
     folder, prompt = save_tiny(tmp_path, "v3"), random_prompt(60)
+    edit_weights(Path(folder), shift_gain)
     exact, rounded = our_logits(folder, prompt), our_logits(folder, prompt, kv_cache_dtype="fp8")
     assert 1e-3 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.1
 

@@ -18,9 +18,9 @@ pytestmark = pytest.mark.gpu
 either_cache = pytest.mark.parametrize("fp8", [False, True])
 
 
-def both_ways(compute, shape):
+def both_ways(compute, shape, **kernels):
     """The default kernel's result and the reference's. Rows that are not live hold NaN."""
-    setups = setup_for(), setup_for(kernels={"mla": "torch"})
+    setups = setup_for(kernels=kernels), setup_for(kernels={"mla": "torch"})
     return [compute(V4Trial(setup, shape)) for setup in setups]
 
 
@@ -29,8 +29,10 @@ def latent_cache(trial, page_rows=16):
 
 
 def absorbed_inputs(trial):
+    """Rounding to FP8 leaves these queries as they are."""
     heads = trial.tokens, trial.shape.heads
-    return trial.random(*heads, 512), trial.random(*heads, 64), 0.1, latent_cache(trial)
+    latent = trial.random(*heads, 512).to(torch.float8_e4m3fn).bfloat16()
+    return latent, trial.random(*heads, 64), 0.1, latent_cache(trial)
 
 
 def absorbed(trial):
@@ -66,8 +68,6 @@ def test_decodes_at_the_edges_of_tiles_and_splits(fp8, heads):
 
 @pytest.mark.parametrize("page_rows", [1, 17, 64])
 def test_packed_pages_of_any_size(page_rows):
-    """With an odd size, the trial's layer is aligned to only 8 bytes."""
-
     def attend(trial):
         inputs = *absorbed_inputs(trial)[:3], latent_cache(trial, page_rows)
         return trial.mla.attention(*inputs, None, trial.batch)
@@ -87,7 +87,7 @@ def test_padding_beside_a_split_decode_gives_zeros(fp8):
         assert real.isfinite().all() and real.any() and not padding.any()
 
 
-def test_every_fp8_code_is_widened_exactly_at_any_scale():
+def test_every_fp8_code_is_widened_exactly():
     """A token that sees one row returns that row."""
 
     def attend(trial):
@@ -96,10 +96,40 @@ def test_every_fp8_code_is_widened_exactly_at_any_scale():
         codes[codes % 128 == 127] = 0  # These are NaN.
         rows = cache.pages.view(torch.uint8)
         rows[..., :512] = codes.byte().cuda()
-        rows[..., 640:] = torch.tensor([105, 110, 120, 126, 127, 135, 150, 170]).byte().cuda()
         return trial.mla.attention(0 * inputs[0], 0 * inputs[1], 0.1, cache, None, trial.batch)
 
     assert torch.equal(*both_ways(attend, V4Shape(fp8=True, decode_positions=(0,), chunks=())))
+
+
+@pytest.mark.parametrize(("rounds", "most_error"), [("on", 0.06), ("off", 0.005)])
+@pytest.mark.parametrize("size", [1e-4, 1, 1e4])
+def test_queries_of_any_size_are_rounded_only_with_fp8_activations(rounds, most_error, size):
+    def attend(trial):
+        _, rope, scale, cache = absorbed_inputs(trial)
+        latent = size * trial.random(trial.tokens, 100, 512)
+        latent[:, ::3] /= 50  # Each head must have a scale of its own.
+        return trial.mla.attention(latent, size * rope, scale / size, cache, None, trial.batch)
+
+    shape = V4Shape(heads=100, fp8=True, decode_positions=(3, 200, 5000), chunks=())
+    actual, expected = (each.float() for each in both_ways(attend, shape, fp8_activations=rounds))
+    assert most_error / 10 < (actual - expected).norm() / expected.norm() < most_error
+
+
+@either_cache
+@pytest.mark.parametrize("rise", [-60, -12, 12, 60])
+def test_scores_that_rise_or_fall_through_a_long_context(fp8, rise):
+    """Enough tokens read it that each is one split, so its sums are rescaled or grow stale."""
+
+    def attend(trial):
+        latent, rope, scale, cache = absorbed_inputs(trial)
+        rotated_keys = cache.pages[:, 0, cache.layer, 0].view(torch.bfloat16)[..., -64:]
+        pages = trial.batch.tables[0].long()
+        ramp = torch.linspace(0, rise, pages.shape[1]).cuda().bfloat16()
+        rotated_keys[pages, :, 0], rope[..., 0] = ramp[:, None], 1 / scale
+        return trial.mla.attention(latent / 8, rope, scale, cache, None, trial.batch)
+
+    shape = V4Shape(heads=128, fp8=fp8, decode_positions=(3000,) * 70, chunks=())
+    assert_each_token_matches(*both_ways(attend, shape))
 
 
 @pytest.mark.parametrize("most_rows", [100, 384, 100_000])

@@ -43,19 +43,6 @@ def test_hoppers_own_mla_compiles_with_the_oldest_and_the_newest_gluon(request, 
     assert max(built.values()) <= hopper.shared_memory
 
 
-def _in_odd_pages(trial):
-    """The trial's layer is then aligned to only 8 bytes."""
-    cache = trial.cache(trial.latent_format, 17, lambda start, end: range(end))
-    queries = trial.random(trial.tokens, 64, 512), trial.random(trial.tokens, 64, 64)
-    yield trial.mla.attention(*queries, 1.0, cache, None, trial.batch)
-
-
-def test_hoppers_own_mla_compiles_for_an_odd_block_size(compiling):
-    trials = ("odd",), "bfloat16", {"odd": _in_odd_pages}, V4Trial, "gluon"
-    built = compiling(compile_kernels, PLATFORMS["sm_90"], replace(PACKED, chunks=()), *trials)
-    assert "hopper_mla" in dict(built)
-
-
 @pytest.mark.slow
 def test_mla_fits_a_card_after_hopper(compiling):
     b200 = replace(PLATFORMS["sm_90"], arch="sm_100", capability=100)

@@ -1,4 +1,4 @@
-"""No kernel's assembly for Hopper has the race that Triton 3.6 can put into a pipelined loop."""
+"""Hopper's assembly has no spills in MLA, nor the race that Triton 3.6 can put into a loop."""
 
 from dataclasses import replace
 from unittest import mock
@@ -53,6 +53,27 @@ def quantized_gemms(setup, bits):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantized_gemms_have_no_hazard(triton_3_6, bits):  # noqa: F811
     assert triton_3_6(hazards, "sm_90", quantized_gemms, bits) == [[], []]
+
+
+def spills_of_mla(fp8, rounds):
+    """Says for each of Hopper's own kernels whether it stores registers in local memory."""
+    platform, found = PLATFORMS["sm_90"], {}
+    kernels = gpu_kernels(platform) | {"fp8_activations": rounds}
+    setup = ResolvedConfig(EngineConfig(folder=""), platform, "bfloat16", 1, 1, 1, kernels, False)
+
+    def note(name, _, binary):
+        if name.startswith("hopper"):
+            found[name] = found.get(name) or " STL" in disassemble(binary.asm["cubin"])
+
+    with launches_only_compile(platform, note):
+        list(V4_TRIALS["mla"](V4Trial(setup, V4Shape(fp8=fp8, chunks=((0, 2),)))))
+    return found
+
+
+@pytest.mark.parametrize(("fp8", "rounds"), [(False, "on"), (True, "on"), (True, "off")])
+def test_hoppers_own_mla_spills_nothing(triton_3_6, fp8, rounds):  # noqa: F811
+    found = triton_3_6(spills_of_mla, fp8, rounds)
+    assert found == {"hopper_mla": False, "hopper_expanded_mla": False}
 
 
 def trials(setup, operation, fp8):

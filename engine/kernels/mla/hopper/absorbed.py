@@ -1,44 +1,48 @@
 """The absorbed form, for 64 heads at a time. It divides a step as the portable kernel does.
 
-Four warps load a tile of rows, four score it, and eight add up its values. So the matrix units work
-on one tile while the next is loaded and widened.
+Four warps load a tile of rows, four score it, and two groups of four add up its values. So the
+matrix units work on one tile while the next ones are loaded.
 """
 
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from engine.kernels.launch import await_inputs, tl
+from engine.kernels.launch import await_inputs
 from engine.kernels.mla.hopper.loading import (
     BLOCK,
     LATENT,
+    LOADING_THREADS,
     ROTATED,
-    finish_copies,
-    load_tiles,
-    start_copy,
+    load_queries,
+    load_rows,
 )
-from engine.kernels.mla.hopper.pipeline import (
-    gl,
-    gluon,
-    new_event,
-    publish,
-    signal,
-    start_scores,
-    wait,
-)
+from engine.kernels.mla.hopper.pipeline import gl, gluon, new_event, publish
+from engine.kernels.mla.hopper.scoring import score
+from engine.kernels.mla.hopper.values import add_bfloat16, add_fp8
 from engine.kernels.mla.splits import count_splits, rows_seen
 
-WARPS = 8  # These add up the values. The kernel starts the others itself.
+WARPS = 4  # These add up the first half of the values. The kernel starts the others itself.
 
 
 class Tiles(NamedTuple):
     """What a program keeps in shared memory."""
 
-    queries: Any
+    queries: Any  # These are [term, head, channel], and the terms add up to the queries.
     rope_queries: Any
     rows: Any
     rope_keys: Any  # Once a tile is scored, its softmax weights take the place of these.
-    factors: Any  # Two buffers rescale the sums so far, and a third normalizes them in the end.
+    alphas: Any  # These rescale the sums so far.
+    head_factors: Any  # At first these scale FP8 queries, and in the end they normalize the sums.
+
+
+class Operands(NamedTuple):
+    """Where a run's first head lies in each tensor."""
+
+    queries: Any
+    rope_queries: Any
+    out: Any
+    partials: Any
 
 
 class Events(NamedTuple):
@@ -70,75 +74,33 @@ def suits(latent_queries: Tensor, rope_queries: Tensor) -> bool:
 
 
 @gluon.jit
-def _score(
-    tiles, events, split, first_end, lse,
-    HEADS: gl.constexpr, LONGEST: gl.constexpr, SCALE: gl.constexpr,
-):  # fmt: skip
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
-    by_head: gl.constexpr = gl.SliceLayout(1, layout)
-    heads = split.first_head + gl.arange(0, BLOCK, by_head)
-    lanes = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))
-    # Each head sees the rows before its own end, and all see those before the first token's.
-    ends = (first_end + heads // HEADS)[:, None] if LONGEST > 1 else first_end
-    # A padding token ends with these values, and so gives zeros.
-    m_i = gl.full([BLOCK], -1e30, gl.float32, by_head)
-    l_i = gl.full([BLOCK], 1.0, gl.float32, by_head)
-    wait(events.queries_loaded, 0)
-    for turn in range(split.turns):
-        rows, rope_keys = tiles.rows.index(turn & 1), tiles.rope_keys.index(turn & 1)
-        wait(events.loaded, turn)
-        # In the loading warps, this fence would also wait for the next tile's loads.
-        gl.nvidia.hopper.fence_async_shared()
-        scoring = start_scores(tiles.queries, tiles.rope_queries, rows, rope_keys, layout)
-        scores = gl.nvidia.hopper.warpgroup_mma_wait(0, [scoring])
-        start = split.first + turn * split.stride
-        if start + BLOCK > first_end:
-            scores = gl.where((start + lanes)[None, :] < ends, scores, float("-inf"))
-        m_new = gl.maximum(m_i, gl.max(scores, axis=1) * SCALE)
-        weights, alpha = gl.exp2(scores * SCALE - m_new[:, None]), gl.exp2(m_i - m_new)
-        tl.debug_barrier()  # Other warps may still be reading the rotated keys.
-        rope_keys.store(weights.to(rope_keys.dtype))
-        tiles.factors.index(turn & 1).store(alpha)
-        publish(events.scored, turn)
-        m_i, l_i = m_new, l_i * alpha + gl.sum(weights, axis=1)
-    tiles.factors.index(2).store(1 / l_i)
-    signal(events.all_scored, 0)
-    if not split.is_whole:
-        gl.store(lse + heads * gl.num_programs(1), m_i + gl.log2(l_i), heads < split.end_head)
+def _allocate_tiles(dtype: gl.constexpr, ROUND_QUERIES: gl.constexpr):
+    BITS: gl.constexpr = dtype.primitive_bitwidth
+    TERMS: gl.constexpr = 1 if BITS == 16 or ROUND_QUERIES else 2
+    # Four buffers fit only beside queries of 8 bits, and counting to three would take a register.
+    BUFFERS: gl.constexpr = 4 if TERMS * BITS == 8 else 2
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    in_order: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return Tiles(
+        gl.allocate_shared_memory(dtype, [TERMS, BLOCK, LATENT], gl.NVMMASharedLayout(128, BITS)),
+        gl.allocate_shared_memory(gl.bfloat16, [BLOCK, ROTATED], swizzled),
+        gl.allocate_shared_memory(gl.bfloat16, [BUFFERS, BLOCK, LATENT * BITS // 16], swizzled),
+        gl.allocate_shared_memory(gl.bfloat16, [BUFFERS, BLOCK, ROTATED], swizzled),
+        gl.allocate_shared_memory(gl.float32, [BUFFERS, BLOCK], in_order),
+        gl.allocate_shared_memory(gl.float32, [BLOCK], in_order),
+    )
 
 
 @gluon.jit
-def _accumulate(
-    tiles, events, split, queries, rope_queries, out, partials, ROPE_STRIDE: gl.constexpr
-):
-    flat: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])
-    heads = split.first_head + gl.arange(0, BLOCK, gl.SliceLayout(1, flat))[:, None]
-    real_heads = gl.minimum(heads, split.end_head - 1)
-    start_copy(tiles.queries, queries + real_heads * LATENT)
-    start_copy(tiles.rope_queries, rope_queries + real_heads * ROPE_STRIDE)
-    finish_copies()
+def _accumulate(tiles, events, split, operands, ROPE_STRIDE: gl.constexpr, GROUP: gl.constexpr):
+    """Each of two groups loads half of the heads' queries, and adds up half of the channels."""
+    queries, rope_queries, out, partials = operands
+    load_queries(tiles, split, queries, rope_queries, ROPE_STRIDE, GROUP * BLOCK // 2)
     publish(events.queries_loaded, 0)
-
-    # The assembler fits each instruction in the 128 registers that a thread has at the launch.
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16])
-    by_head: gl.constexpr = gl.SliceLayout(1, layout)
-    acc = gl.zeros([BLOCK, LATENT], gl.float32, layout)
-    for turn in range(split.turns):
-        wait(events.scored, turn)
-        acc *= tiles.factors.index(turn & 1).load(by_head)[:, None]
-        weights = tiles.rope_keys.index(turn & 1)
-        acc = gl.nvidia.hopper.warpgroup_mma(weights, tiles.rows.index(turn & 1), acc)
-        signal(events.free, turn)
-    wait(events.all_scored, 0)
-    acc *= tiles.factors.index(2).load(by_head)[:, None]
-    if split.is_whole:
-        tiles.queries.store(acc.to(tiles.queries.dtype))  # From there, threads store whole vectors.
-        dims = gl.arange(0, LATENT, gl.SliceLayout(0, flat))[None, :]
-        gl.store(out + heads * LATENT + dims, tiles.queries.load(flat), heads < split.end_head)
+    if tiles.queries.dtype == gl.bfloat16:
+        add_bfloat16(tiles, events, split, out, partials, GROUP * LATENT // 2)
     else:
-        own = split.first_head + gl.arange(0, BLOCK, by_head)[:, None]
-        channels = gl.arange(0, LATENT, gl.SliceLayout(0, layout))[None, :]
-        gl.store(partials + own * gl.num_programs(1) * LATENT + channels, acc, own < split.end_head)
+        add_fp8(tiles, events, split, out, partials, GROUP * LATENT // 2)
 
 
 @gluon.jit(do_not_specialize=["first_token"])
@@ -162,6 +124,7 @@ def hopper_mla(
     SCALE: gl.constexpr,
     CORES: gl.constexpr,
     BLOCK_T: gl.constexpr,
+    ROUND_QUERIES: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ):
     PARTS: gl.constexpr = (LONGEST * HEADS + BLOCK - 1) // BLOCK
@@ -173,7 +136,7 @@ def hopper_mla(
     length = gl.to_tensor(1) if run_lengths is None else gl.load(run_lengths + token)
     if first_head >= length * HEADS:
         return
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [8], [0])
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     splits = count_splits(
         positions, run_lengths, split_counts, first_token, first_end, length,
         first_head + gl.arange(0, BLOCK, layout), gl.arange(0, BLOCK_T, layout),
@@ -187,30 +150,30 @@ def hopper_mla(
 
     if chosen is not None:
         chosen += token * TOP_K
-    queries += token * HEADS * LATENT
-    rope_queries += token * HEADS * ROPE_STRIDE
-    out += token * HEADS * LATENT
-    part = index * HEADS * gl.num_programs(1) + gl.program_id(1)
-    partials += part * LATENT
-
-    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    tiles = Tiles(
-        gl.allocate_shared_memory(gl.bfloat16, [BLOCK, LATENT], swizzled),
-        gl.allocate_shared_memory(gl.bfloat16, [BLOCK, ROTATED], swizzled),
-        gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, LATENT], swizzled),
-        gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, ROTATED], swizzled),
-        gl.allocate_shared_memory(gl.float32, [3, BLOCK], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+    head, part = token * HEADS, index * HEADS * gl.num_programs(1) + gl.program_id(1)
+    operands = Operands(
+        queries + head * LATENT,
+        rope_queries + head * ROPE_STRIDE,
+        out + head * LATENT,
+        partials + part * LATENT,
     )
-    events = Events(new_event(1), new_event(1), new_event(1), new_event(1), new_event(1))
+    tiles = _allocate_tiles(cache.pages.dtype.element_ty, ROUND_QUERIES)
+    BUFFERS: gl.constexpr = tiles.rows.shape[0]
+    events = Events(
+        new_event(1, SIGNALS=2),
+        new_event(BUFFERS, LOADING_THREADS),
+        new_event(BUFFERS),
+        new_event(BUFFERS, SIGNALS=2),
+        new_event(1),
+    )
     gl.warp_specialize(
         [
-            (
-                _accumulate,
-                (tiles, events, split, queries, rope_queries, out, partials, ROPE_STRIDE),
-            ),
-            (_score, (tiles, events, split, first_end, lse + part, HEADS, LONGEST, SCALE)),
-            (load_tiles, (tiles, events, split, cache, req_index, chosen)),
+            (_accumulate, (tiles, events, split, operands, ROPE_STRIDE, 0)),
+            (_accumulate, (tiles, events, split, operands, ROPE_STRIDE, 1)),
+            (score, (tiles, events, split, first_end, lse + part, HEADS, LONGEST, SCALE)),
+            (load_rows, (tiles, events, split, cache, req_index, chosen)),
         ],
-        worker_num_warps=[4, 4],
-        worker_num_regs=[64, 128],  # The threads of `_accumulate` then grow to 160.
+        worker_num_warps=[4, 4, 4],
+        # The first group gets the rest of 512, and so as many as the second.
+        worker_num_regs=[192, 96, 32] if cache.COARSE else [184, 104, 40],
     )

@@ -18,6 +18,9 @@ from engine.kernels.mla.hopper.pipeline import (
     start_scores,
     tma_load,
     wait,
+    wait_to_reuse,
+    warpgroup_mma,
+    warpgroup_mma_wait,
 )
 
 # A tile has this many queries and keys. A head has as many channels, and half as many rotated ones.
@@ -47,6 +50,7 @@ class QueryTile(NamedTuple):
 
     offset: Any
     count: Any
+    first_row: Any
     rows: Any
     diagonal: Any  # The first query is level with this row.
     turns: Any
@@ -65,16 +69,24 @@ def describe(rows: Tensor) -> Any:
 
 
 @gluon.jit
-def _load(tiles, events, expanded, rope_keys, first_row, turns):
-    column = gl.program_id(1) * 2 * BLOCK
-    for turn in range(turns):
-        row, buffer = first_row + turn * BLOCK, turn & 1
-        wait(events.keys_free, turn - 2)
+def _read_tile(plan):
+    offset, count, position = gl.load(plan), gl.load(plan + 1), gl.load(plan + 2)
+    first_row, first, rows = gl.load(plan + 3), gl.load(plan + 4), gl.load(plan + 5)
+    turns = gl.cdiv(gl.minimum(rows, position - first + count), BLOCK)
+    return QueryTile(offset, count, first_row, rows, position - first, turns, first > 0)
+
+
+@gluon.jit
+def _load(tiles, events, plan, expanded, rope_keys):
+    tile, column = _read_tile(plan), gl.program_id(1) * 2 * BLOCK
+    for turn in range(tile.turns):
+        row, buffer = tile.first_row + turn * BLOCK, turn & 1
+        wait_to_reuse(events.keys_free, turn)
         loaded = events.keys_loaded.index(buffer)
         gl.nvidia.hopper.mbarrier.expect(loaded, 2 * BLOCK * (BLOCK + HALF))  # It counts bytes.
         tma_load(expanded, [row, column], loaded, tiles.keys.index(buffer))
         tma_load(rope_keys, [row, 0], loaded, tiles.rope_keys.index(buffer))
-        wait(events.values_free, turn - 2)
+        wait_to_reuse(events.values_free, turn)
         loaded = events.values_loaded.index(buffer)
         gl.nvidia.hopper.mbarrier.expect(loaded, 2 * BLOCK * BLOCK)
         tma_load(expanded, [row, column + BLOCK], loaded, tiles.value_rows.index(buffer))
@@ -112,19 +124,20 @@ def _softmax(scores, m_i, l_i, last, SCALE: gl.constexpr, MASKED: gl.constexpr):
 
 @gluon.jit
 def _attend(
-    tiles, events, tile, queries, carried, lse, out,
+    tiles, events, plan, queries, carried, lse, out,
     FIRST: gl.constexpr, HEADS: gl.constexpr, SCALE: gl.constexpr,
 ):  # fmt: skip
     """Take half of the tile's queries, from the FIRST on."""
+    tile = _read_tile(plan)
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     operand: gl.constexpr = gl.DotOperandLayout(0, layout, 2)
     loading: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
     queries += _heads_of(tile, FIRST + gl.arange(0, HALF, loading), HEADS)[:, None] * (BLOCK + HALF)
     steps = FIRST + gl.arange(0, HALF, gl.SliceLayout(1, layout))
     own = _heads_of(tile, steps, HEADS)
-    results = own[:, None] * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
+    channels = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
     # The earlier passes count as one key, whose score is their log-sum-exp.
-    acc = gl.load(carried + results, tile.resumes, 0.0)
+    acc = gl.load(carried + own[:, None] * BLOCK + channels, tile.resumes, 0.0)
     m_i = gl.load(lse + own, tile.resumes, -1e30)
     l_i = gl.full([HALF], 1.0, gl.float32, gl.SliceLayout(1, layout))
     query, rope_query = _to_shared(queries, BLOCK), _to_shared(queries + BLOCK, HALF)
@@ -134,7 +147,7 @@ def _attend(
     last, last_turn = gl.minimum(tile.diagonal + steps, tile.rows - 1), tile.turns - 1
     wait(events.keys_loaded, 0)
     scoring = _start_scores_of_turn(query, rope_query, tiles, 0, layout)
-    scores = gl.nvidia.hopper.warpgroup_mma_wait(0, [scoring])
+    scores = warpgroup_mma_wait(0, [scoring])
     signal(events.keys_free, 0)
     weights, alpha, m_i, l_i = _softmax(scores, m_i, l_i, last, SCALE, True)
     held = gl.convert_layout(weights.to(gl.bfloat16), operand)
@@ -146,21 +159,23 @@ def _attend(
             acc *= alpha[:, None]
             wait(events.values_loaded, turn - 1)
             values = tiles.value_rows.index(turn - 1 & 1)
-            adding = gl.nvidia.hopper.warpgroup_mma(held, values, acc, is_async=True)
-            scores = gl.nvidia.hopper.warpgroup_mma_wait(1, [scoring])
+            adding = warpgroup_mma(held, values, acc, is_async=True)
+            scores = warpgroup_mma_wait(1, [scoring])
             signal(events.keys_free, turn)
             weights, alpha, m_i, l_i = _softmax(
                 scores, m_i, l_i, last - turn * BLOCK, SCALE, masked
             )
             # Without this wait here, the assembler would put off the softmax until after the sum.
             wait(events.keys_loaded, gl.minimum(turn + 1, last_turn))
-            acc, held, weights = gl.nvidia.hopper.warpgroup_mma_wait(0, [adding, held, weights])
+            acc, held, weights = warpgroup_mma_wait(0, [adding, held, weights])
             signal(events.values_free, turn - 1)
             held = gl.convert_layout(weights.to(gl.bfloat16), operand)
     wait(events.values_loaded, last_turn)
     values = tiles.value_rows.index(last_turn & 1)
-    acc = gl.nvidia.hopper.warpgroup_mma(held, values, acc * alpha[:, None]) * (1 / l_i)[:, None]
-    real = steps < tile.count
+    acc = warpgroup_mma(held, values, acc * alpha[:, None]) * (1 / l_i)[:, None]
+    tile = _read_tile(plan)  # There are no registers to keep the addresses in until now.
+    own, real = _heads_of(tile, steps, HEADS), steps < tile.count
+    results = own[:, None] * BLOCK + channels
     if tile.diagonal + tile.count <= tile.rows:
         gl.store(out + results, acc, real[:, None])
     else:
@@ -187,20 +202,16 @@ def hopper_expanded_mla(
         gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, HALF], rope_keys.layout),
         gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, BLOCK], expanded.layout),
     )
-    events = Events(new_event(1), new_event(2), new_event(1), new_event(2))
+    events = Events(new_event(2), new_event(2, SIGNALS=2), new_event(2), new_event(2, SIGNALS=2))
     gl.nvidia.hopper.fence_async_shared()  # TMA must see the new barriers.
     await_inputs(DEPENDENT)
     plan += 6 * gl.program_id(0)
-    offset, count, position = gl.load(plan), gl.load(plan + 1), gl.load(plan + 2)
-    base, first, rows = gl.load(plan + 3), gl.load(plan + 4), gl.load(plan + 5)
-    turns = gl.cdiv(gl.minimum(rows, position - first + count), BLOCK)
-    tile = QueryTile(offset, count, rows, position - first, turns, first > 0)
     gl.warp_specialize(
         [
-            (_attend, (tiles, events, tile, queries, carried, lse, out, 0, HEADS, SCALE)),
-            (_attend, (tiles, events, tile, queries, carried, lse, out, HALF, HEADS, SCALE)),
-            (_load, (tiles, events, expanded, rope_keys, base, turns)),
+            (_attend, (tiles, events, plan, queries, carried, lse, out, 0, HEADS, SCALE)),
+            (_attend, (tiles, events, plan, queries, carried, lse, out, HALF, HEADS, SCALE)),
+            (_load, (tiles, events, plan, expanded, rope_keys)),
         ],
         worker_num_warps=[4, 1],
-        worker_num_regs=[232, 40],
+        worker_num_regs=[240, 24],
     )

@@ -1,9 +1,11 @@
 """What both kernels are made of: asynchronous copies and products, and the barriers between them.
 
-A program passes two buffers of keys from one group of warps to the next. Turn `t` uses buffer
-`t % 2`. Each event, such as "loaded", has a barrier for each buffer.
+A program passes tiles of keys from one group of warps to the next, through a ring of buffers that
+its turns use in order. Each event, such as "loaded", has a barrier for each buffer.
 """
 
+import contextlib
+import operator
 from typing import Any
 
 from engine.kernels.launch import tl
@@ -12,38 +14,57 @@ from hardware.vendor import gluon_modules, has_gluon
 gluon, gl = gluon_modules()
 
 
-def _async_load(module: str) -> Any:
-    """Triton 3.6 knows these copies into shared memory only by a name that later ones refuse."""
-    if not has_gluon():
-        return None
-    found = getattr(gl.nvidia.hopper, module)
-    return getattr(found, "async_load", None) or found.async_copy_global_to_shared
+def _builtin(*paths: str) -> Any:
+    """Find one of Gluon's functions, which some versions of Triton know only by an older name."""
+    for path in paths if has_gluon() else ():
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(path)(gl)
+    return None
 
 
-async_load, tma_load = _async_load("async_copy"), _async_load("tma")
+async_load, tma_load = (
+    _builtin(f"{module}.async_load", f"{module}.async_copy_global_to_shared")
+    for module in ("nvidia.hopper.async_copy", "nvidia.hopper.tma")
+)
+reinterpret = _builtin(
+    "shared_memory_descriptor.reinterpret", "shared_memory_descriptor._reinterpret"
+)
+warpgroup_mma = _builtin("nvidia.hopper.warpgroup_mma")
+warpgroup_mma_wait = _builtin("nvidia.hopper.warpgroup_mma_wait")
 
 
 @gluon.jit
-def new_event(SIGNALS: gl.constexpr):
+def buffer_of(ring, turn):
+    return ring.index((gl.to_tensor(turn).to(gl.uint32) % ring.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def new_event(BUFFERS: gl.constexpr, SIGNALS: gl.constexpr = 1):
     """Return the barriers of an event that has happened once it has this many signals."""
     layout: gl.constexpr = gl.nvidia.hopper.mbarrier.MBarrierLayout()
-    barriers = gl.allocate_shared_memory(gl.int64, [2, 1], layout)
-    for buffer in gl.static_range(2):
+    barriers = gl.allocate_shared_memory(gl.int64, [BUFFERS, 1], layout)
+    for buffer in gl.static_range(BUFFERS):
         gl.nvidia.hopper.mbarrier.init(barriers.index(buffer), SIGNALS)
     return barriers
 
 
 @gluon.jit
 def wait(event, turn):
-    """Wait for a turn's event. Those of turns -2 and -1 count as having happened."""
-    gl.nvidia.hopper.mbarrier.wait(event.index(turn & 1), turn >> 1 & 1)
+    phase = gl.to_tensor(turn).to(gl.uint32) // event.shape[0] & 1
+    gl.nvidia.hopper.mbarrier.wait(buffer_of(event, turn), phase.to(gl.int32))
+
+
+@gluon.jit
+def wait_to_reuse(event, turn):
+    """Wait for the event of the last turn with the same buffer, if there was one."""
+    wait(event, turn + event.shape[0])  # A barrier knows only whether its phase is odd.
 
 
 @gluon.jit
 def signal(event, turn):
     """One thread signals for its whole group, so it must first wait for the others."""
     tl.debug_barrier()
-    gl.nvidia.hopper.mbarrier.arrive(event.index(turn & 1))
+    gl.nvidia.hopper.mbarrier.arrive(buffer_of(event, turn))
 
 
 @gluon.jit
@@ -58,9 +79,5 @@ def start_scores(queries, rope_queries, keys, rope_keys, layout: gl.constexpr):
     """Start multiplying tiles in shared memory. `warpgroup_mma_wait` returns the scores."""
     SHAPE: gl.constexpr = [queries.shape[0], keys.shape[0]]
     scores = gl.full(SHAPE, 0, gl.float32, layout)
-    scores = gl.nvidia.hopper.warpgroup_mma(
-        queries, keys.permute((1, 0)), scores, use_acc=False, is_async=True
-    )
-    return gl.nvidia.hopper.warpgroup_mma(
-        rope_queries, rope_keys.permute((1, 0)), scores, is_async=True
-    )
+    scores = warpgroup_mma(queries, keys.permute((1, 0)), scores, use_acc=False, is_async=True)
+    return warpgroup_mma(rope_queries, rope_keys.permute((1, 0)), scores, is_async=True)

@@ -1,0 +1,125 @@
+"""Adds up half of the absorbed form's channels in a group of four warps, and stores the result."""
+
+from engine.kernels.mla.hopper.loading import BLOCK, LATENT
+from engine.kernels.mla.hopper.pipeline import (
+    buffer_of,
+    gl,
+    gluon,
+    reinterpret,
+    signal,
+    wait,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+HALF, QUARTER = gl.constexpr(LATENT.value // 2), gl.constexpr(LATENT.value // 4)
+# $2 has a pair of FP8 channels from each of two rows. $0 gets both rows' even channel as float16,
+# and $1 their odd one.
+WIDENING_CODE = gl.constexpr("""{
+    .reg .b32 sorted; .reg .b16 even, odd;
+    prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
+    cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
+}""")
+
+
+@gluon.jit
+def _must_rescale(tiles, turn):
+    """Each warp reads all heads' factors, so that it need not ask the others."""
+    alphas = buffer_of(tiles.alphas, turn).load(gl.BlockedLayout([2], [32], [4], [0]))
+    return gl.max((alphas != 1).to(gl.int32), axis=0) > 0
+
+
+@gluon.jit
+def _store(sums, start, stride, split):
+    """Store `sums` [head, channel]. The heads are `stride` apart, with head 0 at `start`."""
+    layout: gl.constexpr = sums.type.layout
+    heads = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
+    channels = gl.arange(0, sums.shape[1], gl.SliceLayout(0, layout))[None, :]
+    start += split.first_head * stride
+    gl.store(start + heads * stride + channels, sums, heads < split.end_head - split.first_head)
+
+
+@gluon.jit
+def add_bfloat16(tiles, events, split, out, partials, FIRST: gl.constexpr):
+    # The assembler fits each instruction in the 128 registers that a thread has at the launch.
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
+    by_head: gl.constexpr = gl.SliceLayout(1, layout)
+    acc = gl.zeros([BLOCK, HALF], gl.float32, layout)
+    for turn in range(split.turns):
+        wait(events.scored, turn)
+        if _must_rescale(tiles, turn):
+            acc *= buffer_of(tiles.alphas, turn).load(by_head)[:, None]
+        values = buffer_of(tiles.rows, turn).slice(FIRST, HALF, dim=1)
+        acc = warpgroup_mma(buffer_of(tiles.rope_keys, turn), values, acc)
+        signal(events.free, turn)
+    wait(events.all_scored, 0)
+    acc *= tiles.head_factors.load(by_head)[:, None]
+    if split.is_whole:  # By way of shared memory, threads can store whole vectors.
+        staged = tiles.queries.index(0).slice(FIRST, HALF, dim=1)
+        staged.store(acc.to(staged.dtype))
+        vectors: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+        _store(staged.load(vectors), out + FIRST, LATENT, split)
+    else:
+        _store(acc, partials + FIRST, gl.num_programs(1) * LATENT, split)
+
+
+@gluon.jit
+def _load_pairs(rows, FIRST: gl.constexpr, layout: gl.constexpr):
+    """Load a quarter of the codes as [pair, row]. Hopper transposes only 16 bits at a time."""
+    pairs = rows.slice(FIRST // 2, QUARTER // 2, dim=1).permute((1, 0))
+    return pairs.load(gl.DotOperandLayout(0, layout, 2))
+
+
+@gluon.jit
+def _start_adding(pairs, weights, sums):
+    """Return the two products, and their operands, whose registers are taken until they finish."""
+    even, odd = gl.inline_asm_elementwise(
+        WIDENING_CODE, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2
+    )
+    adding_even = warpgroup_mma(even, weights, sums[0], is_async=True)
+    return adding_even, warpgroup_mma(odd, weights, sums[1], is_async=True), even, odd
+
+
+@gluon.jit
+def _scaled(sums, factors):
+    return sums[0] * factors[None, :], sums[1] * factors[None, :]
+
+
+@gluon.jit
+def _interleave(even, odd):
+    return gl.join(even, odd).permute(1, 0, 2).reshape([BLOCK, QUARTER])
+
+
+@gluon.jit
+def add_fp8(tiles, events, split, out, partials, FIRST: gl.constexpr):
+    """The sums are transposed, as [channel, head], with even and odd channels apart.
+
+    That makes the values the left operand, which may lie in registers. They are widened there,
+    since Hopper's sums of FP8 products keep too few bits for a long context.
+    """
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
+    by_head: gl.constexpr = gl.SliceLayout(0, layout)
+    zeros = gl.zeros([QUARTER // 2, BLOCK], gl.float32, layout)
+    low, high = (zeros, zeros), (zeros, zeros)
+    for turn in range(split.turns):
+        rows, held = buffer_of(tiles.rows, turn), buffer_of(tiles.rope_keys, turn)
+        weights = reinterpret(held, gl.float16, held.shape, held.layout).permute((1, 0))
+        wait(events.scored, turn)
+        pairs = _load_pairs(rows, FIRST, layout)
+        if _must_rescale(tiles, turn):
+            alpha = buffer_of(tiles.alphas, turn).load(by_head)
+            low, high = _scaled(low, alpha), _scaled(high, alpha)
+        adding = _start_adding(pairs, weights, low)
+        finished = warpgroup_mma_wait(0, adding + (_load_pairs(rows, FIRST + QUARTER, layout),))  # noqa: RUF005
+        low, pairs = finished[:2], finished[-1]
+        high = warpgroup_mma_wait(0, _start_adding(pairs, weights, high))[:2]
+        signal(events.free, turn)
+    wait(events.all_scored, 0)
+    factors = tiles.head_factors.load(by_head)
+    low_sums, high_sums = _interleave(*_scaled(low, factors)), _interleave(*_scaled(high, factors))
+    if split.is_whole:
+        _store(low_sums, out + FIRST, LATENT, split)
+        _store(high_sums, out + FIRST + QUARTER, LATENT, split)
+    else:
+        _store(low_sums, partials + FIRST, gl.num_programs(1) * LATENT, split)
+        _store(high_sums, partials + FIRST + QUARTER, gl.num_programs(1) * LATENT, split)
