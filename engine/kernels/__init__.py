@@ -25,7 +25,7 @@ contiguous, with tokens along their first dimension.
   FP4 weights only on gfx950. So a token's logits depend more on the size of its step. On AMD it
   needs `native_gemm`. Hopper's kernels give a token one scale, and keep their sums in the matrix
   units, which hold fewer bits than float32. docs/models.md says when they round. With
-  `mla=gluon` and an FP8 cache, it also rounds the latent queries of decodes.
+  `mla=gluon` and an FP8 cache, it also rounds the latent queries that read the pool itself.
 - `cublas_gemm=on` has cuBLAS do those GEMMs, except the routed experts', in steps of over 2,048
   tokens. It needs bfloat16, a Hopper GPU and a torch for CUDA 13. FP4 and INT4 stay in Triton.
 - `sparse_prefill=on` lets up to 64 heads of a prompt's token share each row that they read. `off`

@@ -56,6 +56,7 @@ class RowFormat(NamedTuple):
 
     An FP8 row is packed if it has `fine` channels or is `scaled`. It then holds the FP8 channels,
     the last `fine` channels as bfloat16, and any exponents, padded to a multiple of 4 bytes.
+    Without scales, the writer must keep the values within FP8's range.
     """
 
     width: int

@@ -100,9 +100,9 @@ class Linear:
                 loader.expect(f"{name}.weight", sources.FLOATS, rows, columns, write=write)
             else:
                 if own is None or own.format.codes != lead.format.codes:
-                    if not loader.source.names:
+                    if isinstance(loader.source, sources.DummyWeights):
                         raise _mixed_codes(stored, name)
-                    own = lead  # The checkpoint's tensor will be refused by its name and dtype.
+                    own = lead  # A checkpoint's tensor will be refused by its name and dtype.
                 _expect_quantized(loader, name, own, rows, columns, method, first)
             if bias:
                 place = slice(first, first + rows.size)
@@ -130,8 +130,8 @@ def _mixed_codes(stored: Mapping[str, Quantized | None], name: str) -> ConfigErr
     lead = next(iter(codes))
     return ConfigError(
         f"a checkpoint with {lead} in {codes[lead]} and {name} in {codes.get(name, 'floats')} is "
-        "not supported, since they share a GEMM. A layer's experts, its gate and up projections, "
-        "and its attention's first projections must each be all FP8, MXFP4, INT4 or floats"
+        "not supported, since they share a GEMM. Its matrices must be all FP8, all MXFP4, all INT4 "
+        "or all floats"
     )
 
 

@@ -127,8 +127,9 @@ def _quark_rules(described: dict[str, Any]) -> list[Rule]:
         if online or algorithm.get("name") == "svdquant":
             raise _Unsupported(f"{algorithm.get('name')} at run time")
     by_type = described.get("layer_type_quant_config") or {}
+    by_name = (described.get("layer_quant_config") or {}).items()
     schemes = [
-        *(described.get("layer_quant_config") or {}).items(),
+        *sorted(by_name, key=lambda named: "*" in named[0]),  # An exact name beats a wildcard.
         *((_CLASS_PATTERNS[kind], by_type[kind]) for kind in by_type if kind in _CLASS_PATTERNS),
         ("*", described["global_quant_config"]),
     ]
@@ -195,16 +196,19 @@ def _compressed_tensors_format(weights: dict[str, Any] | None) -> Format | None:
 def _with_float_vocabulary(rules: list[Rule]) -> list[Rule]:
     """Return the rules, unless they quantize the embedding or the LM head.
 
-    The first rule lists what is left out. V4's configs may spell either name in two ways.
+    The first rule lists what is left out, and may have either under any of its names.
     """
-    by_name = tuple(
-        Rule(tuple(p for p in rule.patterns if p != "*"), rule.format) for rule in rules
+    # A wider pattern may be meant for linear layers alone.
+    naming_embedding = tuple(
+        Rule(tuple(pattern for pattern in rule.patterns if "embed" in pattern), rule.format)
+        for rule in rules
     )
     for what, names, applying in (
-        ("embedding", ("model.embed_tokens", "embed"), by_name),  # `*` means all linear layers.
-        ("LM head", ("lm_head", "head"), tuple(rules)),
+        ("embedding", ("model.embed_tokens", "embed", "model.embed"), naming_embedding),
+        ("LM head", ("lm_head", "head", "model.head"), tuple(rules)),
     ):
-        excluded = any(_compiled(rules[0].patterns).match(name) for name in _prefixed(*names))
+        spellings = _prefixed(*names, *(f"{name}.weight" for name in names))
+        excluded = any(map(_compiled(rules[0].patterns).match, spellings))
         if not excluded and any(format_by_rules(applying, name) for name in names):
             raise _Unsupported(f"a quantized {what}")
     return rules

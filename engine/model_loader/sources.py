@@ -263,3 +263,15 @@ class DummyWeights(WeightSource):
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
+
+
+class ConfigOnly(DummyWeights):
+    """Stands in for a checkpoint before its download. Each matrix has the format of its rule."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, torch.float32, torch.device("meta"))
+
+    def quantized(
+        self, layer: str, scales: str, shape: tuple[int, int], usual_bits: int | None
+    ) -> Quantized | None:
+        return super().quantized(layer, scales, shape, usual_bits or 8)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
 from engine.model_loader import WeightLoader
 from engine.model_loader.formats import common_name
 from engine.model_loader.generation import read_generation, vocabulary_of
 from engine.model_loader.limits import context_limit, spare_memory
-from engine.model_loader.sources import Checkpoint, DummyWeights, WeightSource
+from engine.model_loader.sources import Checkpoint, ConfigOnly, DummyWeights, WeightSource
 from engine.models import Model
 from engine.models.registry import read_config
 from engine.tokenizer_files import read_tokenizer, tokenizer_file
@@ -29,10 +29,11 @@ def check_model(settings: EngineConfig) -> None:
     model_class, config = read_config(folder)
     context_limit(settings.max_model_len, config.max_position_embeddings)
     read_generation(folder)
-    # Several rules may mix formats in a GEMM, and only the layers know which matrices share one.
+    # Quark and compressed-tensors have several rules, which may mix formats within a GEMM. Only
+    # the layers know which matrices share one.
     if len(config.quantization_rules) > 1:
-        source = DummyWeights(config, torch.float32, meta := torch.device("meta"))
-        model_class(WeightLoader(_on_no_device(settings), config, source, meta))
+        setup = _without_weights(settings)
+        model_class(WeightLoader(setup, config, ConfigOnly(config), torch.device("meta")))
     if tokenizer_folder != folder:
         path = tokenizer_file(tokenizer_folder)
         if (tokens := len(vocabulary_of(read_tokenizer(path)))) > config.vocab_size:
@@ -42,8 +43,8 @@ def check_model(settings: EngineConfig) -> None:
             )
 
 
-def _on_no_device(config: EngineConfig) -> ResolvedConfig:
-    platform = Platform("cpu", on_meta=True)
+def _without_weights(config: EngineConfig) -> ResolvedConfig:
+    config, platform = structs.replace(config, load_format="dummy"), Platform("cpu", on_meta=True)
     table = defaults(platform, "float32")
     kernels = {operation: table[operation].value for operation in KERNEL_CHOICES}
     return ResolvedConfig(config, platform, "float32", 1, 1, 1, kernels, graphs=False)

@@ -301,8 +301,8 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
 def _absorbed_mla(trial: V4Trial, chosen: Tensor | None = None) -> Tensor:
     shape, cache = trial.shape, trial.cache(trial.latent_format, 16, lambda start, end: range(end))
     latent = trial.random(trial.tokens, shape.heads, shape.head_dim)
-    if shape.fp8:  # A kernel may round these queries, so they have no bits to lose.
-        latent = latent.to(torch.float8_e4m3fn).to(latent.dtype)
+    if shape.fp8 and trial.setup.kernels["fp8_activations"] == "on":
+        latent = latent.to(torch.float8_e4m3fn).to(latent.dtype)  # The kernel may round them too.
     rope = trial.random(trial.tokens, shape.heads, 3 * shape.rotated)[..., -shape.rotated :]
     return trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, trial.batch)
 

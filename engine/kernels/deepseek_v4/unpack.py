@@ -110,7 +110,9 @@ def _plan_copy(source: Source, spans: list[Span], device: torch.device) -> _Copy
 def _copy(target: LaunchTarget, packed: CacheArgs, copy: _Copy, dtype: torch.dtype) -> CacheArgs:
     width = packed.WIDTH.value
     rows = copy.offsets.new_empty(max(1, copy.rows), width, dtype=dtype)
-    plain = CacheArgs(rows, copy.offsets, *map(constant, (0, 0, 0, width, width, 0, 0, 0, 0)))
+    # The copy has neither pages nor packed rows, so its other constants are 0.
+    sizes = dict.fromkeys(CacheArgs._fields[2:], 0) | {"ROW_STRIDE": width, "WIDTH": width}
+    plain = CacheArgs(rows, copy.offsets, *map(constant, sizes.values()))
     if copy.rows:
         block = max(16, power_of_2(width))
         _unpack[(len(copy.tiles),)](

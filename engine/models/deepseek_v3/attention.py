@@ -68,7 +68,7 @@ class LatentAttention:
             weight = stored.method.weight
             assert isinstance(weight, GroupedWeight)
             matrix = weight.read(0)
-            if loader.kv_dtype.itemsize == 1:
+            if loader.kv_dtype.itemsize == 1:  # The cache's rows have no scales.
                 matrix = matrix * _take_gain(self.kv_norm)
             self._kv_b.copy_(matrix.view_as(self._kv_b))
 

@@ -76,8 +76,8 @@ def test_several_ranks_equal_transformers(tmp_path, family, tp, dp):
         assert_answers(folder, group, [[random_prompt(40), random_prompt(3)], []][:dp])
 
 
-def test_an_fp8_cache_crosses_between_workers_of_different_sizes(tmp_path):
-    folder, prompts = save_tiny(tmp_path, "glm"), [random_prompt(n) for n in (17, 90)]
+def assert_an_fp8_cache_crosses_sizes(folder):
+    prompts = [random_prompt(n) for n in (17, 90)]
     with Group(folder, kv_cache_dtype="fp8") as alone:
         (expected,) = alone.generate([prompts], GREEDY)
     with ranks(folder, (2, 1), (1, 2), kv_cache_dtype="fp8") as (rig, _, decode):
@@ -85,6 +85,11 @@ def test_an_fp8_cache_crosses_between_workers_of_different_sizes(tmp_path):
         rig.finish(*answers)
         wait_for(lambda: decode.status().kv_bytes_received > 0, "KV to cross the pair")
     assert [answer.tokens for answer in answers] == expected
+
+
+@pytest.mark.parametrize("family", ["kimi", "glm"])
+def test_an_fp8_cache_crosses_between_workers_of_different_sizes(tmp_path, family):
+    assert_an_fp8_cache_crosses_sizes(save_tiny(tmp_path, family))
 
 
 @pytest.mark.parametrize("family", ["v3", "glm"])
@@ -100,8 +105,8 @@ def test_an_fp8_checkpoint_equals_transformers_on_its_dequantized_weights(tmp_pa
     torch.testing.assert_close(our_logits(folder, prompt), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("gain", [1, 1e-5, 1e5])
-def test_an_fp8_cache_moves_the_logits_a_little(tmp_path, gain):
+@pytest.mark.parametrize(("family", "gain"), [("v3", 1), ("v3", 1e-5), ("v3", 1e5), ("glm", 1)])
+def test_an_fp8_cache_moves_the_logits_a_little(tmp_path, family, gain):
     """Half of the latent channels get this gain, beyond FP8's range, and kv_b_proj undoes it."""
 
     def shift_gain(tensors):
@@ -109,7 +114,9 @@ def test_an_fp8_cache_moves_the_logits_a_little(tmp_path, gain):
             if "kv_a_layernorm" in name or "kv_b_proj" in name:
                 tensor[..., ::2] *= gain if "layernorm" in name else 1 / gain
 
-    folder, prompt = save_tiny(tmp_path, "v3"), random_prompt(60)
+    # A tiny model's logits jump when rounding changes the indexer's choice, so it takes every row.
+    sizes = {"index_topk": 64} if family == "glm" else {}
+    folder, prompt = save_tiny(tmp_path, family, **sizes), random_prompt(60)
     edit_weights(Path(folder), shift_gain)
     exact, rounded = our_logits(folder, prompt), our_logits(folder, prompt, kv_cache_dtype="fp8")
     assert 1e-3 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.1
@@ -127,6 +134,16 @@ def test_the_mtp_module_drafts_like_its_oracle_across_the_pair(tmp_path, family)
             assert_drafts_match(model, seen)
             hits.append(answer.prefilled.cached_tokens)
     assert hits == [0, 32, 16]  # A row of the module depends on the token after it.
+
+
+def test_an_fp8_cache_moves_the_mtp_modules_logits_a_little(tmp_path):
+    model = ModelWithMTP(tmp_path, "v3")
+    with Rig(model.folder, speculative_tokens=DRAFTS, kv_cache_dtype="fp8") as rig:
+        seen = watch_head(rig.decode)
+        rig.ask(random_prompt(40), 12)
+    rounded = torch.cat([logits for *_, logits in seen])
+    exact = torch.cat([model.draft_logits(tokens, drafts) for tokens, drafts, _ in seen])
+    assert 1e-3 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.1
 
 
 @pytest.mark.slow

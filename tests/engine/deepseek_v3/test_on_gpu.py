@@ -16,11 +16,15 @@ from tests.engine.deepseek_v4.test_on_gpu import changing_decodes, setup_for
 
 pytestmark = pytest.mark.gpu
 either_cache = pytest.mark.parametrize("fp8", [False, True])
+# Each has its own tiles in shared memory.
+every_form = pytest.mark.parametrize(
+    ("fp8", "rounds"), [(False, "on"), (True, "on"), (True, "off")]
+)
 
 
 def both_ways(compute, shape, **kernels):
     """The default kernel's result and the reference's. Rows that are not live hold NaN."""
-    setups = setup_for(kernels=kernels), setup_for(kernels={"mla": "torch"})
+    setups = setup_for(kernels=kernels), setup_for(kernels=kernels | {"mla": "torch"})
     return [compute(V4Trial(setup, shape)) for setup in setups]
 
 
@@ -29,9 +33,12 @@ def latent_cache(trial, page_rows=16):
 
 
 def absorbed_inputs(trial):
-    """Rounding to FP8 leaves these queries as they are."""
     heads = trial.tokens, trial.shape.heads
-    latent = trial.random(*heads, 512).to(torch.float8_e4m3fn).bfloat16()
+    latent = trial.random(*heads, 512)
+    if (
+        trial.setup.kernels["fp8_activations"] == "on"
+    ):  # The kernel's rounding then changes nothing.
+        latent = latent.to(torch.float8_e4m3fn).bfloat16()
     return latent, trial.random(*heads, 64), 0.1, latent_cache(trial)
 
 
@@ -58,12 +65,19 @@ def test_the_portable_kernels_match_their_reference(fp8):
     assert result.passed, result
 
 
-@either_cache
+def test_drafts_and_chosen_rows_match_their_reference_with_exact_queries():
+    result = check_v4_kernel(
+        "mla", setup_for(kernels={"fp8_activations": "off"}), V4Shape(fp8=True)
+    )
+    assert result.passed, result
+
+
+@every_form
 @pytest.mark.parametrize("heads", [6, 100])
-def test_decodes_at_the_edges_of_tiles_and_splits(fp8, heads):
+def test_decodes_at_the_edges_of_tiles_and_splits(fp8, rounds, heads):
     positions = (0, 1, 62, 63, 64, 127, 128, 129, 191, 192, 1000, 33_000)
     shape = V4Shape(heads=heads, fp8=fp8, decode_positions=positions, chunks=())
-    assert_each_token_matches(*both_ways(absorbed, shape))
+    assert_each_token_matches(*both_ways(absorbed, shape, fp8_activations=rounds))
 
 
 @pytest.mark.parametrize("page_rows", [1, 17, 64])
@@ -76,9 +90,10 @@ def test_packed_pages_of_any_size(page_rows):
     assert_each_token_matches(*both_ways(attend, shape))
 
 
-@either_cache
-def test_padding_beside_a_split_decode_gives_zeros(fp8):
-    trial = V4Trial(setup_for(), V4Shape(fp8=fp8, decode_positions=(2000, 5), chunks=()))
+@every_form
+def test_padding_beside_a_split_decode_gives_zeros(fp8, rounds):
+    setup = setup_for(kernels={"fp8_activations": rounds})
+    trial = V4Trial(setup, V4Shape(fp8=fp8, decode_positions=(2000, 5), chunks=()))
     inputs = absorbed_inputs(trial)
     trial.batch.positions[1] = PADDING
     chosen = torch.stack([torch.arange(512), torch.full((512,), 1 << 30)]).int().cuda()
@@ -148,10 +163,10 @@ def test_a_prompt_is_untouched_by_the_next_requests_nan():
     assert first.isfinite().all() and second.isnan().all()
 
 
-@either_cache
-def test_warps_never_race_on_a_full_card(fp8):
+@every_form
+def test_warps_never_race_on_a_full_card(fp8, rounds):
     shape = V4Shape(heads=128, fp8=fp8, decode_positions=tuple(range(5, 9000, 97)), chunks=())
-    trial = V4Trial(setup_for(), shape)
+    trial = V4Trial(setup_for(kernels={"fp8_activations": rounds}), shape)
     inputs = *absorbed_inputs(trial), None, trial.batch
     first = trial.mla.attention(*inputs)
     assert all(torch.equal(trial.mla.attention(*inputs), first) for _ in range(300))

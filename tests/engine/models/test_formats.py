@@ -1,5 +1,6 @@
 """Each quantized format gives transformers' logits on the weights that it stands for."""
 
+import contextlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,11 +30,13 @@ from tests.engine.models.quantized import (
 from tests.engine.models.test_loading import edit_weights
 from tests.support.oracle import oracle_logits, random_prompt
 from tests.support.ranks import Group
+from tests.support.shared_data import published
 from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
 from tests.worker.rig import Rig
 
 PROMPT = random_prompt(40)
 CT, PROJECTIONS = "compressed-tensors", ".*_proj"
+V4, R1 = "deepseek-v4/flash.config.json", "model-configs/deepseek-ai--DeepSeek-R1_config.json"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
 MLA = WIDE | {"q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 32, "moe_intermediate_size": 64}
 MLA |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
@@ -272,7 +275,11 @@ def test_another_format_is_refused_from_the_config(decoder, tmp_path, config, na
 @pytest.mark.parametrize(
     "config",
     [
-        quark(exclude=["head"]),
+        quark(layer_quant_config={"model.*": FP8}),
+        quark(
+            layer_quant_config={"*k_proj": FP8}
+            | {f"model.layers.{layer}.self_attn.k_proj": FP4 for layer in range(2)}
+        ),
         quark(exclude=["language_model.lm_head"]),
         quark(layer_type_quant_config={"Conv2d": {"weight": {"dtype": "int8"}}}),
         quark(layer_quant_config={"*self_attn*": FP8, "*down_proj": FP8}),
@@ -297,6 +304,26 @@ def test_mixed_codes_in_a_gemm_are_refused_without_weights(decoder, tmp_path, co
     folder = save_copy(decoder, tmp_path / "model", {}, quantization_config=config)
     with pytest.raises(ConfigError, match=f"{named} is not supported, since they share a GEMM"):
         check_model(EngineConfig(folder=folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "exclude", "drafts", "named"),
+    [
+        (V4, ["*attn*", "embed", "head", "*ffn.gate*", "hc_*", "mtp.*"], 1, None),
+        (V4, ["model.head.weight"], 1, None),
+        (V4, ["head", "*weights_proj"], None, "weights_proj in floats"),
+        (V4, ["head", "mtp.0.attn.wkv"], 1, r"mtp\.0\.attn\.wkv in floats"),
+        (R1, ["lm_head", "*.61.self_attn.q_a_proj"], None, None),
+        (R1, ["lm_head", "*.61.self_attn.q_a_proj"], 1, "q_a_proj in floats"),
+    ],
+)
+def test_compressors_and_drafters_are_checked_without_weights(
+    tmp_path, name, exclude, drafts, named
+):
+    raw = json.loads(published(name).read_text()) | {"quantization_config": quark(exclude=exclude)}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    with pytest.raises(ConfigError, match=named) if named else contextlib.nullcontext():
+        check_model(EngineConfig(folder=str(tmp_path), speculative_tokens=drafts))
 
 
 def test_floats_beside_fp8_are_accepted_if_they_will_be_quantized(decoder, tmp_path):

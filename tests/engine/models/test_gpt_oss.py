@@ -14,6 +14,7 @@ from engine.models.registry import read_config
 from hardware.platform import GRAPH_KERNELS
 from protocol.errors import ConfigError
 from tests.engine.deepseek_v3.test_models import (
+    assert_an_fp8_cache_crosses_sizes,
     assert_handed_off_cached_and_fetched,
     logits_on_triton,
 )
@@ -100,6 +101,10 @@ def test_fp8_moves_the_logits_a_little(tiny_model, mxfp4, setting):
         exact = oracle_logits(folder, prompt := random_prompt(60))
         rounded = our_logits(folder, prompt, **{setting: "fp8"})
         assert 1e-3 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.2
+
+
+def test_an_fp8_cache_crosses_between_workers_of_different_sizes(tiny_model):
+    assert_an_fp8_cache_crosses_sizes(tiny_model("gpt-oss"))
 
 
 def test_triton_kernels_equal_transformers(interpreted, tmp_path):

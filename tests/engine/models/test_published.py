@@ -60,7 +60,7 @@ def test_a_published_config_has_its_size_or_is_refused(tmp_path, name, outcome):
         with pytest.raises(ConfigError, match=outcome):
             read_config(tmp_path)
         return
-    check_model(EngineConfig(folder=str(tmp_path), speculative_tokens=1))
+    check_model(EngineConfig(folder=str(tmp_path)))
     with pytest.raises(ConfigError, match="too little memory") as refusal:
         load(tmp_path, load_format="dummy", dtype="bfloat16", memory_bytes=1 << 30)
     needed = float(re.search(r"needs (\S+) GiB for weights", str(refusal.value))[1]) * 2**30

@@ -40,6 +40,19 @@ def test_streamed_and_whole_replies_agree(mirrored, kind, tokens_per_step):
         assert len(set(whole.call_ids)) == len(whole.calls)
 
 
+@pytest.mark.parametrize(
+    "form", ["deepseek_v3", "deepseek_v31", "deepseek_v32", "glm47", "kimi_k2"]
+)
+def test_each_familys_reasoning_and_calls_are_read(mirrored, kind, form):
+    cluster, router = mirrored(tool_call_parser=form)
+    cluster.say("<think>Look it up.</think>One moment." + WRITERS[form](CALLS))
+    client = connect(kind, router, TOOLS)
+    whole = client.ask(HELLO, **{kind.limit_field: 1000})
+    assert (whole.reasoning, whole.text) == ("Look it up.", "One moment.")
+    assert (whole.calls, whole.ending) == (CALLS, "tool_calls")
+    assert client.ask(HELLO, stream=True, **{kind.limit_field: 1000}) == whole
+
+
 def test_kimis_calls_are_replayed_with_the_ids_that_it_wrote(simulate, folder, tmp_path, kind):
     (template := tmp_path / "template.jinja").write_text(
         "{% for m in messages %}{% for call in m.tool_calls or [] %}"

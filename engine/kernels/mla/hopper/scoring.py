@@ -17,8 +17,8 @@ from engine.kernels.mla.hopper.pipeline import (
 
 # As in FlashAttention-4, the sums are rescaled only when a weight would grow too large, here for
 # float16. The largest weight then starts well above 1, so that small ones keep their bits. These
-# are powers of two.
-MOST_WEIGHT, RESCALED_WEIGHT = gl.constexpr(15), gl.constexpr(8)
+# are logarithms to base 2.
+MOST_LOG_WEIGHT, RESCALED_LOG_WEIGHT = gl.constexpr(15), gl.constexpr(8)
 
 
 @gluon.jit
@@ -65,7 +65,7 @@ def score(
         if start + BLOCK > first_end:
             scores = gl.where((start + lanes)[None, :] < ends, scores, float("-inf"))
         highest = gl.max(scores, axis=1) * SCALE
-        m_new = gl.where(highest > m_i + MOST_WEIGHT, highest - RESCALED_WEIGHT, m_i)
+        m_new = gl.where(highest > m_i + MOST_LOG_WEIGHT, highest - RESCALED_LOG_WEIGHT, m_i)
         weights, alpha = gl.exp2(scores * SCALE - m_new[:, None]), gl.exp2(m_i - m_new)
         tl.debug_barrier()  # Other warps may still be reading the rotated keys.
         rounded = weights.to(gl.float16 if FP8 else gl.bfloat16)
