@@ -30,12 +30,15 @@ class Row(NamedTuple):
 
     name: str
     measure: Callable[[Timer], float]
-    vllm: float
+    vllm: float | None
     decodes: tuple[int, int] | None = None  # A timed step has this batch, and this mean context.
 
     def report(self, figure: float) -> str:
+        line = f"{self.name:<42} {figure:>10,.2f}"
+        if self.vllm is None:
+            return line
         speedup = figure / self.vllm if self.name.endswith("tokens/s") else self.vllm / figure
-        return f"{self.name:<42} {figure:>10,.2f}   {speedup:.2f} x vLLM's {self.vllm:,} on an H100"
+        return f"{line}   {speedup:.2f} x vLLM's {self.vllm:,} on an H100"
 
 
 def first_token(prompt: int, vllm: float, cached: int = 0, runs: int = 3) -> Row:
@@ -105,6 +108,7 @@ ROWS = {
         step(32, K, 11.2),
         step(32, 8 * K, 11.63),
         step(1, 8 * K, 2.07),
+        Row("step of 32 sharing 32768, ms", lambda t: t.step_after_prefix_ms(32, 32 * K), None),
     ],
     "glm": [
         first_token(8 * K, 82.2),

@@ -50,6 +50,14 @@ class Timer:
         long, short = (self.milliseconds(batch, prompt, n, runs, **sampling) for n in (320, 64))
         return (long - short) / 256
 
+    def step_after_prefix_ms(self, batch: int, cached: int) -> float:
+        """The requests share a prefix, so that long contexts need only one long prompt."""
+        prefix = self.fresh(cached)
+        self.milliseconds(1, 128, 1, 1, prefix)
+        self.milliseconds(batch, 128, 8, 1, prefix)
+        long, short = (self.milliseconds(batch, 128, n, 1, prefix) for n in (192, 64))
+        return (long - short) / 128
+
     def tokens_per_second(self, batch: int, prompt: int, answer: int) -> float:
         self.milliseconds(min(batch, 8), prompt, 4)
         return 1000 * batch * (prompt + answer) / self.milliseconds(batch, prompt, answer)
