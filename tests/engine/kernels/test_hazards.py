@@ -71,8 +71,9 @@ def spills_of_mla(fp8, rounds):
 
 
 @pytest.mark.parametrize(("fp8", "rounds"), [(False, "on"), (True, "on"), (True, "off")])
-def test_hoppers_own_mla_spills_nothing(triton_3_6, fp8, rounds):  # noqa: F811
-    found = triton_3_6(spills_of_mla, fp8, rounds)
+@pytest.mark.parametrize("fixture", ["compiling", "triton_3_6"])
+def test_hoppers_own_mla_spills_nothing(request, fixture, fp8, rounds):
+    found = request.getfixturevalue(fixture)(spills_of_mla, fp8, rounds)
     assert found == {"hopper_mla": False, "hopper_expanded_mla": False}
 
 

@@ -175,5 +175,5 @@ def hopper_mla(
         ],
         worker_num_warps=[4, 4, 4],
         # The first group gets the rest of 512, and so as many as the second.
-        worker_num_regs=[192, 96, 32] if cache.COARSE else [184, 104, 40],
+        worker_num_regs=[192, 96, 32] if cache.COARSE else [176, 120, 40],
     )
