@@ -12,7 +12,7 @@ from engine.kernels.mla.hopper.pipeline import (
     warpgroup_mma_wait,
 )
 
-HALF, QUARTER = gl.constexpr(LATENT.value // 2), gl.constexpr(LATENT.value // 4)
+HALF, QUARTER = gl.constexpr(256), gl.constexpr(128)  # These are parts of a row's latent channels.
 # $2 has a pair of FP8 channels from each of two rows. $0 gets both rows' even channel as float16,
 # and $1 their odd one.
 WIDENING_CODE = gl.constexpr("""{
