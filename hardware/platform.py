@@ -283,6 +283,18 @@ def resolve(config: EngineConfig, platform: Platform | None = None) -> ResolvedC
     )
 
 
+def setup_without_device(
+    config: EngineConfig, platform: Platform, dtype: str, **kernels: str
+) -> ResolvedConfig:
+    """Return a setup for building layers or compiling kernels, which has no room to run a step.
+
+    Unlike `resolve`, it checks and logs nothing. `kernels` replace the platform's defaults.
+    """
+    table = defaults(platform, dtype)
+    chosen = {operation: table[operation].value for operation in KERNEL_CHOICES} | kernels
+    return ResolvedConfig(config, platform, dtype, 1, 1, 1, chosen, graphs=False)
+
+
 def _tile_table(config: EngineConfig, platform: Platform) -> TileTable:
     if not isinstance(config.tuned_tiles, str):
         return TileTable()

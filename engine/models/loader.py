@@ -14,7 +14,7 @@ from engine.model_loader.sources import Checkpoint, ConfigOnly, DummyWeights, We
 from engine.models import Model
 from engine.models.registry import read_config
 from engine.tokenizer_files import read_tokenizer, tokenizer_file
-from hardware.platform import KERNEL_CHOICES, Platform, ResolvedConfig, defaults
+from hardware.platform import Platform, ResolvedConfig, setup_without_device
 from protocol.config import EngineConfig
 from protocol.errors import ConfigError
 
@@ -32,7 +32,8 @@ def check_model(settings: EngineConfig) -> None:
     # Quark and compressed-tensors have several rules, which may mix formats within a GEMM. Only
     # the layers know which matrices share one.
     if len(config.quantization_rules) > 1:
-        setup = _without_weights(settings)
+        dummy = structs.replace(settings, load_format="dummy")  # The config then names the drafter.
+        setup = setup_without_device(dummy, Platform("cpu", on_meta=True), "float32")
         model_class(WeightLoader(setup, config, ConfigOnly(config), torch.device("meta")))
     if tokenizer_folder != folder:
         path = tokenizer_file(tokenizer_folder)
@@ -41,13 +42,6 @@ def check_model(settings: EngineConfig) -> None:
                 f"--tokenizer does not fit the model: {path} has {tokens:,} tokens, "
                 f"and the model {config.vocab_size:,}"
             )
-
-
-def _without_weights(config: EngineConfig) -> ResolvedConfig:
-    config, platform = structs.replace(config, load_format="dummy"), Platform("cpu", on_meta=True)
-    table = defaults(platform, "float32")
-    kernels = {operation: table[operation].value for operation in KERNEL_CHOICES}
-    return ResolvedConfig(config, platform, "float32", 1, 1, 1, kernels, graphs=False)
 
 
 def default_block_size(folder: Path) -> int:

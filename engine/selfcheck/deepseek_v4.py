@@ -91,6 +91,12 @@ class V4Trial(Trial):
     def integers(self, end: int, *size: int) -> Tensor:
         return torch.randint(end, size, generator=self._generator, device=self.device)
 
+    def latent_queries(self) -> Tensor:
+        """If MLA's kernel may round them to FP8, they are rounded already for the reference."""
+        queries = self.random(self.tokens, self.shape.heads, self.shape.head_dim)
+        rounds = self.shape.fp8 and self.setup.kernels["fp8_activations"] == "on"
+        return queries.to(torch.float8_e4m3fn).to(self.dtype) if rounds else queries
+
     def rotation(self) -> Rotation:
         angles = 3 * self.random(self.tokens, self.shape.rotated // 2).float()
         return Rotation(angles.cos(), angles.sin())
@@ -300,9 +306,7 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
 
 def _absorbed_mla(trial: V4Trial, chosen: Tensor | None = None) -> Tensor:
     shape, cache = trial.shape, trial.cache(trial.latent_format, 16, lambda start, end: range(end))
-    latent = trial.random(trial.tokens, shape.heads, shape.head_dim)
-    if shape.fp8 and trial.setup.kernels["fp8_activations"] == "on":
-        latent = latent.to(torch.float8_e4m3fn).to(latent.dtype)  # The kernel may round them too.
+    latent = trial.latent_queries()
     rope = trial.random(trial.tokens, shape.heads, 3 * shape.rotated)[..., -shape.rotated :]
     return trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, trial.batch)
 

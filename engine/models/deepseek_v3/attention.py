@@ -69,7 +69,7 @@ class LatentAttention:
             assert isinstance(weight, GroupedWeight)
             matrix = weight.read(0)
             if loader.kv_dtype.itemsize == 1:  # The cache's rows have no scales.
-                matrix = matrix * _take_gain(self.kv_norm)
+                matrix = matrix * _replace_gain(self.kv_norm)
             self._kv_b.copy_(matrix.view_as(self._kv_b))
 
         loader.after_load.append(dequantize)
@@ -128,14 +128,14 @@ class LatentAttention:
         return _per_head(attended, self._kv_b[:, nope:].mT)
 
 
-def _take_gain(norm: Norm) -> Tensor:
-    """Make a norm's results fit FP8 with no scales, and return the factors that restore them.
+def _replace_gain(norm: Norm) -> Tensor:
+    """Give a norm a gain at which its results fit FP8, and return the factors that restore them.
 
     Without its gain, no channel of a normalized row is larger than the root of their number.
     """
-    headroom = 2.0 ** math.floor(math.log2(LARGEST_IN_ANY_FP8 / len(norm.weight) ** 0.5))
-    gain = norm.weight.float() / headroom
-    norm.weight.fill_(headroom)
+    uniform_gain = 2.0 ** math.floor(math.log2(LARGEST_IN_ANY_FP8 / len(norm.weight) ** 0.5))
+    gain = norm.weight.float() / uniform_gain
+    norm.weight.fill_(uniform_gain)
     return gain
 
 

@@ -33,13 +33,8 @@ def latent_cache(trial, page_rows=16):
 
 
 def absorbed_inputs(trial):
-    heads = trial.tokens, trial.shape.heads
-    latent = trial.random(*heads, 512)
-    if (
-        trial.setup.kernels["fp8_activations"] == "on"
-    ):  # The kernel's rounding then changes nothing.
-        latent = latent.to(torch.float8_e4m3fn).bfloat16()
-    return latent, trial.random(*heads, 64), 0.1, latent_cache(trial)
+    latent, rope = trial.latent_queries(), trial.random(trial.tokens, trial.shape.heads, 64)
+    return latent, rope, 0.1, latent_cache(trial)
 
 
 def absorbed(trial):

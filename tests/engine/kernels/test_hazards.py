@@ -8,12 +8,13 @@ import pytest
 
 from engine.selfcheck.deepseek_v4 import V4_TRIALS, V4Shape, V4Trial
 from engine.selfcheck.kernels import TRIALS, Trial, TrialShape
-from hardware.platform import ResolvedConfig
+from hardware.platform import setup_without_device
 from protocol.config import EngineConfig
 from tests.cdna.conftest import rocm_triton as triton_3_6  # noqa: F401
 from tests.engine.kernels.hazards import disassemble, overwritten_operands
-from tests.engine.kernels.test_targets import PLATFORMS, gpu_kernels, launches_only_compile
+from tests.engine.kernels.test_targets import PLATFORMS, launches_only_compile
 
+NO_MODEL = EngineConfig(folder="")
 LOOP = """
 .L_x_0:
     /*00*/ LDS.128 R8, [R2] ;
@@ -32,8 +33,7 @@ def test_a_write_in_the_next_turn_is_found():
 def hazards(arch, launch, *arguments):
     """Gives those of each kernel that uses the warp group's matrix instructions."""
     platform, found = PLATFORMS[arch], {}
-    kernels = gpu_kernels(platform) | {"prefill_attention": "triton"}
-    setup = ResolvedConfig(EngineConfig(folder=""), platform, "bfloat16", 1, 1, 1, kernels, False)
+    setup = setup_without_device(NO_MODEL, platform, "bfloat16", prefill_attention="triton")
 
     def note(name, _, binary):
         if "wgmma" in binary.asm["ptx"] and (name, binary.hash) not in found:
@@ -59,8 +59,7 @@ def test_quantized_gemms_have_no_hazard(triton_3_6, bits):  # noqa: F811
 def spills_of_mla(fp8, rounds):
     """Says for each of Hopper's own kernels whether it stores registers in local memory."""
     platform, found = PLATFORMS["sm_90"], {}
-    kernels = gpu_kernels(platform) | {"fp8_activations": rounds}
-    setup = ResolvedConfig(EngineConfig(folder=""), platform, "bfloat16", 1, 1, 1, kernels, False)
+    setup = setup_without_device(NO_MODEL, platform, "bfloat16", fp8_activations=rounds)
 
     def note(name, _, binary):
         if name.startswith("hopper"):

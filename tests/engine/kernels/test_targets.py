@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from engine.selfcheck.kernels import TRIALS, Trial, TrialShape
-from hardware.platform import KERNEL_CHOICES, Platform, ResolvedConfig, defaults
+from hardware.platform import Platform, setup_without_device
 from hardware.vendor import triton_modules
 from protocol.config import EngineConfig
 
@@ -64,11 +64,6 @@ def compiling_for(platform):
         yield built
 
 
-def gpu_kernels(platform, dtype="bfloat16"):
-    table = defaults(platform, dtype)
-    return {operation: table[operation].value for operation in KERNEL_CHOICES}
-
-
 def compile_kernels(
     platform,
     shape,
@@ -79,8 +74,8 @@ def compile_kernels(
     mla="triton",
 ):
     """What the trials launch."""
-    kernels = gpu_kernels(platform, dtype) | {"prefill_attention": "triton", "mla": mla}
-    setup = ResolvedConfig(EngineConfig(folder=""), platform, dtype, 1, 1, 1, kernels, graphs=False)
+    kernels = {"prefill_attention": "triton", "mla": mla}
+    setup = setup_without_device(EngineConfig(folder=""), platform, dtype, **kernels)
     with (
         compiling_for(platform) as built,
         mock.patch("torch.nn.functional.one_hot"),  # of tokens that were never written

@@ -14,8 +14,8 @@ from engine.kernels.mla.hopper.loading import (
     LATENT,
     LOADING_THREADS,
     ROTATED,
+    copy_rows,
     load_queries,
-    load_rows,
 )
 from engine.kernels.mla.hopper.pipeline import gl, gluon, new_event, publish
 from engine.kernels.mla.hopper.scoring import score
@@ -171,7 +171,7 @@ def hopper_mla(
             (_accumulate, (tiles, events, split, operands, ROPE_STRIDE, 0)),
             (_accumulate, (tiles, events, split, operands, ROPE_STRIDE, 1)),
             (score, (tiles, events, split, first_end, lse + part, HEADS, LONGEST, SCALE)),
-            (load_rows, (tiles, events, split, cache, req_index, chosen)),
+            (copy_rows, (tiles, events, split, cache, req_index, chosen)),
         ],
         worker_num_warps=[4, 4, 4],
         # The first group gets the rest of 512, and so as many as the second.

@@ -18,7 +18,7 @@ def _start_copy(tile, starts):
 
 
 @gluon.jit
-def load_rows(tiles, events, split, cache, req_index, chosen):
+def copy_rows(tiles, events, split, cache, req_index, chosen):
     """Rows are copied as they are. Two FP8 codes pass for one bfloat16."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     steps = split.first + gl.arange(0, BLOCK, gl.SliceLayout(1, layout))
