@@ -26,6 +26,7 @@ from engine.batch import Span
 from engine.model_loader import WeightLoader
 from engine.model_loader.sources import DummyWeights
 from engine.models import Model
+from engine.models.loader import default_block_size
 from engine.models.registry import read_config
 from engine.runner.request_state import RequestState
 from hardware.platform import ResolvedConfig
@@ -95,6 +96,7 @@ def build(arch: str, subject: str) -> tuple[Model, ResolvedConfig]:
     raw, settings = SUBJECTS[subject]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(raw))
+        settings = {"block_size": default_block_size(Path(folder))} | settings
         setup = worker_setup(arch, EngineConfig(folder=folder, load_format="dummy", **settings))
         model_class, config = read_config(Path(folder))
         source = DummyWeights(config, getattr(torch, setup.dtype), META)

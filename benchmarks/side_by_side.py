@@ -59,6 +59,12 @@ def step(
     return Row(name, lambda timer: timer.step_ms(batch, prompt, runs, **sampling), vllm, decodes)
 
 
+def step_sharing(lengths: Sequence[int]) -> Row:
+    tokens = " to ".join(map(str, sorted({min(lengths), max(lengths)})))
+    name = f"step of {len(lengths)} sharing {tokens}, ms"
+    return Row(name, lambda timer: timer.step_after_prefix_ms(lengths), None)
+
+
 def throughput(batch: int, prompt: int, answer: int, vllm: float) -> Row:
     name = f"{batch} x ({prompt} / {answer}), tokens/s"
     return Row(name, lambda timer: timer.tokens_per_second(batch, prompt, answer), vllm)
@@ -108,7 +114,8 @@ ROWS = {
         step(32, K, 11.2),
         step(32, 8 * K, 11.63),
         step(1, 8 * K, 2.07),
-        Row("step of 32 sharing 32768, ms", lambda t: t.step_after_prefix_ms(32, 32 * K), None),
+        step_sharing([32 * K] * 32),
+        step_sharing(range(K, 33 * K, K)),
     ],
     "glm": [
         first_token(8 * K, 82.2),

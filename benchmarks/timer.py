@@ -25,13 +25,13 @@ class Timer:
         prompt: int,
         answer: int,
         runs: int = 1,
-        prefix: Sequence[int] = (),
+        prefixes: Sequence[Sequence[int]] = ((),),
         **sampling: Any,
     ) -> float:
-        """Return the median time for `batch` requests, each with `prompt` tokens after `prefix`."""
+        """Return the median time for `batch` requests. Each has `prompt` tokens after a prefix."""
         times = []
         for _ in range(runs):
-            prompts = [[*prefix, *self.fresh(prompt)] for _ in range(batch)]
+            prompts = [[*prefixes[i % len(prefixes)], *self.fresh(prompt)] for i in range(batch)]
             started = time.perf_counter()
             answers = self._generate(prompts, answer, **sampling)
             times.append(1000 * (time.perf_counter() - started))
@@ -40,9 +40,9 @@ class Timer:
         return statistics.median(times)
 
     def first_token_ms(self, prompt: int, cached: int = 0, runs: int = 3) -> float:
-        prefix = self.fresh(cached)
-        self.milliseconds(1, prompt, 1, 1, prefix)
-        return self.milliseconds(1, prompt, 1, runs, prefix)
+        prefixes = [self.fresh(cached)]
+        self.milliseconds(1, prompt, 1, 1, prefixes)
+        return self.milliseconds(1, prompt, 1, runs, prefixes)
 
     def step_ms(self, batch: int, prompt: int, runs: int = 1, **sampling: Any) -> float:
         """The difference between long and short answers leaves out the time of the prompts."""
@@ -50,13 +50,14 @@ class Timer:
         long, short = (self.milliseconds(batch, prompt, n, runs, **sampling) for n in (320, 64))
         return (long - short) / 256
 
-    def step_after_prefix_ms(self, batch: int, cached: int) -> float:
-        """The requests share a prefix, so that long contexts need only one long prompt."""
-        prefix = self.fresh(cached)
-        self.milliseconds(1, 128, 1, 1, prefix)
-        self.milliseconds(batch, 128, 8, 1, prefix)
-        long, short = (self.milliseconds(batch, 128, n, 1, prefix) for n in (192, 64))
-        return (long - short) / 128
+    def step_after_prefix_ms(self, lengths: Sequence[int]) -> float:
+        """Each request has one of these lengths of the same text, so only one prompt is long."""
+        text, batch = self.fresh(max(lengths)), len(lengths)
+        prefixes = [text[:length] for length in lengths]
+        self.milliseconds(1, 128, 1, 1, [text])
+        self.milliseconds(batch, 128, 8, 1, prefixes)
+        long, short = (self.milliseconds(batch, 128, n, 1, prefixes) for n in (320, 64))
+        return (long - short) / 256
 
     def tokens_per_second(self, batch: int, prompt: int, answer: int) -> float:
         self.milliseconds(min(batch, 8), prompt, 4)

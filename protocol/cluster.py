@@ -201,7 +201,7 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     ] = None
     block_size: Annotated[
         Positive | None,
-        about("Tokens in a KV page. Over 2^18 positions, the default is 64. V4 ignores this."),
+        about("Tokens in a KV page. It is 64 with MLA or over 2^18 positions. V4 ignores this."),
     ] = None
     enable_prefix_caching: Annotated[bool, about("Reuse the pages of earlier prompts.")] = True
     speculative_tokens: Annotated[

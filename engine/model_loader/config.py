@@ -45,6 +45,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     grouped_gemm: ClassVar[bool] = False
     # This follows a linear layer's name in the name of its quantization scales.
     scale_suffix: ClassVar[str] = "weight_scale_inv"
+    # If this is true, attention is faster with large pages, and so they are the default.
+    prefers_large_pages: ClassVar[bool] = False
 
     vocab_size: Size
     hidden_size: Size

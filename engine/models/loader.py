@@ -48,7 +48,8 @@ def default_block_size(folder: Path) -> int:
     """Return a page's tokens. They depend on the model alone, so that all its workers agree."""
     _, config = read_config(folder)
     usual = EngineConfig(folder=str(folder)).block_size
-    return usual if config.max_position_embeddings <= usual * MAX_PAGES_IN_CONTEXT else 4 * usual
+    too_many_pages = config.max_position_embeddings > usual * MAX_PAGES_IN_CONTEXT
+    return 4 * usual if too_many_pages or config.prefers_large_pages else usual
 
 
 def _check_method(setup: ResolvedConfig, model: Model) -> None:

@@ -305,8 +305,10 @@ def _sparse_attention(trial: V4Trial) -> Iterator[Tensor]:
 
 
 def _absorbed_mla(trial: V4Trial, chosen: Tensor | None = None) -> Tensor:
-    shape, cache = trial.shape, trial.cache(trial.latent_format, 16, lambda start, end: range(end))
-    latent = trial.latent_queries()
+    # Hopper loads whole tiles from large pages, and gathers chosen rows as it does small pages.
+    page_rows = 64 if chosen is None else 16
+    cache = trial.cache(trial.latent_format, page_rows, lambda start, end: range(end))
+    shape, latent = trial.shape, trial.latent_queries()
     rope = trial.random(trial.tokens, shape.heads, 3 * shape.rotated)[..., -shape.rotated :]
     return trial.mla.attention(latent, rope, 2 * shape.head_dim**-0.5, cache, chosen, trial.batch)
 

@@ -1,4 +1,4 @@
-"""MLA in its absorbed form, where all heads read the same rows. A program takes one run."""
+"""MLA in its absorbed form, where all heads read the same rows. A program takes one split."""
 
 import functools
 import math
@@ -23,10 +23,10 @@ from engine.kernels.launch import (
     triton,
 )
 from engine.kernels.mla.splits import (
-    MOST_ROUNDS,
-    MOST_SPLITS,
-    count_splits,
-    merge_splits,
+    SplitLimits,
+    merge_partials,
+    plan_splits,
+    read_split,
     rows_seen,
 )
 from engine.kernels.operands import KVCache
@@ -35,6 +35,8 @@ from hardware.platform import Platform
 
 # The wide tiles are made for the published rows, of 512 + 64 channels in 16 bits.
 ROW_BYTES = 1152
+# This bounds the memory for partial results. More splits would gain little.
+PARTIALS_PER_CORE = 4
 
 
 def choose_tile(packed: bool, heads: int, row_bytes: int, platform: Platform) -> SparseTile:
@@ -49,6 +51,14 @@ def choose_tile(packed: bool, heads: int, row_bytes: int, platform: Platform) ->
     if wide and platform.capability == 90:  # On later cards, this tile overflows shared memory.
         return SparseTile(64, 64, 8, 2)
     return SparseTile(64, 32, 8, 3) if wide else SparseTile(16, 32 if packed else 64, 8, 3)
+
+
+def _split_limits(platform: Platform, tile_heads: int, tile_rows: int, parts: int) -> SplitLimits:
+    """A split's heads are divided among `parts` programs."""
+    # Only AMD's narrowest tile leaves a core enough registers and shared memory for a second one.
+    per_core = 2 if platform.kind == "rocm" and tile_heads == 16 else 1
+    cores = max(1, platform.cores // parts)
+    return SplitLimits(2 * tile_rows, per_core * cores, PARTIALS_PER_CORE * cores)
 
 
 @triton.jit
@@ -124,7 +134,7 @@ def _prefetch_rows(cache, slots):
         prefetch(starts + tl.minimum(first + STEP * tl.arange(0, 4), cache.ROW_STRIDE - 1)[None, :])
 
 
-@triton.jit(do_not_specialize=["first_token"])
+@triton.jit
 def _mla(
     latent_queries,
     rope_queries,
@@ -133,18 +143,15 @@ def _mla(
     req_indices,
     positions,
     run_lengths,
+    planned,
     out,
     partials,
     lse,
-    split_counts,
-    first_token,
     HEADS: tl.constexpr,
     LONGEST: tl.constexpr,
     ROPE_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
     SCALE: tl.constexpr,
-    CORES: tl.constexpr,
-    BLOCK_T: tl.constexpr,
     LATENT: tl.constexpr,
     CHAINED: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -154,14 +161,16 @@ def _mla(
     BLOCK_R: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """The programs along the grid's second axis take turns at the tiles of a run's rows.
+    """A program takes some heads of one split. A run's splits take turns at its tiles of rows.
 
     A run's heads count on through its tokens. Without `run_lengths`, each token is a run.
     """
     PARTS: tl.constexpr = (LONGEST * HEADS + BLOCK_H - 1) // BLOCK_H
     await_inputs(DEPENDENT)
-    index, split = tl.program_id(0) // PARTS, tl.program_id(1)
-    token = first_token + index.to(tl.int64)
+    token, split, splits = read_split(planned, tl.program_id(0) // PARTS)
+    if splits == 0:
+        return
+    token = token.to(tl.int64)
     end, req_index = rows_seen(tl.load(positions + token), TOP_K), tl.load(req_indices + token)
     first_head, length = tl.program_id(0) % PARTS * BLOCK_H, 1
     if run_lengths is not None:
@@ -173,12 +182,6 @@ def _mla(
     # Each head sees the rows before its own end, and all see those before the first token's.
     first_end, ends = end, end if run_lengths is None else (end + heads // HEADS)[:, None]
     end += length - 1
-    splits = count_splits(
-        positions, run_lengths, split_counts, first_token, first_end, length, heads,
-        tl.arange(0, BLOCK_T), HEADS, PARTS, TOP_K, CORES, BLOCK_N,
-    )  # fmt: skip
-    if split >= splits:
-        return
     dims, turned = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_R)[None, :]
     inside = real[:, None] & (dims < LATENT)
     query = tl.load(latent_queries + own[:, None] * LATENT + dims, inside, other=0.0)
@@ -218,7 +221,7 @@ def _mla(
     if splits == 1:
         tl.store(out + own[:, None] * LATENT + dims, acc, inside)
     else:
-        parts = (index * HEADS + heads) * tl.num_programs(1) + split
+        parts = tl.program_id(0) // PARTS * (LONGEST * HEADS) + heads
         tl.store(partials + parts[:, None] * LATENT + dims, acc, inside)
         tl.store(lse + parts, m_i + tl.log2(l_i), real)
 
@@ -239,45 +242,42 @@ def attention(
     (_, heads, latent), platform = latent_queries.shape, target.platform
     out, top_k = torch.empty_like(latent_queries), 0 if chosen is None else chosen.shape[1]
     blocks = [max(16, power_of_2(width)) for width in (latent, rope_queries.shape[2])]
-    most_programs = MOST_ROUNDS.value * platform.cores
     row_bytes = max(ROW_BYTES, sum(blocks) * out.itemsize)
     specialized = hopper is not None and hopper.suits(latent_queries, rope_queries)
     slots = None if chosen is None or specialized else torch.empty_like(chosen)
 
     def run(first: int, end: int, rows: CacheArgs, runs: Runs, tile: SparseTile | None) -> None:
         """Without a `tile`, it launches Hopper's own kernel."""
-        parts = cdiv(runs.longest * heads, tile.heads if tile else hopper.BLOCK.value)
-        tokens = end - first
-        most = max(1, min(MOST_SPLITS, most_programs // (cdiv(tokens, runs.longest) * parts)))
-        lse = out.new_empty(tokens * heads * most if most > 1 else 1, dtype=torch.float32)
-        buffers = lse.new_empty(len(lse), latent), lse, batch.positions.new_empty(tokens)
+        tile_heads, tile_rows = (tile.heads, tile.rows) if tile else (hopper.BLOCK.value,) * 2
+        parts = cdiv(runs.longest * heads, tile_heads)
+        limits = _split_limits(platform, tile_heads, tile_rows, parts)
+        plan = batch.derive(
+            ("mla splits", first, end, runs.longest, top_k, limits),
+            lambda: plan_splits(
+                target, batch.positions, runs.lengths, range(first, end), top_k, limits
+            ),
+        )
+        lse = out.new_empty(limits.partials, runs.longest * heads, dtype=torch.float32)
+        partials, grid = lse.new_empty(*lse.shape, latent), (len(plan.splits) * parts,)
         arguments = (
-            *(batch.req_indices, batch.positions, runs.lengths, out, *buffers, first, heads),
-            *(runs.longest, rope_queries.stride(1), top_k, scale * math.log2(math.e)),
-            platform.cores,
-            power_of_2(most_programs // 2 * runs.longest),  # More tokens are never split.
+            *(batch.req_indices, batch.positions, runs.lengths, plan.splits, out, partials, lse),
+            *(heads, runs.longest, rope_queries.stride(1), top_k, scale * math.log2(math.e)),
         )
         if tile is None:
-            hopper.hopper_mla[(tokens * parts, most)](
-                latent_queries,
-                rope_queries,
-                rows,
-                chosen,
-                *arguments,
+            descriptors = hopper.describe_pool(rows, chosen is None, round_queries)
+            hopper.hopper_mla[grid](
+                *(latent_queries, rope_queries, rows, *descriptors, chosen, *arguments),
                 round_queries,
                 **target.options(hopper.WARPS),
             )
         else:
-            _mla[(tokens * parts, most)](
+            _mla[grid](
                 *(latent_queries, rope_queries, rows, slots, *arguments, latent),
                 *(platform.kind == "rocm", platform.kind == "cuda" and tile.stages == 2),
                 *(tile.heads, tile.rows, *blocks),
                 **target.options(tile.warps, min(tile.stages, platform.pipeline_stages)),
             )
-        if most > 1:
-            merge_splits[(heads, tokens)](
-                *buffers, out, first, most, latent, MOST_SPLITS, blocks[0], **target.options(2)
-            )
+        merge_partials(target, partials, lse, plan, runs.lengths, out)
 
     ranges = token_ranges(target, batch, [Source(cache)], out.dtype, SCORES_BYTES if unpack else 0)
     for first, end, (rows,) in ranges:

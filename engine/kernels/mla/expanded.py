@@ -209,7 +209,7 @@ def expanded_attention(
     if hopper is not None and hopper.suits(nope, rope, values):
         for one in passes(hopper.BLOCK.value, unit=hopper.BLOCK.value):
             hopper.hopper_expanded_mla[(len(one.tiles), heads)](
-                *(queries, *map(hopper.describe, expand(one)), one.tiles, carried, lse, out),
+                *(queries, *map(hopper.describe_rows, expand(one)), one.tiles, carried, lse, out),
                 *(heads, scale),
                 **target.options(hopper.WARPS),
             )

@@ -35,6 +35,7 @@ class V3Config(ModelConfig, frozen=True, kw_only=True):
     """The settings under the names that DeepSeek publishes."""
 
     grouped_gemm: ClassVar[bool] = True
+    prefers_large_pages: ClassVar[bool] = True
 
     q_lora_rank: Size | None
     kv_lora_rank: Channels

@@ -8,7 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.shapes import MODELS
 from engine.kernels.mla import reference
+from engine.models.loader import default_block_size
 from engine.models.registry import read_config
 from hardware.platform import GRAPH_KERNELS
 from protocol.errors import ConfigError
@@ -146,13 +148,20 @@ def test_an_fp8_cache_moves_the_mtp_modules_logits_a_little(tmp_path):
     assert 1e-3 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("positions", "flags", "block_size"),
-    [(1 << 18, (), 16), (1 << 20, (), 64), (1 << 20, ("--block-size", 16), 16)],
+    ("model", "positions", "block_size"),
+    [("v3", 4096, 64), ("8B", 1 << 18, 16), ("8B", 1 << 20, 64)],
 )
-def test_a_very_long_context_has_larger_pages_by_default(tmp_path, positions, flags, block_size):
-    folder = save_tiny(tmp_path, "glm", max_position_embeddings=positions)
+def test_mla_and_very_long_contexts_have_larger_pages(tmp_path, model, positions, block_size):
+    config = MODELS[model] | {"max_position_embeddings": positions}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert default_block_size(tmp_path) == block_size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "block_size"), [((), 64), (("--block-size", 16), 16)])
+def test_a_pair_serves_with_the_default_or_the_given_pages(tmp_path, flags, block_size):
+    folder = save_tiny(tmp_path, "glm")
     flags += "--device", "cpu", "--dtype", "float32", "--min-remote-tokens", 0
     with serve(folder, *flags, "--kv-cache-tokens", 2048) as server, server.client() as client:
         assert_greedy(folder, random_prompt(150), server.complete(random_prompt(150)))

@@ -28,7 +28,7 @@ def both_ways(compute, shape, **kernels):
     return [compute(V4Trial(setup, shape)) for setup in setups]
 
 
-def latent_cache(trial, page_rows=16):
+def latent_cache(trial, page_rows=64):
     return trial.cache(trial.latent_format, page_rows, lambda start, end: range(end))
 
 
@@ -75,7 +75,17 @@ def test_decodes_at_the_edges_of_tiles_and_splits(fp8, rounds, heads):
     assert_each_token_matches(*both_ways(absorbed, shape, fp8_activations=rounds))
 
 
-@pytest.mark.parametrize("page_rows", [1, 17, 64])
+@pytest.mark.parametrize("mla", ["gluon", "triton"])
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_one_long_context_among_more_decodes_than_cores(mla, drafts):
+    def attend(trial):
+        lengths = [*range(300), 40_000, *range(62, 9000, 1024)]
+        return absorbed(trial.drafted(*((length, 1 + drafts) for length in lengths), heads=40))
+
+    assert_each_token_matches(*both_ways(attend, V4Shape(fp8=True), mla=mla, fp8_activations="off"))
+
+
+@pytest.mark.parametrize("page_rows", [1, 16, 17, 128, 192])
 def test_packed_pages_of_any_size(page_rows):
     def attend(trial):
         inputs = *absorbed_inputs(trial)[:3], latent_cache(trial, page_rows)
@@ -128,7 +138,7 @@ def test_queries_of_any_size_are_rounded_only_with_fp8_activations(rounds, most_
 @either_cache
 @pytest.mark.parametrize("rise", [-60, -12, 12, 60])
 def test_scores_that_rise_or_fall_through_a_long_context(fp8, rise):
-    """Enough tokens read it that each is one split, so its sums are rescaled or grow stale."""
+    """The tokens just fill the card, so each is one split, whose sums rescale or grow stale."""
 
     def attend(trial):
         latent, rope, scale, cache = absorbed_inputs(trial)
@@ -138,7 +148,8 @@ def test_scores_that_rise_or_fall_through_a_long_context(fp8, rise):
         rotated_keys[pages, :, 0], rope[..., 0] = ramp[:, None], 1 / scale
         return trial.mla.attention(latent / 8, rope, scale, cache, None, trial.batch)
 
-    shape = V4Shape(heads=128, fp8=fp8, decode_positions=(3000,) * 70, chunks=())
+    tokens = setup_for().platform.cores // 2
+    shape = V4Shape(heads=128, fp8=fp8, decode_positions=(3000,) * tokens, chunks=())
     assert_each_token_matches(*both_ways(attend, shape))
 
 

@@ -30,7 +30,7 @@ def test_every_kernel_compiles_and_fits(compiling, arch):
     packages = "engine.kernels.deepseek_v4", "engine.kernels.experts", "engine.kernels.mla"
     launched = {name for package in packages for name in compiling(launched_kernels, package)}
     # cuBLAS cannot run here, and _dequantize runs only beside it.
-    expected = (launched | {"_quantize", "merge_splits"}) - {"_dequantize"}
+    expected = (launched | {"_quantize"}) - {"_dequantize"}
     assert {name for name, _ in built} == expected
     assert [kernel for kernel in built if kernel[1] > platform.shared_memory] == []
 

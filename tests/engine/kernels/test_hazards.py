@@ -1,6 +1,5 @@
 """Hopper's assembly has no spills in MLA, nor the race that Triton 3.6 can put into a loop."""
 
-import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -70,13 +69,8 @@ def spills_of_mla(fp8, rounds):
     return found
 
 
-@pytest.mark.parametrize(
-    ("fixture", "fp8", "rounds"),
-    [
-        *itertools.product(["compiling", "triton_3_6"], [False, True], ["on"]),
-        ("triton_3_6", True, "off"),  # With drafts, Triton 3.9 spills one register of this form.
-    ],
-)
+@pytest.mark.parametrize("fixture", ["compiling", "triton_3_6"])
+@pytest.mark.parametrize(("fp8", "rounds"), [(False, "on"), (True, "on"), (True, "off")])
 def test_hoppers_own_mla_spills_nothing(request, fixture, fp8, rounds):
     found = request.getfixturevalue(fixture)(spills_of_mla, fp8, rounds)
     assert found == {"hopper_mla": False, "hopper_expanded_mla": False}

@@ -1,4 +1,4 @@
-"""The absorbed form, for 64 heads at a time. It divides a step as the portable kernel does.
+"""The absorbed form, for 64 heads at a time. It takes the same splits as the portable kernel.
 
 Four warps load a tile of rows, four score it, and two groups of four add up its values. So the
 matrix units work on one tile while the next ones are loaded.
@@ -6,8 +6,10 @@ matrix units work on one tile while the next ones are loaded.
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from engine.kernels.deepseek_v4.rows import CacheArgs
 from engine.kernels.launch import await_inputs
 from engine.kernels.mla.hopper.loading import (
     BLOCK,
@@ -17,10 +19,10 @@ from engine.kernels.mla.hopper.loading import (
     copy_rows,
     load_queries,
 )
-from engine.kernels.mla.hopper.pipeline import gl, gluon, new_event, publish
+from engine.kernels.mla.hopper.pipeline import describe, gl, gluon, new_event, publish
 from engine.kernels.mla.hopper.scoring import score
 from engine.kernels.mla.hopper.values import add_bfloat16, add_fp8
-from engine.kernels.mla.splits import count_splits, rows_seen
+from engine.kernels.mla.splits import read_split, rows_seen
 
 WARPS = 4  # These add up the first half of the values. The kernel starts the others itself.
 
@@ -37,7 +39,7 @@ class Tiles(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Where a run's first head lies in each tensor."""
+    """Where a program's first head lies in each tensor."""
 
     queries: Any
     rope_queries: Any
@@ -59,7 +61,7 @@ class Split(NamedTuple):
     """A program's heads, and its tiles of rows, which are `stride` apart."""
 
     first_head: Any
-    end_head: Any
+    heads: Any  # The run has this many from `first_head` on, which may be more than a tile.
     first: Any
     end: Any
     stride: Any
@@ -71,6 +73,21 @@ def suits(latent_queries: Tensor, rope_queries: Tensor) -> bool:
     """Say whether they have DeepSeek's widths, in rows that can be copied 16 bytes at a time."""
     published = (latent_queries.shape[2], rope_queries.shape[2]) == (LATENT.value, ROTATED.value)
     return published and rope_queries.stride(1) % 8 == rope_queries.storage_offset() % 8 == 0
+
+
+def describe_pool(cache: CacheArgs, consecutive: bool, round_queries: bool) -> tuple[Any, Any]:
+    """Describe a row's latent and rotated channels to TMA, or return two Nones to gather them.
+
+    TMA is faster only where all is in FP8, and only if it loads a whole tile from one page.
+    """
+    all_fp8 = cache.COARSE.value and round_queries
+    if not (all_fp8 and consecutive and cache.PAGE_ROWS.value % BLOCK.value == 0):
+        return None, None
+    pages = cache.pages.view(torch.bfloat16)
+    slots = (len(pages) - 1) * cache.PAGE_STRIDE.value + cache.PAGE_ROWS.value
+    rows = pages.as_strided((slots, pages.shape[-1]), (pages.shape[-1], 1))
+    latent, rotated = rows.tensor_split([-ROTATED.value], dim=1)
+    return describe(latent, BLOCK.value), describe(rotated, BLOCK.value)
 
 
 @gluon.jit
@@ -103,75 +120,72 @@ def _accumulate(tiles, events, split, operands, ROPE_STRIDE: gl.constexpr, GROUP
         add_fp8(tiles, events, split, out, partials, GROUP * LATENT // 2)
 
 
-@gluon.jit(do_not_specialize=["first_token"])
+@gluon.jit
 def hopper_mla(
     queries,
     rope_queries,
     cache,
+    latent_desc,
+    rope_desc,
     chosen,
     req_indices,
     positions,
     run_lengths,
+    planned,
     out,
     partials,
     lse,
-    split_counts,
-    first_token,
     HEADS: gl.constexpr,
     LONGEST: gl.constexpr,
     ROPE_STRIDE: gl.constexpr,
     TOP_K: gl.constexpr,
     SCALE: gl.constexpr,
-    CORES: gl.constexpr,
-    BLOCK_T: gl.constexpr,
     ROUND_QUERIES: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ):
     PARTS: gl.constexpr = (LONGEST * HEADS + BLOCK - 1) // BLOCK
     await_inputs(DEPENDENT)
-    index, first_head = gl.program_id(0) // PARTS, gl.program_id(0) % PARTS * BLOCK
-    token = first_token + index.to(gl.int64)
+    token, place, splits = read_split(planned, gl.program_id(0) // PARTS)
+    if splits == 0:
+        return
+    token, first_head = token.to(gl.int64), gl.program_id(0) % PARTS * BLOCK
     first_end = rows_seen(gl.load(positions + token), TOP_K)
     req_index = gl.load(req_indices + token)
     length = gl.to_tensor(1) if run_lengths is None else gl.load(run_lengths + token)
     if first_head >= length * HEADS:
         return
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    splits = count_splits(
-        positions, run_lengths, split_counts, first_token, first_end, length,
-        first_head + gl.arange(0, BLOCK, layout), gl.arange(0, BLOCK_T, layout),
-        HEADS, PARTS, TOP_K, CORES, BLOCK,
-    )  # fmt: skip
-    if gl.program_id(1) >= splits:
-        return
-    first, end, stride = gl.program_id(1) * BLOCK, first_end + length - 1, splits * BLOCK
+    first, end, stride = place * BLOCK, first_end + length - 1, splits * BLOCK
     turns = gl.cdiv(end - first, stride)
-    split = Split(first_head, length * HEADS, first, end, stride, turns, splits == 1)
+    split = Split(first_head, length * HEADS - first_head, first, end, stride, turns, splits == 1)
 
     if chosen is not None:
         chosen += token * TOP_K
-    head, part = token * HEADS, index * HEADS * gl.num_programs(1) + gl.program_id(1)
+    head = token * HEADS + first_head
+    partial = gl.program_id(0) // PARTS * (LONGEST * HEADS) + first_head
+    lse += partial
     operands = Operands(
         queries + head * LATENT,
         rope_queries + head * ROPE_STRIDE,
         out + head * LATENT,
-        partials + part * LATENT,
+        partials + partial * LATENT,
     )
     tiles = _allocate_tiles(cache.pages.dtype.element_ty, ROUND_QUERIES)
     BUFFERS: gl.constexpr = tiles.rows.shape[0]
+    BY_TMA: gl.constexpr = latent_desc is not None
     events = Events(
         new_event(1, SIGNALS=2),
-        new_event(BUFFERS, LOADING_THREADS),
+        new_event(BUFFERS, 1 if BY_TMA else LOADING_THREADS),
         new_event(BUFFERS),
         new_event(BUFFERS, SIGNALS=2),
         new_event(1),
     )
+    gl.nvidia.hopper.fence_async_shared()  # TMA must see the new barriers.
     gl.warp_specialize(
         [
             (_accumulate, (tiles, events, split, operands, ROPE_STRIDE, 0)),
             (_accumulate, (tiles, events, split, operands, ROPE_STRIDE, 1)),
-            (score, (tiles, events, split, first_end, lse + part, HEADS, LONGEST, SCALE)),
-            (copy_rows, (tiles, events, split, cache, req_index, chosen)),
+            (score, (tiles, events, split, first_end, lse, HEADS, LONGEST, SCALE, BY_TMA)),
+            (copy_rows, (tiles, events, split, cache, latent_desc, rope_desc, req_index, chosen)),
         ],
         worker_num_warps=[4, 4, 4],
         # The first group gets the rest of 512, and so as many as the second.

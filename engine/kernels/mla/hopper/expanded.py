@@ -4,13 +4,13 @@ One warp has the tensor memory accelerator (TMA) load keys and values. Two group
 take half of a tile's queries. A group does one softmax while it adds up the values of the last.
 """
 
-import importlib
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from engine.kernels.launch import await_inputs, tl
 from engine.kernels.mla.hopper.pipeline import (
+    describe,
     gl,
     gluon,
     new_event,
@@ -61,11 +61,8 @@ def suits(nope: int, rope: int, values: int) -> bool:
     return (nope, rope, values) == (BLOCK.value, HALF.value, BLOCK.value)
 
 
-def describe(rows: Tensor) -> Any:
-    """Tell TMA how to load a tile of these rows."""
-    descriptor = importlib.import_module("triton.experimental.gluon.nvidia.hopper").TensorDescriptor
-    tile = [BLOCK.value, min(BLOCK.value, rows.shape[1])]
-    return descriptor.from_tensor(rows, tile, gl.NVMMASharedLayout(128, 16))
+def describe_rows(rows: Tensor) -> Any:
+    return describe(rows, BLOCK.value, min(BLOCK.value, rows.shape[1]))
 
 
 @gluon.jit

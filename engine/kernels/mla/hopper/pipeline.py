@@ -5,8 +5,11 @@ its turns use in order. Each event, such as "loaded", has a barrier for each buf
 """
 
 import contextlib
+import importlib
 import operator
 from typing import Any
+
+from torch import Tensor
 
 from engine.kernels.launch import tl
 from hardware.vendor import gluon_modules, has_gluon
@@ -31,6 +34,13 @@ reinterpret = _builtin(
 )
 warpgroup_mma = _builtin("nvidia.hopper.warpgroup_mma")
 warpgroup_mma_wait = _builtin("nvidia.hopper.warpgroup_mma_wait")
+
+
+def describe(matrix: Tensor, rows: int, columns: int | None = None) -> Any:
+    """Tell the tensor memory accelerator (TMA) how to load blocks of a 16-bit matrix."""
+    block = [rows, columns or matrix.shape[1]]
+    descriptor = importlib.import_module("triton.experimental.gluon.nvidia.hopper").TensorDescriptor
+    return descriptor.from_tensor(matrix, block, gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit

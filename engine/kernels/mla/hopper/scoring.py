@@ -37,15 +37,15 @@ def _fp8_scores(tiles, rows, rope_keys, query_scales, layout: gl.constexpr):
 @gluon.jit
 def score(
     tiles, events, split, first_end, lse,
-    HEADS: gl.constexpr, LONGEST: gl.constexpr, SCALE: gl.constexpr,
+    HEADS: gl.constexpr, LONGEST: gl.constexpr, SCALE: gl.constexpr, BY_TMA: gl.constexpr,
 ):  # fmt: skip
     FP8: gl.constexpr = tiles.queries.dtype != gl.bfloat16
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     by_head: gl.constexpr = gl.SliceLayout(1, layout)
-    heads = split.first_head + gl.arange(0, BLOCK, by_head)
+    heads = gl.arange(0, BLOCK, by_head)
     lanes = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))
     # Each head sees the rows before its own end, and all see those before the first token's.
-    ends = (first_end + heads // HEADS)[:, None] if LONGEST > 1 else first_end
+    ends = (first_end + (split.first_head + heads) // HEADS)[:, None] if LONGEST > 1 else first_end
     # A padding token ends with these values, and so gives zeros.
     m_i = gl.full([BLOCK], -1e30, gl.float32, by_head)
     l_i = gl.full([BLOCK], 1.0, gl.float32, by_head)
@@ -54,7 +54,8 @@ def score(
     for turn in range(split.turns):
         rows, rope_keys = buffer_of(tiles.rows, turn), buffer_of(tiles.rope_keys, turn)
         wait(events.loaded, turn)
-        gl.nvidia.hopper.fence_async_shared()  # The loading warps do not wait for their copies.
+        if not BY_TMA:  # The loading warps do not wait for their copies, so they cannot fence them.
+            gl.nvidia.hopper.fence_async_shared()
         if FP8:
             scores = _fp8_scores(tiles, rows, rope_keys, query_scales, layout)
         else:
@@ -76,4 +77,4 @@ def score(
     tiles.head_factors.store(1 / l_i)
     signal(events.all_scored, 0)
     if not split.is_whole:
-        gl.store(lse + heads * gl.num_programs(1), m_i + gl.log2(l_i), heads < split.end_head)
+        gl.store(lse + heads, m_i + gl.log2(l_i), heads < split.heads)

@@ -13,13 +13,16 @@ from engine.kernels.mla.hopper.pipeline import (
 )
 
 HALF, QUARTER = gl.constexpr(256), gl.constexpr(128)  # These are parts of a row's latent channels.
-# $2 has a pair of FP8 channels from each of two rows. $0 gets both rows' even channel as float16,
-# and $1 their odd one.
-WIDENING_CODE = gl.constexpr("""{
-    .reg .b32 sorted; .reg .b16 even, odd;
-    prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
-    cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
-}""")
+# $1 has a pair of FP8 channels from each of two rows. $0 gets both rows' even channel as float16,
+# or with the second code, their odd one.
+WIDEN_EVEN, WIDEN_ODD = (
+    gl.constexpr(f"""{{
+        .reg .b32 sorted; .reg .b16 even, odd;
+        prmt.b32 sorted, $1, 0, 0x3120; mov.b32 {{even, odd}}, sorted;
+        cvt.rn.f16x2.e4m3x2 $0, {channel};
+    }}""")
+    for channel in ("even", "odd")
+)
 
 
 @gluon.jit
@@ -30,13 +33,12 @@ def _must_rescale(tiles, turn):
 
 
 @gluon.jit
-def _store(sums, start, stride, split):
-    """Store `sums` [head, channel]. The heads are `stride` apart, with head 0 at `start`."""
+def _store(sums, start, split):
+    """Store `sums` [head, channel] for the heads that exist."""
     layout: gl.constexpr = sums.type.layout
     heads = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
     channels = gl.arange(0, sums.shape[1], gl.SliceLayout(0, layout))[None, :]
-    start += split.first_head * stride
-    gl.store(start + heads * stride + channels, sums, heads < split.end_head - split.first_head)
+    gl.store(start + heads * LATENT + channels, sums, heads < split.heads)
 
 
 @gluon.jit
@@ -58,9 +60,9 @@ def add_bfloat16(tiles, events, split, out, partials, FIRST: gl.constexpr):
         staged = tiles.queries.index(0).slice(FIRST, HALF, dim=1)
         staged.store(acc.to(staged.dtype))
         vectors: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-        _store(staged.load(vectors), out + FIRST, LATENT, split)
+        _store(staged.load(vectors), out + FIRST, split)
     else:
-        _store(acc, partials + FIRST, gl.num_programs(1) * LATENT, split)
+        _store(acc, partials + FIRST, split)
 
 
 @gluon.jit
@@ -71,13 +73,14 @@ def _load_pairs(rows, FIRST: gl.constexpr, layout: gl.constexpr):
 
 
 @gluon.jit
-def _start_adding(pairs, weights, sums):
-    """Return the two products, and their operands, whose registers are taken until they finish."""
-    even, odd = gl.inline_asm_elementwise(
-        WIDENING_CODE, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2
-    )
-    adding_even = warpgroup_mma(even, weights, sums[0], is_async=True)
-    return adding_even, warpgroup_mma(odd, weights, sums[1], is_async=True), even, odd
+def _add_pairs(sums, pairs, weights):
+    """The products run one at a time, which saves registers. The other group fills the gaps."""
+    even = gl.inline_asm_elementwise(WIDEN_EVEN, "=r,r", [pairs], gl.float16, is_pure=True, pack=2)
+    adding = warpgroup_mma(even, weights, sums[0], is_async=True)
+    # With the pairs among what it waits for, the compiler cannot widen the odd channels early.
+    even_sums, _, pairs = warpgroup_mma_wait(0, (adding, even, pairs))
+    odd = gl.inline_asm_elementwise(WIDEN_ODD, "=r,r", [pairs], gl.float16, is_pure=True, pack=2)
+    return even_sums, warpgroup_mma(odd, weights, sums[1])
 
 
 @gluon.jit
@@ -109,17 +112,15 @@ def add_fp8(tiles, events, split, out, partials, FIRST: gl.constexpr):
         if _must_rescale(tiles, turn):
             alpha = buffer_of(tiles.alphas, turn).load(by_head)
             low, high = _scaled(low, alpha), _scaled(high, alpha)
-        adding = _start_adding(pairs, weights, low)
-        finished = warpgroup_mma_wait(0, adding + (_load_pairs(rows, FIRST + QUARTER, layout),))  # noqa: RUF005
-        low, pairs = finished[:2], finished[-1]
-        high = warpgroup_mma_wait(0, _start_adding(pairs, weights, high))[:2]
+        low = _add_pairs(low, pairs, weights)
+        high = _add_pairs(high, _load_pairs(rows, FIRST + QUARTER, layout), weights)
         signal(events.free, turn)
     wait(events.all_scored, 0)
     factors = tiles.head_factors.load(by_head)
     low_sums, high_sums = _interleave(*_scaled(low, factors)), _interleave(*_scaled(high, factors))
     if split.is_whole:
-        _store(low_sums, out + FIRST, LATENT, split)
-        _store(high_sums, out + FIRST + QUARTER, LATENT, split)
+        _store(low_sums, out + FIRST, split)
+        _store(high_sums, out + FIRST + QUARTER, split)
     else:
-        _store(low_sums, partials + FIRST, gl.num_programs(1) * LATENT, split)
-        _store(high_sums, partials + FIRST + QUARTER, gl.num_programs(1) * LATENT, split)
+        _store(low_sums, partials + FIRST, split)
+        _store(high_sums, partials + FIRST + QUARTER, split)
