@@ -201,7 +201,9 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     ] = None
     block_size: Annotated[
         Positive | None,
-        about("Tokens in a KV page. It is 64 with MLA or over 2^18 positions. V4 ignores this."),
+        about(
+            "Tokens in a KV page. V3, Kimi and over 2^18 positions default to 64. V4 ignores it."
+        ),
     ] = None
     enable_prefix_caching: Annotated[bool, about("Reuse the pages of earlier prompts.")] = True
     speculative_tokens: Annotated[

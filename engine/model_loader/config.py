@@ -45,8 +45,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     grouped_gemm: ClassVar[bool] = False
     # This follows a linear layer's name in the name of its quantization scales.
     scale_suffix: ClassVar[str] = "weight_scale_inv"
-    # If this is true, attention is faster with large pages, and so they are the default.
-    prefers_large_pages: ClassVar[bool] = False
 
     vocab_size: Size
     hidden_size: Size
@@ -62,6 +60,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def formats(self) -> set[Format]:
         return {rule.format for rule in self.quantization_rules if rule.format}
+
+    @property
+    def prefers_large_pages(self) -> bool:
+        """Whether attention is faster with large pages, which are then the default."""
+        return False
 
     @property
     def expert_count(self) -> int:

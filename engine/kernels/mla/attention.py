@@ -26,7 +26,7 @@ from engine.kernels.mla.splits import (
     SplitLimits,
     merge_partials,
     plan_splits,
-    read_split,
+    read_entry,
     rows_seen,
 )
 from engine.kernels.operands import KVCache
@@ -143,7 +143,7 @@ def _mla(
     req_indices,
     positions,
     run_lengths,
-    planned,
+    plan,
     out,
     partials,
     lse,
@@ -167,7 +167,7 @@ def _mla(
     """
     PARTS: tl.constexpr = (LONGEST * HEADS + BLOCK_H - 1) // BLOCK_H
     await_inputs(DEPENDENT)
-    token, split, splits = read_split(planned, tl.program_id(0) // PARTS)
+    token, split, splits = read_entry(plan, tl.program_id(0) // PARTS)
     if splits == 0:
         return
     token = token.to(tl.int64)
@@ -257,10 +257,10 @@ def attention(
                 target, batch.positions, runs.lengths, range(first, end), top_k, limits
             ),
         )
-        lse = out.new_empty(limits.partials, runs.longest * heads, dtype=torch.float32)
-        partials, grid = lse.new_empty(*lse.shape, latent), (len(plan.splits) * parts,)
+        lse = out.new_empty(limits.most_partials, runs.longest * heads, dtype=torch.float32)
+        partials, grid = lse.new_empty(*lse.shape, latent), (len(plan) * parts,)
         arguments = (
-            *(batch.req_indices, batch.positions, runs.lengths, plan.splits, out, partials, lse),
+            *(batch.req_indices, batch.positions, runs.lengths, plan, out, partials, lse),
             *(heads, runs.longest, rope_queries.stride(1), top_k, scale * math.log2(math.e)),
         )
         if tile is None:

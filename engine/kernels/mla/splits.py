@@ -1,7 +1,9 @@
 """Splits a step's contexts so that all cores finish together, and merges the partial results.
 
 Agents' contexts differ widely in length, and a CUDA graph knows none of them. So the card itself
-lists the splits, once for all layers. Attention has programs for the longest possible list.
+makes a plan, once for all layers. It has an entry for each split: the run's first token, the
+split's place in the run, and the run's number of splits. Longer runs come first, so the entries
+that have partial results lie at the front. The entries that are left over are 0.
 """
 
 from typing import NamedTuple
@@ -13,25 +15,15 @@ from engine.kernels.launch import LaunchTarget, await_inputs, cdiv, power_of_2, 
 MOST_SPLITS = tl.constexpr(128)  # No run has more, since the merge adds them one after another.
 # Starting a split and merging its result take about as long as this many rows.
 OVERHEAD_ROWS = tl.constexpr(512)
-# Most programs of a large merge have nothing to do, so each takes several heads.
-MOST_MERGING_PROGRAMS = 4096
+MERGING_PROGRAMS = 4096  # About this many fit on a card at once.
 
 
 class SplitLimits(NamedTuple):
     """What the attention kernel allows."""
 
-    least_rows: int  # No run of this many rows is split.
+    least_rows: int  # A run of this many rows, or fewer, is never split.
     at_once: int  # The card runs this many splits at a time.
-    partials: int  # There is room for this many partial results, and at least for `at_once`.
-
-
-class SplitPlan(NamedTuple):
-    """The splits of all runs. Longer runs come first, and so do all that have partial results."""
-
-    # A row has its run's first token, its own place in the run, and the run's number of splits.
-    # The rows that are left over are 0.
-    splits: Tensor
-    firsts: Tensor  # A run's first token has the row of its first split, and other tokens have -1.
+    most_partials: int  # This many partial results have room. It is at least `at_once`.
 
 
 @triton.jit
@@ -40,21 +32,21 @@ def rows_seen(positions, TOP_K: tl.constexpr):
 
 
 @triton.jit
-def read_split(splits, row):
-    return tl.load(splits + 3 * row), tl.load(splits + 3 * row + 1), tl.load(splits + 3 * row + 2)
+def read_entry(plan, entry):
+    return tl.load(plan + 3 * entry), tl.load(plan + 3 * entry + 1), tl.load(plan + 3 * entry + 2)
 
 
 @triton.jit
-def _run_rows(positions, run_lengths, tokens, count, TOP_K: tl.constexpr):
+def _run_rows(positions, run_lengths, tokens, end_token, TOP_K: tl.constexpr):
     """Return 0 where no run starts. Padding counts as one row, since a program must zero it."""
-    starts = tokens < count
+    starts = tokens < end_token
     if run_lengths is not None:
         starts &= tl.load(run_lengths + tokens, starts, 0) > 0
     return tl.where(starts, tl.maximum(1, rows_seen(tl.load(positions + tokens, starts), TOP_K)), 0)
 
 
-@triton.jit(do_not_specialize=["first_token", "end_token", "least_rows", "at_once", "partials"])
-def _choose_split_rows(
+@triton.jit(do_not_specialize=["first_token", "end_token", *SplitLimits._fields])
+def _choose_split_size(
     positions,
     run_lengths,
     out,
@@ -62,66 +54,65 @@ def _choose_split_rows(
     end_token,
     least_rows,
     at_once,
-    partials,
+    most_partials,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Try 32 limits on a split's rows, and keep the one under which the card finishes first."""
+    """A size is the most rows in a split. Try 32, and keep the one that ends the step soonest."""
     await_inputs(DEPENDENT)
     total, longest_run = 0.0, 0
     for first in range(first_token, end_token, BLOCK):
         rows = _run_rows(positions, run_lengths, first + tl.arange(0, BLOCK), end_token, TOP_K)
         total, longest_run = total + tl.sum(rows), tl.maximum(longest_run, tl.max(rows))
-    # They range from a quarter of an even share to over twice it, where the partials always fit.
+    # The sizes range from a quarter of an even share to over twice it. A run that is split has
+    # under 2 * rows / size splits, so at the largest size the partial results always have room.
     shares = tl.exp2(tl.arange(0, 32) / 10 - 2) * (total / at_once)
-    limits = tl.ceil(tl.minimum(shares, longest_run)).to(tl.int32)
-    limits = tl.maximum(limits, tl.maximum(least_rows, tl.cdiv(longest_run, MOST_SPLITS)))
+    sizes = tl.ceil(tl.minimum(shares, longest_run)).to(tl.int32)
+    sizes = tl.maximum(sizes, tl.maximum(least_rows, tl.cdiv(longest_run, MOST_SPLITS)))
 
-    count, partial_count = tl.zeros_like(limits), tl.zeros_like(limits)
-    longest = tl.zeros_like(shares)
+    all_splits, partials, longest = tl.zeros_like(sizes), tl.zeros_like(sizes), 0 * shares
     for first in range(first_token, end_token, BLOCK):
         rows = _run_rows(positions, run_lengths, first + tl.arange(0, BLOCK), end_token, TOP_K)
-        splits = tl.cdiv(rows[None, :], limits[:, None])
-        count += tl.sum(tl.where(rows[None, :] > 1, splits, 0), axis=1)
-        partial_count += tl.sum(tl.where(splits > 1, splits, 0), axis=1)
+        splits = tl.cdiv(rows[None, :], sizes[:, None])
+        all_splits += tl.sum(tl.where(rows[None, :] > 1, splits, 0), axis=1)  # Padding is quick.
+        partials += tl.sum(tl.where(splits > 1, splits, 0), axis=1)
         longest = tl.maximum(longest, tl.max(rows[None, :] / tl.maximum(1, splits), axis=1))
-    # Each is a bound on the time. The first is tight for equal splits, and the second for many.
+    # The step takes no longer than it would in waves that each wait for the longest split. Nor
+    # does it take longer than an even share of the work, with the longest split after that.
     longest += OVERHEAD_ROWS
-    in_waves = tl.cdiv(count, at_once) * longest
-    in_turn = (total + count * OVERHEAD_ROWS) / at_once + longest
-    times = tl.where(partial_count <= partials, tl.minimum(in_waves, in_turn), float("inf"))
-    tl.store(out, tl.max(tl.where(times == tl.min(times), limits, 0)))
+    in_waves = tl.cdiv(all_splits, at_once) * longest
+    in_shares = (total + all_splits * OVERHEAD_ROWS) / at_once + longest
+    times = tl.where(partials <= most_partials, tl.minimum(in_waves, in_shares), float("inf"))
+    tl.store(out, tl.max(tl.where(times == tl.min(times), sizes, 0)))
 
 
 @triton.jit(do_not_specialize=["first_token", "end_token"])
 def _list_splits(
     positions,
     run_lengths,
-    split_rows,
-    splits,
-    firsts,
+    split_size,
+    plan,
     first_token,
     end_token,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Each program lists the splits of one run, after those of all longer ones."""
+    """Each program writes the entries of one run, after those of all longer ones."""
     await_inputs(DEPENDENT)
-    token, limit, row = first_token + tl.program_id(0), tl.load(split_rows), 0
-    own = _run_rows(positions, run_lengths, token, end_token, TOP_K)
+    token, size, first_entry = first_token + tl.program_id(0), tl.load(split_size), 0
+    own_rows = _run_rows(positions, run_lengths, token, end_token, TOP_K)
     for first in range(first_token, end_token, BLOCK):
         others = first + tl.arange(0, BLOCK)
         rows = _run_rows(positions, run_lengths, others, end_token, TOP_K)
-        earlier = (rows > own) | ((rows == own) & (others < token))
-        row += tl.sum(tl.where(earlier, tl.cdiv(rows, limit), 0))
-    count, places = tl.cdiv(own, limit), tl.arange(0, MOST_SPLITS)
-    tl.store(firsts + tl.program_id(0), tl.where(count > 0, row, -1))
-    splits += 3 * (row + places)
-    tl.store(splits, token, places < count)
-    tl.store(splits + 1, places, places < count)
-    tl.store(splits + 2, count, places < count)
+        earlier = (rows > own_rows) | ((rows == own_rows) & (others < token))
+        first_entry += tl.sum(tl.where(earlier, tl.cdiv(rows, size), 0))
+    splits, places = tl.cdiv(own_rows, size), tl.arange(0, MOST_SPLITS)
+    entries = plan + 3 * (first_entry + places)
+    tl.store(entries, token, places < splits)
+    tl.store(entries + 1, places, places < splits)
+    tl.store(entries + 2, splits, places < splits)
 
 
 def plan_splits(
@@ -131,15 +122,16 @@ def plan_splits(
     tokens: range,
     top_k: int,
     limits: SplitLimits,
-) -> SplitPlan:
-    most = min(len(tokens) + limits.partials, len(tokens) * MOST_SPLITS.value)
-    plan = SplitPlan(positions.new_zeros(most, 3), positions.new_empty(len(tokens)))
-    split_rows, ends = positions.new_empty(1), (tokens.start, tokens.stop)
-    _choose_split_rows[(1,)](
-        positions, run_lengths, split_rows, *ends, *limits, top_k, 64, **target.options(8)
+) -> Tensor:
+    """Return the plan [entry, 3] for some tokens. Its length does not depend on their contexts."""
+    entries = min(len(tokens) + limits.most_partials, len(tokens) * MOST_SPLITS.value)
+    plan, split_size = positions.new_zeros(entries, 3), positions.new_empty(1)
+    ends = tokens.start, tokens.stop
+    _choose_split_size[(1,)](
+        positions, run_lengths, split_size, *ends, *limits, top_k, 64, **target.options(8)
     )
     _list_splits[(len(tokens),)](
-        positions, run_lengths, split_rows, *plan, *ends, top_k, 512, **target.options(4)
+        positions, run_lengths, split_size, plan, *ends, top_k, 512, **target.options(4)
     )
     return plan
 
@@ -148,8 +140,7 @@ def plan_splits(
 def _merge_partials(
     partials,
     lse,
-    splits,
-    firsts,
+    plan,
     run_lengths,
     out,
     HEADS: tl.constexpr,
@@ -158,22 +149,25 @@ def _merge_partials(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """Combine a run's partial results, weighted by their log-sum-exp."""
+    """Combine a run's partial results, weighted by their log-sum-exp.
+
+    The programs of all its entries take turns at its heads, so more splits get more programs.
+    """
     STRIDE: tl.constexpr = LONGEST * HEADS
     await_inputs(DEPENDENT)
-    row = tl.load(firsts + tl.program_id(0))
-    token, _, count = read_split(splits, tl.maximum(0, row))
-    if (row < 0) | (count == 1):
+    token, place, splits = read_entry(plan, tl.program_id(1))
+    if splits <= 1:
         return
     length = 1 if run_lengths is None else tl.load(run_lengths + token)
     lanes, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, BLOCK_D)
-    for head in range(tl.program_id(1), length * HEADS, tl.num_programs(1)):
-        first = row * STRIDE + head
-        logs = tl.load(lse + first + lanes * STRIDE, lanes < count, other=float("-inf"))
+    first_head = place * tl.num_programs(0) + tl.program_id(0)
+    for head in range(first_head, length * HEADS, splits * tl.num_programs(0)):
+        first = (tl.program_id(1) - place) * STRIDE + head
+        logs = tl.load(lse + first + lanes * STRIDE, lanes < splits, other=float("-inf"))
         highest = tl.max(logs)
         total, acc = tl.sum(tl.exp2(logs - highest)), tl.zeros((BLOCK_D,), tl.float32)
-        for place in tl.range(count, loop_unroll_factor=4):
-            part = first + place * STRIDE
+        for split in tl.range(splits, loop_unroll_factor=4):
+            part = first + split * STRIDE
             values = tl.load(partials + part * LATENT + dims, dims < LATENT, other=0.0)
             acc += values * tl.exp2(tl.load(lse + part) - highest)
         own = token.to(tl.int64) * HEADS + head
@@ -184,14 +178,14 @@ def merge_partials(
     target: LaunchTarget,
     partials: Tensor,
     lse: Tensor,
-    plan: SplitPlan,
+    plan: Tensor,
     run_lengths: Tensor | None,
     out: Tensor,
 ) -> None:
-    """`partials` are [split, head of its run, channel], and `out` is [token, head, channel]."""
-    tokens, run_heads, (_, heads, latent) = len(plan.firsts), lse.shape[1], out.shape
-    _merge_partials[(tokens, min(run_heads, cdiv(MOST_MERGING_PROGRAMS, tokens)))](
-        *(partials, lse, *plan, run_lengths, out),
+    """`partials` are [entry, head of its run, channel], and `out` is [token, head, channel]."""
+    entries, run_heads, (_, heads, latent) = min(len(plan), len(lse)), lse.shape[1], out.shape
+    _merge_partials[(min(cdiv(run_heads, 2), cdiv(MERGING_PROGRAMS, entries)), entries)](
+        *(partials, lse, plan, run_lengths, out),
         *(heads, run_heads // heads, latent, power_of_2(latent)),
         **target.options(2),
     )

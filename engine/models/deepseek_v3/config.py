@@ -35,7 +35,6 @@ class V3Config(ModelConfig, frozen=True, kw_only=True):
     """The settings under the names that DeepSeek publishes."""
 
     grouped_gemm: ClassVar[bool] = True
-    prefers_large_pages: ClassVar[bool] = True
 
     q_lora_rank: Size | None
     kv_lora_rank: Channels
@@ -90,6 +89,11 @@ class V3Config(ModelConfig, frozen=True, kw_only=True):
         if rope.rope_type != "default" and rope.mscale_all_dim:
             stretch += 0.1 * rope.mscale_all_dim * math.log(max(rope.factor or 1.0, 1.0))
         return stretch**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
+
+    @property
+    def prefers_large_pages(self) -> bool:
+        """Hopper loads a whole tile of rows from such a page, unless an indexer chooses them."""
+        return self.indexer is None
 
     @property
     def expert_count(self) -> int:

@@ -150,9 +150,9 @@ def test_an_fp8_cache_moves_the_mtp_modules_logits_a_little(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "positions", "block_size"),
-    [("v3", 4096, 64), ("8B", 1 << 18, 16), ("8B", 1 << 20, 64)],
+    [("v3", 4096, 64), ("glm", 4096, 16), ("8B", 1 << 18, 16), ("8B", 1 << 20, 64)],
 )
-def test_mla_and_very_long_contexts_have_larger_pages(tmp_path, model, positions, block_size):
+def test_v3_and_very_long_contexts_have_larger_pages(tmp_path, model, positions, block_size):
     config = MODELS[model] | {"max_position_embeddings": positions}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert default_block_size(tmp_path) == block_size
@@ -161,7 +161,7 @@ def test_mla_and_very_long_contexts_have_larger_pages(tmp_path, model, positions
 @pytest.mark.slow
 @pytest.mark.parametrize(("flags", "block_size"), [((), 64), (("--block-size", 16), 16)])
 def test_a_pair_serves_with_the_default_or_the_given_pages(tmp_path, flags, block_size):
-    folder = save_tiny(tmp_path, "glm")
+    folder = save_tiny(tmp_path, "glm", max_position_embeddings=1 << 20)
     flags += "--device", "cpu", "--dtype", "float32", "--min-remote-tokens", 0
     with serve(folder, *flags, "--kv-cache-tokens", 2048) as server, server.client() as client:
         assert_greedy(folder, random_prompt(150), server.complete(random_prompt(150)))

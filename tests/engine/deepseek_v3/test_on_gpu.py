@@ -75,14 +75,15 @@ def test_decodes_at_the_edges_of_tiles_and_splits(fp8, rounds, heads):
     assert_each_token_matches(*both_ways(absorbed, shape, fp8_activations=rounds))
 
 
-@pytest.mark.parametrize("mla", ["gluon", "triton"])
+@pytest.mark.parametrize(("mla", "rounds"), [("gluon", "on"), ("gluon", "off"), ("triton", "off")])
 @pytest.mark.parametrize("drafts", [0, 2])
-def test_one_long_context_among_more_decodes_than_cores(mla, drafts):
+def test_one_long_context_among_more_decodes_than_cores(mla, rounds, drafts):
     def attend(trial):
-        lengths = [*range(300), 40_000, *range(62, 9000, 1024)]
-        return absorbed(trial.drafted(*((length, 1 + drafts) for length in lengths), heads=40))
+        lengths = [*range(140), 9000, *range(62, 2000, 256)]
+        return absorbed(trial.drafted(*((length, 1 + drafts) for length in lengths), heads=20))
 
-    assert_each_token_matches(*both_ways(attend, V4Shape(fp8=True), mla=mla, fp8_activations="off"))
+    results = both_ways(attend, V4Shape(fp8=True), mla=mla, fp8_activations=rounds)
+    assert_each_token_matches(*results)
 
 
 @pytest.mark.parametrize("page_rows", [1, 16, 17, 128, 192])

@@ -65,7 +65,11 @@ def spills_of_mla(fp8, rounds):
             found[name] = found.get(name) or " STL" in disassemble(binary.asm["cubin"])
 
     with launches_only_compile(platform, note):
-        list(V4_TRIALS["mla"](V4Trial(setup, V4Shape(fp8=fp8, chunks=((0, 2),)))))
+        trial = V4Trial(setup, V4Shape(fp8=fp8, chunks=((0, 2),)))
+        list(V4_TRIALS["mla"](trial))
+        small_pages = trial.cache(trial.latent_format, 16, lambda start, end: range(end))
+        queries = trial.latent_queries(), trial.random(trial.tokens, trial.shape.heads, 64)
+        trial.mla.attention(*queries, 0.1, small_pages, None, trial.batch)
     return found
 
 

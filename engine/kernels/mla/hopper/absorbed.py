@@ -22,7 +22,7 @@ from engine.kernels.mla.hopper.loading import (
 from engine.kernels.mla.hopper.pipeline import describe, gl, gluon, new_event, publish
 from engine.kernels.mla.hopper.scoring import score
 from engine.kernels.mla.hopper.values import add_bfloat16, add_fp8
-from engine.kernels.mla.splits import read_split, rows_seen
+from engine.kernels.mla.splits import read_entry, rows_seen
 
 WARPS = 4  # These add up the first half of the values. The kernel starts the others itself.
 
@@ -131,7 +131,7 @@ def hopper_mla(
     req_indices,
     positions,
     run_lengths,
-    planned,
+    plan,
     out,
     partials,
     lse,
@@ -145,7 +145,7 @@ def hopper_mla(
 ):
     PARTS: gl.constexpr = (LONGEST * HEADS + BLOCK - 1) // BLOCK
     await_inputs(DEPENDENT)
-    token, place, splits = read_split(planned, gl.program_id(0) // PARTS)
+    token, place, splits = read_entry(plan, gl.program_id(0) // PARTS)
     if splits == 0:
         return
     token, first_head = token.to(gl.int64), gl.program_id(0) % PARTS * BLOCK

@@ -77,7 +77,7 @@ def _add_pairs(sums, pairs, weights):
     """The products run one at a time, which saves registers. The other group fills the gaps."""
     even = gl.inline_asm_elementwise(WIDEN_EVEN, "=r,r", [pairs], gl.float16, is_pure=True, pack=2)
     adding = warpgroup_mma(even, weights, sums[0], is_async=True)
-    # With the pairs among what it waits for, the compiler cannot widen the odd channels early.
+    # Passing the pairs through the wait keeps the compiler from widening the odd channels early.
     even_sums, _, pairs = warpgroup_mma_wait(0, (adding, even, pairs))
     odd = gl.inline_asm_elementwise(WIDEN_ODD, "=r,r", [pairs], gl.float16, is_pure=True, pack=2)
     return even_sums, warpgroup_mma(odd, weights, sums[1])
