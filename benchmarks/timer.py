@@ -44,20 +44,17 @@ class Timer:
         self.milliseconds(1, prompt, 1, 1, prefixes)
         return self.milliseconds(1, prompt, 1, runs, prefixes)
 
-    def step_ms(self, batch: int, prompt: int, runs: int = 1, **sampling: Any) -> float:
+    def step_ms(self, batch: int, prompt: int, runs: int = 1, **options: Any) -> float:
         """The difference between long and short answers leaves out the time of the prompts."""
-        self.milliseconds(batch, prompt, 64, **sampling)
-        long, short = (self.milliseconds(batch, prompt, n, runs, **sampling) for n in (320, 64))
+        self.milliseconds(batch, prompt, 64, **options)
+        long, short = (self.milliseconds(batch, prompt, n, runs, **options) for n in (320, 64))
         return (long - short) / 256
 
     def step_after_prefix_ms(self, lengths: Sequence[int]) -> float:
         """Each request has one of these lengths of the same text, so only one prompt is long."""
-        text, batch = self.fresh(max(lengths)), len(lengths)
-        prefixes = [text[:length] for length in lengths]
+        text = self.fresh(max(lengths))
         self.milliseconds(1, 128, 1, 1, [text])
-        self.milliseconds(batch, 128, 8, 1, prefixes)
-        long, short = (self.milliseconds(batch, 128, n, 1, prefixes) for n in (320, 64))
-        return (long - short) / 256
+        return self.step_ms(len(lengths), 128, prefixes=[text[:length] for length in lengths])
 
     def tokens_per_second(self, batch: int, prompt: int, answer: int) -> float:
         self.milliseconds(min(batch, 8), prompt, 4)

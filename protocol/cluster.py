@@ -202,7 +202,8 @@ class ClusterConfig(RoleSettings, frozen=True, kw_only=True):
     block_size: Annotated[
         Positive | None,
         about(
-            "Tokens in a KV page. V3, Kimi and over 2^18 positions default to 64. V4 ignores it."
+            "Tokens in a KV page. The default is 64 for V3, R1, Kimi and over 2^18 positions. "
+            "V4 ignores it."
         ),
     ] = None
     enable_prefix_caching: Annotated[bool, about("Reuse the pages of earlier prompts.")] = True

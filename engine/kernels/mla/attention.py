@@ -57,8 +57,8 @@ def _split_limits(platform: Platform, tile_heads: int, tile_rows: int, parts: in
     """A split's heads are divided among `parts` programs."""
     # Only AMD's narrowest tile leaves a core enough registers and shared memory for a second one.
     per_core = 2 if platform.kind == "rocm" and tile_heads == 16 else 1
-    cores = max(1, platform.cores // parts)
-    return SplitLimits(2 * tile_rows, per_core * cores, PARTIALS_PER_CORE * cores)
+    filling = max(1, platform.cores // parts)  # This many splits give each core one program.
+    return SplitLimits(2 * tile_rows, per_core * filling, PARTIALS_PER_CORE * filling)
 
 
 @triton.jit

@@ -4,6 +4,8 @@ Agents' contexts differ widely in length, and a CUDA graph knows none of them. S
 makes a plan, once for all layers. It has an entry for each split: the run's first token, the
 split's place in the run, and the run's number of splits. Longer runs come first, so the entries
 that have partial results lie at the front. The entries that are left over are 0.
+
+A run is a token with any drafts that share its pass over the rows, as in `engine.kernels.runs`.
 """
 
 from typing import NamedTuple
@@ -184,6 +186,7 @@ def merge_partials(
 ) -> None:
     """`partials` are [entry, head of its run, channel], and `out` is [token, head, channel]."""
     entries, run_heads, (_, heads, latent) = min(len(plan), len(lse)), lse.shape[1], out.shape
+    # A run that is split has at least two entries, so none needs programs for over half its heads.
     _merge_partials[(min(cdiv(run_heads, 2), cdiv(MERGING_PROGRAMS, entries)), entries)](
         *(partials, lse, plan, run_lengths, out),
         *(heads, run_heads // heads, latent, power_of_2(latent)),

@@ -1,4 +1,4 @@
-"""The absorbed form, for 64 heads at a time. It takes the same splits as the portable kernel.
+"""The absorbed form, for 64 heads at a time. Its splits are planned as the portable kernel's.
 
 Four warps load a tile of rows, four score it, and two groups of four add up its values. So the
 matrix units work on one tile while the next ones are loaded.

@@ -13,8 +13,8 @@ from engine.kernels.mla.hopper.pipeline import (
 )
 
 HALF, QUARTER = gl.constexpr(256), gl.constexpr(128)  # These are parts of a row's latent channels.
-# $1 has a pair of FP8 channels from each of two rows. $0 gets both rows' even channel as float16,
-# or with the second code, their odd one.
+# $1 has a pair of FP8 channels from each of two rows. $0 gets one channel of both rows, as float16:
+# the even one with WIDEN_EVEN, and the odd one with WIDEN_ODD.
 WIDEN_EVEN, WIDEN_ODD = (
     gl.constexpr(f"""{{
         .reg .b32 sorted; .reg .b16 even, odd;
